@@ -1,0 +1,40 @@
+"""What a back end is told, and what it answers, when it picks one token from one row of logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class LogitEdits:
+    """For distinct tokens: a positive logit is divided by its penalty, a negative one multiplied; then the shift."""
+
+    token_ids: NDArray[np.int32]
+    penalties: NDArray[np.float32]
+    shifts: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """The token is the one at which the kept tokens' running probability, in the order of ids, passes `uniform`."""
+
+    temperature: float = 0.0  # 0 is greedy; otherwise at least 1e-5
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # in [0, 1)
+    top_logprobs: int | None = None  # None: no log-probabilities at all
+    edits: LogitEdits | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """Log-probabilities are those of the raw logits, and only filled in when the draw asked for them."""
+
+    token_id: int  # -1 if the logits are not finite
+    logprob: float = 0.0
+    top_token_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()

@@ -1,0 +1,1 @@
+"""Splitfire, a disaggregated LLM inference server. Only `splitfire.v1` is public."""

@@ -1,0 +1,1 @@
+"""The step loop, the runner and sampling."""

@@ -1,0 +1,34 @@
+"""Failures that a user can act on. Their messages are one line, and name the cause."""
+
+from enum import IntEnum
+
+
+class SplitfireError(Exception):
+    """A command prints this without a traceback, and exits with status 1."""
+
+
+class ConfigError(SplitfireError):
+    """The flags cannot work on this machine or with this model."""
+
+
+class CheckpointError(SplitfireError):
+    """A model's files are missing, damaged or not supported."""
+
+
+class Code(IntEnum):
+    """The gRPC status codes that a request can fail with."""
+
+    INVALID_ARGUMENT = 3
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+class RequestError(SplitfireError):
+    """One request failed. Each front door translates this into its own form."""
+
+    def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, field: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.field = field

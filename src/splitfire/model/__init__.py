@@ -1,0 +1,1 @@
+"""One configurable decoder and its layers."""

@@ -1,0 +1,1 @@
+"""Servers, channels and byte transports."""

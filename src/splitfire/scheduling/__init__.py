@@ -1,0 +1,1 @@
+"""Requests, the step plan, the block pool and the scheduler."""

@@ -1,0 +1,42 @@
+"""Content addresses of KV blocks: equal keys mean equal bytes, in any process."""
+
+import struct
+from collections.abc import Sequence
+
+from blake3 import blake3
+
+BLOCK_TOKENS = 32
+# Raise this with any change to a kernel's results or to the layout of a stored block.
+NUMERICS_VERSION = 1
+
+
+def digest(*fields: bytes) -> bytes:
+    """Each field is tagged with its length, so that no two lists of fields hash alike."""
+    return blake3(b"".join(struct.pack("<Q", len(field)) + field for field in fields)).digest()
+
+
+def cache_root(weights_digest: str, config_digest: str, kv_dtype: str) -> bytes:
+    """Covers all that decides a block's bytes, but its tokens."""
+    return digest(*(str(field).encode() for field in (weights_digest, config_digest, kv_dtype, NUMERICS_VERSION)))
+
+
+def chain_start(root: bytes, namespace: bytes) -> bytes:
+    """The parent of a sequence's first block."""
+    return digest(b"namespace", root, namespace)
+
+
+def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """The key of a full block, or of a partial one, which is no block's parent."""
+    return digest(b"block", parent, struct.pack(f"<{len(token_ids)}i", *token_ids))
+
+
+def full_block_keys(parent: bytes, token_ids: Sequence[int]) -> list[bytes]:
+    keys = []
+    for end in range(BLOCK_TOKENS, len(token_ids) + 1, BLOCK_TOKENS):
+        parent = block_key(parent, token_ids[end - BLOCK_TOKENS : end])
+        keys.append(parent)
+    return keys
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)

@@ -1,0 +1,1 @@
+"""The tokeniser, the detokeniser and chat templates."""

@@ -1,0 +1,1 @@
+"""Checkpoints, the packed format and the weight cache."""

@@ -1,0 +1,1 @@
+"""What prefill and decode share: the servicer and the KV hand-over."""
