@@ -1,1 +1,6 @@
-"""Servers, channels and byte transports."""
+"""gRPC servers and channels, and the KV store's client."""
+
+import os
+
+# gRPC's C core writes to stderr in its own format, and only repeats what Python is told. It reads this on first use.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")

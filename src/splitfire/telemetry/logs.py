@@ -1,0 +1,83 @@
+"""One log format for our own lines, for libraries' and for warnings."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from splitfire.errors import ConfigError
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Makes a package that is not yet loaded look uninstalled."""
+    hide = package not in sys.modules
+    if hide:
+        sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules[package]
+
+
+# structlog loads rich if it can, for tracebacks that we do not use. That is over half of its import time.
+with _hidden("rich"):
+    import structlog
+    from structlog.typing import EventDict, Processor, WrappedLogger
+
+_LEVELS = ("debug", "info", "warning", "error")
+_FORMATS = ("console", "json")
+
+
+def configure_logging(service: str) -> None:
+    """Logs to stderr. What is bound with `structlog.contextvars`, such as a request id, goes on every line."""
+    level = logging.getLevelNamesMapping()[_choice("SPLITFIRE_LOG_LEVEL", _LEVELS, "info").upper()]
+    as_json = _choice("SPLITFIRE_LOG_FORMAT", _FORMATS, "console") == "json"
+
+    def add_service(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+        event.setdefault("service", service)
+        return event
+
+    processors: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        add_service,
+        structlog.processors.TimeStamper(fmt="iso" if as_json else "%H:%M:%S", utc=as_json),
+        *_renderers(as_json),
+    ]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        # One write for each line, so that processes that share a terminal do not interleave.
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=[structlog.stdlib.add_logger_name],
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *processors],
+        )
+    )
+    # Libraries report routine events, such as each HTTP request, at the info level.
+    library_level = level if level == logging.DEBUG else max(level, logging.WARNING)
+    logging.basicConfig(handlers=[handler], level=library_level, force=True)
+    logging.captureWarnings(True)
+
+
+def _renderers(as_json: bool) -> list[Processor]:
+    if as_json:
+        return [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    colors = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    # A plain traceback shows no local variables, which may hold prompts.
+    return [structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=structlog.dev.plain_traceback)]
+
+
+def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:
+    value = os.environ.get(variable) or default
+    if value.lower() not in choices:
+        raise ConfigError(f"{variable} is {value!r}, but must be one of {', '.join(choices)}")
+    return value.lower()
