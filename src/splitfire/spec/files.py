@@ -1,0 +1,70 @@
+"""The files of a model's folder: their names, and which of them hold the weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from splitfire.errors import CheckpointError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MANIFEST = "splitfire.json"  # marks a packed folder
+TEMPLATES = "additional_chat_templates"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a failure of the file system as a fault of `path`."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}") from None
+
+
+def damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {cause}")
+
+
+def parse_json(path: Path, text: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"invalid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(path, "expected a JSON object")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return parse_json(path, path.read_bytes())
+
+
+def is_member_name(name: object) -> bool:
+    """Whether a name that an index or a manifest gives stays inside its folder."""
+    if not isinstance(name, str):
+        return False
+    leaf = name.removeprefix(f"{TEMPLATES}/")
+    return leaf not in ("", ".", "..") and leaf.isprintable() and not set(leaf) & set("/\\")
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's shard, or nothing for a single file, which wins over an index as it does in transformers."""
+    if (folder / WEIGHTS).exists():
+        return {}
+    if not (folder / INDEX).exists():
+        raise CheckpointError(f"{folder} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(map(is_member_name, shards.values())):
+        raise damaged(folder / INDEX, "weight_map must map each tensor to a file in the same folder")
+    return shards
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The safetensors files of an ordinary folder."""
+    return sorted(set(read_index(folder).values())) or [WEIGHTS]

@@ -1,0 +1,74 @@
+"""A model's tensors by name, whether in one file, in shards or packed."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from splitfire.errors import CheckpointError
+from splitfire.spec.files import INDEX, read_index, weight_names
+from splitfire.spec.keys import digest
+from splitfire.weights.cache_folder import remembered_digest
+from splitfire.weights.tensor_file import DTYPES, TensorFile, TensorInfo, WeightFile
+from splitfire.weights.threads import ordered_map
+
+__all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
+        self.folder = folder
+        self.files = files
+        self._file_of: dict[str, WeightFile] = {}
+        for file in files:
+            for name in file.header.tensors:
+                if (other := self._file_of.setdefault(name, file)) is not file:
+                    raise CheckpointError(f"tensor {name!r} is in both {other.path} and {file.path}")
+        self.tensors: Mapping[str, TensorInfo] = {name: f.header.tensors[name] for name, f in self._file_of.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        """A private, contiguous copy of a range of the first axis. Thread-safe."""
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.folder} has no tensor {name!r}")
+        info, file = self.tensors[name], self._file_of[name]
+        if info.dtype not in DTYPES:
+            raise CheckpointError(f"{file.path}: tensor {name!r} has the unsupported dtype {info.dtype!r}")
+        height = info.shape[0] if info.shape else 1
+        wanted = range(height)[rows]
+        if wanted.step != 1:
+            raise ValueError("rows must be consecutive")
+        row_bytes = info.size_bytes // max(height, 1)
+        data = file.read(name, wanted.start * row_bytes, (wanted.start + len(wanted)) * row_bytes)
+        return data.view(DTYPES[info.dtype]).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
+
+    def digest(self) -> str:
+        """A hash of the tensors' names, dtypes, shapes and bytes, however they are stored.
+
+        Files that are new or changed are read in full, which for packed ones also verifies every tile.
+        """
+
+        def compute() -> bytes:
+            return digest(*ordered_map(self._tensor_digest, sorted(self.tensors)))
+
+        return remembered_digest([file.status for file in self.files], compute).hex()
+
+    def _tensor_digest(self, name: str) -> bytes:
+        info, hasher = self.tensors[name], blake3()
+        for chunk in self._file_of[name].chunks(name):
+            hasher.update(chunk.data)
+        return digest(ascii((name, info.dtype, info.shape)).encode(), hasher.digest())
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Reads and checks the headers only."""
+    return Checkpoint(folder, open_ordinary_files(folder))
+
+
+def open_ordinary_files(folder: Path) -> list[TensorFile]:
+    files = {name: TensorFile(folder / name) for name in weight_names(folder)}
+    for tensor, shard in read_index(folder).items():
+        if tensor not in files[shard].header.tensors:
+            raise CheckpointError(f"{folder / shard} lacks tensor {tensor!r}, which {INDEX} places there")
+    return list(files.values())
