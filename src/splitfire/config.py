@@ -67,3 +67,4 @@ class StoreConfig:
     host: str = LOOPBACK
     port: int = 0
     memory_bytes: int | None = None  # None: sized from the free memory
+    lease_s: float = 10.0  # how long a dead client can keep blocks from eviction
