@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The install is editable, so only what is declared, generated or compiled calls for another.
+# Folders are listed too: their times change when a file is removed.
+INPUTS := pyproject.toml setup.py constraints.txt kernels/cpu/build.py $(shell find protos kernels/cpu/src)
+HAS_KERNELS := find kernels/cpu -name '*.so' -o -name '*.dylib' | grep -q .
+
+.PHONY: serve test lint
+
+serve: $(VENV)/installed
+	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
+
+test: lint
+	$(BIN)/python -P -m pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p splitfire
+	$(BIN)/buf lint
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Without the kernels no stamp is left, so that the next run tries the compiler again.
+$(VENV)/installed-dev: EXTRAS := [dev]
+$(VENV)/installed $(VENV)/installed-dev: $(INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.$(EXTRAS)'
+	@if $(HAS_KERNELS); then touch $(VENV)/installed $@; else \
+		echo 'WARNING: the native kernels were not built, so Splitfire will be slow.' >&2; \
+		echo 'Install a C++ compiler. To see why it failed: $(BIN)/pip install --verbose --editable .' >&2; fi

@@ -1,0 +1,5 @@
+"""`python -m splitfire`."""
+
+from splitfire.cli.main import main
+
+main()

@@ -1,0 +1,58 @@
+"""Runs one service. The launcher starts this as `python -m splitfire.cli.child ROLE`.
+
+A child takes its whole config from standard input, and parses no flag or variable: those meant for `serve` cannot reach
+it, and it imports only its own service.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+import sys
+from enum import Enum
+from typing import Any
+
+from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.errors import SplitfireError
+from splitfire.host import exit_with_parent
+
+ServiceConfig = GatewayConfig | WorkerConfig | StoreConfig
+
+_CONFIGS: dict[str, type[ServiceConfig]] = {
+    "gateway": GatewayConfig,
+    "prefill": WorkerConfig,
+    "decode": WorkerConfig,
+    "kvstore": StoreConfig,
+}
+
+
+def run_role(role: str, config: ServiceConfig) -> None:
+    importlib.import_module(f"splitfire.services.{role}.main").run(config)
+
+
+def encode_orders(config: ServiceConfig, report_fd: int) -> bytes:
+    return json.dumps({"config": dataclasses.asdict(config), "report_fd": report_fd, "parent": os.getpid()}).encode()
+
+
+def decode_config(role: str, values: dict[str, Any]) -> ServiceConfig:
+    for field in dataclasses.fields(_CONFIGS[role]):
+        if isinstance(field.default, Enum | tuple):  # JSON has neither
+            values[field.name] = type(field.default)(values[field.name])
+    return _CONFIGS[role](**values)
+
+
+def _main(role: str) -> None:
+    if not (encoded := sys.stdin.buffer.read()):
+        sys.exit(1)  # the launcher has died
+    orders = json.loads(encoded)
+    exit_with_parent(orders["parent"])
+    try:
+        run_role(role, decode_config(role, orders["config"]))
+    except SplitfireError as error:
+        # The launcher prints the first report only: every worker is likely to meet the same fault.
+        os.write(orders["report_fd"], str(error).encode(errors="replace"))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,81 @@
+"""Checks that a stack can run here, starts all of its services at once, and stays until it ends."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from splitfire import host
+from splitfire.cli.memory import check_memory
+from splitfire.cli.ports import reserve_port
+from splitfire.cli.readiness import announce, wait_until_ready
+from splitfire.cli.supervisor import Supervisor
+from splitfire.config import LOOPBACK, GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.errors import ConfigError
+from splitfire.spec.families import read_spec
+from splitfire.spec.source import resolve_model
+
+MAX_WORKERS = 64  # the seats on the core board
+CORE_BOARD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    """The launcher fills in the model's folder and the inner addresses."""
+
+    gateway: GatewayConfig
+    worker: WorkerConfig
+    store: StoreConfig
+    prefill_workers: int
+    decode_workers: int
+
+
+def launch(stack: StackConfig) -> None:
+    """Returns after SIGINT or SIGTERM, and raises if a service fails. Either way, no child is left."""
+    workers = stack.prefill_workers + stack.decode_workers
+    if workers > MAX_WORKERS:
+        raise ConfigError(f"--prefill-workers and --decode-workers add up to {workers}, and the most is {MAX_WORKERS}")
+    with ExitStack() as held:
+        gateway = _reserve_public_ports(held, stack.gateway)
+        folder = resolve_model(gateway.model, gateway.revision).absolute()
+        read_spec(folder)
+        check_memory(folder, workers, stack.worker, stack.store)
+
+        supervisor = held.enter_context(Supervisor())
+        _start_services(held, supervisor, replace(stack, gateway=gateway), folder)
+        if wait_until_ready(supervisor, gateway):
+            announce(gateway)
+            supervisor.watch()
+            supervisor.stop()
+
+
+def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayConfig:
+    if gateway.port == gateway.grpc_port != 0:
+        raise ConfigError(f"--port and --grpc-port are both {gateway.port}, and must differ")
+    address = gateway.host.strip("[]")
+    return replace(
+        gateway,
+        host=address,
+        port=reserve_port(held, address, gateway.port, "--port"),
+        grpc_port=reserve_port(held, address, gateway.grpc_port, "--grpc-port"),
+    )
+
+
+def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig, folder: Path) -> None:
+    store_port = reserve_port(held, LOOPBACK)
+    kvstore = f"{LOOPBACK}:{store_port}"
+    roles = ["prefill"] * stack.prefill_workers + ["decode"] * stack.decode_workers
+    workers = [(role, reserve_port(held, LOOPBACK)) for role in roles]
+    prefill, decode = (
+        tuple(f"{LOOPBACK}:{port}" for role, port in workers if role == wanted) for wanted in ("prefill", "decode")
+    )
+    board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
+    held.callback(os.close, board_fd)
+
+    # The gateway goes first, since its imports take longest.
+    gateway = replace(stack.gateway, model=str(folder), revision=None, prefill=prefill, decode=decode, kvstore=kvstore)
+    supervisor.start("gateway", gateway)
+    worker = replace(stack.worker, model=str(folder), kvstore=kvstore, core_board_fd=board_fd)
+    for seat, (role, port) in enumerate(workers):
+        supervisor.start(role, replace(worker, port=port, core_board_seat=seat), [board_fd])
+    supervisor.start("kvstore", replace(stack.store, port=store_port))

@@ -1,0 +1,29 @@
+import os
+import tempfile
+
+import pytest
+
+from splitfire.spec.source import resolve_model
+from support.stack import MODEL, serve
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment():
+    """Tests take no setting from the user's shell, and leave nothing in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="splitfire-cache-") as cache:
+        for name in [name for name in os.environ if name.startswith("SPLITFIRE_")]:
+            patch.delenv(name)
+        patch.setenv("SPLITFIRE_CACHE_DIR", cache)
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    return resolve_model(MODEL)
+
+
+@pytest.fixture(scope="session")
+def stack():
+    """One stack with default flags. Tests share it, so they compare counters before and after."""
+    with serve() as stack:
+        yield stack

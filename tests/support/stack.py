@@ -1,0 +1,103 @@
+"""A real `splitfire serve` for tests, on free ports."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = (sys.executable, "-P", "-m", "splitfire")
+FREE_PORTS = ("--port", "0", "--grpc-port", "0")
+START_LIMIT_S = 240
+
+
+def wait_for(condition, timeout_s=30):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition.__qualname__} was still false after {timeout_s} s")
+        time.sleep(0.02)
+    return value
+
+
+def fetch(url, body=None):
+    """The status and the body of a GET, or of a POST if there is a body."""
+    parts = urlsplit(url)
+    with closing(http.client.HTTPConnection(parts.netloc, timeout=120)) as link:
+        if body is None:
+            link.request("GET", parts.path)
+        else:
+            link.request("POST", parts.path, json.dumps(body), {"Content-Type": "application/json"})
+        response = link.getresponse()
+        return response.status, response.read()
+
+
+class Command:
+    """A running `splitfire` command."""
+
+    def __init__(self, process, log_path):
+        self.process = process
+        self._log_path = log_path
+
+    def log(self):
+        """All that it and its children have printed."""
+        return self._log_path.read_text(errors="replace")
+
+
+class Stack(Command):
+    def __init__(self, process, log_path):
+        super().__init__(process, log_path)
+        banner = wait_for(self._banner, START_LIMIT_S)
+        self.model, self.url, self.grpc_address = banner.groups()
+
+    def _banner(self):
+        assert self.process.poll() is None, f"serve exited with status {self.process.returncode}:\n{self.log()}"
+        return re.search(r"is serving (.+)\n +HTTP +(\S+)\n +gRPC +(\S+)\n", self.log())
+
+    def status(self):
+        return json.loads(fetch(f"{self.url}/status")[1])
+
+    def service(self, role):
+        """The first entry of /status with this role."""
+        return next(service for service in self.status()["services"] if service["role"] == role)
+
+
+@contextmanager
+def running(*arguments, env=None, kind=Command):
+    """`splitfire ARGUMENTS`, as the leader of its own process group."""
+    with tempfile.NamedTemporaryFile("ab", prefix="splitfire-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [*COMMAND, *arguments],
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        )
+        try:
+            yield kind(process, Path(log.name))
+        except BaseException:
+            print(Path(log.name).read_text(errors="replace")[-20_000:], file=sys.stderr)
+            raise
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            finally:
+                process.kill()
+
+
+@contextmanager
+def serve(*flags, model=MODEL, env=None):
+    """A stack whose services are all ready."""
+    with running("serve", str(model), *FREE_PORTS, *flags, env=env, kind=Stack) as stack:
+        wait_for(lambda: all(service["state"] == "ready" for service in stack.status()["services"]), START_LIMIT_S)
+        yield stack
