@@ -12,6 +12,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "splitfire.json"  # marks a packed folder
+PACKED_SUFFIX = ".packed.safetensors"
 TEMPLATES = "additional_chat_templates"
 
 

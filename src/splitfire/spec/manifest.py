@@ -1,6 +1,7 @@
 """The list of a packed folder's files and their checksums. docs/packed-weights.md specifies it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from blake3 import blake3
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.files import MANIFEST, damaged, is_member_name, parse_json, reading
+from splitfire.spec.files import MANIFEST, PACKED_SUFFIX, damaged, is_member_name, parse_json, reading
 
 FORMAT = "splitfire-packed"
 VERSION = 1
@@ -41,7 +42,7 @@ class Manifest:
 
 def is_packed(folder: Path) -> bool:
     """Packed files without their manifest count too, so that the manifest is what is reported missing."""
-    return (folder / MANIFEST).exists() or any(folder.glob("*.packed.safetensors"))
+    return (folder / MANIFEST).exists() or any(folder.glob(f"*{PACKED_SUFFIX}"))
 
 
 def check_version(path: Path, name: object, version: object) -> None:
@@ -72,18 +73,19 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(weights, copies)
 
 
-def file_blake3(path: Path) -> str:
-    hasher = blake3()
+def file_chunks(path: Path) -> Iterator[bytes]:
     with reading(path), path.open("rb") as file:
         while chunk := file.read(1 << 20):
-            hasher.update(chunk)
-    return hasher.hexdigest()
+            yield chunk
 
 
 def verified_manifest(folder: Path) -> Manifest:
     """Also checks the copied files, which are small. The weights are checked as they are read."""
     manifest = read_manifest(folder)
     for member in manifest.copies:
-        if file_blake3(folder / member.name) != member.original_blake3:
+        hasher = blake3()
+        for chunk in file_chunks(folder / member.name):
+            hasher.update(chunk)
+        if hasher.hexdigest() != member.original_blake3:
             raise damaged(folder / member.name, f"its checksum does not match the one in {MANIFEST}")
     return manifest

@@ -30,8 +30,6 @@ def _check_files(folder: Path, weights: bool) -> None:
     if is_packed(folder):
         manifest = verified_manifest(folder)
         names = [member.name for member in manifest.weights] if weights else []
-    elif not (folder / CONFIG).exists():
-        raise CheckpointError(f"{folder / CONFIG} is missing: {folder} is not a model's folder")
     else:
         names = weight_names(folder) if weights else []
     for name in names:

@@ -3,12 +3,12 @@
 An entry is one file: the blobs, a page of slack, a JSON table of the blobs, and a trailer.
 """
 
-import fcntl
 import json
 import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from xxhash import xxh3_64
 from splitfire.spec.keys import digest
 from splitfire.weights.cache_folder import cache_folder
 from splitfire.weights.huge_pages import HUGE_PAGE_BYTES, map_file, private_memory
+from splitfire.weights.locks import locked
 from splitfire.weights.tensor_file import Bytes
 
 Build = Callable[[], Iterator[tuple[str, Bytes]]]
@@ -55,22 +56,16 @@ def cached_blobs(key: bytes, build: Build, limit_bytes: int) -> dict[str, Bytes]
 
 
 def _shared_blobs(path: Path, build: Build, limit_bytes: int) -> dict[str, Bytes]:
-    with suppress(OSError):  # a cache that cannot be tidied can still be read
-        _remove_abandoned(path.parent)
+    _tidy(path, limit_bytes)
     blobs = _load(path)
     if blobs is None:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Lock files stay: removing one would let two builders each lock a file of that name.
-        with (path.parent / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            blobs = _load(path)  # whoever held the lock may have built it
-            if blobs is None:
-                blobs = _build_entry(path, build, limit_bytes)
+        _build_once(path, build, limit_bytes)
+        blobs = _load(path)
+        if blobs is None:
+            raise OSError("a new entry did not read back as it was written")
     with suppress(OSError):
-        os.utime(path)
-        _evict(path, limit_bytes)
-    if sum(blob.size for blob in blobs.values()) > limit_bytes:
-        log.warning("the weights are larger than the weight cache's limit", limit_bytes=limit_bytes)
+        os.utime(path)  # marks it as recently used
+    _tidy(path, limit_bytes)
     return blobs
 
 
@@ -93,23 +88,24 @@ def _load(path: Path) -> dict[str, Bytes] | None:
     return {name: data[offset : offset + length] for name, (offset, length) in table.items()}
 
 
-def _build_entry(path: Path, build: Build, limit_bytes: int) -> dict[str, Bytes]:
-    if path.exists():
-        log.warning("rebuilding a damaged entry of the weight cache", file=str(path))
-        path.unlink()
-    partial = path.with_name("partial")
-    try:
-        with partial.open("wb") as file:
-            for chunk in _aligned_chunks(_entry_pieces(path.name, build, limit_bytes)):
-                file.write(chunk)
-        # No fsync: an entry that a power cut tears fails its checksum.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    blobs = _load(path)
-    if blobs is None:
-        raise OSError("a new entry did not read back as it was written")
-    return blobs
+def _build_once(path: Path, build: Build, limit_bytes: int) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".partial")
+    with locked(unfinished, partial(os.open, unfinished, os.O_RDWR | os.O_CREAT, 0o600), wait=True):
+        try:
+            if _load(path) is not None:  # built by whoever held the lock
+                unfinished.unlink()
+                return
+            if path.exists():
+                log.warning("rebuilding a damaged entry of the weight cache", file=str(path))
+                path.unlink()
+            with unfinished.open("wb") as file:
+                for chunk in _aligned_chunks(_entry_pieces(path.name, build, limit_bytes)):
+                    file.write(chunk)
+        except BaseException:
+            unfinished.unlink(missing_ok=True)
+            raise
+        unfinished.replace(path)  # no fsync: an entry that a power cut tears fails its checksum
 
 
 def _entry_pieces(name: str, build: Build, limit_bytes: int) -> Iterator[memoryview]:
@@ -152,22 +148,19 @@ def _aligned_chunks(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
     yield buffer[:filled]
 
 
-def _remove_abandoned(folder: Path) -> None:
-    """A partial file that nobody holds the lock for is what a killed builder left."""
-    if (folder / "partial").exists():
-        with (folder / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (folder / "partial").unlink()
-
-
-def _evict(keep: Path, limit_bytes: int) -> None:
-    """Least recently used first. A worker that has mapped an evicted entry keeps its pages."""
-    entries = sorted(((path.stat(), path) for path in keep.parent.glob("*.blobs")), key=lambda e: e[0].st_mtime_ns)
-    total_bytes = sum(status.st_size for status, _ in entries)
-    for status, path in entries:
-        if total_bytes > limit_bytes and path != keep:
-            path.unlink(missing_ok=True)
-            total_bytes -= status.st_size
+def _tidy(wanted: Path, limit_bytes: int) -> None:
+    """Removes what killed builders left, and entries beyond the limit. A mapped entry outlives its file."""
+    with suppress(OSError):  # a cache that cannot be tidied can still be read
+        for path in wanted.parent.glob("*.partial"):
+            with suppress(OSError), locked(path, partial(os.open, path, os.O_RDWR), wait=False):
+                path.unlink()
+        entries = {path: path.stat() for path in wanted.parent.glob("*.blobs")}
+        room_bytes = limit_bytes
+        for path in sorted(entries, key=lambda path: (path == wanted, entries[path].st_mtime_ns), reverse=True):
+            if entries[path].st_size <= room_bytes:
+                room_bytes -= entries[path].st_size
+            else:
+                path.unlink(missing_ok=True)
 
 
 def _private_blobs(build: Build) -> dict[str, Bytes]:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from splitfire.errors import CheckpointError
 from splitfire.spec.files import INDEX, read_index, weight_names
 from splitfire.spec.keys import digest
+from splitfire.spec.manifest import is_packed, verified_manifest
 from splitfire.weights.cache_folder import remembered_digest
+from splitfire.weights.packed_file import PackedFile
 from splitfire.weights.tensor_file import DTYPES, TensorFile, TensorInfo, WeightFile
 from splitfire.weights.threads import ordered_map
 
@@ -62,7 +64,9 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    """Reads and checks the headers only."""
+    """Checks the headers, and a packed folder's copied files. Tensors are checked as they are read."""
+    if is_packed(folder):
+        return Checkpoint(folder, [PackedFile(folder, member) for member in verified_manifest(folder).weights])
     return Checkpoint(folder, open_ordinary_files(folder))
 
 
