@@ -1,0 +1,106 @@
+"""The KV store's process."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from splitfire import host
+from splitfire.config import GIB, MIB, StoreConfig
+from splitfire.errors import ConfigError
+from splitfire.rpc.arena import Arena, socket_address
+from splitfire.rpc.server import RpcServer, run_service
+from splitfire.services.kvstore.catalog import Catalog
+from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
+from splitfire.services.kvstore.servicer import StoreServicer
+from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc
+from splitfire.v1.status_pb2 import ServiceStatus
+
+log = structlog.get_logger()
+
+
+def run(config: StoreConfig) -> None:
+    run_service("kvstore", partial(_serve, config))
+
+
+def arena_bytes(requested_bytes: int | None, available_bytes: int) -> int:
+    if requested_bytes is None:
+        return max(min(2 * GIB, available_bytes // 10), GRANULE_BYTES)
+    if requested_bytes < GRANULE_BYTES:
+        raise ConfigError(f"--kv-store-memory is {requested_bytes} bytes, but the least is {GRANULE_BYTES >> 10} KiB")
+    if requested_bytes > available_bytes:
+        raise ConfigError(
+            f"--kv-store-memory is {requested_bytes / MIB:,.0f} MiB, "
+            f"but only {available_bytes // MIB:,} MiB of memory is available"
+        )
+    return requested_bytes
+
+
+async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
+    allocator = Allocator(arena_bytes(config.memory_bytes, host.available_memory_bytes()))
+    catalog = Catalog(allocator, config.lease_s)
+    arena = _new_arena(allocator.capacity_bytes)
+
+    async def status() -> list[ServiceStatus]:
+        usage = catalog.usage()
+        return [
+            ServiceStatus(
+                role="kvstore",
+                state="ready",
+                requests=usage.leases,
+                blocks_in_use=usage.blocks_in_use,
+                blocks_cached=usage.blocks_cached,
+                kv_bytes=allocator.capacity_bytes,
+            )
+        ]
+
+    server = RpcServer(config.host, config.port, status)
+    kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(StoreServicer(catalog, arena), server.server)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_sharing(arena))
+        except OSError as error:
+            log.warning("cannot share memory, so blocks will move over gRPC", cause=str(error))
+        await server.start(kvstore_pb2.DESCRIPTOR.services_by_name["KvStoreService"].full_name)
+        await server.set_ready(True)
+        log.info("ready", address=server.address, memory_mib=allocator.capacity_bytes // MIB)
+        await stopping.wait()
+        await server.stop()
+
+
+def _new_arena(size_bytes: int) -> Arena:
+    try:
+        return Arena(secrets.token_bytes(16), host.anonymous_memory(size_bytes, "splitfire-kv"))
+    except OSError as error:
+        raise ConfigError(f"cannot allocate {size_bytes // MIB:,} MiB for the KV store: {error.strerror}") from None
+
+
+@contextmanager
+def _sharing(arena: Arena) -> Iterator[None]:
+    """Sends the arena's descriptor to each client that connects to its Unix socket."""
+    address = socket_address(arena.id)
+    loop = asyncio.get_running_loop()
+
+    def accept() -> None:
+        try:
+            with listener.accept()[0] as connection:
+                arena.send(connection)
+        except OSError as error:
+            log.warning("memory was not shared with a client", cause=str(error))
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        listener.setblocking(False)
+        loop.add_reader(listener.fileno(), accept)
+        try:
+            yield
+        finally:
+            loop.remove_reader(listener.fileno())
+            if not address.startswith("\0"):
+                Path(address).unlink(missing_ok=True)

@@ -1,0 +1,71 @@
+"""KvStoreService: translates between protobuf and the catalog, and moves bytes for clients with no shared memory."""
+
+from collections.abc import AsyncIterator, Iterable
+
+from splitfire.errors import RequestError
+from splitfire.rpc.arena import CHUNK_BYTES, Arena
+from splitfire.services.kvstore.catalog import Catalog, Hold, Part
+from splitfire.services.kvstore.extents import locate, total_bytes
+from splitfire.v1 import kvstore_pb2 as pb
+from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceServicer
+
+
+class StoreServicer(KvStoreServiceServicer):
+    """Everything runs on the event loop, and nothing awaits between checking a lease and using it."""
+
+    def __init__(self, catalog: Catalog, arena: Arena) -> None:
+        self._catalog = catalog
+        self._arena = arena
+
+    async def GetArena(self, request: pb.GetArenaRequest, context: object) -> pb.GetArenaResponse:
+        return pb.GetArenaResponse(arena_id=self._arena.id)
+
+    async def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupResponse:
+        return pb.LookupResponse(found=self._catalog.lookup(list(request.keys)))
+
+    async def Reserve(self, request: pb.ReserveRequest, context: object) -> pb.ReserveResponse:
+        return pb.ReserveResponse(grant=self._grant(*self._catalog.reserve(request.lease_id, _parts(request.blocks))))
+
+    async def Acquire(self, request: pb.AcquireRequest, context: object) -> pb.AcquireResponse:
+        return pb.AcquireResponse(grant=self._grant(*self._catalog.acquire(request.lease_id, _parts(request.blocks))))
+
+    async def Release(self, request: pb.ReleaseRequest, context: object) -> pb.ReleaseResponse:
+        damaged = request.damaged if request.HasField("damaged") else None
+        return pb.ReleaseResponse(stored=self._catalog.release(request.lease_id, request.written, damaged))
+
+    async def Put(self, request_iterator: AsyncIterator[pb.PutRequest], context: object) -> pb.PutResponse:
+        async for chunk in request_iterator:
+            holds = self._catalog.lease(chunk.lease_id, writes=True).holds
+            data = memoryview(chunk.data)
+            if chunk.block >= len(holds) or chunk.offset + len(data) > total_bytes(holds[chunk.block].spans):
+                raise RequestError(f"{len(data)} bytes at {chunk.offset} of block {chunk.block} are not reserved")
+            self._arena.write(locate(holds[chunk.block].spans, [(chunk.offset, len(data))]), data)
+        return pb.PutResponse()
+
+    async def Get(self, request: pb.GetRequest, context: object) -> AsyncIterator[pb.GetResponse]:
+        buffer = memoryview(bytearray(CHUNK_BYTES))
+        for hold in self._catalog.lease(request.lease_id, writes=False).holds[request.first_block :]:
+            size_bytes = total_bytes(hold.spans)
+            for offset in range(0, size_bytes, CHUNK_BYTES):
+                self._catalog.lease(request.lease_id)  # it may have expired while the client was slow to read
+                chunk = buffer[: size_bytes - offset]
+                self._arena.read(locate(hold.spans, [(offset, len(chunk))]), chunk)
+                yield pb.GetResponse(data=bytes(chunk))
+
+    def _grant(self, lease_id: int, holds: Iterable[Hold]) -> pb.Grant:
+        return pb.Grant(
+            lease_id=lease_id,
+            lease_ms=int(self._catalog.lease_s * 1000),
+            arena_id=self._arena.id,
+            placements=[
+                pb.Placement(spans=[pb.ByteRange(offset=offset, length=length) for offset, length in hold.spans])
+                for hold in holds
+            ],
+        )
+
+
+def _parts(blocks: Iterable[pb.BlockPart]) -> list[Part]:
+    return [
+        Part(block.key, block.block_bytes, tuple((span.offset, span.length) for span in block.ranges))
+        for block in blocks
+    ]
