@@ -1,0 +1,90 @@
+"""What the engine is asked for, and what it answers."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from splitfire.engine.sampling import SamplingParams
+from splitfire.errors import RequestError
+from splitfire.kernels.draws import Drawn
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    token_ids: list[int]  # the prompt, then the tokens generated so far
+    prompt_tokens: int
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    max_tokens: int | None = None  # from the end of the prompt; None: as many as there is room for
+    stop_token_ids: frozenset[int] = frozenset()
+    cache_namespace: bytes = b""
+    stored_tokens: int = 0
+    request_id: str = ""
+
+
+class Finish(Enum):
+    STOP = auto()
+    LENGTH = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    job_id: int
+    drawn: Drawn
+    scored: bool  # whether `drawn` has log-probabilities
+    cached_tokens: int | None  # only with the job's first token
+    finish: Finish | None
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    job_id: int
+    stored_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    job_id: int
+    error: RequestError
+
+
+Update = Token | Handover | Failure
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    kv_capacity_tokens: int
+    hands_over: bool
+
+    def check(self, job: Job) -> None:
+        """Raises RequestError. The kernels trust what they are given, so nothing may reach them unchecked."""
+        tokens = len(job.token_ids)
+        if not 1 <= job.prompt_tokens <= tokens:
+            raise RequestError(f"prompt_tokens must be from 1 to the job's {tokens} tokens, not {job.prompt_tokens}")
+        if not 0 <= job.stored_tokens <= tokens:
+            raise RequestError(f"stored_tokens must be from 0 to the job's {tokens} tokens, not {job.stored_tokens}")
+        if tokens >= self.max_model_len:
+            raise RequestError(f"{tokens} tokens leave no room for a reply in a context of {self.max_model_len}")
+        if job.max_tokens is not None and job.max_tokens <= tokens - job.prompt_tokens:
+            raise RequestError(f"max_tokens must be more than {tokens - job.prompt_tokens}, not {job.max_tokens}")
+        needed = tokens if self.hands_over else max(self.final_length(job), tokens + 1)
+        if needed > self.kv_capacity_tokens:
+            raise RequestError(
+                f"the request needs {needed} tokens of KV cache, and the worker has {self.kv_capacity_tokens}: "
+                "shorten the prompt or max_tokens, or raise --kv-cache-memory"
+            )
+        for name, token_ids in (("token_ids", job.token_ids), ("logit_bias", job.sampling.logit_bias)):
+            if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
+                raise RequestError(f"{name} must have only token ids from 0 to {self.vocab_size - 1}")
+        job.sampling.check()
+
+    def final_length(self, job: Job) -> int:
+        """The length of prompt and reply together at which the reply is cut off."""
+        if job.max_tokens is not None:
+            return min(job.prompt_tokens + job.max_tokens, self.max_model_len)
+        return self.max_model_len if self.hands_over else min(self.kv_capacity_tokens, self.max_model_len)
+
+    def max_kv_tokens(self, job: Job) -> int:
+        """The last token that a worker samples is never run."""
+        return len(job.token_ids) if self.hands_over else self.final_length(job) - 1

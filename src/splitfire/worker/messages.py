@@ -1,0 +1,62 @@
+"""Between WorkerService's messages and the engine's values."""
+
+import secrets
+
+from splitfire.engine.jobs import Failure, Finish, Job, Token, Update
+from splitfire.engine.sampling import SamplingParams
+from splitfire.v1 import sampling_pb2, worker_pb2
+
+_FINISH_REASONS = {Finish.STOP: sampling_pb2.FINISH_REASON_STOP, Finish.LENGTH: sampling_pb2.FINISH_REASON_LENGTH}
+
+
+def read_job(message: worker_pb2.Job) -> Job:
+    sampling = message.sampling
+    params = SamplingParams(
+        temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
+        top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty if sampling.HasField("repetition_penalty") else 1.0,
+        logit_bias=dict(sampling.logit_bias),
+        seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
+        logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+    )
+    return Job(
+        id=message.id,
+        token_ids=list(message.token_ids),
+        prompt_tokens=message.prompt_tokens,
+        sampling=params,
+        max_tokens=sampling.max_tokens if sampling.HasField("max_tokens") else None,
+        stop_token_ids=frozenset(sampling.stop_token_ids),
+        cache_namespace=message.cache_namespace,
+        stored_tokens=message.stored_tokens,
+        request_id=message.request_id,
+    )
+
+
+def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
+    response = worker_pb2.RunResponse()
+    for update in updates:
+        message = response.updates.add(id=update.job_id)
+        if isinstance(update, Token):
+            _write_token(update, message)
+        elif isinstance(update, Failure):
+            message.error.code = update.error.code
+            message.error.message = str(update.error)
+        else:
+            message.handover.SetInParent()
+            message.handover.stored_tokens = update.stored_tokens
+    return response
+
+
+def _write_token(token: Token, message: worker_pb2.JobUpdate) -> None:
+    drawn = token.drawn
+    message.token_ids.append(drawn.token_id)
+    if token.scored:
+        message.scores.add(logprob=drawn.logprob, top_token_ids=drawn.top_token_ids, top_logprobs=drawn.top_logprobs)
+    if token.cached_tokens is not None:
+        message.cached_tokens = token.cached_tokens
+    if token.finish:
+        message.finish_reason = _FINISH_REASONS[token.finish]
