@@ -101,3 +101,10 @@ def serve(*flags, model=MODEL, env=None):
     with running("serve", str(model), *FREE_PORTS, *flags, env=env, kind=Stack) as stack:
         wait_for(lambda: all(service["state"] == "ready" for service in stack.status()["services"]), START_LIMIT_S)
         yield stack
+
+
+def run(*arguments, env=None):
+    """`splitfire ARGUMENTS`, to its end."""
+    environment = os.environ | (env or {})
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -34,11 +34,12 @@ def announce(gateway: GatewayConfig) -> None:
     url = f"http://{host}:{gateway.port}"
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": gateway.served_model_name, "messages": messages, "max_tokens": 64})
+    curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
     print(
         f"\nSplitfire is serving {gateway.served_model_name}\n"
         f"  HTTP  {url}\n"
         f"  gRPC  {host}:{gateway.grpc_port}\n\n"
-        f"curl {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n",
+        f"{shlex.join(curl)}\n",
         flush=True,
     )
 

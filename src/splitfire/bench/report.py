@@ -1,0 +1,54 @@
+"""A run as a table for people, and as JSON."""
+
+from dataclasses import astuple, fields
+
+import orjson
+
+from splitfire.bench.load import Run
+from splitfire.bench.summary import Limits, Spread, Summary
+
+_MAX_CAUSES = 10
+
+
+def describe(run: Run) -> str:
+    workload = run.workload
+    load = f"{workload.concurrency} at a time" if workload.concurrency else f"{workload.rate_per_s:g} a second"
+    return f"{run.model}: {workload.requests} requests, {load}, seed {workload.seed}"
+
+
+def as_table(run: Run, limits: Limits, summary: Summary) -> str:
+    spreads = {
+        "First token": summary.first_token_ms,
+        "Gap": summary.gap_ms,
+        "Whole request": summary.whole_request_ms,
+    }
+    lines = [describe(run), "", f"{'ms':<14}" + "".join(f"{column.name:>10}" for column in fields(Spread))]
+    for name, spread in spreads.items():
+        cells = [f"{ms:.1f}" for ms in astuple(spread)] if spread else ["-"] * len(fields(Spread))
+        lines.append(f"{name:<14}" + "".join(f"{cell:>10}" for cell in cells))
+    totals = {
+        "Completed": f"{summary.completed} in {summary.duration_s:.2f} s",
+        "Tokens": f"{summary.prompt_tokens} prompt ({summary.cached_tokens} cached), {summary.output_tokens} output",
+        "Throughput": f"{summary.requests_per_s:.2f} requests/s, {summary.prompt_tokens_per_s:.1f} prompt tokens/s, "
+        f"{summary.output_tokens_per_s:.1f} output tokens/s",
+        "Goodput": f"{summary.goodput_per_s:.2f} requests/s: {summary.within_limits} had a first token within "
+        f"{limits.first_token_ms:g} ms and no gap over {limits.gap_ms:g} ms",
+        "Failed": str(summary.failed),
+    }
+    lines += ["", *(f"{name:<14}{text}" for name, text in totals.items())]
+    causes = [f"{'':<14}{count} x {cause}" for cause, count in summary.failures.items()]
+    if len(causes) > _MAX_CAUSES:
+        causes[_MAX_CAUSES:] = [f"{'':<14}and {len(causes) - _MAX_CAUSES} more causes, which --json lists"]
+    return "\n".join(lines + causes)
+
+
+def as_json(run: Run, limits: Limits, summary: Summary) -> bytes:
+    report = {
+        "url": run.base_url,
+        "model": run.model,
+        "workload": run.workload,
+        "limits": limits,
+        "summary": summary,
+        "requests": run.replies,
+    }
+    return orjson.dumps(report, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

@@ -1,0 +1,112 @@
+"""`splitfire bench`: measures any OpenAI-compatible server."""
+
+import math
+import os
+import random
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+
+from splitfire.bench.workload import Api, Workload
+from splitfire.config import GatewayConfig
+from splitfire.errors import ConfigError, SplitfireError
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def _check_positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a finite number above 0")
+    return value
+
+
+def _positive(help_text: str) -> Any:
+    return typer.Option(callback=_check_positive, metavar="N", help=help_text)
+
+
+def bench(
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="The server. /v1 is added if it has no path.")] = (
+        f"http://{GatewayConfig.host}:{GatewayConfig.port}"
+    ),
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model to ask for.", show_default="the first listed")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Sent as a bearer token.")] = None,
+    api: Annotated[Api, typer.Option(help="The route to call.")] = Api.COMPLETIONS,
+    requests: Annotated[int, _positive("How many requests to send.")] = 32,
+    rate: Annotated[float | None, _positive("Requests a second, as a Poisson process.")] = None,
+    concurrency: Annotated[int | None, _positive("Requests kept in flight. Without this or --rate, 1.")] = None,
+    prompt_tokens: Annotated[int, _positive("Each prompt's length, in words of about one token.")] = 128,
+    output_tokens: Annotated[int, _positive("Each reply's max_tokens.")] = 64,
+    ignore_eos: Annotated[bool, typer.Option(help="Ask for replies of the full length.")] = True,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**63 - 1, metavar="N", help="Decides prompts and arrivals.", show_default="a new one"),
+    ] = None,
+    max_first_token_ms: Annotated[float, _positive("Goodput's limit on the time to first token.")] = 2000,
+    max_gap_ms: Annotated[float, _positive("Goodput's limit on a reply's longest gap.")] = 200,
+    timeout_s: Annotated[float, _positive("A request that takes longer fails.")] = 600,
+    json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write all figures here.")] = None,
+    plot_file: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf here.")
+    ] = None,
+) -> None:
+    """Measure the latency, throughput and goodput of any OpenAI-compatible server."""
+    from splitfire.bench.client import Target
+    from splitfire.bench.load import run_workload
+    from splitfire.bench.report import as_json, as_table
+    from splitfire.bench.summary import Limits, summarise
+
+    if rate and concurrency:
+        raise ConfigError("give --rate or --concurrency, not both")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise ConfigError("--api-key has characters that a header cannot carry")
+    if plot_file and plot_file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ConfigError(f"--plot takes a file that ends in {' or '.join(_PLOT_SUFFIXES)}, not {plot_file}")
+    for path in filter(None, (json_file, plot_file)):  # now, not after a long run
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ConfigError(f"cannot write to {path}")
+
+    target = Target(_base_url(url), api_key, timeout_s)
+    limits = Limits(max_first_token_ms, max_gap_ms)
+    workload = Workload(
+        # A repeated seed repeats the prompts, which would measure the server's prefix cache.
+        seed=random.getrandbits(32) if seed is None else seed,
+        requests=requests,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        ignore_eos=ignore_eos,
+        api=api,
+        rate_per_s=rate,
+        concurrency=None if rate else concurrency or 1,
+    )
+    with typer.progressbar(length=requests, show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        run = run_workload(target, model, workload, on_reply=lambda: bar.update(1))
+
+    summary = summarise(run.replies, limits)
+    print(as_table(run, limits, summary), flush=True)
+    try:
+        if json_file:
+            json_file.write_bytes(as_json(run, limits, summary))
+        if plot_file:
+            from splitfire.bench.plot import save_plot
+
+            save_plot(run, limits, plot_file)
+    except OSError as error:
+        raise SplitfireError(f"cannot write the results: {error}") from None
+    if not summary.completed:
+        raise SplitfireError(f"every request failed: {next(iter(summary.failures))}")
+
+
+def _base_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment or parts.username:
+        raise ConfigError("--url takes http://HOST[:PORT][/PATH] or https://HOST[:PORT][/PATH]")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"

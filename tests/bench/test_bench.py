@@ -1,0 +1,203 @@
+"""`splitfire bench` against a scripted server, and once against the real one."""
+
+import itertools
+import json
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from matplotlib.image import imread
+
+from support.cli import invoke
+
+DONE = b"data: [DONE]\n\n"
+USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
+
+
+def event(**fields):
+    return f"data: {json.dumps(fields, ensure_ascii=False)}\n\n".encode()
+
+
+def text(piece, finish_reason=None):
+    return event(choices=[{"text": piece, "finish_reason": finish_reason}])
+
+
+def head(status="200 OK", kind="text/event-stream", extra=""):
+    return f"HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nConnection: close\r\n{extra}\r\n".encode()
+
+
+GOOD = [head(), text("a"), text("b"), text("c", "length"), event(choices=[], usage=USAGE), DONE]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.calls.append((self.path, self.headers["Authorization"], None))
+        self.play(self.server.models)
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.calls.append((self.path, self.headers["Authorization"], body))
+        self.play(next(self.server.scripts))
+
+    def play(self, script):
+        """Bytes are sent, a number is a pause, and a function is called."""
+        for step in script:
+            if isinstance(step, bytes):
+                self.wfile.write(step)
+            elif callable(step):
+                step()
+            else:
+                time.sleep(step)
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@pytest.fixture
+def server():
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.scripts = [], itertools.repeat(GOOD)
+        server.models = [head(kind="application/json"), b'{"data": [{"id": "first"}, {"id": "second"}]}']
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def measure(url, *flags):
+        outcome = invoke("bench", "--url", url, "--json", tmp_path / "report.json", *flags)
+        assert outcome.status == 0, outcome
+        return json.loads((tmp_path / "report.json").read_text()) | {"table": outcome.stdout}
+
+    return measure
+
+
+def test_requests_are_as_asked_and_usage_is_believed(server, bench):
+    report = bench(server.url, "--requests=3", "--prompt-tokens=9", "--output-tokens=5", "--api-key=sesame")
+    paths, keys, bodies = zip(*server.calls, strict=True)
+    assert paths == ("/v1/models", *["/v1/completions"] * 3)
+    assert set(keys) == {"Bearer sesame"}
+    assert "sesame" not in json.dumps(report)
+    asked = {
+        (body["model"], len(body["prompt"].split()), body["max_tokens"], body["ignore_eos"]) for body in bodies[1:]
+    }
+    assert asked == {("first", 9, 5, True)}
+    totals = [report["summary"][name] for name in ("completed", "prompt_tokens", "cached_tokens", "output_tokens")]
+    assert totals == [3, 30, 12, 15]
+    assert "30 prompt (12 cached), 15 output" in report["table"]
+
+
+def test_a_chat_is_timed_from_its_first_text_however_the_bytes_are_cut(server, bench):
+    def delta(**fields):
+        return event(choices=[{"delta": fields}]).replace(b"\n", b"\r\n")
+
+    opening = [head(), b": ping\n\n", delta(role="assistant", content=""), 0.1]
+    cut = [step for byte in delta(content="é") for step in (bytes([byte]), 0.001)]
+    server.scripts = iter([[*opening, *cut, delta(reasoning="b"), event(choices=[{"finish_reason": "stop"}])]])
+    report = bench(f"{server.url}/open/ai/", "--requests=1", "--api=chat", "--model=mine", "--no-ignore-eos")
+    [(path, key, body)] = server.calls
+    assert (path, key, body["model"], "ignore_eos" in body) == ("/open/ai/chat/completions", None, "mine", False)
+    assert body["messages"][0]["role"] == "user"
+    assert report["summary"]["first_token_ms"]["p50"] >= 100
+    assert report["summary"]["output_tokens"] == 2  # with no usage, the pieces
+
+
+def test_a_stall_shows_as_a_gap_and_costs_goodput(server, bench):
+    server.scripts = iter([[*GOOD[:2], 1.0, *GOOD[2:]], [head(), text("a", "stop")]])
+    summary = bench(server.url, "--requests=2", "--max-gap-ms=100", "--max-first-token-ms=60000")["summary"]
+    assert summary["gap_ms"]["max"] > 100
+    assert (summary["completed"], summary["within_limits"]) == (2, 1)
+
+
+def test_concurrency_is_reached_and_never_passed(server, bench):
+    server.scripts = itertools.repeat([threading.Barrier(3, timeout=30).wait, *GOOD])
+    replies = bench(server.url, "--requests=9", "--concurrency=3")["requests"]
+    assert [reply["failure"] for reply in replies] == [None] * 9
+    assert (
+        max(sum(other["sent_s"] <= reply["sent_s"] < other["ended_s"] for other in replies) for reply in replies) == 3
+    )
+
+
+def test_a_rate_does_not_wait_for_replies(server, bench):
+    server.scripts = itertools.repeat([threading.Barrier(120, timeout=30).wait, *GOOD])
+    report = bench(server.url, "--requests=120", "--rate=400", "--seed=1")
+    assert report["summary"]["completed"] == 120
+    assert 0.2 < report["requests"][-1]["sent_s"] < 0.4  # the schedule's time, whatever the machine's speed
+
+
+def test_only_the_seed_repeats_prompts(server, bench):
+    seed = bench(server.url, "--requests=1", "--model=m")["workload"]["seed"]
+    bench(server.url, "--requests=1", "--model=m", "--seed", seed)
+    bench(server.url, "--requests=1", "--model=m")
+    first, repeated, fresh = (body["prompt"] for _, _, body in server.calls)
+    assert first == repeated != fresh
+
+
+def test_failures_are_counted_by_cause(server, bench, tmp_path):
+    busy = [head("429 Too Many Requests", "application/json"), b'{"error": {"message": "the queue is full"}}']
+    scripts = {
+        "HTTP 429: the queue is full": busy,
+        "HTTP 502: Bad Gateway": [head("502 Bad Gateway", "text/html")],
+        "HTTP 307: Moved": [head("307 Moved", extra=f"Location: {server.url}/elsewhere\r\n")],
+        "error event: a worker died": [*GOOD[:2], event(error={"message": "a worker died"}), DONE],
+        "the stream ended before the reply did": GOOD[:2],
+        "the stream held no reply": [head(), DONE],
+        "the connection broke": [head(extra="Content-Length: 999\r\n"), text("a")],
+        "the reply is not HTTP": [b"nonsense\r\n\r\n"],
+        "the reply is not in OpenAI's form": [head(), b"data: [1, 2]\n\n"],
+        "the reply is application/json, not an event stream": [head(kind="application/json"), b"{}"],
+        "not finished within 2 s": [*GOOD[:2], 4.0],
+    }
+    server.scripts = iter([*scripts.values(), busy, GOOD])
+    report = bench(server.url, "--requests", len(scripts) + 2, "--timeout-s=2", "--plot", tmp_path / "plot.svg")
+    assert report["summary"]["failures"] == dict.fromkeys(scripts, 1) | {"HTTP 429: the queue is full": 2}
+    assert (report["summary"]["completed"], report["summary"]["output_tokens"]) == (1, 5)
+    assert "2 x HTTP 429: the queue is full" in report["table"]
+    assert "failed" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_server_that_serves_nothing_is_an_error(server, tmp_path):
+    server.models = [head("401 Unauthorized")]
+    assert "HTTP 401" in invoke("bench", "--url", server.url).error()
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        outcome = invoke("bench", "--url", url, "--model=m", "--requests=2", "--plot", tmp_path / "plot.png")
+    assert outcome.error().endswith("every request failed: cannot connect: connection refused")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        ("--rate 1 --concurrency 1", 1, "not both"),
+        ("--rate nan", 2, "--rate"),
+        ("--requests 0", 2, "--requests"),
+        ("--url ftp://127.0.0.1:{port}", 1, "--url"),
+        ("--url 127.0.0.1:{port}", 1, "--url"),
+        ("--url http://127.0.0.1:port", 1, "--url"),
+        ("--api-key clé", 1, "--api-key"),
+        ("--plot {folder}/plot.gif", 1, ".png"),
+        ("--json {folder}/absent/report.json", 1, "cannot write"),
+        ("--json {folder}", 1, "cannot write"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_request(server, tmp_path, flags, status, named):
+    arguments = flags.format(port=server.server_port, folder=tmp_path).split()
+    assert named in invoke("bench", "--url", server.url, *arguments).error(status)
+    assert server.calls == []
+
+
+@pytest.mark.parametrize("api", ["completions", "chat"])
+def test_against_the_real_stack(stack, bench, tmp_path, api):
+    flags = ["--requests=4", "--concurrency=2", "--prompt-tokens=64", "--output-tokens=6", "--seed=1", "--api", api]
+    report = bench(stack.url, *flags, "--plot", tmp_path / "plot.png")
+    assert report["model"] == stack.model
+    assert (report["summary"]["failures"], report["summary"]["output_tokens"]) == ({}, 24)
+    if api == "completions":
+        assert report["summary"]["prompt_tokens"] == pytest.approx(4 * 64, abs=8)
+    assert imread(tmp_path / "plot.png").std() > 0

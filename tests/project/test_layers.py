@@ -1,0 +1,81 @@
+"""Imports go down the list of layers, never up."""
+
+import ast
+import os
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import splitfire
+
+TENSOR_LAYERS = ["worker", "engine", "model", "weights", "kernels"]
+LAYERS = ["__main__", "cli", "bench", "services", *TENSOR_LAYERS, "rpc", "scheduling", "text", "spec"]
+BASE = ["telemetry", "host", "config", "errors", "v1", "__init__"]  # these may import each other
+DEPTHS = {name: depth for depth, name in enumerate(LAYERS)} | dict.fromkeys(BASE, len(LAYERS))
+FORBIDDEN = {
+    "splitfire": ["transformers"],
+    "splitfire.bench": ["splitfire.services", *(f"splitfire.{name}" for name in TENSOR_LAYERS)],
+    "splitfire.engine": ["grpc"],
+    "splitfire.services.gateway": [f"splitfire.{name}" for name in TENSOR_LAYERS],
+    "splitfire.services.kvstore": [f"splitfire.{name}" for name in TENSOR_LAYERS],
+}
+
+
+def within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def imports(module, source):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def is_allowed(module, imported):
+    if any(within(module, part) and within(imported, name) for part, names in FORBIDDEN.items() for name in names):
+        return False
+    if within(imported, "torch"):
+        return within(module, "splitfire.kernels.reference")
+    if within(module, "splitfire.services") and within(imported, "splitfire.services"):
+        return module.split(".")[2:3] == imported.split(".")[2:3]
+    if imported.startswith("splitfire."):
+        return DEPTHS[imported.split(".")[1]] >= DEPTHS[module.split(".")[1]]
+    return True
+
+
+def faults(module, source):
+    return [f"{module} imports {name}" for name in imports(module, source) if not is_allowed(module, name)]
+
+
+def test_the_package_keeps_to_its_layers():
+    root = Path(splitfire.__file__).parent
+    paths = [Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names]
+    sources = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts): path.read_text()
+        for path in paths
+        if path.suffix == ".py"
+    }
+    assert {module.split(".")[1] for module in sources} == set(DEPTHS)
+    assert [fault for module, source in sources.items() for fault in faults(module, source)] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("splitfire.spec.keys", "from splitfire.rpc import server"),
+        ("splitfire.spec.keys", "from .. import engine"),
+        ("splitfire.config", "import splitfire.spec.keys"),
+        ("splitfire.services.prefill.main", "from ..decode.main import run"),
+        ("splitfire.services.gateway.main", "from splitfire.engine import runner"),
+        ("splitfire.engine.runner", "import grpc.aio"),
+        ("splitfire.kernels.cpu.backend", "def late():\n    import torch"),
+        ("splitfire.kernels.reference.backend", "from transformers import AutoModel"),
+    ],
+)
+def test_each_kind_of_breach_is_seen(module, source):
+    assert len(faults(module, source)) == 1
