@@ -50,7 +50,7 @@ class RpcServer:
         except RuntimeError:
             raise ConfigError(f"cannot listen on {join_address(host, port)}") from None
         self.address = join_address(host, self.port)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._service_names: tuple[str, ...] = ()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         status_pb2_grpc.add_StatusServiceServicer_to_server(_StatusServicer(self, status), self.server)

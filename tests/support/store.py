@@ -1,0 +1,78 @@
+"""A real KV store in a process of its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from splitfire.config import MIB
+from splitfire.rpc.channels import channel
+from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc
+
+_MAIN = """
+from splitfire import host
+from splitfire.config import StoreConfig
+from splitfire.services.kvstore.main import run
+host.exit_with_parent({parent})
+run(StoreConfig(**{settings!r}))
+"""
+
+
+class Store:
+    def __init__(self, **settings):
+        self._settings = {"memory_bytes": 128 * MIB, **settings}
+        self._placeholder = None
+        self._start()
+        self.channel = channel(self.address)
+        self.stub = kvstore_pb2_grpc.KvStoreServiceStub(self.channel)
+
+    def _start(self):
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _MAIN.format(parent=os.getpid(), settings=self._settings)],
+            env={**os.environ, "SPLITFIRE_LOG_FORMAT": "json"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        line = self.process.stderr.readline()
+        assert '"ready"' in line, line + self.process.stderr.read()
+        self.address = json.loads(line)["address"]
+        self._settings["port"] = int(self.address.rpartition(":")[2])
+
+    def kill(self):
+        """Keeps the port, refusing connections, so that no other program takes it."""
+        self.process.kill()
+        self.process.communicate()
+        self._placeholder = socket.socket()
+        self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._placeholder.bind(("127.0.0.1", self._settings["port"]))
+
+    def restart(self):
+        self._placeholder.close()
+        self._start()
+
+    def close(self):
+        self.channel.close()
+        self.process.kill()
+        self.process.wait()
+        self.process.stderr.close()
+        if self._placeholder:
+            self._placeholder.close()
+
+    def status(self):
+        stub = status_pb2_grpc.StatusServiceStub(self.channel)
+        return stub.GetStatus(status_pb2.GetStatusRequest(), timeout=30, wait_for_ready=True).services[0]
+
+    def lookup(self, blocks):
+        request = kvstore_pb2.LookupRequest(keys=[block.key for block in blocks])
+        return self.stub.Lookup(request, timeout=30, wait_for_ready=True).found
+
+
+@contextmanager
+def running_store(**settings):
+    store = Store(**settings)
+    try:
+        yield store
+    finally:
+        store.close()
