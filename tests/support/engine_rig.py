@@ -1,0 +1,97 @@
+"""An engine on the test's own thread, over the fake runner and a store whose copies end when the test says so."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+
+from splitfire.engine.engine import Client, Engine
+from splitfire.engine.jobs import Job, Token
+from splitfire.scheduling.policy import DECODE
+from support.fake_runner import POISON, FakeRunner, expected_reply
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(POISON), k=length)
+
+
+def make_job(job_id, token_ids, max_tokens=8, **fields):
+    return Job(job_id, token_ids, **{"prompt_tokens": len(token_ids), "max_tokens": max_tokens, **fields})
+
+
+def right_reply(job, count=None):
+    count = count or job.prompt_tokens + job.max_tokens - len(job.token_ids)
+    return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count)
+
+
+class ManualMover:
+    """A copy touches its pages only as it ends, which is when a page that was let go too early does most harm."""
+
+    def __init__(self, runner, store):
+        self.runner, self.store = runner, store
+        self.copies = []
+        self.tokens_received = 0
+
+    def fetch(self, blocks, done):
+        self.copies.append((self._read, blocks, done))
+
+    def publish(self, blocks, done):
+        self.copies.append((self._write, blocks, done))
+
+    def complete(self, index=0, at_most=None):
+        move, blocks, done = self.copies.pop(index)
+        moved = 0
+        while moved < len(blocks[:at_most]) and move(blocks[moved]):
+            moved += 1
+        done(moved)
+
+    def _read(self, block):
+        if block.key not in self.store:
+            return False
+        self.runner.import_page(block.page, block.tokens, self.store[block.key])
+        self.tokens_received += block.tokens
+        return True
+
+    def _write(self, block):
+        data = np.empty((self.runner.kv_units, block.tokens * self.runner.kv_unit_token_bytes), np.uint8)
+        self.runner.export_page(block.page, block.tokens, data)
+        assert np.array_equal(self.store.setdefault(block.key, data), data), "one key, two contents"
+        return True
+
+
+class Rig:
+    def __init__(self, policy=DECODE, pages=64, max_num_seqs=16, store=None, **runner_settings):
+        self.runner = FakeRunner(pages, **runner_settings)
+        self.mover = ManualMover(self.runner, store)
+        self.engine = Engine(self.runner, policy, max_num_seqs, None if store is None else self.mover)
+        self.counters = self.engine.counters
+        self.client = Client(self._receive)
+        self.updates = defaultdict(list)
+
+    def _receive(self, updates):
+        for update in updates:
+            self.updates[update.job_id].append(update)
+
+    def submit(self, *jobs):
+        for job in jobs:
+            self.engine.submit(self.client, job)
+
+    def steps(self, count):
+        for _ in range(count):
+            assert self.engine.step()
+
+    def run(self, *jobs):
+        """Until nothing more can happen."""
+        self.submit(*jobs)
+        for _ in range(20_000):
+            if not self.engine.step() and not self.mover.copies:
+                return
+            while self.mover.copies:
+                self.mover.complete()
+        raise AssertionError("the engine never came to rest")
+
+    def tokens(self, job_id):
+        return [update.drawn.token_id for update in self.updates[job_id] if isinstance(update, Token)]
+
+    def assert_empty(self):
+        assert (self.engine.requests, self.engine.pool.in_use, self.client.sequences) == (0, 0, {})

@@ -1,0 +1,96 @@
+import queue
+import threading
+
+import numpy as np
+import pytest
+
+from splitfire.rpc.store_client import WriteResult
+from splitfire.scheduling.sequence import Block
+from splitfire.worker import lane
+from splitfire.worker.blocks import BlockCodec
+from splitfire.worker.mover import StoreMover
+from support.fake_runner import FakeRunner
+
+
+@pytest.fixture
+def runner():
+    runner = FakeRunner(num_pages=2)
+    runner.kv[:, 0] = np.random.default_rng(0).integers(1, 1 << 63, runner.kv[:, 0].shape)
+    return runner
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 32])
+def test_a_block_is_its_units_each_with_a_checksum(runner, tokens):
+    codec = BlockCodec(runner)
+    data = bytes(codec.encode(Block(b"key", 0, tokens)))
+    assert np.array_equal(np.frombuffer(data, np.uint64).reshape(3, tokens + 1)[:, :-1], runner.kv[:, 0, :tokens])
+    assert codec.decode(Block(b"key", 1, tokens), memoryview(data))
+    assert np.array_equal(runner.kv[:, 1, :tokens], runner.kv[:, 0, :tokens])
+
+
+def test_bad_bytes_never_reach_a_page(runner):
+    codec = BlockCodec(runner)
+    data = bytes(codec.encode(Block(b"key", 0, 2)))
+    flipped = [data[:n] + bytes([data[n] ^ 1]) + data[n + 1 :] for n in range(len(data))]
+    units_swapped = data[24:48] + data[:24] + data[48:]
+    of_another_key = bytes(codec.encode(Block(b"other", 0, 2)))
+    for bad in (*flipped, units_swapped, of_another_key, data[:-1], b""):
+        assert not codec.decode(Block(b"key", 1, 2), memoryview(bad))
+    assert not runner.kv[:, 1].any()
+
+
+class HangingStore:
+    """Its calls wake up long after their time, and then try to go on."""
+
+    def __init__(self, data):
+        self.data = data
+        self.entered, self.wake, self.left = threading.Event(), threading.Event(), threading.Event()
+        self.calls = 0
+        self.went_on = False
+
+    def _late(self, action):
+        self.calls += 1
+        self.entered.set()
+        self.wake.wait()
+        try:
+            action()
+            self.went_on = True
+        finally:
+            self.left.set()
+
+    def read(self, blocks, consume):
+        self._late(lambda: consume(0, self.data))
+
+    def write(self, blocks, produce):
+        self._late(lambda: produce(0))
+        return WriteResult(1, (0,))
+
+
+@pytest.mark.parametrize("verb", ["fetch", "publish"])
+def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypatch, verb):
+    monkeypatch.setattr(lane, "GRACE_S", 0.5)
+    store, ends = HangingStore(BlockCodec(runner).encode(Block(b"key", 0, 32))), queue.SimpleQueue()
+    mover = StoreMover(runner, store)
+    copy, blocks = getattr(mover, verb), [Block(b"key", 1, 32)]
+    copy(blocks, ends.put)
+    copy(blocks, ends.put)
+    assert store.entered.wait(30)
+    assert [ends.get(timeout=30), ends.get(timeout=30)] == [0, 0]
+    copy(blocks, ends.put)
+    assert ends.get_nowait() == 0, "nothing should queue behind the stuck call"
+    store.wake.set()
+    assert store.left.wait(30)
+    mover.close()
+    assert (store.calls, store.went_on, ends.empty(), runner.kv[:, 1].any()) == (1, False, True, False)
+
+
+def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
+    store, ends = HangingStore(None), queue.SimpleQueue()
+    store.wake.set()
+    mover = StoreMover(runner, store)
+    mover.fetch([Block(b"key", 1, 32)], ends.put)
+    assert ends.get(timeout=30) == 0
+    store.data = BlockCodec(runner).encode(Block(b"key", 0, 32))
+    mover.fetch([Block(b"key", 1, 32)], ends.put)
+    assert (ends.get(timeout=30), mover.tokens_received) == (1, 32)
+    mover.close()
