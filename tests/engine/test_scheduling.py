@@ -170,3 +170,14 @@ def test_no_one_is_preempted_for_a_page_that_a_copy_is_about_to_free():
     assert (len(rig.tokens(2)), rig.counters.preemptions) == (67, 0)
     rig.run()
     assert len(rig.tokens(2)) == 80
+
+
+def test_a_job_that_lost_its_pages_in_mid_fetch_does_not_count_on_that_fetch():
+    rig, job = Rig(store=stored(100)), make_job(1, prompt(101), stored_tokens=100)
+    rig.submit(job)
+    assert not rig.engine.step()
+    rig.engine.pause(rig.client, 1)
+    rig.engine.resume(rig.client, 1)
+    rig.run()
+    assert (rig.tokens(1), rig.counters.prompt_tokens_computed) == (right_reply(job), 1)
+    rig.assert_empty()
