@@ -1,11 +1,16 @@
-"""Imports go down the list of layers, never up."""
+"""Imports go down the list of layers, never up, and reach only declared libraries."""
 
 import ast
 import os
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import splitfire
 
@@ -52,16 +57,30 @@ def faults(module, source):
     return [f"{module} imports {name}" for name in imports(module, source) if not is_allowed(module, name)]
 
 
-def test_the_package_keeps_to_its_layers():
+@pytest.fixture(scope="module")
+def sources():
     root = Path(splitfire.__file__).parent
     paths = [Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names]
-    sources = {
+    return {
         ".".join(path.relative_to(root.parent).with_suffix("").parts): path.read_text()
         for path in paths
         if path.suffix == ".py"
     }
+
+
+def test_the_package_keeps_to_its_layers(sources):
     assert {module.split(".")[1] for module in sources} == set(DEPTHS)
     assert [fault for module, source in sources.items() for fault in faults(module, source)] == []
+
+
+def test_a_plain_install_has_all_that_is_imported(sources):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    provided = {
+        module for module, owners in packages_distributions().items() if declared & set(map(canonicalize_name, owners))
+    }
+    imported = {name.split(".")[0] for module, source in sources.items() for name in imports(module, source)}
+    assert imported - provided - sys.stdlib_module_names == {"splitfire"}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,164 @@
+"""From flags and variables to each service's config. Nothing is started here."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from splitfire.cli import serve, standalone
+from splitfire.cli.child import decode_config, encode_orders
+from splitfire.cli.main import COMMANDS
+from splitfire.cli.sizes import format_size, parse_size
+from splitfire.config import GatewayConfig, KernelChoice, StoreConfig, Transport, WeightFormat, WorkerConfig
+from support.cli import invoke
+from support.stack import run
+
+WORKER_FLAGS = {
+    "--max-model-len": "512",
+    "--max-num-seqs": "7",
+    "--max-num-batched-tokens": "96",
+    "--kv-cache-memory": "64MiB",
+    "--kv-transport": "grpc",
+    "--weights": "dense",
+    "--weight-cache-size": "0",
+    "--kernels": "reference",
+    "--threads": "3",
+}
+WORKER = WorkerConfig(
+    max_model_len=512,
+    max_num_seqs=7,
+    max_num_batched_tokens=96,
+    kv_cache_bytes=64 << 20,
+    kv_transport=Transport.GRPC,
+    weights=WeightFormat.DENSE,
+    weight_cache_bytes=0,
+    kernels=KernelChoice.REFERENCE,
+    threads=3,
+)
+
+
+@pytest.fixture(autouse=True)
+def config_of(monkeypatch):
+    configs = []
+    monkeypatch.setattr(serve, "launch", configs.append)
+    monkeypatch.setattr(standalone, "run_role", lambda _, config: configs.append(config))
+
+    def parse(*arguments, env=None):
+        outcome = invoke(*arguments, env=env)
+        assert outcome.status == 0, outcome
+        return configs.pop()
+
+    return parse
+
+
+@pytest.mark.parametrize("as_variables", [False, True])
+def test_worker_settings_arrive(config_of, as_variables):
+    flags = [] if as_variables else [word for pair in WORKER_FLAGS.items() for word in pair]
+    variables = {f"SPLITFIRE_{flag[2:].upper().replace('-', '_')}": value for flag, value in WORKER_FLAGS.items()}
+    env = variables if as_variables else None
+    assert config_of("serve", *flags, env=env).worker == WORKER
+    for role in ("prefill", "decode"):
+        config = config_of(role, "some/model", "--port", "9", "--kvstore", "none", "--revision", "v2", *flags, env=env)
+        assert config == dataclasses.replace(WORKER, model="some/model", port=9, revision="v2")
+
+
+def test_gateway_and_store_settings_arrive(config_of):
+    flags = ["some/model", "--revision=v2", "--served-model-name=name", "--chat-template=text", "--host=::1"]
+    flags += ["--port=1", "--grpc-port=2", "--min-prefill-tokens=0"]
+    gateway = GatewayConfig("some/model", "v2", "name", "text", "::1", 1, 2, min_prefill_tokens=0)
+    stack = config_of("serve", *flags, "--kv-store-memory=1.5GB", "--prefill-workers=0", "--decode-workers=3")
+    assert (stack.gateway, stack.prefill_workers, stack.decode_workers) == (gateway, 0, 3)
+    assert stack.store == StoreConfig(memory_bytes=1_500_000_000)
+    alone = config_of("gateway", *flags, "--prefill=none", "--decode=[::1]:3, localhost:4", "--kvstore=localhost:5")
+    assert alone == dataclasses.replace(gateway, decode=("[::1]:3", "localhost:4"), kvstore="localhost:5")
+    assert config_of("kvstore", "--host=::1", "--port=6", "--kv-store-memory=1KiB") == StoreConfig("::1", 6, 1024)
+
+
+def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(config_of):
+    env = {"SPLITFIRE_PORT": "1", "SPLITFIRE_GRPC_PORT": "", "SPLITFIRE_MODEL": "", "SPLITFIRE_KV_CACHE_MEMORY": ""}
+    assert config_of("serve", "--port", "2", env=env) == config_of("serve", "--port", "2")
+    assert config_of("serve", env={"SPLITFIRE_MODEL": "a/b"}).gateway.model == "a/b"
+
+
+def test_the_bare_commands_name_each_other(config_of):
+    gateway, prefill, decode, store = map(config_of, ("gateway", "prefill", "decode", "kvstore"))
+    assert gateway.prefill == (f"{prefill.host}:{prefill.port}",)
+    assert gateway.decode == (f"{decode.host}:{decode.port}",)
+    assert gateway.kvstore == prefill.kvstore == decode.kvstore == f"{store.host}:{store.port}"
+    assert len({gateway.port, gateway.grpc_port, prefill.port, decode.port, store.port} - {0}) == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "named"),
+    [
+        ("serve --kv-cache-memory lots", 2, "64MiB"),
+        ("serve --kv-store-memory -1", 2, "--kv-store-memory"),
+        ("serve --port 65536", 2, "65535"),
+        ("serve --decode-workers 0", 2, "--decode-workers"),
+        ("serve --weights sparse", 2, "'packed', 'dense'"),
+        ("serve --prot 1", 2, "--port"),
+        ("serf", 2, "serve"),
+        ("gateway --decode localhost", 1, "HOST:PORT"),
+        ("gateway --decode http://localhost:1", 1, "HOST:PORT"),
+        ("gateway --prefill localhost:0", 1, "--prefill"),
+        ("gateway --decode none", 1, "at least one"),
+        ("decode --kvstore localhost:1,localhost:2", 1, "one HOST:PORT"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(arguments, status, named):
+    assert named in invoke(*arguments.split()).error(status)
+
+
+def test_a_bad_variable_is_named():
+    assert "SPLITFIRE_PORT" in invoke("serve", env={"SPLITFIRE_PORT": "http"}).error(2)
+
+
+def test_every_command_has_help():
+    assert all(name in invoke().stdout for name in COMMANDS)
+    assert all(f"Usage: splitfire {name}" in invoke(name, "--help").stdout for name in COMMANDS)
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert run("--version").stdout == f"splitfire {project['version']}\n"
+
+
+@pytest.mark.parametrize(
+    ("role", "config"),
+    [("decode", WORKER), ("gateway", GatewayConfig(decode=("localhost:1",))), ("kvstore", StoreConfig(port=1))],
+)
+def test_a_child_gets_its_config_with_its_types(role, config):
+    assert repr(decode_config(role, json.loads(encode_orders(config, report_fd=3))["config"])) == repr(config)
+
+
+def test_the_launcher_imports_nothing_heavy():
+    code = "import sys, splitfire.cli.main, splitfire.cli.serve; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+    assert "splitfire.cli.launcher" in loaded
+    assert not {"torch", "numpy", "grpc", "huggingface_hub", "rich", "fastapi"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"),
+    [("0", 0), ("512", 512), ("64MiB", 64 << 20), ("1.5GB", 1_500_000_000), ("2 gib", 2 << 30), ("4Gi", 4 << 30)],
+)
+def test_sizes(text, size_bytes):
+    assert parse_size(text) == size_bytes
+
+
+@pytest.mark.parametrize("text", ["", "MiB", "-1MiB", "1e9", "nan", "1..5GB", "64MiBs"])
+def test_what_is_no_size(text):
+    with pytest.raises(ValueError, match="not a size"):
+        parse_size(text)
+
+
+@settings(derandomize=True)
+@given(st.integers(0, 1 << 50))
+def test_a_printed_size_can_be_typed_back(size_bytes):
+    assert parse_size(format_size(size_bytes)) == pytest.approx(size_bytes, rel=0.05)

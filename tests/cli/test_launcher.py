@@ -1,0 +1,210 @@
+"""`splitfire serve` as real processes."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import sys
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from splitfire import host
+from splitfire.cli.memory import check_memory
+from splitfire.cli.ports import reserve_port
+from splitfire.config import GIB, LOOPBACK, MIB, StoreConfig, WorkerConfig
+from splitfire.errors import ConfigError
+from support.cli import invoke
+from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and its rules for ports")
+
+
+def children_of(command):
+    return psutil.Process(command.process.pid).children(recursive=True)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def complete(url, model=MODEL):
+    body = {"model": model, "prompt": "One, two, three, four. " * 12, "max_tokens": 4, "temperature": 0}
+    status, reply = fetch(f"{url}/v1/completions", body)
+    assert status == 200, reply
+    return json.loads(reply)["choices"][0]["text"]
+
+
+def test_the_printed_curl_line_gets_an_answer(stack):
+    [curl] = [shlex.split(line) for line in stack.log().splitlines() if line.startswith("curl ")]
+    assert curl[1].startswith(stack.url)
+    status, reply = fetch(curl[1], json.loads(curl[curl.index("-d") + 1]))
+    assert status == 200
+    assert json.loads(reply)["model"] == MODEL
+    assert json.loads(reply)["choices"][0]["message"]["content"]
+
+
+def test_four_processes_listen_on_loopback_only(stack):
+    services = stack.status()["services"]
+    assert sorted(service["role"] for service in services) == ["decode", "gateway", "kvstore", "prefill"]
+    assert {service["pid"] for service in services} == {child.pid for child in children_of(stack)}
+    listeners = [link for child in children_of(stack) for link in child.net_connections() if link.status == "LISTEN"]
+    assert len(listeners) == 5
+    assert all(link.laddr.ip.endswith(LOOPBACK) for link in listeners)
+
+
+@linux_only
+def test_the_workers_share_one_core_board(stack):
+    def boards(role):
+        with os.scandir(f"/proc/{stack.service(role)['pid']}/fd") as fds:
+            found = set()
+            for fd in fds:
+                with suppress(FileNotFoundError):
+                    if "splitfire-cores" in os.path.realpath(fd):
+                        found.add(fd.stat().st_ino)
+            return found
+
+    assert len(boards("prefill")) == 1
+    assert boards("prefill") == boards("decode")
+    assert not boards("gateway")
+
+
+def test_an_idle_launcher_never_wakes(stack):
+    launcher = psutil.Process(stack.process.pid)
+    wait_for(lambda: launcher.status() == psutil.STATUS_SLEEPING)
+    before = launcher.num_ctx_switches()
+    complete(stack.url)
+    assert launcher.num_ctx_switches() == before
+
+
+def test_variables_shape_the_stack_and_ctrl_c_ends_it(stack):
+    env = {"SPLITFIRE_PREFILL_WORKERS": "0", "SPLITFIRE_DECODE_WORKERS": "2", "SPLITFIRE_SERVED_MODEL_NAME": "small"}
+    env["SPLITFIRE_PORT"] = stack.url.rpartition(":")[2]  # in use: a child that obeyed it would fail
+    with serve(env=env) as other:
+        roles = sorted(service["role"] for service in other.status()["services"])
+        assert roles == ["decode", "decode", "gateway", "kvstore"]
+        assert complete(other.url, "small") == complete(stack.url)
+        children = children_of(other)
+        os.killpg(other.process.pid, signal.SIGINT)
+        assert other.process.wait(30) == 0
+        assert not any(map(is_alive, children))
+        assert "Traceback" not in other.log()
+
+
+def test_sigterm_ends_even_a_frozen_child():
+    with serve() as stack:
+        children = children_of(stack)
+        os.kill(stack.service("decode")["pid"], signal.SIGSTOP)
+        stack.process.terminate()
+        assert stack.process.wait(30) == 0
+        assert not any(map(is_alive, children))
+
+
+def test_nothing_outlives_a_killed_launcher():
+    with serve() as stack:
+        complete(stack.url)
+        children = children_of(stack)
+        assert len(children) == 4
+        if sys.platform == "linux":  # memory with a name would stay behind
+            assert not [area for child in children for area in child.memory_maps() if area.path.startswith("/dev/shm")]
+        stack.process.kill()
+        wait_for(lambda: not any(map(is_alive, children)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_during_the_start_leaves_nothing(number):
+    with running("serve", MODEL, *FREE_PORTS) as command:
+        wait_for(lambda: len(children_of(command)) == 4)
+        children = children_of(command)
+        (os.killpg if number == signal.SIGINT else os.kill)(command.process.pid, number)
+        wait_for(lambda: not any(map(is_alive, children)))
+        assert "Traceback" not in command.log()
+
+
+def test_a_dead_child_is_named_and_the_rest_are_stopped():
+    with serve() as stack:
+        children, pid = children_of(stack), stack.service("prefill")["pid"]
+        os.kill(pid, signal.SIGKILL)
+        assert stack.process.wait(30) == 1
+        assert f"error: prefill (pid {pid}) was killed by SIGKILL" in stack.log().splitlines()[-1]
+        assert not any(map(is_alive, children))
+
+
+def test_a_fault_that_every_worker_meets_is_told_once():
+    outcome = run("serve", MODEL, *FREE_PORTS, "--decode-workers", 2, "--max-model-len", 987654)
+    assert outcome.returncode == 1
+    assert [line for line in outcome.stderr.splitlines() if "987" in line] == outcome.stderr.splitlines()[-1:]
+    assert outcome.stderr.count("error: ") == 1
+    assert "Traceback" not in outcome.stderr
+
+
+def test_services_started_alone_give_the_same_text(stack):
+    with ExitStack() as held:
+        http, store, prefill, decode = (str(reserve_port(held, LOOPBACK)) for _ in range(4))
+        env = {"SPLITFIRE_MODEL": MODEL, "SPLITFIRE_KVSTORE": f"{LOOPBACK}:{store}"}
+        workers = (f"--prefill={LOOPBACK}:{prefill}", f"--decode={LOOPBACK}:{decode}")
+        commands = [
+            held.enter_context(running(*arguments, env=env))
+            for arguments in (
+                ("gateway", "--port", http, "--grpc-port", "0", *workers),
+                ("prefill", "--port", prefill),
+                ("decode", "--port", decode),
+                ("kvstore", "--port", store),
+            )
+        ]
+        url = f"http://{LOOPBACK}:{http}"
+
+        def all_ready():
+            assert all(command.process.poll() is None for command in commands)
+            with suppress(ConnectionError):
+                return [service["state"] for service in json.loads(fetch(f"{url}/status")[1])["services"]] == [
+                    "ready"
+                ] * 4
+
+        wait_for(all_ready, 120)
+        assert complete(url) == complete(stack.url)
+    assert [command.process.returncode for command in commands] == [0] * 4
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_is_refused_before_the_model_is_read(flag, tmp_path):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        port = taken.getsockname()[1]
+        line = invoke("serve", tmp_path / "absent", *FREE_PORTS, flag, port).error()
+    assert f"port {port}" in line
+    assert line.endswith(f" {flag}")
+
+
+@linux_only
+def test_a_reserved_port_is_kept_for_its_child():
+    with ExitStack() as held:
+        port = reserve_port(held, LOOPBACK)
+        with socket.socket() as stranger, pytest.raises(OSError, match="in use"):
+            stranger.bind((LOOPBACK, port))
+        socket.create_server((LOOPBACK, port)).close()
+
+
+def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, model_folder):
+    assert "does not exist" in invoke("serve", tmp_path / "absent", *FREE_PORTS).error()
+    assert "config.json" in invoke("serve", tmp_path, *FREE_PORTS).error()
+    assert "must differ" in invoke("serve", tmp_path, "--port", 9, "--grpc-port", 9).error()
+    assert "the most is 64" in invoke("serve", tmp_path, *FREE_PORTS, "--decode-workers", 64).error()
+    assert "2 x 500TiB" in invoke("serve", model_folder, *FREE_PORTS, "--kv-cache-memory", "500TiB").error()
+
+    (tmp_path / "model.safetensors").symlink_to(model_folder / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}))
+    assert "mamba" in invoke("serve", tmp_path, *FREE_PORTS).error().lower()
+
+
+def test_memory_is_summed_over_the_services(model_folder, monkeypatch):
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 4 * GIB)
+    store = StoreConfig(memory_bytes=GIB + 700 * MIB)
+    check_memory(model_folder, 2, WorkerConfig(kv_cache_bytes=GIB), store)
+    with pytest.raises(ConfigError, match=r"4GiB is available.* 4\.9GiB .*3 x 1GiB for --kv-cache-memory \+ 1\.7GiB"):
+        check_memory(model_folder, 3, WorkerConfig(kv_cache_bytes=GIB), store)
+    with pytest.raises(ConfigError, match=r"2 x 192\.\dMiB for the weights"):  # with no cache, nothing is shared
+        check_memory(model_folder, 2, WorkerConfig(kv_cache_bytes=GIB, weight_cache_bytes=0), store)
