@@ -39,7 +39,6 @@ class GatewayConfig:
     decode: tuple[str, ...] = ()
     kvstore: str | None = None
     min_prefill_tokens: int = 32  # with fewer uncached tokens, a prompt goes straight to decode
-    max_jobs: int = 1024  # replies in flight; beyond this, requests are turned away
 
 
 @dataclass(frozen=True)

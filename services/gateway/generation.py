@@ -1,0 +1,102 @@
+"""One request in flight: the buffer between its replies and the front door that sends them."""
+
+import asyncio
+from typing import Self
+
+from splitfire.services.gateway.reply import Reply
+from splitfire.services.gateway.request import Delta, Usage
+
+# With this many tokens unsent, the client has stopped reading, and its jobs are paused until it goes on.
+PAUSE_TOKENS = 256
+
+
+class Generation:
+    """Iterating gives all the deltas since the last time, until every reply has ended. It raises on a failure."""
+
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+        self.paused = False
+        self.choices = 0
+        self._prompt_tokens = 0
+        self._replies_by_prompt: list[list[Reply]] = []
+        self._unsent: list[Delta] = []
+        self._unfinished = 0
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._new_future = asyncio.get_running_loop().create_future
+
+    def start(self, prompt_tokens: int, replies: list[Reply]) -> None:
+        """Submits the replies to one prompt."""
+        if self._error:
+            raise self._error
+        self._prompt_tokens += prompt_tokens
+        self._replies_by_prompt.append(replies)
+        self.choices += len(replies)
+        self._unfinished += len(replies)
+        for reply in replies:
+            reply.submit()
+
+    @property
+    def finished(self) -> bool:
+        """Every reply has ended, and its last delta has been taken."""
+        return self.choices > 0 and not self._unfinished and not self._unsent
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=sum(len(reply.token_ids) for reply in self._replies()),
+            # A prompt's later replies find it cached by the first, which saved the client nothing.
+            cached_tokens=sum(min(reply.cached_tokens for reply in replies) for replies in self._replies_by_prompt),
+        )
+
+    def put(self, delta: Delta) -> None:
+        self._unsent.append(delta)
+        if delta.finish_reason:
+            self._unfinished -= 1
+        if self._waiter:
+            self._wake()
+        elif len(self._unsent) >= PAUSE_TOKENS and not self.paused:
+            self._set_paused(True)
+
+    def fail(self, error: Exception) -> None:
+        """Stops all the replies. The reader gets the deltas so far, and then the first error."""
+        self._error = self._error or error
+        for reply in self._replies():
+            reply.end()
+        self._wake()
+
+    def close(self) -> None:
+        for reply in self._replies():
+            reply.end()
+        # Replies point back here, and the cycle would keep their tokens until a full collection.
+        self._replies_by_prompt.clear()
+        self._error = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        while not self._unsent:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            if self.paused:
+                self._set_paused(False)
+            self._waiter = self._new_future()
+            await self._waiter
+        deltas, self._unsent = self._unsent, []
+        return deltas
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+    def _set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        for reply in self._replies():
+            reply.set_paused(paused)
+
+    def _replies(self) -> list[Reply]:
+        return [reply for replies in self._replies_by_prompt for reply in replies]

@@ -1,0 +1,111 @@
+"""The gRPC front door. The server's interceptor turns a RequestError into a status."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+import structlog
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.request import (
+    MAX_MESSAGES,
+    REQUEST_ID_HEADER,
+    Chat,
+    Delta,
+    Request,
+    Text,
+    Tokens,
+    choose_request_id,
+)
+from splitfire.services.gateway.sampling import check_count
+from splitfire.v1 import gateway_pb2 as api
+from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
+
+log = structlog.get_logger()
+
+SERVICE_NAME = api.DESCRIPTOR.services_by_name["GatewayService"].full_name
+
+
+class GrpcDoor(GatewayServiceServicer):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Generate(self, request: api.GenerateRequest, context: Any) -> AsyncIterator[api.GenerateResponse]:
+        request_id = await _identify(context)
+        try:
+            async with self._gateway.generate(_translate(request, request_id)) as generation:
+                async for deltas in generation:
+                    last = deltas[-1] if generation.finished else None
+                    for delta in deltas:
+                        response = self._response(delta)
+                        if delta is last:
+                            response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
+                        yield response
+        except RequestError as error:
+            log.info("request failed", code=error.code.name, field=error.field)
+            raise
+
+    async def Tokenize(self, request: api.TokenizeRequest, context: Any) -> api.TokenizeResponse:
+        await _identify(context)
+        if request.prompt and request.messages:
+            raise RequestError("set only one of prompt and messages", field="prompt")
+        token_ids = await self._gateway.tokenize(request.model, _text_or_chat(request))
+        return api.TokenizeResponse(token_ids=token_ids, max_model_len=self._gateway.context_tokens() or 0)
+
+    async def Detokenize(self, request: api.DetokenizeRequest, context: Any) -> api.DetokenizeResponse:
+        await _identify(context)
+        text = await self._gateway.detokenize(request.model, Tokens(request.token_ids, "token_ids"))
+        return api.DetokenizeResponse(text=text)
+
+    async def ListModels(self, request: api.ListModelsRequest, context: Any) -> api.ListModelsResponse:
+        await _identify(context)
+        model = api.Model(id=self._gateway.model_name, max_model_len=self._gateway.context_tokens() or 0)
+        return api.ListModelsResponse(models=[model])
+
+    def _response(self, delta: Delta) -> api.GenerateResponse:
+        response = api.GenerateResponse(index=delta.choice, text=delta.text, finish_reason=delta.finish_reason)
+        if delta.token_id is not None:
+            response.token_ids.append(delta.token_id)
+            if (scores := delta.scores) is not None:
+                top = map(self._token_logprob, scores.top_token_ids, scores.top_logprobs)
+                response.logprobs.add(chosen=self._token_logprob(delta.token_id, scores.logprob), top=top)
+        return response
+
+    def _token_logprob(self, token_id: int, logprob: float) -> api.TokenLogprob:
+        token_bytes = self._gateway.tokenizer.pieces[token_id]
+        return api.TokenLogprob(token_id=token_id, token_bytes=token_bytes, logprob=logprob)
+
+
+async def _identify(context: grpc.aio.ServicerContext[Any, Any]) -> str:
+    offered = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_HEADER), None)
+    request_id = choose_request_id(offered if isinstance(offered, str) else None)
+    structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so its own context
+    await context.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
+    return request_id
+
+
+def _translate(request: api.GenerateRequest, request_id: str) -> Request:
+    if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
+        raise RequestError("exactly one of prompt, messages and token_ids must be set and not empty", field="prompt")
+    return Request(
+        id=request_id,
+        model=request.model,
+        prompts=[Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request)],
+        sampling=request.sampling,
+        cache_salt=request.cache_salt,
+        skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
+    )
+
+
+def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest) -> Text | Chat:
+    add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+    if not request.messages:
+        return Text(request.prompt, add_special_tokens)
+    check_count("messages", request.messages, MAX_MESSAGES)
+    messages = [
+        {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
+        for message in request.messages
+    ]
+    add_generation_prompt = request.add_generation_prompt if request.HasField("add_generation_prompt") else None
+    return Chat(messages, add_special_tokens, add_generation_prompt)

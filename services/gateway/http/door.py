@@ -1,0 +1,152 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import structlog
+
+from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.http import parse
+from splitfire.services.gateway.http.exchange import Exchange, HttpError, HungUp, Receive, Scope, Send
+from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
+from splitfire.v1.status_pb2 import ServiceStatus
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+Handler = Callable[[Exchange], Awaitable[None]]
+
+_MODEL_PREFIX = "/v1/models/"
+# Larger bodies are checked in a thread, which the event loop can interrupt.
+_INLINE_BODY_BYTES = 64 << 10
+
+
+class HttpDoor:
+    """An ASGI application."""
+
+    def __init__(
+        self, gateway: Gateway, statuses: Callable[[], Awaitable[list[ServiceStatus]]], grpc_port: int
+    ) -> None:
+        self._gateway = gateway
+        self._statuses = statuses
+        self._grpc_port = grpc_port
+        self._created = int(time.time())
+        self._routes: dict[str, tuple[str, Handler]] = {
+            "/v1/completions": ("POST", partial(self._generate, parse.parse_completion, CompletionRenderer)),
+            "/v1/chat/completions": ("POST", partial(self._generate, parse.parse_chat, ChatRenderer)),
+            "/v1/models": ("GET", self._models),
+            _MODEL_PREFIX: ("GET", self._model),
+            "/tokenize": ("POST", self._tokenize),
+            "/detokenize": ("POST", self._detokenize),
+            "/health": ("GET", self._health),
+            "/status": ("GET", self._status),
+            "/metrics": ("GET", self._metrics),
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        with structlog.contextvars.bound_contextvars(request_id=exchange.request_id):
+            try:
+                await self._route(exchange)(exchange)
+            except HungUp:
+                pass
+            except RequestError as error:
+                if exchange.method == "POST":  # not the health probes
+                    # The message may quote the request, which stays out of the logs.
+                    log.info("request failed", code=error.code.name, field=error.field)
+                await exchange.respond_error(error)
+            except Exception:
+                log.exception("request failed")
+                await exchange.respond_error(
+                    RequestError("internal error; the server's log has the cause", Code.INTERNAL)
+                )
+
+    def _route(self, exchange: Exchange) -> Handler:
+        path = exchange.path.rstrip("/")
+        route = self._routes.get(_MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path)
+        if route is None:
+            raise HttpError(HTTPStatus.NOT_FOUND, f"there is no route {exchange.path[:200]!r}")
+        method, handler = route
+        if method != ("GET" if exchange.method == "HEAD" else exchange.method):
+            message = f"this route takes {method}, not {exchange.method}"
+            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, message, [(b"allow", method.encode())])
+        return handler
+
+    async def _generate(
+        self, parser: Callable[[Fields, str], parse.Call], shape: type[Renderer], exchange: Exchange
+    ) -> None:
+        call = await _read(exchange, lambda body: parser(body, exchange.request_id))
+        renderer = shape(
+            exchange.request_id,
+            self._gateway.model_name,
+            self._gateway.tokenizer.pieces,
+            logprobs=call.request.sampling.HasField("logprobs"),
+            include_usage=call.include_usage,
+        )
+        async with self._gateway.generate(call.request) as generation:
+            with exchange.watching(generation.fail):
+                if call.stream:
+                    await exchange.start_events()
+                    send, events = exchange.send, renderer.events
+                    async for deltas in generation:
+                        await send({"type": "http.response.body", "body": events(deltas), "more_body": True})
+                    await send({"type": "http.response.body", "body": renderer.last_events(generation.usage())})
+                else:
+                    async for deltas in generation:
+                        renderer.gather(deltas)
+                    await exchange.respond_json(renderer.whole(generation.usage()))
+
+    async def _tokenize(self, exchange: Exchange) -> None:
+        model, prompt = await _read(exchange, lambda body: (body.get("model", str), parse.parse_tokenize(body)))
+        tokens = await self._gateway.tokenize(model, prompt)
+        context_tokens = self._gateway.context_tokens()
+        await exchange.respond_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens})
+
+    async def _detokenize(self, exchange: Exchange) -> None:
+        model, tokens = await _read(exchange, lambda body: (body.get("model", str), parse.parse_detokenize(body)))
+        await exchange.respond_json({"prompt": await self._gateway.detokenize(model, tokens)})
+
+    async def _models(self, exchange: Exchange) -> None:
+        await exchange.respond_json({"object": "list", "data": [self._model_card()]})
+
+    async def _model(self, exchange: Exchange) -> None:
+        self._gateway.check_model(exchange.path.removeprefix(_MODEL_PREFIX))
+        await exchange.respond_json(self._model_card())
+
+    def _model_card(self) -> dict[str, Any]:
+        return {
+            "id": self._gateway.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "splitfire",
+            "max_model_len": self._gateway.context_tokens(),
+        }
+
+    async def _health(self, exchange: Exchange) -> None:
+        if not self._gateway.fleet.healthy:
+            raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
+        await exchange.respond_json({"status": "ok"})
+
+    async def _status(self, exchange: Exchange) -> None:
+        # Protobuf's own JSON would leave out zeros, and quote 64-bit numbers.
+        names = [field.name for field in ServiceStatus.DESCRIPTOR.fields]
+        services = [{name: getattr(service, name) for name in names} for service in await self._statuses()]
+        await exchange.respond_json({"grpc_port": self._grpc_port, "services": services})
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        from splitfire.services.gateway.http import metrics  # its library is slow to import
+
+        await exchange.respond(metrics.render_metrics(await self._statuses()), metrics.CONTENT_TYPE)
+
+
+async def _read(exchange: Exchange, parser: Callable[[Fields], T]) -> T:
+    body = await exchange.read_body()
+    if len(body) <= _INLINE_BODY_BYTES:
+        return parser(Fields.parse(body))
+    return await asyncio.to_thread(lambda: parser(Fields.parse(body)))

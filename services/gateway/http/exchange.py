@@ -1,0 +1,140 @@
+"""One HTTP request and its response, straight on ASGI: a framework's layers would be paid for on every token."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import orjson
+
+from splitfire.config import MIB
+from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
+
+MAX_BODY_BYTES = 32 * MIB
+# Parsing holds the GIL for a time that follows the number of values, far more than the number of bytes.
+MAX_BODY_VALUES = 1 << 20
+_LINGER_S = 5.0
+_JSON = b"application/json"
+_STATUSES = {
+    Code.INVALID_ARGUMENT: (HTTPStatus.BAD_REQUEST, "invalid_request_error"),
+    Code.NOT_FOUND: (HTTPStatus.NOT_FOUND, "invalid_request_error"),
+    Code.RESOURCE_EXHAUSTED: (HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_error"),
+    Code.INTERNAL: (HTTPStatus.INTERNAL_SERVER_ERROR, "server_error"),
+    Code.UNAVAILABLE: (HTTPStatus.SERVICE_UNAVAILABLE, "server_error"),
+}
+
+Scope = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Mapping[str, Any]]]
+Send = Callable[[dict[str, Any]], Awaitable[None]]
+Headers = Sequence[tuple[bytes, bytes]]
+
+
+class HungUp(Exception):
+    """The client has gone, so there is nobody to answer."""
+
+
+class HttpError(RequestError):
+    """A failure whose status has no counterpart in gRPC."""
+
+    def __init__(self, status: HTTPStatus, message: str, headers: Headers = ()) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.send = send
+        self._receive = receive
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.request_id = choose_request_id(self._headers.get(REQUEST_ID_HEADER.encode(), b"").decode("latin-1"))
+        self._body_read = False
+        self._streaming = False
+
+    async def read_body(self) -> bytearray:
+        size_bytes = int(self._headers.get(b"content-length", 0))
+        body, values = bytearray(), 0
+        while size_bytes <= MAX_BODY_BYTES and values <= MAX_BODY_VALUES and not self._body_read:
+            chunk = await self._next_chunk()
+            body += chunk
+            size_bytes = max(size_bytes, len(body))
+            # No fewer than the values, and found without parsing.
+            values += len(chunk) - len(chunk.translate(None, b",[{"))
+        if size_bytes > MAX_BODY_BYTES:
+            message = f"the request's body is over the limit of {MAX_BODY_BYTES // MIB} MiB"
+        elif values > MAX_BODY_VALUES:
+            message = (
+                f"the prompt or another field is too long: the body has over {MAX_BODY_VALUES} commas and brackets"
+            )
+        else:
+            return body
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+
+    @contextlib.contextmanager
+    def watching(self, on_hang_up: Callable[[Exception], None]) -> Iterator[None]:
+        """For use once the body has been read. A write to a closed connection fails in silence, so we must listen."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            on_hang_up(HungUp())
+
+        task = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def respond(self, body: bytes, content_type: bytes) -> None:
+        await self._start(HTTPStatus.OK, content_type, [(b"content-length", b"%d" % len(body))])
+        await self.send({"type": "http.response.body", "body": body})
+
+    async def respond_json(self, value: object) -> None:
+        await self.respond(orjson.dumps(value), _JSON)
+
+    async def start_events(self) -> None:
+        self._streaming = True
+        headers = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        await self._start(HTTPStatus.OK, b"text/event-stream; charset=utf-8", headers)
+
+    async def respond_error(self, error: RequestError) -> None:
+        """In OpenAI's form: as the response, or as the last event of a stream, which then lacks its [DONE]."""
+        status, kind = _STATUSES[error.code]
+        code = "model_not_found" if error.code == Code.NOT_FOUND else None
+        body = orjson.dumps({"error": {"message": str(error), "type": kind, "param": error.field, "code": code}})
+        if self._streaming:
+            await self.send({"type": "http.response.body", "body": b"data: %b\n\n" % body})
+            return
+        headers = [(b"content-length", b"%d" % len(body))]
+        if isinstance(error, HttpError):
+            status = error.status
+            headers += error.headers
+        elif error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE):
+            headers.append((b"retry-after", b"1"))
+        await self._start(status, _JSON, headers)
+        await self.send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._discard_body()
+        await self.send({"type": "http.response.body"})
+
+    async def _start(self, status: HTTPStatus, content_type: bytes, headers: Headers) -> None:
+        common = [(b"content-type", content_type), (REQUEST_ID_HEADER.encode(), self.request_id.encode())]
+        await self.send({"type": "http.response.start", "status": status.value, "headers": [*common, *headers]})
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise HungUp
+        self._body_read = not message["more_body"]
+        chunk: bytes = message["body"]
+        return chunk
+
+    async def _discard_body(self) -> None:
+        """Closing on a client that is still sending would reset the connection before it had read the answer."""
+        with contextlib.suppress(TimeoutError, HungUp):
+            async with asyncio.timeout(_LINGER_S):
+                while not self._body_read:
+                    await self._next_chunk()

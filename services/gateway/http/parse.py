@@ -1,0 +1,164 @@
+"""From OpenAI's request bodies to the gateway's own requests. Unknown fields are ignored."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.http.fields import Fields, expect, expect_items
+from splitfire.services.gateway.http.unsupported import refuse_unsupported
+from splitfire.services.gateway.request import MAX_MESSAGES, Chat, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.sampling import INT32_MAX, MAX_LISTED_TOKENS, MAX_STOPS, RANGES, check_count
+from splitfire.v1.sampling_pb2 import Sampling
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_MAX_PROMPTS = 1024
+_MAX_PARTS = 1024  # of one message: its pieces of content, or its tool calls
+_NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_INTEGERS = ("top_k", "seed", "n")
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    stream: bool
+    include_usage: bool
+
+
+def parse_completion(body: Fields, request_id: str) -> Call:
+    # Some clients send this route the chat route's true or false.
+    asked = body.raw.get("logprobs")
+    logprobs = (0 if asked else None) if isinstance(asked, bool) else body.number("logprobs", int, RANGES["logprobs"])
+    return _call(body, request_id, _prompts(body), logprobs, _COMPLETION_TOKENS)
+
+
+def parse_chat(body: Fields, request_id: str) -> Call:
+    top = body.number("top_logprobs", int, RANGES["logprobs"])
+    wanted = body.get("logprobs", bool)
+    if top and not wanted:
+        raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
+    return _call(body, request_id, [_chat(body)], (top or 0) if wanted else None, None)
+
+
+def parse_tokenize(body: Fields) -> Prompt:
+    if body.raw.get("messages") is None:
+        return Text(body.require("prompt", str), body.get("add_special_tokens", bool))
+    if body.raw.get("prompt") is not None:
+        raise RequestError("set only one of prompt and messages", field="prompt")
+    refuse_unsupported(body)
+    return _chat(body)
+
+
+def parse_detokenize(body: Fields) -> Tokens:
+    return Tokens(expect_items(body.require("tokens", list), int, "tokens"), "tokens")
+
+
+def _call(
+    body: Fields, request_id: str, prompts: list[Prompt], logprobs: int | None, default_tokens: int | None
+) -> Call:
+    refuse_unsupported(body)
+    length_field = "max_tokens" if body.raw.get("max_completion_tokens") is None else "max_completion_tokens"
+    sampling = Sampling(
+        **{name: body.number(name, float, RANGES[name]) for name in _NUMBERS},
+        **{name: body.number(name, int, RANGES[name]) for name in _INTEGERS},
+        max_tokens=body.number(length_field, int, RANGES["max_tokens"]),
+        logprobs=logprobs,
+        logit_bias=_logit_bias(body),
+        stop=[stop] if isinstance(stop := body.raw.get("stop"), str) else body.items("stop", str, MAX_STOPS),
+        stop_token_ids=[
+            _token_id(id_, "stop_token_ids") for id_ in body.items("stop_token_ids", int, MAX_LISTED_TOKENS)
+        ],
+        ignore_eos=body.get("ignore_eos", bool),
+    )
+    request = Request(
+        id=request_id,
+        model=body.get("model", str),
+        prompts=prompts,
+        sampling=sampling,
+        cache_salt=body.get("cache_salt", str),
+        skip_special_tokens=body.get("skip_special_tokens", bool),
+        default_max_tokens=default_tokens,
+        max_tokens_field=length_field,
+    )
+    include_usage = body.child("stream_options").get("include_usage", bool)
+    return Call(request, bool(body.get("stream", bool)), bool(include_usage))
+
+
+def _logit_bias(body: Fields) -> dict[int, float]:
+    biases = body.get("logit_bias", dict) or {}
+    check_count("logit_bias", biases, MAX_LISTED_TOKENS)
+    return {_token_id(key, "logit_bias"): expect(bias, float, "logit_bias") for key, bias in biases.items()}
+
+
+def _token_id(value: int | str, field: str) -> int:
+    """One that fits the protobuf. The gateway checks it against the vocabulary."""
+    with contextlib.suppress(ValueError):
+        if abs(token_id := int(value)) <= INT32_MAX:
+            return token_id
+    raise RequestError(f"{field} has {str(value)[:40]!r}, which is not a token id", field=field)
+
+
+def _prompts(body: Fields) -> list[Prompt]:
+    """A text, token ids, or an array of either."""
+    add_special_tokens = body.get("add_special_tokens", bool)
+    value = body.raw.get("prompt")
+    if value is None:
+        raise RequestError("prompt is required", field="prompt")
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    items = value if is_batch else [value]
+    check_count("prompt", items, _MAX_PROMPTS)
+    prompts: list[Prompt] = []
+    for index, item in enumerate(items):
+        field = f"prompt[{index}]" if is_batch else "prompt"
+        if isinstance(item, str):
+            prompts.append(Text(item, add_special_tokens))
+        elif isinstance(item, list):
+            prompts.append(Tokens(expect_items(item, int, field), field))
+        else:
+            raise RequestError(f"{field} must be a string or an array of token ids", field=field)
+    return prompts
+
+
+def _chat(body: Fields) -> Chat:
+    body.require("messages", list)
+    messages = [_message(message) for message in body.objects("messages", MAX_MESSAGES)]
+    return Chat(messages, body.get("add_special_tokens", bool), body.get("add_generation_prompt", bool))
+
+
+def _message(fields: Fields) -> dict[str, Any]:
+    """Templates test whether a key is there, so only those that were sent are."""
+    role = fields.require("role", str)
+    message: dict[str, Any] = {"role": role, "content": _content(fields, optional=role in ("assistant", "function"))}
+    for name in ("name", "tool_call_id"):
+        if (value := fields.get(name, str)) is not None:
+            message[name] = value
+    if calls := fields.objects("tool_calls", _MAX_PARTS):
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return message
+
+
+def _content(message: Fields, *, optional: bool) -> str:
+    content = message.raw.get("content")
+    if content is None and optional:
+        return ""
+    if not isinstance(content, list):
+        return message.require("content", str)
+    texts = []
+    for part in message.objects("content", _MAX_PARTS):
+        kind = part.require("type", str)
+        if kind not in ("text", "refusal"):
+            field = part.path("type")
+            raise RequestError(f"{field} is {kind[:40]!r}, but this server takes only text parts", field=field)
+        texts.append(part.require(kind, str))
+    return "\n".join(texts)
+
+
+def _tool_call(call: Fields) -> dict[str, Any]:
+    """On the wire, arguments are JSON in a string. Templates expect the object."""
+    function = call.child("function").raw
+    if isinstance(arguments := function.get("arguments"), str):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            function["arguments"] = orjson.loads(arguments or "{}")
+    return call.raw

@@ -1,0 +1,158 @@
+"""OpenAI's two shapes of response, streamed and whole."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from orjson import dumps
+
+from splitfire.services.gateway.request import Delta, Usage
+from splitfire.text.pieces import Pieces
+from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+
+_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+_MIN_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI sends
+
+Json = dict[str, Any]
+
+
+class Renderer(ABC):
+    """For one response."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    # The text's place in a streamed choice: in its first event, and in the others.
+    FIRST_TEXT: ClassVar[bytes]
+    LATER_TEXT: ClassVar[bytes]
+
+    def __init__(self, request_id: str, model: str, pieces: Pieces, *, logprobs: bool, include_usage: bool) -> None:
+        self._pieces = pieces
+        self._wants_logprobs = logprobs
+        self._include_usage = include_usage
+        self._head = {"id": self.ID_PREFIX + request_id, "created": int(time.time()), "model": model}
+        # All of an event that never changes is built once.
+        envelope = {**self._head, "object": self.CHUNK_OBJECT, **({"usage": None} if include_usage else {})}
+        opening = b"data: " + dumps(envelope)[:-1].replace(b"%", b"%%") + b',"choices":[{"index":%d,'
+        self._first_event, self._later_event = (
+            opening + text + b',"logprobs":%b,"finish_reason":%b}]}\n\n' for text in (self.FIRST_TEXT, self.LATER_TEXT)
+        )
+        self._event_of_choice: dict[int, bytes] = {}
+        self._texts: dict[int, list[str]] = defaultdict(list)
+        self._logprobs_of_choice: dict[int, dict[str, list[Any]]] = {}
+        self._reasons: dict[int, str] = {}
+
+    def events(self, deltas: Sequence[Delta]) -> bytes:
+        """One event for each token, even one with no text: clients time and count them."""
+        events = []
+        for delta in deltas:
+            event = self._event_of_choice.get(delta.choice, self._first_event)
+            self._event_of_choice[delta.choice] = self._later_event
+            logprobs = dumps(self._logprobs(delta)) if self._wants_logprobs else b"null"
+            reason = dumps(_REASONS[delta.finish_reason]) if delta.finish_reason else b"null"
+            events.append(event % (delta.choice, dumps(delta.text), logprobs, reason))
+        return b"".join(events)
+
+    def last_events(self, usage: Usage) -> bytes:
+        done = b"data: [DONE]\n\n"
+        if not self._include_usage:
+            return done
+        chunk = {**self._head, "object": self.CHUNK_OBJECT, "choices": [], "usage": _usage(usage)}
+        return b"data: %b\n\n%b" % (dumps(chunk), done)
+
+    def gather(self, deltas: Sequence[Delta]) -> None:
+        """Adds to `whole`, so that the work is spread over the reply's time."""
+        for delta in deltas:
+            self._texts[delta.choice].append(delta.text)
+            if self._wants_logprobs:
+                columns = self._logprobs_of_choice.setdefault(delta.choice, {})
+                for name, values in self._logprobs(delta).items():
+                    columns.setdefault(name, []).extend(values)
+            if delta.finish_reason:
+                self._reasons[delta.choice] = _REASONS[delta.finish_reason]
+
+    def whole(self, usage: Usage) -> Json:
+        choices = [
+            {
+                "index": choice,
+                **self._whole_text("".join(self._texts[choice])),
+                "logprobs": self._logprobs_of_choice.get(choice),
+                "finish_reason": reason,
+            }
+            for choice, reason in sorted(self._reasons.items())
+        ]
+        return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
+
+    @abstractmethod
+    def _whole_text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
+        """Arrays with an item for the delta's token, or none if it has no token."""
+
+    def _label(self, token_id: int) -> str:
+        """Parts of characters are spelled out, so that they stay distinct as keys."""
+        piece = self._pieces[token_id]
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class CompletionRenderer(Renderer):
+    ID_PREFIX = "cmpl-"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+    FIRST_TEXT = LATER_TEXT = b'"text":%b'
+
+    def _whole_text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
+        if delta.token_id is None or delta.scores is None:
+            return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        label, logprob = self._label(delta.token_id), _finite(delta.scores.logprob)
+        top: dict[str, float] = {}
+        for token_id, top_logprob in zip(delta.scores.top_token_ids, delta.scores.top_logprobs, strict=True):
+            top.setdefault(self._label(token_id), _finite(top_logprob))
+        top[label] = logprob  # this shape always lists the chosen token
+        return {
+            "tokens": [label],
+            "token_logprobs": [logprob],
+            "top_logprobs": [top],
+            "text_offset": [delta.text_offset],
+        }
+
+
+class ChatRenderer(Renderer):
+    ID_PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+    FIRST_TEXT = b'"delta":{"role":"assistant","content":%b}'
+    LATER_TEXT = b'"delta":{"content":%b}'
+
+    def _whole_text(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
+        if delta.token_id is None or delta.scores is None:
+            return {"content": []}
+        top = list(map(self._entry, delta.scores.top_token_ids, delta.scores.top_logprobs))
+        return {"content": [{**self._entry(delta.token_id, delta.scores.logprob), "top_logprobs": top}]}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        return {"token": self._label(token_id), "logprob": _finite(logprob), "bytes": list(self._pieces[token_id])}
+
+
+def _finite(logprob: float) -> float:
+    return max(_MIN_LOGPROB, logprob)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,84 @@
+"""What both front doors ask for, and what they get back."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitfire.text.chat_template import Message
+from splitfire.v1.sampling_pb2 import FinishReason, Sampling
+from splitfire.v1.worker_pb2 import TokenScores
+
+REQUEST_ID_HEADER = "x-request-id"
+MAX_MESSAGES = 10_000
+
+_SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
+
+
+def choose_request_id(offered: str | None) -> str:
+    """The caller's own id, if that is safe to put in a header and a log line."""
+    return offered if offered and _SANE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    add_special_tokens: bool | None = None  # None: yes
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_special_tokens: bool | None = None  # None: no, since the template writes its own
+    add_generation_prompt: bool | None = None  # None: yes
+
+
+@dataclass(frozen=True)
+class Tokens:
+    token_ids: Sequence[int]
+    field: str  # what the front door calls them
+
+
+Prompt = Text | Chat | Tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    """As the client sent it: the types are right, but no value has been checked."""
+
+    id: str
+    model: str | None
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    cache_salt: str | None = None
+    skip_special_tokens: bool | None = None  # None: yes
+    default_max_tokens: int | None = None  # None: the rest of the context
+    max_tokens_field: str = "max_tokens"  # what the client called it
+
+
+class Delta(NamedTuple):
+    """One token of one reply. Made for every token, hence a tuple: a frozen dataclass is far slower to make."""
+
+    choice: int  # prompt by prompt, n replies to each
+    token_id: int | None  # None if a reply ends without a new token
+    text: str
+    text_offset: int  # the characters of the reply's earlier tokens
+    scores: TokenScores | None
+    finish_reason: FinishReason.ValueType
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the decode workers can take."""
+
+    vocab_size: int
+    context_tokens: int
+    context_source: str  # for error messages: what sets context_tokens

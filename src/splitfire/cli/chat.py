@@ -1,0 +1,97 @@
+"""`splitfire chat`: a terminal client for the gRPC API."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from splitfire.config import LOOPBACK, GatewayConfig
+from splitfire.errors import SplitfireError
+
+if TYPE_CHECKING:
+    from splitfire.v1.gateway_pb2 import GenerateRequest
+    from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
+
+_CONNECT_TIMEOUT_S = 5.0
+
+
+def chat(
+    host: Annotated[str, typer.Option(help="The server's host.")] = LOOPBACK,
+    grpc_port: Annotated[
+        int, typer.Option(min=1, max=65535, metavar="PORT", help="The server's gRPC port.")
+    ] = GatewayConfig.grpc_port,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, metavar="N", help="The longest reply. Default: no limit.")
+    ] = None,
+) -> None:
+    """Chat with a running server. Each line is a turn; Ctrl-C stops a reply, and Ctrl-D leaves."""
+    import grpc
+
+    from splitfire.rpc.channels import channel, join_address
+    from splitfire.v1.gateway_pb2 import GenerateRequest, ListModelsRequest
+    from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
+    from splitfire.v1.sampling_pb2 import Sampling
+
+    address = join_address(host, grpc_port)
+    request = GenerateRequest(sampling=Sampling(temperature=temperature, max_tokens=max_tokens))
+    if system:
+        request.messages.add(role="system", content=_valid(system))
+    with channel(address) as link:
+        stub = GatewayServiceStub(link)
+        try:
+            model = stub.ListModels(ListModelsRequest(), timeout=_CONNECT_TIMEOUT_S).models[0].id
+        except grpc.RpcError:
+            raise SplitfireError(
+                f"no Splitfire server answers gRPC at {address}: start one with `splitfire serve`, or set --grpc-port"
+            ) from None
+        interactive = sys.stdin.isatty()
+        if interactive:
+            print(f"Chatting with {model}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+        for line in _typed_lines() if interactive else sys.stdin:
+            if not line.strip():
+                continue
+            request.messages.add(role="user", content=_valid(line.rstrip("\r\n")))
+            try:
+                reply = _print_reply(stub, request)
+            except grpc.RpcError as error:
+                if not interactive:
+                    raise SplitfireError(error.details()) from None
+                print(f"error: {error.details()}", file=sys.stderr)
+                del request.messages[-1]
+            else:
+                request.messages.add(role="assistant", content=reply)
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 - gives input() its editing and history
+    while True:
+        try:
+            yield input("> ")
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+
+
+def _print_reply(stub: "GatewayServiceStub", request: "GenerateRequest") -> str:
+    """Returns what was shown, which after Ctrl-C is the reply so far."""
+    pieces = []
+    call = stub.Generate(request)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            for response in call:
+                pieces.append(response.text)
+                print(response.text, end="", flush=True)
+    finally:
+        call.cancel()
+        print(flush=True)
+    return "".join(pieces)
+
+
+def _valid(text: str) -> str:
+    """Python keeps input that is not UTF-8 as lone surrogates, which a protobuf refuses."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,0 +1,10 @@
+"""The files beside a checkpoint's weights, most of which may be absent."""
+
+from pathlib import Path
+from typing import Any
+
+from splitfire.spec.source import read_json
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
