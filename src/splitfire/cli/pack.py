@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from splitfire.cli.options import Revision
+
 if TYPE_CHECKING:
     from splitfire.weights.packing import Progress, Report, Saving
 
@@ -17,11 +19,9 @@ Target = Annotated[Path, typer.Argument(metavar="FOLDER", help="The folder to cr
 
 
 def pack(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)],
     target: Target,
-    revision: Annotated[
-        str | None, typer.Option(envvar="SPLITFIRE_REVISION", help="A hub model's branch, tag or commit.")
-    ] = None,
+    revision: Revision = None,
 ) -> None:
     """Compress a model's weights, without loss, into a folder that `serve` accepts."""
     from splitfire.spec.source import resolve_model
@@ -87,7 +87,7 @@ def _print_report(report: "Report", target: Path) -> None:
 
     kinds = defaultdict(list)  # every layer's, and every expert's, together
     for tensor in report.tensors:
-        kinds[re.sub(r"\b\d+\b", "*", tensor.name)].append(tensor)
+        kinds[re.sub(r"\b\d+\b", "*", tensor.name).removeprefix("model.")].append(tensor)
     for kind in sorted(kinds):
         add_row(kind, kinds[kind])
     table.add_section()

@@ -13,7 +13,7 @@ from splitfire.spec.keys import digest
 from splitfire.spec.manifest import is_packed, verified_manifest
 from splitfire.weights.cache_folder import remembered_digest
 from splitfire.weights.packed_file import PackedFile
-from splitfire.weights.tensor_file import DTYPES, TensorFile, TensorInfo, WeightFile
+from splitfire.weights.tensor_file import DTYPES, TensorFile, TensorInfo, WeightFile, numpy_dtype
 from splitfire.weights.threads import ordered_map
 
 __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
@@ -43,7 +43,7 @@ class Checkpoint:
             raise ValueError("rows must be consecutive")
         row_bytes = info.size_bytes // max(height, 1)
         data = file.read(name, wanted.start * row_bytes, (wanted.start + len(wanted)) * row_bytes)
-        return data.view(DTYPES[info.dtype]).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
+        return data.view(numpy_dtype(info.dtype)).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
 
     def digest(self) -> str:
         """A hash of the tensors' names, dtypes, shapes and bytes, however they are stored.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,17 +17,25 @@ Bytes = NDArray[np.uint8]
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 CHUNK_BYTES = 8 << 20
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    "C64": np.dtype("<c8"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+# The dtypes that can be read: each one's width in bytes, and its name in numpy or ml_dtypes.
+DTYPES = {
+    "BOOL": (1, "bool"),
+    **{f"U{bits}": (bits // 8, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (bits // 8, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (bits // 8, f"float{bits}") for bits in (16, 32, 64)},
+    "C64": (8, "complex64"),
+    "BF16": (2, "bfloat16"),
+    "F8_E4M3": (1, "float8_e4m3fn"),
+    "F8_E5M2": (1, "float8_e5m2"),
+    "F8_E8M0": (1, "float8_e8m0fnu"),
 }
+
+
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    import ml_dtypes  # 0.7 takes over half a second to import, and a start from the weight cache reads no tensor
+
+    name = DTYPES[dtype][1]
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ def _parse_entry(path: Path, name: str, entry: object) -> TensorInfo:
             all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end)) and start <= end
         ):
             # A dtype that we do not know can still be packed, hashed or skipped.
-            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - start:
+            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][0] != end - start:
                 raise damaged(path, f"tensor {name!r} has {end - start} bytes, which is not {dtype} {shape}")
             return TensorInfo(dtype, tuple(shape), start, end - start)
     raise damaged(path, f"the header's entry for {name!r} is malformed")
