@@ -195,7 +195,6 @@ def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, model_fold
     assert "the most is 64" in invoke("serve", tmp_path, *FREE_PORTS, "--decode-workers", 64).error()
     assert "2 x 500TiB" in invoke("serve", model_folder, *FREE_PORTS, "--kv-cache-memory", "500TiB").error()
 
-    (tmp_path / "model.safetensors").symlink_to(model_folder / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}))
     assert "mamba" in invoke("serve", tmp_path, *FREE_PORTS).error().lower()
 

@@ -37,8 +37,8 @@ def launch(stack: StackConfig) -> None:
         raise ConfigError(f"--prefill-workers and --decode-workers add up to {workers}, and the most is {MAX_WORKERS}")
     with ExitStack() as held:
         gateway = _reserve_public_ports(held, stack.gateway)
+        read_spec(resolve_model(gateway.model, gateway.revision, weights=False))  # before the long download
         folder = resolve_model(gateway.model, gateway.revision).absolute()
-        read_spec(folder)
         check_memory(folder, workers, stack.worker, stack.store)
 
         supervisor = held.enter_context(Supervisor())
