@@ -69,14 +69,14 @@ class Fleet:
             return 0
         return await self._store.stored_tokens(chain_start(self._model.cache_root, cache_namespace), token_ids)
 
-    def choose(self, total_tokens: int, uncached_prompt_tokens: int) -> WorkerLink:
+    def choose(self, prompt_tokens: int, total_tokens: int, uncached_tokens: int) -> WorkerLink:
         """The least loaded worker for a job that may grow to `total_tokens`."""
-        decode = _least_loaded(self._decode, total_tokens)
+        decode = _least_loaded(self._decode, total_tokens, held_tokens=total_tokens)
         if decode is None:
             raise _no_decode_worker()
         # Without a store, a prefill worker's KV could not reach decode.
-        if uncached_prompt_tokens >= max(1, self._min_prefill_tokens) and self._store and self._store.ready:
-            return _least_loaded(self._prefill, total_tokens) or decode
+        if uncached_tokens >= max(1, self._min_prefill_tokens) and self._store and self._store.ready:
+            return _least_loaded(self._prefill, total_tokens, held_tokens=prompt_tokens) or decode
         return decode
 
     async def statuses(self) -> list[ServiceStatus]:
@@ -127,8 +127,14 @@ def _context_tokens(worker: DescribeResponse) -> int:
     return min(worker.max_model_len, worker.kv_capacity_tokens)
 
 
-def _least_loaded(links: Sequence[WorkerLink], total_tokens: int) -> WorkerLink | None:
-    usable = (link for link in links if link.ready and _context_tokens(link.description) >= total_tokens)
+def _least_loaded(links: Sequence[WorkerLink], total_tokens: int, held_tokens: int) -> WorkerLink | None:
+    usable = (
+        link
+        for link in links
+        if link.ready
+        and total_tokens <= link.description.max_model_len
+        and held_tokens <= link.description.kv_capacity_tokens
+    )
     return min(usable, key=lambda link: len(link.jobs), default=None)
 
 

@@ -17,7 +17,7 @@ from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
 log = structlog.get_logger()
 
-# A job that kills workers takes no more than this many, and one, with it.
+# Bounded, or a job that kills its worker would go on to kill them all.
 MAX_MOVES = 2
 _CODES = {code.value: code for code in Code}
 
@@ -64,7 +64,7 @@ class Reply:
         prompt_tokens = len(self._plan.prompt_ids)
         # Once it has a token, a job belongs on a decode worker.
         uncached_tokens = 0 if self.token_ids else prompt_tokens - self._stored_tokens
-        self._link = self._fleet.choose(prompt_tokens + self._plan.sampling.max_tokens, uncached_tokens)
+        self._link = self._fleet.choose(prompt_tokens, prompt_tokens + self._plan.sampling.max_tokens, uncached_tokens)
         self._job_id = self._link.submit(self)
         if self._sink.paused:
             self.set_paused(True)

@@ -1,116 +1,171 @@
-"""A real worker process around the fake runner, and a gateway's end of its stream."""
+"""Scripted workers and a scripted store, for testing a real gateway on cases that no model gives on demand."""
 
+import itertools
 import json
-import os
 import queue
-import sys
-import time
-from collections import defaultdict
+import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
-from subprocess import PIPE, Popen
 
-from splitfire import host
-from splitfire.config import Transport, WorkerConfig
-from splitfire.errors import CheckpointError
-from splitfire.rpc.channels import channel
-from splitfire.scheduling.policy import DECODE, PREFILL
-from splitfire.v1 import status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
-from splitfire.worker import service
-from support.fake_runner import FakeRunner
-from support.stack import wait_for
+import grpc
 
-TIMEOUT_S = 60
+from splitfire.spec.keys import cache_root
+from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
+from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from support.stack import FREE_PORTS, MODEL, Command, fetch, running, wait_for
+
+VOCAB_SIZE = 49152 + 64  # padded beyond SmolLM2's tokeniser, as many checkpoints are
+CONTEXT = 8192
+END_TOKEN = 2
 
 
-class Stream:
-    def __init__(self, stub):
-        self._requests = queue.SimpleQueue()
-        self.call = stub.Run(iter(self._requests.get, None), timeout=TIMEOUT_S)
-        self.updates = defaultdict(list)
-        self.responses = 0
+class FakeService(status_pb2_grpc.StatusServiceServicer):
+    def __init__(self, role, port):
+        self.role = role
+        self.server = grpc.server(ThreadPoolExecutor(8))
+        self.port = self.server.add_insecure_port(f"127.0.0.1:{port}")
+        self.address = f"127.0.0.1:{self.port}"
+        status_pb2_grpc.add_StatusServiceServicer_to_server(self, self.server)
 
-    def send(self, **fields):
-        self._requests.put(worker_pb2.RunRequest(**fields))
+    def GetStatus(self, request, context):
+        status = status_pb2.ServiceStatus(role=self.role, state="ready", weight_bytes=2**40)
+        return status_pb2.GetStatusResponse(services=[status])
 
-    def close(self):
-        self._requests.put(None)
+    def __enter__(self):
+        self.server.start()
+        return self
 
-    def receive(self):
-        self.responses += 1
-        for update in next(self.call).updates:
-            self.updates[update.id].append(update)
+    def __exit__(self, *_):
+        self.stop()
 
-    def last(self, job_id):
-        """Reads on until the job has had its last update."""
-        updates = self.updates[job_id]
-        while not any(u.finish_reason or u.HasField("handover") or u.HasField("error") for u in updates[-1:]):
-            self.receive()
-        return updates[-1]
-
-    def tokens(self, job_id):
-        return [token for update in self.updates[job_id] for token in update.token_ids]
+    def stop(self):
+        self.server.stop(0).wait()
 
 
-class WorkerProcess:
-    def __init__(self, process):
-        self.process = process
-        self.channel = channel(f"127.0.0.1:{int(process.stdout.readline())}")
-        self.stub = worker_pb2_grpc.WorkerServiceStub(self.channel)
-        self.streams = []
+class FakeStore(FakeService, kvstore_pb2_grpc.KvStoreServiceServicer):
+    def __init__(self):
+        super().__init__("kvstore", 0)
+        self.keys = set()
+        kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(self, self.server)
 
-    def status(self):
-        stub = status_pb2_grpc.StatusServiceStub(self.channel)
-        return stub.GetStatus(status_pb2.GetStatusRequest(), timeout=TIMEOUT_S, wait_for_ready=True).services[0]
+    def Lookup(self, request, context):
+        return kvstore_pb2.LookupResponse(found=len(list(itertools.takewhile(self.keys.__contains__, request.keys))))
 
-    def wait_until_empty(self):
-        wait_for(lambda: (status := self.status()).requests == status.blocks_in_use == 0)
 
-    def stream(self, *jobs):
-        self.streams.append(stream := Stream(self.stub))
-        stream.send(submit=jobs)
-        return stream
+class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
+    """Every reply is `script`. A token id is sent, a JobError fails the job, and the job idles once it runs out."""
+
+    def __init__(self, role="decode", port=0, kv_dtype="bfloat16", context=CONTEXT, kv_capacity_tokens=1 << 20):
+        super().__init__(role, port)
+        self.description = worker_pb2.DescribeResponse(
+            role=role,
+            cache_root=cache_root("w", "c", kv_dtype),
+            weights_digest="w",
+            config_digest="c",
+            kv_dtype=kv_dtype,
+            vocab_size=VOCAB_SIZE,
+            max_model_len=context,
+            kv_capacity_tokens=kv_capacity_tokens,
+        )
+        self.script = []
+        self.messages = []  # every RunRequest
+        self.running = {}  # job id to its Job, which grows
+        self.paused = set()
+        worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self.server)
+
+    @property
+    def submitted(self):
+        return [job for message in self.messages for job in message.submit]
+
+    def Describe(self, request, context):
+        return self.description
+
+    def Run(self, requests, context):
+        inbox = queue.Queue()
+        threading.Thread(target=_forward, args=(requests, inbox), daemon=True).start()
+        updates = []
+        while context.is_active():
+            try:
+                self._apply(inbox.get(block=not updates, timeout=0.02))
+            except queue.Empty:
+                jobs = [job for job in self.running.values() if job.id not in self.paused]
+                if updates := [update for job in jobs if (update := self._step(job))]:
+                    yield worker_pb2.RunResponse(updates=updates)
+
+    def _apply(self, message):
+        self.messages.append(message)
+        self.running |= {job.id: worker_pb2.Job.FromString(job.SerializeToString()) for job in message.submit}
+        self.paused = (self.paused | set(message.pause)) - set(message.resume) - set(message.cancel)
+        for job_id in message.cancel:
+            self.running.pop(job_id, None)
+
+    def _step(self, job):
+        position = len(job.token_ids) - job.prompt_tokens
+        if position >= len(self.script):
+            return None
+        step, update = self.script[position], worker_pb2.JobUpdate(id=job.id)
+        if isinstance(step, worker_pb2.JobError):
+            update.error.CopyFrom(step)
+        else:
+            self._add_token(job, step, position, update)
+        if update.finish_reason or update.HasField("error") or update.HasField("handover"):
+            del self.running[job.id]
+        return update
+
+    def _add_token(self, job, token_id, position, update):
+        job.token_ids.append(token_id)
+        update.token_ids.append(token_id)
+        if position == 0:
+            update.cached_tokens = job.stored_tokens
+        if job.sampling.HasField("logprobs"):
+            ranks = range(job.sampling.logprobs)
+            top = {
+                "top_token_ids": [token_id + rank for rank in ranks],
+                "top_logprobs": [-0.5 - rank for rank in ranks],
+            }
+            update.scores.add(logprob=-0.5, **top)
+        if token_id in job.sampling.stop_token_ids:
+            update.finish_reason = FINISH_REASON_STOP
+        elif position + 1 == job.sampling.max_tokens:
+            update.finish_reason = FINISH_REASON_LENGTH
+        elif self.role == "prefill":
+            update.handover.stored_tokens = job.prompt_tokens
+
+
+def _forward(requests, inbox):
+    try:
+        for request in requests:
+            inbox.put(request)
+    except grpc.RpcError:
+        return
+
+
+class RunningGateway(Command):
+    def __init__(self, process, log_path):
+        super().__init__(process, log_path)
+        line = json.loads(wait_for(self._listening)[0])
+        self.url, self.grpc_address = f"http://{line['http']}", line["grpc"]
+
+    def _listening(self):
+        assert self.process.poll() is None, self.log()
+        return re.search(r'^\{.*"listening".*\}$', self.log(), re.MULTILINE)
+
+    def health(self):
+        return fetch(f"{self.url}/health")[0]
+
+    def services(self):
+        return json.loads(fetch(f"{self.url}/status")[1])["services"]
 
 
 @contextmanager
-def fake_worker(role, store=None, transport="auto", fault=None, stderr=None, **runner_settings):
-    orders = json.dumps([os.getpid(), role, store and store.address, transport, fault, runner_settings])
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    with Popen([sys.executable, "-P", "-m", __name__, orders], env=env, stdout=PIPE, stderr=stderr) as process:
-        try:
-            worker = WorkerProcess(process)
-            if fault in (None, "step"):
-                wait_for(lambda: worker.status().state == "ready")
-            yield worker
-            for stream in worker.streams:
-                stream.close()
-            worker.channel.close()
-        finally:
-            process.kill()
-
-
-def _main(parent, role, store_address, transport, fault, runner_settings):
-    class AnnouncingServer(service.RpcServer):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            print(self.port, flush=True)
-
-    def load(config, max_batch_tokens):
-        if fault == "load":
-            raise CheckpointError("model.safetensors is damaged")
-        if fault == "endless load":
-            ThreadPoolExecutor().submit(time.sleep, 600).result()  # as a download does
-        runner = FakeRunner(**runner_settings)
-        if fault == "step":
-            runner.run = lambda plan, draws: 1 / 0
-        return runner
-
-    host.exit_with_parent(parent)
-    service.RpcServer = AnnouncingServer
-    config = WorkerConfig(kvstore=store_address, kv_transport=Transport(transport))
-    service.run_worker(config, {"prefill": PREFILL, "decode": DECODE}[role], load)
-
-
-if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+def gateway_for(*services, flags=(), model=MODEL, wait=True):
+    """A real `splitfire gateway` in front of fake services."""
+    places = []
+    for role in ("prefill", "decode", "kvstore"):
+        places += [f"--{role}", ",".join(service.address for service in services if service.role == role) or "none"]
+    arguments = ("gateway", str(model), *FREE_PORTS, *places, *flags)
+    with running(*arguments, env={"SPLITFIRE_LOG_FORMAT": "json"}, kind=RunningGateway) as gateway:
+        if wait:
+            wait_for(lambda: gateway.health() == 200)
+        yield gateway

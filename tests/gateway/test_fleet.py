@@ -1,0 +1,167 @@
+"""Routing, and workers that come, go and differ."""
+
+import asyncio
+import json
+import shutil
+import socket
+
+import grpc
+import pytest
+
+from splitfire.config import GatewayConfig
+from splitfire.services.gateway import fleet
+from splitfire.spec.keys import chain_start, full_block_keys
+from splitfire.v1.gateway_pb2 import GenerateRequest
+from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
+from support.fake_worker import FakeStore, FakeWorker, gateway_for
+from support.stack import MODEL, fetch, run, wait_for
+
+SCRIPT = list(range(100, 110))
+
+
+def complete(gateway, prompt, **fields):
+    status, body = fetch(f"{gateway.url}/v1/completions", {"prompt": prompt, "max_tokens": 3, **fields})
+    return status, json.loads(body)
+
+
+def test_routing_between_prefill_and_decode():
+    with (
+        FakeWorker("prefill", kv_capacity_tokens=100) as prefill,
+        FakeWorker() as decode,
+        FakeStore() as store,
+        gateway_for(prefill, decode, store) as gateway,
+    ):
+
+        def route(prompt, **fields):
+            """The usage's cached tokens, then each worker's jobs as (tokens, stored tokens)."""
+            for worker in (prefill, decode):
+                worker.script, worker.messages = SCRIPT, []
+            usage = complete(gateway, prompt, **fields)[1]["usage"]
+            assert usage["completion_tokens"] == fields.get("max_tokens", 3)
+            jobs = ([(len(job.token_ids), job.stored_tokens) for job in one.submitted] for one in (prefill, decode))
+            return usage["prompt_tokens_details"]["cached_tokens"], *jobs
+
+        prompt = list(range(200, 300))
+        assert route(prompt[:31]) == (0, [], [(31, 0)])
+        assert route(prompt * 2) == (0, [], [(200, 0)])
+        assert route(prompt, max_tokens=1) == (0, [(100, 0)], [])
+        assert route(prompt) == (0, [(100, 0)], [(101, 100)])
+        assert decode.submitted[0].token_ids == [*prompt, SCRIPT[0]]
+        assert decode.submitted[0].sampling == prefill.submitted[0].sampling
+
+        keys = full_block_keys(chain_start(decode.description.cache_root, b""), prompt)
+        store.keys = set(keys[:2])
+        assert route(prompt) == (64, [(100, 64)], [(101, 100)])
+        store.keys = set(keys)
+        assert route(prompt) == (96, [], [(100, 96)])
+        assert route(prompt, cache_salt="mine") == (0, [(100, 0)], [(101, 100)])
+
+        store.stop()
+        assert route(prompt) == (0, [], [(100, 0)])
+        prefill.stop()
+        assert gateway.health() == 200
+        assert [service["state"] for service in gateway.services()] == ["ready", "unreachable", "ready", "unreachable"]
+
+
+def test_a_lost_workers_jobs_move_or_else_fail():
+    with (
+        FakeWorker() as first,
+        FakeWorker() as second,
+        gateway_for(first, second) as gateway,
+        grpc.insecure_channel(gateway.grpc_address) as channel,
+    ):
+        first.script, second.script = SCRIPT[:2], SCRIPT[:4]
+        calls = [GatewayServiceStub(channel).Generate(GenerateRequest(prompt="a"), timeout=30)]
+        received = [next(calls[0]).token_ids[0] for _ in range(2)]
+        calls.append(GatewayServiceStub(channel).Generate(GenerateRequest(prompt="b"), timeout=30))
+        next(calls[1])
+        assert len(first.running) == len(second.running) == 1
+
+        first.stop()
+        received += [next(calls[0]).token_ids[0] for _ in range(2)]
+        assert received == SCRIPT[:4]
+        assert second.submitted[1].sampling == first.submitted[0].sampling
+
+        second.stop()
+        for call in calls:
+            with pytest.raises(grpc.RpcError) as failure:
+                list(call)
+            assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert gateway.health() == complete(gateway, "a")[0] == 503
+
+        with FakeWorker(port=first.port) as again:
+            again.script = SCRIPT
+            wait_for(lambda: gateway.health() == 200)
+            assert complete(gateway, "a")[0] == 200
+        assert "Traceback" not in gateway.log()
+
+
+def test_the_gateway_may_start_first_and_refuses_a_worker_that_differs():
+    decode, store = FakeWorker(kv_capacity_tokens=64), FakeStore()
+    decode.script = SCRIPT
+    with FakeWorker("prefill", kv_dtype="float16") as odd, gateway_for(odd, decode, store, wait=False) as gateway:
+        assert gateway.health() == complete(gateway, "a")[0] == 503
+        with decode:
+            wait_for(lambda: "refused" in gateway.log())
+            assert gateway.health() == 503
+            with store:
+                wait_for(lambda: gateway.health() == 200)
+                state = gateway.services()[1]["state"]
+                assert state.startswith("refused") and "kv_dtype" in state and "weights" not in state
+                assert complete(gateway, [5] * 40)[0] == 200
+                assert not odd.messages
+                status, body = complete(gateway, [5] * 62)
+                assert status == 400 and "KV pool's capacity is 64" in body["error"]["message"]
+
+
+def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
+    async def first_report(config):
+        reports = asyncio.Queue()
+        task = asyncio.create_task(fleet.Fleet(config).run(reports.put))
+        try:
+            return await asyncio.wait_for(reports.get(), 20)
+        finally:
+            task.cancel()
+
+    monkeypatch.setattr(fleet, "START_GRACE_S", 0.1)
+    with FakeWorker() as decode, socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        config = GatewayConfig(decode=(decode.address,), kvstore=f"127.0.0.1:{silent.getsockname()[1]}")
+        assert asyncio.run(first_report(config)) is True
+
+
+def test_the_checkpoints_defaults_apply_and_sigterm_ends_streams_with_an_error(model_folder, tmp_path):
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copy(model_folder / name, tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20, "eos_token_id": [7, 8]}')
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<|im_start|>"}')
+    flags = ("--chat-template", "{{ bos_token }}{{ messages[0].content }}")
+    with (
+        FakeWorker() as worker,
+        gateway_for(worker, model=tmp_path, flags=flags) as gateway,
+        grpc.insecure_channel(gateway.grpc_address) as channel,
+    ):
+        worker.script = SCRIPT
+        complete(gateway, "a", temperature=0)
+        call = GatewayServiceStub(channel).Generate(GenerateRequest(messages=[{"role": "user", "content": "a"}]))
+        next(call)
+        text, chat = worker.submitted
+        assert text.token_ids == chat.token_ids and text.token_ids[0] == 1 and len(text.token_ids) == 2
+        assert (text.sampling.temperature, chat.sampling.temperature, chat.sampling.top_k) == (0, 0.5, 20)
+        assert chat.sampling.stop_token_ids == [2, 7, 8]
+
+        gateway.process.terminate()
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            list(call)
+        assert gateway.process.wait(10) == 0
+        assert "Traceback" not in gateway.log()
+
+
+@pytest.mark.parametrize(("taken", "free"), [("--port", "--grpc-port"), ("--grpc-port", "--port")])
+def test_a_port_in_use_is_one_line(worker, taken, free):
+    places = ("--decode", worker.address, "--prefill", "none", "--kvstore", "none")
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        done = run("gateway", MODEL, taken, port, free, 0, *places)
+    assert done.returncode == 1
+    assert done.stderr == f"error: cannot listen on 127.0.0.1:{port}: address already in use\n"

@@ -1,0 +1,79 @@
+"""Clients that hang up, stop reading, or are too many."""
+
+import http.client
+import json
+import socket
+from contextlib import closing
+
+import grpc
+import openai
+import pytest
+
+from splitfire.v1.gateway_pb2 import GenerateRequest
+from support.fake_worker import CONTEXT
+from support.stack import MODEL, wait_for
+
+
+def open_request(gateway, route="/v1/completions", **body):
+    link = http.client.HTTPConnection(gateway.url.removeprefix("http://"), timeout=30)
+    link.sock = socket.socket()
+    link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)  # or the kernel grows it to hold the whole reply
+    link.sock.settimeout(30)
+    link.sock.connect((link.host, link.port))
+    link.request("POST", route, json.dumps({"prompt": "a", **body}))
+    return closing(link)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_an_http_hang_up_cancels_the_jobs(gateway, worker, stream, tokens):
+    worker.script = [5] * tokens
+    with open_request(gateway, stream=stream, n=2):
+        wait_for(lambda: len(worker.running) == 2)
+        assert gateway.services()[0]["requests"] == 1
+    wait_for(lambda: not worker.running)
+    assert len(worker.messages[-1].cancel) == 2
+
+
+def test_a_grpc_hang_up_cancels_the_job(stub, worker):
+    call = stub.Generate(GenerateRequest(prompt="a"))
+    next(call)
+    assert worker.running
+    call.cancel()
+    wait_for(lambda: not worker.running)
+
+
+def test_a_client_that_stops_reading_pauses_only_its_own_job(gateway, client, worker, encode):
+    tokens = CONTEXT - 100
+    worker.script = encode(" " * 64)[:1] * tokens  # a long token, to fill the socket's buffers sooner
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
+    with open_request(gateway, "/v1/chat/completions", **chat, stream=True, max_tokens=tokens) as link:
+        wait_for(lambda: worker.paused)
+        assert client.completions.create(model=MODEL, prompt="b", max_tokens=300).usage.completion_tokens == 300
+        assert worker.paused == set(worker.running) == {worker.submitted[0].id}
+        events = link.getresponse().read().split(b"\n\n")
+    assert len(events) == tokens + 2
+    assert events[-2] == b"data: [DONE]"
+
+
+def test_the_excess_is_turned_away_until_there_is_room(gateway, client, stub, worker):
+    worker.script = []
+    with open_request(gateway, prompt=["a"] * 8, n=128):
+        wait_for(lambda: len(worker.running) == 1024)
+        with pytest.raises(openai.RateLimitError) as over_http:
+            client.completions.create(model=MODEL, prompt="a")
+        with pytest.raises(grpc.RpcError) as over_grpc:
+            next(stub.Generate(GenerateRequest(prompt="a")))
+    assert over_http.value.response.headers["retry-after"] == "1"
+    assert over_grpc.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    wait_for(lambda: not worker.running)
+    worker.script = [5]
+    assert client.completions.create(model=MODEL, prompt="a", max_tokens=1).choices
+    with pytest.raises(openai.BadRequestError, match="1024"):
+        client.completions.create(model=MODEL, prompt=["a"] * 9, n=128)
+
+
+def test_many_long_jobs_are_split_over_messages(client, worker):
+    reply = client.completions.create(model=MODEL, prompt=[40_000] * 8000, n=100, max_tokens=1)
+    assert len(reply.choices) == 100
+    assert len(worker.messages) > 1
