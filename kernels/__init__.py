@@ -1,0 +1,1 @@
+"""One interface of operations, and the back ends that implement it."""

@@ -1,0 +1,53 @@
+"""All that varies from step to step, at fixed addresses, so that a recorded step can be replayed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int32]
+DeviceArray = Any  # a back end's own array type: it has a shape, and can be sliced and reshaped
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """Some of a step's tokens. Those of one sequence are adjacent, and their positions ascend."""
+
+    count: Integers  # [1]
+    positions: Integers  # [capacity]
+    sequences: Integers  # [capacity], indices into page_tables
+    page_tables: Integers  # [sequence, block]
+
+    @property
+    def capacity(self) -> int:
+        return len(self.positions)
+
+
+class Batch:
+    def __init__(self, max_tokens: int, max_outputs: int, max_sequences: int, max_blocks: int) -> None:
+        def zeros(*shape: int) -> Integers:
+            return np.zeros(shape, np.int32)
+
+        self.page_tables = zeros(max_sequences, max_blocks)
+        self.token_ids = zeros(max_tokens)
+        self.tokens = RowSet(zeros(1), zeros(max_tokens), zeros(max_tokens), self.page_tables)
+        self.output_rows = zeros(max_outputs)  # the tokens that need logits
+        self.outputs = RowSet(zeros(1), zeros(max_outputs), zeros(max_outputs), self.page_tables)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A view of fp32 activations. Operations touch only the first `row_set.count` rows."""
+
+    data: DeviceArray  # [capacity, heads, width]
+    row_set: RowSet
+
+    def columns(self, start: int, width: int) -> "Rows":
+        """Of each head."""
+        return Rows(self.data[:, :, start : start + width], self.row_set)
+
+    def heads(self, count: int) -> "Rows":
+        """Splits a single head into `count`."""
+        capacity, _, width = self.data.shape
+        return Rows(self.data[:, 0].reshape(capacity, count, width // count), self.row_set)

@@ -1,0 +1,105 @@
+"""The operations that the decoder is written in. Each writes into a buffer that it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfire.kernels.batch import DeviceArray, Integers, Rows
+from splitfire.kernels.draws import Draw, Drawn
+from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.tensors import MatrixShape
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    data: DeviceArray  # in the back end's own format
+    shape: MatrixShape
+
+
+@dataclass(frozen=True)
+class KvCache:
+    data: DeviceArray  # in the back end's own layout
+    shape: KvShape
+
+
+class Kernels(Protocol):
+    name: str
+    matrix_format: str  # names what `encode` produces, for the weight cache
+    kv_dtype: str
+    kv_value_bytes: int
+
+    # Memory.
+
+    def zeros(self, rows: int, width: int) -> DeviceArray:
+        """fp32 [rows, 1, width]."""
+
+    def constant(self, values: NDArray[np.float32]) -> DeviceArray: ...
+
+    def weight_bits(self, dtype: str) -> int:
+        """About how many bits `encode` makes of a weight that has this safetensors dtype."""
+
+    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
+        """From [count, rows, inputs] in bf16, fp16 or fp32. Thread-safe."""
+
+    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix: ...
+
+    def page_bytes(self, shape: KvShape) -> int: ...
+
+    def kv_cache(self, shape: KvShape, pages: int) -> KvCache: ...
+
+    # The forward pass.
+
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None: ...
+
+    def norm(self, x: Rows, weight: DeviceArray | None, eps: float, out: Rows, add: Rows | None = None) -> None:
+        """RMS norm of each head. With `add`, first `x += add`. `out` may be `x`."""
+
+    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: DeviceArray | None = None) -> None:
+        """Head i goes through matrix i of the stack. Only a stack of one can have a bias."""
+
+    def rope(self, x: Rows, table: DeviceArray, interleaved: bool, out: Rows) -> None:
+        """`table` is [position, (cosines, sines)]. `out` may be `x`."""
+
+    def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None: ...
+
+    def attend(
+        self,
+        cache: KvCache,
+        layer: int,
+        queries: Rows,
+        scale: float,
+        out: Rows,
+        chunk_tokens: int | None = None,
+        position_scales: DeviceArray | None = None,
+    ) -> None:
+        """Causal attention over the cache, which already holds the queries' own tokens."""
+
+    def route(self, scores: Rows, routing: Routing, bias: DeviceArray | None, choices: Rows) -> None:
+        """A row of `choices` is the top_k experts' numbers, then their weights."""
+
+    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
+        """Adds the chosen experts' results to `out`."""
+
+    def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None: ...
+
+    # Running.
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """A function that does what `forward` does, for whatever the batch holds when it is called."""
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
+        """One draw for each row. It may overwrite the logits."""
+
+    def rest(self) -> None:
+        """No step follows for now."""
+
+    # A block is [layer and head, token and stored width], in kv_dtype. Both may be called during a step.
+
+    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...
+
+    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...

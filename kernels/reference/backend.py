@@ -1,0 +1,166 @@
+"""Every operation, written for clarity. Its results depend on the batch, in the last bits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import silu
+
+from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.reference.sampling import draw_token
+from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
+from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.tensors import MatrixShape
+
+
+class ReferenceKernels:
+    name = "reference"
+    matrix_format = "fp32"
+    kv_dtype = "float32"
+    kv_value_bytes = 4
+
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, 1, width)
+
+    def constant(self, values: NDArray[np.float32]) -> Tensor:
+        return torch.tensor(values)
+
+    def weight_bits(self, dtype: str) -> int:
+        return 32
+
+    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
+        return np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
+
+    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+        # Through DLPack, since from_numpy warns of a read-only mapping.
+        return Matrix(torch.from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
+
+    def page_bytes(self, shape: KvShape) -> int:
+        return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_width * self.kv_value_bytes
+
+    def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
+        return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width), shape)
+
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None:
+        _live(out)[:, 0] = table.data[0, _indices(token_ids, out)]
+
+    def norm(self, x: Rows, weight: Tensor | None, eps: float, out: Rows, add: Rows | None = None) -> None:
+        values = _live(x)
+        if add is not None:
+            values += _live(add)
+        normed = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+        _live(out).copy_(normed if weight is None else normed * weight)
+
+    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
+        for head in range(matrix.shape.count):
+            _live(out)[:, head] = _product(_live(x)[:, head], matrix, head, bias)
+
+    def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
+        cos, sin = table[_indices(x.row_set.positions, x), None].chunk(2, -1)
+        half = cos.shape[-1]
+        first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+        a, b = _live(x)[..., first], _live(x)[..., second]
+        _live(out)[..., first], _live(out)[..., second] = a * cos - b * sin, b * cos + a * sin
+
+    def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+        positions, sequences = _indices(keys.row_set.positions, keys), _indices(keys.row_set.sequences, keys)
+        pages = torch.from_numpy(keys.row_set.page_tables)[sequences, positions // BLOCK_TOKENS]
+        stored = _live(keys) if cache.shape.values_in_keys else torch.cat((_live(keys), _live(values)), -1)
+        cache.data[:, layer][pages, :, positions % BLOCK_TOKENS] = stored
+
+    def attend(
+        self,
+        cache: KvCache,
+        layer: int,
+        queries: Rows,
+        scale: float,
+        out: Rows,
+        chunk_tokens: int | None = None,
+        position_scales: Tensor | None = None,
+    ) -> None:
+        shape, row_set = cache.shape, queries.row_set
+        sequences = _indices(row_set.sequences, queries)
+        for sequence in sequences.unique().tolist():
+            rows = sequences == sequence
+            positions = _indices(row_set.positions, queries)[rows]
+            length = int(positions[-1]) + 1
+            pages = torch.from_numpy(row_set.page_tables[sequence, : blocks_for(length)])
+            stored = cache.data[pages, layer].transpose(0, 1).flatten(1, 2)[:, :length]  # [kv head, token, width]
+            keys = stored[..., : shape.key_width]
+            values = stored[..., : shape.value_width] if shape.values_in_keys else stored[..., shape.key_width :]
+
+            scaled = _live(queries)[rows] * scale
+            if position_scales is not None:
+                scaled = scaled * position_scales[positions, None, None]
+            scores = torch.einsum("qhgw,htw->hgqt", scaled.unflatten(1, (shape.heads, -1)), keys)
+            seen = torch.arange(length)
+            visible = seen <= positions[:, None]
+            if chunk_tokens:
+                visible &= seen // chunk_tokens == positions[:, None] // chunk_tokens
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            _live(out)[rows] = torch.einsum("hgqt,htw->qhgw", weights, values).flatten(1, 2)
+
+    def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
+        logits = _live(scores)[:, 0]
+        # Without a bias the logits rank the experts, since large ones have equal sigmoids.
+        ranks = (logits if bias is None else logits.sigmoid() + bias).unflatten(1, (routing.groups, -1))
+        if routing.top_groups < routing.groups:
+            worst = ranks.topk(2).values.sum(-1).topk(routing.groups - routing.top_groups, largest=False).indices
+            ranks = ranks.scatter(1, worst[..., None].expand(-1, -1, ranks.shape[-1]), -torch.inf)
+        chosen = ranks.flatten(1).topk(routing.top_k).indices
+        weights = logits.gather(1, chosen).sigmoid()
+        if routing.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        _live(choices)[:, 0] = torch.cat((chosen, weights * routing.scale), -1)
+
+    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
+        chosen, weights = _live(choices)[:, 0].chunk(2, -1)
+        for expert in chosen.int().unique().tolist():
+            rows, slots = torch.where(chosen == expert)
+            weight = weights[rows, slots, None]
+            before, after = (weight, 1) if weighs_input else (1, weight)
+            _live(out)[rows, 0] += _product(_product(_live(x)[rows, 0] * before, up, expert), down, expert) * after
+
+    def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
+        _live(out).copy_(x.data[_indices(indices, out)])
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
+        return [draw_token(row, draw) for row, draw in zip(_live(logits)[:, 0], draws, strict=True)]
+
+    def rest(self) -> None:
+        """PyTorch's threads sleep by themselves."""
+
+    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        block[:] = cache.data[page, :, :, :tokens].reshape(len(block), -1).numpy().view(np.uint8)
+
+    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        target = cache.data[page, :, :, :tokens]
+        target.copy_(torch.from_numpy(block.copy().view(np.float32)).view(target.shape))
+
+
+def _live(rows: Rows) -> Tensor:
+    live: Tensor = rows.data[: rows.row_set.count[0]]
+    return live
+
+
+def _indices(values: Integers, rows: Rows) -> Tensor:
+    return torch.from_numpy(values[: rows.row_set.count[0]]).long()
+
+
+def _product(x: Tensor, matrix: Matrix, index: int, bias: Tensor | None = None) -> Tensor:
+    result = torch.nn.functional.linear(x, matrix.data[index], bias)
+    if not matrix.shape.gated:
+        return result
+    gate, rest = result.chunk(2, -1)
+    return silu(gate) * rest

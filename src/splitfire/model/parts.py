@@ -1,0 +1,32 @@
+"""What every layer is built from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from splitfire.kernels.batch import DeviceArray, Rows
+from splitfire.kernels.interface import Kernels, KvCache
+from splitfire.spec.model import QueryTemperature
+from splitfire.weights.loader import Weights
+
+Workspace = Mapping[str, Rows]  # by the names in spec.memory
+
+
+@dataclass(frozen=True)
+class Parts:
+    kernels: Kernels
+    weights: Weights
+    cache: KvCache
+    norm_eps: float
+    rope_table: DeviceArray
+    rope_interleaved: bool
+    temperature_tables: Mapping[QueryTemperature | None, DeviceArray]
+
+    def linear(self, name: str, x: Rows, out: Rows) -> Rows:
+        """Returns the columns of `out` that hold the result."""
+        matrix = self.weights.matrices[name]
+        out = out.columns(0, matrix.shape.outputs)
+        self.kernels.linear(x, matrix, out, self.weights.vectors.get(f"{name}.bias"))
+        return out
+
+    def rope(self, x: Rows, out: Rows) -> None:
+        self.kernels.rope(x, self.rope_table, self.rope_interleaved, out)

@@ -1,0 +1,136 @@
+"""A model's arithmetic, in the same terms for every family."""
+
+from dataclasses import dataclass
+
+from splitfire.spec.keys import digest
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_positions: int
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_positions: int
+    truncate: bool
+    amplitude: float  # multiplies the cosines and the sines
+
+
+@dataclass(frozen=True)
+class Rope:
+    width: int
+    theta: float
+    interleaved: bool  # pairs are neighbours, rather than half a head apart
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None
+
+
+@dataclass(frozen=True)
+class QueryTemperature:
+    """Queries grow by `1 + scale * log(1 + floor((position + 1) / interval))`."""
+
+    interval: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class GroupedAttention:
+    heads: int
+    kv_heads: int
+    head_width: int
+    bias: bool
+    rope: bool = True
+    qk_norm: bool = False  # without a weight, after RoPE
+    chunk_tokens: int | None = None  # a token sees only the chunk that it is in
+    temperature: QueryTemperature | None = None
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    heads: int
+    query_rank: int | None
+    kv_rank: int
+    plain_width: int
+    rope_width: int
+    value_width: int
+    scale: float
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class DenseMlp:
+    width: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Scores are sigmoids. The choice is among the `top_groups` groups whose best two scores add up highest."""
+
+    experts: int
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+    biased: bool = False  # a learned bias affects the choice, but not the weights
+    normalise: bool = False
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ExpertMlp:
+    routing: Routing
+    width: int
+    shared: DenseMlp
+    weighs_input: bool  # the score scales an expert's input, rather than its output
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: GroupedAttention | LatentAttention
+    mlp: DenseMlp | ExpertMlp
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    key_width: int
+    value_width: int
+    values_in_keys: bool  # the values are a prefix of the keys, so only the keys are stored
+
+    @property
+    def stored_width(self) -> int:
+        return self.key_width + (0 if self.values_in_keys else self.value_width)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    vocab_size: int
+    hidden: int
+    max_positions: int
+    norm_eps: float
+    tied_head: bool
+    rope: Rope
+    layers: tuple[LayerSpec, ...]
+
+    @property
+    def kv(self) -> KvShape:
+        layers, attention = len(self.layers), self.layers[0].attention
+        if isinstance(attention, LatentAttention):
+            return KvShape(layers, 1, attention.kv_rank + attention.rope_width, attention.kv_rank, True)
+        return KvShape(layers, attention.kv_heads, attention.head_width, attention.head_width, False)
+
+    def digest(self) -> str:
+        return digest(repr(self).encode()).hex()
