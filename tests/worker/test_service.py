@@ -16,9 +16,9 @@ from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, 
 from splitfire.v1.worker_pb2 import DescribeRequest, Job
 from support.engine_rig import prompt
 from support.fake_runner import expected_reply
-from support.fake_worker import fake_worker
 from support.stack import wait_for
 from support.store import running_store
+from support.worker_process import fake_worker
 
 SETTINGS = {"seed": 5, "temperature": 0.7, "presence_penalty": 0.5, "repetition_penalty": 1.2, "logit_bias": {4: 1.0}}
 _seeds = count()

@@ -1,4 +1,4 @@
-"""Memory for weights. Decode streams all of it for every token, and small pages would cost a TLB miss every 4 KiB.
+"""Memory for weights and KV. Decode streams it for every token, and small pages would cost a TLB miss every 4 KiB.
 
 Each array, or any view of it, keeps its mapping alive.
 """
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from splitfire.weights.tensor_file import Bytes
+from splitfire.kernels.interface import Bytes
 
 HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED = 0x10

@@ -1,0 +1,103 @@
+"""The native library's C interface: the structs of src/types.h and the functions of src/api.cpp."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from splitfire.kernels.cpu.build import LIBRARY_NAME
+from splitfire.kernels.draws import MAX_TOP_LOGPROBS
+
+INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
+FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3}
+LIBRARY_PATH = Path(__file__).with_name(LIBRARY_NAME)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_fields(c_int64, "row_stride head_stride heads width"),
+        *_fields(c_void_p, "count positions sequences page_tables"),
+        ("table_stride", c_int64),
+    )
+
+
+class Cache(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "layers heads pages key_width value_width values_in_keys"))
+
+
+class Routing(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "top_k groups top_groups normalise"), ("scale", c_float))
+
+
+class Draw(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_float, "temperature top_p min_p uniform"),
+        *_fields(c_int32, "top_k top_logprobs"),
+        ("edits", c_int64),
+        *_fields(c_void_p, "edit_tokens penalties shifts"),
+    )
+
+
+class Drawn(ctypes.Structure):
+    _fields_ = (
+        ("token", c_int32),
+        ("logprob", c_float),
+        ("top_tokens", c_int32 * MAX_TOP_LOGPROBS),
+        ("top_logprobs", c_float * MAX_TOP_LOGPROBS),
+    )
+
+
+# The result, then the arguments.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "supports": (c_int32, c_char_p),
+    "open": (c_void_p, c_char_p, c_int32, c_void_p, c_int32),
+    "close": (None, c_void_p),
+    "rest": (None, c_void_p),
+    "begin_recording": (None, c_void_p),
+    "end_recording": (c_int32, c_void_p),
+    "replay": (c_bool, c_void_p, c_int32),
+    "embed": (c_bool, c_void_p, c_void_p, c_void_p, Rows),
+    "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows),
+    "linear": (c_bool, c_void_p, Rows, c_void_p, Rows, c_void_p),
+    "rope": (c_bool, c_void_p, Rows, c_void_p, c_int32, Rows),
+    "write_kv": (c_bool, c_void_p, Cache, c_int32, Rows, Rows),
+    "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, c_int32, c_void_p),
+    "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows),
+    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, c_int32, Rows),
+    "take_rows": (c_bool, c_void_p, Rows, c_void_p, Rows),
+    "sample": (c_bool, c_void_p, Rows, c_void_p, c_void_p),
+    "page_bytes": (c_int64, Cache),
+    "export_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64),
+    "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64),
+    "encode": (c_int64, c_int32, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
+    "burn": (c_double, c_void_p, c_int64),
+    "stream": (c_int32, c_void_p, c_void_p, c_int64),
+}
+
+
+@cache
+def library(path: Path = LIBRARY_PATH) -> ctypes.CDLL:
+    """Raises OSError if it was not built. Every call releases the GIL."""
+    loaded = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(loaded, f"sf_{name}")
+        function.restype, function.argtypes = result, arguments
+        if result is c_bool:
+            function.errcheck = _check_memory
+    return loaded
+
+
+def supported_instruction_sets() -> list[str]:
+    return [name for name in INSTRUCTION_SETS if library().sf_supports(name.encode())]
+
+
+def _check_memory(succeeded: bool, *_: object) -> bool:
+    if not succeeded:
+        raise MemoryError("a native kernel could not allocate its scratch memory")
+    return succeeded

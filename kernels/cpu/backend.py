@@ -1,0 +1,184 @@
+"""The kernel interface on the native library. Buffers are numpy arrays; the library keeps only their addresses."""
+
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cpu import abi
+from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.huge_pages import private_memory
+from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.tensors import MatrixShape
+
+Floats = NDArray[np.float32]
+
+_LAYOUT_VERSION = 1  # of src/layout.h: raising it makes the weight cache rebuild its entries
+_LINE_FLOATS = 16
+
+
+class NativeKernels:
+    kv_dtype = "bfloat16"
+    kv_value_bytes = 2
+
+    def __init__(self, isa: str, threads: int, packed: bool, board_fd: int | None = None, seat: int = 0) -> None:
+        if isa not in abi.supported_instruction_sets():
+            raise ValueError(f"this processor lacks {isa}")
+        self.name = f"native-{isa}"
+        self.matrix_format = f"cpu-{_LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
+        self._packed, self._library = packed, abi.library()
+        board = None if board_fd is None else np.frombuffer(mmap.mmap(board_fd, 0), np.uint8)
+        self._engine = self._library.sf_open(isa.encode(), threads, _address(board), seat)
+        # Not at exit, when a step may still be running.
+        weakref.finalize(self, _close, self._engine, board).atexit = False
+
+    def zeros(self, rows: int, width: int) -> Floats:
+        # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.
+        stride = (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
+        return private_memory(4 * rows * stride).view(np.float32).reshape(rows, 1, stride)[:, :, :width]
+
+    def constant(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def weight_bits(self, dtype: str) -> int:
+        return {"BF16": 12 if self._packed else 16, "F16": 16, "F32": 32}[dtype]
+
+    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
+        values = np.ascontiguousarray(values).reshape(shape.count, shape.rows, shape.inputs)
+        kind = abi.FORMATS["packed" if self._packed and values.dtype.name == "bfloat16" else values.dtype.name]
+        encode = partial(self._library.sf_encode, kind, shape.count, shape.outputs, shape.inputs, shape.gated)
+        encoded = np.zeros(encode(None, None), np.uint8)
+        if not (size := encode(_address(values), _address(encoded))):
+            raise MemoryError("no memory to pack a matrix in")
+        return encoded[:size]
+
+    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+        return Matrix(encoded, shape)
+
+    def page_bytes(self, shape: KvShape) -> int:
+        return int(self._library.sf_page_bytes(_cache(KvCache(np.empty((0, 0), np.uint8), shape))))
+
+    def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
+        return KvCache(private_memory(pages * self.page_bytes(shape)).reshape(pages, -1), shape)
+
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None:
+        self._library.sf_embed(self._engine, _address(table.data), _address(token_ids), _rows(out))
+
+    def norm(self, x: Rows, weight: Floats | None, eps: float, out: Rows, add: Rows | None = None) -> None:
+        added = abi.Rows() if add is None else _rows(add)
+        self._library.sf_norm(self._engine, _rows(x), _address(weight), eps, _rows(out), added)
+
+    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Floats | None = None) -> None:
+        self._library.sf_linear(self._engine, _rows(x), _address(matrix.data), _rows(out), _address(bias))
+
+    def rope(self, x: Rows, table: Floats, interleaved: bool, out: Rows) -> None:
+        self._library.sf_rope(self._engine, _rows(x), _address(table), interleaved, _rows(out))
+
+    def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+        self._library.sf_write_kv(self._engine, _cache(cache), layer, _rows(keys), _rows(values))
+
+    def attend(
+        self,
+        cache: KvCache,
+        layer: int,
+        queries: Rows,
+        scale: float,
+        out: Rows,
+        chunk_tokens: int | None = None,
+        position_scales: Floats | None = None,
+    ) -> None:
+        options = (chunk_tokens or 0, _address(position_scales))
+        self._library.sf_attend(self._engine, _cache(cache), layer, _rows(queries), scale, _rows(out), *options)
+
+    def route(self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows) -> None:
+        rule = abi.Routing(routing.top_k, routing.groups, routing.top_groups, routing.normalise, routing.scale)
+        self._library.sf_route(self._engine, _rows(scores), rule, _address(bias), _rows(choices))
+
+    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
+        matrices = (_address(up.data), _address(down.data))
+        self._library.sf_experts(self._engine, _rows(x), _rows(choices), *matrices, weighs_input, _rows(out))
+
+    def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
+        self._library.sf_take_rows(self._engine, _rows(x), _address(indices), _rows(out))
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """The buffers that `forward` used must outlive the result."""
+        self._library.sf_begin_recording(self._engine)
+        try:
+            forward()
+        finally:
+            program = self._library.sf_end_recording(self._engine)
+
+        def replay() -> None:
+            self._library.sf_replay(self._engine, program)
+
+        return replay
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
+        if len(draws) != logits.row_set.count[0]:
+            raise ValueError("each row of logits needs one draw")
+        wanted, results = (abi.Draw * len(draws))(*map(_draw, draws)), (abi.Drawn * len(draws))()
+        self._library.sf_sample(self._engine, _rows(logits), wanted, results)
+        return [_drawn(draw, result, logits.data.shape[2]) for draw, result in zip(draws, results, strict=True)]
+
+    def rest(self) -> None:
+        self._library.sf_rest(self._engine)
+
+    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        self._library.sf_export_page(_cache(cache), page, tokens, _address(block), block.strides[0])
+
+    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        self._library.sf_import_page(_cache(cache), page, tokens, _address(block), block.strides[0])
+
+    def burn(self, rounds: int) -> float:
+        """For benchmarks: multiplies on every thread, touching no memory. Returns the operations done."""
+        return float(self._library.sf_burn(self._engine, rounds))
+
+    def stream(self, memory: Bytes) -> None:
+        """For benchmarks: reads the memory on every thread, and computes nothing."""
+        self._library.sf_stream(self._engine, _address(memory), memory.size)
+
+
+def _close(engine: int, _board: object) -> None:
+    abi.library().sf_close(engine)
+
+
+def _address(array: NDArray[Any] | None) -> int | None:
+    return None if array is None else array.ctypes.data
+
+
+def _rows(rows: Rows) -> abi.Rows:
+    data, row_set = rows.data, rows.row_set
+    batch = map(_address, (row_set.count, row_set.positions, row_set.sequences, row_set.page_tables))
+    strides = (stride // data.itemsize for stride in data.strides[:2])
+    return abi.Rows(_address(data), *strides, *data.shape[1:], *batch, row_set.page_tables.shape[1])
+
+
+def _cache(cache: KvCache) -> abi.Cache:
+    shape = cache.shape
+    widths = (shape.key_width, shape.value_width, shape.values_in_keys)
+    return abi.Cache(_address(cache.data), shape.layers, shape.heads, len(cache.data), *widths)
+
+
+def _draw(draw: Draw) -> abi.Draw:
+    top_logprobs = -1 if draw.top_logprobs is None else draw.top_logprobs
+    result = abi.Draw(draw.temperature, draw.top_p, draw.min_p, draw.uniform, draw.top_k, top_logprobs)
+    if edits := draw.edits:
+        result.edits = len(edits.token_ids)
+        result.edit_tokens, result.penalties, result.shifts = map(
+            _address, (edits.token_ids, edits.penalties, edits.shifts)
+        )
+    return result
+
+
+def _drawn(draw: Draw, result: abi.Drawn, vocabulary: int) -> Drawn:
+    if draw.top_logprobs is None or result.token < 0:
+        return Drawn(result.token)
+    count = min(draw.top_logprobs, vocabulary)
+    return Drawn(result.token, result.logprob, tuple(result.top_tokens[:count]), tuple(result.top_logprobs[:count]))

@@ -1,0 +1,60 @@
+"""Compiles src/ into one shared library. It runs during a build, so it uses only the standard library."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+LIBRARY_NAME = "libsplitfire.dylib" if sys.platform == "darwin" else "libsplitfire.so"
+SOURCES = Path(__file__).with_name("src")
+
+# Without contraction, the compiler cannot round one copy of a formula differently from another.
+_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2},
+    "aarch64": {"neon": []},
+    "arm64": {"neon": []},
+}
+
+
+class BuildError(Exception):
+    pass
+
+
+def build(output: Path, compiler: Sequence[str] = ()) -> None:
+    """The compiler is $CXX unless given. Each instruction set of its target is built, whatever this processor has."""
+    compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
+    target = _run([*compiler, "-dumpmachine"]).split("-")[0]
+    instruction_sets = _INSTRUCTION_SETS.get(target, {}) | {"portable": []}
+    units = {SOURCES / "isa" / f"{name}.cpp": flags for name, flags in instruction_sets.items()}
+    units |= {source: ["-O3"] for source in sorted(SOURCES.glob("*.cpp"))}
+    # Linked beside the output and then renamed, since a running server may have the old library mapped.
+    with tempfile.TemporaryDirectory(dir=output.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def compile_unit(source: Path) -> str:
+            result = f"{folder}/{source.stem}.o"
+            _run([*compiler, *_FLAGS, *units[source], "-c", str(source), "-o", result])
+            return result
+
+        library = Path(folder, output.name)
+        _run([*compiler, "-shared", "-pthread", *pool.map(compile_unit, units), "-o", str(library)])
+        library.replace(output)
+
+
+def _run(command: list[str]) -> str:
+    try:
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    except OSError as error:
+        raise BuildError(f"cannot run the C++ compiler {command[0]!r}: {error.strerror}") from error
+    except subprocess.CalledProcessError as error:
+        raise BuildError(f"{shlex.join(command)} failed:\n{error.stderr[:4000]}") from error
+
+
+if __name__ == "__main__":
+    build(Path(__file__).with_name(LIBRARY_NAME))

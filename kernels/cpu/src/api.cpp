@@ -1,0 +1,165 @@
+// The C interface that abi.py declares. Those that return a bool return false when memory runs out.
+#include <cstring>
+#include <functional>
+
+#include "ops.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#define SF_API extern "C" __attribute__((visibility("default")))
+
+using namespace splitfire;
+
+namespace {
+
+struct Engine : Context {
+    using Context::Context;
+    std::vector<std::vector<std::function<void()>>> programs;
+    bool recording = false;
+};
+
+template <class Action>
+bool attempt(const Action& action) {
+    try {
+        action();
+        return true;
+    } catch (const std::bad_alloc&) {
+        return false;
+    }
+}
+
+// Runs an operation now, or adds it to the program that is being recorded.
+template <class Operation>
+bool submit(Engine* engine, const Operation& operation) {
+    return attempt([&] {
+        if (engine->recording) engine->programs.back().push_back(operation);
+        else operation();
+    });
+}
+
+const Isa* supported_isa(const char* name) {
+    const auto is = [&](const char* other) { return strcmp(name, other) == 0; };
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+    if (is("avx512bf16") && avx512 && __builtin_cpu_supports("avx512bf16")) return &kAvx512Bf16;
+    if (is("avx512") && avx512) return &kAvx512;
+    if (is("avx2") && avx2) return &kAvx2;
+#elif defined(__aarch64__)
+    if (is("neon")) return &kNeon;
+#endif
+    return is("portable") ? &kPortable : nullptr;
+}
+
+}  // namespace
+
+SF_API int32_t sf_supports(const char* isa) { return supported_isa(isa) != nullptr; }
+
+SF_API Engine* sf_open(const char* isa, int32_t threads, void* board, int32_t seat) {
+    return new Engine(*supported_isa(isa), threads, CoreBoard(board, seat, threads));
+}
+
+SF_API void sf_close(Engine* engine) { delete engine; }
+SF_API void sf_rest(Engine* engine) { engine->pool.rest(); }
+
+SF_API void sf_begin_recording(Engine* engine) {
+    engine->programs.emplace_back();
+    engine->recording = true;
+}
+
+SF_API int32_t sf_end_recording(Engine* engine) {
+    engine->recording = false;
+    return engine->programs.size() - 1;
+}
+
+SF_API bool sf_replay(Engine* engine, int32_t program) {
+    return attempt([&] {
+        for (const auto& operation : engine->programs[program]) operation();
+    });
+}
+
+SF_API bool sf_embed(Engine* engine, const Matrix* table, const int32_t* token_ids, Rows out) {
+    return submit(engine, [=] { embed(*engine, *table, token_ids, out); });
+}
+
+SF_API bool sf_norm(Engine* engine, Rows x, const float* weight, float eps, Rows out, Rows add) {
+    return submit(engine, [=] { norm(*engine, x, weight, eps, out, add); });
+}
+
+SF_API bool sf_linear(Engine* engine, Rows x, const Matrix* stack, Rows out, const float* bias) {
+    return submit(engine, [=] { linear(*engine, x, *stack, out, bias); });
+}
+
+SF_API bool sf_rope(Engine* engine, Rows x, const float* table, int32_t interleaved, Rows out) {
+    return submit(engine, [=] { rope(*engine, x, table, interleaved, out); });
+}
+
+SF_API bool sf_write_kv(Engine* engine, Cache cache, int32_t layer, Rows keys, Rows values) {
+    return submit(engine, [=] { write_kv(*engine, cache, layer, keys, values); });
+}
+
+SF_API bool sf_attend(Engine* engine, Cache cache, int32_t layer, Rows queries, float scale, Rows out,
+                      int32_t chunk_tokens, const float* position_scales) {
+    return submit(engine, [=] { attend(*engine, cache, layer, queries, scale, out, chunk_tokens, position_scales); });
+}
+
+SF_API bool sf_route(Engine* engine, Rows scores, Routing routing, const float* bias, Rows choices) {
+    return submit(engine, [=] { route(*engine, scores, routing, bias, choices); });
+}
+
+SF_API bool sf_experts(Engine* engine, Rows x, Rows choices, const Matrix* up, const Matrix* down,
+                       int32_t weighs_input, Rows out) {
+    return submit(engine, [=] { experts(*engine, x, choices, *up, *down, weighs_input, out); });
+}
+
+SF_API bool sf_take_rows(Engine* engine, Rows x, const int32_t* indices, Rows out) {
+    return submit(engine, [=] { take_rows(*engine, x, indices, out); });
+}
+
+SF_API bool sf_sample(Engine* engine, Rows logits, const Draw* draws, Drawn* drawn) {
+    return attempt([&] {
+        sample(*engine, logits, draws, drawn);
+        // The step is over. Sending its tokens on needs a core, and should find an idle one.
+        engine->pool.pause();
+    });
+}
+
+SF_API int64_t sf_page_bytes(Cache cache) { return cache.layers * cache.heads * page_layout(cache).bytes; }
+
+SF_API void sf_export_page(Cache cache, int32_t page, int32_t tokens, uint8_t* block, int64_t unit_stride) {
+    export_page(cache, page, tokens, block, unit_stride);
+}
+
+SF_API void sf_import_page(Cache cache, int32_t page, int32_t tokens, const uint8_t* block, int64_t unit_stride) {
+    import_page(cache, page, tokens, block, unit_stride);
+}
+
+// With no `out`, returns how large it must be. Returns 0 when memory runs out.
+SF_API int64_t sf_encode(Format format, int32_t count, int32_t outputs, int32_t inputs, int32_t gated,
+                         const uint8_t* values, uint8_t* out) {
+    const Matrix shape{format, count, outputs, inputs, gated, 0, 0, 0, 0};
+    int64_t bytes = 0;
+    attempt([&] { bytes = out ? encode(shape, values, out) : encoded_bytes_at_most(shape); });
+    return bytes;
+}
+
+SF_API double sf_burn(Engine* engine, int64_t rounds) {
+    constexpr int kTasks = 256;
+    double operations[kTasks];
+    engine->pool.run(kTasks, [&](int task, int) { operations[task] = engine->isa.burn(rounds); });
+    return kTasks * operations[0];
+}
+
+SF_API int32_t sf_stream(Engine* engine, const uint8_t* data, int64_t bytes) {
+    constexpr int64_t kChunk = 1 << 20;
+    std::atomic<uint32_t> seen{0};
+    engine->pool.run(ceil_div(bytes, kChunk), [&](int task, int) {
+        seen ^= engine->isa.stream(data + task * kChunk, least(kChunk, bytes - task * kChunk));
+    });
+    return seen;
+}

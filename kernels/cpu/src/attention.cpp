@@ -1,0 +1,82 @@
+// Cuts a step's queries into tiles, and shares the tiles among the threads.
+#include "ops.h"
+
+namespace splitfire {
+namespace {
+
+// Queries are numbered row * group + the head's place in its group.
+struct Tile {
+    int kv_head, first_query, queries;
+};
+
+// A thread's tiles follow each other on one head of one sequence, whose pages then stay in its cache.
+std::vector<Tile> cut_tiles(const Rows& rows, int kv_heads, int tile_rows) {
+    const int group = rows.heads / kv_heads;
+    std::vector<Tile> tiles;
+    for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+        for (int row = 0, end = 0; row < *rows.count; row = end) {
+            while (end < *rows.count && rows.sequences[end] == rows.sequences[row]) ++end;
+            for (int query = row * group; query < end * group; query += tile_rows) {
+                tiles.push_back({kv_head, query, int(least(end * group - query, tile_rows))});
+            }
+        }
+    }
+    return tiles;
+}
+
+}  // namespace
+
+void attend(Context& context, const Cache& cache, int layer, const Rows& queries, float scale, const Rows& out,
+            int chunk_tokens, const float* position_scales) {
+    const Isa& isa = context.isa;
+    const PageLayout layout = page_layout(cache);
+    const int group = queries.heads / cache.heads;
+    const std::vector<Tile> tiles = cut_tiles(queries, cache.heads, isa.tile_rows);
+    const auto task_of = [&](const Tile& tile) {
+        AttentionTask task;
+        task.rows = tile.queries;
+        for (int i = 0; i < tile.queries; ++i) {
+            const int row = (tile.first_query + i) / group, head = tile.kv_head * group + (tile.first_query + i) % group;
+            const int position = queries.positions[row];
+            task.queries[i] = {head_at(queries, row, head), head_at(out, row, head),
+                               position_scales ? scale * position_scales[position] : scale,
+                               chunk_tokens ? position - position % chunk_tokens : 0, position};
+        }
+        task.first_span = task.queries[0].first / kSpan;
+        task.last_span = task.queries[task.rows - 1].last / kSpan;
+        task.pages = page_at(cache, layer * cache.heads + tile.kv_head, 0);
+        task.page_table = page_table(queries, tile.first_query / group);
+        task.layout = layout;
+        task.key_width = cache.key_width;
+        task.value_width = cache.value_width;
+        return task;
+    };
+
+    // With too few tiles to keep every thread busy, each span of each is a task of its own.
+    struct Span {
+        int tile, index;
+    };
+    std::vector<AttentionTask> tasks;
+    std::vector<Span> spans;
+    std::vector<int> first_spans;
+    if (context.pool.threads() > 1 && int(tiles.size()) < 8 * context.pool.threads()) {
+        for (const Tile& tile : tiles) {
+            const AttentionTask& task = tasks.emplace_back(task_of(tile));
+            first_spans.push_back(spans.size());
+            for (int span = task.first_span; span <= task.last_span; ++span) spans.push_back({int(tasks.size()) - 1, span});
+        }
+    }
+    const int64_t scratch_bytes = attention_scratch_bytes(layout), floats = partial_floats(layout);
+    if (spans.size() <= tiles.size()) {
+        context.run_with_scratch(tiles.size(), scratch_bytes,
+                                 [&](int tile, uint8_t* scratch) { isa.attend(task_of(tiles[tile]), scratch); });
+        return;
+    }
+    float* partials = context.partials.reserve<float>(spans.size() * floats);
+    context.run_with_scratch(spans.size(), scratch_bytes, [&](int span, uint8_t* scratch) {
+        isa.attend_span(tasks[spans[span].tile], spans[span].index, partials + span * floats, scratch);
+    });
+    context.each_row(tiles.size(), [&](int tile) { isa.merge_spans(tasks[tile], partials + first_spans[tile] * floats); });
+}
+
+}  // namespace splitfire

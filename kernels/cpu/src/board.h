@@ -1,0 +1,55 @@
+// Workers on one host lend each other cores through a shared page, where each says until when it is busy.
+// There is no lock and a claim expires, so a worker may die or be stopped at any moment.
+#pragma once
+#include <time.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+namespace splitfire {
+
+inline int64_t now_ns() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);  // the same in every process
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+class CoreBoard {
+public:
+    static constexpr int kSeats = 64;
+
+    // `page` is null for a worker that is alone.
+    CoreBoard(void* page, int seat, int cores)
+        : busy_until_ns_(static_cast<std::atomic<int64_t>*>(page)), seat_(seat), cores_(cores), share_(cores) {}
+
+    // Renews this worker's claim, and returns how many cores it may use.
+    int claim() {
+        if (!busy_until_ns_) return cores_;
+        const int64_t now = now_ns();
+        if (now < next_look_ns_) return share_;
+        next_look_ns_ = now + kLookNs;
+        busy_until_ns_[seat_].store(now + kClaimNs, std::memory_order_relaxed);
+        int busy = 1, later = 0;
+        for (int seat = 0; seat < kSeats; ++seat) {
+            if (seat == seat_ || busy_until_ns_[seat].load(std::memory_order_relaxed) <= now) continue;
+            ++busy;
+            later += seat > seat_;
+        }
+        return share_ = std::max(1, cores_ / busy + (later < cores_ % busy));
+    }
+
+    void release() {
+        if (busy_until_ns_) busy_until_ns_[seat_].store(0, std::memory_order_relaxed);
+        next_look_ns_ = 0;
+    }
+
+private:
+    static constexpr int64_t kLookNs = 200'000, kClaimNs = 50'000'000;
+
+    std::atomic<int64_t>* busy_until_ns_;
+    int seat_, cores_, share_;
+    int64_t next_look_ns_ = 0;
+};
+
+}  // namespace splitfire

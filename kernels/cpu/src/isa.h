@@ -1,0 +1,79 @@
+// The single-threaded kernels, of which each file under isa/ builds one set from the templates under simd/.
+#pragma once
+#include "layout.h"
+
+namespace splitfire {
+
+constexpr int kMaxTileRows = 12;
+constexpr int kBlockRows = 264;  // rows that share one unpacking of a panel, and stay in the L2 cache
+
+// Up to kBlockRows rows times one panel.
+struct PanelTask {
+    Panel panel;
+    const uint8_t* staged;  // [span][row][kSpan], as stage_row wrote it
+    int rows;
+    bool gated;
+    const float *left_bias, *right_bias;  // for each half of the panel, or null
+    float* const* outputs;                // [row]
+    int first_output, output_count;
+};
+constexpr int64_t kPanelScratchBytes = (kSpan + kBlockRows) * kPanel * sizeof(float);
+
+struct Query {
+    const float* vector;
+    float* output;
+    float scale;
+    int first, last;  // the positions that it sees
+};
+
+// Up to tile_rows queries of one sequence, against one KV head.
+struct AttentionTask {
+    Query queries[kMaxTileRows];
+    int rows;
+    int first_span, last_span;
+    const uint8_t* pages;  // the head's page 0
+    const int32_t* page_table;
+    PageLayout layout;
+    int key_width, value_width;
+};
+
+// A span's softmax: kPanel floats of maxima and sums, then the weighted values, [value panel][row][kPanel].
+static constexpr int64_t partial_floats(const PageLayout& layout) {
+    return kPanel + layout.value_panels * kMaxTileRows * kPanel;
+}
+static constexpr int64_t attention_scratch_bytes(const PageLayout& layout) {
+    return ((2 + ceil_div(layout.key_groups, kSpanGroups)) * kMaxTileRows * kSpan + 2 * partial_floats(layout)) *
+           sizeof(float);
+}
+
+static constexpr int64_t sampling_scratch_bytes(int64_t vocabulary) {
+    return round_up(vocabulary, kSpan) * sizeof(float);
+}
+
+struct Isa {
+    int tile_rows;
+    bool bf16_inputs;  // a product with bf16 weights rounds its inputs to bf16
+
+    void (*stage_row)(const float* x, int width, float scale, bool bf16, uint8_t* staged, int64_t span_bytes);
+    void (*multiply_panel)(const PanelTask& task, uint8_t* scratch);
+    void (*read_output)(const Panel& panel, int output, int width, float* out);
+
+    // Either attend, or attend_span for each span and then merge_spans: the bits are the same.
+    void (*attend)(const AttentionTask& task, uint8_t* scratch);
+    void (*attend_span)(const AttentionTask& task, int span, float* partial, uint8_t* scratch);
+    void (*merge_spans)(const AttentionTask& task, float* partials);
+
+    void (*norm)(float* x, const float* add, const float* weight, int width, float eps, float* out);
+    void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
+    void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
+    void (*sample)(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* scratch);
+
+    // Runs only the tile's multiply instruction, and returns the floating-point operations done.
+    double (*burn)(int64_t rounds);
+    // Only reads, and returns something of what it read.
+    uint32_t (*stream)(const uint8_t* data, int64_t bytes);
+};
+
+extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+
+}  // namespace splitfire

@@ -1,0 +1,5 @@
+#include "avx512.h"
+
+#include "../simd/table.h"
+
+const splitfire::Isa splitfire::kAvx512 = kTable;

@@ -1,0 +1,99 @@
+// How matrices and KV pages lie in memory. It is the same for every instruction set.
+//
+// A panel holds 32 outputs of a product, as a run of groups of 4 inputs. One output's sum never leaves its panel,
+// and always runs through the inputs in ascending order: that is why no batch or thread count changes a bit.
+#pragma once
+#include "types.h"
+
+namespace splitfire {
+
+constexpr int kPanel = 32;  // outputs in a panel, and tokens in a page
+constexpr int kHalfPanel = kPanel / 2;
+constexpr int kGroup = 4;
+constexpr int kGroupValues = kGroup * kPanel;
+constexpr int kSpan = 512;  // inputs, or positions, that one call of a tile covers
+constexpr int kSpanGroups = kSpan / kGroup;
+constexpr int kLine = 64;
+
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+static constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// What a group is made of:
+//   kBf16       [pair of inputs][output][2]
+//   kF16, kF32  [input][output]
+//   kPacked     64 bytes of palette indices (low nibbles for the first pair, high ones for the second),
+//               then 64 low bytes for each pair, all in the order of packed_byte
+enum class Format : int32_t { kBf16, kF16, kF32, kPacked };
+
+static constexpr int group_bytes(Format format) {
+    return kGroupValues * (format == Format::kF32 ? 32 : format == Format::kPacked ? 12 : 16) / 8;
+}
+
+// Where a value is among the values of a kBf16 panel.
+static constexpr int64_t paired_index(int64_t input, int output) {
+    return input / 2 * 2 * kPanel + output * 2 + input % 2;
+}
+
+// Where value `index` of a kBf16 pair goes in a packed one. Interleaving the low and the high bytes of any 16-byte
+// lane then gives 4 outputs of the panel's left half and 4 of its right, whatever the width of the vector.
+static constexpr int packed_byte(int index) { return index % 32 / 8 * 16 + index / 32 * 8 + index % 8; }
+
+// A high byte that the palette lacks: group << 15 | index in the kBf16 group << 8 | the byte.
+using Escape = uint32_t;
+constexpr Escape kLastEscape = ~Escape{0};  // ends each panel's list
+constexpr int kEscapeGroupShift = 15;
+
+struct Palette {
+    uint8_t high_bytes[16];
+    uint32_t first_escape;
+};
+
+// The head of an encoded stack of matrices. If packed, a Palette for each panel follows it, and then the escapes.
+// A gated panel has 16 gate outputs in its left half, and their partners in its right.
+struct Matrix {
+    Format format;
+    int32_t count, outputs, inputs, gated;
+    int32_t panels, groups;  // in one matrix, and in one panel
+    int64_t escapes_offset, panels_offset;
+};
+
+// One panel of one matrix.
+struct Panel {
+    Format format;
+    int groups;
+    const uint8_t* data;
+    const uint8_t* palette;
+    const Escape* escapes;
+};
+
+static inline Panel panel_at(const Matrix& matrix, int64_t index) {
+    const auto* base = reinterpret_cast<const uint8_t*>(&matrix);
+    const uint8_t* data = base + matrix.panels_offset + index * matrix.groups * group_bytes(matrix.format);
+    if (matrix.format != Format::kPacked) return {matrix.format, matrix.groups, data, nullptr, nullptr};
+    const Palette& palette = reinterpret_cast<const Palette*>(&matrix + 1)[index];
+    const Escape* escapes = reinterpret_cast<const Escape*>(base + matrix.escapes_offset) + palette.first_escape;
+    return {matrix.format, matrix.groups, data, palette.high_bytes, escapes};
+}
+
+// A page of one head is kBf16 panels too, so attention runs on the products' tile: first the keys, whose outputs
+// are the 32 tokens, then a panel for each 32 dimensions of the values, whose inputs are the tokens.
+struct PageLayout {
+    int key_groups, value_panels;
+    int64_t values_offset, bytes;
+};
+constexpr int kValuePanelBytes = kPanel * kPanel * 2;
+
+static inline PageLayout page_layout(const Cache& cache) {
+    const int key_groups = ceil_div(cache.key_width, kGroup), value_panels = ceil_div(cache.value_width, kPanel);
+    const int64_t key_bytes = key_groups * group_bytes(Format::kBf16);
+    return {key_groups, value_panels, key_bytes, key_bytes + value_panels * kValuePanelBytes};
+}
+
+// `unit` is layer * heads + head.
+static inline uint8_t* page_at(const Cache& cache, int64_t unit, int64_t page) {
+    return cache.data + (unit * cache.pages + page) * page_layout(cache).bytes;
+}
+
+}  // namespace splitfire

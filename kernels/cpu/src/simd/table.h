@@ -1,0 +1,20 @@
+// Included last by each file under isa/, which has supplied:
+//   kLanes, kAccumulators   floats in a vector, and vectors of sums that the registers have room for
+//   kDirectRows             the most rows for which the registers also have room to unpack
+//   fused(a, b, sum)        sum + a * b; with SF_BF16_DOT also for Bits, as pairs of bf16, and round_to_bf16
+//   from_f16, load_palette, unpack
+#pragma once
+#include "attention.h"
+#include "limits.h"
+#include "product.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+namespace splitfire {
+namespace {
+
+constexpr Isa kTable{kTileRows,   kBf16Dot, stage_row, multiply_panel, read_output, attend, attend_span,
+                     merge_spans, norm,     rope,      to_finite_bf16, sample,      burn,   stream};
+
+}  // namespace
+}  // namespace splitfire
