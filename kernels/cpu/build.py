@@ -31,7 +31,7 @@ def build(output: Path, compiler: Sequence[str] = ()) -> None:
     """The compiler is $CXX unless given. Each instruction set of its target is built, whatever this processor has."""
     compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
     target = _run([*compiler, "-dumpmachine"]).split("-")[0]
-    instruction_sets = _INSTRUCTION_SETS.get(target, {}) | {"portable": []}
+    instruction_sets = {**_INSTRUCTION_SETS.get(target, {}), "portable": []}
     units = {SOURCES / "isa" / f"{name}.cpp": flags for name, flags in instruction_sets.items()}
     units |= {source: ["-O3"] for source in sorted(SOURCES.glob("*.cpp"))}
     # Linked beside the output and then renamed, since a running server may have the old library mapped.

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import silu
+from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.draws import Draw, Drawn
@@ -41,7 +42,7 @@ class ReferenceKernels:
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
-        return Matrix(torch.from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
+        return Matrix(from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
 
     def page_bytes(self, shape: KvShape) -> int:
         return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_width * self.kv_value_bytes
@@ -88,7 +89,7 @@ class ReferenceKernels:
     ) -> None:
         shape, row_set = cache.shape, queries.row_set
         sequences = _indices(row_set.sequences, queries)
-        for sequence in sequences.unique().tolist():
+        for sequence in set(sequences.tolist()):
             rows = sequences == sequence
             positions = _indices(row_set.positions, queries)[rows]
             length = int(positions[-1]) + 1
@@ -100,7 +101,7 @@ class ReferenceKernels:
             scaled = _live(queries)[rows] * scale
             if position_scales is not None:
                 scaled = scaled * position_scales[positions, None, None]
-            scores = torch.einsum("qhgw,htw->hgqt", scaled.unflatten(1, (shape.heads, -1)), keys)
+            scores = torch.einsum("qhgw,htw->hgqt", torch.unflatten(scaled, 1, (shape.heads, -1)), keys)
             seen = torch.arange(length)
             visible = seen <= positions[:, None]
             if chunk_tokens:
@@ -111,7 +112,7 @@ class ReferenceKernels:
     def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
         logits = _live(scores)[:, 0]
         # Without a bias the logits rank the experts, since large ones have equal sigmoids.
-        ranks = (logits if bias is None else logits.sigmoid() + bias).unflatten(1, (routing.groups, -1))
+        ranks = torch.unflatten(logits if bias is None else logits.sigmoid() + bias, 1, (routing.groups, -1))
         if routing.top_groups < routing.groups:
             worst = ranks.topk(2).values.sum(-1).topk(routing.groups - routing.top_groups, largest=False).indices
             ranks = ranks.scatter(1, worst[..., None].expand(-1, -1, ranks.shape[-1]), -torch.inf)
@@ -123,7 +124,7 @@ class ReferenceKernels:
 
     def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
         chosen, weights = _live(choices)[:, 0].chunk(2, -1)
-        for expert in chosen.int().unique().tolist():
+        for expert in sorted(set(chosen.int().flatten().tolist())):
             rows, slots = torch.where(chosen == expert)
             weight = weights[rows, slots, None]
             before, after = (weight, 1) if weighs_input else (1, weight)

@@ -9,9 +9,8 @@ from splitfire.kernels.batch import Batch
 from splitfire.scheduling.plan import StepPlan
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import blocks_for
-from splitfire.spec.tensors import list_weights
 from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.loader import check_tensors, load_weights
+from splitfire.weights.loader import load_weights, match_weights
 
 COMMON = {"vocab_size": 211, "hidden_size": 72, "num_hidden_layers": 2, "max_position_embeddings": 1024}
 LLAMA = COMMON | {"intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
@@ -75,8 +74,7 @@ def oracle_logprobs(folder, token_ids, dtype=torch.float32):
 
 def open_runner(folder, kernels, max_tokens=256, pages=64):
     spec, checkpoint = read_spec(folder), open_checkpoint(folder)
-    wanted = list_weights(spec)
-    check_tensors(checkpoint, wanted)
+    wanted = match_weights(checkpoint, spec)
     batch = Batch(max_tokens, max_tokens, 16, blocks_for(spec.max_positions))
     return Runner(spec, kernels, load_weights(checkpoint, wanted, kernels, 0), batch, spec.max_positions, pages)
 

@@ -17,9 +17,8 @@ from splitfire.spec.keys import blocks_for
 from splitfire.spec.memory import workspace_bytes
 from splitfire.spec.model import ModelSpec
 from splitfire.spec.source import resolve_model
-from splitfire.spec.tensors import list_weights
 from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.loader import Weights, check_tensors, expected_bytes, load_weights
+from splitfire.weights.loader import Weights, expected_bytes, load_weights, match_weights
 
 
 class Runner:
@@ -83,8 +82,7 @@ class Runner:
 def load_runner(config: WorkerConfig, max_batch_tokens: int) -> Runner:
     folder = resolve_model(config.model, config.revision)
     spec, checkpoint = read_spec(folder), open_checkpoint(folder)
-    wanted = list_weights(spec)
-    check_tensors(checkpoint, wanted)
+    wanted = match_weights(checkpoint, spec)
     kernels, max_model_len = open_kernels(config), context_length(config, spec)
     sequences = min(config.max_num_seqs, max_batch_tokens)
     fixed_bytes = expected_bytes(checkpoint, wanted, kernels) + workspace_bytes(spec, max_batch_tokens, sequences)

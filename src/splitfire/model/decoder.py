@@ -59,7 +59,7 @@ class Decoder:
             self._norm(f"{index}.mlp_norm", space)
             self._mlp(index, space)
         self._norm("norm", space)
-        parts.linear("embedding" if self._spec.tied_head else "head", space["normed"], self.logits)
+        parts.linear("head" if "head" in parts.weights.matrices else "embedding", space["normed"], self.logits)
 
     def _norm(self, name: str, space: Workspace, add_delta: bool = True) -> None:
         """Folds the last block's result into the residual stream, and makes the next block's input."""

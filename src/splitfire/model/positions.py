@@ -25,7 +25,7 @@ def temperature_table(temperature: QueryTemperature, positions: int) -> Floats:
 def _frequencies(rope: Rope) -> NDArray[np.float64]:
     """Each scaling slows a pair by its factor, wholly, partly or not at all."""
     pairs = np.arange(rope.width // 2, dtype=np.float64)
-    plain = np.power(rope.theta, -2 * pairs / rope.width)
+    plain: NDArray[np.float64] = np.power(rope.theta, -2 * pairs / rope.width)
     match scaling := rope.scaling:
         case None:
             return plain

@@ -140,6 +140,7 @@ def _model(config: Settings, rope: Rope, default_eps: float, layers: list[LayerS
         tied_head=config.flag("tie_word_embeddings", False),
         rope=rope,
         layers=tuple(layers),
+        draft_layers=config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 0, least=0), least=0),
     )
 
 

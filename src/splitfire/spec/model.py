@@ -124,6 +124,7 @@ class ModelSpec:
     tied_head: bool
     rope: Rope
     layers: tuple[LayerSpec, ...]
+    draft_layers: int  # for multi-token prediction: stored after the others, and not used
 
     @property
     def kv(self) -> KvShape:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from splitfire.errors import CheckpointError
 from splitfire.kernels.batch import DeviceArray
 from splitfire.kernels.interface import Bytes, Kernels, Matrix
 from splitfire.spec.keys import digest
-from splitfire.spec.tensors import Arrangement, MatrixShape, Weight
+from splitfire.spec.model import ModelSpec
+from splitfire.spec.tensors import Arrangement, MatrixShape, Weight, list_weights
 from splitfire.weights.cache import cached_blobs
 from splitfire.weights.checkpoint import Checkpoint
 from splitfire.weights.threads import ordered_map
@@ -28,21 +29,24 @@ class Weights:
     digest: str  # of the checkpoint
 
 
-def check_tensors(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:
-    """Native code trusts these shapes, and a bias or a layer that went unused would be a wrong answer."""
+def match_weights(checkpoint: Checkpoint, spec: ModelSpec) -> list[Weight]:
+    """The spec's weights, checked: native code trusts their shapes, and a tensor left out would be a wrong answer."""
+    folder = checkpoint.folder
+    # As in `transformers`, a stored head wins over tie_word_embeddings.
+    wanted = list_weights(replace(spec, tied_head=False) if "lm_head.weight" in checkpoint.tensors else spec)
     shapes = {name: shape for weight in wanted for name, shape in weight.tensors.items()}
     for name, shape in shapes.items():
         if (info := checkpoint.tensors.get(name)) is None:
-            raise CheckpointError(f"{checkpoint.folder} has no tensor {name}, which its config.json calls for")
+            raise CheckpointError(f"{folder} has no tensor {name}, which its config.json calls for")
         if info.shape != shape:
-            raise CheckpointError(
-                f"{checkpoint.folder}: {name} has shape {info.shape}, but config.json implies {shape}"
-            )
+            raise CheckpointError(f"{folder}: {name} has shape {info.shape}, but config.json implies {shape}")
         if info.dtype not in _DTYPES:
-            raise CheckpointError(f"{checkpoint.folder}: {name} is {info.dtype}, not one of {', '.join(_DTYPES)}")
-    for name in checkpoint.tensors.keys() - shapes.keys():
-        if name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in shapes:
-            raise CheckpointError(f"{checkpoint.folder} has the tensor {name}, which its config.json does not call for")
+            raise CheckpointError(f"{folder}: {name} is {info.dtype}, not one of {', '.join(_DTYPES)}")
+    drafts = tuple(f"model.layers.{len(spec.layers) + index}." for index in range(spec.draft_layers))
+    for name in sorted(checkpoint.tensors.keys() - shapes.keys()):
+        if name.startswith(("model.", "lm_head.")) and not name.startswith(drafts) and ".rotary_emb." not in name:
+            raise CheckpointError(f"{folder} has the tensor {name}, which its config.json does not call for")
+    return wanted
 
 
 def expected_bytes(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kernels) -> int:
