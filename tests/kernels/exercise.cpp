@@ -1,0 +1,102 @@
+// Runs every vector kernel of one instruction set on fixed data, and prints the results as named lines of floats.
+// It stands in for Python where only an emulator can run the library.
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "layout.h"
+
+using namespace splitfire;
+
+extern "C" {
+void* sf_open(const char*, int32_t, void*, int32_t);
+int64_t sf_encode(Format, int32_t, int32_t, int32_t, int32_t, const void*, void*);
+int64_t sf_page_bytes(Cache);
+bool sf_embed(void*, const void*, const int32_t*, Rows);
+bool sf_linear(void*, Rows, const void*, Rows, const float*);
+bool sf_norm(void*, Rows, const float*, float, Rows, Rows);
+bool sf_rope(void*, Rows, const float*, int32_t, Rows);
+bool sf_write_kv(void*, Cache, int32_t, Rows, Rows);
+bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, int32_t, const float*);
+bool sf_sample(void*, Rows, const Draw*, Drawn*);
+}
+
+constexpr int kRows = 530, kInputs = 602, kOutputs = 45, kWidth = 42;
+std::mt19937 generator;
+int32_t count, ramp[kRows], zeros[kRows];
+
+std::vector<float> noise(int size) {
+    std::vector<float> values(size);
+    for (float& value : values) value = generator() % 65536 / 32768.f - 1;
+    return values;
+}
+
+Rows view(std::vector<float>& values, int heads, int width) {
+    return {values.data(), heads * width, width, heads, width, &count, ramp, zeros, ramp, 0};
+}
+
+void print(const char* name, const float* values, int size) {
+    printf("%s", name);
+    for (int i = 0; i < size; ++i) printf(" %.9g", values[i]);
+    printf("\n");
+}
+
+void products(void* engine) {
+    std::vector<float> weights = noise(2 * kOutputs * kInputs), x = noise(kRows * kInputs), out(kRows * kInputs);
+    std::vector<uint16_t> bf16, f16;
+    for (float& weight : weights) {
+        weight *= generator() % 100 ? 0.1f : 1e-12f / (1 + generator() % 9999);  // the tiny ones are escapes
+        uint32_t bits;
+        memcpy(&bits, &weight, 4);
+        bf16.push_back(bits >> 16);
+        f16.push_back(generator() & 0xa7ff);
+    }
+    const struct {
+        const char* name;
+        Format format;
+        const void* values;
+    } cases[] = {{"bf16", Format::kBf16, bf16.data()},
+                 {"packed", Format::kPacked, bf16.data()},
+                 {"f16", Format::kF16, f16.data()},
+                 {"f32", Format::kF32, weights.data()}};
+    for (const auto& each : cases) {
+        std::vector<uint8_t> matrix(sf_encode(each.format, 1, kOutputs, kInputs, 1, nullptr, nullptr));
+        sf_encode(each.format, 1, kOutputs, kInputs, 1, each.values, matrix.data());
+        for (count = 1; count <= 25; ++count) {
+            sf_linear(engine, view(x, 1, kInputs), matrix.data(), view(out, 1, kOutputs), nullptr);
+            print(each.name, out.data(), count * kOutputs);
+        }
+        sf_embed(engine, matrix.data(), ramp, view(out, 1, kInputs));
+        print("embed", out.data(), count * kInputs);
+    }
+}
+
+int main(int, char** arguments) {
+    void* engine = sf_open(arguments[1], 2, nullptr, 0);
+    std::iota(ramp, ramp + kRows, 0);
+    products(engine);
+
+    count = kRows;
+    std::vector<float> keys = noise(kRows * kWidth), values = noise(kRows * kWidth), table = noise(kRows * kWidth);
+    Cache cache{nullptr, 1, 1, ceil_div(kRows, kPanel), kWidth, kWidth, 0};
+    std::vector<uint8_t> pages(cache.pages * sf_page_bytes(cache));
+    cache.data = pages.data();
+    sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
+    std::vector<float> queries = noise(kRows * 3 * kWidth), added = noise(queries.size()), out(queries.size());
+    const Rows x = view(queries, 3, kWidth);
+    sf_norm(engine, x, table.data(), 1e-5f, x, view(added, 3, kWidth));
+    sf_rope(engine, x, table.data(), 0, x);
+    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), 0, nullptr);
+    print("attend", out.data(), out.size());
+
+    count = 1;
+    for (const float temperature : {0.f, 0.3f, 1.f}) {
+        const Draw draw{temperature, 0.9f, 0.01f, 0.37f, 300, 3, 0, nullptr, nullptr, nullptr};
+        Drawn drawn;
+        sf_sample(engine, view(table, 1, 1001), &draw, &drawn);
+        const float results[] = {float(drawn.token), drawn.logprob, float(drawn.top_tokens[2])};
+        print("sample", results, 3);
+    }
+}

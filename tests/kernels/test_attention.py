@@ -1,0 +1,76 @@
+"""Paged attention, against PyTorch's own."""
+
+import numpy as np
+import pytest
+import torch
+
+from splitfire.kernels.batch import Batch, Rows
+from splitfire.spec.keys import blocks_for
+from splitfire.spec.model import KvShape
+from support.native import each_isa, native
+
+TOKENS = 1100
+
+
+def attend(kernels, shape, queries, keys, values, chunk_tokens=None, stale=0.0, last=TOKENS):
+    """Fills the pages with stale tokens first, then writes the real ones. Only the last queries run."""
+    pages = blocks_for(TOKENS)
+    cache, batch = kernels.kv_cache(shape, pages), Batch(32 * pages, 1, 1, pages)
+    batch.page_tables[0] = np.random.default_rng(0).permutation(pages)
+
+    def rows(tensor):
+        buffer = Rows(kernels.zeros(32 * pages, tensor[0].numel()), batch.tokens).heads(tensor.shape[1])
+        buffer.data[: len(tensor)] = tensor.numpy()
+        return buffer
+
+    batch.tokens.positions[:] = np.arange(32 * pages)
+    batch.tokens.count[0] = 32 * pages
+    kernels.write_kv(cache, 0, *(rows(torch.full((32 * pages, *each.shape[1:]), stale)) for each in (keys, values)))
+    batch.tokens.count[0] = TOKENS
+    kernels.write_kv(cache, 0, rows(keys), rows(values))
+
+    batch.tokens.count[0] = last
+    batch.tokens.positions[:last] = np.arange(TOKENS - last, TOKENS)
+    out = rows(torch.zeros(last, queries.shape[1], shape.value_width))
+    kernels.attend(cache, 0, rows(queries[-last:]), shape.key_width**-0.5, out, chunk_tokens)
+    return out.data[:last]
+
+
+def random_inputs(shape, heads):
+    torch.manual_seed(0)
+    sizes = ((heads, shape.key_width), (shape.heads, shape.key_width), (shape.heads, shape.value_width))
+    queries, keys, values = (torch.randn(TOKENS, *size).bfloat16().float() for size in sizes)
+    return 2 * queries, keys, keys[..., : shape.value_width] if shape.values_in_keys else values
+
+
+@each_isa
+@pytest.mark.parametrize(
+    ("shape", "heads", "chunk_tokens"),
+    [
+        (KvShape(1, 2, 64, 64, False), 6, None),
+        (KvShape(1, 1, 18, 18, False), 1, 513),
+        (KvShape(1, 1, 128, 128, False), 5, 100),
+        (KvShape(1, 1, 576, 512, True), 2, None),
+    ],
+)
+def test_prefill_is_right_and_decode_gives_the_same_bits(isa, shape, heads, chunk_tokens):
+    inputs = random_inputs(shape, heads)
+    chunks = torch.arange(TOKENS) // (chunk_tokens or TOKENS)
+    mask = (chunks[:, None] == chunks).tril()
+    by_head = (each.transpose(0, 1) for each in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(0, 1)
+
+    prefill = attend(native(isa, 1), shape, *inputs, chunk_tokens)
+    # The bf16 instruction takes the softmax's weights rounded to 8 bits.
+    np.testing.assert_allclose(prefill, expected, atol=1e-2 if isa == "avx512bf16" else 2e-5)
+    np.testing.assert_array_equal(attend(native(isa, 3), shape, *inputs, chunk_tokens, last=1), prefill[-1:])
+
+
+@each_isa
+@pytest.mark.parametrize("stale", [float("nan"), float("inf"), -3.4e38])
+def test_what_an_earlier_request_left_in_a_page_changes_no_bit(isa, stale):
+    shape = KvShape(1, 1, 64, 64, False)
+    inputs, kernels = random_inputs(shape, 2), native(isa)
+    clean = attend(kernels, shape, *inputs, last=3)
+    assert np.isfinite(clean).all()
+    np.testing.assert_array_equal(attend(kernels, shape, *inputs, stale=stale, last=3), clean)

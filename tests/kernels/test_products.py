@@ -1,0 +1,92 @@
+"""Matrix products and the packed memory format, against numpy in fp64."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16
+
+from splitfire.kernels.batch import Batch, Rows
+from splitfire.spec.tensors import MatrixShape
+from support.native import each_isa, native
+
+
+def rows_of(kernels, count, width):
+    batch = Batch(count, 1, 1, 1)
+    batch.tokens.count[0] = count
+    return Rows(kernels.zeros(count, width), batch.tokens)
+
+
+def matrix_of(kernels, weights, gated=False):
+    shape = MatrixShape(len(weights) // (2 if gated else 1), weights.shape[1], gated=gated)
+    return kernels.matrix(kernels.encode(weights, shape), shape)
+
+
+def multiply(kernels, inputs, matrix, bias=None):
+    x, out = rows_of(kernels, *inputs.shape), rows_of(kernels, len(inputs), matrix.shape.outputs + 1)
+    x.data[:, 0], out.data[:] = inputs, 7
+    kernels.linear(x, matrix, out.columns(0, matrix.shape.outputs), bias)
+    assert (out.data[:, 0, -1] == 7).all(), "wrote past the last output"
+    return out.data[:, 0, :-1]
+
+
+def read_back(kernels, matrix):
+    out = rows_of(kernels, matrix.shape.outputs, matrix.shape.inputs)
+    kernels.embed(matrix, np.arange(matrix.shape.outputs, dtype=np.int32), out)
+    return out.data[:, 0]
+
+
+@each_isa
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    rows=st.integers(1, 30) | st.sampled_from([264, 265, 600]),
+    outputs=st.integers(1, 100),
+    inputs=st.integers(1, 70) | st.sampled_from([511, 512, 513, 1100]),
+    gated=st.booleans(),
+    dtype=st.sampled_from([bfloat16, bfloat16, np.float16, np.float32]),
+)
+def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outputs, inputs, gated, dtype):
+    random = np.random.default_rng(rows)
+    height = outputs * (2 if gated else 1)
+    # A few tiny weights make escapes. The inputs are exact in bf16, so no instruction set rounds them.
+    scales = np.where(random.random((height, inputs)) < 0.02, 2.0 ** -random.integers(60, size=(height, inputs)), 1)
+    weights = (random.normal(size=(height, inputs)) * scales / inputs**0.5).astype(dtype)
+    x = random.normal(size=(rows, inputs)).astype(bfloat16).astype(np.float32)
+    bias = random.normal(size=height).astype(np.float32)
+    expected = x.astype(np.float64) @ weights.astype(np.float64).T + bias
+    if gated:
+        gate, rest = np.split(expected, 2, axis=1)
+        expected = gate / (1 + np.exp(-gate)) * rest
+
+    packed, dense = native(isa, 3), native(isa, 1, packed=False)
+    together = multiply(packed, x, matrix_of(packed, weights, gated), bias)
+    np.testing.assert_allclose(together, expected, atol=5e-5)
+    for kernels in (packed, dense):
+        np.testing.assert_array_equal(
+            multiply(kernels, x[-1:], matrix_of(kernels, weights, gated), bias), together[-1:]
+        )
+
+
+@each_isa
+def test_every_bf16_pattern_survives_packing_as_an_escape_or_in_a_palette(isa):
+    random = np.random.default_rng(0)
+    bits = random.normal(size=(1031, 1021)).astype(bfloat16).view(np.uint16)
+    bits.flat[random.choice(bits.size, 1 << 16, replace=False)] = np.arange(1 << 16)
+    kernels = native(isa)
+    matrix = matrix_of(kernels, bits.view(bfloat16))
+    assert matrix.data.size < bits.nbytes, "it was left dense"
+    np.testing.assert_array_equal(read_back(kernels, matrix).view(np.uint32), bits.astype(np.uint32) << 16)
+
+
+@each_isa
+def test_every_fp16_pattern_is_read_exactly(isa):
+    weights, kernels = np.arange(1 << 16).astype(np.uint16).view(np.float16).reshape(256, 256), native(isa)
+    np.testing.assert_array_equal(read_back(kernels, matrix_of(kernels, weights)), weights.astype(np.float32))
+
+
+@pytest.mark.parametrize(("kind", "bits_per_weight"), [("normal", 12.02), ("noise", 16.01)])
+def test_weights_take_twelve_bits_or_stay_dense(kind, bits_per_weight):
+    random, shape = np.random.default_rng(0), (512, 1024)
+    noise = random.integers(1 << 16, size=shape, dtype=np.uint16).view(bfloat16)
+    weights = random.normal(size=shape).astype(bfloat16) if kind == "normal" else noise
+    assert 8 * matrix_of(native(), weights).data.size / weights.size == pytest.approx(bits_per_weight, abs=0.02)

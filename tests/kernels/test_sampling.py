@@ -1,0 +1,80 @@
+"""Sampling on every back end, against the logits processors of `transformers`."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from splitfire.kernels.batch import Batch, Rows
+from splitfire.kernels.cpu import abi
+from splitfire.kernels.draws import Draw, LogitEdits
+from splitfire.kernels.reference.backend import ReferenceKernels
+from support.native import native
+
+VOCABULARY = 1237
+LOGITS = np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32)
+
+
+@pytest.fixture(params=["reference", *abi.supported_instruction_sets()])
+def sample(request):
+    kernels = ReferenceKernels(1) if request.param == "reference" else native(request.param)
+
+    def run(draws, logits=LOGITS):
+        batch = Batch(len(draws), 1, 1, 1)
+        batch.tokens.count[0] = len(draws)
+        rows = Rows(kernels.zeros(len(draws), VOCABULARY), batch.tokens)
+        rows.data[:, 0] = kernels.constant(logits)
+        return kernels.sample(rows, draws)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (0.7, 40, 1, 0), (1.5, 0, 0.8, 0), (1, 0, 1, 0.05), (2, 100, 0.9, 0.1), (1, 5000, 0.3, 0)],
+)
+def test_evenly_spread_draws_give_the_filtered_distribution(sample, temperature, top_k, top_p, min_p):
+    warpers = [
+        transformers.TemperatureLogitsWarper(float(temperature)),
+        transformers.TopKLogitsWarper(top_k or VOCABULARY),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ]
+    expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(LOGITS)[None])[0].softmax(-1).numpy()
+    count = 2000
+    drawn = sample([Draw(temperature, top_k, top_p, min_p, uniform=i / count) for i in range(count)])
+    shares = np.bincount([each.token_id for each in drawn], minlength=VOCABULARY) / count
+    assert not shares[expected == 0].any()
+    np.testing.assert_allclose(shares.cumsum(), expected.cumsum(), atol=1.1 / count)
+
+
+@pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 1e-5}, {"temperature": 1, "top_p": 1e-9}, {"temperature": 2, "min_p": 1}]
+)
+def test_extreme_settings_are_greedy(sample, settings, uniform):
+    assert sample([Draw(**settings, uniform=uniform)])[0].token_id == LOGITS.argmax()
+
+
+def test_edits_change_the_choice_but_not_the_log_probabilities(sample):
+    first, second, third = np.argsort(-LOGITS)[:3].tolist()
+    edits = LogitEdits(np.int32([second, first]), np.float32([1, 100]), np.float32([-100, 0]))
+    (drawn,) = sample([Draw(top_logprobs=20, edits=edits)])
+    expected = torch.tensor(LOGITS).log_softmax(-1)
+    assert drawn.token_id == third
+    assert drawn.logprob == pytest.approx(float(expected[third]), abs=1e-5)
+    assert drawn.top_token_ids == tuple(expected.topk(20).indices.tolist())
+    np.testing.assert_allclose(drawn.top_logprobs, expected.topk(20).values, atol=1e-5)
+
+
+def test_a_penalty_that_overflows_still_gives_a_token(sample):
+    token = int(np.argsort(-LOGITS)[5])
+    edits = LogitEdits(np.int32([token]), np.float32([1e-38]), np.float32([0]))
+    assert sample([Draw(temperature=1, uniform=0.5, edits=edits)])[0].token_id == token
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_fail_only_their_row(sample, bad):
+    logits = np.stack([LOGITS, LOGITS])
+    logits[0, -1] = bad
+    assert [each.token_id for each in sample([Draw(top_logprobs=1)] * 2, logits)] == [-1, LOGITS.argmax()]
