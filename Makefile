@@ -7,13 +7,20 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py constraints.txt kernels/cpu/build.py $(shell find protos kernels/cpu/src)
 HAS_KERNELS := find kernels/cpu -name '*.so' -o -name '*.dylib' | grep -q .
 
-.PHONY: serve test lint
+.PHONY: serve test lint bench
 
 serve: $(VENV)/installed
 	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
 
 test: lint
 	$(BIN)/python -P -m pytest
+
+# The benchmarks start stacks the way the tests do.
+bench: export PYTHONPATH := tests
+bench: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/stack.py
+	$(BIN)/python benchmarks/gaps.py docs/gaps.png
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,33 @@
+"""Streams from a real stack, with each token's time of arrival."""
+
+import http.client
+import json
+import random
+import time
+from contextlib import closing
+from urllib.parse import urlsplit
+
+from splitfire.config import DEFAULT_MODEL
+from support.stack import serve
+
+
+def default_stack(*flags):
+    return serve(*flags, model=DEFAULT_MODEL)
+
+
+def arrivals(stack, prompt_tokens, reply_tokens):
+    """Yields the time of each token. The prompt is random, so that no cache helps. Closing it hangs up."""
+    prompt = [random.randrange(100, 40_000) for _ in range(prompt_tokens)]
+    body = {"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    with closing(http.client.HTTPConnection(urlsplit(stack.url).netloc, timeout=120)) as link:
+        link.request("POST", "/v1/completions", json.dumps(body | {"model": stack.model}))
+        response = link.getresponse()
+        assert response.status == 200, response.read()
+        for line in response:
+            if line.startswith(b"data: {"):
+                yield time.perf_counter()
+
+
+def tokens_per_second(stack, tokens=128):
+    times = list(arrivals(stack, 100, tokens))
+    return (len(times) - 1) / (times[-1] - times[0])
