@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
+from xxhash import xxh3_64_hexdigest
 
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.spec.tensors import MatrixShape
@@ -90,3 +91,15 @@ def test_weights_take_twelve_bits_or_stay_dense(kind, bits_per_weight):
     noise = random.integers(1 << 16, size=shape, dtype=np.uint16).view(bfloat16)
     weights = random.normal(size=shape).astype(bfloat16) if kind == "normal" else noise
     assert 8 * matrix_of(native(), weights).data.size / weights.size == pytest.approx(bits_per_weight, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("packed", "expected"), [(True, "cpu-1-packed 23b9635941209a46"), (False, "cpu-1-dense c6b2191e5b1ed42d")]
+)
+def test_the_memory_layout_changes_only_with_its_version(packed, expected):
+    """The weight cache trusts the version. If this fails, raise it, then update the digests."""
+    bits = np.arange(70 * 301, dtype=np.uint16).reshape(70, 301) * 7 % 2003 + 0x3800
+    bits[::9, ::50] *= 31
+    kernels = native(packed=packed)
+    encoded = matrix_of(kernels, bits.view(bfloat16), gated=True).data
+    assert f"{kernels.matrix_format} {xxh3_64_hexdigest(encoded)}" == expected

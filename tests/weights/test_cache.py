@@ -150,6 +150,21 @@ def test_the_least_recently_used_entry_goes_first(folder):
     assert [load(key, limit_bytes)[0] for key in (b"a", b"c", b"b")] == [0, 0, 1]
 
 
+def test_room_is_made_before_a_build(folder):
+    load(b"old")
+
+    def build():
+        assert not list(folder.glob("*.blobs"))
+        yield from BLOBS.items()
+
+    assert list(cached_blobs(b"new", build, 12_000_000, expected_bytes=8_000_000)) == list(BLOBS)
+
+
+def test_a_build_that_cannot_fit_is_not_begun(folder):
+    assert list(cached_blobs(b"key", lambda: iter(BLOBS.items()), 5_000_000, expected_bytes=8_000_000)) == list(BLOBS)
+    assert not folder.exists()
+
+
 def test_turned_off_it_writes_nothing_and_says_nothing(folder):
     assert load(limit_bytes=0) == (1, [])
     assert not folder.parent.exists()

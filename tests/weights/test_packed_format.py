@@ -214,3 +214,12 @@ def test_a_malformed_tile_is_an_error_even_with_a_good_checksum():
     for bad in (good + b"\0", shorter, good[:264] + bytes(len(good) - 264), *(good[:n] for n in range(len(good)))):
         with pytest.raises(ValueError, match=r"plane|frame|content size"):
             decode_band([memoryview(bad)], grid, band)
+
+
+def test_a_template_added_after_packing_is_refused(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "packed")
+    (folder / "NOTES.txt").write_text("harmless")
+    open_checkpoint(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja was added after packing"):
+        open_checkpoint(folder)

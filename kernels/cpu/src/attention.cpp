@@ -4,6 +4,8 @@
 namespace splitfire {
 namespace {
 
+constexpr uint64_t kMaxPartialBytes = 64 << 20;
+
 // Queries are numbered row * group + the head's place in its group.
 struct Tile {
     int kv_head, first_query, queries;
@@ -67,7 +69,7 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
         }
     }
     const int64_t scratch_bytes = attention_scratch_bytes(layout), floats = partial_floats(layout);
-    if (spans.size() <= tiles.size()) {
+    if (spans.size() <= tiles.size() || spans.size() * floats * sizeof(float) > kMaxPartialBytes) {
         context.run_with_scratch(tiles.size(), scratch_bytes,
                                  [&](int tile, uint8_t* scratch) { isa.attend(task_of(tiles[tile]), scratch); });
         return;

@@ -14,6 +14,18 @@ INDEX = "model.safetensors.index.json"
 MANIFEST = "splitfire.json"  # marks a packed folder
 PACKED_SUFFIX = ".packed.safetensors"
 TEMPLATES = "additional_chat_templates"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
+SMALL_FILES = (  # all but the weights that serving may read
+    CONFIG,
+    *TOKENIZERS,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    f"{TEMPLATES}/*.jinja",
+)
 
 
 @contextmanager

@@ -7,21 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.files import CONFIG, INDEX, MANIFEST, TEMPLATES, WEIGHTS, read_json, weight_names
+from splitfire.spec.files import CONFIG, INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, WEIGHTS, read_json, weight_names
 from splitfire.spec.manifest import read_manifest
-
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
-SMALL_FILES = (
-    CONFIG,
-    *TOKENIZERS,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    f"{TEMPLATES}/*.jinja",
-)
 
 
 def is_hub_id(model: str) -> bool:

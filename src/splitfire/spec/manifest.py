@@ -9,7 +9,7 @@ from typing import Any
 from blake3 import blake3
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.files import MANIFEST, PACKED_SUFFIX, damaged, is_member_name, parse_json, reading
+from splitfire.spec.files import MANIFEST, PACKED_SUFFIX, SMALL_FILES, damaged, is_member_name, parse_json, reading
 
 FORMAT = "splitfire-packed"
 VERSION = 1
@@ -82,6 +82,11 @@ def file_chunks(path: Path) -> Iterator[bytes]:
 def verified_manifest(folder: Path) -> Manifest:
     """Also checks the copied files, which are small. The weights are checked as they are read."""
     manifest = read_manifest(folder)
+    listed = {folder / member.name for member in manifest.copies}
+    for path in (path for pattern in SMALL_FILES for path in folder.glob(pattern) if path not in listed):
+        raise CheckpointError(
+            f"{path} was added after packing, so {MANIFEST} cannot check it: remove it, or pack again"
+        )
     for member in manifest.copies:
         hasher = blake3()
         for chunk in file_chunks(folder / member.name):

@@ -37,28 +37,32 @@ class _TooLargeError(Exception):
     pass
 
 
-def cached_blobs(key: bytes, build: Build, limit_bytes: int) -> dict[str, Bytes]:
+def cached_blobs(key: bytes, build: Build, limit_bytes: int, expected_bytes: int = 0) -> dict[str, Bytes]:
     """The read-only blobs that `build` yields, built at most once on a host while the cache works.
 
     `key` must cover all that decides their bytes. A blob is consumed before the next is asked for. If the cache
-    fails part of the way, `build` is called again to fill private memory.
+    fails part of the way, `build` is called again to fill private memory. `expected_bytes` must not exceed the
+    blobs' size: room for it is made first, and a build that cannot fit is not begun.
     """
     if limit_bytes > 0:
         folder = cache_folder() / "weights"
         try:
-            return _shared_blobs(folder / f"{digest(b'entry 1', key).hex()}.blobs", build, limit_bytes)
+            return _shared_blobs(folder / f"{digest(b'entry 1', key).hex()}.blobs", build, limit_bytes, expected_bytes)
         except _TooLargeError:
-            reason = f"the weights are larger than its limit of {limit_bytes} bytes"
+            reason = f"the weights are larger than its limit of {limit_bytes} bytes: raise --weight-cache-size"
         except OSError as error:
             reason = error.strerror or str(error)
         log.warning("cannot use the weight cache; loading into private memory", folder=str(folder), reason=reason)
     return _private_blobs(build)
 
 
-def _shared_blobs(path: Path, build: Build, limit_bytes: int) -> dict[str, Bytes]:
+def _shared_blobs(path: Path, build: Build, limit_bytes: int, expected_bytes: int) -> dict[str, Bytes]:
     _tidy(path, limit_bytes)
     blobs = _load(path)
     if blobs is None:
+        if expected_bytes > limit_bytes:
+            raise _TooLargeError
+        _tidy(path, limit_bytes, expected_bytes)
         _build_once(path, build, limit_bytes)
         blobs = _load(path)
         if blobs is None:
@@ -148,14 +152,14 @@ def _aligned_chunks(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
     yield buffer[:filled]
 
 
-def _tidy(wanted: Path, limit_bytes: int) -> None:
+def _tidy(wanted: Path, limit_bytes: int, expected_bytes: int = 0) -> None:
     """Removes what killed builders left, and entries beyond the limit. A mapped entry outlives its file."""
     with suppress(OSError):  # a cache that cannot be tidied can still be read
         for path in wanted.parent.glob("*.partial"):
             with suppress(OSError), locked(path, partial(os.open, path, os.O_RDWR), wait=False):
                 path.unlink()
         entries = {path: path.stat() for path in wanted.parent.glob("*.blobs")}
-        room_bytes = limit_bytes
+        room_bytes = limit_bytes - (0 if wanted in entries else expected_bytes)
         for path in sorted(entries, key=lambda path: (path == wanted, entries[path].st_mtime_ns), reverse=True):
             if entries[path].st_size <= room_bytes:
                 room_bytes -= entries[path].st_size

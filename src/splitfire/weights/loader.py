@@ -66,7 +66,7 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
 
     content = checkpoint.digest()
     key = digest(content.encode(), kernels.matrix_format.encode(), repr(wanted).encode())
-    blobs = cached_blobs(key, build, cache_bytes)
+    blobs = cached_blobs(key, build, cache_bytes, expected_bytes(checkpoint, wanted, kernels))
     return Weights(
         matrices={each.name: kernels.matrix(blobs[each.name], each.matrix) for each in wanted if each.matrix},
         vectors={each.name: kernels.constant(blobs[each.name].view(np.float32)) for each in wanted if not each.matrix},
