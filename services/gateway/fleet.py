@@ -8,11 +8,12 @@ import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.backlog import Backlog
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.request import Limits
 from splitfire.services.gateway.store import StoreLink
-from splitfire.spec.keys import chain_start
+from splitfire.spec.keys import blocks_for, chain_start
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -20,20 +21,22 @@ log = structlog.get_logger()
 
 # Once a decode worker is ready, health waits this long for the other services before going without them.
 START_GRACE_S = 15.0
-_IDENTITY = {"weights_digest": "weights", "config_digest": "config", "kv_dtype": "kv_dtype"}
+_IDENTITY = {"weights_digest": "weights", "kv_dtype": "kv_dtype"}
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig) -> None:
+    def __init__(self, config: GatewayConfig, config_digest: str) -> None:
+        self._model_name, self._config_digest = config.model, config_digest
         self._min_prefill_tokens = config.min_prefill_tokens
         self._changed = asyncio.Event()
         self._prefill = [WorkerLink("prefill", at, self._changed.set, self._objection) for at in config.prefill]
         self._decode = [WorkerLink("decode", at, self._changed.set, self._objection) for at in config.decode]
         self._store = StoreLink(config.kvstore, self._changed.set) if config.kvstore else None
         self._peers: list[Peer] = [*self._prefill, *self._decode, *([self._store] if self._store else [])]
-        # The first decode worker to answer fixes the model for the gateway's life.
+        # The first decode worker to answer fixes the weights and the KV type for the gateway's life.
         self._model: DescribeResponse | None = None
         self._has_model = asyncio.Event()
+        self.backlog = Backlog(self._store_blocks)
         self.started = False
 
     async def run(self, on_health: Callable[[bool], Awaitable[None]]) -> None:
@@ -74,13 +77,16 @@ class Fleet:
         decode = _least_loaded(self._decode, total_tokens, held_tokens=total_tokens)
         if decode is None:
             raise _no_decode_worker()
-        # Without a store, a prefill worker's KV could not reach decode.
-        if uncached_tokens >= max(1, self._min_prefill_tokens) and self._store and self._store.ready:
+        # Without a store that can hold it, a prefill worker's KV could not reach decode.
+        if uncached_tokens >= max(1, self._min_prefill_tokens) and blocks_for(prompt_tokens) <= self._store_blocks():
             return _least_loaded(self._prefill, total_tokens, held_tokens=prompt_tokens) or decode
         return decode
 
     async def statuses(self) -> list[ServiceStatus]:
         return await asyncio.gather(*(peer.status() for peer in self._peers))
+
+    def _store_blocks(self) -> int:
+        return self._store.capacity_blocks(self._model.kv_block_bytes) if self._store and self._model else 0
 
     def _can_decode(self) -> bool:
         return any(link.ready for link in self._decode)
@@ -110,6 +116,8 @@ class Fleet:
     def _objection(self, role: str, worker: DescribeResponse) -> str | None:
         if worker.role != role:
             return f"it is a {worker.role} worker, but was listed as {role}"
+        if worker.config_digest != self._config_digest:
+            return f"it serves another model: its config differs from that of the gateway's {self._model_name}"
         if self._model is None:
             self._model = worker
             self._has_model.set()

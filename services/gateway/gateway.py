@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import structlog
 
@@ -16,6 +17,7 @@ from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply, ReplyPlan
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply_tokens
+from splitfire.spec.families import read_spec
 from splitfire.spec.keys import digest
 from splitfire.spec.source import resolve_model
 from splitfire.text.chat_template import load_chat_template
@@ -29,6 +31,8 @@ log = structlog.get_logger()
 
 # Replies in flight. Beyond this, a request is turned away at once.
 MAX_JOBS = 1024
+# So that one request cannot shut out all the others.
+MAX_REQUEST_JOBS = 256
 # Clients tokenise a text to learn whether it fits, so this may be more than the context.
 _MIN_TOKENIZE_TOKENS = 1 << 17
 # One request's prompts, counted once for each reply, may add up to this or to the context, whichever is more.
@@ -38,14 +42,14 @@ _MIN_REQUEST_TOKENS = 1 << 22
 class Gateway:
     def __init__(self, config: GatewayConfig) -> None:
         self.model_name = config.served_model_name or config.model
-        self.fleet = Fleet(config)
         folder = resolve_model(config.model, config.revision, weights=False)
+        self.fleet = Fleet(config, read_spec(folder).digest())
         self.tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._encoder = PromptEncoder(self.tokenizer, template)
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._jobs = 0
-        self._generations: set[Generation] = set()
+        self._generations: dict[Generation, int] = {}  # and the jobs of each
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:
@@ -56,14 +60,14 @@ class Gateway:
         jobs = len(request.prompts) * sampling.n
         self._admit(jobs)
         generation = Generation(request.id)
-        self._generations.add(generation)
+        self._generations[generation] = jobs
         started_s = time.monotonic()
         try:
             await self._start(generation, request, sampling, limits)
+            generation.watch_reader(partial(self._release, generation))
             yield generation
         finally:
-            self._jobs -= jobs
-            self._generations.remove(generation)
+            self._release(generation)
             usage = generation.usage()
             generation.close()
             if generation.choices:
@@ -103,12 +107,17 @@ class Gateway:
             generation.fail(RequestError(message, Code.UNAVAILABLE))
 
     def _admit(self, jobs: int) -> None:
-        if jobs > MAX_JOBS:
-            raise RequestError(f"the prompts times n make {jobs} replies, but the limit is {MAX_JOBS}", field="n")
+        if jobs > MAX_REQUEST_JOBS:
+            raise RequestError(
+                f"the prompts times n make {jobs} replies, but the limit is {MAX_REQUEST_JOBS}", field="n"
+            )
         if self._jobs + jobs > MAX_JOBS:
             message = f"the server is full, with {self._jobs} replies in flight of at most {MAX_JOBS}: try again"
             raise RequestError(message, Code.RESOURCE_EXHAUSTED)
         self._jobs += jobs
+
+    def _release(self, generation: Generation) -> None:
+        self._jobs -= self._generations.pop(generation, 0)
 
     async def _start(self, generation: Generation, request: Request, sampling: Sampling, limits: Limits) -> None:
         prompts = await self._encode(request, sampling.n, limits)

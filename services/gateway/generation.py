@@ -1,13 +1,18 @@
 """One request in flight: the buffer between its replies and the front door that sends them."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Self
 
+from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.request import Delta, Usage
 
 # With this many tokens unsent, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256
+# A client that has taken nothing for this long loses its request.
+STALL_S = 60.0
+_STALL_CHECKS = 6
 
 
 class Generation:
@@ -24,6 +29,8 @@ class Generation:
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._new_future = asyncio.get_running_loop().create_future
+        self._idle_checks = 0
+        self._next_check: asyncio.TimerHandle | None = None
 
     def start(self, prompt_tokens: int, replies: list[Reply]) -> None:
         """Submits the replies to one prompt."""
@@ -35,6 +42,17 @@ class Generation:
         self._unfinished += len(replies)
         for reply in replies:
             reply.submit()
+
+    def watch_reader(self, on_stall: Callable[[], None]) -> None:
+        """A stalled reader is stuck in a write, where no error reaches it, so `on_stall` must free what it holds."""
+        if self._waiter is None:
+            self._idle_checks += 1
+        if self._idle_checks > _STALL_CHECKS:
+            self.fail(RequestError(f"the client read nothing for {STALL_S:g} seconds", Code.RESOURCE_EXHAUSTED))
+            on_stall()
+        else:
+            loop = asyncio.get_running_loop()
+            self._next_check = loop.call_later(STALL_S / _STALL_CHECKS, self.watch_reader, on_stall)
 
     @property
     def finished(self) -> bool:
@@ -66,6 +84,8 @@ class Generation:
         self._wake()
 
     def close(self) -> None:
+        if self._next_check:
+            self._next_check.cancel()
         for reply in self._replies():
             reply.end()
         # Replies point back here, and the cycle would keep their tokens until a full collection.
@@ -85,6 +105,7 @@ class Generation:
                 self._set_paused(False)
             self._waiter = self._new_future()
             await self._waiter
+        self._idle_checks = 0
         deltas, self._unsent = self._unsent, []
         return deltas
 

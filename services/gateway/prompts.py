@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from splitfire.errors import RequestError
 from splitfire.services.gateway.request import Chat, Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
-from splitfire.text.chat_template import ChatTemplate
+from splitfire.text.chat_template import BrokenTemplate, ChatTemplate
 from splitfire.text.tokenizer import Tokenizer
 
 # A text with more characters than this for each token allowed is refused on its size alone.
@@ -16,7 +16,7 @@ _INLINE_CHARS = 1024
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | BrokenTemplate | None) -> None:
         self._tokenizer = tokenizer
         self._template = template
 

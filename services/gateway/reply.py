@@ -10,6 +10,7 @@ from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.request import Delta
+from splitfire.spec.keys import blocks_for
 from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.stops import StopMatcher
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
@@ -58,26 +59,37 @@ class Reply:
         self._moves = 0
         self._link: WorkerLink | None = None
         self._job_id = 0
+        self._in_backlog = False
         self._ended = False
 
     def submit(self) -> None:
         prompt_tokens = len(self._plan.prompt_ids)
         # Once it has a token, a job belongs on a decode worker.
         uncached_tokens = 0 if self.token_ids else prompt_tokens - self._stored_tokens
-        self._link = self._fleet.choose(prompt_tokens, prompt_tokens + self._plan.sampling.max_tokens, uncached_tokens)
-        self._job_id = self._link.submit(self)
+        link = self._fleet.choose(prompt_tokens, prompt_tokens + self._plan.sampling.max_tokens, uncached_tokens)
+        if link.role == "prefill":
+            self._in_backlog = True
+            if not self._fleet.backlog.enter(self, blocks_for(prompt_tokens)):
+                return
+        self._link, self._job_id = link, link.submit(self)
         if self._sink.paused:
             self.set_paused(True)
+
+    def on_room(self) -> None:
+        self._resubmit()
 
     def set_paused(self, paused: bool) -> None:
         if self._link:
             self._link.set_paused(self._job_id, paused)
+            if paused:  # or a client that does not read would hold up everyone's prompts
+                self._leave_backlog()
 
     def end(self) -> None:
         """Cancels the job, if it is still running."""
         self._ended = True
         if self._link:
             self._link.cancel(self._job_id)
+        self._leave_backlog()
 
     def fail(self, error: RequestError) -> None:
         self._sink.fail(error)
@@ -92,6 +104,8 @@ class Reply:
         job.stored_tokens = self._stored_tokens
 
     def on_update(self, update: JobUpdate) -> None:
+        if self._in_backlog and self._link and self._link.role == "decode":
+            self._leave_backlog()
         if not self.token_ids:
             self.cached_tokens = update.cached_tokens
         token_ids, scores, finish_reason = update.token_ids, update.scores, update.finish_reason
@@ -110,6 +124,8 @@ class Reply:
             self.fail(RequestError(update.error.message, _CODES.get(update.error.code, Code.INTERNAL)))
 
     def on_lost(self) -> None:
+        self._link = None
+        self._leave_backlog()
         if self._ended:  # another reply of the request has just failed it
             return
         self._moves += 1
@@ -118,6 +134,11 @@ class Reply:
             return
         log.warning("worker lost under a request", request_id=self.request_id, tokens=len(self.token_ids))
         self._resubmit()
+
+    def _leave_backlog(self) -> None:
+        if self._in_backlog:
+            self._in_backlog = False
+            self._fleet.backlog.leave(self)
 
     def _resubmit(self) -> None:
         try:

@@ -74,6 +74,7 @@ class Catalog:
 
     def __init__(self, allocator: Allocator, lease_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.lease_s = lease_s
+        self.capacity_bytes = allocator.capacity_bytes
         self._allocator = allocator
         self._clock = clock
         self._blocks: dict[bytes, Block] = {}  # a damaged block leaves this at once, but keeps its room while held

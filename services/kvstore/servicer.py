@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from splitfire.errors import RequestError
 from splitfire.rpc.arena import CHUNK_BYTES, Arena
 from splitfire.services.kvstore.catalog import Catalog, Hold, Part
-from splitfire.services.kvstore.extents import locate, total_bytes
+from splitfire.services.kvstore.extents import GRANULE_BYTES, locate, total_bytes
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceServicer
 
@@ -21,7 +21,8 @@ class StoreServicer(KvStoreServiceServicer):
         return pb.GetArenaResponse(arena_id=self._arena.id)
 
     async def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupResponse:
-        return pb.LookupResponse(found=self._catalog.lookup(list(request.keys)))
+        found = self._catalog.lookup(list(request.keys))
+        return pb.LookupResponse(found=found, capacity_bytes=self._catalog.capacity_bytes, granule_bytes=GRANULE_BYTES)
 
     async def Reserve(self, request: pb.ReserveRequest, context: object) -> pb.ReserveResponse:
         return pb.ReserveResponse(grant=self._grant(*self._catalog.reserve(request.lease_id, _parts(request.blocks))))

@@ -162,3 +162,9 @@ def test_what_is_no_size(text):
 @given(st.integers(0, 1 << 50))
 def test_a_printed_size_can_be_typed_back(size_bytes):
     assert parse_size(format_size(size_bytes)) == pytest.approx(size_bytes, rel=0.05)
+
+
+def test_the_addresses_that_kubernetes_injects_are_no_settings(config_of):
+    env = {"SPLITFIRE_PORT": "tcp://127.0.0.1:80", "SPLITFIRE_GRPC_PORT": "tcp://127.0.0.1:81"}
+    for command in ("serve", "kvstore"):
+        assert config_of(command, env=env) == config_of(command)

@@ -13,7 +13,7 @@ from splitfire.services.gateway import fleet
 from splitfire.spec.keys import chain_start, full_block_keys
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.fake_worker import FakeStore, FakeWorker, gateway_for
+from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_for
 from support.stack import MODEL, fetch, run, wait_for
 
 SCRIPT = list(range(100, 110))
@@ -114,10 +114,64 @@ def test_the_gateway_may_start_first_and_refuses_a_worker_that_differs():
                 assert status == 400 and "KV pool's capacity is 64" in body["error"]["message"]
 
 
+def test_a_first_worker_on_another_model_is_refused():
+    other, right = FakeWorker(), FakeWorker()
+    other.description.config_digest, other.description.cache_root, right.script = "other", b"other", SCRIPT
+    with other, gateway_for(other, right, wait=False) as gateway:
+        wait_for(lambda: "refused" in gateway.log())
+        state = gateway.services()[1]["state"]
+        assert state.startswith("refused") and "config" in state and MODEL in state
+        assert gateway.health() == complete(gateway, "a")[0] == 503
+        with right:
+            wait_for(lambda: gateway.health() == 200)
+            assert complete(gateway, "a")[0] == 200
+        assert not other.messages
+
+
+def test_prefill_stays_within_half_of_the_store():
+    with (
+        FakeWorker("prefill") as prefill,
+        FakeWorker() as decode,
+        FakeStore(blocks=8) as store,
+        gateway_for(prefill, decode, store) as gateway,
+        grpc.insecure_channel(gateway.grpc_address) as channel,
+    ):
+
+        def send(mark, blocks):
+            before = gateway.services()[0]["requests"]
+            call = GatewayServiceStub(channel).Generate(GenerateRequest(token_ids=[mark] * 32 * blocks), timeout=30)
+            wait_for(lambda: gateway.services()[0]["requests"] > before)
+            return call
+
+        def seen(worker):
+            return [job.token_ids[0] for job in worker.submitted]
+
+        prefill.script = SCRIPT
+        calls = [send(mark, blocks) for mark, blocks in enumerate([2, 2, 2, 6, 1, 1, 9])]
+        wait_for(lambda: 6 in seen(decode))  # larger than the store
+        assert seen(prefill) == [0, 1]
+        calls[4].cancel()
+        calls[0].cancel()
+        wait_for(lambda: 2 in seen(decode))
+        calls[1].cancel()
+        wait_for(lambda: gateway.services()[0]["requests"] == 4)
+        assert seen(prefill) == [0, 1, 2]  # 5 would fit, but 3 came first
+        decode.script = SCRIPT
+        wait_for(lambda: 5 in seen(decode))
+        assert seen(prefill) == [0, 1, 2, 3, 5]
+
+        prefill.script = []
+        calls += [send(7, 4), send(8, 4)]
+        wait_for(lambda: 7 in seen(prefill))
+        prefill.stop()
+        wait_for(lambda: {7, 8} <= set(seen(decode)))
+        assert "Traceback" not in gateway.log()
+
+
 def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
     async def first_report(config):
         reports = asyncio.Queue()
-        task = asyncio.create_task(fleet.Fleet(config).run(reports.put))
+        task = asyncio.create_task(fleet.Fleet(config, config_digest()).run(reports.put))
         try:
             return await asyncio.wait_for(reports.get(), 20)
         finally:

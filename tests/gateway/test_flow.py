@@ -1,16 +1,23 @@
 """Clients that hang up, stop reading, or are too many."""
 
+import asyncio
 import http.client
 import json
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import grpc
 import openai
 import pytest
 
+from splitfire.config import GatewayConfig
+from splitfire.errors import RequestError
+from splitfire.services.gateway import gateway as gateway_module
+from splitfire.services.gateway import generation
+from splitfire.services.gateway.request import Request, Text
 from splitfire.v1.gateway_pb2 import GenerateRequest
-from support.fake_worker import CONTEXT
+from splitfire.v1.sampling_pb2 import Sampling
+from support.fake_worker import CONTEXT, FakeWorker
 from support.stack import MODEL, wait_for
 
 
@@ -52,13 +59,15 @@ def test_a_client_that_stops_reading_pauses_only_its_own_job(gateway, client, wo
         assert client.completions.create(model=MODEL, prompt="b", max_tokens=300).usage.completion_tokens == 300
         assert worker.paused == set(worker.running) == {worker.submitted[0].id}
         events = link.getresponse().read().split(b"\n\n")
-    assert len(events) == tokens + 2
+    assert len(events) == tokens + 3  # the role, [DONE], and what follows it
     assert events[-2] == b"data: [DONE]"
 
 
 def test_the_excess_is_turned_away_until_there_is_room(gateway, client, stub, worker):
     worker.script = []
-    with open_request(gateway, prompt=["a"] * 8, n=128):
+    with ExitStack() as requests:
+        for _ in range(4):
+            requests.enter_context(open_request(gateway, prompt=["a"] * 2, n=128))
         wait_for(lambda: len(worker.running) == 1024)
         with pytest.raises(openai.RateLimitError) as over_http:
             client.completions.create(model=MODEL, prompt="a")
@@ -69,8 +78,30 @@ def test_the_excess_is_turned_away_until_there_is_room(gateway, client, stub, wo
     wait_for(lambda: not worker.running)
     worker.script = [5]
     assert client.completions.create(model=MODEL, prompt="a", max_tokens=1).choices
-    with pytest.raises(openai.BadRequestError, match="1024"):
-        client.completions.create(model=MODEL, prompt=["a"] * 9, n=128)
+    with pytest.raises(openai.BadRequestError, match="256"):
+        client.completions.create(model=MODEL, prompt=["a"] * 3, n=128)
+
+
+def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(monkeypatch):
+    async def scenario(worker):
+        gateway = gateway_module.Gateway(GatewayConfig(model=MODEL, prefill=(), decode=(worker.address,), kvstore=None))
+        health = asyncio.Queue()
+        fleet = asyncio.create_task(gateway.fleet.run(health.put))
+        await health.get()
+        request = Request("id", None, [Text("a")], Sampling())
+        async with gateway.generate(request) as unread:
+            await asyncio.to_thread(wait_for, lambda: any(message.cancel for message in worker.messages))
+            async with gateway.generate(request) as waiting:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(anext(waiting), 3 * generation.STALL_S)
+            with pytest.raises(RequestError, match="read nothing"):
+                await anext(unread)
+        fleet.cancel()
+
+    monkeypatch.setattr(generation, "STALL_S", 0.2)
+    monkeypatch.setattr(gateway_module, "MAX_JOBS", 1)
+    with FakeWorker() as worker:
+        asyncio.run(scenario(worker))
 
 
 def test_many_long_jobs_are_split_over_messages(client, worker):

@@ -38,7 +38,7 @@ def test_a_streamed_chat_accumulates_to_the_unstreamed_one(client, worker, encod
         assert (one.message.role, one.message.content, one.finish_reason) == ("assistant", MIXED, "stop")
         assert b"".join(bytes(entry.bytes) for entry in one.logprobs.content[:-1]).decode() == MIXED
         assert [top.logprob for top in one.logprobs.content[0].top_logprobs] == [-0.5, -1.5]
-        assert other.logprobs.content[-1].to_dict() == one.logprobs.content[-1].to_dict()
+        assert other.logprobs.to_dict()["content"] == one.logprobs.to_dict()["content"]
 
 
 def test_completion_logprobs(client, worker, encode):

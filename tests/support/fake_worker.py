@@ -10,7 +10,9 @@ from contextlib import contextmanager
 
 import grpc
 
+from splitfire.spec.families import read_spec
 from splitfire.spec.keys import cache_root
+from splitfire.spec.source import resolve_model
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from support.stack import FREE_PORTS, MODEL, Command, fetch, running, wait_for
@@ -18,6 +20,12 @@ from support.stack import FREE_PORTS, MODEL, Command, fetch, running, wait_for
 VOCAB_SIZE = 49152 + 64  # padded beyond SmolLM2's tokeniser, as many checkpoints are
 CONTEXT = 8192
 END_TOKEN = 2
+BLOCK_BYTES = 1000
+GRANULE_BYTES = 1024
+
+
+def config_digest():
+    return read_spec(resolve_model(MODEL, weights=False)).digest()
 
 
 class FakeService(status_pb2_grpc.StatusServiceServicer):
@@ -44,13 +52,15 @@ class FakeService(status_pb2_grpc.StatusServiceServicer):
 
 
 class FakeStore(FakeService, kvstore_pb2_grpc.KvStoreServiceServicer):
-    def __init__(self):
+    def __init__(self, blocks=1000):
         super().__init__("kvstore", 0)
+        self.capacity_bytes = blocks * GRANULE_BYTES
         self.keys = set()
         kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(self, self.server)
 
     def Lookup(self, request, context):
-        return kvstore_pb2.LookupResponse(found=len(list(itertools.takewhile(self.keys.__contains__, request.keys))))
+        found = len(list(itertools.takewhile(self.keys.__contains__, request.keys)))
+        return kvstore_pb2.LookupResponse(found=found, capacity_bytes=self.capacity_bytes, granule_bytes=GRANULE_BYTES)
 
 
 class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
@@ -62,7 +72,8 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             role=role,
             cache_root=cache_root("w", "c", kv_dtype),
             weights_digest="w",
-            config_digest="c",
+            config_digest=config_digest(),
+            kv_block_bytes=BLOCK_BYTES,
             kv_dtype=kv_dtype,
             vocab_size=VOCAB_SIZE,
             max_model_len=context,

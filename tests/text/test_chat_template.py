@@ -1,7 +1,8 @@
 import pytest
+from structlog.testing import capture_logs
 from transformers import AutoTokenizer
 
-from splitfire.errors import ConfigError, RequestError
+from splitfire.errors import Code, ConfigError, RequestError
 from splitfire.text.chat_template import ChatTemplate, load_chat_template
 from splitfire.text.tokenizer import Tokenizer
 
@@ -44,7 +45,9 @@ def test_where_the_template_comes_from(make_sentencepiece, tmp_path):
     assert rendered(folder, str(tmp_path / "mine.jinja")) == "flag"
 
 
-@pytest.mark.parametrize(("override", "cause"), [("absent.jinja", "cannot read"), ("{% if %}", "line 1")])
+@pytest.mark.parametrize(
+    ("override", "cause"), [("absent.jinja", "cannot read"), ("{% if %}", "line 1"), ("", "empty")]
+)
 def test_a_bad_override_is_refused_at_once(tmp_path, override, cause):
     with pytest.raises(ConfigError, match=cause):
         load_chat_template(tmp_path, {}, override)
@@ -62,6 +65,31 @@ def test_a_bad_override_is_refused_at_once(tmp_path, override, cause):
 def test_a_failing_template_fails_the_request(source, cause):
     with pytest.raises(RequestError, match=cause):
         ChatTemplate(source, {}).render(CHAT)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_no_part_of_the_prompt(tmp_path, encoding):
+    path = tmp_path / "chat_template.jinja"
+    path.write_text("é\n{{ messages[0].role }}\n", encoding, newline="\r\n")
+    for override in (None, str(path)):
+        assert load_chat_template(tmp_path, {}, override).render(CHAT) == "é\nuser"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(b"", "empty"), (b"\xef\xbb\xbf\n", "empty"), (b"{% if %}", "line 1"), (b"\xe9", "UTF-8"), (b"a\0", "UTF-8")],
+)
+def test_a_bad_file_stops_the_start_or_if_it_is_the_models_only_chats(tmp_path, data, cause):
+    path = tmp_path / "chat_template.jinja"
+    path.write_bytes(data)
+    with pytest.raises(ConfigError, match=cause):
+        load_chat_template(tmp_path, {}, str(path))
+    with capture_logs() as logs:
+        template = load_chat_template(tmp_path, {}, None)
+    assert cause in logs[0]["cause"]
+    with pytest.raises(RequestError, match=f"model's chat template.*{cause}") as failure:
+        template.render(CHAT)
+    assert failure.value.code == Code.INTERNAL
 
 
 def test_roles_depend_on_the_template():

@@ -24,9 +24,9 @@ class Renderer(ABC):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    # The text's place in a streamed choice: in its first event, and in the others.
-    FIRST_TEXT: ClassVar[bytes]
-    LATER_TEXT: ClassVar[bytes]
+    # The text's place in a streamed choice, and what the event before a choice's first token has there, if any.
+    TEXT: ClassVar[bytes]
+    OPENING: ClassVar[bytes | None] = None
 
     def __init__(self, request_id: str, model: str, pieces: Pieces, *, logprobs: bool, include_usage: bool) -> None:
         self._pieces = pieces
@@ -36,10 +36,9 @@ class Renderer(ABC):
         # All of an event that never changes is built once.
         envelope = {**self._head, "object": self.CHUNK_OBJECT, **({"usage": None} if include_usage else {})}
         opening = b"data: " + dumps(envelope)[:-1].replace(b"%", b"%%") + b',"choices":[{"index":%d,'
-        self._first_event, self._later_event = (
-            opening + text + b',"logprobs":%b,"finish_reason":%b}]}\n\n' for text in (self.FIRST_TEXT, self.LATER_TEXT)
-        )
-        self._event_of_choice: dict[int, bytes] = {}
+        self._event = opening + self.TEXT + b',"logprobs":%b,"finish_reason":%b}]}\n\n'
+        self._opening_event = self.OPENING and opening + self.OPENING + b',"logprobs":null,"finish_reason":null}]}\n\n'
+        self._opened: set[int] = set()
         self._texts: dict[int, list[str]] = defaultdict(list)
         self._logprobs_of_choice: dict[int, dict[str, list[Any]]] = {}
         self._reasons: dict[int, str] = {}
@@ -48,11 +47,12 @@ class Renderer(ABC):
         """One event for each token, even one with no text: clients time and count them."""
         events = []
         for delta in deltas:
-            event = self._event_of_choice.get(delta.choice, self._first_event)
-            self._event_of_choice[delta.choice] = self._later_event
+            if self._opening_event and delta.choice not in self._opened:
+                self._opened.add(delta.choice)
+                events.append(self._opening_event % delta.choice)
             logprobs = dumps(self._logprobs(delta)) if self._wants_logprobs else b"null"
             reason = dumps(_REASONS[delta.finish_reason]) if delta.finish_reason else b"null"
-            events.append(event % (delta.choice, dumps(delta.text), logprobs, reason))
+            events.append(self._event % (delta.choice, dumps(delta.text), logprobs, reason))
         return b"".join(events)
 
     def last_events(self, usage: Usage) -> bytes:
@@ -104,7 +104,7 @@ class Renderer(ABC):
 class CompletionRenderer(Renderer):
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
-    FIRST_TEXT = LATER_TEXT = b'"text":%b'
+    TEXT = b'"text":%b'
 
     def _whole_text(self, text: str) -> Json:
         return {"text": text}
@@ -129,8 +129,9 @@ class ChatRenderer(Renderer):
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
-    FIRST_TEXT = b'"delta":{"role":"assistant","content":%b}'
-    LATER_TEXT = b'"delta":{"content":%b}'
+    # The openai client counts the log-probabilities in a choice's first event twice, so that one carries none.
+    OPENING = b'"delta":{"role":"assistant","content":""}'
+    TEXT = b'"delta":{"content":%b}'
 
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}

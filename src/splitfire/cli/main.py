@@ -56,6 +56,7 @@ def build_cli(names: Iterable[str] = COMMANDS) -> TyperGroup:
 def main() -> None:
     # OpenBLAS starts a thread for each core when numpy is imported, and nothing here uses them. Children inherit this.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    _drop_service_links()
     arguments = sys.argv[1:] or ["--help"]
     # Importing the other commands would only slow the start.
     cli = build_cli(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
@@ -68,6 +69,13 @@ def main() -> None:
     except typer.Abort:
         status = 1
     sys.exit(status)
+
+
+def _drop_service_links() -> None:
+    """For a Service named splitfire, Kubernetes sets SPLITFIRE_PORT=tcp://… in every pod. That is no setting."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("SPLITFIRE_") and value.startswith("tcp://"):
+            del os.environ[name]
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,14 +1,17 @@
 """Finds a model's chat template, and renders chats with it."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from splitfire.errors import CheckpointError, ConfigError, RequestError
+import structlog
+
+from splitfire.errors import Code, ConfigError, RequestError
 from splitfire.text.files import read_optional_json
+from splitfire.text.sandbox import compile_template
 
-if TYPE_CHECKING:
-    import jinja2
+log = structlog.get_logger()
 
 Message = Mapping[str, Any]
 
@@ -17,22 +20,19 @@ _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        """Raises ValueError if `source` is no template."""
+        self._source = source.lstrip("\ufeff")
+        if not self._source.strip():
+            raise ValueError("it is empty")
+        if "\0" in self._source:
+            raise ValueError("it is not UTF-8 text")
         self._named_tokens = named_tokens
-        self._compiled: jinja2.Template | None = None
-
-    def compile(self) -> "jinja2.Template":
-        """Left until the first chat, since importing Jinja would delay every start."""
-        if self._compiled is None:
-            from splitfire.text.sandbox import compile_template
-
-            self._compiled = compile_template(self._source)
-        return self._compiled
+        self._compiled = compile_template(self._source)
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         turns = [{**message, "role": self._role(message["role"], index)} for index, message in enumerate(messages)]
         try:
-            return self.compile().render(
+            return self._compiled.render(
                 self._named_tokens,
                 messages=turns,
                 add_generation_prompt=add_generation_prompt,
@@ -54,29 +54,49 @@ class ChatTemplate:
         return f"'{role}'" in self._source or f'"{role}"' in self._source
 
 
-def load_chat_template(folder: Path, named_tokens: Mapping[str, str], override: str | None) -> ChatTemplate | None:
+class BrokenTemplate:
+    """A model's own template that cannot be used. The model still completes prompts."""
+
+    def __init__(self, cause: str) -> None:
+        self.fault = f"the model's chat template is not valid ({cause}): start the server with --chat-template"
+
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+        raise RequestError(self.fault, Code.INTERNAL)
+
+
+def load_chat_template(
+    folder: Path, named_tokens: Mapping[str, str], override: str | None
+) -> ChatTemplate | BrokenTemplate | None:
     """`override` is a file's path or a template. None if the model has no template, as base models do not."""
     if override is None:
-        source = _model_source(folder)
-        return None if source is None else ChatTemplate(source, named_tokens)
+        try:
+            source = _model_source(folder)
+            return None if source is None else ChatTemplate(source, named_tokens)
+        except (OSError, ValueError) as error:
+            broken = BrokenTemplate(str(error))
+            log.warning("chats will fail", cause=broken.fault)
+            return broken
     try:
-        is_inline = "{{" in override or "{%" in override
-        template = ChatTemplate(override if is_inline else Path(override).read_text("utf-8"), named_tokens)
-        template.compile()
+        is_inline = "{{" in override or "{%" in override or not override.strip()
+        return ChatTemplate(override if is_inline else _read(Path(override)), named_tokens)
     except OSError as error:
         raise ConfigError(f"--chat-template: cannot read {override}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"--chat-template is not a valid template: {error}") from None
-    return template
+
+
+def _read(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
 
 
 def _model_source(folder: Path) -> str | None:
     path = folder / "chat_template.jinja"
     if path.exists():
-        try:
-            return path.read_text("utf-8")
-        except (OSError, UnicodeDecodeError) as error:
-            raise CheckpointError(f"{path} cannot be read: {error}") from None
+        return _read(path)
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = read_optional_json(folder / name).get("chat_template")
         if isinstance(source, list):

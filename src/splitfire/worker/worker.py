@@ -5,6 +5,7 @@ from splitfire.engine.engine import Engine
 from splitfire.engine.interfaces import ModelRunner
 from splitfire.rpc.store_client import StoreClient
 from splitfire.scheduling.policy import Policy
+from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 from splitfire.worker.mover import StoreMover
@@ -36,6 +37,7 @@ class Worker:
             max_model_len=runner.max_model_len,
             kv_capacity_tokens=engine.limits.kv_capacity_tokens,
             max_num_seqs=engine.scheduler.max_num_seqs,
+            kv_block_bytes=BLOCK_TOKENS * runner.kv_units * runner.kv_unit_token_bytes,
         )
 
     def status(self) -> ServiceStatus:
