@@ -56,6 +56,7 @@ struct Matrix {
     Format format;
     int32_t count, outputs, inputs, gated;
     int32_t panels, groups;  // in one matrix, and in one panel
+    int32_t unused;          // so that no byte is left to chance
     int64_t escapes_offset, panels_offset;
 };
 
