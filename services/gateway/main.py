@@ -10,11 +10,12 @@ import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.rpc.channels import join_address
+from splitfire.rpc.listening import listen
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.grpc_door import SERVICE_NAME, GrpcDoor
 from splitfire.services.gateway.http.door import HttpDoor
-from splitfire.services.gateway.http.server import HttpServer, listen
+from splitfire.services.gateway.http.server import BACKLOG, HttpServer
 from splitfire.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -24,7 +25,7 @@ log = structlog.get_logger()
 def run(config: GatewayConfig) -> None:
     # Texts are tokenised one at a time, so the library's thread pool would only take cores from the model.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with listen(config.host, config.port) as listener:
+    with listen(config.host, config.port, BACKLOG) as listener:
         run_service("gateway", partial(_serve, config, listener))
 
 

@@ -1,10 +1,8 @@
 """What every service has: a gRPC server with health, reflection and status, and a main loop."""
 
 import asyncio
-import errno
 import os
 import signal
-import socket
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -16,6 +14,7 @@ from splitfire.config import MIB
 from splitfire.errors import ConfigError
 from splitfire.rpc.channels import KEEPALIVE_OPTIONS, join_address
 from splitfire.rpc.interceptors import ErrorInterceptor
+from splitfire.rpc.listening import check_bind
 from splitfire.telemetry.logs import configure_logging
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
@@ -40,7 +39,7 @@ class RpcServer:
         status: Callable[[], Awaitable[list[ServiceStatus]]],
         max_request_bytes: int = 32 * MIB,
     ) -> None:
-        _check_bind(host, port)
+        check_bind(host, port)
         self.server = grpc.aio.server(
             interceptors=[ErrorInterceptor()],
             options=(*_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)),
@@ -83,29 +82,6 @@ class _StatusServicer(status_pb2_grpc.StatusServiceServicer):
         response.services[0].pid = os.getpid()
         response.services[0].address = self._server.address
         return response
-
-
-def _check_bind(host: str, port: int) -> None:
-    """gRPC does not say why it cannot bind, and is content with any one of a name's addresses."""
-    problem = f"cannot listen on {join_address(host, port)}"
-    if not 0 <= port < 65536:
-        raise ConfigError(f"{problem}: a port is from 0 to 65535")
-    try:
-        places = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise ConfigError(f"{problem}: unknown host") from None
-    errors = []
-    for family, kind, _, _, place in places:
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(place)
-        except OSError as error:
-            errors.append(error)
-    # `localhost` may have an IPv6 address on a machine without IPv6, which is no fault.
-    fatal = errors if len(errors) == len(places) else [error for error in errors if error.errno == errno.EADDRINUSE]
-    if fatal:
-        raise ConfigError(f"{problem}: {str(fatal[0].strerror).lower()}")
 
 
 def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
