@@ -60,6 +60,7 @@ class WorkerConfig:
     # Workers that one launcher starts inherit a page of shared memory, through which they lend each other cores.
     core_board_fd: int | None = None
     core_board_seat: int = 0
+    host_workers: int = 2  # how many share the free memory; one that starts alone leaves room for a second
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from splitfire import host
 from splitfire.cli.memory import check_memory
 from splitfire.cli.ports import reserve_port
-from splitfire.config import GIB, LOOPBACK, MIB, StoreConfig, WorkerConfig
+from splitfire.config import GIB, LOOPBACK, MIB, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from support.cli import invoke
 from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for
@@ -207,3 +208,17 @@ def test_memory_is_summed_over_the_services(model_folder, monkeypatch):
         check_memory(model_folder, 3, WorkerConfig(kv_cache_bytes=GIB), store)
     with pytest.raises(ConfigError, match=r"2 x 192\.\dMiB for the weights"):  # with no cache, nothing is shared
         check_memory(model_folder, 2, WorkerConfig(kv_cache_bytes=GIB, weight_cache_bytes=0), store)
+
+
+@pytest.mark.parametrize("weights", WeightFormat)
+def test_a_packed_folder_needs_as_much_memory_as_its_original(weights, tmp_path, monkeypatch):
+    packed, original = Path(__file__).parents[1] / "weights" / "version_1", tmp_path / "original"
+    assert invoke("unpack", packed, original).status == 0
+    monkeypatch.setattr(host, "available_memory_bytes", lambda: 1)
+
+    def complaint(folder):
+        with pytest.raises(ConfigError, match="for the weights") as caught:
+            check_memory(folder, 2, WorkerConfig(weights=weights), StoreConfig())
+        return str(caught.value)
+
+    assert complaint(packed) == complaint(original)

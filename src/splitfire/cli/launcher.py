@@ -75,7 +75,7 @@ def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig,
     # The gateway goes first, since its imports take longest.
     gateway = replace(stack.gateway, model=str(folder), revision=None, prefill=prefill, decode=decode, kvstore=kvstore)
     supervisor.start("gateway", gateway)
-    worker = replace(stack.worker, model=str(folder), kvstore=kvstore, core_board_fd=board_fd)
+    worker = replace(stack.worker, model=str(folder), kvstore=kvstore, core_board_fd=board_fd, host_workers=len(roles))
     for seat, (role, port) in enumerate(workers):
         supervisor.start(role, replace(worker, port=port, core_board_seat=seat), [board_fd])
     supervisor.start("kvstore", replace(stack.store, port=store_port))

@@ -7,7 +7,7 @@ from splitfire.cli.sizes import format_size
 from splitfire.config import StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.spec.files import weight_names
-from splitfire.spec.manifest import is_packed
+from splitfire.spec.manifest import is_packed, read_manifest
 
 _PACKED_SHARE = 12 / 16  # of a bf16 weight's bits, at best
 
@@ -34,7 +34,10 @@ def check_memory(folder: Path, workers: int, worker: WorkerConfig, store: StoreC
 
 
 def _least_weight_bytes(folder: Path, weights: WeightFormat) -> int:
-    if is_packed(folder):  # smaller on disk than either form is in memory
-        return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    dense_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
+    if is_packed(folder):
+        from splitfire.weights.packed_file import PackedFile  # imports numpy, which would delay every start
+
+        dense_bytes = sum(PackedFile(folder, member).header.file_bytes for member in read_manifest(folder).weights)
+    else:
+        dense_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
     return int(dense_bytes * _PACKED_SHARE) if weights is WeightFormat.PACKED else dense_bytes

@@ -7,7 +7,7 @@ from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.spec.model import ModelSpec
 
 _USUAL_POOL_BYTES = 2 * GIB
-_POOL_SHARE = 0.3  # of what the model leaves: two workers and a store may all be sizing themselves
+_POOLS_SHARE = 0.6  # of what the model leaves, for all of a host's workers: they size themselves at the same time
 
 
 def context_length(config: WorkerConfig, spec: ModelSpec) -> int:
@@ -22,7 +22,9 @@ def pool_pages(config: WorkerConfig, max_model_len: int, page_bytes: int, model_
     pool_bytes = config.kv_cache_bytes
     if pool_bytes is None:
         wanted = max(_USUAL_POOL_BYTES, blocks_for(max_model_len) * page_bytes)
-        pool_bytes = max(min(wanted, int(_POOL_SHARE * (available - model_bytes))), page_bytes)
+        # With no weight cache, each worker holds its own copy of the model.
+        spare_bytes = available - model_bytes * (1 if config.weight_cache_bytes else config.host_workers)
+        pool_bytes = max(min(wanted, int(_POOLS_SHARE * spare_bytes / config.host_workers)), page_bytes)
     if pool_bytes < page_bytes:
         raise ConfigError(
             f"--kv-cache-memory is too small: one block of {BLOCK_TOKENS} tokens takes {page_bytes} bytes"
