@@ -1,0 +1,73 @@
+"""Other families, the reference kernels and damaged files, through the whole stack. The models are tiny."""
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+
+from support.models import COMMON, oracle_logprobs, random_tokens, save_random_model
+from support.replies import chosen_logprobs, generate, request_of
+from support.stack import FREE_PORTS, run, running, serve
+
+# The longer prompt spans two of Llama 4's attention chunks.
+REQUESTS = [request_of(random_tokens(length, length), 40, temperature=1, seed=length) for length in (41, 75)]
+
+
+def tiny_model(name, folder):
+    save_random_model(name, folder, torch.bfloat16)
+    words = {f"w{token_id}": token_id for token_id in range(COMMON["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("llama4", "native"), ("deepseek", "native"), ("llama3", "reference")])
+def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
+    with serve(f"--kernels={kernels}", model=tiny_model(name, tmp_path)) as stack:
+        replies = generate(stack, REQUESTS)
+        again = generate(stack, REQUESTS, at_once=1)
+        decode = stack.service("decode")
+    assert decode["kernels"].startswith(kernels) and decode["kv_tokens_received"] >= 41 + 75
+    assert all(reply.cached_tokens for reply in again)
+    assert kernels == "reference" or again == replies
+    for request, reply in zip(REQUESTS, replies, strict=True):
+        exact, rounded = (
+            chosen_logprobs(oracle_logprobs(tmp_path, [*request.token_ids, *reply.token_ids], dtype), request, reply)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        assert np.abs(reply.logprobs - exact).mean() <= np.abs(rounded - exact).mean()
+
+
+def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
+    folder = tiny_model("llama", tmp_path / "model")
+
+    def start_and_ask():
+        with serve(model=folder, env={"SPLITFIRE_CACHE_DIR": str(tmp_path / "cache")}) as stack:
+            return generate(stack, REQUESTS), stack.log().count("rebuilding a damaged entry")
+
+    replies, rebuilds = start_and_ask()
+    assert rebuilds == 0 and all(reply.text for reply in replies)
+    (entry,) = tmp_path.glob("cache/weights/*.blobs")
+    sound = entry.read_bytes()
+    flip_a_bit(entry)
+    assert start_and_ask() == (replies, 1)
+    assert entry.read_bytes() == sound
+
+
+def test_a_flipped_bit_in_a_packed_folder_is_refused_even_with_its_weights_cached(tmp_path):
+    packed = tmp_path / "packed"
+    assert run("pack", tiny_model("llama", tmp_path / "model"), packed).returncode == 0
+    with serve(model=packed) as stack:
+        generate(stack, REQUESTS)
+    (weights,) = packed.glob("*.safetensors")
+    flip_a_bit(weights)
+    with running("serve", str(packed), *FREE_PORTS) as command:
+        assert command.process.wait(60) == 1
+        log = command.log()
+    assert f"{weights} is damaged" in log.splitlines()[-1]
+    assert "Traceback" not in log and "is serving" not in log

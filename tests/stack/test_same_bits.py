@@ -1,0 +1,120 @@
+"""A reply's tokens and log-probabilities do not depend on the way that it took through the stack."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import psutil
+import pytest
+
+from splitfire.spec.keys import BLOCK_TOKENS
+from support.replies import generate, request_of, story_tokens, wait_until_idle
+from support.stack import run, serve
+
+REPLY_TOKENS = 82  # far more than the one spare block that admission leaves a reply, so that small pools preempt
+PENALISED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2, "frequency_penalty": 0.4}
+SAMPLINGS = [{"temperature": 0}, PENALISED, {"temperature": 0, "presence_penalty": 0.8}, {"temperature": 1}]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    requests: list
+    replies: list
+    prompt_tokens: int
+
+    def check(self, stack, salt=""):
+        """Sends all the requests at once."""
+        replies = generate(stack, self.requests, salt)
+        assert replies == self.replies
+        wait_until_idle(stack)
+        return replies
+
+
+@pytest.fixture(scope="module")
+def alone(stack):
+    """16 requests that ran one at a time, uncached. No two prompts are equally long."""
+    story = story_tokens(stack)
+    requests = [request_of(story[4 * i :][: 49 + i], REPLY_TOKENS, seed=i, **SAMPLINGS[i % 4]) for i in range(16)]
+    before = stack.service("decode")
+    replies = generate(stack, requests, "alone", at_once=1)
+    prompt_tokens = sum(len(request.token_ids) for request in requests)
+    assert_handed_over(stack, prompt_tokens, before)
+    assert not any(reply.cached_tokens for reply in replies)
+    assert len({reply.text for reply in replies}) == 16
+    return Baseline(requests, replies, prompt_tokens)
+
+
+def assert_handed_over(stack, prompt_tokens, before=None):
+    """Decode received the KV of every prompt, computed none, and preempted nothing."""
+    after = stack.service("decode")
+    names = ("kv_tokens_received", "prompt_tokens_computed", "preemptions")
+    assert [after[name] - (before[name] if before else 0) for name in names] == [prompt_tokens, 0, 0]
+
+
+def test_among_fifteen_others(stack, alone):
+    before = stack.service("decode")
+    with ThreadPoolExecutor(1) as thread:
+        checked = thread.submit(alone.check, stack, "together")
+        most = 0
+        while not wait([checked], 0.02).done:
+            most = max(most, stack.service("gateway")["requests"])
+    assert most == 16 and not any(reply.cached_tokens for reply in checked.result())
+    assert_handed_over(stack, alone.prompt_tokens, before)
+    assert stack.service("decode")["transport"] == "shm"
+
+
+def test_cached(stack, alone):
+    for request, reply in zip(alone.requests, alone.check(stack, "alone"), strict=True):
+        assert reply.cached_tokens >= (len(request.token_ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS > 0
+
+
+def test_with_no_prefill_worker_and_odd_chunks(alone):
+    with serve("--prefill-workers=0", "--max-num-batched-tokens=37") as stack:
+        alone.check(stack)
+        decode = stack.service("decode")
+    assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (0, alone.prompt_tokens)
+
+
+def test_over_grpc(alone):
+    with serve("--kv-transport=grpc") as stack:
+        alone.check(stack)
+        assert_handed_over(stack, alone.prompt_tokens)
+        assert stack.service("prefill")["transport"] == stack.service("decode")["transport"] == "grpc"
+
+
+def test_preempted_and_fetched_again(alone):
+    with serve("--kv-cache-memory=10MiB") as stack:
+        alone.check(stack)
+        decode = stack.service("decode")
+    assert decode["preemptions"] > 0 and decode["kv_tokens_received"] > alone.prompt_tokens
+
+
+def test_preempted_and_recomputed(alone):
+    with serve("--kv-cache-memory=10MiB", "--kv-store-memory=1MiB", "--prefill-workers=0") as stack:
+        alone.check(stack)
+        decode = stack.service("decode")
+    assert decode["preemptions"] > 0 and decode["prompt_tokens_computed"] > alone.prompt_tokens
+
+
+def test_dense_weights_which_are_larger(stack, alone):
+    with serve("--weights=dense") as dense:
+        alone.check(dense)
+        assert stack.service("decode")["weight_bytes"] <= 0.76 * dense.service("decode")["weight_bytes"]
+
+
+def test_on_one_thread(alone):
+    with serve("--threads=1") as stack:
+        worker = psutil.Process(stack.service("decode")["pid"])
+        before_s = {thread.id: thread.user_time for thread in worker.threads()}
+        alone.check(stack)
+        used_s = sorted(thread.user_time - before_s.get(thread.id, 0) for thread in worker.threads())
+    assert used_s[-2] < used_s[-1] / 4
+
+
+def test_from_a_packed_folder(alone, model_folder, tmp_path):
+    packed = run("pack", model_folder, tmp_path / "packed")
+    assert packed.returncode == 0, packed.stderr
+    # An empty cache, or the entry made from the original checkpoint would serve.
+    with serve(model=tmp_path / "packed", env={"SPLITFIRE_CACHE_DIR": str(tmp_path)}) as stack:
+        alone.check(stack)
+        assert_handed_over(stack, alone.prompt_tokens)
+    assert len(list(tmp_path.glob("weights/*.blobs"))) == 1
