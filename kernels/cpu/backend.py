@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.draws import Draw, Drawn
@@ -41,7 +42,7 @@ class NativeKernels:
     def zeros(self, rows: int, width: int) -> Floats:
         # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.
         stride = (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
-        return private_memory(4 * rows * stride).view(np.float32).reshape(rows, 1, stride)[:, :, :width]
+        return _warm_memory(4 * rows * stride).view(np.float32).reshape(rows, 1, stride)[:, :, :width]
 
     def constant(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
@@ -65,7 +66,7 @@ class NativeKernels:
         return int(self._library.sf_page_bytes(_cache(KvCache(np.empty((0, 0), np.uint8), shape))))
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
-        return KvCache(private_memory(pages * self.page_bytes(shape)).reshape(pages, -1), shape)
+        return KvCache(_warm_memory(pages * self.page_bytes(shape)).reshape(pages, -1), shape)
 
     def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None:
         self._library.sf_embed(self._engine, _address(table.data), _address(token_ids), _rows(out))
@@ -145,6 +146,13 @@ class NativeKernels:
         self._library.sf_stream(self._engine, _address(memory), memory.size)
 
 
+def _warm_memory(size_bytes: int) -> Bytes:
+    memory = private_memory(size_bytes)
+    for start, end in chunks_to_warm(size_bytes):
+        memory[start : end : mmap.PAGESIZE] = 0
+    return memory
+
+
 def _close(engine: int, _board: object) -> None:
     abi.library().sf_close(engine)
 
@@ -163,7 +171,7 @@ def _rows(rows: Rows) -> abi.Rows:
 def _cache(cache: KvCache) -> abi.Cache:
     shape = cache.shape
     widths = (shape.key_width, shape.value_width, shape.values_in_keys)
-    return abi.Cache(_address(cache.data), shape.layers, shape.heads, len(cache.data), *widths)
+    return abi.Cache(_address(cache.data), shape.layers, shape.heads, *widths)
 
 
 def _draw(draw: Draw) -> abi.Draw:

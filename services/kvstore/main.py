@@ -1,6 +1,7 @@
 """The KV store's process."""
 
 import asyncio
+import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -75,7 +76,10 @@ async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
 
 def _new_arena(size_bytes: int) -> Arena:
     try:
-        return Arena(secrets.token_bytes(16), host.anonymous_memory(size_bytes, "splitfire-kv"))
+        fd = host.anonymous_memory(size_bytes, "splitfire-kv")
+        for start, end in host.chunks_to_warm(size_bytes):
+            os.pwrite(fd, bytes(end - start), start)
+        return Arena(secrets.token_bytes(16), fd)
     except OSError as error:
         raise ConfigError(f"cannot allocate {size_bytes // MIB:,} MiB for the KV store: {error.strerror}") from None
 

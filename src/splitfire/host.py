@@ -16,6 +16,7 @@ _LINUX = sys.platform == "linux"
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 _PR_SET_PDEATHSIG = 1
+_WARM_BYTES, _WARM_CHUNK_BYTES, _WARM_S = 256 << 20, 2 << 20, 1.0
 _SOL_LOCAL, _LOCAL_PEERCRED = 0, 1  # macOS and the BSDs
 
 
@@ -63,6 +64,19 @@ def anonymous_memory(size_bytes: int, name: str) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def chunks_to_warm(size_bytes: int) -> Iterator[tuple[int, int]]:
+    """The starts and ends of as much new memory as is worth writing to at start-up.
+
+    In a virtual machine a first write can cost 4 ms a MiB, which would slow the first long prompts by a fifth.
+    Both limits keep the start quick; the rest of a large pool is paid for as it is used.
+    """
+    deadline = time.monotonic() + _WARM_S
+    for start in range(0, min(size_bytes, _WARM_BYTES), _WARM_CHUNK_BYTES):
+        if time.monotonic() > deadline:
+            return
+        yield start, min(start + _WARM_CHUNK_BYTES, size_bytes)
 
 
 def local_socket_address(name: str) -> str:

@@ -80,8 +80,8 @@ int main(int, char** arguments) {
 
     count = kRows;
     std::vector<float> keys = noise(kRows * kWidth), values = noise(kRows * kWidth), table = noise(kRows * kWidth);
-    Cache cache{nullptr, 1, 1, ceil_div(kRows, kPanel), kWidth, kWidth, 0};
-    std::vector<uint8_t> pages(cache.pages * sf_page_bytes(cache));
+    Cache cache{nullptr, 1, 1, kWidth, kWidth, 0};
+    std::vector<uint8_t> pages(ceil_div(kRows, kPanel) * sf_page_bytes(cache));
     cache.data = pages.data();
     sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
     std::vector<float> queries = noise(kRows * 3 * kWidth), added = noise(queries.size()), out(queries.size());

@@ -129,7 +129,7 @@ SF_API bool sf_sample(Engine* engine, Rows logits, const Draw* draws, Drawn* dra
     });
 }
 
-SF_API int64_t sf_page_bytes(Cache cache) { return cache.layers * cache.heads * page_layout(cache).bytes; }
+SF_API int64_t sf_page_bytes(Cache cache) { return page_stride(cache); }
 
 SF_API void sf_export_page(Cache cache, int32_t page, int32_t tokens, uint8_t* block, int64_t unit_stride) {
     export_page(cache, page, tokens, block, unit_stride);

@@ -47,6 +47,7 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
         task.first_span = task.queries[0].first / kSpan;
         task.last_span = task.queries[task.rows - 1].last / kSpan;
         task.pages = page_at(cache, layer * cache.heads + tile.kv_head, 0);
+        task.page_stride = page_stride(cache);
         task.page_table = page_table(queries, tile.first_query / group);
         task.layout = layout;
         task.key_width = cache.key_width;

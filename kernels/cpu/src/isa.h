@@ -32,6 +32,7 @@ struct AttentionTask {
     int rows;
     int first_span, last_span;
     const uint8_t* pages;  // the head's page 0
+    int64_t page_stride;
     const int32_t* page_table;
     PageLayout layout;
     int key_width, value_width;

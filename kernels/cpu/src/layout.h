@@ -92,9 +92,15 @@ static inline PageLayout page_layout(const Cache& cache) {
     return {key_groups, value_panels, key_bytes, key_bytes + value_panels * kValuePanelBytes};
 }
 
+// All heads of a page lie together, so a pool costs only the memory that it uses. With an odd number of heads from
+// one page to the next, a head's pages do not compete for the same few sets of the processor's cache.
+static inline int64_t page_stride(const Cache& cache) {
+    return (cache.layers * cache.heads | 1) * page_layout(cache).bytes;
+}
+
 // `unit` is layer * heads + head.
 static inline uint8_t* page_at(const Cache& cache, int64_t unit, int64_t page) {
-    return cache.data + (unit * cache.pages + page) * page_layout(cache).bytes;
+    return cache.data + page * page_stride(cache) + unit * page_layout(cache).bytes;
 }
 
 }  // namespace splitfire

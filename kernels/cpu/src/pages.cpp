@@ -44,7 +44,7 @@ template <class Move>
 void each_token(const Cache& cache, int page, int tokens, int64_t unit_stride, Move move) {
     const int64_t units = cache.layers * cache.heads, page_bytes = page_layout(cache).bytes;
     for (int64_t unit = 0; unit < units; ++unit) {
-        // The next head's page is far away, and would be met in an order that no prefetcher follows.
+        // A page is met in an order that no prefetcher follows, so the next is asked for.
         const uint8_t* next = page_at(cache, least(unit + 1, units - 1), page);
         for (int slot = 0; slot < tokens; ++slot) {
             for (int64_t i = slot * kLine; i < page_bytes; i += tokens * kLine) __builtin_prefetch(next + i);

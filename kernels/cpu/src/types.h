@@ -13,10 +13,10 @@ struct Rows {
     int64_t table_stride;
 };
 
-// bf16 keys and values, [layer][head][page]. layout.h describes a page.
+// bf16 keys and values, [page][layer][head]. layout.h describes a page.
 struct Cache {
     uint8_t* data;
-    int64_t layers, heads, pages, key_width, value_width, values_in_keys;
+    int64_t layers, heads, key_width, value_width, values_in_keys;
 };
 
 struct Routing {

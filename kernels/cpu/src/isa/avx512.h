@@ -13,6 +13,7 @@ SF_INLINE Vec from_f16(Shorts values) { return _mm512_cvtph_ps(__m256i(values));
 SF_INLINE Bits load_palette(const uint8_t* bytes) { return Bits(_mm512_broadcast_i32x4(load<__m128i>(bytes))); }
 
 SF_INLINE Slice<Bits> unpack(Bits palette, Bits indices, Bits low) {
+    asm("" : "+v"(low));  // or it is loaded once for each use
     const __m512i high = _mm512_shuffle_epi8(__m512i(palette), __m512i(indices));
     return {Bits(_mm512_unpacklo_epi8(__m512i(low), high)), Bits(_mm512_unpackhi_epi8(__m512i(low), high))};
 }

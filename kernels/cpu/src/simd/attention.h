@@ -74,7 +74,7 @@ void compute_span(const AttentionTask& task, int span, float* partial, const Att
     constexpr int kPagesAhead = 2;
     const uint8_t* pages[kSpanPages + kPagesAhead];
     for (int page = 0; page < page_count + kPagesAhead; ++page) {
-        pages[page] = task.pages + task.page_table[least(first_page + page, last_page)] * layout.bytes;
+        pages[page] = task.pages + task.page_table[least(first_page + page, last_page)] * task.page_stride;
     }
 
     for (int page = 0; page < page_count; ++page) {

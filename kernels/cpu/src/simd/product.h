@@ -5,64 +5,68 @@
 namespace splitfire {
 namespace {
 
-constexpr int kStreamAheadBytes = 4096;
+constexpr int kStreamAheadBytes = 8192;
 
-// Calls visit(first group, groups, source) for each span of a panel.
+// Calls visit(first group, source) for each span of a panel.
 template <Format format, class Ahead, class Visit>
-SF_INLINE void each_span(const Panel& panel, Visit visit) {
+SF_INLINE void each_span(const Panel& panel, int ahead_bytes, Visit visit) {
     const Escape* escapes = panel.escapes;
     for (int first = 0; first < panel.groups; first += kSpanGroups) {
         const int groups = least(panel.groups - first, kSpanGroups);
         const uint8_t* data = panel.data + int64_t{first} * group_bytes(format);
-        const Ahead ahead{data + kStreamAheadBytes, group_bytes(format)};
+        const Ahead ahead{data + ahead_bytes, group_bytes(format)};
         if constexpr (format == Format::kPacked) {
             while (*escapes >> kEscapeGroupShift < uint32_t(first)) ++escapes;
             // The next panel's palette and escapes lie just after this one's.
             __builtin_prefetch(panel.palette + kLine);
             __builtin_prefetch(escapes + 2 * kLine / sizeof(Escape));
-            visit(first, groups, PackedRun<Ahead>{panel, first, groups, escapes, ahead});
+            visit(first, PackedRun<Ahead>{panel, first, groups, escapes, ahead});
         } else {
-            visit(first, groups, Run<format, Ahead>{data, groups, ahead});
+            visit(first, Run<format, Ahead>{data, groups, ahead});
         }
     }
 }
 
-// Few rows wait for memory: the weights go from there straight into registers.
-template <Format format>
-void multiply_streaming(const PanelTask& task, float* sums) {
-    using Ahead = Prefetcher<group_bytes(format) / kLine, 3>;
-    each_span<format, Ahead>(task.panel, [&](int first, int, const auto& source) SF_LAMBDA {
-        const uint8_t* inputs = task.staged + int64_t{first} / kSpanGroups * task.rows * kRowBytes<format>;
-        tile_of<kDirectRows>(task.rows, source, inputs, sums, first > 0);
-    });
+// Runs all rows over one span, in tiles of nearly equal height that share the source's prefetching.
+template <int kMostRows, class Source>
+SF_INLINE void run_tiles(const PanelTask& task, int first_group, Source source, float* sums) {
+    constexpr int kBytes = kRowBytes<Source::kFormat>;
+    const uint8_t* inputs = task.staged + int64_t{first_group} / kSpanGroups * task.rows * kBytes;
+    const int tiles = ceil_div(task.rows, kMostRows);
+    source.ahead.step = ceil_div(source.ahead.step, tiles);
+    for (int index = 0, row = 0; index < tiles; ++index, source.ahead.next += source.ahead.step * source.groups) {
+        const int rows = ceil_div(task.rows - row, tiles - index);
+        tile_of<kMostRows>(rows, source, inputs + row * kBytes, sums + row * kPanel, first_group > 0);
+        row += rows;
+    }
 }
 
-// Many rows wait for arithmetic: each span is unpacked once, and its tiles share the prefetching of the next.
 template <Format format>
-void multiply_blocked(const PanelTask& task, float* sums, uint8_t* unpacked) {
-    constexpr Format kReady = kPaired<format> ? Format::kBf16 : Format::kF32;
-    const int tiles = ceil_div(task.rows, kTileRows);
-    each_span<format, Prefetcher<0, 0>>(task.panel, [&](int first, int groups, const auto& source) SF_LAMBDA {
-        const uint8_t* data = task.panel.data + int64_t{first} * group_bytes(format);
-        const uint8_t* weights = data;
-        if constexpr (format != kReady) {
+void multiply(const PanelTask& task, float* sums, uint8_t* unpacked) {
+    constexpr int kLines = group_bytes(format) / kLine, kSpanBytes = kSpanGroups * group_bytes(format);
+    using Shared = Prefetcher<ceil_div(kLines, 2), 2>;
+    if (task.rows <= kDirectRows) {
+        // One tile waits for memory: the weights go from there straight into registers.
+        each_span<format, Prefetcher<kLines, 3>>(task.panel, kStreamAheadBytes, [&](int first, auto source) SF_LAMBDA {
+            run_tiles<kDirectRows>(task, first, source, sums);
+        });
+    } else if constexpr (kPaired<format> || format == Format::kF32) {
+        // Unpacking again for each tile hides behind its arithmetic, and leaves more of the L1 cache to the inputs.
+        each_span<format, Shared>(task.panel, kSpanBytes, [&](int first, auto source) SF_LAMBDA {
+            run_tiles<kTileRows>(task, first, source, sums);
+        });
+    } else {
+        // Widening to fp32 does not: each span is widened once.
+        each_span<format, Prefetcher<0, 0>>(task.panel, kSpanBytes, [&](int first, auto source) SF_LAMBDA {
             uint8_t* out = unpacked;
             source.each_group([&](const auto& group) SF_LAMBDA {
-                copy_group<kReady>(group, out);
-                out += group_bytes(kReady);
+                copy_group<Format::kF32>(group, out);
+                out += group_bytes(Format::kF32);
             });
-            weights = unpacked;
-        }
-        using Ahead = Prefetcher<kPaired<format> ? 2 : 4, 2>;
-        Ahead ahead{data + kSpanGroups * group_bytes(format), ceil_div(group_bytes(format), tiles)};
-        const uint8_t* inputs = task.staged + int64_t{first} / kSpanGroups * task.rows * kRowBytes<format>;
-        for (int index = 0, row = 0; index < tiles; ++index, ahead.next += ahead.step * groups) {
-            const int rows = ceil_div(task.rows - row, tiles - index);
-            const Run<kReady, Ahead> run{weights, groups, ahead};
-            tile_of<kTileRows>(rows, run, inputs + row * kRowBytes<format>, sums + row * kPanel, first > 0);
-            row += rows;
-        }
-    });
+            const Run<Format::kF32, Shared> widened{unpacked, source.groups, {source.ahead.next, source.ahead.step}};
+            run_tiles<kTileRows>(task, first, widened, sums);
+        });
+    }
 }
 
 void write_outputs(const PanelTask& task, const float* sums) {
@@ -98,9 +102,7 @@ SF_INLINE void with_format(Format format, Visit visit) {
 void multiply_panel(const PanelTask& task, uint8_t* scratch) {
     float* sums = reinterpret_cast<float*>(scratch);
     with_format(task.panel.format, [&](auto tag) {
-        constexpr Format kFormat = decltype(tag)::kFormat;
-        if (task.rows <= kDirectRows) multiply_streaming<kFormat>(task, sums);
-        else multiply_blocked<kFormat>(task, sums, scratch + kBlockRows * kPanel * sizeof(float));
+        multiply<decltype(tag)::kFormat>(task, sums, scratch + kBlockRows * kPanel * sizeof(float));
     });
     write_outputs(task, sums);
 }
@@ -111,7 +113,7 @@ void read_output(const Panel& panel, int output, int width, float* out) {
         constexpr Format kFormat = decltype(tag)::kFormat;
         using Ahead = Prefetcher<group_bytes(kFormat) / kLine, 3>;
         int input = 0;
-        each_span<kFormat, Ahead>(panel, [&](int, int, const auto& source) SF_LAMBDA {
+        each_span<kFormat, Ahead>(panel, kStreamAheadBytes, [&](int, auto source) SF_LAMBDA {
             source.each_group([&](const auto& group) SF_LAMBDA {
                 SF_UNROLL for (int k = 0; k < kGroup; ++k, ++input) {
                     const Slice<Vec> slice = group.floats(k, output % kHalfPanel / kLanes);
