@@ -8,7 +8,7 @@ from splitfire.engine.jobs import Finish, Handover
 from splitfire.scheduling.policy import DECODE, PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
-SMALL_STEPS = replace(DECODE, step_tokens=100, prompt_tokens_beside_decoding=40)
+SMALL_STEPS = replace(DECODE, step_tokens=100, opening_tokens=100, prompt_tokens_beside_decoding=40)
 
 
 def test_decoding_comes_first_and_prompts_share_the_rest_in_order():
@@ -181,3 +181,17 @@ def test_a_job_that_lost_its_pages_in_mid_fetch_does_not_count_on_that_fetch():
     rig.run()
     assert (rig.tokens(1), rig.counters.prompt_tokens_computed) == (right_reply(job), 1)
     rig.assert_empty()
+
+
+def test_a_burst_that_arrives_during_the_opening_step_finishes_together():
+    rig = Rig(PREFILL)
+    rig.submit(make_job(0, prompt(110, 0)))
+    rig.engine.step()
+    rig.run(*(make_job(index, prompt(110, index)) for index in range(1, 8)))
+    assert [plan.lengths for plan in rig.runner.plans] == [[64], [46, *[110] * 7]]
+
+
+def test_long_prompts_take_turns_in_chunks():
+    rig = Rig(replace(PREFILL, opening_tokens=2048, chunk_tokens=100))
+    rig.run(make_job(1, prompt(230, 1)), make_job(2, prompt(150, 2)))
+    assert [plan.lengths for plan in rig.runner.plans] == [[100], [100], [30, 100], [50]]

@@ -21,6 +21,9 @@ from splitfire.spec.keys import BLOCK_TOKENS, cache_root, chain_start
 
 log = structlog.get_logger()
 
+# A call to the store costs more than copying a block, so blocks that nobody waits for leave several at a time.
+PUBLISH_BLOCKS = 4
+
 
 @dataclass(eq=False)
 class Client:
@@ -186,7 +189,7 @@ class Engine:
 
     def _publish_new_blocks(self, sequence: Sequence) -> None:
         reply, full_blocks = self._replies[sequence], sequence.computed // BLOCK_TOKENS
-        if full_blocks > reply.published_blocks:
+        if full_blocks >= reply.published_blocks + (1 if self.limits.hands_over else PUBLISH_BLOCKS):
             self._publish(sequence.blocks(reply.published_blocks, full_blocks * BLOCK_TOKENS))
             reply.published_blocks = full_blocks
 

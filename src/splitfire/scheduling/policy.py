@@ -1,19 +1,32 @@
 """All that tells a prefill worker from a decode worker."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Policy:
     role: str
     step_tokens: int  # the most tokens in one step
-    prompt_tokens_beside_decoding: int  # of those, how many go to prompts while a stream waits for the step's end
+    chunk_tokens: int  # of those, the most for one prompt, whose KV can then leave while the rest is computed
+    prompt_tokens_beside_decoding: int  # the most for prompts while a stream waits for the step's end
+    # The most in the first step after a rest. Requests come in bursts, and the others arrive during that step. They then
+    # finish together: if the first went ahead, decode would take half of the cores to serve it alone.
+    opening_tokens: int
     hands_over: bool  # a job leaves for another worker after one token
 
     def with_step_tokens(self, tokens: int | None) -> "Policy":
-        """A user's budget replaces both of ours."""
-        return self if tokens is None else replace(self, step_tokens=tokens, prompt_tokens_beside_decoding=tokens)
+        """A user's budget replaces all of ours."""
+        return self if tokens is None else Policy(self.role, tokens, tokens, tokens, tokens, self.hands_over)
 
 
-PREFILL = Policy("prefill", step_tokens=512, prompt_tokens_beside_decoding=512, hands_over=True)
-DECODE = Policy("decode", step_tokens=512, prompt_tokens_beside_decoding=96, hands_over=False)
+PREFILL = Policy(
+    "prefill",
+    step_tokens=2048,
+    chunk_tokens=512,
+    prompt_tokens_beside_decoding=2048,
+    opening_tokens=64,
+    hands_over=True,
+)
+DECODE = Policy(
+    "decode", step_tokens=512, chunk_tokens=512, prompt_tokens_beside_decoding=96, opening_tokens=512, hands_over=False
+)

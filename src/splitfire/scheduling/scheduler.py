@@ -69,6 +69,7 @@ class Scheduler:
         self._paused: set[Sequence] = set()
         self._incoming: set[int] = set()  # pages that a fetch is writing to
         self._no_room_for: Sequence | None = None  # not worth another look until a page is released
+        self._rested = True  # the last plan was empty
 
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the pool can hold its `max_kv_tokens`."""
@@ -108,6 +109,7 @@ class Scheduler:
                 step.add(sequence, 1)
         if prompts:
             self._add_prompts(prompts, step)
+        self._rested = not step.sequences
         return step
 
     def commit(self, step: Step) -> None:
@@ -180,17 +182,20 @@ class Scheduler:
             step.fetches.append(Fetch(sequence, blocks))
 
     def _add_prompts(self, prompts: list[Sequence], step: Step) -> None:
-        budget = self._policy.step_tokens - len(step.sequences)
+        policy = self._policy
+        budget = policy.opening_tokens if self._rested else policy.step_tokens
         if step.sequences:
-            budget = min(budget, self._policy.prompt_tokens_beside_decoding)
+            budget = min(policy.step_tokens - len(step.sequences), policy.prompt_tokens_beside_decoding)
         taken = set(self._incoming)
         for sequence in prompts:
             start = sequence.computed
-            end = self._writable_end(sequence, start + min(budget, sequence.pending), taken)
+            end = self._writable_end(sequence, start + min(budget, policy.chunk_tokens, sequence.pending), taken)
             if end > start:
                 step.add(sequence, end - start)
                 taken.update(sequence.pages[start // BLOCK_TOKENS : blocks_for(end)])
                 budget -= end - start
+            if end - start == policy.chunk_tokens:
+                return  # long prompts take turns: side by side, each would finish as late as the last
 
     def _writable_end(self, sequence: Sequence, end: int, taken: set[int]) -> int:
         """Cuts the run of tokens that ends at `end` short of the first page that is filled or has a writer."""
