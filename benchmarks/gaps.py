@@ -50,12 +50,14 @@ def main():
         for sent, answered in prompts:
             axes.axvspan(sent, answered, color="tab:orange", alpha=0.15, linewidth=0)
         axes.set(title=name, ylabel="gap (ms)", yscale="log", yticks=[10, 100, 1000], yticklabels=[10, 100, 1000])
-        disturbed = [gap for at, gap in gaps.items() if any(sent < at <= answered for sent, answered in prompts)]
+        disturbed = [
+            gaps[b] for a, b in pairwise(times) if any(b > sent and a < answered for sent, answered in prompts)
+        ]
         first_token_ms = 1e3 * statistics.mean(answered - sent for sent, answered in prompts)
-        rows.append([name, f"{statistics.median(disturbed):.0f}", f"{first_token_ms:.0f}"])
+        rows.append([name, f"{sorted(disturbed)[int(0.9 * len(disturbed))]:.0f}", f"{first_token_ms:.0f}"])
     axes.set_xlabel("seconds; shaded from a long prompt's arrival to its first token")
     figure.savefig(chart, dpi=100)
-    print_table(["Shape", "Median gap during a prompt, ms", "The prompt's first token, ms"], rows)
+    print_table(["Shape", "p90 gap during a prompt, ms", "The prompt's first token, ms"], rows)
 
 
 if __name__ == "__main__":

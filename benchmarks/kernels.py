@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from measure import machine_limits, print_table, side_by_side
+from measure import Machine, print_table, side_by_side
 from ml_dtypes import bfloat16
 from torch.nn import functional
 
@@ -142,13 +142,13 @@ def cases():
 
 def main():
     torch.set_num_threads(usable_cores())
-    bandwidth, peak = machine_limits(KERNELS)
-    print(f"{KERNELS.name}, {usable_cores()} threads: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s\n")
-    rows = []
+    machine, rows = Machine(KERNELS), []
     for case in cases():
         ours_s, theirs_s = side_by_side(case.ours, case.theirs, rounds=3 if case.operations > 1e11 else 9)
+        bandwidth, peak = machine.bytes_per_s(), machine.operations_per_s()
         shares = (case.read_bytes / ours_s / bandwidth, case.operations / ours_s / peak)
         rows.append([case.name, *(f"{share:.0%}" if share else "" for share in shares), f"{theirs_s / ours_s:.1f}x"])
+    print(f"{KERNELS.name}, {usable_cores()} threads: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s\n")
     print_table(["Kernel", "Of bandwidth", "Of peak", "Against PyTorch"], rows)
 
 

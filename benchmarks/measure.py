@@ -22,12 +22,29 @@ def side_by_side(*actions, rounds=7):
     return [statistics.median(samples[1:]) for samples in times]
 
 
-def machine_limits(kernels: NativeKernels):
-    """Bytes read, and operations done, in a second."""
-    memory = private_memory(1 << 30)
-    memory[:] = 1
-    read_s, burn_s = side_by_side(lambda: kernels.stream(memory), lambda: kernels.burn(50_000))
-    return memory.size / read_s, kernels.burn(50_000) / burn_s
+class Machine:
+    """Its limits drift from second to second on a shared host, so they are measured beside each result."""
+
+    def __init__(self, kernels: NativeKernels):
+        self._kernels = kernels
+        self._memory = private_memory(1 << 30)
+        self._memory[:] = 1
+
+    def bytes_per_s(self):
+        return self._memory.size / side_by_side(lambda: self._kernels.stream(self._memory), rounds=5)[0]
+
+    def operations_per_s(self):
+        return self._kernels.burn(50_000) / side_by_side(lambda: self._kernels.burn(50_000), rounds=5)[0]
+
+
+def share_of(limit, rate, rounds):
+    """The median of `rate()` over the mean of `limit()` just before and after it, and the median limit."""
+    limits, shares = [limit()], []
+    for _ in range(rounds):
+        achieved = rate()
+        limits.append(limit())
+        shares.append(achieved / statistics.mean(limits[-2:]))
+    return statistics.median(shares), statistics.median(limits)
 
 
 def print_table(header, rows):

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import machine_limits, print_table, side_by_side
+from measure import Machine, print_table, share_of, side_by_side
 from streams import arrivals, default_stack, tokens_per_second
 
 from splitfire.config import DEFAULT_MODEL
@@ -36,14 +36,19 @@ def prompt_operations(tokens):
 
 
 def limits(stack):
-    bandwidth, peak = machine_limits(NativeKernels(instruction_set(), usable_cores(), packed=True))
-    streamed = statistics.median(tokens_per_second(stack) for _ in range(3)) * stack.service("decode")["weight_bytes"]
-    yield "One stream's weights, of the bandwidth", f"{streamed / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
-    (prompt_s,) = side_by_side(lambda: next(arrivals(stack, 2000, 1)), rounds=3)
-    yield (
-        "A prompt of 2,000, of the peak",
-        f"{prompt_operations(2000) / prompt_s / peak:.0%} of {peak / 1e9:.0f} GFLOP/s",
-    )
+    machine = Machine(NativeKernels(instruction_set(), usable_cores(), packed=True))
+    weight_bytes, operations = stack.service("decode")["weight_bytes"], prompt_operations(2000)
+    share, limit = share_of(machine.bytes_per_s, lambda: weight_bytes * tokens_per_second(stack), rounds=9)
+    yield "One stream's weights, of the bandwidth", f"{share:.0%} of {limit / 1e9:.1f} GB/s"
+
+    def prompt_rate():
+        start = time.perf_counter()
+        rate = operations / (next(arrivals(stack, 2000, 1)) - start)
+        time.sleep(0.3)  # its last blocks are still on their way to the store
+        return rate
+
+    share, limit = share_of(machine.operations_per_s, prompt_rate, rounds=5)
+    yield "A prompt of 2,000, of the peak", f"{share:.0%} of {limit / 1e9:.0f} GFLOP/s"
 
 
 def gateway_cost(stack):

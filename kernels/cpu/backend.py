@@ -109,17 +109,16 @@ class NativeKernels:
         self._library.sf_take_rows(self._engine, _rows(x), _address(indices), _rows(out))
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """The buffers that `forward` used must outlive the result."""
         self._library.sf_begin_recording(self._engine)
         try:
             forward()
         finally:
             program = self._library.sf_end_recording(self._engine)
+        return partial(self._replay, program, forward)
 
-        def replay() -> None:
-            self._library.sf_replay(self._engine, program)
-
-        return replay
+    def _replay(self, program: int, _forward: object) -> None:
+        """`_forward` is held for its buffers, of which the program has only the addresses."""
+        self._library.sf_replay(self._engine, program)
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         if len(draws) != logits.row_set.count[0]:

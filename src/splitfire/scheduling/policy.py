@@ -9,8 +9,8 @@ class Policy:
     step_tokens: int  # the most tokens in one step
     chunk_tokens: int  # of those, the most for one prompt, whose KV can then leave while the rest is computed
     prompt_tokens_beside_decoding: int  # the most for prompts while a stream waits for the step's end
-    # The most in the first step after a rest. Requests come in bursts, and the others arrive during that step. They then
-    # finish together: if the first went ahead, decode would take half of the cores to serve it alone.
+    # The most in the first step after a rest. The rest of a burst arrives during that step, and all finish together:
+    # if the first went ahead, decode would take half of the cores to serve it alone.
     opening_tokens: int
     hands_over: bool  # a job leaves for another worker after one token
 
