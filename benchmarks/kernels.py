@@ -70,7 +70,7 @@ def products():
             x, out, x_torch = random_rows(batch, 1, HIDDEN), random_rows(batch, 1, MLP), torch.randn(count, HIDDEN)
             matrices = [kernels.matrix(copy, shape) for copy in memory]
             yield Case(
-                f"gate and up, {count} rows, {name}",
+                f"gate and up, batch of {count}, {name}",
                 kernels.capture(repeated(partial(kernels.linear, x, out=out), matrices)),
                 repeated(partial(gated_product, x_torch.to(TORCH_DTYPE)), theirs),
                 memory.size,
@@ -144,10 +144,15 @@ def main():
     torch.set_num_threads(usable_cores())
     machine, rows = Machine(KERNELS), []
     for case in cases():
-        ours_s, theirs_s = side_by_side(case.ours, case.theirs, rounds=3 if case.operations > 1e11 else 9)
-        bandwidth, peak = machine.bytes_per_s(), machine.operations_per_s()
+        rounds = 3 if case.operations > 1e11 else 9
+        ours_s, theirs_s, read_s, burn_s = side_by_side(
+            case.ours, case.theirs, machine.read, machine.burn, rounds=rounds
+        )
+        bandwidth, peak = machine.read_bytes / read_s, machine.burn_operations / burn_s
         shares = (case.read_bytes / ours_s / bandwidth, case.operations / ours_s / peak)
-        rows.append([case.name, *(f"{share:.0%}" if share else "" for share in shares), f"{theirs_s / ours_s:.1f}x"])
+        rows.append(
+            [case.name, *(f"{share:.0%}" if share >= 0.005 else "" for share in shares), f"{theirs_s / ours_s:.1f}x"]
+        )
     print(f"{KERNELS.name}, {usable_cores()} threads: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s\n")
     print_table(["Kernel", "Of bandwidth", "Of peak", "Against PyTorch"], rows)
 

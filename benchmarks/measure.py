@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 
 from rich.console import Console
 from rich.markdown import Markdown
@@ -26,15 +27,17 @@ class Machine:
     """Its limits drift from second to second on a shared host, so they are measured beside each result."""
 
     def __init__(self, kernels: NativeKernels):
-        self._kernels = kernels
-        self._memory = private_memory(1 << 30)
-        self._memory[:] = 1
+        memory = private_memory(1 << 30)
+        memory[:] = 1
+        self.read, self.read_bytes = partial(kernels.stream, memory), memory.size
+        self.burn = partial(kernels.burn, 50_000)
+        self.burn_operations = self.burn()
 
     def bytes_per_s(self):
-        return self._memory.size / side_by_side(lambda: self._kernels.stream(self._memory), rounds=5)[0]
+        return self.read_bytes / side_by_side(self.read, rounds=5)[0]
 
     def operations_per_s(self):
-        return self._kernels.burn(50_000) / side_by_side(lambda: self._kernels.burn(50_000), rounds=5)[0]
+        return self.burn_operations / side_by_side(self.burn, rounds=5)[0]
 
 
 def share_of(limit, rate, rounds):
