@@ -98,6 +98,9 @@ class Kernels(Protocol):
     def rest(self) -> None:
         """No step follows for now."""
 
+    def announce(self, prompts: bool) -> bool:
+        """Says whether the next step reads prompts. True if a worker that shares our cores is reading some."""
+
     # A block is [layer and head, token and stored width], in kv_dtype. Both may be called during a step.
 
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...

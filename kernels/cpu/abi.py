@@ -59,6 +59,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_char_p, c_int32, c_void_p, c_int32),
     "close": (None, c_void_p),
     "rest": (None, c_void_p),
+    "announce": (c_int32, c_void_p, c_int32),
     "begin_recording": (None, c_void_p),
     "end_recording": (c_int32, c_void_p),
     "replay": (c_bool, c_void_p, c_int32),

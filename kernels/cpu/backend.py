@@ -130,6 +130,9 @@ class NativeKernels:
     def rest(self) -> None:
         self._library.sf_rest(self._engine)
 
+    def announce(self, prompts: bool) -> bool:
+        return bool(self._library.sf_announce(self._engine, prompts))
+
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
         self._library.sf_export_page(_cache(cache), page, tokens, _address(block), block.strides[0])
 

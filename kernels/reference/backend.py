@@ -142,6 +142,9 @@ class ReferenceKernels:
     def rest(self) -> None:
         """PyTorch's threads sleep by themselves."""
 
+    def announce(self, prompts: bool) -> bool:
+        return False  # it lends no cores
+
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
         block[:] = cache.data[page, :, :, :tokens].reshape(len(block), -1).numpy().view(np.uint8)
 

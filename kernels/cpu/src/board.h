@@ -29,14 +29,23 @@ public:
         const int64_t now = now_ns();
         if (now < next_look_ns_) return share_;
         next_look_ns_ = now + kLookNs;
-        busy_until_ns_[seat_].store(now + kClaimNs, std::memory_order_relaxed);
+        busy_until_ns_[seat_].store(((now + kClaimNs) & ~kPrompts) | (prompts_ ? kPrompts : 0), std::memory_order_relaxed);
         int busy = 1, later = 0;
+        prompts_elsewhere_ = false;
         for (int seat = 0; seat < kSeats; ++seat) {
-            if (seat == seat_ || busy_until_ns_[seat].load(std::memory_order_relaxed) <= now) continue;
+            const int64_t claim = busy_until_ns_[seat].load(std::memory_order_relaxed);
+            if (seat == seat_ || claim <= now) continue;
+            prompts_elsewhere_ |= claim & kPrompts;
             ++busy;
             later += seat > seat_;
         }
         return share_ = std::max(1, cores_ / busy + (later < cores_ % busy));
+    }
+
+    // Says what the next claims are for, and returns whether another worker was reading prompts at the last one.
+    bool announce(bool prompts) {
+        prompts_ = prompts;
+        return prompts_elsewhere_;
     }
 
     void release() {
@@ -46,10 +55,12 @@ public:
 
 private:
     static constexpr int64_t kLookNs = 200'000, kClaimNs = 50'000'000;
+    static constexpr int64_t kPrompts = 1;  // in a claim's lowest bit
 
     std::atomic<int64_t>* busy_until_ns_;
     int seat_, cores_, share_;
     int64_t next_look_ns_ = 0;
+    bool prompts_ = false, prompts_elsewhere_ = false;
 };
 
 }  // namespace splitfire

@@ -71,9 +71,11 @@ void Pool::drain(int thread) {
     for (int task; thread < active_.load(std::memory_order_relaxed) && (task = claim(thread)) >= 0; ++finished) {
         call_(work_, task, thread);
         if (thread != 0) continue;
-        // A job can be long: another worker gets its share back in the middle of one.
-        const int share = board_.claim();
-        if (share < active_.load(std::memory_order_relaxed)) active_.store(share, std::memory_order_relaxed);
+        // A job can be long: cores are given back, and borrowed, in the middle of one.
+        const int share = board_.claim(), before = active_.load(std::memory_order_relaxed);
+        if (share != before) active_.store(share, std::memory_order_relaxed);
+        if (share > before) ++job_;
+        for (int helper = before; helper < share; ++helper) wake(helper);
     }
     if (finished && (unfinished_ -= finished) == 0 && thread != 0) wake(0);
 }

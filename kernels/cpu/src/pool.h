@@ -30,6 +30,8 @@ public:
     // Also gives the cores to the other workers.
     void rest();
 
+    CoreBoard& board() { return board_; }
+
 private:
     using Call = void (*)(const void*, int, int);
 

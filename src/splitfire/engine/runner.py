@@ -1,10 +1,12 @@
 """Runs step plans on a loaded model."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
 from splitfire.config import WorkerConfig
+from splitfire.engine.pace import Pace
 from splitfire.engine.sizing import context_length, pool_pages
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.choice import open_kernels
@@ -37,10 +39,16 @@ class Runner:
         self._cache = kernels.kv_cache(spec.kv, num_pages)
         self._decoder = Decoder(spec, kernels, weights, self._cache, batch, max_model_len)
         self._forward = kernels.capture(self._decoder.forward)
+        self._pace = Pace()
         self._ramp = np.arange(max_model_len, dtype=np.int32)
 
     def run(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
         """One draw for each of the plan's output rows."""
+        prompts = len(plan.token_ids) > len(plan.lengths)
+        contended = self._kernels.announce(prompts)
+        if wait_s := self._pace.wait_s(time.monotonic(), 0 if prompts else len(plan.lengths), contended):
+            self._kernels.rest()
+            time.sleep(wait_s)
         self._fill(plan)
         self._forward()
         return self._kernels.sample(self._decoder.logits, draws)
@@ -52,6 +60,7 @@ class Runner:
         return np.asarray(self._decoder.logits.data[: len(plan.output_rows), 0]).copy()
 
     def rest(self) -> None:
+        self._pace.interrupt()
         self._kernels.rest()
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:

@@ -1,0 +1,62 @@
+"""The pace of streams beside prompts, on a made-up clock, and the page on which workers tell each other of them."""
+
+import os
+
+import pytest
+
+from splitfire.engine.pace import SLOWDOWN, Pace
+from splitfire.host import anonymous_memory
+from splitfire.kernels.cpu.backend import NativeKernels
+from support.native import BEST
+
+
+class Clock:
+    def __init__(self):
+        self.pace, self.now_s = Pace(), 0.0
+
+    def steps(self, count, step_s, streams=4, contended=False):
+        """The wait before each."""
+        waits = []
+        for _ in range(count):
+            waits.append(self.pace.wait_s(self.now_s, streams, contended))
+            self.now_s += waits[-1] + step_s
+        return waits
+
+
+@pytest.fixture
+def clock():
+    clock = Clock()
+    assert not any(clock.steps(40, 10))
+    return clock
+
+
+def test_beside_prompts_a_step_is_stretched_to_the_pace_and_never_beyond(clock):
+    assert clock.steps(5, 13, contended=True)[1:] == pytest.approx([10 * SLOWDOWN - 13] * 4)
+    assert not any(clock.steps(5, 25, contended=True)[1:])
+    assert not any(clock.steps(5, 10))
+
+
+@pytest.mark.parametrize("streams", [0, 1])
+def test_prompts_of_our_own_or_fewer_streams_are_not_held_to_the_old_pace(clock, streams):
+    assert not any(clock.steps(5, 1, streams, contended=True))
+
+
+def test_the_first_step_after_a_rest_does_not_wait(clock):
+    clock.pace.interrupt()
+    assert clock.steps(1, 1, contended=True) == [0]
+
+
+def test_only_a_worker_with_prompts_slows_the_others():
+    fd = anonymous_memory(4096, "board")
+    ours, theirs = (NativeKernels(BEST, 1, True, fd, seat) for seat in (0, 1))
+    os.close(fd)
+
+    def seen(prompts):
+        for kernels, reading in ((theirs, prompts), (ours, False)):
+            kernels.rest()
+            kernels.announce(reading)
+            kernels.burn(1)
+        return ours.announce(False)
+
+    assert any(seen(True) for _ in range(10))  # a claim can expire while this process is descheduled
+    assert not seen(False)
