@@ -15,11 +15,11 @@ class Clock:
         self.pace, self.now_s = Pace(), 0.0
 
     def steps(self, count, step_s, streams=4, contended=False):
-        """The wait before each."""
+        """The wait after each."""
         waits = []
         for _ in range(count):
-            waits.append(self.pace.wait_s(self.now_s, streams, contended))
-            self.now_s += waits[-1] + step_s
+            waits.append(self.pace.wait_s(self.now_s + step_s, streams, contended))
+            self.now_s += step_s + waits[-1]
         return waits
 
 
@@ -31,8 +31,8 @@ def clock():
 
 
 def test_beside_prompts_a_step_is_stretched_to_the_pace_and_never_beyond(clock):
-    assert clock.steps(5, 13, contended=True)[1:] == pytest.approx([10 * SLOWDOWN - 13] * 4)
-    assert not any(clock.steps(5, 25, contended=True)[1:])
+    assert clock.steps(5, 13, contended=True) == pytest.approx([10 * SLOWDOWN - 13] * 5)
+    assert not any(clock.steps(5, 25, contended=True))
     assert not any(clock.steps(5, 10))
 
 

@@ -14,26 +14,26 @@ class Pace:
     def __init__(self) -> None:
         self._calm_gaps_s: deque[float] = deque(maxlen=_CALM_STEPS)
         self._streams = 0  # how many those gaps were measured with
-        self._last_start_s: float | None = None
+        self._last_end_s: float | None = None
 
     def interrupt(self) -> None:
         """The next step does not follow on from the last."""
-        self._last_start_s = None
+        self._last_end_s = None
 
     def wait_s(self, now_s: float, streams: int, contended: bool) -> float:
-        """How long to wait before a step that only decodes these streams. A step with prompts has 0 streams."""
+        """How long to hold back the tokens of a step that decoded these streams. A step with prompts has 0 streams."""
         if streams < self._streams:
             self._calm_gaps_s.clear()  # they are too long now; after growth they are too short, which is safe
-            self._last_start_s = None
-        last_start_s, self._last_start_s = self._last_start_s, now_s if streams else None
-        if last_start_s is None:
+            self._last_end_s = None
+        last_end_s, self._last_end_s = self._last_end_s, now_s if streams else None
+        if last_end_s is None:
             self._streams = min(self._streams, streams)
             return 0
         if not contended:
             self._streams = streams
-            self._calm_gaps_s.append(now_s - last_start_s)
+            self._calm_gaps_s.append(now_s - last_end_s)
             return 0
         if len(self._calm_gaps_s) < _CALM_STEPS // 2:
             return 0
-        self._last_start_s = max(now_s, last_start_s + SLOWDOWN * median(self._calm_gaps_s))
-        return self._last_start_s - now_s
+        self._last_end_s = max(now_s, last_end_s + SLOWDOWN * median(self._calm_gaps_s))
+        return self._last_end_s - now_s

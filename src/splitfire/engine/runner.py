@@ -46,12 +46,14 @@ class Runner:
         """One draw for each of the plan's output rows."""
         prompts = len(plan.token_ids) > len(plan.lengths)
         contended = self._kernels.announce(prompts)
+        self._fill(plan)
+        self._forward()
+        drawn = self._kernels.sample(self._decoder.logits, draws)
+        # After the step rather than before it, so that the wait absorbs the step's own jitter.
         if wait_s := self._pace.wait_s(time.monotonic(), 0 if prompts else len(plan.lengths), contended):
             self._kernels.rest()
             time.sleep(wait_s)
-        self._fill(plan)
-        self._forward()
-        return self._kernels.sample(self._decoder.logits, draws)
+        return drawn
 
     def logits(self, plan: StepPlan) -> np.typing.NDArray[np.float32]:
         """Runs the plan and samples nothing. [output row, token]."""
