@@ -1,6 +1,6 @@
 """All that varies from step to step, at fixed addresses, so that a recorded step can be replayed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ class RowSet:
     count: Integers  # [1]
     positions: Integers  # [capacity]
     sequences: Integers  # [capacity], indices into page_tables
-    page_tables: Integers  # [sequence, block]
+    page_tables: Integers  # [sequence, block], of one KV group; entries before the window are never followed
 
     @property
     def capacity(self) -> int:
@@ -25,15 +25,15 @@ class RowSet:
 
 
 class Batch:
-    def __init__(self, max_tokens: int, max_outputs: int, max_sequences: int, max_blocks: int) -> None:
+    def __init__(self, max_tokens: int, max_outputs: int, max_sequences: int, max_blocks: int, groups: int = 1) -> None:
         def zeros(*shape: int) -> Integers:
             return np.zeros(shape, np.int32)
 
-        self.page_tables = zeros(max_sequences, max_blocks)
+        self.page_tables = zeros(groups, max_sequences, max_blocks)
         self.token_ids = zeros(max_tokens)
-        self.tokens = RowSet(zeros(1), zeros(max_tokens), zeros(max_tokens), self.page_tables)
+        self.tokens = RowSet(zeros(1), zeros(max_tokens), zeros(max_tokens), self.page_tables[0])
         self.output_rows = zeros(max_outputs)  # the tokens that need logits
-        self.outputs = RowSet(zeros(1), zeros(max_outputs), zeros(max_outputs), self.page_tables)
+        self.outputs = RowSet(zeros(1), zeros(max_outputs), zeros(max_outputs), self.page_tables[0])
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Rows:
     def columns(self, start: int, width: int) -> "Rows":
         """Of each head."""
         return Rows(self.data[:, :, start : start + width], self.row_set)
+
+    def paged_by(self, page_tables: Integers) -> "Rows":
+        """For a layer of another KV group."""
+        return Rows(self.data, replace(self.row_set, page_tables=page_tables))
 
     def heads(self, count: int) -> "Rows":
         """Splits a single head into `count`."""

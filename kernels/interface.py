@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from splitfire.kernels.batch import DeviceArray, Integers, Rows
 from splitfire.kernels.draws import Draw, Drawn
-from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
 
 Bytes = NDArray[np.uint8]
@@ -74,7 +74,7 @@ class Kernels(Protocol):
         queries: Rows,
         scale: float,
         out: Rows,
-        chunk_tokens: int | None = None,
+        window: Window | None = None,
         position_scales: DeviceArray | None = None,
     ) -> None:
         """Causal attention over the cache, which already holds the queries' own tokens."""

@@ -15,7 +15,7 @@ from splitfire.kernels.cpu import abi
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
-from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
 
 Floats = NDArray[np.float32]
@@ -91,10 +91,10 @@ class NativeKernels:
         queries: Rows,
         scale: float,
         out: Rows,
-        chunk_tokens: int | None = None,
+        window: Window | None = None,
         position_scales: Floats | None = None,
     ) -> None:
-        options = (chunk_tokens or 0, _address(position_scales))
+        options = (window.tokens if window else 0, _address(position_scales))
         self._library.sf_attend(self._engine, _cache(cache), layer, _rows(queries), scale, _rows(out), *options)
 
     def route(self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows) -> None:

@@ -15,7 +15,7 @@ from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
 from splitfire.kernels.reference.sampling import draw_token
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
-from splitfire.spec.model import KvShape, Routing
+from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
 
 
@@ -84,7 +84,7 @@ class ReferenceKernels:
         queries: Rows,
         scale: float,
         out: Rows,
-        chunk_tokens: int | None = None,
+        window: Window | None = None,
         position_scales: Tensor | None = None,
     ) -> None:
         shape, row_set = cache.shape, queries.row_set
@@ -104,8 +104,8 @@ class ReferenceKernels:
             scores = torch.einsum("qhgw,htw->hgqt", torch.unflatten(scaled, 1, (shape.heads, -1)), keys)
             seen = torch.arange(length)
             visible = seen <= positions[:, None]
-            if chunk_tokens:
-                visible &= seen // chunk_tokens == positions[:, None] // chunk_tokens
+            if window:
+                visible &= seen >= torch.tensor([window.first_visible(each) for each in positions.tolist()])[:, None]
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
             _live(out)[rows] = torch.einsum("hgqt,htw->qhgw", weights, values).flatten(1, 2)
 

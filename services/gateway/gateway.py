@@ -122,7 +122,7 @@ class Gateway:
     async def _start(self, generation: Generation, request: Request, sampling: Sampling, limits: Limits) -> None:
         prompts = await self._encode(request, sampling.n, limits)
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
-        namespace = digest(b"salt", request.cache_salt.encode()) if request.cache_salt else b""
+        namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
         stored = await asyncio.gather(*(self.fleet.stored_tokens(namespace, prompt_ids) for prompt_ids in prompts))
         for prompt_ids, most_tokens, stored_tokens in zip(prompts, max_tokens, stored, strict=True):

@@ -55,6 +55,8 @@ class Request:
     skip_special_tokens: bool | None = None  # None: yes
     default_max_tokens: int | None = None  # None: the rest of the context
     max_tokens_field: str = "max_tokens"  # what the client called it
+    tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
+    deadline_s: float | None = None  # on time.monotonic's clock
 
 
 class Delta(NamedTuple):

@@ -1,12 +1,13 @@
 """Each service's settings, with their defaults. The commands fill them from flags and the environment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LOOPBACK = "127.0.0.1"
 MIB = 1 << 20
 GIB = 1 << 30
+DRAIN_TIMEOUT_S = 20.0  # how long requests may go on after SIGTERM
 
 
 class WeightFormat(StrEnum):
@@ -27,6 +28,29 @@ class Transport(StrEnum):
 
 
 @dataclass(frozen=True)
+class Shape:
+    """How a worker's model is spread over its ranks."""
+
+    tp: int = 1
+    pp: int = 1
+    expert_parallel: bool = False  # a stage's ranks each take whole experts, rather than a slice of every one
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+
+@dataclass(frozen=True)
+class Security:
+    """How a service proves itself to the others, and checks them."""
+
+    cluster_token: str | None = field(default=None, repr=False)
+    tls_cert: str | None = None  # paths of PEM files
+    tls_key: str | None = None
+    tls_ca: str | None = None
+
+
+@dataclass(frozen=True)
 class GatewayConfig:
     model: str = DEFAULT_MODEL
     revision: str | None = None
@@ -39,6 +63,11 @@ class GatewayConfig:
     decode: tuple[str, ...] = ()
     kvstore: str | None = None
     min_prefill_tokens: int = 32  # with fewer uncached tokens, a prompt goes straight to decode
+    max_queued_requests: int | None = None  # replies that wait beyond those that run; None: from the workers' room
+    queue_timeout_s: float = 60.0  # how long a request waits while there is no decode worker
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    security: Security = Security()
 
 
 @dataclass(frozen=True)
@@ -57,9 +86,12 @@ class WorkerConfig:
     weight_cache_bytes: int = 64 * GIB  # 0 turns the cache off
     kernels: KernelChoice = KernelChoice.AUTO
     threads: int | None = None  # None: every core that the process may use
+    shape: Shape = Shape()
+    drain_timeout_s: float = DRAIN_TIMEOUT_S
+    security: Security = Security()
     # Workers that one launcher starts inherit a page of shared memory, through which they lend each other cores.
     core_board_fd: int | None = None
-    core_board_seat: int = 0
+    core_board_seat: int = 0  # rank 0's; the other ranks take the seats after it
     host_workers: int = 2  # how many share the free memory; one that starts alone leaves room for a second
 
 
@@ -69,3 +101,4 @@ class StoreConfig:
     port: int = 0
     memory_bytes: int | None = None  # None: sized from the free memory
     lease_s: float = 10.0  # how long a dead client can keep blocks from eviction
+    security: Security = Security()

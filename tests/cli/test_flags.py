@@ -62,7 +62,7 @@ def test_worker_settings_arrive(config_of, as_variables):
     flags = [] if as_variables else [word for pair in WORKER_FLAGS.items() for word in pair]
     variables = {f"SPLITFIRE_{flag[2:].upper().replace('-', '_')}": value for flag, value in WORKER_FLAGS.items()}
     env = variables if as_variables else None
-    assert config_of("serve", *flags, env=env).worker == WORKER
+    assert config_of("serve", *flags, env=env).workers == (("prefill", WORKER), ("decode", WORKER))
     for role in ("prefill", "decode"):
         config = config_of(role, "some/model", "--port", "9", "--kvstore", "none", "--revision", "v2", *flags, env=env)
         assert config == dataclasses.replace(WORKER, model="some/model", port=9, revision="v2")
@@ -73,7 +73,7 @@ def test_gateway_and_store_settings_arrive(config_of):
     flags += ["--port=1", "--grpc-port=2", "--min-prefill-tokens=0"]
     gateway = GatewayConfig("some/model", "v2", "name", "text", "::1", 1, 2, min_prefill_tokens=0)
     stack = config_of("serve", *flags, "--kv-store-memory=1.5GB", "--prefill-workers=0", "--decode-workers=3")
-    assert (stack.gateway, stack.prefill_workers, stack.decode_workers) == (gateway, 0, 3)
+    assert (stack.gateway, [role for role, _ in stack.workers]) == (gateway, ["decode"] * 3)
     assert stack.store == StoreConfig(memory_bytes=1_500_000_000)
     alone = config_of("gateway", *flags, "--prefill=none", "--decode=[::1]:3, localhost:4", "--kvstore=localhost:5")
     assert alone == dataclasses.replace(gateway, decode=("[::1]:3", "localhost:4"), kvstore="localhost:5")

@@ -6,7 +6,7 @@ import torch
 
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.spec.keys import blocks_for
-from splitfire.spec.model import KvShape
+from splitfire.spec.model import KvShape, Window
 from support.native import each_isa, native
 
 TOKENS = 1100
@@ -16,7 +16,7 @@ def attend(kernels, shape, queries, keys, values, chunk_tokens=None, stale=0.0, 
     """Fills the pages with stale tokens first, then writes the real ones. Only the last queries run."""
     pages = blocks_for(TOKENS)
     cache, batch = kernels.kv_cache(shape, pages), Batch(32 * pages, 1, 1, pages)
-    batch.page_tables[0] = np.random.default_rng(0).permutation(pages)
+    batch.page_tables[0, 0] = np.random.default_rng(0).permutation(pages)
 
     def rows(tensor):
         buffer = Rows(kernels.zeros(32 * pages, tensor[0].numel()), batch.tokens).heads(tensor.shape[1])
@@ -32,7 +32,9 @@ def attend(kernels, shape, queries, keys, values, chunk_tokens=None, stale=0.0, 
     batch.tokens.count[0] = last
     batch.tokens.positions[:last] = np.arange(TOKENS - last, TOKENS)
     out = rows(torch.zeros(last, queries.shape[1], shape.value_width))
-    kernels.attend(cache, 0, rows(queries[-last:]), shape.key_width**-0.5, out, chunk_tokens)
+    kernels.attend(
+        cache, 0, rows(queries[-last:]), shape.key_width**-0.5, out, chunk_tokens and Window(chunk_tokens, True)
+    )
     return out.data[:last]
 
 

@@ -19,6 +19,7 @@ _LINGER_S = 5.0
 _JSON = b"application/json"
 _STATUSES = {
     Code.INVALID_ARGUMENT: (HTTPStatus.BAD_REQUEST, "invalid_request_error"),
+    Code.DEADLINE_EXCEEDED: (HTTPStatus.GATEWAY_TIMEOUT, "server_error"),
     Code.NOT_FOUND: (HTTPStatus.NOT_FOUND, "invalid_request_error"),
     Code.RESOURCE_EXHAUSTED: (HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_error"),
     Code.INTERNAL: (HTTPStatus.INTERNAL_SERVER_ERROR, "server_error"),

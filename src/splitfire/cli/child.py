@@ -38,6 +38,8 @@ def decode_config(role: str, values: dict[str, Any]) -> ServiceConfig:
     for field in dataclasses.fields(_CONFIGS[role]):
         if isinstance(field.default, Enum | tuple):  # JSON has neither
             values[field.name] = type(field.default)(values[field.name])
+        elif dataclasses.is_dataclass(field.default):
+            values[field.name] = dataclasses.replace(field.default, **values[field.name])  # type: ignore[type-var]
     return _CONFIGS[role](**values)
 
 

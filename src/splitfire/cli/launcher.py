@@ -14,6 +14,7 @@ from splitfire.config import LOOPBACK, GatewayConfig, StoreConfig, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.spec.families import read_spec
 from splitfire.spec.source import resolve_model
+from splitfire.spec.stages import cut_model
 
 MAX_WORKERS = 64  # the seats on the core board
 CORE_BOARD_BYTES = 4096
@@ -24,22 +25,24 @@ class StackConfig:
     """The launcher fills in the model's folder and the inner addresses."""
 
     gateway: GatewayConfig
-    worker: WorkerConfig
+    workers: tuple[tuple[str, WorkerConfig], ...]  # each with its role
     store: StoreConfig
-    prefill_workers: int
-    decode_workers: int
 
 
 def launch(stack: StackConfig) -> None:
     """Returns after SIGINT or SIGTERM, and raises if a service fails. Either way, no child is left."""
-    workers = stack.prefill_workers + stack.decode_workers
-    if workers > MAX_WORKERS:
-        raise ConfigError(f"--prefill-workers and --decode-workers add up to {workers}, and the most is {MAX_WORKERS}")
+    ranks = sum(worker.shape.ranks for _, worker in stack.workers)
+    if ranks > MAX_WORKERS:
+        raise ConfigError(
+            f"--prefill-workers and --decode-workers add up to {ranks} ranks, and the most is {MAX_WORKERS}"
+        )
     with ExitStack() as held:
         gateway = _reserve_public_ports(held, stack.gateway)
-        read_spec(resolve_model(gateway.model, gateway.revision, weights=False))  # before the long download
+        spec = read_spec(resolve_model(gateway.model, gateway.revision, weights=False))  # before the long download
+        for shape in {worker.shape for _, worker in stack.workers}:
+            cut_model(spec, shape)
         folder = resolve_model(gateway.model, gateway.revision).absolute()
-        check_memory(folder, workers, stack.worker, stack.store)
+        check_memory(folder, [worker for _, worker in stack.workers], stack.store)
 
         supervisor = held.enter_context(Supervisor())
         _start_services(held, supervisor, replace(stack, gateway=gateway), folder)
@@ -64,10 +67,10 @@ def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayCon
 def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig, folder: Path) -> None:
     store_port = reserve_port(held, LOOPBACK)
     kvstore = f"{LOOPBACK}:{store_port}"
-    roles = ["prefill"] * stack.prefill_workers + ["decode"] * stack.decode_workers
-    workers = [(role, reserve_port(held, LOOPBACK)) for role in roles]
+    workers = [(role, replace(worker, port=reserve_port(held, LOOPBACK))) for role, worker in stack.workers]
     prefill, decode = (
-        tuple(f"{LOOPBACK}:{port}" for role, port in workers if role == wanted) for wanted in ("prefill", "decode")
+        tuple(f"{LOOPBACK}:{worker.port}" for role, worker in workers if role == wanted)
+        for wanted in ("prefill", "decode")
     )
     board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
     held.callback(os.close, board_fd)
@@ -75,7 +78,9 @@ def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig,
     # The gateway goes first, since its imports take longest.
     gateway = replace(stack.gateway, model=str(folder), revision=None, prefill=prefill, decode=decode, kvstore=kvstore)
     supervisor.start("gateway", gateway)
-    worker = replace(stack.worker, model=str(folder), kvstore=kvstore, core_board_fd=board_fd, host_workers=len(roles))
-    for seat, (role, port) in enumerate(workers):
-        supervisor.start(role, replace(worker, port=port, core_board_seat=seat), [board_fd])
+    seat = 0
+    for role, worker in workers:
+        worker = replace(worker, model=str(folder), kvstore=kvstore, host_workers=len(workers))
+        supervisor.start(role, replace(worker, core_board_fd=board_fd, core_board_seat=seat), [board_fd])
+        seat += worker.shape.ranks
     supervisor.start("kvstore", replace(stack.store, port=store_port))

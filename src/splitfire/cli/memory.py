@@ -12,8 +12,9 @@ from splitfire.spec.manifest import is_packed, read_manifest
 _PACKED_SHARE = 12 / 16  # of a bf16 weight's bits, at best
 
 
-def check_memory(folder: Path, workers: int, worker: WorkerConfig, store: StoreConfig) -> None:
+def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
     """Counts the least that the stack can need. A size that was left unset adapts to the free memory."""
+    workers, worker = len(configs), configs[0]
     weight_copies = 1 if worker.weight_cache_bytes else workers  # the cache's file is mapped by all
     parts = [
         ("the weights", weight_copies, _least_weight_bytes(folder, worker.weights)),

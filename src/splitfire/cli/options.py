@@ -59,5 +59,12 @@ WeightCacheSize = Annotated[
     _size_option("The disk cache of prepared weights. 0 turns it off.", format_size(WorkerConfig.weight_cache_bytes)),
 ]
 Kernels = Annotated[KernelChoice, typer.Option(help="The kernel back end. auto takes native if it was built.")]
+TensorParallelSize = Annotated[int, _count_option("The ranks that split each layer of a worker.")]
+PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
+RoleTp = Annotated[int | None, _count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
+RolePp = Annotated[int | None, _count_option("The pipeline-parallel size of this role.", "--pipeline-parallel-size")]
+EnableExpertParallel = Annotated[
+    bool, typer.Option("--enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
+]
 
 KvStoreMemory = Annotated[int | None, _size_option("The KV store's memory.", "from the free memory")]

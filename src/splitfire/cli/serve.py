@@ -1,12 +1,13 @@
 """`splitfire serve`: the whole stack as local processes."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from splitfire.cli import options
 from splitfire.cli.launcher import MAX_WORKERS, StackConfig, launch
-from splitfire.config import DEFAULT_MODEL, GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.config import DEFAULT_MODEL, GatewayConfig, Shape, StoreConfig, WorkerConfig
 
 
 def serve(
@@ -32,6 +33,13 @@ def serve(
     weight_cache_size: options.WeightCacheSize = WorkerConfig.weight_cache_bytes,
     kernels: options.Kernels = WorkerConfig.kernels,
     threads: options.Threads = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    pipeline_parallel_size: options.PipelineParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
+    prefill_tp: options.RoleTp = None,
+    prefill_pp: options.RolePp = None,
+    decode_tp: options.RoleTp = None,
+    decode_pp: options.RolePp = None,
 ) -> None:
     """Serve a model: the gateway, the workers and the KV store, as local processes."""
     gateway = GatewayConfig(
@@ -55,4 +63,9 @@ def serve(
         kernels=kernels,
         threads=threads,
     )
-    launch(StackConfig(gateway, worker, StoreConfig(memory_bytes=kv_store_memory), prefill_workers, decode_workers))
+    prefill, decode = (
+        replace(worker, shape=Shape(tp or tensor_parallel_size, pp or pipeline_parallel_size, enable_expert_parallel))
+        for tp, pp in ((prefill_tp, prefill_pp), (decode_tp, decode_pp))
+    )
+    workers = (("prefill", prefill),) * prefill_workers + (("decode", decode),) * decode_workers
+    launch(StackConfig(gateway, workers, StoreConfig(memory_bytes=kv_store_memory)))

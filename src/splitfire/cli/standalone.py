@@ -7,7 +7,7 @@ import typer
 
 from splitfire.cli import options
 from splitfire.cli.child import run_role
-from splitfire.config import DEFAULT_MODEL, LOOPBACK, GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.config import DEFAULT_MODEL, LOOPBACK, GatewayConfig, Shape, StoreConfig, WorkerConfig
 from splitfire.errors import ConfigError
 
 # Fixed, so that the four bare commands find each other on one host; below the range that systems lend out.
@@ -69,6 +69,9 @@ def _worker_command(role: str, summary: str) -> Callable[..., None]:
         weight_cache_size: options.WeightCacheSize = WorkerConfig.weight_cache_bytes,
         kernels: options.Kernels = WorkerConfig.kernels,
         threads: options.Threads = None,
+        tensor_parallel_size: options.TensorParallelSize = 1,
+        pipeline_parallel_size: options.PipelineParallelSize = 1,
+        enable_expert_parallel: options.EnableExpertParallel = False,
     ) -> None:
         config = WorkerConfig(
             model=model,
@@ -85,6 +88,7 @@ def _worker_command(role: str, summary: str) -> Callable[..., None]:
             weight_cache_bytes=weight_cache_size,
             kernels=kernels,
             threads=threads,
+            shape=Shape(tensor_parallel_size, pipeline_parallel_size, enable_expert_parallel),
         )
         run_role(role, config)
 

@@ -79,7 +79,7 @@ class Runner:
         ):
             tokens.positions[row : row + length] = self._ramp[start : start + length]
             tokens.sequences[row : row + length] = sequence
-            batch.page_tables[sequence, :pages] = plan.page_ids[page : page + pages]
+            batch.page_tables[0, sequence, :pages] = plan.page_ids[page : page + pages]
             row, page = row + length, page + pages
         tokens.count[0] = row
         batch.token_ids[:row] = plan.token_ids

@@ -36,7 +36,7 @@ class GroupedAttentionLayer:
             self.queries(space),
             spec.head_width**-0.5,
             space["attended"].heads(spec.heads),
-            spec.chunk_tokens,
+            spec.window,
             parts.temperature_tables.get(spec.temperature),
         )
         parts.linear(f"{self.index}.out", space["attended"], space["delta"])

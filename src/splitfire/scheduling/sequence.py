@@ -12,6 +12,7 @@ class Block:
     key: bytes
     page: int
     tokens: int
+    group: int = 0  # its KV group
 
 
 @dataclass(eq=False, slots=True)

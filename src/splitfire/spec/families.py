@@ -14,6 +14,7 @@ from splitfire.spec.model import (
     QueryTemperature,
     Rope,
     Routing,
+    Window,
 )
 from splitfire.spec.rope import read_rope, rope_section, yarn_gain
 from splitfire.spec.settings import Settings
@@ -51,7 +52,7 @@ def _llama4(config: Settings) -> ModelSpec:
     if min(len(has_rope), len(chunked)) < depth:
         raise config.error(f"no_rope_layers and layer_types must cover all {depth} layers")
     unchunked = config.values.get("attention_chunk_size", ...) is None
-    chunk_tokens = None if unchunked else config.count("attention_chunk_size", 8192)
+    window = None if unchunked else Window(config.count("attention_chunk_size", 8192), chunked=True)
     temperature = QueryTemperature(config.count("floor_scale", 8192), config.number("attn_scale", 0.1))
     tuned = config.flag("attn_temperature_tuning", True)
 
@@ -65,7 +66,7 @@ def _llama4(config: Settings) -> ModelSpec:
                 attention,
                 rope=bool(has_rope[index]),
                 qk_norm=bool(has_rope[index]) and config.flag("use_qk_norm", True),
-                chunk_tokens=chunk_tokens if chunked[index] else None,
+                window=window if chunked[index] else None,
                 temperature=temperature if tuned and not has_rope[index] else None,
             ),
             experts if index in sparse else DenseMlp(config.count("intermediate_size_mlp")),

@@ -1,6 +1,7 @@
 """A model's arithmetic, in the same terms for every family."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from splitfire.spec.keys import digest
 
@@ -45,6 +46,17 @@ class QueryTemperature:
 
 
 @dataclass(frozen=True)
+class Window:
+    """A token sees the last `tokens` tokens, itself included; or, if `chunked`, only those of its own chunk."""
+
+    tokens: int
+    chunked: bool
+
+    def first_visible(self, position: int) -> int:
+        return position - position % self.tokens if self.chunked else max(position - self.tokens + 1, 0)
+
+
+@dataclass(frozen=True)
 class GroupedAttention:
     heads: int
     kv_heads: int
@@ -52,7 +64,7 @@ class GroupedAttention:
     bias: bool
     rope: bool = True
     qk_norm: bool = False  # without a weight, after RoPE
-    chunk_tokens: int | None = None  # a token sees only the chunk that it is in
+    window: Window | None = None
     temperature: QueryTemperature | None = None
 
 
@@ -66,6 +78,8 @@ class LatentAttention:
     value_width: int
     scale: float
     norm_eps: float
+    kv_heads: ClassVar[int] = 1
+    window: ClassVar[Window | None] = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class DenseMlp:
 
 @dataclass(frozen=True)
 class Routing:
-    """Scores are sigmoids. The choice is among the `top_groups` groups whose best two scores add up highest."""
+    """The choice is among the `top_groups` groups whose best two scores add up highest."""
 
     experts: int
     top_k: int
@@ -85,6 +99,7 @@ class Routing:
     biased: bool = False  # a learned bias affects the choice, but not the weights
     normalise: bool = False
     scale: float = 1.0
+    softmax: bool = False  # scores are a softmax over all experts, rather than sigmoids
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,16 @@ class ExpertMlp:
     width: int
     shared: DenseMlp
     weighs_input: bool  # the score scales an expert's input, rather than its output
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A weight is its stored value times a scale, which a block of `group_rows` by `group_inputs` weights share."""
+
+    kind: Literal["int4", "fp8"]
+    group_inputs: int  # a multiple of 32, or at least all of the inputs
+    group_rows: int = 1  # 1, or a multiple of 16
+    scale_bits: int = 32  # 16: the scales are bf16
 
 
 @dataclass(frozen=True)
@@ -125,6 +150,7 @@ class ModelSpec:
     rope: Rope
     layers: tuple[LayerSpec, ...]
     draft_layers: int  # for multi-token prediction: stored after the others, and not used
+    column_unit: int = 32  # ranks split an MLP at multiples of this
 
     @property
     def kv(self) -> KvShape:

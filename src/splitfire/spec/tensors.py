@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from splitfire.spec.model import DenseMlp, ExpertMlp, GroupedAttention, LatentAttention, ModelSpec
+from splitfire.spec.model import DenseMlp, ExpertMlp, GroupedAttention, LatentAttention, ModelSpec, Quantisation
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class MatrixShape:
     inputs: int
     count: int = 1
     gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
+    quantisation: Quantisation | None = None
 
     @property
     def rows(self) -> int:
