@@ -1,11 +1,14 @@
 """A model whose KV is a hash of the tokens so far, so that a wrong page, block or position changes its output."""
 
+from concurrent.futures import Future
+
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from splitfire.engine.sampling import Sampler
 from splitfire.kernels.draws import Drawn
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
+from splitfire.spec.kv_groups import KvGroup
 
 VOCAB_SIZE = 1000
 POISON = 999  # never sampled; a sequence that has it gets logits that are not finite
@@ -47,6 +50,8 @@ class FakeRunner:
     weight_bytes = 1234
     kv_units = len(UNITS)
     kv_unit_token_bytes = 8
+    stages = 1
+    kv_groups = (KvGroup(None, (0,)),)
 
     def __init__(self, num_pages=64, max_model_len=4096, weights_digest="weights"):
         self.num_pages = num_pages
@@ -56,6 +61,14 @@ class FakeRunner:
         self.kv_bytes = self.kv.nbytes
         self.plans = []
         self.rests = []  # how many steps had run at each
+
+    def submit(self, plan, draws):
+        future = Future()
+        future.set_result(self.run(plan, draws))
+        return future
+
+    def progress(self):
+        return 0
 
     def run(self, plan, draws):
         assert len(plan.token_ids) == sum(plan.lengths) and len(plan.page_ids) == sum(plan.page_counts)

@@ -18,6 +18,7 @@ from splitfire.scheduling.pool import BlockPool
 from splitfire.scheduling.scheduler import Fetch, Scheduler, Step
 from splitfire.scheduling.sequence import Block, Sequence
 from splitfire.spec.keys import BLOCK_TOKENS, cache_root, chain_start
+from splitfire.spec.kv_groups import capacity_tokens
 
 log = structlog.get_logger()
 
@@ -40,6 +41,7 @@ class _Reply:
     sampler: Sampler
     final_length: int
     published_blocks: int
+    seen_tokens: int  # how many leading tokens have had their KV computed, here or elsewhere
     prompt_tokens_computed: int = 0
 
 
@@ -47,6 +49,7 @@ class _Reply:
 class Counters:
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
+    tokens_recomputed: int = 0  # whose KV had been computed before, here or elsewhere
     preemptions: int = 0
 
 
@@ -55,9 +58,8 @@ class Engine:
 
     def __init__(self, runner: ModelRunner, policy: Policy, max_num_seqs: int, mover: BlockMover | None) -> None:
         self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype)
-        self.limits = Limits(
-            runner.vocab_size, runner.max_model_len, runner.num_pages * BLOCK_TOKENS, policy.hands_over
-        )
+        capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
+        self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
         self.pool = BlockPool(runner.num_pages)
         self.scheduler = Scheduler(self.pool, policy, max_num_seqs)
         self.counters = Counters()
@@ -66,10 +68,21 @@ class Engine:
         self._replies: dict[Sequence, _Reply] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
+        self._idle = True
+        self._turns = 0
 
     @property
     def requests(self) -> int:
         return len(self._replies)
+
+    @property
+    def queued(self) -> int:
+        """Of the requests, those that wait for room."""
+        return self.scheduler.queued
+
+    def progress(self) -> int | None:
+        """Grows unless the loop or a step is stuck. None while there is nothing to do."""
+        return None if self._idle else self._turns + self._runner.progress()
 
     def post(self, action: Callable[[], None]) -> None:
         """Has the engine's thread do something before its next step."""
@@ -77,10 +90,14 @@ class Engine:
 
     def run(self) -> None:
         """Steps until `stop` is posted."""
+        self._idle = False
         while not self._stopping:
             if not self.step() and not self._stopping and self._inbox.empty():
                 self._runner.rest()
-                self._inbox.get()()
+                self._idle = True
+                action = self._inbox.get()
+                self._idle = False
+                action()
 
     def stop(self) -> None:
         self._stopping = True
@@ -100,7 +117,9 @@ class Engine:
         sequence = Sequence(list(job.token_ids), start, self.limits.max_kv_tokens(job), stored_tokens)
         sampler = Sampler(job.sampling, job.token_ids, job.prompt_tokens, self.limits.vocab_size)
         final_length = self.limits.final_length(job)
-        self._replies[sequence] = _Reply(client, job, sampler, final_length, stored_tokens // BLOCK_TOKENS)
+        last = len(job.token_ids) - 1
+        seen = last if last >= job.prompt_tokens else min(job.stored_tokens, last)
+        self._replies[sequence] = _Reply(client, job, sampler, final_length, stored_tokens // BLOCK_TOKENS, seen)
         client.sequences[job.id] = sequence
         self.scheduler.add(sequence)
         log.debug("job accepted", request_id=job.request_id, tokens=len(job.token_ids), stored_tokens=stored_tokens)
@@ -125,6 +144,7 @@ class Engine:
         """Does what was posted, then one step. False if there was nothing to compute."""
         while not self._inbox.empty():
             self._inbox.get()()
+        self._turns += 1
         step = self.scheduler.schedule()
         for sequence in step.preempted:
             self.counters.preemptions += 1
@@ -133,7 +153,8 @@ class Engine:
             self._fetch(fetch)
         if not step.sequences:
             return False
-        drawn = self._runner.run(step.plan, [self._replies[sequence].sampler.draw() for sequence in step.sampled])
+        draws = [self._replies[sequence].sampler.draw() for sequence in step.sampled]
+        drawn = self._runner.submit(step.plan, draws).result()
         self.scheduler.commit(step)
         self._count_prompt_tokens(step)
         self._conclude(step, drawn)
@@ -142,6 +163,8 @@ class Engine:
     def _count_prompt_tokens(self, step: Step) -> None:
         for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
             reply = self._replies[sequence]
+            self.counters.tokens_recomputed += max(min(sequence.computed, reply.seen_tokens) - start, 0)
+            reply.seen_tokens = max(reply.seen_tokens, sequence.computed)
             if start < reply.job.prompt_tokens:
                 tokens = min(sequence.computed, reply.job.prompt_tokens) - start
                 reply.prompt_tokens_computed += tokens

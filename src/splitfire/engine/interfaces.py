@@ -1,38 +1,39 @@
-"""What the engine and the KV hand-over need of the parts around them."""
+"""What the engine needs of the parts around it."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
 
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.plan import StepPlan
 from splitfire.scheduling.sequence import Block
+from splitfire.spec.kv_groups import KvGroup
 
 
 class ModelRunner(Protocol):
     """A loaded model and its pages of KV memory."""
 
-    kernels_name: str
     kv_dtype: str
     weights_digest: str
     config_digest: str
     vocab_size: int
     max_model_len: int
-    weight_bytes: int
-    kv_bytes: int
     num_pages: int
-    kv_units: int
-    kv_unit_token_bytes: int
+    kv_groups: tuple[KvGroup, ...]
+    stages: int  # how many steps it can work on at once
 
-    def run(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]: ...
+    def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
+        """Starts a step, with one draw for each output row. Each layer runs the steps in the order of these calls.
 
-    def rest(self) -> None: ...
+        Futures complete in that order too, inside this call or on any thread, and only once every stage has left the
+        step's pages alone. An exception in one ends the step loop. The arguments stay unchanged until then.
+        """
 
-    def export_page(self, page: int, tokens: int, block: NDArray[np.uint8]) -> None: ...
+    def progress(self) -> int:
+        """Grows while a step makes headway. It is called from any thread."""
 
-    def import_page(self, page: int, tokens: int, block: NDArray[np.uint8]) -> None: ...
+    def rest(self) -> None:
+        """No step is in flight, and none is about to follow."""
 
 
 class BlockMover(Protocol):

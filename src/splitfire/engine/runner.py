@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from splitfire.model.decoder import Decoder
 from splitfire.scheduling.plan import StepPlan
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import blocks_for
+from splitfire.spec.kv_groups import KvGroup
 from splitfire.spec.memory import workspace_bytes
 from splitfire.spec.model import ModelSpec
 from splitfire.spec.source import resolve_model
@@ -40,9 +42,11 @@ class Runner:
         self._decoder = Decoder(spec, kernels, weights, self._cache, batch, max_model_len)
         self._forward = kernels.capture(self._decoder.forward)
         self._pace = Pace()
+        self.stages = 1
+        self.kv_groups: tuple[KvGroup, ...] = (KvGroup(None, tuple(range(len(spec.layers)))),)
         self._ramp = np.arange(max_model_len, dtype=np.int32)
 
-    def run(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
+    def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
         """One draw for each of the plan's output rows."""
         prompts = len(plan.token_ids) > len(plan.lengths)
         contended = self._kernels.announce(prompts)
@@ -53,7 +57,12 @@ class Runner:
         if wait_s := self._pace.wait_s(time.monotonic(), 0 if prompts else len(plan.lengths), contended):
             self._kernels.rest()
             time.sleep(wait_s)
-        return drawn
+        future: Future[list[Drawn]] = Future()
+        future.set_result(drawn)
+        return future
+
+    def progress(self) -> int:
+        return 0
 
     def logits(self, plan: StepPlan) -> np.typing.NDArray[np.float32]:
         """Runs the plan and samples nothing. [output row, token]."""
@@ -73,14 +82,13 @@ class Runner:
 
     def _fill(self, plan: StepPlan) -> None:
         batch, tokens, outputs = self._batch, self._batch.tokens, self._batch.outputs
-        row = page = 0
-        for sequence, (start, length, pages) in enumerate(
-            zip(plan.starts, plan.lengths, plan.page_counts, strict=True)
-        ):
+        row = 0
+        for sequence, (start, length) in enumerate(zip(plan.starts, plan.lengths, strict=True)):
             tokens.positions[row : row + length] = self._ramp[start : start + length]
             tokens.sequences[row : row + length] = sequence
-            batch.page_tables[0, sequence, :pages] = plan.page_ids[page : page + pages]
-            row, page = row + length, page + pages
+            row += length
+        for group, sequence, first, pages in plan.tables():
+            batch.page_tables[group, sequence, first : first + len(pages)] = pages
         tokens.count[0] = row
         batch.token_ids[:row] = plan.token_ids
         outputs.count[0] = count = len(plan.output_rows)

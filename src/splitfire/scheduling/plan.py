@@ -1,15 +1,31 @@
 """What the scheduler hands the runner: one step's work, as flat lists of integers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from splitfire.spec.keys import blocks_for
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Each sequence contributes one run of consecutive tokens. A page holds one block of a sequence's KV."""
+    """Each sequence contributes one run of consecutive tokens, and a page table for each KV group.
+
+    A page holds one block of one group. A table ends with the run's last block, and leaves out the blocks that lie
+    before the window of the run's first token.
+    """
 
     token_ids: list[int] = field(default_factory=list)  # every run, end to end
     starts: list[int] = field(default_factory=list)  # [sequence] the position of its first token
     lengths: list[int] = field(default_factory=list)  # [sequence] how many tokens it has in this step
-    page_ids: list[int] = field(default_factory=list)  # every sequence's pages from position 0, end to end
-    page_counts: list[int] = field(default_factory=list)  # [sequence] how many of page_ids are its own
+    page_ids: list[int] = field(default_factory=list)  # every table, end to end
+    page_counts: list[int] = field(default_factory=list)  # [sequence * groups + group] the length of each table
     output_rows: list[int] = field(default_factory=list)  # ascending indices into token_ids that need logits
+
+    def tables(self) -> Iterator[tuple[int, int, int, list[int]]]:
+        """Each table's group, sequence, first block and pages."""
+        groups, offset = len(self.page_counts) // max(len(self.starts), 1), 0
+        for index, count in enumerate(self.page_counts):
+            sequence, group = divmod(index, groups)
+            first = max(blocks_for(self.starts[sequence] + self.lengths[sequence]) - count, 0)
+            yield group, sequence, first, self.page_ids[offset : offset + count]
+            offset += count

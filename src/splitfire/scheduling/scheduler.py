@@ -71,6 +71,10 @@ class Scheduler:
         self._no_room_for: Sequence | None = None  # not worth another look until a page is released
         self._rested = True  # the last plan was empty
 
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the pool can hold its `max_kv_tokens`."""
         sequence.arrival = next(self._arrivals)

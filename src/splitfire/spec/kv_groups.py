@@ -4,9 +4,13 @@ All groups draw pages of one size from one pool. A kind of layer that outnumbers
 several groups: Llama 4's 12 global and 36 chunked layers make four groups of 12.
 """
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 
+from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.spec.model import ModelSpec, Window
 
 _MAX_GROUPS = 8  # each costs the scheduler a block table
@@ -16,6 +20,17 @@ _MAX_GROUPS = 8  # each costs the scheduler a block table
 class KvGroup:
     window: Window | None
     layers: tuple[int, ...]
+
+    def first_block(self, position: int) -> int:
+        """The first that a token at this position, or any later one, attends to."""
+        return self.window.first_visible(position) // BLOCK_TOKENS if self.window else 0
+
+    def pages_for(self, tokens: int) -> int:
+        if self.window is None:
+            return blocks_for(tokens)
+        # How far back the first token of a block can see.
+        reach = self.window.tokens - (gcd(self.window.tokens, BLOCK_TOKENS) if self.window.chunked else 1)
+        return min(blocks_for(tokens), blocks_for(reach) + 1)
 
 
 @cache
@@ -37,3 +52,17 @@ def kv_groups(spec: ModelSpec) -> tuple[KvGroup, ...]:
         for first in range(count)
     ]
     return tuple(sorted(groups, key=lambda group: group.window is not None))
+
+
+def pages_for(groups: Sequence[KvGroup], tokens: int) -> int:
+    """The most pages that a sequence needs at once, on its way to this length. It runs in a pool of that many.
+
+    While it reads a prompt in steps of more than one block, it also borrows pages that are free.
+    """
+    return sum(group.pages_for(tokens) for group in groups)
+
+
+def capacity_tokens(groups: Sequence[KvGroup], pages: int, max_model_len: int) -> int:
+    """The longest sequence that runs in a pool. Where windows leave no bound, it is at least the whole context."""
+    lengths = range(0, max(pages, blocks_for(max_model_len)) * BLOCK_TOKENS + 1, BLOCK_TOKENS)
+    return lengths[bisect_right(lengths, pages, key=lambda tokens: pages_for(groups, tokens)) - 1]
