@@ -1,5 +1,6 @@
 """The gRPC front door. The server's interceptor turns a RequestError into a status."""
 
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import grpc
 import structlog
 
 from splitfire.errors import RequestError
+from splitfire.rpc.auth import TENANT
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.request import (
     MAX_MESSAGES,
@@ -34,7 +36,7 @@ class GrpcDoor(GatewayServiceServicer):
     async def Generate(self, request: api.GenerateRequest, context: Any) -> AsyncIterator[api.GenerateResponse]:
         request_id = await _identify(context)
         try:
-            async with self._gateway.generate(_translate(request, request_id)) as generation:
+            async with self._gateway.generate(_translate(request, request_id, context.time_remaining())) as generation:
                 async for deltas in generation:
                     last = deltas[-1] if generation.finished else None
                     for delta in deltas:
@@ -85,7 +87,7 @@ async def _identify(context: grpc.aio.ServicerContext[Any, Any]) -> str:
     return request_id
 
 
-def _translate(request: api.GenerateRequest, request_id: str) -> Request:
+def _translate(request: api.GenerateRequest, request_id: str, time_left_s: float | None) -> Request:
     if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
         raise RequestError("exactly one of prompt, messages and token_ids must be set and not empty", field="prompt")
     return Request(
@@ -95,6 +97,8 @@ def _translate(request: api.GenerateRequest, request_id: str) -> Request:
         sampling=request.sampling,
         cache_salt=request.cache_salt,
         skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
+        tenant=TENANT.get(),
+        deadline_s=None if time_left_s is None else time.monotonic() + time_left_s,
     )
 
 

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 
 
 def run(config: StoreConfig) -> None:
-    run_service("kvstore", partial(_serve, config))
+    run_service("kvstore", partial(_serve, config), config.security)
 
 
 def arena_bytes(requested_bytes: int | None, available_bytes: int) -> int:

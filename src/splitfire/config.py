@@ -48,6 +48,7 @@ class Security:
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
     tls_ca: str | None = None
+    inner_tls: bool = True  # False: the certificate is for the front doors alone
 
 
 @dataclass(frozen=True)

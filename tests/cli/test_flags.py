@@ -29,6 +29,7 @@ WORKER_FLAGS = {
     "--weight-cache-size": "0",
     "--kernels": "reference",
     "--threads": "3",
+    "--drain-timeout": "1.5",
 }
 WORKER = WorkerConfig(
     max_model_len=512,
@@ -40,6 +41,7 @@ WORKER = WorkerConfig(
     weight_cache_bytes=0,
     kernels=KernelChoice.REFERENCE,
     threads=3,
+    drain_timeout_s=1.5,
 )
 
 
@@ -48,6 +50,8 @@ def config_of(monkeypatch):
     configs = []
     monkeypatch.setattr(serve, "launch", configs.append)
     monkeypatch.setattr(standalone, "run_role", lambda _, config: configs.append(config))
+    monkeypatch.setattr(serve, "new_token", lambda: None)
+    monkeypatch.setattr(standalone, "users_token", lambda: None)
 
     def parse(*arguments, env=None):
         outcome = invoke(*arguments, env=env)
@@ -71,7 +75,9 @@ def test_worker_settings_arrive(config_of, as_variables):
 def test_gateway_and_store_settings_arrive(config_of):
     flags = ["some/model", "--revision=v2", "--served-model-name=name", "--chat-template=text", "--host=::1"]
     flags += ["--port=1", "--grpc-port=2", "--min-prefill-tokens=0"]
+    flags += ["--max-queued-requests=0", "--queue-timeout=2.5", "--drain-timeout=0"]
     gateway = GatewayConfig("some/model", "v2", "name", "text", "::1", 1, 2, min_prefill_tokens=0)
+    gateway = dataclasses.replace(gateway, max_queued_requests=0, queue_timeout_s=2.5, drain_timeout_s=0)
     stack = config_of("serve", *flags, "--kv-store-memory=1.5GB", "--prefill-workers=0", "--decode-workers=3")
     assert (stack.gateway, [role for role, _ in stack.workers]) == (gateway, ["decode"] * 3)
     assert stack.store == StoreConfig(memory_bytes=1_500_000_000)
@@ -103,6 +109,8 @@ def test_the_bare_commands_name_each_other(config_of):
         ("serve --decode-workers 0", 2, "--decode-workers"),
         ("serve --weights sparse", 2, "'packed', 'dense'"),
         ("serve --prot 1", 2, "--port"),
+        ("serve --queue-timeout nan", 2, "--queue-timeout"),
+        ("decode --drain-timeout -1", 2, "--drain-timeout"),
         ("serf", 2, "serve"),
         ("gateway --decode localhost", 1, "HOST:PORT"),
         ("gateway --decode http://localhost:1", 1, "HOST:PORT"),

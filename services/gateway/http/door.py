@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import structlog
 
 from splitfire.errors import Code, RequestError
+from splitfire.rpc.auth import Guard
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.http import parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, HungUp, Receive, Scope, Send
@@ -22,6 +24,7 @@ log = structlog.get_logger()
 T = TypeVar("T")
 Handler = Callable[[Exchange], Awaitable[None]]
 
+_OPEN_ROUTES = ("/health", "/metrics")
 _MODEL_PREFIX = "/v1/models/"
 # Larger bodies are checked in a thread, which the event loop can interrupt.
 _INLINE_BODY_BYTES = 64 << 10
@@ -31,8 +34,13 @@ class HttpDoor:
     """An ASGI application."""
 
     def __init__(
-        self, gateway: Gateway, statuses: Callable[[], Awaitable[list[ServiceStatus]]], grpc_port: int
+        self,
+        gateway: Gateway,
+        statuses: Callable[[], Awaitable[list[ServiceStatus]]],
+        grpc_port: int,
+        api_keys: Sequence[str] = (),
     ) -> None:
+        self._guard = Guard.for_api_keys(api_keys)
         self._gateway = gateway
         self._statuses = statuses
         self._grpc_port = grpc_port
@@ -69,6 +77,8 @@ class HttpDoor:
 
     def _route(self, exchange: Exchange) -> Handler:
         path = exchange.path.rstrip("/")
+        if path not in _OPEN_ROUTES:
+            exchange.tenant = self._guard.admit(exchange.header)
         route = self._routes.get(_MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path)
         if route is None:
             raise HttpError(HTTPStatus.NOT_FOUND, f"there is no route {exchange.path[:200]!r}")
@@ -89,7 +99,7 @@ class HttpDoor:
             logprobs=call.request.sampling.HasField("logprobs"),
             include_usage=call.include_usage,
         )
-        async with self._gateway.generate(call.request) as generation:
+        async with self._gateway.generate(replace(call.request, tenant=exchange.tenant)) as generation:
             with exchange.watching(generation.fail):
                 if call.stream:
                     await exchange.start_events()

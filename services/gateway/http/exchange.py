@@ -24,7 +24,9 @@ _STATUSES = {
     Code.RESOURCE_EXHAUSTED: (HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_error"),
     Code.INTERNAL: (HTTPStatus.INTERNAL_SERVER_ERROR, "server_error"),
     Code.UNAVAILABLE: (HTTPStatus.SERVICE_UNAVAILABLE, "server_error"),
+    Code.UNAUTHENTICATED: (HTTPStatus.UNAUTHORIZED, "invalid_request_error"),
 }
+_ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
 
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -52,9 +54,14 @@ class Exchange:
         self.send = send
         self._receive = receive
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.request_id = choose_request_id(self._headers.get(REQUEST_ID_HEADER.encode(), b"").decode("latin-1"))
+        self.request_id = choose_request_id(self.header(REQUEST_ID_HEADER))
+        self.tenant = b""
         self._body_read = False
         self._streaming = False
+
+    def header(self, name: str) -> str | None:
+        value = self._headers.get(name.encode())
+        return None if value is None else value.decode("latin-1")
 
     async def read_body(self) -> bytearray:
         size_bytes = int(self._headers.get(b"content-length", 0))
@@ -105,7 +112,7 @@ class Exchange:
     async def respond_error(self, error: RequestError) -> None:
         """In OpenAI's form: as the response, or as the last event of a stream, which then lacks its [DONE]."""
         status, kind = _STATUSES[error.code]
-        code = "model_not_found" if error.code == Code.NOT_FOUND else None
+        code = _ERROR_CODES.get(error.code)
         body = orjson.dumps({"error": {"message": str(error), "type": kind, "param": error.field, "code": code}})
         if self._streaming:
             await self.send({"type": "http.response.body", "body": b"data: %b\n\n" % body})
@@ -116,6 +123,8 @@ class Exchange:
             headers += error.headers
         elif error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE):
             headers.append((b"retry-after", b"1"))
+        elif error.code == Code.UNAUTHENTICATED:
+            headers.append((b"www-authenticate", b"Bearer"))
         await self._start(status, _JSON, headers)
         await self.send({"type": "http.response.body", "body": body, "more_body": True})
         await self._discard_body()

@@ -7,6 +7,8 @@ from typing import Any
 
 import uvicorn
 
+from splitfire.rpc import own
+
 BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so that they never send into one that is closing.
 _KEEP_ALIVE_S = 75
@@ -26,6 +28,8 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            ssl_certfile=own.security().tls_cert,
+            ssl_keyfile=own.security().tls_key,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_STOP_GRACE_S,

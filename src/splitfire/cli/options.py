@@ -1,11 +1,27 @@
 """The flags that several commands share. Their defaults are in `splitfire.config`."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from splitfire.cli.credentials import chosen_token, read_api_keys
 from splitfire.cli.sizes import format_size, parse_size
-from splitfire.config import KernelChoice, Transport, WeightFormat, WorkerConfig
+from splitfire.config import (
+    DEFAULT_MODEL,
+    DRAIN_TIMEOUT_S,
+    GatewayConfig,
+    KernelChoice,
+    Security,
+    Shape,
+    Transport,
+    WeightFormat,
+    WorkerConfig,
+)
+from splitfire.rpc.tls import check_tls
 
 MAX_PORT = 65535
 
@@ -29,23 +45,26 @@ def _port_option(help_text: str) -> Any:
     return typer.Option(min=0, max=MAX_PORT, metavar="N", help=f"{help_text} 0 takes a free one.")
 
 
+def _check_seconds(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a finite number of seconds, from 0 up")
+    return value
+
+
+def _seconds_option(help_text: str) -> Any:
+    return typer.Option(callback=_check_seconds, metavar="SECONDS", help=help_text)
+
+
+def _file_option(help_text: str, default_text: str | bool = True) -> Any:
+    return typer.Option(metavar="FILE", help=help_text, show_default=default_text)
+
+
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A Hugging Face hub id, or a folder.")
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's branch, tag or commit.")]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
-
-HttpPort = Annotated[int, _port_option("The HTTP port.")]
 GrpcPort = Annotated[int, _port_option("The gRPC port.")]
-ServedModelName = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The model's name in the API.", show_default="MODEL")
-]
-ChatTemplate = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="A Jinja template, or its file.", show_default="the model's own")
-]
-MinPrefillTokens = Annotated[
-    int, typer.Option(min=0, metavar="N", help="A prompt with fewer uncached tokens goes straight to decode.")
-]
 
 MaxModelLen = Annotated[int | None, _count_option("The most tokens in a prompt and its reply.", "the model's own")]
 MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs at once.")]
@@ -68,3 +87,108 @@ EnableExpertParallel = Annotated[
 ]
 
 KvStoreMemory = Annotated[int | None, _size_option("The KV store's memory.", "from the free memory")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """For the gateway and the workers alike."""
+
+    model: Model = DEFAULT_MODEL
+    revision: Revision = None
+    drain_timeout: Annotated[float, _seconds_option("How long requests may go on after SIGTERM.")] = DRAIN_TIMEOUT_S
+
+
+@dataclass(frozen=True)
+class GatewayFlags:
+    host: Host = GatewayConfig.host
+    port: Annotated[int, _port_option("The HTTP port.")] = GatewayConfig.port
+    grpc_port: GrpcPort = GatewayConfig.grpc_port
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in the API.", show_default="MODEL")
+    ] = None
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A Jinja template, or its file.", show_default="the model's own")
+    ] = None
+    min_prefill_tokens: Annotated[
+        int, typer.Option(min=0, metavar="N", help="A prompt with fewer uncached tokens goes straight to decode.")
+    ] = GatewayConfig.min_prefill_tokens
+    max_queued_requests: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Replies that may wait their turn.", show_default="from the workers"),
+    ] = None
+    queue_timeout: Annotated[float, _seconds_option("How long a request waits while there is no decode worker.")] = (
+        GatewayConfig.queue_timeout_s
+    )
+    api_key: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="Callers must send one of these.")] = None
+    api_key_file: Annotated[Path | None, _file_option("More keys, one to a line.")] = None
+
+    def config(self, shared: ModelFlags, security: Security) -> GatewayConfig:
+        return GatewayConfig(
+            model=shared.model,
+            revision=shared.revision,
+            served_model_name=self.served_model_name or shared.model,
+            chat_template=self.chat_template,
+            host=self.host,
+            port=self.port,
+            grpc_port=self.grpc_port,
+            min_prefill_tokens=self.min_prefill_tokens,
+            max_queued_requests=self.max_queued_requests,
+            queue_timeout_s=self.queue_timeout,
+            drain_timeout_s=shared.drain_timeout,
+            api_keys=read_api_keys(self.api_key or (), self.api_key_file),
+            security=security,
+        )
+
+
+@dataclass(frozen=True)
+class WorkerFlags:
+    max_model_len: MaxModelLen = None
+    max_num_seqs: MaxNumSeqs = WorkerConfig.max_num_seqs
+    max_num_batched_tokens: MaxNumBatchedTokens = None
+    kv_cache_memory: KvCacheMemory = None
+    kv_transport: KvTransport = WorkerConfig.kv_transport
+    weights: Weights = WorkerConfig.weights
+    weight_cache_size: WeightCacheSize = WorkerConfig.weight_cache_bytes
+    kernels: Kernels = WorkerConfig.kernels
+    threads: Threads = None
+    tensor_parallel_size: TensorParallelSize = 1
+    pipeline_parallel_size: PipelineParallelSize = 1
+    enable_expert_parallel: EnableExpertParallel = False
+
+    def config(
+        self, shared: ModelFlags, security: Security, tp: int | None = None, pp: int | None = None
+    ) -> WorkerConfig:
+        return WorkerConfig(
+            model=shared.model,
+            revision=shared.revision,
+            kv_transport=self.kv_transport,
+            max_model_len=self.max_model_len,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            kv_cache_bytes=self.kv_cache_memory,
+            weights=self.weights,
+            weight_cache_bytes=self.weight_cache_size,
+            kernels=self.kernels,
+            threads=self.threads,
+            shape=Shape(
+                tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel
+            ),
+            drain_timeout_s=shared.drain_timeout,
+            security=security,
+        )
+
+
+@dataclass(frozen=True)
+class SecurityFlags:
+    cluster_token_file: Annotated[
+        Path | None, _file_option("The secret that the services share. A missing file is made.")
+    ] = None
+    tls_cert: Annotated[str | None, _file_option("This service's certificate chain, in PEM. It turns TLS on.")] = None
+    tls_key: Annotated[str | None, _file_option("The certificate's private key, in PEM.")] = None
+    tls_ca: Annotated[str | None, _file_option("The authority that services check each other against, in PEM.")] = None
+
+    def config(self, default_token: Callable[[], str | None]) -> Security:
+        token = chosen_token(self.cluster_token_file)
+        security = Security(token, self.tls_cert, self.tls_key, self.tls_ca)
+        check_tls(security)
+        return security

@@ -6,66 +6,38 @@ from typing import Annotated
 import typer
 
 from splitfire.cli import options
+from splitfire.cli.credentials import new_token
+from splitfire.cli.groups import with_groups
 from splitfire.cli.launcher import MAX_WORKERS, StackConfig, launch
-from splitfire.config import DEFAULT_MODEL, GatewayConfig, Shape, StoreConfig, WorkerConfig
+from splitfire.config import LOOPBACK, Security, StoreConfig
+from splitfire.rpc.tls import check_mutual_tls
 
 
+@with_groups
 def serve(
-    model: options.Model = DEFAULT_MODEL,
-    host: options.Host = GatewayConfig.host,
-    port: options.HttpPort = GatewayConfig.port,
-    grpc_port: options.GrpcPort = GatewayConfig.grpc_port,
+    shared: options.ModelFlags,
+    gateway_flags: options.GatewayFlags,
+    worker_flags: options.WorkerFlags,
+    security_flags: options.SecurityFlags,
     prefill_workers: Annotated[
         int, typer.Option(min=0, max=MAX_WORKERS, metavar="N", help="Prefill workers. With 0, decode does both.")
     ] = 1,
     decode_workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="Decode workers.")] = 1,
-    revision: options.Revision = None,
-    served_model_name: options.ServedModelName = None,
-    chat_template: options.ChatTemplate = None,
-    min_prefill_tokens: options.MinPrefillTokens = GatewayConfig.min_prefill_tokens,
-    max_model_len: options.MaxModelLen = None,
-    max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
-    max_num_batched_tokens: options.MaxNumBatchedTokens = None,
-    kv_cache_memory: options.KvCacheMemory = None,
-    kv_store_memory: options.KvStoreMemory = None,
-    kv_transport: options.KvTransport = WorkerConfig.kv_transport,
-    weights: options.Weights = WorkerConfig.weights,
-    weight_cache_size: options.WeightCacheSize = WorkerConfig.weight_cache_bytes,
-    kernels: options.Kernels = WorkerConfig.kernels,
-    threads: options.Threads = None,
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    pipeline_parallel_size: options.PipelineParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
     prefill_tp: options.RoleTp = None,
     prefill_pp: options.RolePp = None,
     decode_tp: options.RoleTp = None,
     decode_pp: options.RolePp = None,
+    kv_store_memory: options.KvStoreMemory = None,
 ) -> None:
     """Serve a model: the gateway, the workers and the KV store, as local processes."""
-    gateway = GatewayConfig(
-        model=model,
-        revision=revision,
-        served_model_name=served_model_name or model,
-        chat_template=chat_template,
-        host=host,
-        port=port,
-        grpc_port=grpc_port,
-        min_prefill_tokens=min_prefill_tokens,
-    )
-    worker = WorkerConfig(
-        kv_transport=kv_transport,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        kv_cache_bytes=kv_cache_memory,
-        weights=weights,
-        weight_cache_bytes=weight_cache_size,
-        kernels=kernels,
-        threads=threads,
-    )
-    prefill, decode = (
-        replace(worker, shape=Shape(tp or tensor_parallel_size, pp or pipeline_parallel_size, enable_expert_parallel))
-        for tp, pp in ((prefill_tp, prefill_pp), (decode_tp, decode_pp))
-    )
+    front = inner = security_flags.config(new_token)
+    if inner.tls_ca:
+        check_mutual_tls(inner, LOOPBACK)
+    elif inner.tls_cert:
+        # A public certificate does not name the loopback address, and this traffic never leaves the host.
+        front, inner = replace(front, inner_tls=False), Security(inner.cluster_token)
+    prefill = worker_flags.config(shared, inner, prefill_tp, prefill_pp)
+    decode = worker_flags.config(shared, inner, decode_tp, decode_pp)
     workers = (("prefill", prefill),) * prefill_workers + (("decode", decode),) * decode_workers
-    launch(StackConfig(gateway, workers, StoreConfig(memory_bytes=kv_store_memory)))
+    store = StoreConfig(memory_bytes=kv_store_memory, security=inner)
+    launch(StackConfig(gateway_flags.config(shared, front), workers, store))

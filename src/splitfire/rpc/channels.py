@@ -1,10 +1,16 @@
 """Channels between our own services."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 import grpc
 
+from splitfire.config import Security
 from splitfire.errors import ConfigError
+from splitfire.rpc import own
+from splitfire.rpc.tls import read_identity, read_roots
 
 # A peer that has vanished or is frozen is noticed in 10 s, not after TCP's minutes.
 KEEPALIVE_OPTIONS = (
@@ -28,6 +34,9 @@ _OPTIONS = (
 )
 
 _ADDRESS = re.compile(r"(?:\[[^\s\[\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
+_TLS_FAULT = re.compile(
+    r"(?<=OPENSSL_internal:)\w+|[Hh]ostname [Vv]erification|Peer name \S+ is not in peer certificate"
+)
 
 
 def join_address(host: str, port: int) -> str:
@@ -36,12 +45,71 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def aio_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(_target(address), _OPTIONS)
+def aio_channel(address: str, server_name: str | None = None) -> grpc.aio.Channel:
+    """`server_name` is the DNS name that `address` was resolved from, which the peer's certificate must have."""
+    return cast(grpc.aio.Channel, _open(grpc.aio, address, server_name))
 
 
-def channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(_target(address), _OPTIONS)
+def channel(address: str, server_name: str | None = None) -> grpc.Channel:
+    return cast(grpc.Channel, _open(grpc, address, server_name))
+
+
+def front_door_channel(address: str, api_key: str | None, roots: bytes | None) -> grpc.Channel:
+    """A client's channel to a gateway. With `roots`, it uses TLS."""
+    credentials = grpc.ssl_channel_credentials(roots) if roots else None
+    return cast(grpc.Channel, _signed(_connect(grpc, address, credentials, _OPTIONS), api_key))
+
+
+def refusal_of(error: grpc.RpcError) -> str | None:
+    """The cause, if a call failed over credentials, which no retry will mend."""
+    details = error.details() or ""
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return details
+    if error.code() == grpc.StatusCode.UNAVAILABLE and (match := _TLS_FAULT.search(details)):
+        return f"the TLS handshake failed ({match[0]}): check --tls-cert and --tls-ca on both services"
+    return None
+
+
+def _open(api: Any, address: str, server_name: str | None) -> Any:
+    security = own.security()
+    credentials, options = None, list[tuple[str, Any]](_OPTIONS)
+    if security.tls_cert and security.inner_tls:
+        key, chain = read_identity(security) if security.tls_ca else (None, None)
+        credentials = grpc.ssl_channel_credentials(read_roots(security.tls_ca, security.tls_cert), key, chain)
+        if server_name:
+            options.append(("grpc.ssl_target_name_override", server_name.rstrip(".")))
+    return _signed(_connect(api, address, credentials, options), security.cluster_token)
+
+
+def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> Any:
+    if credentials:
+        return api.secure_channel(_target(address), credentials, options)
+    return api.insecure_channel(_target(address), options)
+
+
+def _signed(link: Any, secret: str | None) -> Any:
+    """gRPC's call credentials need TLS, and its client interceptors would wrap every message of a stream."""
+    metadata = (("authorization", f"Bearer {secret}"),) if secret else ()
+
+    def method(make: Callable[..., Any], *arguments: Any, **options: Any) -> _SignedMethod:
+        return _SignedMethod(make(*arguments, **options), metadata)
+
+    for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+        setattr(link, kind, partial(method, getattr(link, kind)))
+    return link
+
+
+class _SignedMethod:
+    def __init__(self, method: Any, metadata: tuple[tuple[str, str], ...]) -> None:
+        self._method = method
+        self._metadata = metadata
+
+    def __call__(self, *arguments: Any, metadata: Any = None, **options: Any) -> Any:
+        return self._method(*arguments, metadata=(*self._metadata, *(metadata or ())), **options)
+
+    def __getattr__(self, variant: str) -> "_SignedMethod":
+        """`future` and `with_call`."""
+        return _SignedMethod(getattr(self._method, variant), self._metadata)
 
 
 def _target(address: str) -> str:

@@ -1,6 +1,7 @@
 """Listening on a host and a port, with errors that name the cause."""
 
 import errno
+import ipaddress
 import os
 import socket
 from typing import Any
@@ -32,6 +33,10 @@ def check_bind(host: str, port: int) -> None:
     fatal = errors if len(errors) == len(places) else [error for error in errors if error.errno == errno.EADDRINUSE]
     if fatal:
         raise _refusal(host, port, str(fatal[0].strerror))
+
+
+def is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(address[0]).is_loopback for _, address in _places(host, 0))
 
 
 def _places(host: str, port: int) -> list[tuple[socket.AddressFamily, Any]]:

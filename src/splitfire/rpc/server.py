@@ -3,21 +3,27 @@
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import grpc
+import structlog
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitfire.config import MIB
+from splitfire.config import MIB, Security
 from splitfire.errors import ConfigError
+from splitfire.rpc import own, pulse
+from splitfire.rpc.auth import AuthInterceptor, Guard
 from splitfire.rpc.channels import KEEPALIVE_OPTIONS, join_address
 from splitfire.rpc.interceptors import ErrorInterceptor
-from splitfire.rpc.listening import check_bind
+from splitfire.rpc.listening import check_bind, is_loopback
+from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry.logs import configure_logging
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
+
+log = structlog.get_logger()
 
 _STATUS_SERVICE = status_pb2.DESCRIPTOR.services_by_name["StatusService"].full_name
 _STOP_GRACE_S = 0.5
@@ -30,7 +36,10 @@ _OPTIONS = (
 
 
 class RpcServer:
-    """Binds at once, so that a port in use is reported before any slow work. Make it inside the event loop."""
+    """Binds at once, so that a port in use is reported before any slow work. Make it inside the event loop.
+
+    With `api_keys`, even none, it is a front door. Otherwise its callers are services, and need the cluster token.
+    """
 
     def __init__(
         self,
@@ -38,14 +47,25 @@ class RpcServer:
         port: int,
         status: Callable[[], Awaitable[list[ServiceStatus]]],
         max_request_bytes: int = 32 * MIB,
+        api_keys: Sequence[str] | None = None,
     ) -> None:
         check_bind(host, port)
+        security = own.security()
+        guard = Guard.for_cluster(security.cluster_token) if api_keys is None else Guard.for_api_keys(api_keys)
+        if guard.is_open and not is_loopback(host):
+            log.warning("listening beyond loopback with no key: anyone can call, unless --api-key is set", host=host)
         self.server = grpc.aio.server(
-            interceptors=[ErrorInterceptor()],
+            interceptors=[AuthInterceptor(guard), ErrorInterceptor()],
             options=(*_OPTIONS, ("grpc.max_receive_message_length", max_request_bytes)),
         )
         try:
-            self.port = self.server.add_insecure_port(join_address(host, port))
+            if security.tls_cert:
+                # A front door's clients have keys, not certificates.
+                roots = read_roots(security.tls_ca) if security.tls_ca and api_keys is None else None
+                credentials = grpc.ssl_server_credentials([read_identity(security)], roots, bool(roots))
+                self.port = self.server.add_secure_port(join_address(host, port), credentials)
+            else:
+                self.port = self.server.add_insecure_port(join_address(host, port))
         except RuntimeError:
             raise ConfigError(f"cannot listen on {join_address(host, port)}") from None
         self.address = join_address(host, self.port)
@@ -63,6 +83,8 @@ class RpcServer:
         await self.server.start()
 
     async def set_ready(self, ready: bool) -> None:
+        if ready:
+            pulse.start()
         states = health_pb2.HealthCheckResponse
         for name in ("", *self._service_names):
             await self._health.set(name, states.SERVING if ready else states.NOT_SERVING)
@@ -84,9 +106,15 @@ class _StatusServicer(status_pb2_grpc.StatusServiceServicer):
         return response
 
 
-def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    """Runs `main` to its end. SIGTERM and SIGINT set its event."""
+def start_process(name: str, security: Security) -> None:
+    """What a service's process, or another of a worker's ranks, does before it opens any channel."""
     configure_logging(name)
+    own.set_security(security)
+
+
+def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]], security: Security | None = None) -> None:
+    """Runs `main` to its end. SIGTERM and SIGINT set its event."""
+    start_process(name, security or Security())
 
     async def with_signals() -> None:
         stopping = asyncio.Event()

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 import structlog
@@ -43,6 +43,7 @@ class BlockSlice:
 class WriteResult:
     stored: int  # how many leading blocks the store now has, whole
     written: tuple[int, ...]  # the indices of the blocks that were sent
+    placed: int = field(default=0, compare=False)  # leading blocks that have our ranges, whatever others still owe
 
 
 @dataclass
@@ -53,6 +54,7 @@ class _Lease:
     done: int = 0  # leading blocks that have been moved, or did not need to be
     damaged: int | None = None
     stored: int = 0  # the store's answer to the release
+    placed: int = 0  # `done`, once the store has been told
 
 
 class StoreClient:
@@ -107,7 +109,7 @@ class StoreClient:
                 transport.put(batch, produced(lacking))
                 written += lacking
                 lease.done += len(batch.spans)
-        return WriteResult(lease.stored, tuple(written))
+        return WriteResult(lease.stored, tuple(written), lease.placed)
 
     def read(self, blocks: Sequence[BlockSlice], consume: Callable[[int, memoryview], bool]) -> int:
         """Fetches a chain of blocks in order, and returns how many leading ones were consumed.
@@ -168,6 +170,7 @@ class StoreClient:
                 try:
                     with self._unless_closed():
                         lease.stored = self._stub.Release(request, _CALL_TIMEOUT_S).stored
+                        lease.placed = lease.done
                 except (grpc.RpcError, StoreError) as error:
                     failure = failure or error
             if failure:
