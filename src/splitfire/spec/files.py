@@ -14,7 +14,9 @@ INDEX = "model.safetensors.index.json"
 MANIFEST = "splitfire.json"  # marks a packed folder
 PACKED_SUFFIX = ".packed.safetensors"
 TEMPLATES = "additional_chat_templates"
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
+TOKENIZER = "tokenizer.json"
+TIKTOKEN = "tiktoken.model"
+TOKENIZERS = (TOKENIZER, "tokenizer.model", TIKTOKEN)
 SMALL_FILES = (  # all but the weights that serving may read
     CONFIG,
     *TOKENIZERS,

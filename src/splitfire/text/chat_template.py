@@ -8,7 +8,7 @@ from typing import Any
 import structlog
 
 from splitfire.errors import Code, ConfigError, RequestError
-from splitfire.text.files import read_optional_json
+from splitfire.text.files import TOKENIZER_CONFIG, read_optional_json
 from splitfire.text.sandbox import compile_template
 
 log = structlog.get_logger()
@@ -97,7 +97,7 @@ def _model_source(folder: Path) -> str | None:
     path = folder / "chat_template.jinja"
     if path.exists():
         return _read(path)
-    for name in ("tokenizer_config.json", "chat_template.json"):
+    for name in (TOKENIZER_CONFIG, "chat_template.json"):
         source = read_optional_json(folder / name).get("chat_template")
         if isinstance(source, list):
             named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import tokenizers
+from typing import Any, Protocol
 
 from splitfire.errors import CheckpointError
-from splitfire.text.files import read_optional_json
+from splitfire.spec.files import TIKTOKEN, TOKENIZER
+from splitfire.text.files import TOKENIZER_CONFIG, added_tokens, read_optional_json
+from splitfire.text.json_vocabulary import JsonVocabulary
 from splitfire.text.pieces import Pieces
 
 # Ordinary text has about 4 characters a token, so a text that fits is nearly always tokenised once.
@@ -16,31 +16,42 @@ _FIRST_CHARS_PER_TOKEN = 8
 _CUT_TOKENS = 256
 
 
+class Vocabulary(Protocol):
+    """What differs between the formats of a tokeniser's file."""
+
+    special_ids: frozenset[int]
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, token_ids: Sequence[int]) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+    def piece(self, token_id: int) -> bytes: ...
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
-        self._backend = _load_backend(folder / "tokenizer.json")
-        config = read_optional_json(folder / "tokenizer_config.json")
+        config = read_optional_json(folder / TOKENIZER_CONFIG)
+        self._vocabulary = _load_vocabulary(folder, config)
         # By role, such as "bos_token". Chat templates see these as variables.
         self.named_tokens = _named_tokens(read_optional_json(folder / "special_tokens_map.json")) | _named_tokens(
             config
         )
-        self.pieces = Pieces(self._backend)
-        self.special_ids = frozenset(
-            token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special
-        )
+        self.pieces = Pieces(self._vocabulary.piece)
+        self.special_ids = self._vocabulary.special_ids
         self.eos_id = self._named_id("eos_token")
         bos_id = self._named_id("bos_token")
         self._bos = [] if bos_id is None else [bos_id]
-        self._backend_adds_bos = self._backend.encode("").ids[:1] == self._bos
+        self._file_adds_bos = self._vocabulary.encode("", True)[:1] == self._bos
         wanted = config.get("add_bos_token")
-        self._adds_bos = self._backend_adds_bos if wanted is None else bool(wanted)
+        self._adds_bos = self._file_adds_bos if wanted is None else bool(wanted)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL and works out no offsets.
-        token_ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        if not add_special_tokens or self._adds_bos == self._backend_adds_bos:
+        token_ids = self._vocabulary.encode(text, add_special_tokens)
+        if not add_special_tokens or self._adds_bos == self._file_adds_bos:
             return token_ids
         return self._bos + token_ids if self._adds_bos else token_ids[len(self._bos) :]
 
@@ -55,25 +66,22 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """A whole text, special tokens included. For a reply as it grows, see `Detokenizer`."""
-        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
-        return text
+        return self._vocabulary.decode(token_ids)
 
     def _named_id(self, role: str) -> int | None:
         token = self.named_tokens.get(role)
-        return None if token is None else self._backend.token_to_id(token)
+        return None if token is None else self._vocabulary.token_id(token)
 
 
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
-    if not path.is_file():
-        raise CheckpointError(f"{path} is missing: the model needs a tokeniser in this format")
-    try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise CheckpointError(f"{path} is damaged: {error}") from None
-    # Some files keep these from training.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
+def _load_vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
+    added = added_tokens(folder, config)
+    if (folder / TOKENIZER).is_file():
+        return JsonVocabulary(folder / TOKENIZER, added)
+    if (folder / TIKTOKEN).is_file():
+        from splitfire.text.tiktoken_vocabulary import TiktokenVocabulary  # few models need the library
+
+        return TiktokenVocabulary(folder / TIKTOKEN, added)
+    raise CheckpointError(f"{folder / TOKENIZER} is missing: the model needs a tokeniser in this format, or {TIKTOKEN}")
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -1,0 +1,82 @@
+"""Tokenisers as each family publishes them."""
+
+import json
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from splitfire.spec.source import resolve_model
+from splitfire.text.chat_template import load_chat_template
+from splitfire.text.detokenizer import Detokenizer
+from splitfire.text.tokenizer import Tokenizer
+
+TEXTS = [
+    "the theatre, 12345",
+    " a lead\n\nXin chào 漢字 👩‍🚀",
+    "[INST] the[/INST]a</s>",
+    "<think>e\u0301</think><|im_end|>",
+]
+
+
+def save(folder, backend, **config):
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def mistral(folder):
+    """Spaces are marked by the pre-tokeniser, and only the text's first word gains one."""
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a")]
+    control = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+    tokens = [*control, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thea", *map("".join, merges)]
+    vocab = {token: token_id for token_id, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens(control)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return save(folder, backend, bos_token="<s>", eos_token="</s>", pad_token=None, add_bos_token=True)
+
+
+def qwen(folder):
+    """No start token, and the newest tokens are only in the config."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.train_from_iterator(TEXTS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    added = {
+        backend.get_vocab_size() + offset: {"content": name, "special": not offset, "normalized": False}
+        for offset, name in enumerate(["<|im_end|>", "<think>", "</think>"])
+    }
+    backend.add_special_tokens(["<|im_end|>"])
+    return save(
+        folder, backend, bos_token=None, eos_token="<|im_end|>", add_bos_token=False, added_tokens_decoder=added
+    )
+
+
+def granite(_):
+    return resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct", weights=False)
+
+
+@pytest.mark.parametrize("family", [mistral, qwen, granite])
+def test_text_and_tokens_match_transformers(family, tmp_path):
+    folder = family(tmp_path)
+    ours, theirs = Tokenizer(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    assert ours.eos_id == theirs.eos_token_id
+    for text in TEXTS:
+        token_ids = ours.encode(text)
+        assert token_ids == theirs.encode(text)
+        assert ours.decode(token_ids) == theirs.decode(token_ids)
+        assert "".join(map(Detokenizer(ours).push, token_ids)).lstrip() == theirs.decode(token_ids, True).lstrip()
+
+
+def test_granites_chats_match_transformers():
+    folder, messages = granite(None), [{"role": "user", "content": "Xin chào"}]
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    text = load_chat_template(folder, ours.named_tokens, None).render(messages)
+    assert text == theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
