@@ -62,7 +62,7 @@ def products():
         torch.from_numpy(values.view(np.uint16)).view(torch.bfloat16).to(TORCH_DTYPE, copy=True) for _ in range(copies)
     ]
     for name, kernels in (("packed", KERNELS), ("dense", DENSE)):
-        encoded = kernels.encode(values, shape)
+        encoded = kernels.encode([values], shape)
         memory = private_memory(copies * encoded.size).reshape(copies, -1)
         memory[:] = encoded
         for count in (1, 4, 16, 512):

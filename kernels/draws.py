@@ -32,9 +32,15 @@ class Draw:
 
 @dataclass(frozen=True, slots=True)
 class Drawn:
-    """Log-probabilities are those of the raw logits, and only filled in when the draw asked for them."""
+    """Log-probabilities are those of the raw logits, and only filled in when the draw asked for them.
+
+    Ranks that each hold a part of the vocabulary can merge greedy draws from `logit` and `log_sum_exp`.
+    Of equal logits, the lowest id wins.
+    """
 
     token_id: int  # -1 if the logits are not finite
     logprob: float = 0.0
     top_token_ids: tuple[int, ...] = ()
     top_logprobs: tuple[float, ...] = ()
+    logit: float = 0.0  # the token's, after the edits
+    log_sum_exp: float = 0.0  # of the raw logits; it comes with the log-probabilities

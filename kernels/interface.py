@@ -1,14 +1,16 @@
 """The operations that the decoder is written in. Each writes into a buffer that it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.kernels.batch import DeviceArray, Integers, Rows
 from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.matrices import Unencoded
+from splitfire.kernels.peers import Peers
 from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
 
@@ -32,6 +34,8 @@ class Kernels(Protocol):
     matrix_format: str  # names what `encode` produces, for the weight cache
     kv_dtype: str
     kv_value_bytes: int
+    reductions: str  # how `all_reduce` reaches the peers: "shm", "gloo", or "" if there are none
+    reduction_bytes: int  # the memory that it holds; what is shared counts in equal parts
 
     # Memory.
 
@@ -43,8 +47,8 @@ class Kernels(Protocol):
     def weight_bits(self, dtype: str) -> int:
         """About how many bits `encode` makes of a weight that has this safetensors dtype."""
 
-    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
-        """From [count, rows, inputs] in bf16, fp16 or fp32. Thread-safe."""
+    def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        """Takes the stack's matrices one at a time: `Quantised` ones if the shape says so. Thread-safe."""
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix: ...
 
@@ -54,10 +58,22 @@ class Kernels(Protocol):
 
     # The forward pass.
 
-    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None: ...
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+        """The table holds the tokens from `first_token` on. Any other token gets zeros."""
 
-    def norm(self, x: Rows, weight: DeviceArray | None, eps: float, out: Rows, add: Rows | None = None) -> None:
-        """RMS norm of each head. With `add`, first `x += add`. `out` may be `x`."""
+    def norm(
+        self,
+        x: Rows,
+        weight: DeviceArray | None,
+        eps: float,
+        out: Rows,
+        add: Rows | None = None,
+        add_scale: float = 1.0,
+    ) -> None:
+        """RMS norm of each head. With `add`, first `x += add * add_scale`. `out` may be `x`."""
+
+    def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
+        """`x += delta * scale`, with the same bits as in `norm`."""
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: DeviceArray | None = None) -> None:
         """Head i goes through matrix i of the stack. Only a stack of one can have a bias."""
@@ -77,17 +93,42 @@ class Kernels(Protocol):
         window: Window | None = None,
         position_scales: DeviceArray | None = None,
     ) -> None:
-        """Causal attention over the cache, which already holds the queries' own tokens."""
+        """Causal attention over the cache, which already holds the queries' own tokens.
+
+        Pages wholly before the window of a sequence's first query may hold anything.
+        """
 
     def route(self, scores: Rows, routing: Routing, bias: DeviceArray | None, choices: Rows) -> None:
         """A row of `choices` is the top_k experts' numbers, then their weights."""
 
-    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
-        """Adds the chosen experts' results to `out`."""
+    def experts(
+        self,
+        x: Rows,
+        choices: Rows,
+        up: Matrix,
+        down: Matrix,
+        weighs_input: bool,
+        out: Rows,
+        first_expert: int = 0,
+        adds: bool = True,
+    ) -> None:
+        """Adds the chosen experts' results to `out`, or unless `adds`, to zeros.
+
+        The stacks hold the experts from `first_expert` on. Any other is skipped.
+        """
+
+    def all_reduce(self, x: Rows) -> None:
+        """Replaces the one head of `x` with its sum over the peers, added in the order of their ranks."""
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None: ...
 
     # Running.
+
+    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+        """Prepares `all_reduce` for rows up to this wide. All peers call it together, once, before `capture`."""
+
+    def progress(self) -> int:
+        """Grows while a step computes, but not while it waits for a peer. Any thread may ask."""
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `forward` does, for whatever the batch holds when it is called."""
@@ -101,7 +142,8 @@ class Kernels(Protocol):
     def announce(self, prompts: bool) -> bool:
         """Says whether the next step reads prompts. True if a worker that shares our cores is reading some."""
 
-    # A block is [layer and head, token and stored width], in kv_dtype. Both may be called during a step.
+    # A block is [layer and head, token and stored width], in kv_dtype, and may have fewer heads than a page:
+    # then only the first are moved. Both may be called during a step.
 
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...
 

@@ -31,8 +31,12 @@ class Cache(ctypes.Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "layers heads key_width value_width values_in_keys"))
 
 
+class Window(ctypes.Structure):
+    _fields_ = _fields(c_int32, "tokens chunked")
+
+
 class Routing(ctypes.Structure):
-    _fields_ = (*_fields(c_int32, "top_k groups top_groups normalise"), ("scale", c_float))
+    _fields_ = (*_fields(c_int32, "top_k groups top_groups normalise softmax"), ("scale", c_float))
 
 
 class Draw(ctypes.Structure):
@@ -47,7 +51,7 @@ class Draw(ctypes.Structure):
 class Drawn(ctypes.Structure):
     _fields_ = (
         ("token", c_int32),
-        ("logprob", c_float),
+        *_fields(c_float, "logit logprob log_sum_exp"),
         ("top_tokens", c_int32 * MAX_TOP_LOGPROBS),
         ("top_logprobs", c_float * MAX_TOP_LOGPROBS),
     )
@@ -63,20 +67,25 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "begin_recording": (None, c_void_p),
     "end_recording": (c_int32, c_void_p),
     "replay": (c_bool, c_void_p, c_int32),
-    "embed": (c_bool, c_void_p, c_void_p, c_void_p, Rows),
-    "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows),
+    "progress": (c_int64, c_void_p),
+    "team_bytes": (c_int64, c_int32, c_int32, c_int32),
+    "join": (None, c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "all_reduce": (c_bool, c_void_p, Rows),
+    "embed": (c_bool, c_void_p, c_void_p, c_void_p, c_int32, c_float, Rows),
+    "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows, c_float),
+    "add": (c_bool, c_void_p, Rows, Rows, c_float),
     "linear": (c_bool, c_void_p, Rows, c_void_p, Rows, c_void_p),
     "rope": (c_bool, c_void_p, Rows, c_void_p, c_int32, Rows),
     "write_kv": (c_bool, c_void_p, Cache, c_int32, Rows, Rows),
-    "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, c_int32, c_void_p),
+    "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, Window, c_void_p),
     "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows),
-    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, c_int32, Rows),
+    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, c_int32, c_int32, c_int32, Rows),
     "take_rows": (c_bool, c_void_p, Rows, c_void_p, Rows),
     "sample": (c_bool, c_void_p, Rows, c_void_p, c_void_p),
     "page_bytes": (c_int64, Cache),
-    "export_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64),
-    "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64),
-    "encode": (c_int64, c_int32, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
+    "export_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
+    "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
+    "encode": (c_int64, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
     "burn": (c_double, c_void_p, c_int64),
     "stream": (c_int32, c_void_p, c_void_p, c_int64),
 }

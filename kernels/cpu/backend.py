@@ -2,7 +2,7 @@
 
 import mmap
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,15 +12,18 @@ from numpy.typing import NDArray
 from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cpu import abi
+from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
 from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.gathered import GatheredSum, round_rows
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.matrices import Unencoded
+from splitfire.kernels.peers import Peers
 from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
 
 Floats = NDArray[np.float32]
 
-_LAYOUT_VERSION = 1  # of src/layout.h: raising it makes the weight cache rebuild its entries
 _LINE_FLOATS = 16
 
 
@@ -32,12 +35,17 @@ class NativeKernels:
         if isa not in abi.supported_instruction_sets():
             raise ValueError(f"this processor lacks {isa}")
         self.name = f"native-{isa}"
-        self.matrix_format = f"cpu-{_LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
+        self.matrix_format = f"cpu-{LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
         self._packed, self._library = packed, abi.library()
         board = None if board_fd is None else np.frombuffer(mmap.mmap(board_fd, 0), np.uint8)
         self._engine = self._library.sf_open(isa.encode(), threads, _address(board), seat)
         # Not at exit, when a step may still be running.
         weakref.finalize(self, _close, self._engine, board).atexit = False
+        self.reductions, self.reduction_bytes = "", 0
+        self._reduced_width = 0
+        self._shared: Bytes | None = None  # the library has only its address
+        self._gathered: GatheredSum | None = None
+        self._recording: list[Callable[[], object]] | None = None
 
     def zeros(self, rows: int, width: int) -> Floats:
         # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.
@@ -50,14 +58,8 @@ class NativeKernels:
     def weight_bits(self, dtype: str) -> int:
         return {"BF16": 12 if self._packed else 16, "F16": 16, "F32": 32}[dtype]
 
-    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
-        values = np.ascontiguousarray(values).reshape(shape.count, shape.rows, shape.inputs)
-        kind = abi.FORMATS["packed" if self._packed and values.dtype.name == "bfloat16" else values.dtype.name]
-        encode = partial(self._library.sf_encode, kind, shape.count, shape.outputs, shape.inputs, shape.gated)
-        encoded = np.zeros(encode(None, None), np.uint8)
-        if not (size := encode(_address(values), _address(encoded))):
-            raise MemoryError("no memory to pack a matrix in")
-        return encoded[:size]
+    def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        return encode_stack(matrices, shape, self._packed)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
         return Matrix(encoded, shape)
@@ -68,12 +70,17 @@ class NativeKernels:
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(_warm_memory(pages * self.page_bytes(shape)).reshape(pages, -1), shape)
 
-    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None:
-        self._library.sf_embed(self._engine, _address(table.data), _address(token_ids), _rows(out))
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+        self._library.sf_embed(self._engine, _address(table.data), _address(token_ids), first_token, scale, _rows(out))
 
-    def norm(self, x: Rows, weight: Floats | None, eps: float, out: Rows, add: Rows | None = None) -> None:
+    def norm(
+        self, x: Rows, weight: Floats | None, eps: float, out: Rows, add: Rows | None = None, add_scale: float = 1.0
+    ) -> None:
         added = abi.Rows() if add is None else _rows(add)
-        self._library.sf_norm(self._engine, _rows(x), _address(weight), eps, _rows(out), added)
+        self._library.sf_norm(self._engine, _rows(x), _address(weight), eps, _rows(out), added, add_scale)
+
+    def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
+        self._library.sf_add(self._engine, _rows(x), _rows(delta), scale)
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Floats | None = None) -> None:
         self._library.sf_linear(self._engine, _rows(x), _address(matrix.data), _rows(out), _address(bias))
@@ -94,31 +101,78 @@ class NativeKernels:
         window: Window | None = None,
         position_scales: Floats | None = None,
     ) -> None:
-        options = (window.tokens if window else 0, _address(position_scales))
+        options = (abi.Window(window.tokens, window.chunked) if window else abi.Window(), _address(position_scales))
         self._library.sf_attend(self._engine, _cache(cache), layer, _rows(queries), scale, _rows(out), *options)
 
     def route(self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows) -> None:
-        rule = abi.Routing(routing.top_k, routing.groups, routing.top_groups, routing.normalise, routing.scale)
+        rule = abi.Routing(
+            routing.top_k, routing.groups, routing.top_groups, routing.normalise, routing.softmax, routing.scale
+        )
         self._library.sf_route(self._engine, _rows(scores), rule, _address(bias), _rows(choices))
 
-    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
-        matrices = (_address(up.data), _address(down.data))
-        self._library.sf_experts(self._engine, _rows(x), _rows(choices), *matrices, weighs_input, _rows(out))
+    def experts(
+        self,
+        x: Rows,
+        choices: Rows,
+        up: Matrix,
+        down: Matrix,
+        weighs_input: bool,
+        out: Rows,
+        first_expert: int = 0,
+        adds: bool = True,
+    ) -> None:
+        stacks = (_address(up.data), _address(down.data), first_expert, weighs_input)
+        self._library.sf_experts(self._engine, _rows(x), _rows(choices), *stacks, adds, _rows(out))
+
+    def all_reduce(self, x: Rows) -> None:
+        if not self.reductions:
+            return
+        if x.data.shape[1] != 1 or x.data.shape[2] > self._reduced_width:
+            raise ValueError(f"the ranks joined to add up one head of {self._reduced_width}, not {x.data.shape[1:]}")
+        if self._gathered is None:
+            self._library.sf_all_reduce(self._engine, _rows(x))
+        elif self._recording is None:
+            self._gathered(x)
+        else:  # the peers are reached from Python, between two native programs
+            self._recording += [self._end_program(), partial(self._gathered, x)]
+            self._library.sf_begin_recording(self._engine)
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         self._library.sf_take_rows(self._engine, _rows(x), _address(indices), _rows(out))
 
+    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+        if peers.size == 1:
+            return
+        self._reduced_width, layout = width, (peers.size, round_rows(max_rows, width), width)
+        size_bytes = self._library.sf_team_bytes(*layout)
+        if (memory := peers.shared_memory(size_bytes)) is None:
+            self._gathered = GatheredSum(peers, max_rows, width, self.zeros)
+            self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes
+        else:
+            self._shared = np.frombuffer(memory, np.uint8, size_bytes)
+            self._library.sf_join(self._engine, _address(self._shared), peers.rank, *layout)
+            self.reductions, self.reduction_bytes = "shm", size_bytes // peers.size
+
+    def progress(self) -> int:
+        return int(self._library.sf_progress(self._engine))
+
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        parts = self._recording = []
         self._library.sf_begin_recording(self._engine)
         try:
             forward()
         finally:
-            program = self._library.sf_end_recording(self._engine)
-        return partial(self._replay, program, forward)
+            parts.append(self._end_program())
+            self._recording = None
+        return partial(self._replay, parts, forward)
 
-    def _replay(self, program: int, _forward: object) -> None:
-        """`_forward` is held for its buffers, of which the program has only the addresses."""
-        self._library.sf_replay(self._engine, program)
+    def _end_program(self) -> Callable[[], object]:
+        return partial(self._library.sf_replay, self._engine, self._library.sf_end_recording(self._engine))
+
+    def _replay(self, parts: Sequence[Callable[[], object]], _forward: object) -> None:
+        """`_forward` is held for its buffers, of which the programs have only the addresses."""
+        for part in parts:
+            part()
 
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         if len(draws) != logits.row_set.count[0]:
@@ -134,10 +188,10 @@ class NativeKernels:
         return bool(self._library.sf_announce(self._engine, prompts))
 
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        self._library.sf_export_page(_cache(cache), page, tokens, _address(block), block.strides[0])
+        self._library.sf_export_page(_cache(cache), page, tokens, *_units(cache, block))
 
     def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        self._library.sf_import_page(_cache(cache), page, tokens, _address(block), block.strides[0])
+        self._library.sf_import_page(_cache(cache), page, tokens, *_units(cache, block))
 
     def burn(self, rounds: int) -> float:
         """For benchmarks: multiplies on every thread, touching no memory. Returns the operations done."""
@@ -176,6 +230,12 @@ def _cache(cache: KvCache) -> abi.Cache:
     return abi.Cache(_address(cache.data), shape.layers, shape.heads, *widths)
 
 
+def _units(cache: KvCache, block: Bytes) -> tuple[int | None, int, int]:
+    if len(block) > cache.shape.layers * cache.shape.heads:
+        raise ValueError(f"a block of {len(block)} heads does not fit a page of {cache.shape}")
+    return _address(block), len(block), block.strides[0]
+
+
 def _draw(draw: Draw) -> abi.Draw:
     top_logprobs = -1 if draw.top_logprobs is None else draw.top_logprobs
     result = abi.Draw(draw.temperature, draw.top_p, draw.min_p, draw.uniform, draw.top_k, top_logprobs)
@@ -189,6 +249,7 @@ def _draw(draw: Draw) -> abi.Draw:
 
 def _drawn(draw: Draw, result: abi.Drawn, vocabulary: int) -> Drawn:
     if draw.top_logprobs is None or result.token < 0:
-        return Drawn(result.token)
+        return Drawn(result.token, logit=result.logit)
     count = min(draw.top_logprobs, vocabulary)
-    return Drawn(result.token, result.logprob, tuple(result.top_tokens[:count]), tuple(result.top_logprobs[:count]))
+    likeliest = (tuple(result.top_tokens[:count]), tuple(result.top_logprobs[:count]))
+    return Drawn(result.token, result.logprob, *likeliest, result.logit, result.log_sum_exp)

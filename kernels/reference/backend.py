@@ -1,7 +1,7 @@
 """Every operation, written for clarity. Its results depend on the batch, in the last bits."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 import torch
@@ -12,11 +12,26 @@ from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.matrices import Quantised, Unencoded, checked
+from splitfire.kernels.peers import Peers
 from splitfire.kernels.reference.sampling import draw_token
-from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
+from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.model import KvShape, Routing, Window
 from splitfire.spec.tensors import MatrixShape
+
+_Arguments = ParamSpec("_Arguments")
+
+
+def _counted(
+    operation: Callable[Concatenate["ReferenceKernels", _Arguments], None],
+) -> Callable[Concatenate["ReferenceKernels", _Arguments], None]:
+    def run(kernels: "ReferenceKernels", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        operation(kernels, *args, **kwargs)
+        kernels._progress += 1
+
+    return run
 
 
 class ReferenceKernels:
@@ -27,6 +42,9 @@ class ReferenceKernels:
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
+        self.reductions, self.reduction_bytes = "", 0
+        self._gathered: GatheredSum | None = None
+        self._progress = 0
 
     def zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, 1, width)
@@ -37,8 +55,11 @@ class ReferenceKernels:
     def weight_bits(self, dtype: str) -> int:
         return 32
 
-    def encode(self, values: NDArray[Any], shape: MatrixShape) -> Bytes:
-        return np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
+    def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        stack = np.empty((shape.count, shape.rows, shape.inputs), np.float32)
+        for index, matrix in enumerate(checked(matrices, shape)):
+            stack[index] = matrix.widened(shape) if isinstance(matrix, Quantised) else matrix
+        return stack.reshape(-1).view(np.uint8)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
@@ -50,20 +71,32 @@ class ReferenceKernels:
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width), shape)
 
-    def embed(self, table: Matrix, token_ids: Integers, out: Rows) -> None:
-        _live(out)[:, 0] = table.data[0, _indices(token_ids, out)]
+    @_counted
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+        rows = _indices(token_ids, out) - first_token
+        ours = (rows >= 0) & (rows < table.shape.outputs)
+        _live(out).zero_()[ours, 0] = table.data[0, rows[ours]] * scale
 
-    def norm(self, x: Rows, weight: Tensor | None, eps: float, out: Rows, add: Rows | None = None) -> None:
-        values = _live(x)
+    @_counted
+    def norm(
+        self, x: Rows, weight: Tensor | None, eps: float, out: Rows, add: Rows | None = None, add_scale: float = 1.0
+    ) -> None:
         if add is not None:
-            values += _live(add)
+            self.add(x, add, add_scale)
+        values = _live(x)
         normed = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
         _live(out).copy_(normed if weight is None else normed * weight)
 
+    @_counted
+    def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
+        _live(x).add_(_live(delta) * scale)
+
+    @_counted
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
         for head in range(matrix.shape.count):
             _live(out)[:, head] = _product(_live(x)[:, head], matrix, head, bias)
 
+    @_counted
     def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
         cos, sin = table[_indices(x.row_set.positions, x), None].chunk(2, -1)
         half = cos.shape[-1]
@@ -71,12 +104,14 @@ class ReferenceKernels:
         a, b = _live(x)[..., first], _live(x)[..., second]
         _live(out)[..., first], _live(out)[..., second] = a * cos - b * sin, b * cos + a * sin
 
+    @_counted
     def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
         positions, sequences = _indices(keys.row_set.positions, keys), _indices(keys.row_set.sequences, keys)
         pages = torch.from_numpy(keys.row_set.page_tables)[sequences, positions // BLOCK_TOKENS]
         stored = _live(keys) if cache.shape.values_in_keys else torch.cat((_live(keys), _live(values)), -1)
         cache.data[:, layer][pages, :, positions % BLOCK_TOKENS] = stored
 
+    @_counted
     def attend(
         self,
         cache: KvCache,
@@ -92,9 +127,10 @@ class ReferenceKernels:
         for sequence in set(sequences.tolist()):
             rows = sequences == sequence
             positions = _indices(row_set.positions, queries)[rows]
-            length = int(positions[-1]) + 1
-            pages = torch.from_numpy(row_set.page_tables[sequence, : blocks_for(length)])
-            stored = cache.data[pages, layer].transpose(0, 1).flatten(1, 2)[:, :length]  # [kv head, token, width]
+            firsts = torch.tensor([window.first_visible(each) if window else 0 for each in positions.tolist()])
+            seen = torch.arange(int(firsts[0]), int(positions[-1]) + 1)
+            pages = torch.from_numpy(row_set.page_tables[sequence])[seen // BLOCK_TOKENS]
+            stored = cache.data[:, layer][pages, :, seen % BLOCK_TOKENS].transpose(0, 1)  # [kv head, token, width]
             keys = stored[..., : shape.key_width]
             values = stored[..., : shape.value_width] if shape.values_in_keys else stored[..., shape.key_width :]
 
@@ -102,36 +138,62 @@ class ReferenceKernels:
             if position_scales is not None:
                 scaled = scaled * position_scales[positions, None, None]
             scores = torch.einsum("qhgw,htw->hgqt", torch.unflatten(scaled, 1, (shape.heads, -1)), keys)
-            seen = torch.arange(length)
-            visible = seen <= positions[:, None]
-            if window:
-                visible &= seen >= torch.tensor([window.first_visible(each) for each in positions.tolist()])[:, None]
+            visible = (seen >= firsts[:, None]) & (seen <= positions[:, None])
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
             _live(out)[rows] = torch.einsum("hgqt,htw->qhgw", weights, values).flatten(1, 2)
 
+    @_counted
     def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
         logits = _live(scores)[:, 0]
+        shares = logits.softmax(-1) if routing.softmax else logits.sigmoid()
         # Without a bias the logits rank the experts, since large ones have equal sigmoids.
-        ranks = torch.unflatten(logits if bias is None else logits.sigmoid() + bias, 1, (routing.groups, -1))
+        ranks = torch.unflatten(logits if bias is None else shares + bias, 1, (routing.groups, -1))
         if routing.top_groups < routing.groups:
             worst = ranks.topk(2).values.sum(-1).topk(routing.groups - routing.top_groups, largest=False).indices
             ranks = ranks.scatter(1, worst[..., None].expand(-1, -1, ranks.shape[-1]), -torch.inf)
         chosen = ranks.flatten(1).topk(routing.top_k).indices
-        weights = logits.gather(1, chosen).sigmoid()
+        weights = shares.gather(1, chosen)
         if routing.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         _live(choices)[:, 0] = torch.cat((chosen, weights * routing.scale), -1)
 
-    def experts(self, x: Rows, choices: Rows, up: Matrix, down: Matrix, weighs_input: bool, out: Rows) -> None:
+    @_counted
+    def experts(
+        self,
+        x: Rows,
+        choices: Rows,
+        up: Matrix,
+        down: Matrix,
+        weighs_input: bool,
+        out: Rows,
+        first_expert: int = 0,
+        adds: bool = True,
+    ) -> None:
         chosen, weights = _live(choices)[:, 0].chunk(2, -1)
-        for expert in sorted(set(chosen.int().flatten().tolist())):
+        chosen = chosen.int() - first_expert
+        if not adds:
+            _live(out).zero_()
+        for expert in sorted(set(chosen.flatten().tolist()) & set(range(up.shape.count))):
             rows, slots = torch.where(chosen == expert)
             weight = weights[rows, slots, None]
             before, after = (weight, 1) if weighs_input else (1, weight)
             _live(out)[rows, 0] += _product(_product(_live(x)[rows, 0] * before, up, expert), down, expert) * after
 
+    def all_reduce(self, x: Rows) -> None:
+        if self._gathered:
+            self._gathered(x)
+
+    @_counted
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         _live(out).copy_(x.data[_indices(indices, out)])
+
+    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+        if peers.size > 1:
+            self._gathered = GatheredSum(peers, max_rows, width, self.zeros)
+            self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes
+
+    def progress(self) -> int:
+        return self._progress
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward
@@ -146,10 +208,10 @@ class ReferenceKernels:
         return False  # it lends no cores
 
     def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        block[:] = cache.data[page, :, :, :tokens].reshape(len(block), -1).numpy().view(np.uint8)
+        block[:] = cache.data[page].flatten(0, 1)[: len(block), :tokens].reshape(len(block), -1).numpy().view(np.uint8)
 
     def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        target = cache.data[page, :, :, :tokens]
+        target = cache.data[page].flatten(0, 1)[: len(block), :tokens]
         target.copy_(torch.from_numpy(block.copy().view(np.float32)).view(target.shape))
 
 

@@ -9,12 +9,15 @@ from splitfire.kernels.draws import Draw, Drawn
 def draw_token(logits: Tensor, draw: Draw) -> Drawn:
     if not logits.isfinite().all():
         return Drawn(-1)
-    token_id = _pick(_edited(logits, draw), draw)
+    edited = _edited(logits, draw)
+    token_id = _pick(edited, draw)
+    logit = float(edited[token_id])
     if draw.top_logprobs is None:
-        return Drawn(token_id)
+        return Drawn(token_id, logit=logit)
     logprobs = logits.log_softmax(-1)
     top = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
-    return Drawn(token_id, float(logprobs[token_id]), tuple(top.tolist()), tuple(logprobs[top].tolist()))
+    likeliest = (tuple(top.tolist()), tuple(logprobs[top].tolist()))
+    return Drawn(token_id, float(logprobs[token_id]), *likeliest, logit, float(logits.logsumexp(-1)))
 
 
 def _edited(logits: Tensor, draw: Draw) -> Tensor:

@@ -12,14 +12,14 @@ using namespace splitfire;
 
 extern "C" {
 void* sf_open(const char*, int32_t, void*, int32_t);
-int64_t sf_encode(Format, int32_t, int32_t, int32_t, int32_t, const void*, void*);
+int64_t sf_encode(Format, int32_t, int32_t, int32_t, const void*, void*);
 int64_t sf_page_bytes(Cache);
-bool sf_embed(void*, const void*, const int32_t*, Rows);
+bool sf_embed(void*, const void*, const int32_t*, int32_t, float, Rows);
 bool sf_linear(void*, Rows, const void*, Rows, const float*);
-bool sf_norm(void*, Rows, const float*, float, Rows, Rows);
+bool sf_norm(void*, Rows, const float*, float, Rows, Rows, float);
 bool sf_rope(void*, Rows, const float*, int32_t, Rows);
 bool sf_write_kv(void*, Cache, int32_t, Rows, Rows);
-bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, int32_t, const float*);
+bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, Window, const float*);
 bool sf_sample(void*, Rows, const Draw*, Drawn*);
 }
 
@@ -62,13 +62,15 @@ void products(void* engine) {
                  {"f16", Format::kF16, f16.data()},
                  {"f32", Format::kF32, weights.data()}};
     for (const auto& each : cases) {
-        std::vector<uint8_t> matrix(sf_encode(each.format, 1, kOutputs, kInputs, 1, nullptr, nullptr));
-        sf_encode(each.format, 1, kOutputs, kInputs, 1, each.values, matrix.data());
+        std::vector<uint8_t> matrix(kLine + sf_encode(each.format, kOutputs, kInputs, 1, nullptr, nullptr));
+        const int64_t stack[] = {1, kLine};
+        memcpy(matrix.data(), stack, sizeof stack);
+        sf_encode(each.format, kOutputs, kInputs, 1, each.values, matrix.data() + kLine);
         for (count = 1; count <= 25; ++count) {
             sf_linear(engine, view(x, 1, kInputs), matrix.data(), view(out, 1, kOutputs), nullptr);
             print(each.name, out.data(), count * kOutputs);
         }
-        sf_embed(engine, matrix.data(), ramp, view(out, 1, kInputs));
+        sf_embed(engine, matrix.data(), ramp, 0, 1, view(out, 1, kInputs));
         print("embed", out.data(), count * kInputs);
     }
 }
@@ -86,9 +88,9 @@ int main(int, char** arguments) {
     sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
     std::vector<float> queries = noise(kRows * 3 * kWidth), added = noise(queries.size()), out(queries.size());
     const Rows x = view(queries, 3, kWidth);
-    sf_norm(engine, x, table.data(), 1e-5f, x, view(added, 3, kWidth));
+    sf_norm(engine, x, table.data(), 1e-5f, x, view(added, 3, kWidth), 0.5f);
     sf_rope(engine, x, table.data(), 0, x);
-    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), 0, nullptr);
+    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr);
     print("attend", out.data(), out.size());
 
     count = 1;

@@ -20,7 +20,7 @@ def rows_of(kernels, count, width):
 
 def matrix_of(kernels, weights, gated=False):
     shape = MatrixShape(len(weights) // (2 if gated else 1), weights.shape[1], gated=gated)
-    return kernels.matrix(kernels.encode(weights, shape), shape)
+    return kernels.matrix(kernels.encode([weights], shape), shape)
 
 
 def multiply(kernels, inputs, matrix, bias=None):
@@ -94,7 +94,7 @@ def test_weights_take_twelve_bits_or_stay_dense(kind, bits_per_weight):
 
 
 @pytest.mark.parametrize(
-    ("packed", "expected"), [(True, "cpu-1-packed e5d9db75be8624b7"), (False, "cpu-1-dense 20d447e9a48c463d")]
+    ("packed", "expected"), [(True, "cpu-2-packed af0cac52fb147d58"), (False, "cpu-2-dense ce64f75f034b7558")]
 )
 def test_the_memory_layout_changes_only_with_its_version(packed, expected):
     """The weight cache trusts the version. If this fails, raise it, then update the digests."""

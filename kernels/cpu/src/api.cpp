@@ -84,15 +84,34 @@ SF_API bool sf_replay(Engine* engine, int32_t program) {
     });
 }
 
-SF_API bool sf_embed(Engine* engine, const Matrix* table, const int32_t* token_ids, Rows out) {
-    return submit(engine, [=] { embed(*engine, *table, token_ids, out); });
+SF_API int64_t sf_progress(Engine* engine) { return engine->pool.progress(); }
+
+SF_API int64_t sf_team_bytes(int32_t size, int32_t slot_rows, int32_t width) {
+    return Team::shared_bytes(size, slot_rows, width);
 }
 
-SF_API bool sf_norm(Engine* engine, Rows x, const float* weight, float eps, Rows out, Rows add) {
-    return submit(engine, [=] { norm(*engine, x, weight, eps, out, add); });
+SF_API void sf_join(Engine* engine, uint8_t* memory, int32_t rank, int32_t size, int32_t slot_rows, int32_t width) {
+    engine->team = Team(memory, rank, size, slot_rows, width);
 }
 
-SF_API bool sf_linear(Engine* engine, Rows x, const Matrix* stack, Rows out, const float* bias) {
+SF_API bool sf_all_reduce(Engine* engine, Rows x) {
+    return submit(engine, [=] { all_reduce(*engine, x); });
+}
+
+SF_API bool sf_embed(Engine* engine, const Stack* table, const int32_t* token_ids, int32_t first_token, float scale,
+                     Rows out) {
+    return submit(engine, [=] { embed(*engine, matrix_at(*table, 0), token_ids, first_token, scale, out); });
+}
+
+SF_API bool sf_norm(Engine* engine, Rows x, const float* weight, float eps, Rows out, Rows add, float add_scale) {
+    return submit(engine, [=] { norm(*engine, x, weight, eps, out, add, add_scale); });
+}
+
+SF_API bool sf_add(Engine* engine, Rows x, Rows delta, float scale) {
+    return submit(engine, [=] { add(*engine, x, delta, scale); });
+}
+
+SF_API bool sf_linear(Engine* engine, Rows x, const Stack* stack, Rows out, const float* bias) {
     return submit(engine, [=] { linear(*engine, x, *stack, out, bias); });
 }
 
@@ -105,17 +124,18 @@ SF_API bool sf_write_kv(Engine* engine, Cache cache, int32_t layer, Rows keys, R
 }
 
 SF_API bool sf_attend(Engine* engine, Cache cache, int32_t layer, Rows queries, float scale, Rows out,
-                      int32_t chunk_tokens, const float* position_scales) {
-    return submit(engine, [=] { attend(*engine, cache, layer, queries, scale, out, chunk_tokens, position_scales); });
+                      Window window, const float* position_scales) {
+    return submit(engine, [=] { attend(*engine, cache, layer, queries, scale, out, window, position_scales); });
 }
 
 SF_API bool sf_route(Engine* engine, Rows scores, Routing routing, const float* bias, Rows choices) {
     return submit(engine, [=] { route(*engine, scores, routing, bias, choices); });
 }
 
-SF_API bool sf_experts(Engine* engine, Rows x, Rows choices, const Matrix* up, const Matrix* down,
-                       int32_t weighs_input, Rows out) {
-    return submit(engine, [=] { experts(*engine, x, choices, *up, *down, weighs_input, out); });
+SF_API bool sf_experts(Engine* engine, Rows x, Rows choices, const Stack* up, const Stack* down, int32_t first_expert,
+                       int32_t weighs_input, int32_t adds, Rows out) {
+    const Experts stacks{up, down, first_expert, bool(weighs_input)};
+    return submit(engine, [=] { experts(*engine, x, choices, stacks, adds, out); });
 }
 
 SF_API bool sf_take_rows(Engine* engine, Rows x, const int32_t* indices, Rows out) {
@@ -132,18 +152,20 @@ SF_API bool sf_sample(Engine* engine, Rows logits, const Draw* draws, Drawn* dra
 
 SF_API int64_t sf_page_bytes(Cache cache) { return page_stride(cache); }
 
-SF_API void sf_export_page(Cache cache, int32_t page, int32_t tokens, uint8_t* block, int64_t unit_stride) {
-    export_page(cache, page, tokens, block, unit_stride);
+SF_API void sf_export_page(Cache cache, int32_t page, int32_t tokens, uint8_t* block, int64_t units,
+                           int64_t unit_stride) {
+    export_page(cache, page, tokens, block, units, unit_stride);
 }
 
-SF_API void sf_import_page(Cache cache, int32_t page, int32_t tokens, const uint8_t* block, int64_t unit_stride) {
-    import_page(cache, page, tokens, block, unit_stride);
+SF_API void sf_import_page(Cache cache, int32_t page, int32_t tokens, const uint8_t* block, int64_t units,
+                           int64_t unit_stride) {
+    import_page(cache, page, tokens, block, units, unit_stride);
 }
 
 // With no `out`, returns how large it must be. Returns 0 when memory runs out.
-SF_API int64_t sf_encode(Format format, int32_t count, int32_t outputs, int32_t inputs, int32_t gated,
+SF_API int64_t sf_encode(Format format, int32_t outputs, int32_t inputs, int32_t gated,
                          const uint8_t* values, uint8_t* out) {
-    const Matrix shape{format, count, outputs, inputs, gated, 0, 0, 0, 0, 0};
+    const Matrix shape{format, outputs, inputs, gated, 0, 0, 0, 0};
     int64_t bytes = 0;
     attempt([&] { bytes = out ? encode(shape, values, out) : encoded_bytes_at_most(shape); });
     return bytes;

@@ -11,6 +11,11 @@ struct Tile {
     int kv_head, first_query, queries;
 };
 
+int first_visible(Window window, int position) {
+    if (!window.tokens) return 0;
+    return window.chunked ? position - position % window.tokens : most(position - window.tokens + 1, 0);
+}
+
 // A thread's tiles follow each other on one head of one sequence, whose pages then stay in its cache.
 std::vector<Tile> cut_tiles(const Rows& rows, int kv_heads, int tile_rows) {
     const int group = rows.heads / kv_heads;
@@ -29,7 +34,7 @@ std::vector<Tile> cut_tiles(const Rows& rows, int kv_heads, int tile_rows) {
 }  // namespace
 
 void attend(Context& context, const Cache& cache, int layer, const Rows& queries, float scale, const Rows& out,
-            int chunk_tokens, const float* position_scales) {
+            Window window, const float* position_scales) {
     const Isa& isa = context.isa;
     const PageLayout layout = page_layout(cache);
     const int group = queries.heads / cache.heads;
@@ -42,7 +47,7 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
             const int position = queries.positions[row];
             task.queries[i] = {head_at(queries, row, head), head_at(out, row, head),
                                position_scales ? scale * position_scales[position] : scale,
-                               chunk_tokens ? position - position % chunk_tokens : 0, position};
+                               first_visible(window, position), position};
         }
         task.first_span = task.queries[0].first / kSpan;
         task.last_span = task.queries[task.rows - 1].last / kSpan;

@@ -1,4 +1,4 @@
-// Lays a stack of matrices out in panels, packed if that is smaller. layout.h describes the result.
+// Lays a matrix out in panels, packed if that is smaller. layout.h describes the result.
 #include <algorithm>
 #include <cstring>
 #include <numeric>
@@ -12,7 +12,7 @@ Matrix laid_out(Matrix shape, Format format, int64_t escapes) {
     shape.format = format;
     shape.panels = ceil_div(shape.outputs, shape.gated ? kHalfPanel : kPanel);
     shape.groups = ceil_div(shape.inputs, kGroup);
-    const int64_t palettes = format == Format::kPacked ? int64_t{shape.count} * shape.panels : 0;
+    const int64_t palettes = format == Format::kPacked ? shape.panels : 0;
     shape.escapes_offset = sizeof(Matrix) + palettes * sizeof(Palette);
     shape.panels_offset = round_up(shape.escapes_offset + escapes * sizeof(Escape), kLine);
     return shape;
@@ -22,19 +22,18 @@ Matrix dense(const Matrix& shape) {
     return laid_out(shape, shape.format == Format::kPacked ? Format::kBf16 : shape.format, 0);
 }
 
-int64_t panel_count(const Matrix& matrix) { return int64_t{matrix.count} * matrix.panels; }
 int64_t panel_bytes(const Matrix& matrix) { return int64_t{matrix.groups} * group_bytes(matrix.format); }
-int64_t total_bytes(const Matrix& matrix) { return matrix.panels_offset + panel_count(matrix) * panel_bytes(matrix); }
+int64_t total_bytes(const Matrix& matrix) { return matrix.panels_offset + matrix.panels * panel_bytes(matrix); }
 
 // Writes one panel of a dense matrix, padded with zeros.
 template <class Value>
 void gather(const Matrix& matrix, const uint8_t* values, int64_t index, Value* out) {
     memset(out, 0, panel_bytes(matrix));
-    const int width = matrix.gated ? kHalfPanel : kPanel, halves = kPanel / width;
+    const int width = matrix.gated ? kHalfPanel : kPanel;
     for (int column = 0; column < kPanel; ++column) {
-        const int64_t output = index % matrix.panels * width + column % width;
+        const int64_t output = index * width + column % width;
         if (output >= matrix.outputs) continue;
-        const int64_t row = (index / matrix.panels * halves + column / width) * matrix.outputs + output;
+        const int64_t row = column / width * matrix.outputs + output;
         const Value* from = reinterpret_cast<const Value*>(values) + row * matrix.inputs;
         const bool paired = matrix.format == Format::kBf16;
         for (uint32_t input = 0; input < uint32_t(matrix.inputs); ++input) {
@@ -82,7 +81,7 @@ int64_t encode_packed(const Matrix& plain, const uint8_t* values, uint8_t* out) 
     std::vector<uint16_t> panel(plain.groups * kGroupValues);
     std::vector<Palette> palettes;
     int64_t escapes = 0;
-    for (int64_t index = 0; index < panel_count(plain); ++index) {
+    for (int64_t index = 0; index < plain.panels; ++index) {
         gather(plain, values, index, panel.data());
         palettes.push_back(choose_palette(panel, escapes));
     }
@@ -91,7 +90,7 @@ int64_t encode_packed(const Matrix& plain, const uint8_t* values, uint8_t* out) 
     if (!countable || total_bytes(matrix) >= total_bytes(plain)) return 0;
     memcpy(out, &matrix, sizeof matrix);
     memcpy(out + sizeof matrix, palettes.data(), palettes.size() * sizeof(Palette));
-    for (int64_t index = 0; index < panel_count(matrix); ++index) {
+    for (int64_t index = 0; index < matrix.panels; ++index) {
         gather(plain, values, index, panel.data());
         Escape* list = reinterpret_cast<Escape*>(out + matrix.escapes_offset) + palettes[index].first_escape;
         pack(panel, palettes[index], list, out + matrix.panels_offset + index * panel_bytes(matrix));
@@ -109,7 +108,7 @@ int64_t encode(Matrix shape, const uint8_t* values, uint8_t* out) {
         if (const int64_t bytes = encode_packed(matrix, values, out)) return bytes;
     }
     memcpy(out, &matrix, sizeof matrix);
-    for (int64_t index = 0; index < panel_count(matrix); ++index) {
+    for (int64_t index = 0; index < matrix.panels; ++index) {
         uint8_t* panel = out + matrix.panels_offset + index * panel_bytes(matrix);
         if (matrix.format == Format::kF32) gather(matrix, values, index, reinterpret_cast<uint32_t*>(panel));
         else gather(matrix, values, index, reinterpret_cast<uint16_t*>(panel));

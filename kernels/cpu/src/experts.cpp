@@ -1,83 +1,76 @@
-// Mixtures of experts: choosing them, and running each on the rows that chose it.
-#include <algorithm>
-#include <cmath>
-#include <numeric>
+// Runs each expert on the rows that chose it. A row's results are added up in the order of its experts' numbers.
+#include <cstring>
+#include <utility>
 
 #include "ops.h"
 
 namespace splitfire {
 namespace {
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-double{x})); }
+// A wave is some whole blocks of choices. Its rows stay in the cache from one product to the next.
+constexpr int kWaveRows = 2 * kBlockRows;
+constexpr int kCombinedColumns = 256;
 
-// The index of the first largest value, which is then struck out. It is in range whatever the values are.
-int take_largest(float* values, int count) {
-    const int index = std::max_element(values, values + count) - values;
-    values[index] = -INFINITY;
-    return index;
+// A counting sort by expert, without the foreign ones. Afterwards `ends` says where each expert's choices end.
+const Choice* sort_choices(Context& context, const Rows& choices, int first_expert, int experts, int* ends) {
+    const int top_k = choices.width / 2;
+    const auto each_choice = [&](auto visit) {
+        for (int row = 0; row < *choices.count; ++row) {
+            const float* chosen = head_at(choices, row);
+            for (int slot = 0; slot < top_k; ++slot) {
+                const int expert = int(chosen[slot]) - first_expert;
+                if (expert >= 0 && expert < experts) visit(Choice{expert, row, chosen[top_k + slot]});
+            }
+        }
+    };
+    std::fill_n(ends, experts, 0);
+    each_choice([&](const Choice& choice) { ++ends[choice.expert]; });
+    int total = 0;
+    for (int expert = 0; expert < experts; ++expert) total += std::exchange(ends[expert], total);
+    Choice* sorted = context.choices.reserve<Choice>(total);
+    each_choice([&](const Choice& choice) { sorted[ends[choice.expert]++] = choice; });
+    return sorted;
 }
 
-void keep_best_groups(const Routing& routing, int size, float* ranks, float* group_ranks) {
-    for (int group = 0; group < routing.groups; ++group) {
-        float best = -INFINITY, second = -INFINITY;
-        for (int i = group * size; i < (group + 1) * size; ++i) {
-            second = std::max(second, std::min(best, ranks[i]));
-            best = std::max(best, ranks[i]);
+void run_wave(Context& context, const Rows& x, const Choice* wave, int count, const Experts& experts, const Rows& out) {
+    const int width = matrix_at(*experts.up, wave->expert).outputs;
+    // An odd number of cache lines, as in every buffer of rows.
+    const int64_t stride = (ceil_div(width + out.width, kHalfPanel) | 1) * kHalfPanel;
+    float *gated = context.expert_rows.reserve<float>(count * stride), *results = gated + width;
+    Product& product = context.product;
+    product.clear();
+    for (int i = 0; i < count; ++i) {
+        product.add(wave[i].expert, head_at(x, wave[i].row), experts.weighs_input ? wave[i].weight : 1, gated + i * stride);
+    }
+    product.run(context, *experts.up, nullptr);
+    product.clear();
+    for (int i = 0; i < count; ++i) product.add(wave[i].expert, gated + i * stride, 1, results + i * stride);
+    product.run(context, *experts.down, nullptr);
+
+    context.pool.run(ceil_div(out.width, kCombinedColumns), [&](int task, int) {
+        const int first = task * kCombinedColumns, columns = least(out.width - first, kCombinedColumns);
+        for (int i = 0; i < count; ++i) {
+            const float weight = experts.weighs_input ? 1 : wave[i].weight;
+            context.isa.add(head_at(out, wave[i].row) + first, results + i * stride + first, weight, columns);
         }
-        group_ranks[group] = -(best + second);
-    }
-    for (int dropped = routing.top_groups; dropped < routing.groups; ++dropped) {
-        std::fill_n(ranks + take_largest(group_ranks, routing.groups) * size, size, -INFINITY);
-    }
+    });
 }
 
 }  // namespace
 
-void route(Context& context, const Rows& scores, const Routing& routing, const float* bias, const Rows& choices) {
-    const int count = scores.width;
-    context.run_with_scratch(*scores.count, (count + routing.groups) * sizeof(float), [&](int row, uint8_t* scratch) {
-        const float* logits = head_at(scores, row);
-        float *ranks = reinterpret_cast<float*>(scratch), *chosen = head_at(choices, row);
-        for (int i = 0; i < count; ++i) ranks[i] = bias ? sigmoid(logits[i]) + bias[i] : logits[i];
-        keep_best_groups(routing, count / routing.groups, ranks, ranks + count);
-        float *weights = chosen + routing.top_k, total = 1e-20f;
-        for (int slot = 0; slot < routing.top_k; ++slot) {
-            const int expert = take_largest(ranks, count);
-            chosen[slot] = expert;
-            total += weights[slot] = sigmoid(logits[expert]);
+void experts(Context& context, const Rows& x, const Rows& choices, const Experts& experts, bool adds, const Rows& out) {
+    if (!adds) context.each_row(*x.count, [&](int row) { memset(head_at(out, row), 0, out.width * sizeof(float)); });
+    const int count = experts.up->count;
+    int* ends = context.expert_ends.reserve<int>(count);
+    const Choice* sorted = sort_choices(context, choices, experts.first, count, ends);
+    for (int first = 0, end = 0; first < ends[count - 1]; first = end) {
+        while (end < ends[count - 1]) {
+            const int block_end = least(ends[sorted[end].expert], end + kBlockRows);
+            if (block_end - first > kWaveRows) break;
+            end = block_end;
         }
-        for (int slot = 0; slot < routing.top_k; ++slot) weights[slot] *= routing.scale / (routing.normalise ? total : 1);
-    });
-}
-
-void experts(Context& context, const Rows& x, const Rows& choices, const Matrix& up, const Matrix& down,
-             bool weighs_input, const Rows& out) {
-    // Choices are numbered row * top_k + slot.
-    const int top_k = choices.width / 2, count = *x.count * top_k;
-    const auto expert_of = [&](int choice) { return int(head_at(choices, choice / top_k)[choice % top_k]); };
-    const auto weight_of = [&](int choice) { return head_at(choices, choice / top_k)[top_k + choice % top_k]; };
-    std::vector<int> order(count);
-    std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return expert_of(a) < expert_of(b); });
-
-    const int64_t stride = up.outputs + down.outputs;
-    float* memory = context.expert_rows.reserve<float>(count * stride);
-    Product first, second;
-    for (const int choice : order) {
-        float* gated = memory + choice * stride;
-        first.add(expert_of(choice), head_at(x, choice / top_k), weighs_input ? weight_of(choice) : 1, gated);
-        second.add(expert_of(choice), gated, 1, gated + up.outputs);
+        run_wave(context, x, sorted + first, end - first, experts, out);
     }
-    first.run(context, up, nullptr);
-    second.run(context, down, nullptr);
-
-    context.each_row(*x.count, [&](int row) {
-        float* sums = head_at(out, row);
-        for (int choice = row * top_k; choice < (row + 1) * top_k; ++choice) {
-            const float *result = memory + choice * stride + up.outputs, weight = weighs_input ? 1 : weight_of(choice);
-            for (int i = 0; i < down.outputs; ++i) sums[i] += weight * result[i];
-        }
-    });
 }
 
 }  // namespace splitfire

@@ -6,6 +6,7 @@ namespace splitfire {
 
 constexpr int kMaxTileRows = 12;
 constexpr int kBlockRows = 264;  // rows that share one unpacking of a panel, and stay in the L2 cache
+constexpr int kStreamAheadBytes = 8192;
 
 // Up to kBlockRows rows times one panel.
 struct PanelTask {
@@ -64,7 +65,8 @@ struct Isa {
     void (*attend_span)(const AttentionTask& task, int span, float* partial, uint8_t* scratch);
     void (*merge_spans)(const AttentionTask& task, float* partials);
 
-    void (*norm)(float* x, const float* add, const float* weight, int width, float eps, float* out);
+    void (*norm)(float* x, const float* add, float add_scale, const float* weight, int width, float eps, float* out);
+    void (*add)(float* x, const float* delta, float scale, int width);
     void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
     void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
     void (*sample)(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* scratch);

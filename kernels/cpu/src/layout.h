@@ -50,15 +50,25 @@ struct Palette {
     uint32_t first_escape;
 };
 
-// The head of an encoded stack of matrices. If packed, a Palette for each panel follows it, and then the escapes.
+// The head of an encoded matrix. If packed, a Palette for each panel follows it, and then the escapes.
 // A gated panel has 16 gate outputs in its left half, and their partners in its right.
 struct Matrix {
     Format format;
-    int32_t count, outputs, inputs, gated;
-    int32_t panels, groups;  // in one matrix, and in one panel
-    int32_t unused;          // so that no byte is left to chance
+    int32_t outputs, inputs, gated;
+    int32_t panels, groups;  // the groups of one panel
     int64_t escapes_offset, panels_offset;
 };
+
+// The head of a stack. Each matrix's offset follows it, and then the matrices, each at the start of a cache line.
+// They differ in nothing but their values, and in whether packing was worth it.
+struct Stack {
+    int64_t count;
+};
+
+static inline const Matrix& matrix_at(const Stack& stack, int index) {
+    const int64_t offset = reinterpret_cast<const int64_t*>(&stack + 1)[index];
+    return *reinterpret_cast<const Matrix*>(reinterpret_cast<const uint8_t*>(&stack) + offset);
+}
 
 // One panel of one matrix.
 struct Panel {

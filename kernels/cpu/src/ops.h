@@ -5,6 +5,7 @@
 
 #include "isa.h"
 #include "pool.h"
+#include "team.h"
 
 namespace splitfire {
 
@@ -29,6 +30,32 @@ private:
     int64_t lines_ = 0;
 };
 
+struct Context;
+
+// Rows, anywhere in memory, each to be multiplied by one matrix of a stack. Its lists keep their memory.
+class Product {
+public:
+    void clear();
+    // Rows of one matrix should be added together.
+    void add(int matrix, const float* input, float scale, float* output);
+    void run(Context& context, const Stack& stack, const float* bias);
+
+private:
+    struct Block {
+        int matrix, first, rows, first_staged;
+    };
+    struct Input {
+        const float* values;
+        float scale;
+        int block;
+    };
+    void place_blocks();
+
+    std::vector<Block> blocks_;
+    std::vector<Input> inputs_;
+    std::vector<float*> outputs_;
+};
+
 struct Context {
     Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board) {}
 
@@ -51,7 +78,9 @@ struct Context {
 
     const Isa& isa;
     Pool pool;
-    Scratch staged, partials, expert_rows;
+    Team team;
+    Product product;
+    Scratch staged, partials, choices, expert_ends, expert_rows;
 
 private:
     Scratch threads_;
@@ -65,43 +94,35 @@ inline const int32_t* page_table(const Rows& rows, int row) {
     return rows.page_tables + rows.sequences[row] * rows.table_stride;
 }
 
-// Rows, anywhere in memory, each to be multiplied by one matrix of a stack.
-class Product {
-public:
-    // Rows of one matrix should be added together.
-    void add(int matrix, const float* input, float scale, float* output);
-    void run(Context& context, const Matrix& stack, const float* bias);
-
-private:
-    struct Block {
-        int matrix, first, rows;
-    };
-    struct Input {
-        const float* values;
-        float scale;
-        int block;
-    };
-    std::vector<Block> blocks_;
-    std::vector<Input> inputs_;
-    std::vector<float*> outputs_;
+// One row's choice of one expert, which is numbered within the stack.
+struct Choice {
+    int expert, row;
+    float weight;
 };
 
-void embed(Context&, const Matrix& table, const int32_t* token_ids, const Rows& out);
-void norm(Context&, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add);
+struct Experts {
+    const Stack *up, *down;
+    int first;  // the model's number for the stacks' first expert
+    bool weighs_input;
+};
+
+void embed(Context&, const Matrix& table, const int32_t* token_ids, int first_token, float scale, const Rows& out);
+void norm(Context&, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add, float add_scale);
+void add(Context&, const Rows& x, const Rows& delta, float scale);
 void rope(Context&, const Rows& x, const float* table, bool interleaved, const Rows& out);
 void take_rows(Context&, const Rows& x, const int32_t* indices, const Rows& out);
 void sample(Context&, const Rows& logits, const Draw* draws, Drawn* drawn);
-void linear(Context&, const Rows& x, const Matrix& stack, const Rows& out, const float* bias);
-void attend(Context&, const Cache&, int layer, const Rows& queries, float scale, const Rows& out, int chunk_tokens,
+void linear(Context&, const Rows& x, const Stack& stack, const Rows& out, const float* bias);
+void attend(Context&, const Cache&, int layer, const Rows& queries, float scale, const Rows& out, Window window,
             const float* position_scales);
 void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices);
-void experts(Context&, const Rows& x, const Rows& choices, const Matrix& up, const Matrix& down, bool weighs_input,
-             const Rows& out);
+void experts(Context&, const Rows& x, const Rows& choices, const Experts&, bool adds, const Rows& out);
+void all_reduce(Context&, const Rows& x);
 void write_kv(Context&, const Cache&, int layer, const Rows& keys, const Rows& values);
-void export_page(const Cache&, int page, int tokens, uint8_t* block, int64_t unit_stride);
-void import_page(const Cache&, int page, int tokens, const uint8_t* block, int64_t unit_stride);
+void export_page(const Cache&, int page, int tokens, uint8_t* block, int64_t units, int64_t unit_stride);
+void import_page(const Cache&, int page, int tokens, const uint8_t* block, int64_t units, int64_t unit_stride);
 
-// `values` are [count][rows][inputs]. `shape` has its first five fields set; kPacked is a wish that may be declined.
+// `values` are [rows][inputs]. `shape` has its first four fields set; kPacked is a wish that may be declined.
 int64_t encoded_bytes_at_most(Matrix shape);
 int64_t encode(Matrix shape, const uint8_t* values, uint8_t* out);
 

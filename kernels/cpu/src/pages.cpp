@@ -39,10 +39,10 @@ void get_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {
 
 int64_t token_bytes(const Cache& cache) { return 2 * (cache.key_width + (cache.values_in_keys ? 0 : cache.value_width)); }
 
-// Calls move(the head's page, slot, offset in the block) for each token of each head of each layer.
+// Calls move(the head's page, slot, offset in the block) for each token of the first `units` heads.
 template <class Move>
-void each_token(const Cache& cache, int page, int tokens, int64_t unit_stride, Move move) {
-    const int64_t units = cache.layers * cache.heads, page_bytes = page_layout(cache).bytes;
+void each_token(const Cache& cache, int page, int tokens, int64_t units, int64_t unit_stride, Move move) {
+    const int64_t page_bytes = page_layout(cache).bytes;
     for (int64_t unit = 0; unit < units; ++unit) {
         // A page is met in an order that no prefetcher follows, so the next is asked for.
         const uint8_t* next = page_at(cache, least(unit + 1, units - 1), page);
@@ -74,13 +74,13 @@ void write_kv(Context& context, const Cache& cache, int layer, const Rows& keys,
     });
 }
 
-void export_page(const Cache& cache, int page, int tokens, uint8_t* block, int64_t unit_stride) {
-    each_token(cache, page, tokens, unit_stride,
+void export_page(const Cache& cache, int page, int tokens, uint8_t* block, int64_t units, int64_t unit_stride) {
+    each_token(cache, page, tokens, units, unit_stride,
                [&](uint8_t* at, int slot, int64_t offset) { get_token(cache, at, slot, block + offset); });
 }
 
-void import_page(const Cache& cache, int page, int tokens, const uint8_t* block, int64_t unit_stride) {
-    each_token(cache, page, tokens, unit_stride,
+void import_page(const Cache& cache, int page, int tokens, const uint8_t* block, int64_t units, int64_t unit_stride) {
+    each_token(cache, page, tokens, units, unit_stride,
                [&](uint8_t* at, int slot, int64_t offset) { put_token(cache, at, slot, block + offset); });
 }
 

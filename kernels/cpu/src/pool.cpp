@@ -7,14 +7,6 @@ namespace {
 // has lost its core, and by sleeping gives it this one.
 constexpr int64_t kSpinNs = 100'000;
 
-inline void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-}
-
 }  // namespace
 
 Pool::Pool(int threads, CoreBoard board) : board_(board), seats_(threads) {
@@ -40,6 +32,7 @@ void Pool::rest() {
 void Pool::run(int tasks, const void* work, Call call) {
     if (tasks <= 1) {
         if (tasks == 1) call(work, 0, 0);
+        note_progress();
         return;
     }
     const int active = board_.claim(), sharing = std::min(active, tasks);
@@ -55,6 +48,7 @@ void Pool::run(int tasks, const void* work, Call call) {
     for (int thread = 1; thread < sharing; ++thread) wake(thread);
     drain(0);
     wait(0, [&] { return unfinished_ == 0; }, [] { return true; });
+    note_progress();
 }
 
 void Pool::help(int thread) {
@@ -71,6 +65,7 @@ void Pool::drain(int thread) {
     for (int task; thread < active_.load(std::memory_order_relaxed) && (task = claim(thread)) >= 0; ++finished) {
         call_(work_, task, thread);
         if (thread != 0) continue;
+        note_progress();
         // A job can be long: cores are given back, and borrowed, in the middle of one.
         const int share = board_.claim(), before = active_.load(std::memory_order_relaxed);
         if (share != before) active_.store(share, std::memory_order_relaxed);

@@ -10,6 +10,14 @@
 
 namespace splitfire {
 
+inline void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
+
 class Pool {
 public:
     Pool(int threads, CoreBoard board);
@@ -32,6 +40,9 @@ public:
 
     CoreBoard& board() { return board_; }
 
+    // Grows with every job, and with every task that the caller's thread finishes. Any thread may read it.
+    int64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+
 private:
     using Call = void (*)(const void*, int, int);
 
@@ -45,6 +56,7 @@ private:
     };
 
     void run(int tasks, const void* work, Call call);
+    void note_progress() { progress_.store(progress() + 1, std::memory_order_relaxed); }
     void help(int thread);
     void drain(int thread);
     int claim(int thread);
@@ -61,6 +73,7 @@ private:
     const void* work_ = nullptr;
     Call call_ = nullptr;
     alignas(128) std::atomic<int> unfinished_{0};
+    alignas(128) std::atomic<int64_t> progress_{0};
 };
 
 }  // namespace splitfire

@@ -2,50 +2,88 @@
 #include "ops.h"
 
 namespace splitfire {
+namespace {
+
+// A tile prefetches what follows its panel in memory, which after an expert's last panel is the wrong expert.
+void prefetch_start(const Matrix& matrix) {
+    const Panel panel = panel_at(matrix, 0);
+    __builtin_prefetch(panel.escapes);
+    for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(panel.data + offset, 0, 2);
+}
+
+}  // namespace
+
+void Product::clear() {
+    blocks_.clear();
+    inputs_.clear();
+    outputs_.clear();
+}
 
 void Product::add(int matrix, const float* input, float scale, float* output) {
     if (blocks_.empty() || blocks_.back().matrix != matrix || blocks_.back().rows == kBlockRows) {
-        blocks_.push_back({matrix, int(inputs_.size()), 0});
+        blocks_.push_back({matrix, int(inputs_.size()), 0, 0});
     }
     ++blocks_.back().rows;
     inputs_.push_back({input, scale, int(blocks_.size()) - 1});
     outputs_.push_back(output);
 }
 
-void Product::run(Context& context, const Matrix& stack, const float* bias) {
+// A block with the same inputs as the one before it, as when one token goes to several experts, shares their staging.
+void Product::place_blocks() {
+    const Block* last = nullptr;
+    for (Block& block : blocks_) {
+        bool same = last && last->rows == block.rows;
+        for (int row = 0; same && row < block.rows; ++row) {
+            const Input &ours = inputs_[block.first + row], &theirs = inputs_[last->first + row];
+            same = ours.values == theirs.values && ours.scale == theirs.scale;
+        }
+        block.first_staged = same ? last->first_staged : block.first;
+        last = &block;
+    }
+}
+
+void Product::run(Context& context, const Stack& stack, const float* bias) {
+    if (blocks_.empty()) return;
     const Isa& isa = context.isa;
-    const bool bf16 = isa.bf16_inputs && (stack.format == Format::kBf16 || stack.format == Format::kPacked);
-    const int64_t row_bytes = kSpan * (bf16 ? 2 : 4), spans = ceil_div(stack.inputs, kSpan);
+    const Matrix& shape = matrix_at(stack, blocks_[0].matrix);
+    const bool bf16 = isa.bf16_inputs && (shape.format == Format::kBf16 || shape.format == Format::kPacked);
+    const int64_t row_bytes = kSpan * (bf16 ? 2 : 4), spans = ceil_div(shape.inputs, kSpan);
     uint8_t* staged = context.staged.reserve(inputs_.size() * spans * row_bytes);
+    place_blocks();
     context.each_row(inputs_.size(), [&](int row) {
         const Input& input = inputs_[row];
         const Block& block = blocks_[input.block];
+        if (block.first_staged != block.first) return;
         uint8_t* out = staged + (block.first * spans + row - block.first) * row_bytes;
-        isa.stage_row(input.values, stack.inputs, input.scale, bf16, out, block.rows * row_bytes);
+        isa.stage_row(input.values, shape.inputs, input.scale, bf16, out, block.rows * row_bytes);
     });
 
-    const int width = stack.gated ? kHalfPanel : kPanel;
-    context.run_with_scratch(blocks_.size() * stack.panels, kPanelScratchBytes, [&](int index, uint8_t* scratch) {
-        const Block& block = blocks_[index / stack.panels];
-        const int panel = index % stack.panels, first = panel * width;
+    const int width = shape.gated ? kHalfPanel : kPanel;
+    context.run_with_scratch(blocks_.size() * shape.panels, kPanelScratchBytes, [&](int index, uint8_t* scratch) {
+        const Block& block = blocks_[index / shape.panels];
+        const int panel = index % shape.panels, first = panel * width;
+        if (panel == shape.panels - 1 && &block != &blocks_.back() && (&block)[1].matrix > block.matrix + 1) {
+            prefetch_start(matrix_at(stack, (&block)[1].matrix));
+        }
         PanelTask task{};
-        task.panel = panel_at(stack, int64_t{block.matrix} * stack.panels + panel);
-        task.staged = staged + block.first * spans * row_bytes;
+        task.panel = panel_at(matrix_at(stack, block.matrix), panel);
+        task.staged = staged + block.first_staged * spans * row_bytes;
         task.rows = block.rows;
-        task.gated = stack.gated;
+        task.gated = shape.gated;
         if (bias) {
             task.left_bias = bias + first;
-            task.right_bias = task.left_bias + (stack.gated ? stack.outputs : kHalfPanel);
+            task.right_bias = task.left_bias + (shape.gated ? shape.outputs : kHalfPanel);
         }
         task.outputs = outputs_.data() + block.first;
         task.first_output = first;
-        task.output_count = least(stack.outputs - first, width);
+        task.output_count = least(shape.outputs - first, width);
         isa.multiply_panel(task, scratch);
     });
 }
 
-void linear(Context& context, const Rows& x, const Matrix& stack, const Rows& out, const float* bias) {
-    Product product;
+void linear(Context& context, const Rows& x, const Stack& stack, const Rows& out, const float* bias) {
+    Product& product = context.product;
+    product.clear();
     for (int head = 0; head < stack.count; ++head) {
         for (int row = 0; row < *x.count; ++row) product.add(head, head_at(x, row, head), 1, head_at(out, row, head));
     }

@@ -5,18 +5,34 @@
 
 namespace splitfire {
 
-void embed(Context& context, const Matrix& table, const int32_t* token_ids, const Rows& out) {
+void embed(Context& context, const Matrix& table, const int32_t* token_ids, int first_token, float scale,
+           const Rows& out) {
     context.pool.run(*out.count, [&](int row, int) {
-        const int token = token_ids[row];
-        context.isa.read_output(panel_at(table, token / kPanel), token % kPanel, table.inputs, head_at(out, row));
+        const int token = token_ids[row] - first_token;
+        float* values = head_at(out, row);
+        if (token < 0 || token >= table.outputs) {
+            std::fill_n(values, table.inputs, 0.f);
+            return;
+        }
+        context.isa.read_output(panel_at(table, token / kPanel), token % kPanel, table.inputs, values);
+        if (scale != 1) std::for_each(values, values + table.inputs, [&](float& value) { value *= scale; });
     });
 }
 
-void norm(Context& context, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add) {
+void add(Context& context, const Rows& x, const Rows& delta, float scale) {
+    context.each_row(*x.count, [&](int row) {
+        for (int head = 0; head < x.heads; ++head) {
+            context.isa.add(head_at(x, row, head), head_at(delta, row, head), scale, x.width);
+        }
+    });
+}
+
+void norm(Context& context, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add,
+          float add_scale) {
     context.each_row(*x.count, [&](int row) {
         for (int head = 0; head < x.heads; ++head) {
             const float* added = add.data ? head_at(add, row, head) : nullptr;
-            context.isa.norm(head_at(x, row, head), added, weight, x.width, eps, head_at(out, row, head));
+            context.isa.norm(head_at(x, row, head), added, add_scale, weight, x.width, eps, head_at(out, row, head));
         }
     });
 }

@@ -19,8 +19,12 @@ struct Cache {
     int64_t layers, heads, key_width, value_width, values_in_keys;
 };
 
+struct Window {
+    int32_t tokens, chunked;  // no tokens: no window
+};
+
 struct Routing {
-    int32_t top_k, groups, top_groups, normalise;
+    int32_t top_k, groups, top_groups, normalise, softmax;
     float scale;
 };
 
@@ -37,7 +41,7 @@ struct Draw {
 
 struct Drawn {
     int32_t token;
-    float logprob;
+    float logit, logprob, log_sum_exp;
     int32_t top_tokens[kMaxTopLogprobs];
     float top_logprobs[kMaxTopLogprobs];
 };

@@ -5,8 +5,6 @@
 namespace splitfire {
 namespace {
 
-constexpr int kStreamAheadBytes = 8192;
-
 // Calls visit(first group, source) for each span of a panel.
 template <Format format, class Ahead, class Visit>
 SF_INLINE void each_span(const Panel& panel, int ahead_bytes, Visit visit) {

@@ -5,11 +5,19 @@
 namespace splitfire {
 namespace {
 
-void norm(float* x, const float* add, const float* weight, int width, float eps, float* out) {
+SF_INLINE Vec added(Vec x, const float* delta, float scale, int count) { return x + load_some(delta, count) * scale; }
+
+void add(float* x, const float* delta, float scale, int width) {
+    for (int i = 0; i < width; i += kLanes) {
+        store_some(x + i, added(load_some(x + i, width - i), delta + i, scale, width - i), width - i);
+    }
+}
+
+void norm(float* x, const float* add, float add_scale, const float* weight, int width, float eps, float* out) {
     Vec squares{};
     for (int i = 0; i < width; i += kLanes) {
         Vec value = load_some(x + i, width - i);
-        if (add) store_some(x + i, value += load_some(add + i, width - i), width - i);
+        if (add) store_some(x + i, value = added(value, add + i, add_scale, width - i), width - i);
         squares += value * value;
     }
     const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + eps);

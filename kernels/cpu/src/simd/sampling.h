@@ -92,13 +92,17 @@ struct Weights {
     }
 };
 
+float edited(float logit, const Draw& draw, int64_t edit) {
+    logit = (logit > 0 ? logit / draw.penalties[edit] : logit * draw.penalties[edit]) + draw.shifts[edit];
+    return logit < __FLT_MAX__ ? (logit > -__FLT_MAX__ ? logit : -__FLT_MAX__) : __FLT_MAX__;
+}
+
 int choose(const float* logits, int vocabulary, float maximum, const Draw& draw, float* scratch) {
     if (draw.edits) {
         logits = static_cast<float*>(memcpy(scratch, logits, vocabulary * sizeof(float)));
         for (int64_t i = 0; i < draw.edits; ++i) {
             float& logit = scratch[draw.edit_tokens[i]];
-            logit = (logit > 0 ? logit / draw.penalties[i] : logit * draw.penalties[i]) + draw.shifts[i];
-            logit = logit < __FLT_MAX__ ? (logit > -__FLT_MAX__ ? logit : -__FLT_MAX__) : __FLT_MAX__;
+            logit = edited(logit, draw, i);
         }
         maximum = finite_maximum(logits, vocabulary);
     }
@@ -123,10 +127,16 @@ void sample(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn,
     float* scratch = reinterpret_cast<float*>(memory);
     const float maximum = finite_maximum(logits, vocabulary);
     drawn.token = maximum == maximum ? choose(logits, vocabulary, maximum, draw, scratch) : -1;
-    if (drawn.token < 0 || draw.top_logprobs < 0) return;
+    if (drawn.token < 0) return;
+    drawn.logit = logits[drawn.token];
+    for (int64_t i = 0; i < draw.edits; ++i) {
+        if (draw.edit_tokens[i] == drawn.token) drawn.logit = edited(drawn.logit, draw, i);
+    }
+    if (draw.top_logprobs < 0) return;
     const float log_total = __builtin_log(Weights(logits, vocabulary, maximum, 1, scratch).total(0));
     const int wanted = least(draw.top_logprobs, vocabulary);
     find_likeliest(logits, vocabulary, wanted, drawn.top_tokens);
+    drawn.log_sum_exp = maximum + log_total;
     drawn.logprob = logits[drawn.token] - maximum - log_total;
     for (int i = 0; i < wanted; ++i) drawn.top_logprobs[i] = logits[drawn.top_tokens[i]] - maximum - log_total;
 }

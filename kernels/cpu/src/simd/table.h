@@ -13,8 +13,8 @@
 namespace splitfire {
 namespace {
 
-constexpr Isa kTable{kTileRows,   kBf16Dot, stage_row, multiply_panel, read_output, attend, attend_span,
-                     merge_spans, norm,     rope,      to_finite_bf16, sample,      burn,   stream};
+constexpr Isa kTable{kTileRows, kBf16Dot, stage_row, multiply_panel, read_output, attend, attend_span, merge_spans,
+                     norm,      add,      rope,      to_finite_bf16, sample,      burn,   stream};
 
 }  // namespace
 }  // namespace splitfire

@@ -1,0 +1,32 @@
+"""Lays a stack of matrices out as src/layout.h describes, one matrix at a time."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from splitfire.kernels.cpu import abi
+from splitfire.kernels.interface import Bytes
+from splitfire.kernels.matrices import Quantised, Unencoded, checked
+from splitfire.spec.tensors import MatrixShape
+
+LAYOUT_VERSION = 2  # of src/layout.h: raising it makes the weight cache rebuild its entries
+_LINE_BYTES = 64
+
+
+def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool) -> Bytes:
+    head = [shape.count]
+    end = -(-8 * (1 + shape.count) // _LINE_BYTES) * _LINE_BYTES
+    encoded = np.zeros(0, np.uint8)
+    for matrix in checked(matrices, shape):
+        values = np.ascontiguousarray(matrix.widened(shape) if isinstance(matrix, Quantised) else matrix)
+        kind = abi.FORMATS["packed" if packed and values.dtype.name == "bfloat16" else values.dtype.name]
+        encode = partial(abi.library().sf_encode, kind, shape.outputs, shape.inputs, shape.gated)
+        if not encoded.size:  # what packing leaves untouched costs no memory
+            encoded = np.zeros(end + shape.count * encode(None, None), np.uint8)
+        if not (size := encode(values.ctypes.data, encoded[end:].ctypes.data)):
+            raise MemoryError("no memory to pack a matrix in")
+        head.append(end)
+        end += size
+    encoded[: 8 * len(head)].view(np.int64)[:] = head
+    return encoded[:end]

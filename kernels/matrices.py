@@ -1,0 +1,53 @@
+"""What a back end is given to encode."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfire.spec.tensors import MatrixShape
+
+_STORED_DTYPES = {"int4": "int8", "fp8": "float8_e4m3fn"}
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """One matrix. A weight is its value times the scale of its row and its group of inputs."""
+
+    values: NDArray[Any]  # [rows, inputs]: int8 from -8 to 7, or float8_e4m3fn
+    scales: NDArray[Any]  # [rows, groups], of any float type; a back end may drop the repeats that group_rows promises
+
+    def widened(self, shape: MatrixShape) -> NDArray[np.float32]:
+        assert shape.quantisation
+        groups = np.arange(shape.inputs) // shape.quantisation.group_inputs
+        return np.asarray(self.values.astype(np.float32) * self.scales.astype(np.float32)[:, groups], np.float32)
+
+
+Unencoded = NDArray[Any] | Quantised  # an array is [rows, inputs], in bf16, fp16 or fp32
+
+
+def checked(matrices: Iterable[Unencoded], shape: MatrixShape) -> Iterator[Unencoded]:
+    """The same matrices, once each is seen to fit the stack: native code trusts the shape."""
+    count, dtypes = 0, set()
+    for count, matrix in enumerate(matrices, 1):
+        if count > shape.count:
+            break
+        values = _quantised_values(matrix, shape) if isinstance(matrix, Quantised) else matrix
+        if values.shape != (shape.rows, shape.inputs) or isinstance(matrix, Quantised) != bool(shape.quantisation):
+            raise ValueError(f"a matrix of {values.shape} in {values.dtype} does not fit {shape}")
+        dtypes.add(values.dtype.name)
+        if len(dtypes) > 1:
+            raise ValueError(f"the matrices of one stack mix {' and '.join(sorted(dtypes))}")
+        yield matrix
+    if count != shape.count:
+        raise ValueError(f"too {'many' if count > shape.count else 'few'} matrices for {shape}")
+
+
+def _quantised_values(matrix: Quantised, shape: MatrixShape) -> NDArray[Any]:
+    if rule := shape.quantisation:
+        scales = (shape.rows, -(-shape.inputs // rule.group_inputs))
+        if matrix.values.dtype.name != _STORED_DTYPES[rule.kind] or matrix.scales.shape != scales:
+            raise ValueError(f"{matrix.values.dtype} values with scales of {matrix.scales.shape} do not fit {shape}")
+    return matrix.values
