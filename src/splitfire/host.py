@@ -15,7 +15,7 @@ from pathlib import Path
 _LINUX = sys.platform == "linux"
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _WARM_BYTES, _WARM_CHUNK_BYTES, _WARM_S = 256 << 20, 2 << 20, 1.0
 _SOL_LOCAL, _LOCAL_PEERCRED = 0, 1  # macOS and the BSDs
 
@@ -103,10 +103,20 @@ def exit_with_parent(parent_pid: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant that loses its own. Only Linux can."""
+    if _LINUX:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 def _ask_for_death_signal() -> bool:
+    return _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> bool:
     import ctypes
 
-    return bool(ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)) == 0)
+    return bool(ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value)) == 0)
 
 
 def _watch_parent(parent_pid: int) -> None:
