@@ -38,7 +38,8 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> ModelRunner:
 
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
-    run_service(policy.role, partial(_serve, config, policy.with_step_tokens(config.max_num_batched_tokens), load))
+    policy = policy.with_step_tokens(config.max_num_batched_tokens)
+    run_service(policy.role, partial(_serve, config, policy, load), config.security)
 
 
 async def _serve(config: WorkerConfig, policy: Policy, load: Loader, stopping: asyncio.Event) -> None:
