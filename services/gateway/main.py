@@ -26,7 +26,7 @@ def run(config: GatewayConfig) -> None:
     # Texts are tokenised one at a time, so the library's thread pool would only take cores from the model.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with listen(config.host, config.port, BACKLOG) as listener:
-        run_service("gateway", partial(_serve, config, listener))
+        run_service("gateway", partial(_serve, config, listener), config.security)
 
 
 async def _serve(config: GatewayConfig, listener: socket.socket, stopping: asyncio.Event) -> None:
@@ -35,11 +35,11 @@ async def _serve(config: GatewayConfig, listener: socket.socket, stopping: async
         services[0].pid, services[0].address = os.getpid(), rpc.address
         return services
 
-    rpc = RpcServer(config.host, config.grpc_port, statuses)
+    rpc = RpcServer(config.host, config.grpc_port, statuses, api_keys=config.api_keys)
     gateway = Gateway(config)
     add_GatewayServiceServicer_to_server(GrpcDoor(gateway), rpc.server)
     await rpc.start(SERVICE_NAME)
-    http = HttpServer(HttpDoor(gateway, statuses, rpc.port), stopping)
+    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, config.api_keys), stopping)
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.
     gc.freeze()
     log.info("listening", http=join_address(config.host, listener.getsockname()[1]), grpc=rpc.address)
