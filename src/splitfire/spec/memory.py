@@ -1,16 +1,84 @@
-"""Every activation buffer that the decoder needs. The runner allocates exactly this list."""
+"""All the memory that a rank holds. The engine allocates by this list, and `splitfire plan` adds it up."""
 
-from splitfire.spec.model import ExpertMlp, LatentAttention, LayerSpec, ModelSpec
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from splitfire.spec.keys import blocks_for
+from splitfire.spec.model import ExpertMlp, GroupedAttention, LatentAttention, LayerSpec, ModelSpec
 from splitfire.spec.shards import Shard
+from splitfire.spec.storage import FLOAT_BYTES, Storage
+from splitfire.spec.tensors import Weight, list_weights
 
-ACTIVATION_BYTES = 4
+GATHERED_ROWS = 16  # of whole logits, which the last stage's first rank collects at a time for sampling
+_REDUCED_BYTES = 1 << 20
+_INDEX_BYTES = 4
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int
+    sequences: int  # and rows of logits
+    context_tokens: int
+
+    @classmethod
+    def within(cls, tokens: int, max_num_seqs: int, context_tokens: int) -> "StepLimits":
+        return cls(tokens, min(max_num_seqs, tokens), context_tokens)
+
+
+@dataclass(frozen=True)
+class ShardMemory:
+    weight_bytes: int
+    workspace_bytes: int
+    page_bytes: int  # every rank of a worker has the same number of pages
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.workspace_bytes
+
+
+def shard_memory(shard: Shard, storage: Storage, limits: StepLimits) -> ShardMemory:
+    return ShardMemory(
+        weight_bytes(list_weights(shard), storage),
+        sum(workspace_parts(shard, storage, limits).values()),
+        storage.page_bytes(shard.kv),
+    )
+
+
+def weight_bytes(weights: Iterable[Weight], storage: Storage) -> int:
+    return sum(
+        storage.matrix_bytes(weight.matrix, weight.dtype) if weight.matrix else weight.width * FLOAT_BYTES
+        for weight in weights
+    )
+
+
+def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[str, int]:
+    """The bytes of all that is neither a weight nor KV. Stages pass the residual stream on from its own buffer."""
+    spec, tp, layers, widths = shard.spec, shard.shape.tp, _kinds_of_layer(shard), workspace_widths(shard)
+    outputs = limits.sequences if shard.is_last else 0
+    gathered = min(outputs, GATHERED_ROWS) if tp > 1 and shard.tp_rank == 0 else 0
+    temperatures = {layer.attention.temperature for layer in layers if isinstance(layer.attention, GroupedAttention)}
+    page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
+    reduced_rows = (1 + tp) * round_rows(limits.tokens, spec.hidden) if tp > 1 else 0
+    return {
+        "activations": (limits.tokens + outputs) * sum(map(storage.row_bytes, widths.values())),
+        "logits": outputs * storage.row_bytes(len(shard.tokens)) + gathered * storage.row_bytes(spec.vocab_size),
+        "positions": limits.context_tokens * (spec.rope.width + len(temperatures - {None})) * FLOAT_BYTES,
+        "batch": (page_tables + 3 * (limits.tokens + limits.sequences)) * _INDEX_BYTES,
+        "reductions": reduced_rows * spec.hidden * FLOAT_BYTES,
+        "scratch": limits.tokens * _scratch_bytes(shard, storage, widths),
+    }
+
+
+def round_rows(max_rows: int, width: int) -> int:
+    """Ranks add up this many rows at a time, which keeps the buffers small and in the cache."""
+    return min(max_rows, max(1, _REDUCED_BYTES // (FLOAT_BYTES * width)))
 
 
 def workspace_widths(shard: Shard | ModelSpec) -> dict[str, int]:
     """The values in one row of each buffer. Layers take turns, so the widest use counts."""
     shard = shard if isinstance(shard, Shard) else Shard.whole(shard)
     widths = dict.fromkeys(("residual", "normed", "delta"), shard.spec.hidden)
-    for layer in dict.fromkeys(shard.spec.layers[index] for index in shard.layers):
+    for layer in _kinds_of_layer(shard):
         for name, width in _layer_widths(shard, layer).items():
             widths[name] = max(widths.get(name, 0), width)
     return widths
@@ -19,7 +87,23 @@ def workspace_widths(shard: Shard | ModelSpec) -> dict[str, int]:
 def workspace_bytes(spec: ModelSpec, max_tokens: int, max_outputs: int) -> int:
     """One workspace for a step's tokens, and one with logits for the rows that need them."""
     row = sum(workspace_widths(spec).values())
-    return ACTIVATION_BYTES * (max_tokens * row + max_outputs * (row + spec.vocab_size))
+    return FLOAT_BYTES * (max_tokens * row + max_outputs * (row + spec.vocab_size))
+
+
+def _kinds_of_layer(shard: Shard) -> list[LayerSpec]:
+    return list(dict.fromkeys(shard.spec.layers[index] for index in shard.layers))
+
+
+def _scratch_bytes(shard: Shard, storage: Storage, widths: dict[str, int]) -> int:
+    """What the kernels keep for each token: the inputs of the widest product, and the results of its experts."""
+    hidden, results = shard.spec.hidden, 0
+    staged = max(storage.staged_bytes(widths.get(name, 0)) for name in ("normed", "attended", "gated"))
+    for layer in _kinds_of_layer(shard):
+        if isinstance(layer.mlp, ExpertMlp):
+            top_k, columns = layer.mlp.routing.top_k, len(shard.expert_columns(layer.mlp))
+            staged = max(staged, top_k * storage.staged_bytes(max(hidden, columns)))
+            results = max(results, top_k * (columns + hidden) * FLOAT_BYTES)
+    return staged + results
 
 
 def _layer_widths(shard: Shard, layer: LayerSpec) -> dict[str, int]:
