@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup
 
+from splitfire.cli.credentials import spread_keys
 from splitfire.errors import SplitfireError
 
 # Each command is the function of its name in this module of `splitfire.cli`.
@@ -61,6 +62,8 @@ def main() -> None:
     # Importing the other commands would only slow the start.
     cli = build_cli(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
     try:
+        if arguments[0] in ("serve", "gateway"):
+            arguments = spread_keys(arguments)
         status = cli.main(arguments, prog_name="splitfire", standalone_mode=False)
     except SplitfireError as error:
         status = _fail(str(error), 1)
