@@ -15,6 +15,7 @@ from splitfire.host import usable_cores
 from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.spec.families import read_spec
+from splitfire.spec.shards import Shard
 from splitfire.spec.source import resolve_model
 from splitfire.spec.tensors import list_weights
 
@@ -29,7 +30,8 @@ def prompt_operations(tokens):
     """Counts only what is computed: the last layer runs for one token, apart from its keys and values."""
     spec = read_spec(resolve_model(DEFAULT_MODEL))
     last, attention = len(spec.layers) - 1, spec.layers[0].attention
-    sizes = {each.name: each.matrix.rows * each.matrix.inputs for each in list_weights(spec) if each.matrix}
+    weights = list_weights(Shard.whole(spec))
+    sizes = {each.name: each.matrix.rows * each.matrix.inputs for each in weights if each.matrix}
     layer = sum(size for name, size in sizes.items() if name.startswith("0."))
     attended = tokens * attention.heads * attention.head_width
     return 2 * tokens * (last * (layer + attended) + sizes[f"{last}.qkv"])

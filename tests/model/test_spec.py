@@ -11,7 +11,8 @@ from splitfire.engine.runner import load_runner
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.spec.families import read_spec
-from support.models import log_softmax, logits_in_chunks, open_runner, oracle_logprobs, random_tokens, save_random_model
+from support.models import log_softmax, oracle_logprobs, random_tokens, save_random_model
+from support.shards import logits_in_chunks, open_whole
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_a_bias_that_the_config_hides_is_refused(tmp_path):
 def test_a_stored_head_wins_over_tying(tmp_path):
     folder = edited(save_random_model("llama", tmp_path / "a"), tmp_path / "b", tie_word_embeddings=True)
     tokens = random_tokens(8)
-    logits = logits_in_chunks(open_runner(folder, ReferenceKernels(1)), tokens, [8])
+    logits = logits_in_chunks(open_whole(folder, ReferenceKernels(1)), tokens, [8])
     np.testing.assert_allclose(log_softmax(logits), oracle_logprobs(folder, tokens), atol=1e-3)
 
 

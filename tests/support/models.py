@@ -1,23 +1,19 @@
-"""Tiny random checkpoints that `transformers` saves, and a way to run plans on them."""
+"""Tiny random checkpoints that `transformers` saves, for every family and format."""
+
+import copy
 
 import numpy as np
 import torch
 import transformers
 
-from splitfire.engine.runner import Runner
-from splitfire.kernels.batch import Batch
-from splitfire.scheduling.plan import StepPlan
-from splitfire.spec.families import read_spec
-from splitfire.spec.keys import blocks_for
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.loader import load_weights, match_weights
+from support.quantised import DEQUANTISED, fp8, int4, quantise
 
 COMMON = {"vocab_size": 211, "hidden_size": 72, "num_hidden_layers": 2, "max_position_embeddings": 1024}
 LLAMA = COMMON | {"intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 16.0, "original_max_position_embeddings": 64}
 DEEPSEEK = COMMON | {
-    "num_hidden_layers": 3, "first_k_dense_replace": 1, "intermediate_size": 100, "moe_intermediate_size": 24,
+    "num_hidden_layers": 3, "first_k_dense_replace": 1, "intermediate_size": 100, "moe_intermediate_size": 72,
     "num_attention_heads": 4, "num_key_value_heads": 4, "kv_lora_rank": 40, "q_lora_rank": 24,
     "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12,
     "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2,
@@ -42,7 +38,7 @@ CONFIGS = {
     "llama4": (
         "llama4_text",
         LLAMA | {
-            "num_hidden_layers": 4, "head_dim": 16, "intermediate_size": 40, "intermediate_size_mlp": 100,
+            "num_hidden_layers": 4, "head_dim": 16, "intermediate_size": 72, "intermediate_size_mlp": 100,
             "num_local_experts": 4, "interleave_moe_layer_step": 2, "attention_chunk_size": 48, "floor_scale": 16,
             "rope_parameters": LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 1.0},
         },
@@ -52,14 +48,71 @@ CONFIGS = {
         "deepseek_v3",
         DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_interleave": False},
     ),
+    "mistral": ("mistral", LLAMA | {"sliding_window": 40}),
+    "qwen2": (
+        "qwen2",
+        LLAMA | {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        LLAMA | {
+            "num_hidden_layers": 4, "head_dim": 32, "moe_intermediate_size": 72, "num_experts": 5,
+            "num_experts_per_tok": 2, "decoder_sparse_step": 2, "mlp_only_layers": [3],
+        },
+    ),
+    "granite-moe": (
+        "granitemoe",
+        LLAMA | {
+            "intermediate_size": 104, "num_local_experts": 6, "num_experts_per_tok": 3,
+            "tie_word_embeddings": True, "logits_scaling": 3.0,
+            "embedding_multiplier": 5.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2,
+        },
+    ),
 }  # fmt: skip
+# Models with a vision tower: the model type, the text model, and the rest of the config.
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+LLAMA4_TOWER = {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+WRAPPED = {
+    "llama4-vision": ("llama4", "llama4", {"vision_config": TOWER | LLAMA4_TOWER}),
+    "kimi": ("kimi_k25", "deepseek", {"vision_config": TOWER, "projection_hidden_size": 16}),
+}
+# The model, what changes in it, its quantization_config, and the modules that this quantises.
+WIDE = {"hidden_size": 192, "intermediate_size": 192}
+WIDE_MLA = WIDE | {
+    "moe_intermediate_size": 192, "kv_lora_rank": 160, "q_lora_rank": 96, "qk_nope_head_dim": 32, "v_head_dim": 32,
+    "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_hidden_layers": 2,
+}  # fmt: skip
+KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+QUANTISED = {
+    "kimi-int4": ("kimi", WIDE_MLA, int4(32, KIMI_IGNORES), r"\.experts\."),
+    "deepseek-fp8": ("deepseek", WIDE_MLA, BLOCK_FP8, "_proj"),
+    "deepseek-fp8-channel": ("deepseek", WIDE_MLA, fp8("channel", ["lm_head"]), "_proj"),
+    "qwen3-int4": ("qwen3", WIDE, int4(64, ["lm_head", "model.layers.1.self_attn.k_proj"]), r"(?<!1.self_attn.k)_proj"),
+    "qwen3-moe-fp8": (
+        "qwen3-moe", WIDE, BLOCK_FP8 | {"modules_to_not_convert": ["model.layers.0", "o_proj"]}, r"s\.[1-3].*[^o]_proj"
+    ),
+    "llama4-fp8": ("llama4-vision", {}, fp8("channel", ["re:.*self_attn", "re:.*lm_head"]), "feed_forward.*_proj"),
+    "llama-fp8-tensor": ("llama-biased", {}, fp8("tensor", []), "_proj|lm_head"),
+    "llama-fp8-block": ("llama", WIDE | {"head_dim": 16}, fp8("block", ["lm_head"], block_structure=[64, 64]), "_proj"),
+}  # fmt: skip
+NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]
 
 
-def save_random_model(name, folder, dtype=torch.float32, **saving):
+def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving):
     """Weights large enough that attention is sharp and every term matters."""
-    family, settings = CONFIGS[name]
+    if name in QUANTISED:
+        plain, changes, config, modules = QUANTISED[name]
+        quantise(save_random_model(plain, folder, dtype, changes), config, modules)
+        return folder
+    wrapper, text, outer = WRAPPED.get(name, (None, name, None))
+    family, settings = CONFIGS[text]
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | (changes or {})))
+    if wrapper:
+        config = transformers.AutoConfig.for_model(wrapper, text_config=config, tie_word_embeddings=False, **outer)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    model = _auto_class(config).from_config(config)
     for tensor_name, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm" in tensor_name else 0.0, 0.15)
     model.to(dtype).save_pretrained(folder, **saving)
@@ -67,39 +120,15 @@ def save_random_model(name, folder, dtype=torch.float32, **saving):
 
 
 def oracle_logprobs(folder, token_ids, dtype=torch.float32):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    folder = folder / DEQUANTISED if (folder / DEQUANTISED).exists() else folder
+    model = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
     with torch.no_grad():
         return model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1).numpy()
 
 
-def open_runner(folder, kernels, max_tokens=256, pages=64):
-    spec, checkpoint = read_spec(folder), open_checkpoint(folder)
-    wanted = match_weights(checkpoint, spec)
-    batch = Batch(max_tokens, max_tokens, 16, blocks_for(spec.max_positions))
-    return Runner(spec, kernels, load_weights(checkpoint, wanted, kernels, 0), batch, spec.max_positions, pages)
-
-
-def plan_of(*runs):
-    """Each run is (all of a sequence's tokens, start, length, its pages). Every token gets logits."""
-    plan = StepPlan()
-    for token_ids, start, length, pages in runs:
-        plan.token_ids.extend(token_ids[start : start + length])
-        plan.starts.append(start)
-        plan.lengths.append(length)
-        plan.page_ids.extend(pages)
-        plan.page_counts.append(len(pages))
-    plan.output_rows.extend(range(len(plan.token_ids)))
-    return plan
-
-
-def logits_in_chunks(runner, token_ids, chunks):
-    """Chunk sizes repeat until the tokens run out. The pages are out of order."""
-    pages, start, rows = list(range(blocks_for(len(token_ids))))[::-1], 0, []
-    while start < len(token_ids):
-        length = min(chunks[len(rows) % len(chunks)], len(token_ids) - start)
-        rows.append(runner.logits(plan_of((token_ids, start, length, pages))))
-        start += length
-    return np.concatenate(rows)
+def _auto_class(config):
+    wrapped = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
 
 
 def log_softmax(logits):

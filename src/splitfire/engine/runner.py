@@ -17,9 +17,10 @@ from splitfire.model.decoder import Decoder
 from splitfire.scheduling.plan import StepPlan
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import blocks_for
-from splitfire.spec.kv_groups import KvGroup
+from splitfire.spec.kv_groups import KvGroup, kv_groups
 from splitfire.spec.memory import workspace_bytes
 from splitfire.spec.model import ModelSpec
+from splitfire.spec.shards import Shard
 from splitfire.spec.source import resolve_model
 from splitfire.weights.checkpoint import open_checkpoint
 from splitfire.weights.loader import Weights, expected_bytes, load_weights, match_weights
@@ -34,12 +35,14 @@ class Runner:
         self.vocab_size, self.max_model_len = spec.vocab_size, max_model_len
         self.weight_bytes = weights.size_bytes
         self.num_pages, self.kv_bytes = num_pages, num_pages * kernels.page_bytes(spec.kv)
-        self.kv_units = spec.kv.layers * spec.kv.heads
+        shard = Shard.whole(spec)
+        self._groups = len(shard.group_layers)  # each of the scheduler's pages is a run of one page for each
+        self.kv_units = self._groups * shard.kv.layers * shard.kv.heads
         self.kv_unit_token_bytes = spec.kv.stored_width * kernels.kv_value_bytes
 
         self._kernels, self._batch = kernels, batch
-        self._cache = kernels.kv_cache(spec.kv, num_pages)
-        self._decoder = Decoder(spec, kernels, weights, self._cache, batch, max_model_len)
+        self._cache = kernels.kv_cache(shard.kv, num_pages * self._groups)
+        self._decoder = Decoder(shard, kernels, weights, self._cache, batch, max_model_len)
         self._forward = kernels.capture(self._decoder.forward)
         self._pace = Pace()
         self.stages = 1
@@ -75,10 +78,12 @@ class Runner:
         self._kernels.rest()
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:
-        self._kernels.export_page(self._cache, page, tokens, block)
+        for group, part in enumerate(np.split(block, self._groups)):
+            self._kernels.export_page(self._cache, page * self._groups + group, tokens, part)
 
     def import_page(self, page: int, tokens: int, block: Bytes) -> None:
-        self._kernels.import_page(self._cache, page, tokens, block)
+        for group, part in enumerate(np.split(block, self._groups)):
+            self._kernels.import_page(self._cache, page * self._groups + group, tokens, part)
 
     def _fill(self, plan: StepPlan) -> None:
         batch, tokens, outputs = self._batch, self._batch.tokens, self._batch.outputs
@@ -87,8 +92,9 @@ class Runner:
             tokens.positions[row : row + length] = self._ramp[start : start + length]
             tokens.sequences[row : row + length] = sequence
             row += length
-        for group, sequence, first, pages in plan.tables():
-            batch.page_tables[group, sequence, first : first + len(pages)] = pages
+        for _, sequence, first, pages in plan.tables():
+            for group, tables in enumerate(batch.page_tables):
+                tables[sequence, first : first + len(pages)] = np.array(pages) * self._groups + group
         tokens.count[0] = row
         batch.token_ids[:row] = plan.token_ids
         outputs.count[0] = count = len(plan.output_rows)
@@ -101,11 +107,11 @@ class Runner:
 def load_runner(config: WorkerConfig, max_batch_tokens: int) -> Runner:
     folder = resolve_model(config.model, config.revision)
     spec, checkpoint = read_spec(folder), open_checkpoint(folder)
-    wanted = match_weights(checkpoint, spec)
+    wanted = match_weights(checkpoint, Shard.whole(spec))
     kernels, max_model_len = open_kernels(config), context_length(config, spec)
     sequences = min(config.max_num_seqs, max_batch_tokens)
-    fixed_bytes = expected_bytes(checkpoint, wanted, kernels) + workspace_bytes(spec, max_batch_tokens, sequences)
+    fixed_bytes = expected_bytes(wanted, kernels) + workspace_bytes(spec, max_batch_tokens, sequences)
     num_pages = pool_pages(config, max_model_len, kernels.page_bytes(spec.kv), fixed_bytes)
     weights = load_weights(checkpoint, wanted, kernels, config.weight_cache_bytes)
-    batch = Batch(max_batch_tokens, sequences, sequences, blocks_for(max_model_len))
+    batch = Batch(max_batch_tokens, sequences, sequences, blocks_for(max_model_len), len(kv_groups(spec)))
     return Runner(spec, kernels, weights, batch, max_model_len, num_pages)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from splitfire.kernels.batch import DeviceArray, Rows
 from splitfire.kernels.interface import Kernels, KvCache
 from splitfire.spec.model import QueryTemperature
+from splitfire.spec.shards import Shard
 from splitfire.weights.loader import Weights
 
 Workspace = Mapping[str, Rows]  # by the names in spec.memory
@@ -13,12 +14,11 @@ Workspace = Mapping[str, Rows]  # by the names in spec.memory
 
 @dataclass(frozen=True)
 class Parts:
+    shard: Shard
     kernels: Kernels
     weights: Weights
     cache: KvCache
-    norm_eps: float
     rope_table: DeviceArray
-    rope_interleaved: bool
     temperature_tables: Mapping[QueryTemperature | None, DeviceArray]
 
     def linear(self, name: str, x: Rows, out: Rows) -> Rows:
@@ -28,5 +28,9 @@ class Parts:
         self.kernels.linear(x, matrix, out, self.weights.vectors.get(f"{name}.bias"))
         return out
 
+    def norm(self, name: str | None, x: Rows, eps: float) -> None:
+        """In place."""
+        self.kernels.norm(x, self.weights.vectors[name] if name else None, eps, x)
+
     def rope(self, x: Rows, out: Rows) -> None:
-        self.kernels.rope(x, self.rope_table, self.rope_interleaved, out)
+        self.kernels.rope(x, self.rope_table, self.shard.spec.rope.interleaved, out)

@@ -1,9 +1,10 @@
 """A model's arithmetic, in the same terms for every family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from splitfire.spec.keys import digest
+from splitfire.spec.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,14 @@ class GroupedAttention:
     heads: int
     kv_heads: int
     head_width: int
-    bias: bool
+    bias: bool  # of the queries, keys and values
     rope: bool = True
     qk_norm: bool = False  # without a weight, after RoPE
     window: Window | None = None
     temperature: QueryTemperature | None = None
+    out_bias: bool = False
+    head_norms: bool = False  # of queries and of keys, each with a weight, before RoPE
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_width)
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Routing:
 class ExpertMlp:
     routing: Routing
     width: int
-    shared: DenseMlp
+    shared: DenseMlp | None
     weighs_input: bool  # the score scales an expert's input, rather than its output
 
 
@@ -151,6 +155,15 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     draft_layers: int  # for multi-token prediction: stored after the others, and not used
     column_unit: int = 32  # ranks split an MLP at multiples of this
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each block adds
+    logit_scale: float = 1.0
+    layout: Layout = field(default=Layout(), repr=False)  # left out of the digest
+
+    @property
+    def dtype(self) -> str:
+        """What config.json declares, as safetensors spells it."""
+        return self.layout.dtype
 
     @property
     def kv(self) -> KvShape:

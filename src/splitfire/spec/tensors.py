@@ -1,133 +1,165 @@
-"""The decoder's weights, and the checkpoint tensors that each is made from."""
+"""A shard's weights, and the checkpoint tensors that each is cut from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, replace
 
-from splitfire.spec.model import DenseMlp, ExpertMlp, GroupedAttention, LatentAttention, ModelSpec, Quantisation
+from splitfire.spec.layout import Layout
+from splitfire.spec.model import DenseMlp, ExpertMlp, GroupedAttention, LatentAttention
+from splitfire.spec.shards import Shard
+from splitfire.spec.slices import EXPERT, MatrixShape, Slice, Weight
 
-
-@dataclass(frozen=True)
-class MatrixShape:
-    """A stack of `count` matrices: one for each expert or head, or just one."""
-
-    outputs: int
-    inputs: int
-    count: int = 1
-    gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
-    quantisation: Quantisation | None = None
-
-    @property
-    def rows(self) -> int:
-        return self.outputs * (2 if self.gated else 1)
+__all__ = ["MatrixShape", "Weight", "list_weights"]
 
 
-class Arrangement(Enum):
-    """How the tensors, joined end to end, become the stack."""
-
-    AS_STORED = auto()
-    TRANSPOSED = auto()  # stored as [count, inputs, rows]
-    HEAD_KEYS = auto()  # each head's leading rows, transposed
-    HEAD_VALUES = auto()  # each head's trailing rows
-
-
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    tensors: dict[str, tuple[int, ...]]  # checkpoint names, in order, with their shapes
-    matrix: MatrixShape | None = None  # None for a vector
-    arrangement: Arrangement = Arrangement.AS_STORED
-
-
-def list_weights(spec: ModelSpec) -> list[Weight]:
+def list_weights(shard: Shard) -> list[Weight]:
     """In the order of use, so that a step reads memory from one end to the other."""
-    hidden = spec.hidden
-    weights = [_projection("embedding", "", {"model.embed_tokens": spec.vocab_size}, hidden)]
-    for index, layer in enumerate(spec.layers):
-        ours, theirs = f"{index}.", f"model.layers.{index}."
-        weights.append(_vector(ours + "attention_norm", theirs + "input_layernorm.weight", hidden))
-        if isinstance(layer.attention, LatentAttention):
-            weights += _latent_attention(ours, theirs + "self_attn.", layer.attention, hidden)
-        else:
-            weights += _grouped_attention(ours, theirs + "self_attn.", layer.attention, hidden)
-        weights.append(_vector(ours + "mlp_norm", theirs + "post_attention_layernorm.weight", hidden))
-        llama4 = spec.family == "llama4_text"
-        theirs += "feed_forward." if llama4 else "mlp."
-        if isinstance(layer.mlp, ExpertMlp):
-            weights += (_fused_experts if llama4 else _separate_experts)(ours, theirs, layer.mlp, hidden)
-        else:
-            weights += _dense_mlp(ours, theirs, layer.mlp, hidden)
-    weights.append(_vector("norm", "model.norm.weight", hidden))
-    if not spec.tied_head:
-        weights.append(_projection("head", "", {"lm_head": spec.vocab_size}, hidden))
+    spec, layout, weights = shard.spec, shard.spec.layout, []
+    outer, table = _Cutter(shard, None, ""), (spec.vocab_size, spec.hidden)
+    if shard.is_first or (shard.is_last and spec.tied_head):
+        embedding = Slice(layout.body + "embed_tokens.weight", table, shard.tokens, range(spec.hidden))
+        weights.append(outer.matrix("embedding", embedding))
+    for index in shard.layers:
+        weights += _layer(_Cutter(shard, index, f"{layout.body}{layout.layers}{index}."), index)
+    if shard.is_last:
+        # The head is linear, so the norm before it can scale the logits.
+        weights.append(replace(outer.norm("norm", layout.body + "norm", spec.hidden), factor=spec.logit_scale))
+        if not spec.tied_head:
+            weights.append(outer.matrix("head", outer.linear(layout.head, *table, rows=shard.tokens)))
     return weights
 
 
-def _vector(name: str, tensor: str, width: int) -> Weight:
-    return Weight(name, {tensor: (width,)})
+@dataclass(frozen=True)
+class _Cutter:
+    """Makes the weights of the modules under one prefix."""
+
+    shard: Shard
+    layer: int | None
+    prefix: str
+
+    @property
+    def layout(self) -> Layout:
+        return self.shard.spec.layout
+
+    @property
+    def hidden(self) -> int:
+        return self.shard.spec.hidden
+
+    def under(self, module: str) -> "_Cutter":
+        return replace(self, prefix=self.prefix + module)
+
+    def linear(
+        self, module: str, height: int, width: int, rows: range | None = None, columns: range | None = None
+    ) -> Slice:
+        rows, columns = range(height) if rows is None else rows, range(width) if columns is None else columns
+        scheme = self.layout.scheme((self.prefix + module).replace(EXPERT, "0"))
+        return Slice(f"{self.prefix}{module}.weight", (height, width), rows, columns, scheme)
+
+    def matrix(self, name: str, *slices: Slice, gated: bool = False) -> Weight:
+        """Several projections of one input make one matrix."""
+        name = name if self.layer is None else f"{self.layer}.{name}"
+        return Weight(name, self.layer, slices, self.layout.dtype, self.layout.scale_dtype, gated=gated)
+
+    def vector(self, name: str, tensor: str, width: int) -> Weight:
+        return replace(self.matrix(name, Slice(self.prefix + tensor, (width,), range(1), range(width))), vector=True)
+
+    def norm(self, name: str, module: str, width: int) -> Weight:
+        return self.vector(name, module + ".weight", width)
+
+    def affine(self, name: str, *slices: Slice, bias: bool, gated: bool = False) -> Iterator[Weight]:
+        yield self.matrix(name, *slices, gated=gated)
+        # Where ranks add their results up, only one of them adds the bias.
+        if bias and slices[0].columns.start == 0:
+            parts = (Slice(s.tensor.removesuffix("weight") + "bias", s.shape[:1], range(1), s.rows) for s in slices)
+            yield replace(self.matrix(f"{name}.bias", *parts), vector=True)
 
 
-def _projection(name: str, prefix: str, parts: dict[str, int], inputs: int, gated: bool = False) -> Weight:
-    """Several projections of one input make one matrix."""
-    tensors: dict[str, tuple[int, ...]] = {f"{prefix}{part}.weight": (rows, inputs) for part, rows in parts.items()}
-    return Weight(name, tensors, MatrixShape(sum(parts.values()) // (2 if gated else 1), inputs, gated=gated))
+def _layer(cut: _Cutter, index: int) -> Iterator[Weight]:
+    layer = cut.shard.spec.layers[index]
+    yield cut.norm("attention_norm", "input_layernorm", cut.hidden)
+    if isinstance(layer.attention, LatentAttention):
+        yield from _latent_attention(cut.under("self_attn."), layer.attention)
+    else:
+        yield from _grouped_attention(cut.under("self_attn."), layer.attention)
+    yield cut.norm("mlp_norm", "post_attention_layernorm", cut.hidden)
+    if isinstance(layer.mlp, ExpertMlp):
+        yield from _expert_mlp(cut.under(cut.layout.mlp), layer.mlp)
+    else:
+        yield from _dense_mlp(cut.under(cut.layout.mlp), layer.mlp)
 
 
-def _affine(
-    name: str, prefix: str, parts: dict[str, int], inputs: int, bias: bool, gated: bool = False
-) -> Iterator[Weight]:
-    yield _projection(name, prefix, parts, inputs, gated)
-    if bias:
-        yield Weight(f"{name}.bias", {f"{prefix}{part}.bias": (rows,) for part, rows in parts.items()})
+def _times(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)
 
 
-def _grouped_attention(ours: str, theirs: str, spec: GroupedAttention, hidden: int) -> Iterator[Weight]:
-    queries, keys = spec.heads * spec.head_width, spec.kv_heads * spec.head_width
-    yield from _affine(ours + "qkv", theirs, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, spec.bias)
-    yield from _affine(ours + "out", theirs, {"o_proj": hidden}, queries, spec.bias)
+def _grouped_attention(cut: _Cutter, spec: GroupedAttention) -> Iterator[Weight]:
+    width = spec.head_width
+    queries, keys = _times(cut.shard.heads, width), _times(cut.shard.kv_heads, width)
+    yield from cut.affine(
+        "qkv",
+        cut.linear("q_proj", spec.heads * width, cut.hidden, rows=queries),
+        *(cut.linear(module, spec.kv_heads * width, cut.hidden, rows=keys) for module in ("k_proj", "v_proj")),
+        bias=spec.bias,
+    )
+    if spec.head_norms:
+        yield cut.norm("query_norm", "q_norm", width)
+        yield cut.norm("key_norm", "k_norm", width)
+    out = cut.linear("o_proj", cut.hidden, spec.heads * width, columns=queries)
+    yield from cut.affine("out", out, bias=spec.out_bias)
 
 
-def _latent_attention(ours: str, theirs: str, spec: LatentAttention, hidden: int) -> Iterator[Weight]:
-    queries = spec.heads * (spec.plain_width + spec.rope_width)
-    first = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": queries}
-    yield _projection(ours + "qkv", theirs, first | {"kv_a_proj_with_mqa": spec.kv_rank + spec.rope_width}, hidden)
+def _latent_attention(cut: _Cutter, spec: LatentAttention) -> Iterator[Weight]:
+    heads, width = cut.shard.heads, spec.plain_width + spec.rope_width
+    latent = cut.linear("kv_a_proj_with_mqa", spec.kv_rank + spec.rope_width, cut.hidden)
     if spec.query_rank:
-        yield _vector(ours + "query_norm", theirs + "q_a_layernorm.weight", spec.query_rank)
-        yield _projection(ours + "query", theirs, {"q_b_proj": queries}, spec.query_rank)
-    yield _vector(ours + "latent_norm", theirs + "kv_a_layernorm.weight", spec.kv_rank)
-    expand = _projection("", theirs, {"kv_b_proj": spec.heads * (spec.plain_width + spec.value_width)}, spec.kv_rank)
-    keys, values = (spec.kv_rank, spec.plain_width), (spec.value_width, spec.kv_rank)
-    yield Weight(ours + "head_keys", expand.tensors, MatrixShape(*keys, spec.heads), Arrangement.HEAD_KEYS)
-    yield Weight(ours + "head_values", expand.tensors, MatrixShape(*values, spec.heads), Arrangement.HEAD_VALUES)
-    yield _projection(ours + "out", theirs, {"o_proj": hidden}, spec.heads * spec.value_width)
+        yield cut.matrix("qkv", cut.linear("q_a_proj", spec.query_rank, cut.hidden), latent)
+        yield cut.norm("query_norm", "q_a_layernorm", spec.query_rank)
+        yield cut.matrix("query", cut.linear("q_b_proj", spec.heads * width, spec.query_rank, _times(heads, width)))
+    else:
+        yield cut.matrix("qkv", cut.linear("q_proj", spec.heads * width, cut.hidden, _times(heads, width)), latent)
+    yield cut.norm("latent_norm", "kv_a_layernorm", spec.kv_rank)
+    head_rows = spec.plain_width + spec.value_width
+    for name, rows in (("head_keys", range(spec.plain_width)), ("head_values", range(spec.plain_width, head_rows))):
+        weight = cut.matrix(name, cut.linear("kv_b_proj", spec.heads * head_rows, spec.kv_rank, rows))
+        yield replace(weight, members=heads, member_rows=head_rows, transposed=name == "head_keys")
+    values = _times(heads, spec.value_width)
+    yield cut.matrix("out", cut.linear("o_proj", cut.hidden, spec.heads * spec.value_width, columns=values))
 
 
-def _dense_mlp(ours: str, theirs: str, spec: DenseMlp, hidden: int) -> Iterator[Weight]:
-    parts = {"gate_proj": spec.width, "up_proj": spec.width}
-    yield from _affine(ours + "up", theirs, parts, hidden, spec.bias, gated=True)
-    yield from _affine(ours + "down", theirs, {"down_proj": hidden}, spec.width, spec.bias)
+def _mlp_slices(cut: _Cutter, width: int, own: range) -> tuple[Slice, Slice, Slice]:
+    gate, up = (cut.linear(module, width, cut.hidden, rows=own) for module in ("gate_proj", "up_proj"))
+    return gate, up, cut.linear("down_proj", cut.hidden, width, columns=own)
 
 
-def _expert_shapes(spec: ExpertMlp, hidden: int) -> tuple[MatrixShape, MatrixShape]:
-    count = spec.routing.experts
-    return MatrixShape(spec.width, hidden, count, gated=True), MatrixShape(hidden, spec.width, count)
+def _dense_mlp(cut: _Cutter, spec: DenseMlp) -> Iterator[Weight]:
+    gate, up, down = _mlp_slices(cut, spec.width, cut.shard.columns(spec.width))
+    yield from cut.affine("up", gate, up, bias=spec.bias, gated=True)
+    yield from cut.affine("down", down, bias=spec.bias)
 
 
-def _fused_experts(ours: str, theirs: str, spec: ExpertMlp, hidden: int) -> Iterator[Weight]:
-    yield _projection(ours + "router", theirs, {"router": spec.routing.experts}, hidden)
-    yield from _dense_mlp(ours, theirs + "shared_expert.", spec.shared, hidden)
-    for name, tensor, shape in zip(("up", "down"), ("gate_up", "down"), _expert_shapes(spec, hidden), strict=True):
-        stored = (shape.count, shape.inputs, shape.rows)
-        yield Weight(f"{ours}experts.{name}", {f"{theirs}experts.{tensor}_proj": stored}, shape, Arrangement.TRANSPOSED)
+def _expert_mlp(cut: _Cutter, spec: ExpertMlp) -> Iterator[Weight]:
+    layout, count = cut.layout, spec.routing.experts
+    if spec.shared:
+        yield from _dense_mlp(cut.under(layout.shared_expert), spec.shared)
+    yield cut.matrix("router", replace(cut.linear(layout.router, count, cut.hidden), scheme=None))
+    if spec.routing.biased:
+        yield cut.vector("router_bias", f"{layout.router}.e_score_correction_bias", count)
 
+    def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
+        if layout.stacks_transposed:
+            return Slice(cut.prefix + tensor, (count, width, height), columns, rows)
+        return Slice(cut.prefix + tensor, (count, height, width), rows, columns)
 
-def _separate_experts(ours: str, theirs: str, spec: ExpertMlp, hidden: int) -> Iterator[Weight]:
-    count = spec.routing.experts
-    yield _projection(ours + "router", theirs, {"gate": count}, hidden)
-    yield _vector(ours + "router_bias", theirs + "gate.e_score_correction_bias", count)
-    yield from _dense_mlp(ours, theirs + "shared_experts.", spec.shared, hidden)
-    for name, parts, shape in zip(
-        ("up", "down"), (("gate", "up"), ("down",)), _expert_shapes(spec, hidden), strict=True
-    ):
-        names = [f"{theirs}experts.{expert}.{part}_proj.weight" for expert in range(count) for part in parts]
-        yield Weight(f"{ours}experts.{name}", dict.fromkeys(names, (shape.outputs, shape.inputs)), shape)
+    own, hidden = cut.shard.expert_columns(spec), range(cut.hidden)
+    if layout.stacks:
+        halves = own, range(spec.width + own.start, spec.width + own.stop)
+        gate, up = (stacked(layout.stacks[0], 2 * spec.width, cut.hidden, half, hidden) for half in halves)
+        down = stacked(layout.stacks[1], cut.hidden, spec.width, hidden, own)
+    else:
+        gate, up, down = _mlp_slices(cut.under(f"experts.{EXPERT}."), spec.width, own)
+    for weight in (cut.matrix("experts.up", gate, up, gated=True), cut.matrix("experts.down", down)):
+        yield replace(
+            weight,
+            members=cut.shard.experts(spec),
+            member_rows=weight.slices[0].shape[1] if layout.stacks else 0,
+            transposed=bool(layout.stacks) and layout.stacks_transposed,
+        )

@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from splitfire.spec.keys import digest
+from splitfire.weights.locks import locked
 
 MAX_MEMOS = 4096
 _DIGEST_BYTES = 32
@@ -24,16 +26,32 @@ def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes])
     identities = (f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}".encode() for s in files)
     key = digest(b"weights digest 1", *identities)
     path = cache_folder() / "digests" / key.hex()
+    if value := _recall(path, key):
+        return value
+    with ExitStack() as held:
+        # Ranks and workers start together. One reads the checkpoint, and the others wait for its memo.
+        with suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = path.with_suffix(".lock")
+            held.enter_context(locked(lock, partial(os.open, lock, os.O_RDWR | os.O_CREAT, 0o600), wait=True))
+            held.callback(lock.unlink, missing_ok=True)
+        return _recall(path, key) or _memorised(path, key, files, compute)
+
+
+def _recall(path: Path, key: bytes) -> bytes | None:
     with suppress(OSError):
         memo = path.read_bytes()
         if memo[_DIGEST_BYTES:] == digest(key, memo[:_DIGEST_BYTES]):
             return memo[:_DIGEST_BYTES]
+    return None
+
+
+def _memorised(path: Path, key: bytes, files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
     settled = all(map(_is_settled, files))
     value = compute()
     if settled:
         with suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.write_bytes(value + digest(key, value))  # a torn write fails the check above
+            path.write_bytes(value + digest(key, value))  # a torn write fails its check
             for old in sorted(path.parent.iterdir(), key=lambda memo: memo.stat().st_mtime_ns)[:-MAX_MEMOS]:
                 old.unlink()
     return value

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
@@ -13,7 +14,7 @@ from splitfire.spec.keys import digest
 from splitfire.spec.manifest import is_packed, verified_manifest
 from splitfire.weights.cache_folder import remembered_digest
 from splitfire.weights.packed_file import PackedFile
-from splitfire.weights.tensor_file import DTYPES, TensorFile, TensorInfo, WeightFile, numpy_dtype
+from splitfire.weights.tensor_file import CHUNK_BYTES, DTYPES, TensorFile, TensorInfo, WeightFile, numpy_dtype
 from splitfire.weights.threads import ordered_map
 
 __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
@@ -44,6 +45,23 @@ class Checkpoint:
         row_bytes = info.size_bytes // max(height, 1)
         data = file.read(name, wanted.start * row_bytes, (wanted.start + len(wanted)) * row_bytes)
         return data.view(numpy_dtype(info.dtype)).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
+
+    def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
+        """Of a tensor seen as a matrix of its last axis. Other columns pass through in pieces of bounded size."""
+        info, file = self.tensors[name], self._file_of[name]
+        dtype, width = numpy_dtype(info.dtype), info.shape[-1]
+        row_bytes = width * dtype.itemsize
+
+        def whole_rows(start: int, stop: int) -> NDArray[Any]:
+            return file.read(name, start * row_bytes, stop * row_bytes).view(dtype).reshape(-1, width)
+
+        if len(columns) == width:
+            return whole_rows(rows.start, rows.stop)
+        block, step = np.empty((len(rows), len(columns)), dtype), max(CHUNK_BYTES // row_bytes, 1)
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            block[first : first + step] = whole_rows(some.start, some.stop)[:, columns.start : columns.stop]
+        return block
 
     def digest(self) -> str:
         """A hash of the tensors' names, dtypes, shapes and bytes, however they are stored.

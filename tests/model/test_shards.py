@@ -1,0 +1,87 @@
+"""Shards of every family and format add up to the model, on both back ends."""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+
+from splitfire.kernels.reference.backend import ReferenceKernels
+from support.models import NAMES, log_softmax, oracle_logprobs, random_tokens, save_random_model
+from support.native import native
+from support.shards import logits_in_chunks, open_sharded
+
+TOKENS, CHUNKS = random_tokens(110), [37, 1, 1, 64]
+reference, one_thread = partial(ReferenceKernels, 1), partial(native, threads=1)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A model's folder, and the log-probabilities that it should give."""
+
+    @cache
+    def save(name):
+        folder = save_random_model(name, tmp_path_factory.mktemp(name), torch.bfloat16)
+        return folder, oracle_logprobs(folder, TOKENS)
+
+    return save
+
+
+def logprobs(folder, kernels, **shape):
+    return log_softmax(logits_in_chunks(open_sharded(folder, kernels, **shape), TOKENS, CHUNKS))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_tp_2_by_pp_2_matches_transformers(saved, name):
+    folder, truth = saved(name)
+    np.testing.assert_allclose(logprobs(folder, reference, tp=2, pp=2), truth, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "expert_parallel"),
+    [
+        ("llama", 3, False),  # more ranks than KV heads, which they share unevenly
+        ("llama-yarn", 4, False),  # one KV head, and 1, 1, 2 and 2 query heads
+        ("llama-biased", 4, False),  # 1, 1, 2 and 2 KV heads
+        ("qwen3-moe", 3, True),
+        ("granite-moe", 4, True),
+        ("llama4", 2, True),
+        ("deepseek", 3, True),
+        ("kimi-int4", 3, True),
+        ("deepseek-fp8", 3, False),  # cuts inside blocks of scales
+        ("qwen3-int4", 4, False),
+        ("llama-fp8-block", 4, False),  # cuts between heads that no kernel's groups can follow
+    ],
+)
+def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, expert_parallel):
+    folder, truth = saved(name)
+    np.testing.assert_allclose(logprobs(folder, reference, tp=tp, expert_parallel=expert_parallel), truth, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved, name):
+    folder, truth = saved(name)
+    allowed = np.abs(oracle_logprobs(folder, TOKENS, torch.bfloat16) - truth).mean()
+    for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": "moe" in name or "kimi" in name}):
+        assert np.abs(logprobs(folder, one_thread, **shape) - truth).mean() <= allowed, shape
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "granite-moe", "llama4", "kimi-int4"])
+def test_stages_change_no_bit(saved, name):
+    folder, _ = saved(name)
+    for tp in (1, 2):
+        np.testing.assert_array_equal(logprobs(folder, one_thread, tp=tp, pp=2), logprobs(folder, one_thread, tp=tp))
+
+
+def test_a_stage_takes_two_reductions_a_layer_and_one_for_the_embedding(saved):
+    calls = []
+
+    class Counting(ReferenceKernels):
+        def all_reduce(self, x):
+            calls.append(self)
+            super().all_reduce(x)
+
+    model = open_sharded(saved("deepseek")[0], partial(Counting, 1), tp=2, pp=2, expert_parallel=True)
+    model.run([(TOKENS, 0, 5, [0])])
+    for rank in (rank for stage in model.stages for rank in stage):
+        assert calls.count(rank.kernels) == 2 * len(rank.shard.layers) + rank.shard.is_first
