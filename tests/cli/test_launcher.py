@@ -6,6 +6,8 @@ import shlex
 import signal
 import socket
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -18,19 +20,10 @@ from splitfire.cli.ports import reserve_port
 from splitfire.config import GIB, LOOPBACK, MIB, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from support.cli import invoke
+from support.processes import children_of, is_alive
 from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and its rules for ports")
-
-
-def children_of(command):
-    return psutil.Process(command.process.pid).children(recursive=True)
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def complete(url, model=MODEL):
@@ -74,12 +67,12 @@ def test_the_workers_share_one_core_board(stack):
     assert not boards("gateway")
 
 
-def test_an_idle_launcher_never_wakes(stack):
+def test_the_launcher_wakes_about_once_a_second(stack):
     launcher = psutil.Process(stack.process.pid)
-    wait_for(lambda: launcher.status() == psutil.STATUS_SLEEPING)
-    before = launcher.num_ctx_switches()
+    started_s, before = time.monotonic(), launcher.num_ctx_switches().voluntary
     complete(stack.url)
-    assert launcher.num_ctx_switches() == before
+    time.sleep(0.5)
+    assert launcher.num_ctx_switches().voluntary - before <= time.monotonic() - started_s + 3
 
 
 def test_variables_shape_the_stack_and_ctrl_c_ends_it(stack):
@@ -126,13 +119,40 @@ def test_a_signal_during_the_start_leaves_nothing(number):
         assert "Traceback" not in command.log()
 
 
-def test_a_dead_child_is_named_and_the_rest_are_stopped():
-    with serve() as stack:
-        children, pid = children_of(stack), stack.service("prefill")["pid"]
-        os.kill(pid, signal.SIGKILL)
-        assert stack.process.wait(30) == 1
-        assert f"error: prefill (pid {pid}) was killed by SIGKILL" in stack.log().splitlines()[-1]
+def test_a_child_that_dies_during_the_start_is_named_and_the_rest_are_stopped():
+    with running("serve", MODEL, *FREE_PORTS) as command:
+        wait_for(lambda: len(children_of(command)) == 4)
+        children = children_of(command)
+        [decode] = [child for child in children if child.cmdline()[-1] == "decode"]
+        decode.kill()
+        assert command.process.wait(30) == 1
+        assert f"error: decode (pid {decode.pid}) was killed by SIGKILL" in command.log().splitlines()[-1]
         assert not any(map(is_alive, children))
+
+
+def test_every_service_comes_back_on_its_ports_and_sigterm_lets_a_stream_finish():
+    with serve() as stack:
+        text, before = complete(stack.url), stack.status()
+        for service in before["services"]:
+            os.kill(service["pid"], signal.SIGKILL)
+
+        def all_new():
+            with suppress(ConnectionError):
+                pairs = zip(before["services"], stack.status()["services"], strict=True)
+                return all(new["state"] == "ready" and new["pid"] != old["pid"] for old, new in pairs)
+
+        wait_for(all_new, 240)
+        addresses = [[service["address"] for service in status["services"]] for status in (before, stack.status())]
+        assert addresses[0] == addresses[1]
+        assert complete(stack.url) == text
+
+        body = {"prompt": "Once", "max_tokens": 40, "ignore_eos": True}
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(fetch, f"{stack.url}/v1/completions", body)
+            wait_for(lambda: stack.service("gateway")["requests"])
+            stack.process.terminate()
+        assert json.loads(reply.result()[1])["usage"]["completion_tokens"] == 40
+        assert stack.process.wait(30) == 0
 
 
 def test_a_fault_that_every_worker_meets_is_told_once():
@@ -203,11 +223,11 @@ def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, model_fold
 def test_memory_is_summed_over_the_services(model_folder, monkeypatch):
     monkeypatch.setattr(host, "available_memory_bytes", lambda: 4 * GIB)
     store = StoreConfig(memory_bytes=GIB + 700 * MIB)
-    check_memory(model_folder, 2, WorkerConfig(kv_cache_bytes=GIB), store)
+    check_memory(model_folder, 2 * [WorkerConfig(kv_cache_bytes=GIB)], store)
     with pytest.raises(ConfigError, match=r"4GiB is available.* 4\.9GiB .*3 x 1GiB for --kv-cache-memory \+ 1\.7GiB"):
-        check_memory(model_folder, 3, WorkerConfig(kv_cache_bytes=GIB), store)
+        check_memory(model_folder, 3 * [WorkerConfig(kv_cache_bytes=GIB)], store)
     with pytest.raises(ConfigError, match=r"2 x 192\.\dMiB for the weights"):  # with no cache, nothing is shared
-        check_memory(model_folder, 2, WorkerConfig(kv_cache_bytes=GIB, weight_cache_bytes=0), store)
+        check_memory(model_folder, 2 * [WorkerConfig(kv_cache_bytes=GIB, weight_cache_bytes=0)], store)
 
 
 @pytest.mark.parametrize("weights", WeightFormat)
@@ -218,7 +238,7 @@ def test_a_packed_folder_needs_as_much_memory_as_its_original(weights, tmp_path,
 
     def complaint(folder):
         with pytest.raises(ConfigError, match="for the weights") as caught:
-            check_memory(folder, 2, WorkerConfig(weights=weights), StoreConfig())
+            check_memory(folder, 2 * [WorkerConfig(weights=weights)], StoreConfig())
         return str(caught.value)
 
     assert complaint(packed) == complaint(original)

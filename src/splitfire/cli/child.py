@@ -15,6 +15,7 @@ from typing import Any
 from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig
 from splitfire.errors import SplitfireError
 from splitfire.host import exit_with_parent
+from splitfire.rpc import pulse
 
 ServiceConfig = GatewayConfig | WorkerConfig | StoreConfig
 
@@ -48,10 +49,11 @@ def _main(role: str) -> None:
         sys.exit(1)  # the launcher has died
     orders = json.loads(encoded)
     exit_with_parent(orders["parent"])
+    pulse.direct_to(orders["report_fd"])
     try:
         run_role(role, decode_config(role, orders["config"]))
     except SplitfireError as error:
-        # The launcher prints the first report only: every worker is likely to meet the same fault.
+        # At the start, the launcher prints the first report only: every worker is likely to meet the same fault.
         os.write(orders["report_fd"], str(error).encode(errors="replace"))
         sys.exit(1)
 

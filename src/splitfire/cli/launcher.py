@@ -30,7 +30,7 @@ class StackConfig:
 
 
 def launch(stack: StackConfig) -> None:
-    """Returns after SIGINT or SIGTERM, and raises if a service fails. Either way, no child is left."""
+    """Returns after SIGINT or SIGTERM, and raises if a service fails to start. Either way, no child is left."""
     ranks = sum(worker.shape.ranks for _, worker in stack.workers)
     if ranks > MAX_WORKERS:
         raise ConfigError(
@@ -48,8 +48,7 @@ def launch(stack: StackConfig) -> None:
         _start_services(held, supervisor, replace(stack, gateway=gateway), folder)
         if wait_until_ready(supervisor, gateway):
             announce(gateway)
-            supervisor.watch()
-            supervisor.stop()
+            supervisor.serve(gateway.drain_timeout_s)
 
 
 def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayConfig:

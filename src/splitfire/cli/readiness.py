@@ -9,6 +9,7 @@ from contextlib import closing
 
 from splitfire.cli.supervisor import Supervisor
 from splitfire.config import LOOPBACK, GatewayConfig
+from splitfire.rpc.tls import own_certificate_context
 
 PROBE_INTERVAL_S = 0.05
 PROBE_TIMEOUT_S = 1.0
@@ -19,7 +20,7 @@ def wait_until_ready(supervisor: Supervisor, gateway: GatewayConfig) -> bool:
     """False if a signal came first."""
     print(f"Loading {gateway.served_model_name}", file=sys.stderr)
     started = reported = time.monotonic()
-    while supervisor.watch(PROBE_INTERVAL_S):
+    while supervisor.watch_start(PROBE_INTERVAL_S):
         if _get(gateway, "/health") is not None:
             return True
         if (now := time.monotonic()) - reported >= PROGRESS_INTERVAL_S:
@@ -31,15 +32,16 @@ def wait_until_ready(supervisor: Supervisor, gateway: GatewayConfig) -> bool:
 def announce(gateway: GatewayConfig) -> None:
     host = _reachable_host(gateway)
     host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{gateway.port}"
+    url = f"{'https' if gateway.security.tls_cert else 'http'}://{host}:{gateway.port}"
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": gateway.served_model_name, "messages": messages, "max_tokens": 64})
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    key_header = ' -H "Authorization: Bearer $KEY"' if gateway.api_keys else ""
     print(
         f"\nSplitfire is serving {gateway.served_model_name}\n"
         f"  HTTP  {url}\n"
         f"  gRPC  {host}:{gateway.grpc_port}\n\n"
-        f"{shlex.join(curl)}\n",
+        f"{shlex.join(curl)}{key_header}\n",
         flush=True,
     )
 
@@ -55,10 +57,20 @@ def _unready_roles(gateway: GatewayConfig) -> str:
 
 def _get(gateway: GatewayConfig, path: str) -> bytes | None:
     """The body of a 200, else None."""
+    headers = {"Authorization": f"Bearer {gateway.api_keys[0]}"} if gateway.api_keys else {}
     try:
-        with closing(http.client.HTTPConnection(_reachable_host(gateway), gateway.port, PROBE_TIMEOUT_S)) as link:
-            link.request("GET", path)
+        with closing(_connection(gateway)) as link:
+            link.request("GET", path, headers=headers)
             response = link.getresponse()
             return response.read() if response.status == http.client.OK else None
     except (OSError, http.client.HTTPException):
         return None
+
+
+def _connection(gateway: GatewayConfig) -> http.client.HTTPConnection:
+    host = _reachable_host(gateway)
+    if cert := gateway.security.tls_cert:
+        return http.client.HTTPSConnection(
+            host, gateway.port, timeout=PROBE_TIMEOUT_S, context=own_certificate_context(cert)
+        )
+    return http.client.HTTPConnection(host, gateway.port, PROBE_TIMEOUT_S)

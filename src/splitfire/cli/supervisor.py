@@ -1,101 +1,160 @@
-"""The launcher's children: starting them, watching them without polling, and ending them."""
+"""The launcher's children: starting them, restarting those that die or hang, and ending them."""
 
 import contextlib
+import math
 import os
-import selectors
+import select
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from splitfire.cli.child import ServiceConfig, encode_orders
+from splitfire import host
+from splitfire.cli.child import ServiceConfig
+from splitfire.cli.supervised import Death, Service
 from splitfire.errors import SplitfireError
 
-STOP_GRACE_S = 3.0
-_MAX_REPORT_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class _Child:
-    role: str
-    process: subprocess.Popen[bytes]
+TICK_S = 1.0
+STOP_GRACE_S = 3.0  # for a service with nothing left to do
+INTERRUPT_GRACE_S = 1.0
 
 
 class Supervisor:
-    """Each child holds the writing end of a pipe. It sends its last words there, and its death closes it."""
+    """Signals wake it, SIGCHLD among them. Otherwise it reads its children's pulses once a tick."""
 
     def __init__(self) -> None:
-        self._children: list[_Child] = []
-        self._selector = selectors.DefaultSelector()
+        self._services: list[Service] = []
+        self._kept: list[Service] = []  # those to restart
+        self._signals: set[int] = set()
+        self._serving = False
+        self._tick_at_s = time.monotonic() + TICK_S
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(self._selector)
-        signalled, wakeup = os.pipe()
+        self._signalled_fd, wakeup = os.pipe()
+        self._cleanup.callback(os.close, self._signalled_fd)
         self._cleanup.callback(os.close, wakeup)
-        self._listen(signalled, None)
         os.set_blocking(wakeup, False)
-        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup))
-        for number in (signal.SIGINT, signal.SIGTERM):
+        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
             self._cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: None))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self._children:
-            child.process.kill()
-        for child in self._children:
-            child.process.wait()
-        self._cleanup.close()
+        with self._cleanup:
+            self._dismiss(self._services, signal.SIGKILL)
+            self._run(STOP_GRACE_S, lambda: _ended(self._services))
+            self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
 
     def start(self, role: str, config: ServiceConfig, shared_fds: Sequence[int] = ()) -> None:
-        report, child_end = os.pipe()
-        # Ctrl-C goes to the whole process group. Children inherit this mask, so they leave it to the launcher.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "splitfire.cli.child", role],
-                stdin=subprocess.PIPE,
-                pass_fds=(child_end, *shared_fds),
+        service = Service(role, config, shared_fds)
+        service.start()
+        self._services.append(service)
+        self._kept.append(service)
+
+    def watch_start(self, timeout_s: float) -> bool:
+        """True when the time is up, False on SIGINT or SIGTERM. Raises if a service has failed."""
+        self._run(timeout_s, lambda: bool(self._signals))
+        return not self._signals
+
+    def serve(self, drain_timeout_s: float) -> None:
+        """Keeps every service running until SIGINT or SIGTERM, and then ends them."""
+        self._serving = True
+        host.adopt_orphans()
+        self._run(math.inf, lambda: bool(self._signals))
+
+        def interrupted() -> bool:
+            return signal.SIGINT in self._signals
+
+        # The gateway's requests need the other services, so those are restarted for as long as it drains.
+        gateways = [service for service in self._services if service.role == "gateway"]
+        self._dismiss(gateways, signal.SIGTERM)
+        self._run(drain_timeout_s + STOP_GRACE_S, lambda: interrupted() or _ended(gateways))
+        awaited = self._services if interrupted() else self._kept
+        self._dismiss(self._services, signal.SIGTERM)
+        self._run(INTERRUPT_GRACE_S if interrupted() else STOP_GRACE_S, lambda: _ended(awaited))
+
+    def _dismiss(self, services: list[Service], number: int) -> None:
+        self._kept = [service for service in self._kept if service not in services]
+        for service in services:
+            service.signal(number)
+
+    def _run(self, timeout_s: float, done: Callable[[], bool]) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        while not done() and (now_s := time.monotonic()) < deadline_s:
+            restarts_s = [service.restart_at_s for service in self._kept if not service.process]
+            wait_s = max(min(deadline_s, self._tick_at_s, *restarts_s) - now_s, 0)
+            if select.select([self._signalled_fd], [], [], wait_s)[0]:
+                self._signals |= set(os.read(self._signalled_fd, 4096)) - {signal.SIGCHLD}
+            self._bury_the_dead()
+            if time.monotonic() >= self._tick_at_s:
+                # A late tick counts as one. Whatever held the launcher up, such as Ctrl-Z, held its children too.
+                self._tick_at_s = time.monotonic() + TICK_S
+                for service in self._services:
+                    service.check(TICK_S)
+            if not done():
+                self._restart_those_due()
+
+    def _bury_the_dead(self) -> None:
+        for pid, status in _reap():
+            for service in self._services:
+                if service.process and service.process.pid == pid:
+                    death = service.bury(status)
+                    if service in self._kept:
+                        self._handle(service, death)
+
+    def _handle(self, service: Service, death: Death) -> None:
+        if self._signals and (death.status == 0 or not self._serving):  # the signal went to the whole group
+            service.back_off()
+            return
+        # The stack may serve before its slowest service has loaded. That one's refusal is still a failed start.
+        if not self._serving or (death.last_words and not service.ever_ready):
+            raise SplitfireError(
+                death.last_words or f"{service.role} (pid {death.pid}) {death.cause}, so the others were stopped"
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(child_end)
-        self._children.append(child := _Child(role, process))
-        self._listen(report, child)
-        assert process.stdin is not None
-        with contextlib.suppress(BrokenPipeError), process.stdin:  # `watch` reports a child that is already dead
-            process.stdin.write(encode_orders(config, report_fd=child_end))
+        self._kill_orphans()
+        _warn_of_restart(service, death.last_words or death.cause, pid=death.pid)
 
-    def watch(self, timeout_s: float | None = None) -> bool:
-        """True when the time is up, False on SIGINT or SIGTERM. Raises if a child has failed."""
-        events = [key for key, _ in self._selector.select(timeout_s)]
-        if any(key.data is None for key in events):  # first, since a signal to the group ends children too
+    def _restart_those_due(self) -> None:
+        for service in self._kept:
+            if not service.process and service.restart_at_s <= time.monotonic():
+                try:
+                    service.start()
+                except OSError as error:  # such as a lack of memory, which may pass
+                    _warn_of_restart(service, f"could not be started: {error.strerror}")
+
+    def _kill_orphans(self) -> bool:
+        """True if there were any. A rank dies with its worker, unless it was stopped before it could arrange that."""
+        if not self._serving:
             return False
-        if events:
-            last_words = os.read(events[0].fd, _MAX_REPORT_BYTES).decode(errors="replace")
-            raise SplitfireError(last_words or _describe_death(events[0].data))
-        return True
+        import psutil
 
-    def stop(self) -> None:
-        """Asks the children to end, in the order of their start. Leaving the `with` block kills those that do not."""
-        deadline = time.monotonic() + STOP_GRACE_S
-        for child in self._children:
-            child.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            for child in self._children:
-                child.process.wait(deadline - time.monotonic())
-
-    def _listen(self, fd: int, child: _Child | None) -> None:
-        self._cleanup.callback(os.close, fd)
-        self._selector.register(fd, selectors.EVENT_READ, child)
+        services = {service.process.pid for service in self._services if service.process}
+        found = False
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                # A shell that ran `exec splitfire serve` may have left children of its own.
+                if child.pid not in services and any(word.startswith("splitfire.") for word in child.cmdline()):
+                    child.kill()
+                    found = True
+        return found
 
 
-def _describe_death(child: _Child) -> str:
-    status = child.process.wait()
-    cause = f"exited with status {status}"
-    if status < 0:
-        cause = f"was killed by {next((known.name for known in signal.Signals if known == -status), -status)}"
-    return f"{child.role} (pid {child.process.pid}) {cause}, so the other services were stopped"
+def _ended(services: list[Service]) -> bool:
+    return not any(service.process for service in services)
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    """The id and the exit status of each child that has died, adopted ones too."""
+    with contextlib.suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            yield reaped[0], os.waitstatus_to_exitcode(reaped[1])
+
+
+def _warn_of_restart(service: Service, cause: str, **fields: int) -> None:
+    import structlog  # slow to import, and seldom needed
+
+    from splitfire.telemetry.logs import configure_logging
+
+    configure_logging("serve")
+    structlog.get_logger().warning("restarting", role=service.role, **fields, cause=cause, wait_s=service.back_off())

@@ -1,6 +1,5 @@
 """The sign of life that a service gives the launcher. It comes from the event loop, so it stops when that does."""
 
-import asyncio
 import contextlib
 import os
 
@@ -22,6 +21,8 @@ def start() -> None:
 
 
 def _beat(fd: int) -> None:
+    import asyncio  # the launcher imports this module, and would start later for it
+
     with contextlib.suppress(OSError):  # the launcher is suspended and its pipe is full, or it is gone
         os.write(fd, BEAT)
     asyncio.get_running_loop().call_later(INTERVAL_S, _beat, fd)

@@ -1,0 +1,73 @@
+"""The real supervisor over toy services: `python -m support.toy_stack BEHAVIOUR...` runs one for each.
+
+Each prints what happens to it, as `BEHAVIOUR EVENT PID`. Time passes SPEED times faster than in a real stack.
+"""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from splitfire.cli import child, silence, supervised, supervisor
+from splitfire.config import GatewayConfig, WorkerConfig
+from splitfire.errors import ConfigError, SplitfireError
+from splitfire.rpc import pulse
+
+SPEED = 5
+
+
+def say(*words):
+    os.write(1, f"{' '.join(map(str, words))}\n".encode())
+
+
+async def behave(behaviour):
+    """SIGUSR1 sets off its fault, or ends the gateway's drain."""
+    loop, prodded = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGUSR1, prodded.set)
+    if behaviour == "gateway":
+        loop.add_signal_handler(signal.SIGTERM, say, behaviour, "draining", os.getpid())
+    say(behaviour, "started", os.getpid())
+    if behaviour == "loading":
+        time.sleep(600)  # noqa: ASYNC251
+    if behaviour == "refusing":
+        await prodded.wait()
+        raise ConfigError("the model does not fit")
+    if behaviour == "parent":
+        rank = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", "splitfire.rank"])  # noqa: ASYNC220
+        say(behaviour, "rank", rank.pid)
+    pulse.start()
+    say(behaviour, "ready", os.getpid())
+    if behaviour == "crashing":
+        sys.exit(3)
+    await prodded.wait()
+    if behaviour == "blocking":
+        time.sleep(600)  # noqa: ASYNC251
+    while behaviour == "spinning":
+        pass
+
+
+def supervise(behaviours):
+    supervised.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
+    with supervisor.Supervisor() as boss:
+        for behaviour in behaviours:
+            role, config = ("gateway", GatewayConfig) if behaviour == "gateway" else ("decode", WorkerConfig)
+            boss.start(role, config(model=behaviour))
+        boss.serve(drain_timeout_s=float(os.environ.get("DRAIN_S", "600")))
+
+
+if __name__ == "__main__":
+    pulse.INTERVAL_S /= SPEED
+    supervisor.TICK_S /= SPEED
+    silence.HANG_S /= SPEED
+    silence._LOOK_AFTER_S /= SPEED
+    supervised.MAX_BACKOFF_S /= 25
+    if sys.argv[1] == "--child":
+        child.run_role = lambda _, config: asyncio.run(behave(config.model))
+        child._main(sys.argv[2])
+    else:
+        try:
+            supervise(sys.argv[1:])
+        except SplitfireError as error:
+            sys.exit(f"error: {error}")
