@@ -21,10 +21,9 @@ from splitfire.services.gateway.request import (
     choose_request_id,
 )
 from splitfire.services.gateway.sampling import check_count
+from splitfire.services.gateway.traces import log_failure
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
-
-log = structlog.get_logger()
 
 SERVICE_NAME = api.DESCRIPTOR.services_by_name["GatewayService"].full_name
 
@@ -45,7 +44,7 @@ class GrpcDoor(GatewayServiceServicer):
                             response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
                         yield response
         except RequestError as error:
-            log.info("request failed", code=error.code.name, field=error.field)
+            log_failure(error)
             raise
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Any) -> api.TokenizeResponse:

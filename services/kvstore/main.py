@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import structlog
 from splitfire import host
 from splitfire.config import GIB, MIB, StoreConfig
 from splitfire.errors import ConfigError
-from splitfire.rpc.arena import Arena, socket_address
+from splitfire.rpc.arena import TICKET_BYTES, Arena, socket_address
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
@@ -23,6 +23,8 @@ from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc
 from splitfire.v1.status_pb2 import ServiceStatus
 
 log = structlog.get_logger()
+
+_TICKET_WAIT_S = 3.0
 
 
 def run(config: StoreConfig) -> None:
@@ -86,16 +88,24 @@ def _new_arena(size_bytes: int) -> Arena:
 
 @contextmanager
 def _sharing(arena: Arena) -> Iterator[None]:
-    """Sends the arena's descriptor to each client that connects to its Unix socket."""
+    """Sends the arena's descriptor to each client that connects to its Unix socket and shows its ticket."""
     address = socket_address(arena.id)
     loop = asyncio.get_running_loop()
+    answers: set[asyncio.Task[None]] = set()
+
+    async def answer(connection: socket.socket) -> None:
+        try:
+            with connection:
+                connection.setblocking(False)
+                ticket = await asyncio.wait_for(loop.sock_recv(connection, TICKET_BYTES), _TICKET_WAIT_S)
+                arena.send(connection, ticket)
+        except OSError as error:
+            log.warning("memory was not shared with a client", cause=str(error) or "it sent no ticket")
 
     def accept() -> None:
-        try:
-            with listener.accept()[0] as connection:
-                arena.send(connection)
-        except OSError as error:
-            log.warning("memory was not shared with a client", cause=str(error))
+        with suppress(OSError):  # the client has already gone
+            answers.add(task := loop.create_task(answer(listener.accept()[0])))
+            task.add_done_callback(answers.discard)
 
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)

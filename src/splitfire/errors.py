@@ -34,3 +34,7 @@ class RequestError(SplitfireError):
         super().__init__(message)
         self.code = code
         self.field = field
+
+
+class HungUp(Exception):
+    """The client has gone, so there is nobody to answer."""

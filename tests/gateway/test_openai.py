@@ -194,7 +194,7 @@ def test_status_and_metrics(gateway, worker):
     assert (ours["role"], ours["pid"], ours["state"]) == ("gateway", gateway.process.pid, "ready")
     assert (theirs["weight_bytes"], theirs["blocks_in_use"], theirs["kv_tokens_received"]) == (2**40, 0, 0)
     families = text_string_to_metric_families(fetch(f"{gateway.url}/metrics")[1].decode())
-    values = {(sample.name, sample.labels["role"]): sample.value for family in families for sample in family.samples}
+    values = {(each.name, each.labels.get("role")): each.value for family in families for each in family.samples}
     assert values["splitfire_weight_bytes", "decode"] == 2**40
     assert values["splitfire_tokens_generated_total", "decode"] == 0
     assert values["splitfire_ready", "gateway"] == 1

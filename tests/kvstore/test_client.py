@@ -239,7 +239,8 @@ def unreachable_memory(request, monkeypatch, tmp_path_factory):
     def answer_twice():
         for _ in range(2):
             with listener.accept()[0] as connection:
-                arena.Arena(b"other", os.open(os.devnull, os.O_RDWR)).send(connection)
+                connection.recv(arena.TICKET_BYTES)
+                arena.Arena(b"other", os.open(os.devnull, os.O_RDWR)).send(connection, arena._ticket(b"other"))
 
     with socket.create_server(path, family=socket.AF_UNIX) as listener, ThreadPoolExecutor(1) as pool:
         listener.settimeout(30)
@@ -273,7 +274,7 @@ def test_memory_is_not_sent_to_another_user(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: uid + 1)
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(PermissionError):
-        arena.Arena(b"id", os.open(os.devnull, os.O_RDWR)).send(ours)
+        arena.Arena(b"id", os.open(os.devnull, os.O_RDWR)).send(ours, arena._ticket(b"id"))
 
 
 def test_bad_calls_are_refused_by_name(store):

@@ -9,14 +9,18 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 import structlog
+from google.protobuf.message import Message
 
-from splitfire.errors import Code, RequestError
+from splitfire.errors import Code, HungUp, RequestError
 from splitfire.rpc.auth import Guard
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.http import parse
-from splitfire.services.gateway.http.exchange import Exchange, HttpError, HungUp, Receive, Scope, Send
+from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
+from splitfire.services.gateway.traces import declare_series, log_failure
+from splitfire.telemetry import tracing
+from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.status_pb2 import ServiceStatus
 
 log = structlog.get_logger()
@@ -45,7 +49,7 @@ class HttpDoor:
         self._statuses = statuses
         self._grpc_port = grpc_port
         self._created = int(time.time())
-        self._routes: dict[str, tuple[str, Handler]] = {
+        self.routes: dict[str, tuple[str, Handler]] = {
             "/v1/completions": ("POST", partial(self._generate, parse.parse_completion, CompletionRenderer)),
             "/v1/chat/completions": ("POST", partial(self._generate, parse.parse_chat, ChatRenderer)),
             "/v1/models": ("GET", self._models),
@@ -59,34 +63,36 @@ class HttpDoor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        with structlog.contextvars.bound_contextvars(request_id=exchange.request_id):
+        try:
+            route, handler = self._route(exchange)
+        except RequestError as error:
+            await exchange.respond_error(error)
+            return
+        span = tracing.NO_SPAN
+        if exchange.method == "POST":  # not the probes and scrapes
+            caller = tracing.remote(exchange.header("traceparent"), exchange.header("tracestate"))
+            span = caller.child(f"POST {route}", {"http.request.method": "POST", "http.route": route}, server=True)
+        with structlog.contextvars.bound_contextvars(request_id=exchange.request_id), span.active():
             try:
-                await self._route(exchange)(exchange)
-            except HungUp:
-                pass
-            except RequestError as error:
-                if exchange.method == "POST":  # not the health probes
-                    # The message may quote the request, which stays out of the logs.
-                    log.info("request failed", code=error.code.name, field=error.field)
-                await exchange.respond_error(error)
-            except Exception:
-                log.exception("request failed")
-                await exchange.respond_error(
-                    RequestError("internal error; the server's log has the cause", Code.INTERNAL)
-                )
+                await _answer(handler, exchange)
+            finally:
+                if status := exchange.status:
+                    span.set({"http.response.status_code": status.value})
+                span.end(str(status.value) if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR else None)
 
-    def _route(self, exchange: Exchange) -> Handler:
+    def _route(self, exchange: Exchange) -> tuple[str, Handler]:
+        """The key comes first, so that a stranger learns nothing and no route can be left open by an oversight."""
         path = exchange.path.rstrip("/")
         if path not in _OPEN_ROUTES:
             exchange.tenant = self._guard.admit(exchange.header)
-        route = self._routes.get(_MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path)
-        if route is None:
+        route = _MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path
+        if route not in self.routes:
             raise HttpError(HTTPStatus.NOT_FOUND, f"there is no route {exchange.path[:200]!r}")
-        method, handler = route
+        method, handler = self.routes[route]
         if method != ("GET" if exchange.method == "HEAD" else exchange.method):
             message = f"this route takes {method}, not {exchange.method}"
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, message, [(b"allow", method.encode())])
-        return handler
+        return route, handler
 
     async def _generate(
         self, parser: Callable[[Fields, str], parse.Call], shape: type[Renderer], exchange: Exchange
@@ -144,15 +150,35 @@ class HttpDoor:
         await exchange.respond_json({"status": "ok"})
 
     async def _status(self, exchange: Exchange) -> None:
-        # Protobuf's own JSON would leave out zeros, and quote 64-bit numbers.
-        names = [field.name for field in ServiceStatus.DESCRIPTOR.fields]
-        services = [{name: getattr(service, name) for name in names} for service in await self._statuses()]
+        services = _as_json(await self._statuses())
         await exchange.respond_json({"grpc_port": self._grpc_port, "services": services})
 
     async def _metrics(self, exchange: Exchange) -> None:
         from splitfire.services.gateway.http import metrics  # its library is slow to import
 
+        declare_series(self._gateway.model_name)
         await exchange.respond(metrics.render_metrics(await self._statuses()), metrics.CONTENT_TYPE)
+
+
+def _as_json(value: Any) -> Any:
+    """Protobuf's own JSON would leave out zeros, and quote 64-bit numbers."""
+    if isinstance(value, Message):
+        return {field.name: _as_json(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    return value if isinstance(value, str | int | float) else list(map(_as_json, value))
+
+
+async def _answer(handler: Handler, exchange: Exchange) -> None:
+    try:
+        await handler(exchange)
+    except HungUp:
+        pass
+    except RequestError as error:
+        if exchange.method == "POST":  # not the health probes
+            log_failure(error)
+        await exchange.respond_error(error)
+    except Exception as error:
+        log.error("request failed", exception=describe_failure(error))
+        await exchange.respond_error(RequestError("internal error; the server's log has the cause", Code.INTERNAL))
 
 
 async def _read(exchange: Exchange, parser: Callable[[Fields], T]) -> T:

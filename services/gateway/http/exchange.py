@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from splitfire.config import MIB
-from splitfire.errors import Code, RequestError
+from splitfire.errors import Code, HungUp, RequestError
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 
 MAX_BODY_BYTES = 32 * MIB
@@ -34,10 +34,6 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
 
 
-class HungUp(Exception):
-    """The client has gone, so there is nobody to answer."""
-
-
 class HttpError(RequestError):
     """A failure whose status has no counterpart in gRPC."""
 
@@ -56,6 +52,7 @@ class Exchange:
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self.request_id = choose_request_id(self.header(REQUEST_ID_HEADER))
         self.tenant = b""
+        self.status: HTTPStatus | None = None  # once it has been sent
         self._body_read = False
         self._streaming = False
 
@@ -131,6 +128,7 @@ class Exchange:
         await self.send({"type": "http.response.body"})
 
     async def _start(self, status: HTTPStatus, content_type: bytes, headers: Headers) -> None:
+        self.status = status
         common = [(b"content-type", content_type), (REQUEST_ID_HEADER.encode(), self.request_id.encode())]
         await self.send({"type": "http.response.start", "status": status.value, "headers": [*common, *headers]})
 

@@ -1,49 +1,90 @@
-"""The services' status counters, for Prometheus."""
+"""The services' status counters and this gateway's latencies, for Prometheus."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from statistics import fmean
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from splitfire.telemetry import histograms
 from splitfire.v1.status_pb2 import ServiceStatus
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 _LABELS = ("role", "address")
+_GATEWAY, _WORKERS, _STORE = ("gateway",), ("prefill", "decode"), ("kvstore",)
+# Each field of ServiceStatus, with the roles that have it.
 _GAUGES = {
-    "requests": "Requests in flight.",
-    "blocks_in_use": "KV blocks that requests or leases hold.",
-    "blocks_cached": "KV blocks kept for later requests.",
-    "weight_bytes": "The size of a worker's weights in memory.",
-    "kv_bytes": "The size of a worker's KV pool, or of a store's memory.",
+    "requests": (_GATEWAY + _WORKERS + _STORE, "Requests in flight, running or queued."),
+    "queued_requests": (_GATEWAY + _WORKERS, "Replies that wait for their turn."),
+    "blocks_in_use": (_WORKERS + _STORE, "KV blocks that requests or leases hold."),
+    "blocks_cached": (_WORKERS + _STORE, "KV blocks kept for later requests."),
+    "blocks_total": (_WORKERS, "KV blocks in a worker's pool."),
+    "weight_bytes": (_WORKERS, "The size of a worker's weights in memory."),
+    "kv_bytes": (_WORKERS + _STORE, "The size of a worker's KV pool, or of a store's memory."),
 }
 _COUNTERS = {
-    "prompt_tokens_computed": "Prompt tokens run through the model, recomputed ones too.",
-    "tokens_generated": "Tokens sampled.",
-    "kv_tokens_received": "Tokens whose KV was read from the store.",
-    "kv_tokens_sent": "Tokens whose KV was written to the store.",
-    "preemptions": "Times that a request lost its blocks for lack of room.",
+    "prompt_tokens": (_GATEWAY, "Prompt tokens of the replies that were started."),
+    "prompt_tokens_cached": (_GATEWAY, "Prompt tokens that came from a cache."),
+    "failovers": (_GATEWAY, "Replies that moved because their worker was lost."),
+    "rejected_requests": (_GATEWAY, "Requests turned away for lack of room."),
+    "prompt_tokens_computed": (_WORKERS, "Prompt tokens run through the model, recomputed ones too."),
+    "tokens_generated": (_WORKERS, "Tokens sampled."),
+    "tokens_recomputed": (_WORKERS, "Tokens computed again, after a preemption, a failover or a loss in the store."),
+    "kv_tokens_received": (_WORKERS, "Tokens whose KV was read from the store."),
+    "kv_tokens_sent": (_WORKERS, "Tokens whose KV was written to the store."),
+    "preemptions": (_WORKERS, "Times that a request lost its blocks for lack of room."),
 }
 
 
 class _Snapshot(Collector):
     def __init__(self, services: Sequence[ServiceStatus]) -> None:
         self._services = services
+        # A service that did not answer has no values: zeros would look like a restart.
+        self._answered = [service for service in services if service.pid or service.state == "ready"]
 
     def collect(self) -> Iterator[Metric]:
         ready = GaugeMetricFamily("splitfire_ready", "1 if the service is ready, else 0.", labels=_LABELS)
         for service in self._services:
             ready.add_metric((service.role, service.address), service.state == "ready")
         yield ready
-        # A service that did not answer has no values: zeros would look like a restart.
-        answered = [service for service in self._services if service.state != "unreachable"]
-        for name, meaning in (_GAUGES | _COUNTERS).items():
+        for name, (roles, meaning) in (_GAUGES | _COUNTERS).items():
             kind = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
             family = kind(f"splitfire_{name}", meaning, labels=_LABELS)
-            for service in answered:
+            for service in self._having(roles):
                 family.add_metric((service.role, service.address), getattr(service, name))
             yield family
+        yield from self._work()
+        yield from map(_histogram, histograms.ALL)
+
+    def _having(self, roles: tuple[str, ...]) -> list[ServiceStatus]:
+        return [service for service in self._answered if service.role in roles]
+
+    def _work(self) -> Iterator[Metric]:
+        running = GaugeMetricFamily("splitfire_running_requests", "Replies that a worker runs.", labels=_LABELS)
+        meaning = "How long a pipeline stage has computed: the mean of its ranks."
+        busy = CounterMetricFamily("splitfire_stage_busy_seconds", meaning, labels=(*_LABELS, "stage"))
+        for worker in self._having(_WORKERS):
+            running.add_metric((worker.role, worker.address), max(worker.requests - worker.queued_requests, 0))
+            for stage in sorted({rank.stage for rank in worker.ranks}):
+                busy_s = fmean(rank.busy_seconds for rank in worker.ranks if rank.stage == stage)
+                busy.add_metric((worker.role, worker.address, str(stage)), busy_s)
+        yield from (running, busy)
+
+
+def _histogram(histogram: histograms.Histogram) -> Metric:
+    """Named as an OpenTelemetry collector would name it for Prometheus."""
+    name = f"{histogram.name.replace('.', '_')}_seconds"
+    family = Metric(name, histogram.meaning, "histogram")
+    for attributes, series in histogram.series.items():
+        labels = {key.replace(".", "_"): value for key, value in attributes}
+        for bound, count in zip((*map(repr, histogram.bounds_s), "+Inf"), accumulate(series.counts), strict=True):
+            family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+        family.add_sample(f"{name}_count", labels, sum(series.counts))
+        family.add_sample(f"{name}_sum", labels, series.sum_s)
+    return family
 
 
 def render_metrics(services: Sequence[ServiceStatus]) -> bytes:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import typer
 
 from splitfire.bench.workload import Api, Workload
+from splitfire.cli.credentials import key_to_send
 from splitfire.config import GatewayConfig
 from splitfire.errors import ConfigError, SplitfireError
 
@@ -62,15 +63,13 @@ def bench(
 
     if rate and concurrency:
         raise ConfigError("give --rate or --concurrency, not both")
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise ConfigError("--api-key has characters that a header cannot carry")
     if plot_file and plot_file.suffix.lower() not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot takes a file that ends in {' or '.join(_PLOT_SUFFIXES)}, not {plot_file}")
     for path in filter(None, (json_file, plot_file)):  # now, not after a long run
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write to {path}")
 
-    target = Target(_base_url(url), api_key, timeout_s)
+    target = Target(_base_url(url), key_to_send(api_key), timeout_s)
     limits = Limits(max_first_token_ms, max_gap_ms)
     workload = Workload(
         # A repeated seed repeats the prompts, which would measure the server's prefix cache.

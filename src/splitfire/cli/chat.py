@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from splitfire.cli.credentials import key_to_send
 from splitfire.config import LOOPBACK, GatewayConfig
 from splitfire.errors import SplitfireError
 
@@ -22,6 +23,8 @@ def chat(
     grpc_port: Annotated[
         int, typer.Option(min=1, max=65535, metavar="PORT", help="The server's gRPC port.")
     ] = GatewayConfig.grpc_port,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", help="The key, if the server asks for one.")] = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS. SSL_CERT_FILE names a private authority.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     max_tokens: Annotated[
@@ -31,7 +34,7 @@ def chat(
     """Chat with a running server. Each line is a turn; Ctrl-C stops a reply, and Ctrl-D leaves."""
     import grpc
 
-    from splitfire.rpc.channels import channel, join_address
+    from splitfire.rpc.channels import front_door_channel, join_address, refusal_of
     from splitfire.v1.gateway_pb2 import GenerateRequest, ListModelsRequest
     from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
     from splitfire.v1.sampling_pb2 import Sampling
@@ -40,13 +43,17 @@ def chat(
     request = GenerateRequest(sampling=Sampling(temperature=temperature, max_tokens=max_tokens))
     if system:
         request.messages.add(role="system", content=_valid(system))
-    with channel(address) as link:
+    with front_door_channel(address, key_to_send(api_key), tls) as link:
         stub = GatewayServiceStub(link)
         try:
             model = stub.ListModels(ListModelsRequest(), timeout=_CONNECT_TIMEOUT_S).models[0].id
-        except grpc.RpcError:
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise SplitfireError(f"the server at {address} needs one of its keys in --api-key") from None
             raise SplitfireError(
-                f"no Splitfire server answers gRPC at {address}: start one with `splitfire serve`, or set --grpc-port"
+                refusal_of(error)
+                or f"no Splitfire server answers gRPC at {address}: start one with `splitfire serve`, "
+                "or set --grpc-port or --tls"
             ) from None
         interactive = sys.stdin.isatty()
         if interactive:

@@ -52,6 +52,14 @@ def read_api_keys(given: Sequence[str], file: Path | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(keys + (_read_secrets("--api-key-file", file) if file else [])))
 
 
+def key_to_send(given: str | None) -> str | None:
+    """A client shares SPLITFIRE_API_KEY with the server, where it may list several. Other servers allow any ASCII."""
+    key = (given or "").strip(" ").partition(" ")[0]
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"{KEY_FLAG} has characters that a header cannot carry")
+    return key or None
+
+
 def new_token() -> str:
     return secrets.token_urlsafe(32)
 

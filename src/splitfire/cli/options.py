@@ -187,8 +187,8 @@ class SecurityFlags:
     tls_key: Annotated[str | None, _file_option("The certificate's private key, in PEM.")] = None
     tls_ca: Annotated[str | None, _file_option("The authority that services check each other against, in PEM.")] = None
 
-    def config(self, default_token: Callable[[], str | None]) -> Security:
-        token = chosen_token(self.cluster_token_file)
+    def config(self, default_token: Callable[[], str]) -> Security:
+        token = chosen_token(self.cluster_token_file) or default_token()
         security = Security(token, self.tls_cert, self.tls_key, self.tls_ca)
         check_tls(security)
         return security

@@ -1,15 +1,19 @@
 """The store's memory, as the store and the clients on its host both see it."""
 
+import hmac
 import os
 import socket
 import weakref
 from collections.abc import Iterable
 
 from splitfire import host
+from splitfire.rpc import own
+from splitfire.spec.keys import digest
 
 Span = tuple[int, int]  # offset and length, in bytes
 
 CHUNK_BYTES = 1 << 20  # the most in one message of a gRPC stream
+TICKET_BYTES = 32
 
 
 class Arena:
@@ -39,15 +43,22 @@ class Arena:
                     raise OSError(f"bytes {offset} to {offset + length} are outside the arena")
                 rest = rest[count:]
 
-    def send(self, connection: socket.socket) -> None:
+    def send(self, connection: socket.socket, ticket: bytes) -> None:
         """The store's half of `attach`."""
         if not host.peer_is_same_user(connection):
             raise PermissionError("the client belongs to another user")
+        if not hmac.compare_digest(ticket, _ticket(self.id)):
+            raise PermissionError("the client lacks the cluster token")
         socket.send_fds(connection, [self.id], [self._fd])
 
 
 def socket_address(arena_id: bytes) -> str:
     return host.local_socket_address(f"splitfire-{arena_id.hex()}")
+
+
+def _ticket(arena_id: bytes) -> bytes:
+    """Any process can list the socket, so a client must show that it has the cluster token."""
+    return digest(b"arena ticket", arena_id, (own.security().cluster_token or "").encode())
 
 
 def attach(arena_id: bytes, timeout_s: float) -> Arena:
@@ -57,6 +68,7 @@ def attach(arena_id: bytes, timeout_s: float) -> Arena:
         connection.connect(socket_address(arena_id))
         if not host.peer_is_same_user(connection):
             raise PermissionError("the store belongs to another user")
+        connection.sendall(_ticket(arena_id))
         offered_id, fds, _, _ = socket.recv_fds(connection, 256, 1)
     if not fds:
         raise ConnectionError("the store sent no descriptor")

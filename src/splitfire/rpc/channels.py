@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import grpc
 
-from splitfire.config import Security
 from splitfire.errors import ConfigError
 from splitfire.rpc import own
 from splitfire.rpc.tls import read_identity, read_roots
+from splitfire.telemetry import tracing
 
 # A peer that has vanished or is frozen is noticed in 10 s, not after TCP's minutes.
 KEEPALIVE_OPTIONS = (
@@ -54,9 +54,9 @@ def channel(address: str, server_name: str | None = None) -> grpc.Channel:
     return cast(grpc.Channel, _open(grpc, address, server_name))
 
 
-def front_door_channel(address: str, api_key: str | None, roots: bytes | None) -> grpc.Channel:
-    """A client's channel to a gateway. With `roots`, it uses TLS."""
-    credentials = grpc.ssl_channel_credentials(roots) if roots else None
+def front_door_channel(address: str, api_key: str | None, tls: bool) -> grpc.Channel:
+    """A client's channel to a gateway."""
+    credentials = grpc.ssl_channel_credentials(read_roots(None) or None) if tls else None
     return cast(grpc.Channel, _signed(_connect(grpc, address, credentials, _OPTIONS), api_key))
 
 
@@ -66,7 +66,7 @@ def refusal_of(error: grpc.RpcError) -> str | None:
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return details
     if error.code() == grpc.StatusCode.UNAVAILABLE and (match := _TLS_FAULT.search(details)):
-        return f"the TLS handshake failed ({match[0]}): check --tls-cert and --tls-ca on both services"
+        return f"the TLS handshake failed ({match[0]}): check the certificates and the authorities on both sides"
     return None
 
 
@@ -82,9 +82,10 @@ def _open(api: Any, address: str, server_name: str | None) -> Any:
 
 
 def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> Any:
+    target = f"dns:///{check_address(address)}"
     if credentials:
-        return api.secure_channel(_target(address), credentials, options)
-    return api.insecure_channel(_target(address), options)
+        return api.secure_channel(target, credentials, options)
+    return api.insecure_channel(target, options)
 
 
 def _signed(link: Any, secret: str | None) -> Any:
@@ -100,20 +101,25 @@ def _signed(link: Any, secret: str | None) -> Any:
 
 
 class _SignedMethod:
+    """Sends the secret and the current trace context with each call."""
+
     def __init__(self, method: Any, metadata: tuple[tuple[str, str], ...]) -> None:
         self._method = method
         self._metadata = metadata
 
     def __call__(self, *arguments: Any, metadata: Any = None, **options: Any) -> Any:
-        return self._method(*arguments, metadata=(*self._metadata, *(metadata or ())), **options)
+        metadata = [*self._metadata, *(metadata or ())]
+        if traceparent := tracing.current().traceparent:
+            metadata.append(("traceparent", traceparent))
+        return self._method(*arguments, metadata=tuple(metadata), **options)
 
     def __getattr__(self, variant: str) -> "_SignedMethod":
         """`future` and `with_call`."""
         return _SignedMethod(getattr(self._method, variant), self._metadata)
 
 
-def _target(address: str) -> str:
+def check_address(address: str) -> str:
     match = _ADDRESS.fullmatch(address)
     if not match or not 0 < int(match[1]) < 65536:
         raise ConfigError(f"{address!r} is not an address: write HOST:PORT, as in 127.0.0.1:50051 or [::1]:50051")
-    return f"dns:///{address}"
+    return address

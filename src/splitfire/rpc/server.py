@@ -20,6 +20,7 @@ from splitfire.rpc.interceptors import ErrorInterceptor
 from splitfire.rpc.listening import check_bind, is_loopback
 from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry.logs import configure_logging
+from splitfire.telemetry.setup import exporting
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
 
@@ -112,9 +113,9 @@ def start_process(name: str, security: Security) -> None:
     own.set_security(security)
 
 
-def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]], security: Security | None = None) -> None:
+def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]], security: Security) -> None:
     """Runs `main` to its end. SIGTERM and SIGINT set its event."""
-    start_process(name, security or Security())
+    start_process(name, security)
 
     async def with_signals() -> None:
         stopping = asyncio.Event()
@@ -122,4 +123,5 @@ def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]], sec
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         await main(stopping)
 
-    uvloop.run(with_signals())
+    with exporting(name):
+        uvloop.run(with_signals())

@@ -12,7 +12,7 @@ import structlog
 from splitfire.config import MIB, Transport
 from splitfire.errors import ConfigError
 from splitfire.rpc import arena
-from splitfire.rpc.channels import channel
+from splitfire.rpc.channels import channel, refusal_of
 from splitfire.rpc.store_transports import Batch, ByteTransport, GrpcTransport, ShmTransport, StoreError
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
@@ -80,7 +80,9 @@ class StoreClient:
         try:
             with self._unless_closed():
                 response = self._stub.GetArena(pb.GetArenaRequest(), timeout=timeout_s, wait_for_ready=True)
-        except (grpc.RpcError, StoreError):
+        except (grpc.RpcError, StoreError) as error:
+            if isinstance(error, grpc.RpcError) and refusal_of(error):
+                self._note_failure(error)
             return False
         try:
             self._transport_to(response.arena_id)

@@ -3,10 +3,13 @@
 import logging
 import os
 import sys
+import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from splitfire.errors import ConfigError
+from splitfire.telemetry import tracing
 
 
 @contextmanager
@@ -29,6 +32,7 @@ with _hidden("rich"):
 
 _LEVELS = ("debug", "info", "warning", "error")
 _FORMATS = ("console", "json")
+_THROTTLE_S = 60.0
 
 
 def configure_logging(service: str) -> None:
@@ -44,6 +48,7 @@ def configure_logging(service: str) -> None:
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
         add_service,
+        _add_trace_id,
         structlog.processors.TimeStamper(fmt="iso" if as_json else "%H:%M:%S", utc=as_json),
         *_renderers(as_json),
     ]
@@ -56,6 +61,7 @@ def configure_logging(service: str) -> None:
     )
 
     handler = logging.StreamHandler(sys.stderr)
+    handler.addFilter(_Throttle("opentelemetry"))
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[structlog.stdlib.add_logger_name],
@@ -66,6 +72,33 @@ def configure_logging(service: str) -> None:
     library_level = level if level == logging.DEBUG else max(level, logging.WARNING)
     logging.basicConfig(handlers=[handler], level=library_level, force=True)
     logging.captureWarnings(True)
+
+
+def describe_failure(error: BaseException) -> str:
+    """Its traceback and its type, without its message, which may quote a request."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"Traceback (most recent call last):\n{frames}{type(error).__qualname__}"
+
+
+def _add_trace_id(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+    """Code that serves many requests in one context passes `trace_id` itself."""
+    if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.current().trace_id:
+        event["trace_id"] = trace_id
+    return event
+
+
+class _Throttle(logging.Filter):
+    """Lets one line a minute through from a library. An exporter reports each retry and each dropped span."""
+
+    _quiet_until_s = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not super().filter(record):  # another library's
+            return True
+        if record.levelno < logging.WARNING or time.monotonic() < self._quiet_until_s:
+            return False
+        self._quiet_until_s = time.monotonic() + _THROTTLE_S
+        return True
 
 
 def _renderers(as_json: bool) -> list[Processor]:
