@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from splitfire.kernels.reference.backend import ReferenceKernels
+from splitfire.spec.families import read_spec
+from splitfire.spec.model import ExpertMlp
 from support.models import NAMES, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import native
 from support.shards import logits_in_chunks, open_sharded
@@ -62,7 +64,8 @@ def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, e
 def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved, name):
     folder, truth = saved(name)
     allowed = np.abs(oracle_logprobs(folder, TOKENS, torch.bfloat16) - truth).mean()
-    for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": "moe" in name or "kimi" in name}):
+    experts = any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers)
+    for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": experts}):
         assert np.abs(logprobs(folder, one_thread, **shape) - truth).mean() <= allowed, shape
 
 

@@ -1,7 +1,6 @@
 """Reading config.json, and checking a checkpoint against it."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -11,20 +10,13 @@ from splitfire.engine.runner import load_runner
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.spec.families import read_spec
-from support.models import log_softmax, oracle_logprobs, random_tokens, save_random_model
+from support.models import edited, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.shards import logits_in_chunks, open_whole
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return save_random_model("llama3", tmp_path_factory.mktemp("model"))
-
-
-def edited(original, folder, **changes):
-    shutil.copytree(original, folder, dirs_exist_ok=True)
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return folder
 
 
 def test_transformers_4_and_5_write_the_same_model(original, tmp_path):
@@ -37,6 +29,7 @@ def test_transformers_4_and_5_write_the_same_model(original, tmp_path):
 
 def test_the_digest_follows_the_arithmetic_alone(original, tmp_path):
     assert read_spec(edited(original, tmp_path, initializer_range=1)).digest() == read_spec(original).digest()
+    assert read_spec(edited(original, tmp_path, dtype=None)).digest() == read_spec(original).digest()
     assert read_spec(edited(original, tmp_path, rms_norm_eps=1e-3)).digest() != read_spec(original).digest()
 
 
@@ -47,6 +40,11 @@ def test_the_digest_follows_the_arithmetic_alone(original, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"model_type": ["llama"]}, "is not supported"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 2}, "'linear_attention' is not supported"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types must cover all 2"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"model_type": "kimi_k25", "text_config": {"model_type": "kimi_linear"}}, "text_config: model_type"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -1,23 +1,19 @@
 """Other families, the reference kernels and damaged files, through the whole stack. The models are tiny."""
 
+import os
+
 import numpy as np
 import pytest
-import tokenizers
 import torch
 
-from support.models import COMMON, oracle_logprobs, random_tokens, save_random_model
+from support.models import NAMES, oracle_logprobs, random_tokens, servable_model
 from support.replies import chosen_logprobs, generate, request_of
 from support.stack import FREE_PORTS, run, running, serve
 
-# The longer prompt spans two of Llama 4's attention chunks.
+SAMPLE = ["qwen2", "granite-moe", "llama4-fp8", "kimi-int4"]
+FAMILIES = NAMES if os.environ.get("SPLITFIRE_TEST_FULL") else SAMPLE
+# The longer prompt spans two of Llama 4's attention chunks, and both outgrow Qwen2's window.
 REQUESTS = [request_of(random_tokens(length, length), 40, temperature=1, seed=length) for length in (41, 75)]
-
-
-def tiny_model(name, folder):
-    save_random_model(name, folder, torch.bfloat16)
-    words = {f"w{token_id}": token_id for token_id in range(COMMON["vocab_size"])}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
-    return folder
 
 
 def flip_a_bit(path):
@@ -26,9 +22,9 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize(("name", "kernels"), [("llama4", "native"), ("deepseek", "native"), ("llama3", "reference")])
+@pytest.mark.parametrize(("name", "kernels"), [*((name, "native") for name in FAMILIES), ("llama3", "reference")])
 def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
-    with serve(f"--kernels={kernels}", model=tiny_model(name, tmp_path)) as stack:
+    with serve(f"--kernels={kernels}", model=servable_model(name, tmp_path)) as stack:
         replies = generate(stack, REQUESTS)
         again = generate(stack, REQUESTS, at_once=1)
         decode = stack.service("decode")
@@ -44,7 +40,7 @@ def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
 
 
 def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
-    folder = tiny_model("llama", tmp_path / "model")
+    folder = servable_model("llama", tmp_path / "model")
 
     def start_and_ask():
         with serve(model=folder, env={"SPLITFIRE_CACHE_DIR": str(tmp_path / "cache")}) as stack:
@@ -61,7 +57,7 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
 
 def test_a_flipped_bit_in_a_packed_folder_is_refused_even_with_its_weights_cached(tmp_path):
     packed = tmp_path / "packed"
-    assert run("pack", tiny_model("llama", tmp_path / "model"), packed).returncode == 0
+    assert run("pack", servable_model("llama", tmp_path / "model"), packed).returncode == 0
     with serve(model=packed) as stack:
         generate(stack, REQUESTS)
     (weights,) = packed.glob("*.safetensors")

@@ -1,8 +1,12 @@
 """Tiny random checkpoints that `transformers` saves, for every family and format."""
 
 import copy
+import json
+import shutil
+import warnings
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -115,7 +119,24 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
     model = _auto_class(config).from_config(config)
     for tensor_name, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm" in tensor_name else 0.0, 0.15)
-    model.to(dtype).save_pretrained(folder, **saving)
+    with warnings.catch_warnings(action="ignore"):  # that Llama 4's vision tower has a complex buffer
+        model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def servable_model(name, folder):
+    """In bf16, with a tokeniser."""
+    save_random_model(name, folder, torch.bfloat16)
+    words = {f"w{token_id}": token_id for token_id in range(COMMON["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def edited(original, folder, **changes):
+    """A copy whose config.json has these changes."""
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return folder
 
 

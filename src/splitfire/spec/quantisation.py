@@ -71,7 +71,7 @@ def _block_fp8(section: Settings) -> Rules:
     scheme = Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv")
     skipped = [*_names(section, "modules_to_not_convert"), *_names(section, "ignored_layers"), "lm_head"]
     # An entry names a module, one of its parents, or the end of its name.
-    patterns = (rf"(?:{name})(?:\.|$)|.*{re.escape(name)}$" for name in skipped)
+    patterns = (rf"(?:{name.removesuffix('.')})(?:\.|$)|.*{re.escape(name)}$" for name in skipped)
     return Rules((("", scheme),), _any_of(section, patterns), fp32_scales=True)
 
 
