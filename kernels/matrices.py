@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splitfire.errors import CheckpointError
 from splitfire.spec.tensors import MatrixShape
 
 _STORED_DTYPES = {"int4": "int8", "fp8": "float8_e4m3fn"}
@@ -50,4 +51,11 @@ def _quantised_values(matrix: Quantised, shape: MatrixShape) -> NDArray[Any]:
         scales = (shape.rows, -(-shape.inputs // rule.group_inputs))
         if matrix.values.dtype.name != _STORED_DTYPES[rule.kind] or matrix.scales.shape != scales:
             raise ValueError(f"{matrix.values.dtype} values with scales of {matrix.scales.shape} do not fit {shape}")
+        if rule.group_inputs % 32 and rule.group_inputs < shape.inputs:
+            raise ValueError(f"groups of inputs must be multiples of 32 in {shape}")
+        # Neither would survive unpacking, and would then give a wrong answer rather than an error.
+        if rule.kind == "fp8" and (matrix.values.view(np.uint8) & 0x7F).max() == 0x7F:
+            raise CheckpointError("an FP8 weight is NaN")
+        if rule.kind == "int4" and (matrix.values.min() < -8 or matrix.values.max() > 7):
+            raise CheckpointError("an int4 weight is outside -8 to 7")
     return matrix.values

@@ -1,4 +1,4 @@
-"""The native library's C interface: the structs of src/types.h and the functions of src/api.cpp."""
+"""The native library's C interface: the structs of src/types.h and src/layout.h, and the functions of src/api.cpp."""
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
@@ -10,7 +10,7 @@ from splitfire.kernels.cpu.build import LIBRARY_NAME
 from splitfire.kernels.draws import MAX_TOP_LOGPROBS
 
 INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
-FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3}
+FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3, "int4": 4, "fp8": 5}
 LIBRARY_PATH = Path(__file__).with_name(LIBRARY_NAME)
 
 
@@ -33,6 +33,10 @@ class Cache(ctypes.Structure):
 
 class Window(ctypes.Structure):
     _fields_ = _fields(c_int32, "tokens chunked")
+
+
+class Scaling(ctypes.Structure):
+    _fields_ = _fields(c_int32, "groups bytes shared")
 
 
 class Routing(ctypes.Structure):
@@ -86,6 +90,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "export_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
     "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
     "encode": (c_int64, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
+    "encode_quantised": (c_int64, c_int32, c_int32, c_int32, c_int32, Scaling, c_void_p, c_void_p, c_void_p),
     "burn": (c_double, c_void_p, c_int64),
     "stream": (c_int32, c_void_p, c_void_p, c_int64),
 }

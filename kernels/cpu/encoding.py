@@ -1,6 +1,6 @@
 """Lays a stack of matrices out as src/layout.h describes, one matrix at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,8 @@ from splitfire.kernels.interface import Bytes
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
 from splitfire.spec.tensors import MatrixShape
 
-LAYOUT_VERSION = 2  # of src/layout.h: raising it makes the weight cache rebuild its entries
-_LINE_BYTES = 64
+LAYOUT_VERSION = 3  # of src/layout.h: raising it makes the weight cache rebuild its entries
+_LINE_BYTES, _HALF_PANEL_ROWS, _GROUP_INPUTS = 64, 16, 4
 
 
 def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool) -> Bytes:
@@ -19,9 +19,12 @@ def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool
     end = -(-8 * (1 + shape.count) // _LINE_BYTES) * _LINE_BYTES
     encoded = np.zeros(0, np.uint8)
     for matrix in checked(matrices, shape):
-        values = np.ascontiguousarray(matrix.widened(shape) if isinstance(matrix, Quantised) else matrix)
-        kind = abi.FORMATS["packed" if packed and values.dtype.name == "bfloat16" else values.dtype.name]
-        encode = partial(abi.library().sf_encode, kind, shape.outputs, shape.inputs, shape.gated)
+        values = np.ascontiguousarray(matrix.values if isinstance(matrix, Quantised) else matrix)
+        if isinstance(matrix, Quantised):
+            encode = _quantised_encoder(matrix, shape)
+        else:
+            kind = abi.FORMATS["packed" if packed and values.dtype.name == "bfloat16" else values.dtype.name]
+            encode = partial(abi.library().sf_encode, kind, shape.outputs, shape.inputs, shape.gated)
         if not encoded.size:  # what packing leaves untouched costs no memory
             encoded = np.zeros(end + shape.count * encode(None, None), np.uint8)
         if not (size := encode(values.ctypes.data, encoded[end:].ctypes.data)):
@@ -30,3 +33,14 @@ def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool
         end += size
     encoded[: 8 * len(head)].view(np.int64)[:] = head
     return encoded[:end]
+
+
+def _quantised_encoder(matrix: Quantised, shape: MatrixShape) -> Callable[[int | None, int | None], int]:
+    rule = shape.quantisation
+    assert rule
+    # The second half of a gated matrix may start in the middle of a block of rows.
+    shared = rule.group_rows % _HALF_PANEL_ROWS == 0 and not (shape.gated and shape.outputs % _HALF_PANEL_ROWS)
+    scaling = abi.Scaling(-(-min(rule.group_inputs, shape.inputs) // _GROUP_INPUTS), rule.scale_bits // 8, shared)
+    scales = np.ascontiguousarray(matrix.scales, np.float32).ctypes  # which keeps the array alive
+    layout = (abi.FORMATS[rule.kind], shape.outputs, shape.inputs, shape.gated, scaling)
+    return partial(abi.library().sf_encode_quantised, *layout, scales)

@@ -14,8 +14,9 @@ from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
-from splitfire.kernels.matrices import Quantised, Unencoded, checked
+from splitfire.kernels.matrices import Unencoded, checked
 from splitfire.kernels.peers import Peers
+from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
 from splitfire.kernels.reference.sampling import draw_token
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.model import KvShape, Routing, Window
@@ -36,7 +37,7 @@ def _counted(
 
 class ReferenceKernels:
     name = "reference"
-    matrix_format = "fp32"
+    matrix_format = "reference-2"
     kv_dtype = "float32"
     kv_value_bytes = 4
 
@@ -56,13 +57,17 @@ class ReferenceKernels:
         return 32
 
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        if shape.quantisation:
+            return encode_quantised(matrices, shape, shape.quantisation)
         stack = np.empty((shape.count, shape.rows, shape.inputs), np.float32)
         for index, matrix in enumerate(checked(matrices, shape)):
-            stack[index] = matrix.widened(shape) if isinstance(matrix, Quantised) else matrix
+            stack[index] = matrix
         return stack.reshape(-1).view(np.uint8)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
+        if shape.quantisation:
+            return Matrix(QuantisedStack(from_dlpack(encoded), shape, shape.quantisation), shape)
         return Matrix(from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
 
     def page_bytes(self, shape: KvShape) -> int:
@@ -75,7 +80,7 @@ class ReferenceKernels:
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
         rows = _indices(token_ids, out) - first_token
         ours = (rows >= 0) & (rows < table.shape.outputs)
-        _live(out).zero_()[ours, 0] = table.data[0, rows[ours]] * scale
+        _live(out).zero_()[ours, 0] = table.data[0][rows[ours]] * scale
 
     @_counted
     def norm(

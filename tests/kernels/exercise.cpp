@@ -13,6 +13,7 @@ using namespace splitfire;
 extern "C" {
 void* sf_open(const char*, int32_t, void*, int32_t);
 int64_t sf_encode(Format, int32_t, int32_t, int32_t, const void*, void*);
+int64_t sf_encode_quantised(Format, int32_t, int32_t, int32_t, Scaling, const float*, const void*, void*);
 int64_t sf_page_bytes(Cache);
 bool sf_embed(void*, const void*, const int32_t*, int32_t, float, Rows);
 bool sf_linear(void*, Rows, const void*, Rows, const float*);
@@ -53,19 +54,30 @@ void products(void* engine) {
         bf16.push_back(bits >> 16);
         f16.push_back(generator() & 0xa7ff);
     }
+    std::vector<uint8_t> bytes(weights.size());
+    for (uint8_t& byte : bytes) byte = generator() & 0xbf;
+    std::vector<float> scales = noise(weights.size());
+    for (float& scale : scales) scale *= 0.02f;
     const struct {
         const char* name;
         Format format;
         const void* values;
+        Scaling scaling = {};
     } cases[] = {{"bf16", Format::kBf16, bf16.data()},
                  {"packed", Format::kPacked, bf16.data()},
                  {"f16", Format::kF16, f16.data()},
-                 {"f32", Format::kF32, weights.data()}};
+                 {"f32", Format::kF32, weights.data()},
+                 {"int4", Format::kInt4, bytes.data(), {8, 2, 0}},
+                 {"fp8", Format::kFp8, bytes.data(), {32, 4, 1}}};
     for (const auto& each : cases) {
-        std::vector<uint8_t> matrix(kLine + sf_encode(each.format, kOutputs, kInputs, 1, nullptr, nullptr));
+        const auto encode = [&](uint8_t* to) {
+            if (!each.scaling.groups) return sf_encode(each.format, kOutputs, kInputs, 1, each.values, to);
+            return sf_encode_quantised(each.format, kOutputs, kInputs, 1, each.scaling, scales.data(), each.values, to);
+        };
+        std::vector<uint8_t> matrix(kLine + encode(nullptr));
         const int64_t stack[] = {1, kLine};
         memcpy(matrix.data(), stack, sizeof stack);
-        sf_encode(each.format, kOutputs, kInputs, 1, each.values, matrix.data() + kLine);
+        encode(matrix.data() + kLine);
         for (count = 1; count <= 25; ++count) {
             sf_linear(engine, view(x, 1, kInputs), matrix.data(), view(out, 1, kOutputs), nullptr);
             print(each.name, out.data(), count * kOutputs);
@@ -92,6 +104,10 @@ int main(int, char** arguments) {
     sf_rope(engine, x, table.data(), 0, x);
     sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr);
     print("attend", out.data(), out.size());
+    cache.values_in_keys = 1;
+    sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(keys, 1, kWidth));
+    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{70, 0}, nullptr);
+    print("latent", out.data(), out.size());
 
     count = 1;
     for (const float temperature : {0.f, 0.3f, 1.f}) {

@@ -32,9 +32,9 @@ def test_neon_matches_the_portable_kernels_and_is_batch_invariant(tmp_path):
     neon = exercise(CROSS_COMPILER, library, tmp_path / "arm", "neon", EMULATOR, "-L", "/usr/aarch64-linux-gnu")
     portable = exercise("c++", abi.LIBRARY_PATH, tmp_path / "host", "portable")
 
-    assert neon.keys() == {"bf16", "packed", "f16", "f32", "embed", "attend", "sample"}
+    assert neon.keys() == {"bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "sample"}
     for name, lines in neon.items():
         np.testing.assert_allclose(np.concatenate(lines), np.concatenate(portable[name]), atol=2e-5, err_msg=name)
-    most_rows = neon["bf16"][-1]
-    for fewer_rows in neon["bf16"] + neon["packed"]:
-        np.testing.assert_array_equal(fewer_rows, most_rows[: len(fewer_rows)])
+    for name, same in (("bf16", "bf16"), ("packed", "bf16"), ("int4", "int4"), ("fp8", "fp8")):
+        for fewer_rows in neon[name]:
+            np.testing.assert_array_equal(fewer_rows, neon[same][-1][: len(fewer_rows)])

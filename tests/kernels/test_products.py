@@ -7,15 +7,8 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from xxhash import xxh3_64_hexdigest
 
-from splitfire.kernels.batch import Batch, Rows
 from splitfire.spec.tensors import MatrixShape
-from support.native import each_isa, native
-
-
-def rows_of(kernels, count, width):
-    batch = Batch(count, 1, 1, 1)
-    batch.tokens.count[0] = count
-    return Rows(kernels.zeros(count, width), batch.tokens)
+from support.native import each_isa, native, rows_of
 
 
 def matrix_of(kernels, weights, gated=False):
@@ -24,15 +17,14 @@ def matrix_of(kernels, weights, gated=False):
 
 
 def multiply(kernels, inputs, matrix, bias=None):
-    x, out = rows_of(kernels, *inputs.shape), rows_of(kernels, len(inputs), matrix.shape.outputs + 1)
-    x.data[:, 0], out.data[:] = inputs, 7
+    x, out = rows_of(kernels, inputs), rows_of(kernels, np.full((len(inputs), matrix.shape.outputs + 1), 7))
     kernels.linear(x, matrix, out.columns(0, matrix.shape.outputs), bias)
     assert (out.data[:, 0, -1] == 7).all(), "wrote past the last output"
     return out.data[:, 0, :-1]
 
 
 def read_back(kernels, matrix):
-    out = rows_of(kernels, matrix.shape.outputs, matrix.shape.inputs)
+    out = rows_of(kernels, np.zeros((matrix.shape.outputs, matrix.shape.inputs)))
     kernels.embed(matrix, np.arange(matrix.shape.outputs, dtype=np.int32), out)
     return out.data[:, 0]
 
@@ -94,7 +86,7 @@ def test_weights_take_twelve_bits_or_stay_dense(kind, bits_per_weight):
 
 
 @pytest.mark.parametrize(
-    ("packed", "expected"), [(True, "cpu-2-packed af0cac52fb147d58"), (False, "cpu-2-dense ce64f75f034b7558")]
+    ("packed", "expected"), [(True, "cpu-3-packed 51e615f36e77a4e7"), (False, "cpu-3-dense 28c18c5b867c711b")]
 )
 def test_the_memory_layout_changes_only_with_its_version(packed, expected):
     """The weight cache trusts the version. If this fails, raise it, then update the digests."""

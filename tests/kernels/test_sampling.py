@@ -62,9 +62,18 @@ def test_edits_change_the_choice_but_not_the_log_probabilities(sample):
     (drawn,) = sample([Draw(top_logprobs=20, edits=edits)])
     expected = torch.tensor(LOGITS).log_softmax(-1)
     assert drawn.token_id == third
+    assert drawn.log_sum_exp == pytest.approx(float(torch.tensor(LOGITS).logsumexp(-1)), abs=1e-5)
     assert drawn.logprob == pytest.approx(float(expected[third]), abs=1e-5)
     assert drawn.top_token_ids == tuple(expected.topk(20).indices.tolist())
     np.testing.assert_allclose(drawn.top_logprobs, expected.topk(20).values, atol=1e-5)
+
+
+def test_the_edited_logit_comes_with_the_lowest_of_tied_tokens(sample):
+    logits = LOGITS.copy()
+    logits[[700, 1200, 90]] = 50, 50, 98
+    edits = LogitEdits(np.int32([90]), np.float32([2]), np.float32([1]))
+    drawn = sample([Draw(edits=edits), Draw()], logits)
+    assert [(each.token_id, each.logit) for each in drawn] == [(90, 50), (90, 98)]
 
 
 def test_a_penalty_that_overflows_still_gives_a_token(sample):

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.backend import NativeKernels
+from splitfire.kernels.matrices import Quantised
 
 BEST = abi.supported_instruction_sets()[0]
 each_isa = pytest.mark.parametrize("isa", abi.supported_instruction_sets())
@@ -29,3 +31,26 @@ def rows_of(kernels, values):
     rows = Rows(kernels.zeros(*values.shape), batch.tokens)
     rows.data[:, 0] = kernels.constant(np.asarray(values, np.float32))
     return rows
+
+
+def random_matrix(random, shape):
+    """What `encode` takes for one matrix of this shape, and its weights in fp64."""
+    size, rule = (shape.rows, shape.inputs), shape.quantisation
+    if rule is None:
+        weights = random.normal(0, shape.inputs**-0.5, size).astype(bfloat16)
+        return weights, weights.astype(np.float64)
+    int4 = rule.kind == "int4"
+    values = random.integers(-8, 8, size, np.int8) if int4 else random.normal(0, 4, size).astype(float8_e4m3fn)
+    blocks = (-(-shape.rows // rule.group_rows), -(-shape.inputs // rule.group_inputs))
+    scales = random.uniform(0.1, 0.3, blocks) * shape.inputs**-0.5
+    scales = scales.astype(bfloat16 if rule.scale_bits == 16 else np.float32).repeat(rule.group_rows, 0)[: shape.rows]
+    spread = scales.astype(np.float64).repeat(rule.group_inputs, 1)[:, : shape.inputs]
+    return Quantised(values, scales), values.astype(np.float64) * spread
+
+
+def exact_product(x, weights, shape):
+    result = x.astype(np.float64) @ weights.T
+    if not shape.gated:
+        return result
+    gate, rest = np.split(result, 2, axis=-1)
+    return gate / (1 + np.exp(-gate)) * rest

@@ -165,10 +165,16 @@ SF_API void sf_import_page(Cache cache, int32_t page, int32_t tokens, const uint
 // With no `out`, returns how large it must be. Returns 0 when memory runs out.
 SF_API int64_t sf_encode(Format format, int32_t outputs, int32_t inputs, int32_t gated,
                          const uint8_t* values, uint8_t* out) {
-    const Matrix shape{format, outputs, inputs, gated, 0, 0, 0, 0};
+    const Matrix shape{format, outputs, inputs, gated, {}, 0, 0, 0, 0, 0};
     int64_t bytes = 0;
     attempt([&] { bytes = out ? encode(shape, values, out) : encoded_bytes_at_most(shape); });
     return bytes;
+}
+
+// With no `out`, returns how large it must be.
+SF_API int64_t sf_encode_quantised(Format format, int32_t outputs, int32_t inputs, int32_t gated, Scaling scaling,
+                                   const float* scales, const uint8_t* values, uint8_t* out) {
+    return encode_quantised({format, outputs, inputs, gated, scaling, 0, 0, 0, 0, 0}, values, scales, out);
 }
 
 SF_API double sf_burn(Engine* engine, int64_t rounds) {

@@ -13,8 +13,8 @@ Matrix laid_out(Matrix shape, Format format, int64_t escapes) {
     shape.panels = ceil_div(shape.outputs, shape.gated ? kHalfPanel : kPanel);
     shape.groups = ceil_div(shape.inputs, kGroup);
     const int64_t palettes = format == Format::kPacked ? shape.panels : 0;
-    shape.escapes_offset = sizeof(Matrix) + palettes * sizeof(Palette);
-    shape.panels_offset = round_up(shape.escapes_offset + escapes * sizeof(Escape), kLine);
+    shape.extras_offset = sizeof(Matrix) + palettes * sizeof(Palette);
+    shape.panels_offset = round_up(shape.extras_offset + escapes * sizeof(Escape), kLine);
     return shape;
 }
 
@@ -29,11 +29,9 @@ int64_t total_bytes(const Matrix& matrix) { return matrix.panels_offset + matrix
 template <class Value>
 void gather(const Matrix& matrix, const uint8_t* values, int64_t index, Value* out) {
     memset(out, 0, panel_bytes(matrix));
-    const int width = matrix.gated ? kHalfPanel : kPanel;
     for (int column = 0; column < kPanel; ++column) {
-        const int64_t output = index * width + column % width;
-        if (output >= matrix.outputs) continue;
-        const int64_t row = column / width * matrix.outputs + output;
+        const int64_t row = source_row(matrix, index, column);
+        if (row < 0) continue;
         const Value* from = reinterpret_cast<const Value*>(values) + row * matrix.inputs;
         const bool paired = matrix.format == Format::kBf16;
         for (uint32_t input = 0; input < uint32_t(matrix.inputs); ++input) {
@@ -92,7 +90,7 @@ int64_t encode_packed(const Matrix& plain, const uint8_t* values, uint8_t* out) 
     memcpy(out + sizeof matrix, palettes.data(), palettes.size() * sizeof(Palette));
     for (int64_t index = 0; index < matrix.panels; ++index) {
         gather(plain, values, index, panel.data());
-        Escape* list = reinterpret_cast<Escape*>(out + matrix.escapes_offset) + palettes[index].first_escape;
+        Escape* list = reinterpret_cast<Escape*>(out + matrix.extras_offset) + palettes[index].first_escape;
         pack(panel, palettes[index], list, out + matrix.panels_offset + index * panel_bytes(matrix));
     }
     return total_bytes(matrix);

@@ -25,11 +25,24 @@ static constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 //   kF16, kF32  [input][output]
 //   kPacked     64 bytes of palette indices (low nibbles for the first pair, high ones for the second),
 //               then 64 low bytes for each pair, all in the order of packed_byte
-enum class Format : int32_t { kBf16, kF16, kF32, kPacked };
+//   kInt4       [output of the left half][half][input], in two's complement, the low nibble first
+//   kFp8        as kBf16, in e4m3
+enum class Format : int32_t { kBf16, kF16, kF32, kPacked, kInt4, kFp8 };
 
 static constexpr int group_bytes(Format format) {
-    return kGroupValues * (format == Format::kF32 ? 32 : format == Format::kPacked ? 12 : 16) / 8;
+    constexpr int kBits[] = {16, 16, 32, 12, 4, 8};
+    return kGroupValues * kBits[int(format)] / 8;
 }
+
+// A quantised panel has scales for each block of its groups. They are fp32 [output], or bf16
+// [output of the left half][half], or, if each half of the panel shares one, [half].
+struct Scaling {
+    int32_t groups;  // in a block; 0 if the matrix is not quantised
+    int32_t bytes;   // of one scale
+    int32_t shared;
+};
+
+static constexpr int block_scale_bytes(const Scaling& scaling) { return scaling.bytes * (scaling.shared ? 2 : kPanel); }
 
 // Where a value is among the values of a kBf16 panel.
 static constexpr int64_t paired_index(int64_t input, int output) {
@@ -50,14 +63,29 @@ struct Palette {
     uint32_t first_escape;
 };
 
-// The head of an encoded matrix. If packed, a Palette for each panel follows it, and then the escapes.
+// The head of an encoded matrix. If packed, a Palette for each panel follows it, and its extras are the escapes.
+// If quantised, they are each panel's scales.
 // A gated panel has 16 gate outputs in its left half, and their partners in its right.
 struct Matrix {
     Format format;
     int32_t outputs, inputs, gated;
+    Scaling scaling;
     int32_t panels, groups;  // the groups of one panel
-    int64_t escapes_offset, panels_offset;
+    int32_t unused;          // so that no byte is left to chance
+    int64_t extras_offset, panels_offset;
 };
+static_assert(sizeof(Matrix) <= kLine);
+
+static constexpr int64_t panel_scale_bytes(const Matrix& matrix) {
+    return ceil_div(matrix.groups, matrix.scaling.groups) * block_scale_bytes(matrix.scaling);
+}
+
+// The row of the unencoded matrix that a panel's column holds, or -1 for padding.
+static constexpr int64_t source_row(const Matrix& matrix, int64_t panel, int column) {
+    const int width = matrix.gated ? kHalfPanel : kPanel;
+    const int64_t output = panel * width + column % width;
+    return output < matrix.outputs ? column / width * matrix.outputs + output : -1;
+}
 
 // The head of a stack. Each matrix's offset follows it, and then the matrices, each at the start of a cache line.
 // They differ in nothing but their values, and in whether packing was worth it.
@@ -77,29 +105,39 @@ struct Panel {
     const uint8_t* data;
     const uint8_t* palette;
     const Escape* escapes;
+    const uint8_t* scales;
+    Scaling scaling;
 };
 
 static inline Panel panel_at(const Matrix& matrix, int64_t index) {
     const auto* base = reinterpret_cast<const uint8_t*>(&matrix);
     const uint8_t* data = base + matrix.panels_offset + index * matrix.groups * group_bytes(matrix.format);
-    if (matrix.format != Format::kPacked) return {matrix.format, matrix.groups, data, nullptr, nullptr};
-    const Palette& palette = reinterpret_cast<const Palette*>(&matrix + 1)[index];
-    const Escape* escapes = reinterpret_cast<const Escape*>(base + matrix.escapes_offset) + palette.first_escape;
-    return {matrix.format, matrix.groups, data, palette.high_bytes, escapes};
+    Panel panel{matrix.format, matrix.groups, data, nullptr, nullptr, nullptr, matrix.scaling};
+    if (matrix.format == Format::kPacked) {
+        const Palette& palette = reinterpret_cast<const Palette*>(&matrix + 1)[index];
+        panel.palette = palette.high_bytes;
+        panel.escapes = reinterpret_cast<const Escape*>(base + matrix.extras_offset) + palette.first_escape;
+    } else if (matrix.scaling.groups) {
+        panel.scales = base + matrix.extras_offset + index * panel_scale_bytes(matrix);
+    }
+    return panel;
 }
 
 // A page of one head is kBf16 panels too, so attention runs on the products' tile: first the keys, whose outputs
 // are the 32 tokens, then a panel for each 32 dimensions of the values, whose inputs are the tokens.
+// Values that are a prefix of the keys have no panels of their own.
 struct PageLayout {
     int key_groups, value_panels;
     int64_t values_offset, bytes;
+    bool values_in_keys;
 };
 constexpr int kValuePanelBytes = kPanel * kPanel * 2;
 
 static inline PageLayout page_layout(const Cache& cache) {
     const int key_groups = ceil_div(cache.key_width, kGroup), value_panels = ceil_div(cache.value_width, kPanel);
     const int64_t key_bytes = key_groups * group_bytes(Format::kBf16);
-    return {key_groups, value_panels, key_bytes, key_bytes + value_panels * kValuePanelBytes};
+    const int64_t value_bytes = cache.values_in_keys ? 0 : value_panels * kValuePanelBytes;
+    return {key_groups, value_panels, key_bytes, key_bytes + value_bytes, bool(cache.values_in_keys)};
 }
 
 // All heads of a page lie together, so a pool costs only the memory that it uses. With an odd number of heads from

@@ -125,5 +125,7 @@ void import_page(const Cache&, int page, int tokens, const uint8_t* block, int64
 // `values` are [rows][inputs]. `shape` has its first four fields set; kPacked is a wish that may be declined.
 int64_t encoded_bytes_at_most(Matrix shape);
 int64_t encode(Matrix shape, const uint8_t* values, uint8_t* out);
+// A value is one byte, `scales` are [rows][blocks], and `shape` has its scaling set too. With no `out`, only measures.
+int64_t encode_quantised(Matrix shape, const uint8_t* values, const float* scales, uint8_t* out);
 
 }  // namespace splitfire

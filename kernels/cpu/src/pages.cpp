@@ -26,7 +26,7 @@ void put_token(const Cache& cache, uint8_t* page, int slot, const uint8_t* token
         return [values](uint8_t* place, int64_t index, int bytes) { memcpy(place, values + 2 * index, bytes); };
     };
     each_key_piece(cache, page, slot, from(token));
-    each_value_piece(cache, page, slot, from(cache.values_in_keys ? token : token + 2 * cache.key_width));
+    if (!cache.values_in_keys) each_value_piece(cache, page, slot, from(token + 2 * cache.key_width));
 }
 
 void get_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {

@@ -7,7 +7,7 @@ namespace {
 // A tile prefetches what follows its panel in memory, which after an expert's last panel is the wrong expert.
 void prefetch_start(const Matrix& matrix) {
     const Panel panel = panel_at(matrix, 0);
-    __builtin_prefetch(panel.escapes);
+    __builtin_prefetch(panel.scales ? static_cast<const void*>(panel.scales) : panel.escapes);
     for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(panel.data + offset, 0, 2);
 }
 

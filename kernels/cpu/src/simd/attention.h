@@ -1,7 +1,7 @@
 // Paged attention. Spans lie at fixed absolute positions; each gets its own softmax, and they are merged in order.
 // A position that a query does not see adds an exact zero, so the other queries in its tile change nothing.
 #pragma once
-#include "tile.h"
+#include "latent.h"
 
 namespace splitfire {
 namespace {
@@ -33,7 +33,7 @@ void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
 
 // Turns one query's scores, from position `start` on, into weights. Both results are in powers of two.
 SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride, float* scores, uint8_t* weights,
-                       float& maximum, float& sum) {
+                       bool bf16, float& maximum, float& sum) {
     constexpr int kVectors = kPanel / kLanes;
     Vec highest[kVectors];
     SF_UNROLL for (int v = 0; v < kVectors; ++v) highest[v] = splat(-kInfinity);
@@ -59,7 +59,7 @@ SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride
         SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
             const Vec weight = power_of_two(fused(load(scores + page * page_stride + i), splat(scale), shift));
             total += weight;
-            stage(weights, page * kPanel + i, weight, kBf16Dot);
+            stage(weights, page * kPanel + i, weight, bf16);
         }
     }
     sum = sum_lanes(total);
@@ -86,9 +86,14 @@ void compute_span(const AttentionTask& task, int span, float* partial, const Att
             tile_of<kTileRows>(rows, keys, queries, scratch.scores + page * rows * kPanel, group > 0);
         }
     }
+    const bool bf16 = kBf16Dot && !layout.values_in_keys;
     for (int row = 0; row < rows; ++row) {
         softmax(task.queries[row], first_page * kPanel, page_count, rows * kPanel, scratch.scores + row * kPanel,
-                scratch.weights + row * kQueryBytes, partial[row], partial[kSumsOffset + row]);
+                scratch.weights + row * kSpan * (bf16 ? 2 : 4), bf16, partial[row], partial[kSumsOffset + row]);
+    }
+    if (layout.values_in_keys) {
+        const float* weights = reinterpret_cast<const float*>(scratch.weights);
+        return weigh_keys_of<kTileRows>(rows, pages, page_count, task.value_width, weights, partial + kPanel);
     }
     for (int panel = 0; panel < layout.value_panels; ++panel) {
         const PagedRun values{pages, page_count, layout.values_offset + panel * kValuePanelBytes, pages + kPagesAhead};

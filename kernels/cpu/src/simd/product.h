@@ -1,5 +1,6 @@
 // Rows times one panel. The including file has defined kDirectRows.
 #pragma once
+#include "quantised.h"
 #include "tile.h"
 
 namespace splitfire {
@@ -19,6 +20,8 @@ SF_INLINE void each_span(const Panel& panel, int ahead_bytes, Visit visit) {
             __builtin_prefetch(panel.palette + kLine);
             __builtin_prefetch(escapes + 2 * kLine / sizeof(Escape));
             visit(first, PackedRun<Ahead>{panel, first, groups, escapes, ahead});
+        } else if constexpr (kQuantised<format>) {
+            visit(first, QuantisedRun<format, Ahead>{panel, first, groups, ahead});
         } else {
             visit(first, Run<format, Ahead>{data, groups, ahead});
         }
@@ -94,6 +97,8 @@ SF_INLINE void with_format(Format format, Visit visit) {
         case Format::kF16: return visit(FormatTag<Format::kF16>{});
         case Format::kF32: return visit(FormatTag<Format::kF32>{});
         case Format::kPacked: return visit(FormatTag<Format::kPacked>{});
+        case Format::kInt4: return visit(FormatTag<Format::kInt4>{});
+        case Format::kFp8: return visit(FormatTag<Format::kFp8>{});
     }
 }
 

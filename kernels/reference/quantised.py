@@ -1,0 +1,57 @@
+"""Quantised matrices as they are stored: all the scales, without repeats, and then all the values."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from torch import Tensor
+
+from splitfire.kernels.interface import Bytes
+from splitfire.kernels.matrices import Quantised, Unencoded, checked
+from splitfire.spec.model import Quantisation
+from splitfire.spec.tensors import MatrixShape
+
+
+def encode_quantised(matrices: Iterable[Unencoded], shape: MatrixShape, rule: Quantisation) -> Bytes:
+    scale_bytes, row_bytes = _sizes(shape, rule)
+    encoded = np.zeros(shape.count * (scale_bytes + shape.rows * row_bytes), np.uint8)
+    scales = encoded[: shape.count * scale_bytes].view(bfloat16 if rule.scale_bits == 16 else np.float32)
+    values = encoded[shape.count * scale_bytes :].reshape(shape.count, shape.rows, row_bytes)
+    for index, matrix in enumerate(checked(matrices, shape)):
+        assert isinstance(matrix, Quantised)
+        scales.reshape(shape.count, -1)[index] = matrix.scales[:: rule.group_rows].ravel()
+        stored = matrix.values.view(np.uint8)
+        if rule.kind == "int4":  # two to a byte, the first in the low nibble
+            values[index] = stored[:, ::2] & 15
+            values[index, :, : shape.inputs // 2] |= stored[:, 1::2] << 4
+        else:
+            values[index] = stored
+    return encoded
+
+
+class QuantisedStack:
+    """Indexing it widens one matrix to fp32."""
+
+    def __init__(self, encoded: Tensor, shape: MatrixShape, rule: Quantisation) -> None:
+        scale_bytes, row_bytes = _sizes(shape, rule)
+        scales = encoded[: shape.count * scale_bytes].view(torch.bfloat16 if rule.scale_bits == 16 else torch.float32)
+        self._scales = scales.view(shape.count, -(-shape.rows // rule.group_rows), -1)
+        self._values = encoded[shape.count * scale_bytes :].view(shape.count, shape.rows, row_bytes)
+        self._shape, self._rule = shape, rule
+
+    def __getitem__(self, index: int) -> Tensor:
+        shape, rule = self._shape, self._rule
+        if rule.kind == "int4":
+            pairs = self._values[index].view(torch.int8)
+            values = (torch.stack((pairs << 4, pairs), -1) >> 4).flatten(1)[:, : shape.inputs]
+        else:
+            values = self._values[index].view(torch.float8_e4m3fn)
+        scales = self._scales[index].float()[torch.arange(shape.rows) // rule.group_rows]
+        return values.float() * scales[:, torch.arange(shape.inputs) // rule.group_inputs]
+
+
+def _sizes(shape: MatrixShape, rule: Quantisation) -> tuple[int, int]:
+    """The bytes of one matrix's scales, and of one row of its values."""
+    scales = -(-shape.rows // rule.group_rows) * -(-shape.inputs // rule.group_inputs)
+    return scales * rule.scale_bits // 8, -(-shape.inputs // 2) if rule.kind == "int4" else shape.inputs

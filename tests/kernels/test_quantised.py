@@ -1,0 +1,84 @@
+"""int4 and FP8 matrices, against numpy in fp64."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn
+
+from splitfire.errors import CheckpointError
+from splitfire.kernels.matrices import Quantised
+from splitfire.spec.model import Quantisation
+from splitfire.spec.tensors import MatrixShape
+from support.native import each_back_end, exact_product, native, open_back_end, random_matrix, rows_of
+
+
+@each_back_end
+@pytest.mark.parametrize(
+    "shape",
+    [
+        MatrixShape(70, 1120, 2, False, Quantisation("int4", 32, 1, 16)),
+        MatrixShape(23, 1101, 1, True, Quantisation("int4", 96, 1, 32)),
+        MatrixShape(48, 37, 3, True, Quantisation("int4", 37, 16, 16)),
+        MatrixShape(300, 700, 1, False, Quantisation("fp8", 128, 128, 32)),
+        MatrixShape(40, 600, 2, True, Quantisation("fp8", 128, 16, 32)),
+        MatrixShape(33, 1030, 1, True, Quantisation("fp8", 4096, 1, 16)),
+    ],
+)
+def test_products_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape):
+    kernels, random = open_back_end(back_end), np.random.default_rng(0)
+    stored, exact = zip(*(random_matrix(random, shape) for _ in range(shape.count)), strict=True)
+    matrix = kernels.matrix(kernels.encode(iter(stored), shape), shape)
+    x = random.normal(size=(270, shape.count, shape.inputs)).astype(np.float32)
+
+    def multiply(count):
+        out = rows_of(kernels, np.zeros((count, shape.count * shape.outputs))).heads(shape.count)
+        kernels.linear(rows_of(kernels, x[:count].reshape(count, -1)).heads(shape.count), matrix, out)
+        return np.asarray(out.data)
+
+    together = multiply(len(x))
+    for head, weights in enumerate(exact):
+        np.testing.assert_allclose(together[:, head], exact_product(x[:, head], weights, shape), atol=2e-5, rtol=1e-5)
+    if back_end != "reference":
+        for count in range(1, 15):
+            np.testing.assert_array_equal(multiply(count), together[:count])
+
+
+@each_back_end
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_every_value_is_read_exactly(back_end, kind):
+    every = np.arange(-8, 8, dtype=np.int8) if kind == "int4" else np.arange(256, dtype=np.uint8).view(float8_e4m3fn)
+    values = np.resize(every[~np.isnan(every)], (37, 301))
+    scales = np.geomspace(1e-9, 1e5, 37).astype(bfloat16)[:, None]
+    kernels, shape = open_back_end(back_end), MatrixShape(37, 301, quantisation=Quantisation(kind, 301, 1, 16))
+    out = rows_of(kernels, np.zeros(values.shape))
+    table = kernels.matrix(kernels.encode([Quantised(values, scales)], shape), shape)
+    kernels.embed(table, np.arange(37, dtype=np.int32), out)
+    np.testing.assert_array_equal(out.data[:, 0], values.astype(np.float64) * scales.astype(np.float64))
+
+
+@pytest.mark.parametrize("back_end", ["reference", "portable"])
+@pytest.mark.parametrize(("rule", "bits"), [(Quantisation("int4", 32, 1, 16), 4.5), (Quantisation("fp8", 128, 128), 8)])
+def test_they_stay_quantised(back_end, rule, bits):
+    shape = MatrixShape(256, 1024, 1, True, rule)
+    encoded = open_back_end(back_end).encode([random_matrix(np.random.default_rng(0), shape)[0]], shape)
+    assert 8 * encoded.size / (shape.rows * shape.inputs) == pytest.approx(bits, rel=0.003)
+
+
+PLAIN, SCALES = np.zeros((2, 32), np.float32), np.ones((2, 1), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("matrices", "kind", "error", "message"),
+    [
+        ([PLAIN], None, ValueError, "too few"),
+        ([PLAIN] * 3, None, ValueError, "too many"),
+        ([PLAIN, PLAIN.T], None, ValueError, "does not fit"),
+        ([PLAIN, PLAIN.astype(bfloat16)], None, ValueError, "mix bfloat16 and float32"),
+        ([PLAIN] * 2, "fp8", ValueError, "does not fit"),
+        ([Quantised(PLAIN.astype(np.int8), SCALES[:1])] * 2, "int4", ValueError, "do not fit"),
+        ([Quantised((PLAIN + 8).astype(np.int8), SCALES)] * 2, "int4", CheckpointError, "outside -8 to 7"),
+        ([Quantised((PLAIN * np.nan).astype(float8_e4m3fn), SCALES)] * 2, "fp8", CheckpointError, "NaN"),
+    ],
+)
+def test_matrices_that_do_not_fit_their_stack_are_refused(matrices, kind, error, message):
+    with pytest.raises(error, match=message):
+        native().encode(matrices, MatrixShape(2, 32, 2, quantisation=kind and Quantisation(kind, 32)))
