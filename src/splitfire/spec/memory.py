@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from splitfire.config import WorkerConfig
+from splitfire.errors import ConfigError
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.model import ExpertMlp, GroupedAttention, LatentAttention, LayerSpec, ModelSpec
 from splitfire.spec.shards import Shard
@@ -34,6 +36,12 @@ class ShardMemory:
     @property
     def fixed_bytes(self) -> int:
         return self.weight_bytes + self.workspace_bytes
+
+
+def context_length(config: WorkerConfig, spec: ModelSpec) -> int:
+    if config.max_model_len is not None and config.max_model_len > spec.max_positions:
+        raise ConfigError(f"--max-model-len {config.max_model_len} is above the model's limit of {spec.max_positions}")
+    return config.max_model_len or spec.max_positions
 
 
 def shard_memory(shard: Shard, storage: Storage, limits: StepLimits) -> ShardMemory:
