@@ -15,7 +15,8 @@ def documented(page):
 
 
 @pytest.mark.parametrize(
-    ("page", "commands"), [("configuration.md", set(COMMANDS) - {"bench"}), ("bench.md", {"bench"})]
+    ("page", "commands"),
+    [("configuration.md", set(COMMANDS) - {"bench", "plan"}), ("bench.md", {"bench"}), ("plan.md", {"plan"})],
 )
 def test_the_docs_list_every_flag_and_no_other(page, commands):
     options = [option for command in build_cli(commands).commands.values() for option in command.params]

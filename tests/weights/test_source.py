@@ -24,9 +24,11 @@ EXTRAS = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/mo
 RESOLVE = """
 import json, sys
 from splitfire.errors import CheckpointError
-from splitfire.spec.source import resolve_model
+from splitfire.spec.source import resolve_config, resolve_model
+arguments = json.loads(sys.argv[1])
+resolve = resolve_config if arguments.pop("only_config", False) else resolve_model
 try:
-    answer = {"folder": str(resolve_model(**json.loads(sys.argv[1])))}
+    answer = {"folder": str(resolve(**arguments))}
 except CheckpointError as error:
     answer = {"error": str(error)}
 print(json.dumps(answer | {"heavy": sorted({"huggingface_hub", "numpy"} & set(sys.modules))}))
@@ -84,6 +86,7 @@ def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.needed = contents(write_model(tmp_path / "model", TENSORS, shards=2))
         server.needed |= {"generation_config.json": b"{}", "additional_chat_templates/tools.jinja": b"{{ tools }}"}
+        server.needed["tiktoken.model"] = b"YQ== 0"
         server.repositories = {
             "sharded": server.needed | dict.fromkeys(EXTRAS, b"not needed"),
             "gated": server.needed,
@@ -122,6 +125,13 @@ def test_a_partial_cache_is_noticed_and_completed(hub, no_network):
         (folder / name).resolve().unlink()
         hub.resolve("org/sharded")
         assert contents(folder) == hub.needed
+
+
+def test_a_plan_downloads_only_the_config(hub, no_network):
+    path = Path(hub.resolve("org/sharded", only_config=True)["folder"])
+    assert contents(path.parent) == {"config.json": hub.needed["config.json"]}
+    assert hub.resolve("org/sharded", no_network, only_config=True) == {"folder": str(path), "heavy": []}
+    assert contents(Path(hub.resolve("org/sharded")["folder"])) == hub.needed
 
 
 def test_a_cache_without_a_listing_still_works_offline(hub, no_network):

@@ -19,6 +19,7 @@ COMMANDS = {
     "prefill": "standalone",
     "decode": "standalone",
     "kvstore": "standalone",
+    "plan": "plan",
     "chat": "chat",
     "bench": "bench",
     "pack": "pack",

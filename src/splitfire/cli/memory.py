@@ -1,24 +1,38 @@
 """Each service checks its own memory. Only the launcher can tell that they do not fit together."""
 
+from collections import Counter
 from pathlib import Path
 
 from splitfire import host
 from splitfire.cli.sizes import format_size
-from splitfire.config import StoreConfig, WeightFormat, WorkerConfig
+from splitfire.config import KernelChoice, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
-from splitfire.spec.files import weight_names
-from splitfire.spec.manifest import is_packed, read_manifest
-
-_PACKED_SHARE = 12 / 16  # of a bf16 weight's bits, at best
+from splitfire.scheduling.policy import DECODE
+from splitfire.spec.families import read_spec
+from splitfire.spec.memory import StepLimits, context_length, shard_memory
+from splitfire.spec.stages import cut_model
+from splitfire.spec.storage import Backend, Storage
 
 
 def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
-    """Counts the least that the stack can need. A size that was left unset adapts to the free memory."""
-    workers, worker = len(configs), configs[0]
-    weight_copies = 1 if worker.weight_cache_bytes else workers  # the cache's file is mapped by all
-    parts = [
-        ("the weights", weight_copies, _least_weight_bytes(folder, worker.weights)),
-        ("--kv-cache-memory", workers, worker.kv_cache_bytes or 0),
+    """Counts the least that the stack can need. A size that was left unset adapts to the free memory.
+
+    The workers differ only in their shapes.
+    """
+    spec, worker = read_spec(folder), configs[0]
+    backend = Backend.REFERENCE if worker.kernels is KernelChoice.REFERENCE else Backend.NATIVE
+    storage = Storage(backend, worker.weights is WeightFormat.PACKED)
+    step_tokens = DECODE.with_step_tokens(worker.max_num_batched_tokens).step_tokens
+    limits = StepLimits.within(step_tokens, worker.max_num_seqs, context_length(worker, spec))
+    parts, workspace_bytes = [], 0
+    for shape, workers in Counter(config.shape for config in configs).items():
+        ranks = [shard_memory(shard, storage, limits) for shard in cut_model(spec, shape)]
+        copies = 1 if worker.weight_cache_bytes else workers  # workers of one shape map the same files of the cache
+        parts.append(("the weights", copies, sum(rank.weight_bytes for rank in ranks)))
+        workspace_bytes += workers * sum(rank.workspace_bytes for rank in ranks)
+    parts += [
+        ("workspace", 1, workspace_bytes),
+        ("--kv-cache-memory", len(configs), worker.kv_cache_bytes or 0),
         ("--kv-store-memory", 1, store.memory_bytes or 0),
     ]
     needed_bytes = sum(count * size_bytes for _, count, size_bytes in parts)
@@ -32,13 +46,3 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
             f"too little memory: {format_size(available_bytes)} is available, "
             f"and the stack needs at least {format_size(needed_bytes)} ({terms})"
         )
-
-
-def _least_weight_bytes(folder: Path, weights: WeightFormat) -> int:
-    if is_packed(folder):
-        from splitfire.weights.packed_file import PackedFile  # imports numpy, which would delay every start
-
-        dense_bytes = sum(PackedFile(folder, member).header.file_bytes for member in read_manifest(folder).weights)
-    else:
-        dense_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
-    return int(dense_bytes * _PACKED_SHARE) if weights is WeightFormat.PACKED else dense_bytes

@@ -30,6 +30,12 @@ def fetch(model: str, revision: str | None, *, weights: bool) -> Path:
         raise
 
 
+def fetch_config(model: str, revision: str | None) -> Path:
+    if (folder := _cached_snapshot(model, revision or "main")) and (folder / CONFIG).exists():
+        return folder / CONFIG
+    return _download(model, revision, weights=False, only_config=True) / CONFIG
+
+
 def _hub_cache() -> Path:
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
@@ -82,7 +88,7 @@ def _looks_whole(folder: Path, weights: bool) -> bool:
     return all((folder / name).exists() for name in names) and any((folder / name).exists() for name in TOKENIZERS)
 
 
-def _download(model: str, revision: str | None, weights: bool) -> Path:
+def _download(model: str, revision: str | None, weights: bool, only_config: bool = False) -> Path:
     import glob
 
     from huggingface_hub import HfApi, snapshot_download
@@ -95,6 +101,8 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
             raise CheckpointError(f"{model} has no {CONFIG}: it is not a model in the transformers layout")
         if weights and not listing & {WEIGHTS, INDEX, MANIFEST}:
             raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
+        if only_config:
+            listing = {CONFIG}
         folder = _hub_cache() / f"models--{model.replace('/', '--')}" / "snapshots" / str(info.sha)
         asked: set[str] = set()
         # At least one call, which records the revision and the listing for the next start.

@@ -66,7 +66,7 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
     gathered = min(outputs, GATHERED_ROWS) if tp > 1 and shard.tp_rank == 0 else 0
     temperatures = {layer.attention.temperature for layer in layers if isinstance(layer.attention, GroupedAttention)}
     page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
-    reduced_rows = (1 + tp) * round_rows(limits.tokens, spec.hidden) if tp > 1 else 0
+    reduced_rows = (1 + tp) * round_rows(limits.tokens, spec.hidden) if tp > 1 else 0  # fewer in shared memory
     return {
         "activations": (limits.tokens + outputs) * sum(map(storage.row_bytes, widths.values())),
         "logits": outputs * storage.row_bytes(len(shard.tokens)) + gathered * storage.row_bytes(spec.vocab_size),
@@ -82,9 +82,8 @@ def round_rows(max_rows: int, width: int) -> int:
     return min(max_rows, max(1, _REDUCED_BYTES // (FLOAT_BYTES * width)))
 
 
-def workspace_widths(shard: Shard | ModelSpec) -> dict[str, int]:
+def workspace_widths(shard: Shard) -> dict[str, int]:
     """The values in one row of each buffer. Layers take turns, so the widest use counts."""
-    shard = shard if isinstance(shard, Shard) else Shard.whole(shard)
     widths = dict.fromkeys(("residual", "normed", "delta"), shard.spec.hidden)
     for layer in _kinds_of_layer(shard):
         for name, width in _layer_widths(shard, layer).items():
@@ -94,7 +93,7 @@ def workspace_widths(shard: Shard | ModelSpec) -> dict[str, int]:
 
 def workspace_bytes(spec: ModelSpec, max_tokens: int, max_outputs: int) -> int:
     """One workspace for a step's tokens, and one with logits for the rows that need them."""
-    row = sum(workspace_widths(spec).values())
+    row = sum(workspace_widths(Shard.whole(spec)).values())
     return FLOAT_BYTES * (max_tokens * row + max_outputs * (row + spec.vocab_size))
 
 

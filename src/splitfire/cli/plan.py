@@ -1,0 +1,181 @@
+"""`splitfire plan`: how a model fits on some GPUs, from its config.json alone."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from splitfire.cli import options
+from splitfire.cli.gpus import Gpus, parse_gpus
+from splitfire.cli.placement import RUNTIME_BYTES, Placement, best_placement, placements
+from splitfire.cli.sizes import format_size
+from splitfire.config import DEFAULT_MODEL, WorkerConfig
+from splitfire.spec.families import read_spec
+from splitfire.spec.memory import context_length
+from splitfire.spec.model import ModelSpec
+from splitfire.spec.shapes import shape_name
+from splitfire.spec.shards import Shard
+from splitfire.spec.source import resolve_config
+from splitfire.spec.tensors import list_weights
+
+_COLUMNS = ("Shape", "Workers", "Weights", "Workspace", "KV", "KV in all", "KV tokens", "Context", "Roles")
+
+
+def _gpus(text: str) -> Gpus:
+    try:
+        return parse_gpus(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _check_share(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value:g} is not above 0 and at most 1")
+    return value
+
+
+def plan(
+    gpus: Annotated[Gpus, typer.Option(parser=_gpus, metavar="COUNTxKIND", help="As in 8xH100, or 4x48GiB.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A hub id, a folder, or a config.json.")
+    ] = DEFAULT_MODEL,
+    revision: options.Revision = None,
+    gpu_memory_utilization: Annotated[
+        float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
+    ] = 0.95,
+    max_model_len: options.MaxModelLen = None,
+    max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
+    max_num_batched_tokens: options.MaxNumBatchedTokens = None,
+    weights: options.Weights = WorkerConfig.weights,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON rather than a table.")] = False,
+) -> None:
+    """Work out how a model fits on some GPUs, from its config.json alone."""
+    spec = read_spec(resolve_config(model, revision))
+    config = WorkerConfig(
+        model,
+        revision,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+        weights=weights,
+    )
+    context_length(config, spec)  # refuses one that is too long
+    budget_bytes = max(int(gpus.memory_bytes * gpu_memory_utilization) - RUNTIME_BYTES, 0)
+    candidates = placements(spec, config, gpus.count, budget_bytes)
+    report = _Report(spec, config, gpus, gpu_memory_utilization, candidates, best_placement(candidates))
+    print(json.dumps(report.data(), indent=2) if as_json else report.text())
+
+
+@dataclass(frozen=True)
+class _Report:
+    spec: ModelSpec
+    config: WorkerConfig
+    gpus: Gpus
+    utilization: float
+    candidates: list[Placement]
+    best: Placement
+
+    def data(self) -> dict[str, Any]:
+        return self._figures(self.best) | {
+            "gpus": self.gpus.count,
+            "gpu_bytes": self.gpus.memory_bytes,
+            "budget_bytes_per_gpu": self.best.budget_bytes,
+            "checkpoint_bytes": self._checkpoint_bytes(),
+            "shapes": [self._figures(each) for each in self.candidates],
+        }
+
+    def text(self) -> str:
+        gpus, rows = self.gpus, [_COLUMNS, *map(_row, self.candidates)]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(
+            [
+                f"The checkpoint's text weights are {format_size(self._checkpoint_bytes())}.",
+                f"{gpus.count} x {gpus.name}: {self.utilization:g} of {format_size(gpus.memory_bytes)}, less"
+                f" {format_size(RUNTIME_BYTES)} for CUDA, leaves {format_size(self.best.budget_bytes)} on each.",
+                "",
+                *("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows),
+                "",
+                "Weights, workspace and KV are those of the fullest GPU. The other figures are one worker's.",
+                *self._verdict(),
+            ]
+        )
+
+    def _verdict(self) -> list[str]:
+        best = self.best
+        if not best.fits:
+            return [
+                f"It does not fit. {shape_name(best.shape)} comes closest: with {best.context_tokens:,} tokens of KV,"
+                f" it needs {format_size(best.needed_bytes)} on one GPU, which is"
+                f" {format_size(best.needed_bytes - best.budget_bytes)} too much."
+            ]
+        roles = "Both roles fit." if best.prefill_workers else "It is one worker, which both prefills and decodes."
+        lines = [f"The best is {shape_name(best.shape)}. {roles}"]
+        if best.short_kv_tokens < best.kv_tokens:
+            lines.append(f"Requests too short to free any blocks share {best.short_kv_tokens:,} tokens of KV.")
+        model = "MODEL" if self.config.model.endswith(".json") else self.config.model
+        return [*lines, "", shlex.join(["splitfire", "serve", model, *self._flags(best)])]
+
+    def _checkpoint_bytes(self) -> int:
+        return sum(weight.stored_bytes for weight in list_weights(Shard.whole(self.spec)))
+
+    def _figures(self, placement: Placement) -> dict[str, Any]:
+        shape, ranks = placement.shape, placement.ranks
+        return {
+            "fits": placement.fits,
+            "both_roles": placement.fits and placement.prefill_workers > 0,
+            "tp": shape.tp,
+            "pp": shape.pp,
+            "expert_parallel": shape.expert_parallel,
+            "workers": placement.workers,
+            "weight_bytes_per_gpu": max(rank.weight_bytes for rank in ranks),
+            "workspace_bytes_per_gpu": max(rank.workspace_bytes for rank in ranks),
+            "needed_bytes_per_gpu": placement.needed_bytes,
+            "kv_bytes_total": placement.kv_bytes,
+            "kv_tokens": placement.kv_tokens,
+            "short_kv_tokens": placement.short_kv_tokens,
+            "max_model_len": placement.context_tokens,
+            "flags": self._flags(placement) if placement.fits else None,
+            "ranks": [
+                {
+                    "layers": len(shard.layers),
+                    "weight_bytes": rank.weight_bytes,
+                    "workspace_bytes": rank.workspace_bytes,
+                    "kv_bytes": placement.pages * rank.page_bytes,
+                }
+                for shard, rank in zip(placement.shards, ranks, strict=True)
+            ],
+        }
+
+    def _flags(self, placement: Placement) -> list[str]:
+        """Those that differ from `serve`'s defaults."""
+        shape, config, usual = placement.shape, self.config, WorkerConfig()
+        settings = [
+            ("--revision", config.revision, None),
+            ("--tensor-parallel-size", shape.tp, 1),
+            ("--pipeline-parallel-size", shape.pp, 1),
+            ("--prefill-workers", placement.prefill_workers, 1),
+            ("--decode-workers", placement.workers - placement.prefill_workers, 1),
+            ("--max-model-len", placement.context_tokens, self.spec.max_positions),
+            ("--max-num-seqs", config.max_num_seqs, usual.max_num_seqs),
+            ("--max-num-batched-tokens", config.max_num_batched_tokens, None),
+            ("--weights", config.weights, usual.weights),
+        ]
+        flags = [word for flag, value, default in settings if value != default for word in (flag, str(value))]
+        return flags + ["--enable-expert-parallel"] * shape.expert_parallel
+
+
+def _row(placement: Placement) -> tuple[str, ...]:
+    pages = placement.pages
+    fullest = max(placement.ranks, key=lambda rank: rank.fixed_bytes + pages * rank.page_bytes)
+    sizes = (fullest.weight_bytes, fullest.workspace_bytes, pages * fullest.page_bytes, placement.kv_bytes)
+    roles = "both" if placement.prefill_workers else "one"
+    ending = (f"{placement.context_tokens:,}", roles) if placement.fits else ("-", "none")
+    return (
+        shape_name(placement.shape),
+        str(placement.workers),
+        *map(format_size, sizes),
+        f"{placement.kv_tokens:,}",
+        *ending,
+    )
