@@ -1,4 +1,6 @@
 import math
+import threading
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -101,3 +103,15 @@ def test_the_loop_rests_only_when_it_has_nothing_to_run():
     rig.runner.rest = rest_then_wake
     rig.engine.run()
     assert rig.runner.rests == [0, 8]
+
+
+def test_a_loop_with_nothing_to_do_reports_no_progress():
+    rig = Rig()
+    thread = threading.Thread(target=rig.engine.run, daemon=True)
+    thread.start()
+    deadline = time.monotonic() + 60
+    while rig.engine.progress() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    rig.engine.post(rig.engine.stop)
+    thread.join()

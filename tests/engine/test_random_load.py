@@ -1,7 +1,9 @@
 """Whatever happens around a job, it gets the tokens that it would get alone, and leaves nothing behind."""
 
+import os
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -9,10 +11,26 @@ from splitfire.engine.jobs import Finish, Handover, Token
 from splitfire.engine.sampling import SamplingParams
 from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.spec.kv_groups import KvGroup, capacity_tokens, pages_for
+from splitfire.spec.model import Window
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 GREEDY = SamplingParams(temperature=0)
 PENALISED = SamplingParams(seed=7, frequency_penalty=0.3, repetition_penalty=1.1, logit_bias={3: 2.0})
+WINDOWS = [
+    (None,),
+    (Window(40, False),),
+    (Window(96, True),),
+    (None, Window(80, True), Window(80, True)),
+    (None, Window(33, False)),
+    (Window(7, False), Window(100, True)),
+]
+SEEDS = 2400 if os.environ.get("SPLITFIRE_TEST_FULL") else 48
+
+
+@cache
+def greedy_text(seed, windows):
+    return prompt(10, seed) + right_reply(make_job(0, prompt(10, seed), 250, sampling=GREEDY), windows=windows)
 
 
 class World:
@@ -20,31 +38,44 @@ class World:
 
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.pages = rng.choice([3, 5, 8, 12, 30])
+        self.windows = WINDOWS[seed % len(WINDOWS)]
+        self.stages = 1 + seed // len(WINDOWS) % 4
+        groups = [KvGroup(window, ()) for window in self.windows]
+        self.pages = pages_for(groups, rng.choice([96, 128, 160, 260])) + rng.choice([0, 0, 1, 2, 3, 25])
+        self.room = min(capacity_tokens(groups, self.pages, 260), 260)
+        model = {"windows": self.windows, "stages": self.stages, "late": rng.random() < 0.5}
         self.store = {}
         self.budget = rng.choice([3, 20, 32, 75, 512])
-        self.max_num_seqs = rng.choice([1, 3, 8, 8])
+        self.max_num_seqs = rng.choice([1, 3, 8, 8, 8])
         self.prefill, self.decode = self.rigs = [
-            Rig(policy.with_step_tokens(self.budget), self.pages, self.max_num_seqs, self.store)
+            Rig(policy.with_step_tokens(self.budget), self.pages, self.max_num_seqs, self.store, **model)
             for policy in (PREFILL, DECODE)
         ]
         self.jobs, self.cancelled, self.handed_over = {}, set(), set()
         # Greedy replies make later prompts too, so that prompts and replies meet in the same blocks.
-        self.texts = [prompt(10, n) + right_reply(make_job(0, prompt(10, n), 250, sampling=GREEDY)) for n in (1, 2)]
+        self.texts = [greedy_text(n, self.windows) for n in (1, 2)]
 
     def submit(self):
-        rng, room = self.random, min(self.pages * BLOCK_TOKENS, 260)
+        rng, room = self.random, self.room
         length = rng.choice([rng.randrange(1, room), rng.randrange(1, 40), rng.choice([31, 32, 33, 63, 64, 65])])
         own = rng.choice([0, 0, rng.randrange(length)])
         job = make_job(
             len(self.jobs),
             rng.choice(self.texts)[: length - own] + prompt(own, rng.random()),
-            rng.randint(1, min(room - length, 90)),
+            rng.randint(1, min(room - length, rng.choice([5, 40, 70]))),
             sampling=rng.choice([GREEDY, GREEDY, SamplingParams(seed=len(self.jobs)), PENALISED]),
             stored_tokens=rng.choice([0, length - length % BLOCK_TOKENS, rng.randint(0, length)]),
+            alone=rng.random() < 0.1,
         )
         self.jobs[job.id] = job
         rng.choice(self.rigs).submit(job)
+
+    def crowd(self):
+        """Short prompts with long replies, which outgrow the pages that admission left them."""
+        for _ in range(min(self.pages // len(self.windows) // 2, 4)):
+            job = make_job(len(self.jobs), prompt(self.random.randint(30, 32), len(self.jobs)), 48)
+            self.jobs[job.id] = job
+            self.decode.submit(job)
 
     def hand_over(self):
         for job_id, updates in self.prefill.updates.items():
@@ -52,18 +83,18 @@ class World:
                 self.handed_over.add(job_id)
                 job, stored_tokens = self.jobs[job_id], updates[-1].stored_tokens
                 token_ids = job.token_ids + self.prefill.tokens(job_id)
-                self.decode.submit(replace(job, token_ids=token_ids, stored_tokens=stored_tokens))
+                self.decode.submit(replace(job, token_ids=token_ids, stored_tokens=stored_tokens, alone=False))
 
     def disturb(self):
         rng = self.random
         rig, chance = rng.choice(self.rigs), rng.random()
         job_id = rng.choice([*rig.client.sequences, -1])
-        if chance < 0.08:
+        if chance < 0.06:
             self.submit()
-        elif chance < 0.095:
+        elif chance < 0.075:
             self.cancelled.add(job_id)
             rig.engine.cancel(rig.client, job_id)
-        elif chance < 0.12:
+        elif chance < 0.09:
             rig.engine.pause(rig.client, job_id)
         elif chance < 0.22:
             rig.engine.resume(rig.client, job_id)
@@ -71,8 +102,13 @@ class World:
             del self.store[rng.choice(list(self.store))]
         elif chance < 0.45 and rig.mover.copies:
             rig.mover.complete(rng.randrange(len(rig.mover.copies)), rng.choice([None, None, None, 0, 1, 2]))
+        elif chance > 0.75 and rig.runner.flights:
+            rig.runner.complete()
         elif not rig.engine.step():
-            assert not rig.engine.step(), "the engine would have slept with work to do"
+            copies = len(rig.mover.copies)
+            assert not rig.engine.step() and len(rig.mover.copies) == copies, "it would have slept with work to do"
+        flying = [sequence for step in rig.engine.scheduler.residents.flights for sequence in step.sequences]
+        assert len(set(flying)) == 1 or not any(sequence.alone for sequence in flying)
         self.hand_over()
 
     def settle(self):
@@ -83,24 +119,27 @@ class World:
             self.hand_over()
 
 
+@cache
 def play(seed):
     world = World(seed)
+    world.crowd()
     for _ in range(400):
         world.disturb()
     world.settle()
     return world
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_job_gets_its_own_tokens(seed):
     world = play(seed)
     for job in world.jobs.values():
         updates = [update for rig in world.rigs for update in rig.updates[job.id] if isinstance(update, Token)]
         tokens = [update.drawn.token_id for update in updates]
+        right = right_reply(job, windows=world.windows)
         if job.id in world.cancelled:
-            assert tokens == right_reply(job)[: len(tokens)]
+            assert tokens == right[: len(tokens)]
         else:
-            assert tokens == right_reply(job)
+            assert tokens == right
             assert [update.finish for update in updates] == [None] * (len(tokens) - 1) + [Finish.LENGTH]
     for rig in world.rigs:
         rig.assert_empty()
@@ -108,8 +147,10 @@ def test_every_job_gets_its_own_tokens(seed):
         assert all(len(plan.starts) <= world.max_num_seqs for plan in rig.runner.plans)
 
 
-def test_the_random_load_reaches_the_hard_paths():
-    worlds = [play(seed) for seed in range(15)]
-    assert sum(world.decode.counters.preemptions for world in worlds) > 5
-    assert sum(world.decode.mover.tokens_received for world in worlds) > 1000
-    assert sum(len(world.handed_over) for world in worlds) > 50
+@pytest.mark.parametrize("kind", range(len(WINDOWS)))
+def test_the_random_load_reaches_the_hard_paths(kind):
+    worlds = [play(seed) for seed in range(kind, 48, len(WINDOWS))]
+    assert sum(rig.counters.preemptions for world in worlds for rig in world.rigs) > 0
+    assert sum(world.decode.counters.tokens_recomputed for world in worlds) > 100
+    assert sum(world.decode.mover.tokens_received for world in worlds) > 500
+    assert sum(len(world.handed_over) for world in worlds) > 20

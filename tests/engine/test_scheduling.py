@@ -89,6 +89,19 @@ def test_small_jobs_do_not_overtake_a_large_one_that_waits_for_room():
     assert list(rig.updates) == [1, 2, 3]
 
 
+def test_the_counters_tell_who_waits_and_what_was_computed_before():
+    rig = Rig(max_num_seqs=1)
+    rig.submit(make_job(1, prompt(50)), make_job(2, prompt(50, 2), prompt_tokens=45), make_job(3, prompt(50)))
+    rig.steps(1)
+    assert (rig.engine.queued, rig.counters.tokens_recomputed) == (2, 0)
+    rig.engine.pause(rig.client, 1)
+    rig.run()
+    assert (rig.engine.queued, rig.counters.tokens_recomputed) == (0, 49)
+    rig.engine.resume(rig.client, 1)
+    rig.run()
+    assert rig.counters.tokens_recomputed == 49 + 18
+
+
 def test_a_paused_job_gives_way_and_then_goes_on():
     rig, job = Rig(pages=4), make_job(1, prompt(90), max_tokens=20)
     rig.submit(job)

@@ -8,7 +8,7 @@ import numpy as np
 from splitfire.engine.engine import Client, Engine
 from splitfire.engine.jobs import Job, Token
 from splitfire.scheduling.policy import DECODE
-from support.fake_runner import POISON, FakeRunner, expected_reply
+from support.fake_runner import NO_WINDOWS, POISON, FakeRunner, expected_reply
 
 
 def prompt(length, seed=0):
@@ -19,9 +19,13 @@ def make_job(job_id, token_ids, max_tokens=8, **fields):
     return Job(job_id, token_ids, **{"prompt_tokens": len(token_ids), "max_tokens": max_tokens, **fields})
 
 
-def right_reply(job, count=None):
+def right_reply(job, count=None, windows=NO_WINDOWS):
     count = count or job.prompt_tokens + job.max_tokens - len(job.token_ids)
-    return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count)
+    return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count, windows)
+
+
+def pages_in_flight(runner):
+    return {page for plan, _, _ in runner.flights for page in plan.page_ids}
 
 
 class ManualMover:
@@ -33,6 +37,7 @@ class ManualMover:
         self.tokens_received = 0
 
     def fetch(self, blocks, done):
+        assert not pages_in_flight(self.runner).intersection(block.page for block in blocks), "a fetch under a step"
         self.copies.append((self._read, blocks, done))
 
     def publish(self, blocks, done):
@@ -49,7 +54,7 @@ class ManualMover:
         if block.key not in self.store:
             return False
         self.runner.import_page(block.page, block.tokens, self.store[block.key])
-        self.tokens_received += block.tokens
+        self.tokens_received += block.tokens  # of every group
         return True
 
     def _write(self, block):
@@ -67,6 +72,15 @@ class Rig:
         self.counters = self.engine.counters
         self.client = Client(self._receive)
         self.updates = defaultdict(list)
+        self.most_pages = 0
+        self._allocate, self.engine.pool.allocate = self.engine.pool.allocate, self._allocate_poisoned
+
+    def _allocate_poisoned(self):
+        page = self._allocate()
+        assert page not in pages_in_flight(self.runner), "a page was freed under a step"
+        self.runner.kv[:, page] = 0xDEAD
+        self.most_pages = max(self.most_pages, self.engine.pool.in_use)
+        return page
 
     def _receive(self, updates):
         for update in updates:
@@ -81,11 +95,14 @@ class Rig:
             assert self.engine.step()
 
     def run(self, *jobs):
-        """Until nothing more can happen."""
+        """Until nothing more can happen. A late step ends only when no other can start."""
         self.submit(*jobs)
         for _ in range(20_000):
-            if not self.engine.step() and not self.mover.copies:
-                return
+            if not self.engine.step():
+                if self.runner.flights:
+                    self.runner.complete()
+                elif not self.mover.copies:
+                    return
             while self.mover.copies:
                 self.mover.complete()
         raise AssertionError("the engine never came to rest")

@@ -1,5 +1,6 @@
-"""A model whose KV is a hash of the tokens so far, so that a wrong page, block or position changes its output."""
+"""A model whose layers hash exactly the KV that they may see, so that a wrong page or position changes its output."""
 
+from collections import deque
 from concurrent.futures import Future
 
 import numpy as np
@@ -12,92 +13,126 @@ from splitfire.spec.kv_groups import KvGroup
 
 VOCAB_SIZE = 1000
 POISON = 999  # never sampled; a sequence that has it gets logits that are not finite
-UNITS = np.arange(1, 4, dtype=np.uint64)
+UNITS = 3  # the layers of each KV group
+NO_WINDOWS = (None,)
 
 
-def _kv(previous, token_id, position):
-    return xxh3_64_intdigest(b"%d %d" % (token_id, position), previous)
+def _mix(values):
+    values = values * 0x9E3779B97F4A7C15
+    return values ^ (values >> 29)
 
 
-def _sample(kv, draw):
-    """kv is [units, tokens], and all of it counts."""
-    settings = [draw.temperature, draw.uniform]
+def _embed(token_ids, start):
+    return _mix(np.array(token_ids, np.uint64) + np.arange(start, start + len(token_ids), dtype=np.uint64) * 1024 + 1)
+
+
+def _attend(kv, window, start, end):
+    """For the positions from `start` to `end`, where `kv` ends too."""
+    offset = end - len(kv)
+    firsts = [(window.first_visible(position) if window else 0) - offset for position in range(start, end)]
+    assert firsts[0] >= 0, "the table starts inside the window"
+    sums = kv.cumsum()
+    return _mix(sums[start - offset :] - (sums - kv).take(firsts))
+
+
+def _sample(hidden, draw):
+    settings = [int(hidden), draw.temperature, draw.uniform]
     if draw.edits:
         settings += [array.tolist() for array in (draw.edits.token_ids, draw.edits.penalties, draw.edits.shifts)]
-    token_id = xxh3_64_intdigest(kv.tobytes() + repr(settings).encode()) % POISON
+    token_id = xxh3_64_intdigest(repr(settings).encode()) % POISON
     if draw.top_logprobs is None:
         return Drawn(token_id)
     top = range(draw.top_logprobs)
     return Drawn(token_id, -float(token_id), tuple(top), tuple(-float(rank) for rank in top))
 
 
-def expected_reply(token_ids, prompt_tokens, sampling, count):
+def expected_reply(token_ids, prompt_tokens, sampling, count, windows=NO_WINDOWS):
     """The next tokens, worked out with no page, cache or batch, and a new sampler for each."""
-    token_ids, values = list(token_ids), []
+    token_ids, start = list(token_ids), 0
+    layers = [(window, np.zeros(len(token_ids) + count, np.uint64)) for window in windows for _ in range(UNITS)]
     for _ in range(count):
-        for position in range(len(values), len(token_ids)):
-            values.append(_kv(values[-1] if values else 0, token_ids[position], position))
-        draw = Sampler(sampling, token_ids, prompt_tokens, VOCAB_SIZE).draw()
-        token_ids.append(_sample(np.outer(UNITS, np.array(values, np.uint64)), draw).token_id)
+        hidden, end = _embed(token_ids[start:], start), len(token_ids)
+        for window, kv in layers:
+            kv[start:end] = hidden
+            hidden = _attend(kv[:end], window, start, end)
+        start = end
+        token_ids.append(_sample(hidden[-1], Sampler(sampling, token_ids, prompt_tokens, VOCAB_SIZE).draw()).token_id)
     return token_ids[-count:]
 
 
 class FakeRunner:
+    """If `late`, a step touches its pages only when the test calls `complete`."""
+
     kernels_name = "fake"
     kv_dtype = "uint64"
     config_digest = "config"
     vocab_size = VOCAB_SIZE
     weight_bytes = 1234
-    kv_units = len(UNITS)
+    kv_units = UNITS
     kv_unit_token_bytes = 8
-    stages = 1
-    kv_groups = (KvGroup(None, (0,)),)
 
-    def __init__(self, num_pages=64, max_model_len=4096, weights_digest="weights"):
+    def __init__(
+        self, num_pages=64, max_model_len=4096, weights_digest="weights", windows=NO_WINDOWS, stages=1, late=False
+    ):
         self.num_pages = num_pages
         self.max_model_len = max_model_len
         self.weights_digest = weights_digest
-        self.kv = np.zeros((len(UNITS), num_pages, BLOCK_TOKENS), np.uint64)
+        self.kv_groups = tuple(KvGroup(window, (index,)) for index, window in enumerate(windows))
+        self.stages, self.late = stages, late or stages > 1
+        self.kv = np.zeros((UNITS, num_pages, BLOCK_TOKENS), np.uint64)
         self.kv_bytes = self.kv.nbytes
         self.plans = []
+        self.flights = deque()
         self.rests = []  # how many steps had run at each
 
     def submit(self, plan, draws):
         future = Future()
-        future.set_result(self.run(plan, draws))
+        self.plans.append(plan)
+        self.flights.append((plan, draws, future))
+        assert len(self.flights) <= self.stages
+        if not self.late:
+            self.complete()
         return future
+
+    def complete(self):
+        plan, draws, future = self.flights.popleft()
+        future.set_result(self.run(plan, draws))
 
     def progress(self):
         return 0
 
     def run(self, plan, draws):
         assert len(plan.token_ids) == sum(plan.lengths) and len(plan.page_ids) == sum(plan.page_counts)
-        self.plans.append(plan)
+        assert len(plan.page_counts) == len(plan.starts) * len(self.kv_groups)
         draws = dict(zip(plan.output_rows, draws, strict=True))
-        drawn, row, first_page = [], 0, 0
-        for start, length, count in zip(plan.starts, plan.lengths, plan.page_counts, strict=True):
-            assert length > 0 and count == blocks_for(start + length)
-            pages = plan.page_ids[first_page : first_page + count]
-            assert all(plan.page_ids.count(page) == 1 for page in pages[start // BLOCK_TOKENS :]), "a shared write"
-            token_ids = plan.token_ids[row : row + length]
-            self._write(pages, start, token_ids)
-            row, first_page = row + length, first_page + count
+        drawn, row, tables, written = [], 0, plan.tables(), []
+        for start, length in zip(plan.starts, plan.lengths, strict=True):
+            token_ids, end = plan.token_ids[row : row + length], start + length
+            assert length > 0 and end <= self.max_model_len and 0 <= min(token_ids) <= max(token_ids) < VOCAB_SIZE
+            hidden = _embed(token_ids, start)
+            for group in self.kv_groups:
+                _, _, first, pages = next(tables)
+                assert (first, first + len(pages)) == (group.first_block(start), blocks_for(end))
+                written += pages[start // BLOCK_TOKENS - first :]
+                hidden = self._layers(hidden, group.window, np.array(pages), first * BLOCK_TOKENS, start)
+            row += length
             if row - 1 in draws:
-                kv = self.kv[:, pages].reshape(len(UNITS), -1)[:, : start + length]
-                drawn.append(Drawn(-1) if POISON in token_ids else _sample(kv, draws[row - 1]))
+                drawn.append(Drawn(-1) if POISON in token_ids else _sample(hidden[-1], draws[row - 1]))
+        assert len(set(written)) == len(written), "a page with two writers"
+        if len(self.kv_groups) == 1:
+            assert all(plan.page_ids.count(page) == 1 for page in written), "a write to a page that another reads"
         return drawn
 
-    def _write(self, pages, start, token_ids):
-        def slot(position):
-            return pages[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
-        value = int(self.kv[0, *slot(start - 1)]) if start else 0
-        for position, token_id in enumerate(token_ids, start):
-            assert 0 <= token_id < VOCAB_SIZE and position < self.max_model_len
-            value = _kv(value, token_id, position)
-            self.kv[:, *slot(position)] = UNITS * np.uint64(value)
+    def _layers(self, hidden, window, pages, offset, start):
+        end = start + len(hidden)
+        slots = (pages[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).reshape(-1)[: end - offset]
+        for kv in self.kv.reshape(UNITS, -1):
+            kv[slots[start - offset :]] = hidden
+            hidden = _attend(kv.take(slots), window, start, end)
+        return hidden
 
     def rest(self):
+        assert not self.flights
         self.rests.append(len(self.plans))
 
     def export_page(self, page, tokens, block):

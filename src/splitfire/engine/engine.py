@@ -1,13 +1,14 @@
 """The step loop: jobs in, tokens out."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from functools import partial
 from queue import SimpleQueue
 
 import structlog
 
+from splitfire.engine.copies import Copies
 from splitfire.engine.interfaces import BlockMover, ModelRunner
 from splitfire.engine.jobs import Failure, Finish, Handover, Job, Limits, Token, Update
 from splitfire.engine.sampling import Sampler
@@ -15,15 +16,13 @@ from splitfire.errors import Code, RequestError
 from splitfire.kernels.draws import Drawn
 from splitfire.scheduling.policy import Policy
 from splitfire.scheduling.pool import BlockPool
-from splitfire.scheduling.scheduler import Fetch, Scheduler, Step
-from splitfire.scheduling.sequence import Block, Sequence
+from splitfire.scheduling.scheduler import Scheduler
+from splitfire.scheduling.sequence import Sequence
+from splitfire.scheduling.step import Step
 from splitfire.spec.keys import BLOCK_TOKENS, cache_root, chain_start
 from splitfire.spec.kv_groups import capacity_tokens
 
 log = structlog.get_logger()
-
-# A call to the store costs more than copying a block, so blocks that nobody waits for leave several at a time.
-PUBLISH_BLOCKS = 4
 
 
 @dataclass(eq=False)
@@ -40,9 +39,11 @@ class _Reply:
     job: Job
     sampler: Sampler
     final_length: int
-    published_blocks: int
     seen_tokens: int  # how many leading tokens have had their KV computed, here or elsewhere
     prompt_tokens_computed: int = 0
+
+    def announce_handover(self, stored_tokens: int) -> None:
+        self.client.deliver([Handover(self.job.id, stored_tokens)])
 
 
 @dataclass
@@ -61,14 +62,16 @@ class Engine:
         capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
         self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
         self.pool = BlockPool(runner.num_pages)
-        self.scheduler = Scheduler(self.pool, policy, max_num_seqs)
+        self.scheduler = Scheduler(self.pool, runner.kv_groups, policy, max_num_seqs, runner.stages)
         self.counters = Counters()
         self._runner = runner
-        self._mover = mover
+        self._residents = self.scheduler.residents
+        self._copies = Copies(self._residents, mover, self.post, policy.hands_over)
+        self._flights: deque[tuple[Step, Future[list[Drawn]]]] = deque()
         self._replies: dict[Sequence, _Reply] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
-        self._idle = True
+        self._idle = False
         self._turns = 0
 
     @property
@@ -78,7 +81,7 @@ class Engine:
     @property
     def queued(self) -> int:
         """Of the requests, those that wait for room."""
-        return self.scheduler.queued
+        return len(self._residents.waiting)
 
     def progress(self) -> int | None:
         """Grows unless the loop or a step is stuck. None while there is nothing to do."""
@@ -90,14 +93,15 @@ class Engine:
 
     def run(self) -> None:
         """Steps until `stop` is posted."""
-        self._idle = False
         while not self._stopping:
             if not self.step() and not self._stopping and self._inbox.empty():
-                self._runner.rest()
-                self._idle = True
+                if not self._flights:
+                    self._runner.rest()
+                    self._idle = True
                 action = self._inbox.get()
                 self._idle = False
                 action()
+        wait([future for _, future in self._flights])  # or the caller might free memory under them
 
     def stop(self) -> None:
         self._stopping = True
@@ -112,25 +116,26 @@ class Engine:
             log.warning("job refused", request_id=job.request_id, reason=str(error))
             client.deliver([Failure(job.id, error)])
             return
-        stored_tokens = job.stored_tokens if self._mover else 0
+        stored_tokens = job.stored_tokens if self._copies.has_store else 0
         start = chain_start(self.cache_root, job.cache_namespace)
-        sequence = Sequence(list(job.token_ids), start, self.limits.max_kv_tokens(job), stored_tokens)
+        max_kv_tokens, stored_blocks = self.limits.max_kv_tokens(job), stored_tokens // BLOCK_TOKENS
+        sequence = Sequence(list(job.token_ids), start, max_kv_tokens, stored_tokens, stored_blocks, job.alone)
         sampler = Sampler(job.sampling, job.token_ids, job.prompt_tokens, self.limits.vocab_size)
         final_length = self.limits.final_length(job)
         last = len(job.token_ids) - 1
         seen = last if last >= job.prompt_tokens else min(job.stored_tokens, last)
-        self._replies[sequence] = _Reply(client, job, sampler, final_length, stored_tokens // BLOCK_TOKENS, seen)
+        self._replies[sequence] = _Reply(client, job, sampler, final_length, seen)
         client.sequences[job.id] = sequence
-        self.scheduler.add(sequence)
+        self._residents.add(sequence)
         log.debug("job accepted", request_id=job.request_id, tokens=len(job.token_ids), stored_tokens=stored_tokens)
 
     def pause(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
-            self.scheduler.pause(sequence)
+            self._residents.pause(sequence)
 
     def resume(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
-            self.scheduler.resume(sequence)
+            self._residents.resume(sequence)
 
     def cancel(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
@@ -141,57 +146,78 @@ class Engine:
             self.cancel(client, job_id)
 
     def step(self) -> bool:
-        """Does what was posted, then one step. False if there was nothing to compute."""
+        """Does what was posted, concludes the steps that have ended, and starts one. False if it could start none."""
         while not self._inbox.empty():
             self._inbox.get()()
-        self._turns += 1
+        self._collect()
+        if not self._flights:
+            self._turns += 1
+        elif len(self._flights) == self._runner.stages:
+            return False
         step = self.scheduler.schedule()
         for sequence in step.preempted:
             self.counters.preemptions += 1
             log.debug("job preempted", request_id=self._replies[sequence].job.request_id)
         for fetch in step.fetches:
-            self._fetch(fetch)
+            self._copies.fetch(fetch, self._replies[fetch.sequence].job.request_id)
         if not step.sequences:
             return False
-        draws = [self._replies[sequence].sampler.draw() for sequence in step.sampled]
-        drawn = self._runner.submit(step.plan, draws).result()
-        self.scheduler.commit(step)
-        self._count_prompt_tokens(step)
-        self._conclude(step, drawn)
+        future = self._runner.submit(step.plan, [self._replies[sequence].sampler.draw() for sequence in step.sampled])
+        self._flights.append((step, future))
+        self._collect()
+        if self._flights:
+            future.add_done_callback(lambda _: self.post(self._collect))
         return True
 
-    def _count_prompt_tokens(self, step: Step) -> None:
-        for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
-            reply = self._replies[sequence]
-            self.counters.tokens_recomputed += max(min(sequence.computed, reply.seen_tokens) - start, 0)
-            reply.seen_tokens = max(reply.seen_tokens, sequence.computed)
-            if start < reply.job.prompt_tokens:
-                tokens = min(sequence.computed, reply.job.prompt_tokens) - start
-                reply.prompt_tokens_computed += tokens
-                self.counters.prompt_tokens_computed += tokens
+    def _collect(self) -> None:
+        while self._flights and self._flights[0][1].done():
+            step, future = self._flights.popleft()
+            drawn = future.result()
+            self._turns += 1
+            self.scheduler.commit(step)
+            self._conclude(step, drawn)
 
     def _conclude(self, step: Step, drawn: list[Drawn]) -> None:
+        """A sequence that has lost its pages since the step began gets nothing from it, and draws the same again."""
+        running = []
+        for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
+            if sequence.tables:
+                running.append(sequence)
+                self._count(self._replies[sequence], start, sequence.computed)
         news: defaultdict[Client, list[Update]] = defaultdict(list)
         ending: dict[Sequence, Token | Failure] = {}
         for sequence, choice in zip(step.sampled, drawn, strict=True):
-            reply = self._replies[sequence]
-            update = self._accept(sequence, reply, choice)
-            news[reply.client].append(update)
-            if isinstance(update, Failure) or update.finish or self.limits.hands_over:
-                ending[sequence] = update
+            if sequence.tables:
+                reply = self._replies[sequence]
+                update = self._accept(sequence, reply, choice)
+                news[reply.client].append(update)
+                if isinstance(update, Failure) or update.finish or self.limits.hands_over:
+                    ending[sequence] = update
         # Tokens go out before any copy starts: they are what users wait for, and a handover must not overtake them.
         for client, updates in news.items():
             client.deliver(updates)
-        for sequence in step.sequences:
+        for sequence in running:
             last = ending.get(sequence)
             if last is None:
-                self._publish_new_blocks(sequence)
+                self._copies.publish_new(sequence)
             elif isinstance(last, Failure):
                 self._end(sequence, "failed")
             elif last.finish:
-                self._finish(sequence)
+                self._copies.publish_full(sequence)
+                self._end(sequence, "finished")
             else:
-                self._hand_over(sequence)
+                self._copies.hand_over(sequence, self._replies[sequence].announce_handover)
+                self._end(sequence, "handed over")
+
+    def _count(self, reply: _Reply, start: int, end: int) -> None:
+        if start < reply.seen_tokens:
+            self.counters.tokens_recomputed += min(end, reply.seen_tokens) - start
+        if end > reply.seen_tokens:
+            reply.seen_tokens = end
+        if start < reply.job.prompt_tokens:
+            tokens = min(end, reply.job.prompt_tokens) - start
+            reply.prompt_tokens_computed += tokens
+            self.counters.prompt_tokens_computed += tokens
 
     def _accept(self, sequence: Sequence, reply: _Reply, drawn: Drawn) -> Token | Failure:
         job = reply.job
@@ -210,53 +236,8 @@ class Engine:
             finish = Finish.LENGTH
         return Token(job.id, drawn, job.sampling.logprobs is not None, cached_tokens, finish)
 
-    def _publish_new_blocks(self, sequence: Sequence) -> None:
-        reply, full_blocks = self._replies[sequence], sequence.computed // BLOCK_TOKENS
-        if full_blocks >= reply.published_blocks + (1 if self.limits.hands_over else PUBLISH_BLOCKS):
-            self._publish(sequence.blocks(reply.published_blocks, full_blocks * BLOCK_TOKENS))
-            reply.published_blocks = full_blocks
-
-    def _finish(self, sequence: Sequence) -> None:
-        # The whole chain: the store takes only what it lacks, and learns that the head is as fresh as the tail.
-        self._publish(sequence.blocks(0, sequence.computed - sequence.computed % BLOCK_TOKENS))
-        self._end(sequence, "finished")
-
-    def _hand_over(self, sequence: Sequence) -> None:
-        reply = self._replies[sequence]
-        blocks = sequence.blocks(0, sequence.computed)
-
-        def announce(stored: int) -> None:
-            # Straight from the mover's thread: ours may be half a second into the next prompt by now.
-            reply.client.deliver([Handover(reply.job.id, sum(block.tokens for block in blocks[:stored]))])
-
-        self._publish(blocks, announce)
-        self._end(sequence, "handed over")
-
     def _end(self, sequence: Sequence, outcome: str) -> None:
-        self.scheduler.remove(sequence)
+        self._residents.remove(sequence)
         reply = self._replies.pop(sequence)
         del reply.client.sequences[reply.job.id]
         log.debug("job ended", request_id=reply.job.request_id, outcome=outcome, tokens=len(sequence.token_ids))
-
-    def _publish(self, blocks: list[Block], then: Callable[[int], None] = lambda stored: None) -> None:
-        if not (self._mover and blocks):
-            then(0)
-            return
-
-        def done(stored: int) -> None:
-            self.post(partial(self.scheduler.unpin, blocks))
-            then(stored)
-
-        self.scheduler.pin(blocks)
-        self._mover.publish(blocks, done)
-
-    def _fetch(self, fetch: Fetch) -> None:
-        assert self._mover, "without a store, no sequence has stored tokens"
-        request_id = self._replies[fetch.sequence].job.request_id
-
-        def done(found: int) -> None:
-            self.post(partial(self.scheduler.fetched, fetch, found))
-            if found < len(fetch.blocks):
-                log.info("computing what the store lacks", request_id=request_id, blocks=len(fetch.blocks) - found)
-
-        self._mover.fetch(fetch.blocks, done)

@@ -9,13 +9,14 @@ class BlockPool:
     """Reference-counted pages, found by the key of the block that they hold or are meant to hold.
 
     A page can have its key before its content, so that sequences share a prefix that none has computed yet.
-    Once filled, a page is read-only. If it has a key too, it stays cached after its last holder lets go.
+    Once filled, a page never changes. If it has a key too, it stays cached after its last holder lets go.
     """
 
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
+        self.releases = 0  # grows whenever a holder lets go of a page
         self._holders: Counter[int] = Counter()
-        self._pins: Counter[int] = Counter()  # the holders that are copies in flight
+        self._pins: Counter[int] = Counter()  # the holders that are copies or steps in flight
         self._filled: set[int] = set()
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -38,11 +39,15 @@ class BlockPool:
 
     @property
     def draining(self) -> bool:
-        """Whether some page will come free as soon as the copies in flight end."""
+        """Whether some page will come free as soon as the copies and steps in flight end."""
         return any(pins == self._holders[page] for page, pins in self._pins.items())
 
     def is_filled(self, page: int) -> bool:
         return page in self._filled
+
+    def has(self, key: bytes) -> bool:
+        """Whether some page is filled with that block."""
+        return self._page_of.get(key) in self._filled
 
     def cost(self, keys: Sequence[bytes]) -> int:
         """How many free pages `acquire` would use up."""
@@ -78,6 +83,7 @@ class BlockPool:
 
     def release(self, pages: Sequence[int]) -> None:
         """Takes a chain from head to tail. The tail will be evicted first, being of no use without the head."""
+        self.releases += len(pages)
         for page in reversed(pages):
             if _count_down(self._holders, page):
                 continue
@@ -88,7 +94,7 @@ class BlockPool:
                 heapq.heappush(self._blank, page)
 
     def pin(self, pages: Sequence[int]) -> None:
-        """Holds pages for a copy, whatever becomes of the sequence that they belong to."""
+        """Holds pages for a copy or a step, whatever becomes of the sequence that they belong to."""
         self._hold(pages)
         self._pins.update(pages)
 

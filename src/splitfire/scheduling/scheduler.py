@@ -1,221 +1,132 @@
 """Decides what each step computes. There are no phases: a step spends its tokens on whatever lacks KV.
 
-Three rules carry the rest:
+Streams come first, then prompts, oldest first. With several pipeline stages, each step takes one stage's share of
+both. Every layer runs the steps in order, so a prompt's next chunk need not wait for the last one to end.
 
-- The older sequence comes first, in admission and in each step, and the youngest is the one preempted.
-- A sequence is admitted with pages for all the tokens that it has, so that a prompt never stalls half way.
-- A page has one writer at a time, and none once it is filled. Sequences with a common prefix hold the same pages
-  from the start; whichever gets to a page first computes or fetches it, and the others step over it afterwards.
+A page has one writer at a time. Of the sequences that hold a block, whichever gets to it first computes or fetches
+it, and the others step over it once it is filled. Only a block that is filled in some groups and not in others is
+computed again, which writes to the filled pages what they already hold.
 """
 
-from bisect import insort
-from dataclasses import dataclass, field
-from itertools import count
-from operator import attrgetter
-
-from splitfire.scheduling.plan import StepPlan
 from splitfire.scheduling.policy import Policy
 from splitfire.scheduling.pool import BlockPool
-from splitfire.scheduling.sequence import Block, Sequence
+from splitfire.scheduling.residents import Residents
+from splitfire.scheduling.sequence import Sequence
+from splitfire.scheduling.step import Step
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
+from splitfire.spec.kv_groups import KvGroup
 
-_by_age = attrgetter("arrival")
-
-
-@dataclass(frozen=True, slots=True)
-class Fetch:
-    """Blocks to read from the store. Their pages are pinned until `Scheduler.fetched`."""
-
-    sequence: Sequence
-    blocks: list[Block]
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    plan: StepPlan = field(default_factory=StepPlan)
-    sequences: list[Sequence] = field(default_factory=list)  # those of the plan, in its order
-    sampled: list[Sequence] = field(default_factory=list)  # one for each of the plan's output rows
-    fetches: list[Fetch] = field(default_factory=list)  # to start beside the step
-    preempted: list[Sequence] = field(default_factory=list)
-
-    def add(self, sequence: Sequence, tokens: int) -> None:
-        plan, start = self.plan, sequence.computed
-        plan.token_ids.extend(sequence.token_ids[start : start + tokens])
-        plan.starts.append(start)
-        plan.lengths.append(tokens)
-        pages = sequence.pages[: blocks_for(start + tokens)]
-        plan.page_ids.extend(pages)
-        plan.page_counts.append(len(pages))
-        self.sequences.append(sequence)
-        if tokens == sequence.pending:
-            plan.output_rows.append(len(plan.token_ids) - 1)
-            self.sampled.append(sequence)
+# Prompts are not cut finer than this to fill stages: each step reads all the weights again.
+_MIN_SHARE_TOKENS = 64
 
 
 class Scheduler:
-    """Call `schedule`, run the plan, call `commit`, then give each sampled sequence its next token or remove it.
+    """Call `schedule` and start the plan, while fewer steps than stages are in flight. As each ends, call `commit`,
+    then give each sampled sequence that is still running its next token, or remove it.
 
-    An empty plan stays empty until a sequence is added, resumed or removed, or a copy ends.
+    An empty plan stays empty until a sequence is added, resumed or removed, or a step or a copy ends.
     """
 
-    def __init__(self, pool: BlockPool, policy: Policy, max_num_seqs: int) -> None:
+    def __init__(
+        self, pool: BlockPool, groups: tuple[KvGroup, ...], policy: Policy, max_num_seqs: int, stages: int
+    ) -> None:
         # With no more sequences than tokens, those that decode can never leave a prompt without any.
         self.max_num_seqs = min(max_num_seqs, policy.step_tokens)
+        self.residents = Residents(pool, groups, self.max_num_seqs)
+        self._flights = self.residents.flights
         self._pool = pool
         self._policy = policy
-        self._arrivals = count()
-        self._waiting: list[Sequence] = []  # oldest first
-        self._running: list[Sequence] = []  # oldest first
-        self._paused: set[Sequence] = set()
-        self._incoming: set[int] = set()  # pages that a fetch is writing to
-        self._no_room_for: Sequence | None = None  # not worth another look until a page is released
-        self._rested = True  # the last plan was empty
-
-    @property
-    def queued(self) -> int:
-        return len(self._waiting)
-
-    def add(self, sequence: Sequence) -> None:
-        """The caller has checked that the pool can hold its `max_kv_tokens`."""
-        sequence.arrival = next(self._arrivals)
-        self._waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.pages:
-            self._stop(sequence)
-        elif sequence in self._paused:
-            self._paused.remove(sequence)
-        else:
-            self._waiting.remove(sequence)
-
-    def pause(self, sequence: Sequence) -> None:
-        """Its full blocks go to the cache, where it finds them again unless others needed the room."""
-        self.remove(sequence)
-        self._paused.add(sequence)
-
-    def resume(self, sequence: Sequence) -> None:
-        if sequence in self._paused:
-            self._paused.remove(sequence)
-            insort(self._waiting, sequence, key=_by_age)
+        self._stages = stages
+        self._rested = True  # nothing was in flight after the last call
+        self._last_alone = False  # the last step was that of a sequence that runs alone
 
     def schedule(self) -> Step:
         step = Step()
-        self._grow(step)
-        self._admit()
-        prompts = []
-        for sequence in self._running:
-            if sequence.pending > 1:
-                self._skip_filled(sequence)
-            if sequence.pending > 1:
-                self._start_fetch(sequence, step)
-                prompts.append(sequence)
-            elif len(sequence.pages) * BLOCK_TOKENS > sequence.computed:
-                step.add(sequence, 1)
-        if prompts:
-            self._add_prompts(prompts, step)
-        self._rested = not step.sequences
+        self.residents.provide(step)
+        streams, prompts, loners = self._runnable()
+        if loners or self._last_alone:
+            self._isolate(streams, prompts, loners, step)
+        else:
+            self._fill(streams, prompts, self._stages, step)
+        if step.sequences:
+            self._flights.append(step)
+            self._last_alone = step.alone
+        self._rested = not self._flights
         return step
 
     def commit(self, step: Step) -> None:
-        for sequence, tokens in zip(step.sequences, step.plan.lengths, strict=True):
-            self._advance(sequence, sequence.computed + tokens)
+        self.residents.commit(step)
+        if step.alone and step.sampled and step.sampled[0].tables:
+            step.sampled[0].alone = False
 
-    def fetched(self, fetch: Fetch, found: int) -> None:
-        """The first `found` blocks are in their pages. The sequence computes the rest."""
-        sequence = fetch.sequence
-        if sequence.fetching is fetch.blocks:  # else it has lost its pages since
-            sequence.fetching = None
-            start = sequence.computed - sequence.computed % BLOCK_TOKENS
-            end = start + sum(block.tokens for block in fetch.blocks[:found])
-            self._advance(sequence, max(sequence.computed, min(end, len(sequence.token_ids) - 1)))
-            if found < len(fetch.blocks):
-                sequence.stored_tokens = 0
-        self._incoming.difference_update(block.page for block in fetch.blocks)
-        self.unpin(fetch.blocks)
+    def _runnable(self) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:
+        """Those with one token to compute, those with more, and all that have yet to run alone."""
+        streams, prompts, loners = [], [], []
+        for sequence in self.residents.running:
+            pending = sequence.pending
+            if sequence.alone:
+                loners.append(sequence)
+            if pending == 1 and sequence.scheduled < sequence.room:
+                streams.append(sequence)
+            elif pending > 1 and sequence.computed >= sequence.stored_position and sequence.sees(sequence.computed):
+                prompts.append(sequence)
+        return streams, prompts, loners
 
-    def pin(self, blocks: list[Block]) -> None:
-        self._pool.pin([block.page for block in blocks])
-
-    def unpin(self, blocks: list[Block]) -> None:
-        self._pool.unpin([block.page for block in blocks])
-        self._no_room_for = None
-
-    def _grow(self, step: Step) -> None:
-        """Finds a page for each token that starts a block. If a copy is about to free one, the token waits for it."""
-        for sequence in self._running:  # preemption shortens the list, from the end that is still to come
-            if len(sequence.pages) * BLOCK_TOKENS >= len(sequence.token_ids):
-                continue
-            while sequence.pages and not self._pool.free and not self._pool.draining:
-                youngest = self._running[-1]
-                self._stop(youngest)
-                insort(self._waiting, youngest, key=_by_age)
-                step.preempted.append(youngest)
-            if sequence.pages and self._pool.free:
-                sequence.pages.append(self._pool.allocate())
-
-    def _admit(self) -> None:
-        """Strictly in order, so that small sequences cannot starve a large one."""
-        while self._waiting and len(self._running) < self.max_num_seqs and self._waiting[0] is not self._no_room_for:
-            sequence = self._waiting[0]
-            keys = [sequence.key(index) for index in range(sequence.shareable_blocks)]
-            if self._pool.cost(keys) + 1 + self._headroom(sequence, len(keys) + 1) > self._pool.free:
-                self._no_room_for = sequence
-                return
-            sequence.pages = [*self._pool.acquire(keys), self._pool.allocate()]
-            insort(self._running, self._waiting.pop(0), key=_by_age)
-
-    def _headroom(self, newcomer: Sequence, its_pages: int) -> int:
-        """A spare page for each sequence that may want one, or the newcomer would be preempted within a block."""
-        growing = sum(blocks_for(sequence.max_kv_tokens) > len(sequence.pages) for sequence in self._running)
-        return growing + (blocks_for(newcomer.max_kv_tokens) > its_pages) if self._running else 0
-
-    def _skip_filled(self, sequence: Sequence) -> None:
-        index = sequence.computed // BLOCK_TOKENS
-        while self._pool.is_filled(sequence.pages[index]):  # ends at the last page, which is its own to fill
-            index += 1
-            sequence.computed = index * BLOCK_TOKENS
-
-    def _start_fetch(self, sequence: Sequence, step: Step) -> None:
-        if sequence.computed >= sequence.stored_tokens:
+    def _isolate(self, streams: list[Sequence], prompts: list[Sequence], loners: list[Sequence], step: Step) -> None:
+        """Empties the pipeline for the oldest loner. Streams get every other step, and other prompts wait."""
+        ready = [sequence for sequence in loners[:1] if sequence in streams or sequence in prompts]
+        streams, prompts = ([sequence for sequence in kind if not sequence.alone] for kind in (streams, prompts))
+        if self._flights and (ready or self._last_alone):
             return
-        end = self._writable_end(sequence, sequence.stored_tokens, self._incoming)
-        if end > sequence.computed:
-            sequence.fetching = blocks = sequence.blocks(sequence.computed // BLOCK_TOKENS, end)
-            self.pin(blocks)
-            self._incoming.update(block.page for block in blocks)
-            step.fetches.append(Fetch(sequence, blocks))
+        if not ready:
+            self._fill(streams, prompts, self._stages, step)
+            return
+        if not (streams and self._last_alone):
+            self._fill([], ready, 1, step)
+            step.alone = bool(step.sequences)
+        if not step.alone:
+            self._fill(streams, [], 1, step)
 
-    def _add_prompts(self, prompts: list[Sequence], step: Step) -> None:
-        policy = self._policy
-        budget = policy.opening_tokens if self._rested else policy.step_tokens
-        if step.sequences:
-            budget = min(policy.step_tokens - len(step.sequences), policy.prompt_tokens_beside_decoding)
-        taken = set(self._incoming)
+    def _fill(self, streams: list[Sequence], prompts: list[Sequence], stages: int, step: Step) -> None:
+        for sequence in streams[: self._stream_share(len(streams), stages)] if stages > 1 else streams:
+            step.add(sequence, 1)
+        step.streams = len(step.sequences)
+        if not prompts:
+            return
+        budget, writers = self._prompt_budget(prompts, stages, step), self.residents.writers()
         for sequence in prompts:
-            start = sequence.computed
-            end = self._writable_end(sequence, start + min(budget, policy.chunk_tokens, sequence.pending), taken)
-            if end > start:
-                step.add(sequence, end - start)
-                taken.update(sequence.pages[start // BLOCK_TOKENS : blocks_for(end)])
-                budget -= end - start
-            if end - start == policy.chunk_tokens:
+            start = sequence.scheduled
+            tokens = self._writable(sequence, min(budget, self._policy.chunk_tokens, sequence.pending), writers)
+            if tokens:
+                step.add(sequence, tokens)
+                for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):
+                    step.writers.update(dict.fromkeys(sequence.pages_at(index), sequence))
+                writers.update(step.writers)
+                budget -= tokens
+            if not budget or tokens == self._policy.chunk_tokens:
                 return  # long prompts take turns: side by side, each would finish as late as the last
 
-    def _writable_end(self, sequence: Sequence, end: int, taken: set[int]) -> int:
-        """Cuts the run of tokens that ends at `end` short of the first page that is filled or has a writer."""
-        for index in range(sequence.computed // BLOCK_TOKENS, blocks_for(end)):
-            page = sequence.pages[index]
-            if page in taken or self._pool.is_filled(page):
-                return index * BLOCK_TOKENS
-        return end
+    def _stream_share(self, ready: int, stages: int) -> int:
+        """Within one round of the pipeline, the steps' numbers of streams come to differ by at most one."""
+        share, odd = divmod(ready + sum(step.streams for step in self._flights), stages)
+        return share + (sum(step.streams > share for step in self._flights) < odd)
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
-            self._pool.fill(sequence.pages[index], sequence.key(index))
-        sequence.computed = computed
+    def _prompt_budget(self, prompts: list[Sequence], stages: int, step: Step) -> int:
+        policy = self._policy
+        budget = policy.opening_tokens if self._rested else policy.step_tokens
+        if step.streams or any(flight.streams for flight in self._flights):
+            budget = min(policy.step_tokens - step.streams, policy.prompt_tokens_beside_decoding)
+        tokens = sum(sequence.pending for sequence in prompts) + sum(flight.prompt_tokens for flight in self._flights)
+        return min(budget, max(-(-tokens // stages), _MIN_SHARE_TOKENS))
 
-    def _stop(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.fetching = [], 0, None
-        self._no_room_for = None
+    def _writable(self, sequence: Sequence, tokens: int, writers: dict[int, Sequence | None]) -> int:
+        """Cuts a run short of the first block that has no pages, has another writer, or is filled."""
+        start = sequence.scheduled
+        for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):
+            if index * BLOCK_TOKENS < sequence.room or self.residents.lend(sequence, index):
+                pages = sequence.pages_at(index)
+                is_taken = any(writers.get(page, sequence) is not sequence for page in pages)
+                if not is_taken and not all(map(self._pool.is_filled, pages)):
+                    continue
+            return max(index * BLOCK_TOKENS - start, 0)
+        return tokens

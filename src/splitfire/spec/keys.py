@@ -30,6 +30,11 @@ def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
     return digest(b"block", parent, struct.pack(f"<{len(token_ids)}i", *token_ids))
 
 
+def group_key(key: bytes, group: int) -> bytes:
+    """A block's key in one KV group. The chain's own keys are those of group 0, which a gateway looks up."""
+    return digest(b"group", key, struct.pack("<I", group)) if group else key
+
+
 def full_block_keys(parent: bytes, token_ids: Sequence[int]) -> list[bytes]:
     keys = []
     for end in range(BLOCK_TOKENS, len(token_ids) + 1, BLOCK_TOKENS):
