@@ -7,7 +7,7 @@ from blake3 import blake3
 
 BLOCK_TOKENS = 32
 # Raise this with any change to a kernel's results or to the layout of a stored block.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 
 def digest(*fields: bytes) -> bytes:
