@@ -1,12 +1,17 @@
-"""Each native kernel at SmolLM2-360M's shapes, against this machine's limits and against PyTorch."""
+"""Each native kernel, against this machine's limits and against PyTorch.
 
-from dataclasses import dataclass
+Shapes are SmolLM2-360M's, Granite 3.1 1B's for experts, and an eighth of Kimi K2.5's heads for MLA.
+Arguments pick groups of rows: products, experts, attention, latent, rowwise.
+"""
+
+import sys
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from measure import Machine, print_table, side_by_side
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 from torch.nn import functional
 
 from splitfire.host import usable_cores
@@ -15,11 +20,15 @@ from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.draws import Draw
 from splitfire.kernels.huge_pages import private_memory
+from splitfire.kernels.matrices import Quantised
 from splitfire.spec.keys import blocks_for
-from splitfire.spec.model import KvShape
+from splitfire.spec.model import KvShape, Quantisation
 from splitfire.spec.tensors import MatrixShape
 
 HIDDEN, MLP, HEADS, KV_HEADS, WIDTH, LAYERS, VOCABULARY = 960, 2560, 15, 5, 64, 32, 49152
+EXPERTS, TOP_K, EXPERT_HIDDEN, EXPERT_WIDTH = 32, 8, 1024, 512
+LATENT_HEADS, LATENT = 8, KvShape(16, 1, 576, 512, True)
+INT4, FP8 = Quantisation("int4", 32, 1, 16), Quantisation("fp8", 128, 128)
 ISA = instruction_set()
 KERNELS, DENSE = (NativeKernels(ISA, usable_cores(), packed) for packed in (True, False))
 # PyTorch's bf16 is slower than its fp32 without the bf16 instruction.
@@ -55,26 +64,40 @@ def repeated(operation, arguments):
     return lambda: [operation(argument) for argument in arguments]
 
 
+def random_stacks(kernels, shape, copies):
+    """Copies of one stack, in far more memory than any cache holds."""
+    values, rule = np.random.default_rng(0).normal(0, 2, (shape.rows, shape.inputs)), shape.quantisation
+    matrix = (values / 64).astype(bfloat16)
+    if rule:
+        scales = np.full((shape.rows, -(-shape.inputs // rule.group_inputs)), 1 / 64)
+        matrix = Quantised(values.clip(-8, 7).astype(np.int8 if rule.kind == "int4" else float8_e4m3fn), scales)
+    encoded = kernels.encode([matrix] * shape.count, shape)
+    memory = private_memory(copies * encoded.size).reshape(copies, -1)
+    memory[:] = encoded
+    return [kernels.matrix(copy, shape) for copy in memory]
+
+
+def torch_stacks(shape, copies):
+    """PyTorch multiplies unquantised weights in every row."""
+    stack = torch.randn(shape.rows, shape.inputs).div(32).to(TORCH_DTYPE)
+    return [stack.repeat(shape.count, 1, 1) for _ in range(copies)]
+
+
 def products():
-    shape, copies = MatrixShape(MLP, HIDDEN, gated=True), 64  # far more than any cache holds
-    values = np.random.default_rng(0).normal(0, 0.1, (shape.rows, shape.inputs)).astype(bfloat16)
-    theirs = [
-        torch.from_numpy(values.view(np.uint16)).view(torch.bfloat16).to(TORCH_DTYPE, copy=True) for _ in range(copies)
-    ]
-    for name, kernels in (("packed", KERNELS), ("dense", DENSE)):
-        encoded = kernels.encode([values], shape)
-        memory = private_memory(copies * encoded.size).reshape(copies, -1)
-        memory[:] = encoded
+    shape, copies = MatrixShape(MLP, HIDDEN, gated=True), 64
+    theirs = [stack[0] for stack in torch_stacks(shape, copies)]
+    formats = ("packed", KERNELS, None), ("dense", DENSE, None), ("int4", KERNELS, INT4), ("FP8", KERNELS, FP8)
+    for name, kernels, rule in formats:
+        matrices = random_stacks(kernels, replace(shape, quantisation=rule), copies)
         for count in (1, 4, 16, 512):
             batch = full_batch(count, 1, 1)
             x, out, x_torch = random_rows(batch, 1, HIDDEN), random_rows(batch, 1, MLP), torch.randn(count, HIDDEN)
-            matrices = [kernels.matrix(copy, shape) for copy in memory]
             yield Case(
                 f"gate and up, batch of {count}, {name}",
                 kernels.capture(repeated(partial(kernels.linear, x, out=out), matrices)),
                 repeated(partial(gated_product, x_torch.to(TORCH_DTYPE)), theirs),
-                memory.size,
-                2 * count * values.size * copies,
+                copies * matrices[0].data.size,
+                2 * count * shape.rows * shape.inputs * copies,
             )
 
 
@@ -83,22 +106,66 @@ def gated_product(x, weights):
     return functional.silu(gate) * rest
 
 
-def attention(name, sequences, tokens, context):
-    batch, shape = full_batch(sequences, tokens, context), KvShape(LAYERS, KV_HEADS, WIDTH, WIDTH, False)
+def experts():
+    shapes = MatrixShape(EXPERT_WIDTH, EXPERT_HIDDEN, EXPERTS, True), MatrixShape(EXPERT_HIDDEN, EXPERT_WIDTH, EXPERTS)
+    layers, random = 8, np.random.default_rng(0)
+    theirs = list(zip(*(torch_stacks(shape, layers) for shape in shapes), strict=True))
+    for name, rule in (("packed", None), ("int4", INT4)):
+        ups, downs = (random_stacks(KERNELS, replace(shape, quantisation=rule), layers) for shape in shapes)
+        for count in (1, 16, 512):
+            batch, chosen = full_batch(count, 1, 1), random.random((count, EXPERTS)).argsort()[:, :TOP_K]
+            x, out, choices = (random_rows(batch, 1, width) for width in (EXPERT_HIDDEN, EXPERT_HIDDEN, 2 * TOP_K))
+            choices.data[:, 0, :TOP_K] = chosen
+            rows = {int(expert): torch.from_numpy(np.nonzero(chosen == expert)[0]) for expert in np.unique(chosen)}
+            yield Case(
+                f"experts, batch of {count}, {name}",
+                KERNELS.capture(repeated(partial(our_experts, x, choices, out), list(zip(ups, downs, strict=True)))),
+                repeated(partial(torch_experts, torch.randn(count, EXPERT_HIDDEN, dtype=TORCH_DTYPE), rows), theirs),
+                layers * (ups[0].data.size + downs[0].data.size) * len(rows) // EXPERTS,
+                layers * count * TOP_K * 6 * EXPERT_HIDDEN * EXPERT_WIDTH,
+            )
+
+
+def our_experts(x, choices, out, stacks):
+    KERNELS.experts(x, choices, *stacks, False, out, adds=False)
+
+
+def torch_experts(x, rows_by_expert, stacks):
+    out, (up, down) = torch.zeros_like(x), stacks
+    for expert, rows in rows_by_expert.items():
+        out.index_add_(0, rows, functional.linear(gated_product(x[rows], up[expert]), down[expert]), alpha=1 / TOP_K)
+
+
+def attention_case(name, shape, heads, sequences, tokens, context):
+    batch, layers = full_batch(sequences, tokens, context), range(shape.layers)
     cache = KERNELS.kv_cache(shape, batch.page_tables.size)
     cache.data.view(bfloat16)[:] = np.random.default_rng(0).normal(size=cache.data.shape[1] // 2)
-    queries, out = random_rows(batch, HEADS, WIDTH), random_rows(batch, HEADS, WIDTH)
-    torch_queries = torch.randn(sequences, HEADS, tokens, WIDTH, dtype=TORCH_DTYPE)
-    layer = torch.randn(2, sequences, KV_HEADS, context, WIDTH, dtype=TORCH_DTYPE)
+    queries, out = random_rows(batch, heads, shape.key_width), random_rows(batch, heads, shape.value_width)
+    torch_queries = torch.randn(sequences, heads, tokens, shape.key_width, dtype=TORCH_DTYPE)
+    layer = torch.randn(sequences, shape.heads, context, shape.key_width, dtype=TORCH_DTYPE)
+    keys = [layer.clone() for _ in layers]
+    values = keys if shape.values_in_keys else [layer.clone() for _ in layers]  # its fast path needs equal widths
     sdpa = partial(functional.scaled_dot_product_attention, torch_queries, is_causal=tokens > 1, enable_gqa=True)
-    seen = int((batch.tokens.positions + 1).sum())
+    seen, scale = int((batch.tokens.positions + 1).sum()), shape.key_width**-0.5
     return Case(
         name,
-        KERNELS.capture(repeated(lambda index: KERNELS.attend(cache, index, queries, 0.125, out), range(LAYERS))),
-        repeated(lambda kv: sdpa(*kv), [layer.clone() for _ in range(LAYERS)]),
+        KERNELS.capture(repeated(lambda index: KERNELS.attend(cache, index, queries, scale, out), layers)),
+        repeated(lambda index: sdpa(keys[index], values[index]), layers),
         cache.data.size,
-        4 * seen * HEADS * WIDTH * LAYERS,
+        2 * seen * heads * (shape.key_width + shape.value_width) * shape.layers,
     )
+
+
+def attention():
+    shape = KvShape(LAYERS, KV_HEADS, WIDTH, WIDTH, False)
+    yield attention_case("attention, 1 stream at 8,000", shape, HEADS, 1, 1, 8000)
+    yield attention_case("attention, 16 streams at 500", shape, HEADS, 16, 1, 500)
+    yield attention_case("attention, prompt of 2,000", shape, HEADS, 1, 2000, 2000)
+
+
+def latent():
+    yield attention_case("MLA, 1 stream at 8,000", LATENT, LATENT_HEADS, 1, 1, 8000)
+    yield attention_case("MLA, prompt of 500", LATENT, LATENT_HEADS, 1, 500, 500)
 
 
 def rowwise():
@@ -133,11 +200,9 @@ def sample_top_p(logits):
 
 
 def cases():
-    yield from products()
-    yield attention("attention, 1 stream at 8,000", 1, 1, 8000)
-    yield attention("attention, 16 streams at 500", 16, 1, 500)
-    yield attention("attention, prompt of 2,000", 1, 2000, 2000)
-    yield from rowwise()
+    groups = {group.__name__: group for group in (products, experts, attention, latent, rowwise)}
+    for name in sys.argv[1:] or groups:
+        yield from groups[name]()
 
 
 def main():

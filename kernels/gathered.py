@@ -4,13 +4,7 @@ from collections.abc import Callable
 
 from splitfire.kernels.batch import DeviceArray, Rows
 from splitfire.kernels.peers import Peers
-
-_ROUND_BYTES = 1 << 20
-
-
-def round_rows(max_rows: int, width: int) -> int:
-    """Ranks exchange this many rows at a time, which keeps the buffers small and in the cache."""
-    return min(max_rows, max(1, _ROUND_BYTES // (4 * width)))
+from splitfire.spec.memory import round_rows
 
 
 class GatheredSum:

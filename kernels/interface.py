@@ -12,6 +12,7 @@ from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.peers import Peers
 from splitfire.spec.model import KvShape, Routing, Window
+from splitfire.spec.storage import Storage
 from splitfire.spec.tensors import MatrixShape
 
 Bytes = NDArray[np.uint8]
@@ -32,6 +33,7 @@ class KvCache:
 class Kernels(Protocol):
     name: str
     matrix_format: str  # names what `encode` produces, for the weight cache
+    storage: Storage  # says how much memory its matrices, pages and buffers take
     kv_dtype: str
     kv_value_bytes: int
     reductions: str  # how `all_reduce` reaches the peers: "shm", "gloo", or "" if there are none

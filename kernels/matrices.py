@@ -20,11 +20,6 @@ class Quantised:
     values: NDArray[Any]  # [rows, inputs]: int8 from -8 to 7, or float8_e4m3fn
     scales: NDArray[Any]  # [rows, groups], of any float type; a back end may drop the repeats that group_rows promises
 
-    def widened(self, shape: MatrixShape) -> NDArray[np.float32]:
-        assert shape.quantisation
-        groups = np.arange(shape.inputs) // shape.quantisation.group_inputs
-        return np.asarray(self.values.astype(np.float32) * self.scales.astype(np.float32)[:, groups], np.float32)
-
 
 Unencoded = NDArray[Any] | Quantised  # an array is [rows, inputs], in bf16, fp16 or fp32
 

@@ -14,17 +14,17 @@ from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
 from splitfire.kernels.draws import Draw, Drawn
-from splitfire.kernels.gathered import GatheredSum, round_rows
+from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Bytes, KvCache, Matrix
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.peers import Peers
+from splitfire.spec.memory import round_rows
 from splitfire.spec.model import KvShape, Routing, Window
+from splitfire.spec.storage import Backend, Storage
 from splitfire.spec.tensors import MatrixShape
 
 Floats = NDArray[np.float32]
-
-_LINE_FLOATS = 16
 
 
 class NativeKernels:
@@ -36,7 +36,7 @@ class NativeKernels:
             raise ValueError(f"this processor lacks {isa}")
         self.name = f"native-{isa}"
         self.matrix_format = f"cpu-{LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
-        self._packed, self._library = packed, abi.library()
+        self.storage, self._library = Storage(Backend.NATIVE, packed), abi.library()
         board = None if board_fd is None else np.frombuffer(mmap.mmap(board_fd, 0), np.uint8)
         self._engine = self._library.sf_open(isa.encode(), threads, _address(board), seat)
         # Not at exit, when a step may still be running.
@@ -49,17 +49,17 @@ class NativeKernels:
 
     def zeros(self, rows: int, width: int) -> Floats:
         # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.
-        stride = (-(-width // _LINE_FLOATS) | 1) * _LINE_FLOATS
-        return _warm_memory(4 * rows * stride).view(np.float32).reshape(rows, 1, stride)[:, :, :width]
+        row_bytes = self.storage.row_bytes(width)
+        return _warm_memory(rows * row_bytes).view(np.float32).reshape(rows, 1, row_bytes // 4)[:, :, :width]
 
     def constant(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
     def weight_bits(self, dtype: str) -> int:
-        return {"BF16": 12 if self._packed else 16, "F16": 16, "F32": 32}[dtype]
+        return {"BF16": 12 if self.storage.packed else 16, "F16": 16, "F32": 32}[dtype]
 
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
-        return encode_stack(matrices, shape, self._packed)
+        return encode_stack(matrices, shape, self.storage.packed)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
         return Matrix(encoded, shape)

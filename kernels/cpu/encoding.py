@@ -8,10 +8,11 @@ import numpy as np
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.interface import Bytes
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
+from splitfire.spec.storage import shares_scales
 from splitfire.spec.tensors import MatrixShape
 
 LAYOUT_VERSION = 3  # of src/layout.h: raising it makes the weight cache rebuild its entries
-_LINE_BYTES, _HALF_PANEL_ROWS, _GROUP_INPUTS = 64, 16, 4
+_LINE_BYTES, _GROUP_INPUTS = 64, 4
 
 
 def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool) -> Bytes:
@@ -38,9 +39,8 @@ def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool
 def _quantised_encoder(matrix: Quantised, shape: MatrixShape) -> Callable[[int | None, int | None], int]:
     rule = shape.quantisation
     assert rule
-    # The second half of a gated matrix may start in the middle of a block of rows.
-    shared = rule.group_rows % _HALF_PANEL_ROWS == 0 and not (shape.gated and shape.outputs % _HALF_PANEL_ROWS)
-    scaling = abi.Scaling(-(-min(rule.group_inputs, shape.inputs) // _GROUP_INPUTS), rule.scale_bits // 8, shared)
+    groups = -(-min(rule.group_inputs, shape.inputs) // _GROUP_INPUTS)
+    scaling = abi.Scaling(groups, rule.scale_bits // 8, shares_scales(shape))
     scales = np.ascontiguousarray(matrix.scales, np.float32).ctypes  # which keeps the array alive
     layout = (abi.FORMATS[rule.kind], shape.outputs, shape.inputs, shape.gated, scaling)
     return partial(abi.library().sf_encode_quantised, *layout, scales)

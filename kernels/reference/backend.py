@@ -20,6 +20,7 @@ from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantis
 from splitfire.kernels.reference.sampling import draw_token
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.model import KvShape, Routing, Window
+from splitfire.spec.storage import Backend, Storage
 from splitfire.spec.tensors import MatrixShape
 
 _Arguments = ParamSpec("_Arguments")
@@ -38,6 +39,7 @@ def _counted(
 class ReferenceKernels:
     name = "reference"
     matrix_format = "reference-2"
+    storage = Storage(Backend.REFERENCE)
     kv_dtype = "float32"
     kv_value_bytes = 4
 
@@ -71,7 +73,7 @@ class ReferenceKernels:
         return Matrix(from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_width * self.kv_value_bytes
+        return self.storage.page_bytes(shape)
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width), shape)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.model import KvShape
+from splitfire.spec.model import KvShape, Quantisation
 from splitfire.spec.tensors import MatrixShape
 
 FLOAT_BYTES = 4
+WAVE_ROWS = 528  # the most choices of experts that the native back end works on at once
 
 # Of kernels/cpu/src/layout.h.
 _PANEL_ROWS = 32
@@ -21,7 +22,7 @@ _ESCAPED_SHARE = 0.00015  # of trained weights. It is the only term that depends
 
 class Backend(Enum):
     NATIVE = auto()
-    REFERENCE = auto()  # it widens everything to fp32
+    REFERENCE = auto()  # fp32, but for quantised matrices
     GPU = auto()  # the native weights, with pages and buffers that are not padded
 
 
@@ -32,25 +33,30 @@ class Storage:
 
     def matrix_bytes(self, shape: MatrixShape, dtype: str = "BF16") -> int:
         """`dtype` is that of the values, unless they are quantised, as safetensors spells it."""
+        rule = shape.quantisation
         if self.backend is Backend.REFERENCE:
-            return shape.count * shape.rows * shape.inputs * FLOAT_BYTES
+            return shape.count * (
+                _plain_quantised_bytes(shape, rule) if rule else shape.rows * shape.inputs * FLOAT_BYTES
+            )
         rows = _padded(shape.rows, _PANEL_ROWS)
         values = rows * _padded(shape.inputs, _GROUP_INPUTS)
-        if quantisation := shape.quantisation:
-            groups = -(-shape.inputs // quantisation.group_inputs)
-            scales = groups * (rows if quantisation.group_rows == 1 else 2 * rows // _PANEL_ROWS)
-            size_bytes = (values * (4 if quantisation.kind == "int4" else 8) + scales * quantisation.scale_bits) // 8
+        if rule:
+            scales = -(-shape.inputs // rule.group_inputs) * (2 * rows // _PANEL_ROWS if shares_scales(shape) else rows)
+            size_bytes = (values * (4 if rule.kind == "int4" else 8) + scales * rule.scale_bits) // 8
         else:
             size_bytes = values * (4 if dtype == "F32" else 2)
             if self.packed and dtype == "BF16":
                 lists_bytes = rows // _PANEL_ROWS * _PALETTE_BYTES + int(values * _ESCAPED_SHARE) * _ESCAPE_BYTES
                 size_bytes = min(size_bytes, values * 12 // 8 + lists_bytes)
-        return _padded(8 * (1 + shape.count), _LINE_BYTES) + shape.count * (_LINE_BYTES + size_bytes)
+        return _padded(8 * (1 + shape.count), _LINE_BYTES) + shape.count * _padded(
+            _LINE_BYTES + size_bytes, _LINE_BYTES
+        )
 
     def page_bytes(self, shape: KvShape) -> int:
         units = shape.layers * shape.heads
         if self.backend is Backend.NATIVE:
-            width = _padded(shape.key_width, _GROUP_INPUTS) + _padded(shape.value_width, _PANEL_ROWS)
+            values = 0 if shape.values_in_keys else _padded(shape.value_width, _PANEL_ROWS)
+            width = _padded(shape.key_width, _GROUP_INPUTS) + values
             return (units | 1) * BLOCK_TOKENS * width * 2
         return units * BLOCK_TOKENS * shape.stored_width * (FLOAT_BYTES if self.backend is Backend.REFERENCE else 2)
 
@@ -63,6 +69,17 @@ class Storage:
     def staged_bytes(self, inputs: int) -> int:
         """The copy that a product makes of one row, at most."""
         return _padded(inputs, _SPAN_INPUTS) * FLOAT_BYTES if self.backend is Backend.NATIVE else 0
+
+
+def shares_scales(shape: MatrixShape) -> bool:
+    """Whether one scale serves each half of a native panel. A gated matrix's second half may start inside a block."""
+    half, rule = _PANEL_ROWS // 2, shape.quantisation
+    return rule is not None and rule.group_rows % half == 0 and not (shape.gated and shape.outputs % half)
+
+
+def _plain_quantised_bytes(shape: MatrixShape, rule: Quantisation) -> int:
+    scales = -(-shape.rows // rule.group_rows) * -(-shape.inputs // rule.group_inputs)
+    return shape.rows * (-(-shape.inputs // 2) if rule.kind == "int4" else shape.inputs) + scales * rule.scale_bits // 8
 
 
 def _padded(size: int, unit: int) -> int:
