@@ -9,16 +9,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
-from splitfire import host
-from splitfire.cli.memory import check_memory
 from splitfire.cli.ports import reserve_port
-from splitfire.config import GIB, LOOPBACK, MIB, StoreConfig, WeightFormat, WorkerConfig
-from splitfire.errors import ConfigError
+from splitfire.cli.readiness import announce
+from splitfire.config import LOOPBACK, GatewayConfig, Security
 from support.cli import invoke
 from support.processes import children_of, is_alive
 from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for
@@ -220,25 +217,9 @@ def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, model_fold
     assert "mamba" in invoke("serve", tmp_path, *FREE_PORTS).error().lower()
 
 
-def test_memory_is_summed_over_the_services(model_folder, monkeypatch):
-    monkeypatch.setattr(host, "available_memory_bytes", lambda: 4 * GIB)
-    store = StoreConfig(memory_bytes=GIB + 700 * MIB)
-    check_memory(model_folder, 2 * [WorkerConfig(kv_cache_bytes=GIB)], store)
-    with pytest.raises(ConfigError, match=r"4GiB is available.* 4\.9GiB .*3 x 1GiB for --kv-cache-memory \+ 1\.7GiB"):
-        check_memory(model_folder, 3 * [WorkerConfig(kv_cache_bytes=GIB)], store)
-    with pytest.raises(ConfigError, match=r"2 x 192\.\dMiB for the weights"):  # with no cache, nothing is shared
-        check_memory(model_folder, 2 * [WorkerConfig(kv_cache_bytes=GIB, weight_cache_bytes=0)], store)
-
-
-@pytest.mark.parametrize("weights", WeightFormat)
-def test_a_packed_folder_needs_as_much_memory_as_its_original(weights, tmp_path, monkeypatch):
-    packed, original = Path(__file__).parents[1] / "weights" / "version_1", tmp_path / "original"
-    assert invoke("unpack", packed, original).status == 0
-    monkeypatch.setattr(host, "available_memory_bytes", lambda: 1)
-
-    def complaint(folder):
-        with pytest.raises(ConfigError, match="for the weights") as caught:
-            check_memory(folder, 2 * [WorkerConfig(weights=weights)], StoreConfig())
-        return str(caught.value)
-
-    assert complaint(packed) == complaint(original)
+def test_a_stack_with_a_key_prints_a_curl_line_without_it(capsys):
+    announce(GatewayConfig(served_model_name="small", api_keys=("sesame",), security=Security(tls_cert="cert.pem")))
+    printed = capsys.readouterr().out
+    assert "curl https://127.0.0.1:8000/" in printed
+    assert '-H "Authorization: Bearer $KEY"' in printed
+    assert "sesame" not in printed

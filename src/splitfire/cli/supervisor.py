@@ -70,9 +70,11 @@ class Supervisor:
         gateways = [service for service in self._services if service.role == "gateway"]
         self._dismiss(gateways, signal.SIGTERM)
         self._run(drain_timeout_s + STOP_GRACE_S, lambda: interrupted() or _ended(gateways))
-        awaited = self._services if interrupted() else self._kept
+        if interrupted():
+            self._dismiss(self._services, signal.SIGINT)  # it stays blocked until it can cut a drain short
+        awaited, grace_s = (self._services, INTERRUPT_GRACE_S) if interrupted() else (self._kept, STOP_GRACE_S)
         self._dismiss(self._services, signal.SIGTERM)
-        self._run(INTERRUPT_GRACE_S if interrupted() else STOP_GRACE_S, lambda: _ended(awaited))
+        self._run(grace_s, lambda: _ended(awaited))
 
     def _dismiss(self, services: list[Service], number: int) -> None:
         self._kept = [service for service in self._kept if service not in services]
