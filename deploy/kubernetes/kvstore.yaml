@@ -1,0 +1,61 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: splitfire-kvstore
+spec:
+  clusterIP: None # the name resolves to each ready pod
+  selector: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}
+  ports:
+    - {name: grpc, port: 8103}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: splitfire-kvstore
+spec:
+  replicas: 1 # there is only ever one store
+  minReadySeconds: 10 # time for the other services to find a new pod before an old one goes
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}
+    spec:
+      terminationGracePeriodSeconds: 30
+      enableServiceLinks: false # they would set variables that begin with SPLITFIRE_
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: kvstore
+          image: splitfire
+          args: [kvstore]
+          envFrom:
+            - configMapRef: {name: splitfire}
+          env:
+            - name: SPLITFIRE_CLUSTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: splitfire, key: cluster-token}
+          ports:
+            - {name: grpc, containerPort: 8103}
+          startupProbe: {grpc: {port: 8103}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 60}
+          readinessProbe: {grpc: {port: 8103}, periodSeconds: 5, timeoutSeconds: 3}
+          livenessProbe: {grpc: {port: 8103}, periodSeconds: 5, timeoutSeconds: 3}
+          resources:
+            requests: {cpu: "1", memory: 2560Mi}
+            limits: {memory: 2560Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /cache, subPath: cache}
+            - {name: scratch, mountPath: /tmp, subPath: tmp}
+      volumes:
+        - {name: scratch, emptyDir: {}}

@@ -1,0 +1,16 @@
+# Every service reads these, and ignores those that are not its own.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: splitfire
+data:
+  SPLITFIRE_MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
+  SPLITFIRE_PREFILL: splitfire-prefill:8101
+  SPLITFIRE_DECODE: splitfire-decode:8102
+  SPLITFIRE_KVSTORE: splitfire-kvstore:8103
+  SPLITFIRE_KV_TRANSPORT: grpc # pods share no memory
+  # The defaults would leave most of a pod's memory for other services. Change the pods' limits with these.
+  SPLITFIRE_KV_CACHE_MEMORY: 2GiB
+  SPLITFIRE_KV_STORE_MEMORY: 2GiB
+  SPLITFIRE_DRAIN_TIMEOUT: "20" # keep every terminationGracePeriodSeconds above this, plus any preStop
+  SPLITFIRE_LOG_FORMAT: json
