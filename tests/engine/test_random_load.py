@@ -76,6 +76,9 @@ class World:
             job = make_job(len(self.jobs), prompt(self.random.randint(30, 32), len(self.jobs)), 48)
             self.jobs[job.id] = job
             self.decode.submit(job)
+        for _ in range(30 * (2 * self.stages if self.decode.runner.late else 1)):  # until they are about to
+            if not self.decode.engine.step() and self.decode.runner.flights:
+                self.decode.runner.complete()
 
     def hand_over(self):
         for job_id, updates in self.prefill.updates.items():

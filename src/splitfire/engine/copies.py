@@ -25,6 +25,7 @@ class Copies:
     def __init__(self, residents: Residents, mover: BlockMover | None, post: Post, hands_over: bool) -> None:
         self.has_store = mover is not None
         self._residents = residents
+        self._windowed = residents.windowed
         self._mover = mover
         self._post = post
         self._batch_blocks = 1 if hands_over else PUBLISH_BLOCKS
@@ -42,7 +43,7 @@ class Copies:
     def publish_new(self, sequence: Sequence) -> None:
         """Blocks go before a window leaves them behind: a prompt that shares only part of this one will need them."""
         first, end = sequence.published_blocks, sequence.computed // BLOCK_TOKENS
-        if end > first and (end >= first + self._batch_blocks or _has_passed(sequence, first)):
+        if end >= first + self._batch_blocks or (self._windowed and end > first and _has_passed(sequence, first)):
             self._publish(sequence.blocks(first, end * BLOCK_TOKENS))
             sequence.published_blocks = end
 

@@ -146,10 +146,9 @@ class Engine:
             self.cancel(client, job_id)
 
     def step(self) -> bool:
-        """Does what was posted, concludes the steps that have ended, and starts one. False if it could start none."""
+        """Does what was posted, which includes concluding the steps that have ended. Then starts one, if it can."""
         while not self._inbox.empty():
             self._inbox.get()()
-        self._collect()
         if not self._flights:
             self._turns += 1
         elif len(self._flights) == self._runner.stages:
@@ -163,22 +162,22 @@ class Engine:
         if not step.sequences:
             return False
         future = self._runner.submit(step.plan, [self._replies[sequence].sampler.draw() for sequence in step.sampled])
-        self._flights.append((step, future))
-        self._collect()
-        if self._flights:
+        if not self._flights and future.done():
+            self._conclude(step, future.result())
+        else:
+            self._flights.append((step, future))
             future.add_done_callback(lambda _: self.post(self._collect))
         return True
 
     def _collect(self) -> None:
         while self._flights and self._flights[0][1].done():
             step, future = self._flights.popleft()
-            drawn = future.result()
-            self._turns += 1
-            self.scheduler.commit(step)
-            self._conclude(step, drawn)
+            self._conclude(step, future.result())
 
     def _conclude(self, step: Step, drawn: list[Drawn]) -> None:
         """A sequence that has lost its pages since the step began gets nothing from it, and draws the same again."""
+        self._turns += 1
+        self.scheduler.commit(step)
         running = []
         for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
             if sequence.tables:

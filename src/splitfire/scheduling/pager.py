@@ -18,7 +18,7 @@ class Pager:
         self._pool = pool
         self._groups = groups
         self._whole = [number for number, group in enumerate(groups) if not group.window]
-        self.windowed = [number for number, group in enumerate(groups) if group.window]
+        self._windowed = [number for number, group in enumerate(groups) if group.window]
 
     def open(self, sequence: Sequence) -> None:
         sequence.tables = [Table(group) for group in self._groups]
@@ -40,7 +40,7 @@ class Pager:
         for group in self._whole:
             end = next((index for index in range(start, end) if not has(index, group)), end)
         for index in reversed(range(start, end)):
-            needed = [group for group in self.windowed if self._groups[group].first_block(end * BLOCK_TOKENS) <= index]
+            needed = [group for group in self._windowed if self._groups[group].first_block(end * BLOCK_TOKENS) <= index]
             if not needed:
                 break
             if not all(has(index, group) for group in needed):
@@ -54,7 +54,7 @@ class Pager:
 
     def slide(self, sequence: Sequence, position: int) -> None:
         """Starts each table at the window of a position. If that drops what it needs where it is, it is back at 0."""
-        for number in self.windowed:
+        for number in self._windowed:
             table = sequence.tables[number]
             first = table.group.first_block(position)
             dropped = first - table.first if first >= table.first else len(table.pages)
@@ -90,12 +90,11 @@ class Pager:
             growing += table.group.pages_for(sequence.max_kv_tokens) > blocks - table.first
         return growing
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """A step has computed its KV up to there."""
-        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+    def fill(self, sequence: Sequence, start: int) -> None:
+        """Records the blocks that it has completed since that position."""
+        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
             for group, page in enumerate(sequence.pages_at(index)):
                 self._pool.fill(page, sequence.key(index, group))
-        sequence.computed = computed
 
 
 def _shared_keys(sequence: Sequence, slots: list[Slot]) -> list[bytes]:

@@ -25,6 +25,7 @@ class Residents:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: list[Sequence] = []  # oldest first
         self.flights: deque[Step] = deque()  # the steps that have not ended, oldest first
+        self.windowed = any(group.window for group in groups)
         self._pool = pool
         self._pager = Pager(pool, groups)
         self._max_num_seqs = max_num_seqs
@@ -59,11 +60,11 @@ class Residents:
 
     def provide(self, step: Step) -> None:
         """Gives out pages before a step, and notes in it whom that preempted and what to fetch."""
-        if self._pager.windowed:
+        if self.windowed:
             for sequence in self.running:
                 self._pager.trim(sequence)
         self._short = not self._grow(step)
-        if not self._short:
+        if self.waiting and not self._short:
             self._admit(step)
 
     def lend(self, sequence: Sequence, index: int) -> bool:
@@ -87,7 +88,9 @@ class Residents:
         for sequence, tokens in zip(step.sequences, step.plan.lengths, strict=True):
             sequence.steps -= 1
             if sequence.tables:
-                self._pager.advance(sequence, sequence.computed + tokens)
+                sequence.computed += tokens
+                if sequence.computed % BLOCK_TOKENS < tokens:
+                    self._pager.fill(sequence, sequence.computed - tokens)
         if step.pinned:
             self._pool.unpin(step.pinned)
 

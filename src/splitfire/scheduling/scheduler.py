@@ -63,7 +63,7 @@ class Scheduler:
         """Those with one token to compute, those with more, and all that have yet to run alone."""
         streams, prompts, loners = [], [], []
         for sequence in self.residents.running:
-            pending = sequence.pending
+            pending = len(sequence.token_ids) - sequence.scheduled
             if sequence.alone:
                 loners.append(sequence)
             if pending == 1 and sequence.scheduled < sequence.room:

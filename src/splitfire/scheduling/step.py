@@ -41,7 +41,8 @@ class Step:
         plan.starts.append(start)
         plan.lengths.append(tokens)
         for table in sequence.tables:
-            pages = table.pages[table.group.first_block(start) - table.first : blocks_for(end) - table.first]
+            first = table.group.first_block(start) if table.group.window else 0
+            pages = table.pages[first - table.first : blocks_for(end) - table.first]
             plan.page_ids.extend(pages)
             plan.page_counts.append(len(pages))
         self.sequences.append(sequence)
