@@ -20,6 +20,7 @@ from splitfire.weights.loader import load_weights, match_weights
 
 MAX_TOKENS = 256
 PAGES = 32  # for each KV group
+MAX_POSITIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,12 @@ class ThreadPeers:
 
 class Rank:
     def __init__(self, checkpoint, shard, kernels, max_tokens):
-        spec, groups = shard.spec, len(shard.group_layers)
+        groups = len(shard.group_layers)
         self.shard, self.kernels = shard, kernels
         self.weights = load_weights(checkpoint, match_weights(checkpoint, shard), kernels, 0)
-        self.batch = Batch(max_tokens, max_tokens, 16, blocks_for(spec.max_positions), groups)
+        self.batch = Batch(max_tokens, max_tokens, 16, blocks_for(MAX_POSITIONS), groups)
         self.cache = kernels.kv_cache(shard.kv, PAGES * groups)
-        self.decoder = Decoder(shard, kernels, self.weights, self.cache, self.batch, spec.max_positions)
+        self.decoder = Decoder(shard, kernels, self.weights, self.cache, self.batch, MAX_POSITIONS)
         self._forward = kernels.capture(self.decoder.forward)
 
     def run(self, runs, output_rows=None, hidden=None):
