@@ -46,6 +46,13 @@ def test_the_first_step_after_a_rest_does_not_wait(clock):
     assert clock.steps(1, 1, contended=True) == [0]
 
 
+def test_a_rest_forgets_the_pace_only_if_it_would_be_too_slow(clock):
+    clock.pace.interrupt()
+    assert clock.steps(3, 13, contended=True)[1:] == pytest.approx([10 * SLOWDOWN - 13] * 2)
+    clock.pace.interrupt()
+    assert not any(clock.steps(5, 4, contended=True))
+
+
 def test_only_a_worker_with_prompts_slows_the_others():
     fd = anonymous_memory(4096, "board")
     ours, theirs = (NativeKernels(BEST, 1, True, fd, seat) for seat in (0, 1))

@@ -45,7 +45,7 @@ def is_allowed(module, imported):
     if any(within(module, part) and within(imported, name) for part, names in FORBIDDEN.items() for name in names):
         return False
     if within(imported, "torch"):
-        return within(module, "splitfire.kernels.reference")
+        return within(module, "splitfire.kernels.reference") or module == "splitfire.worker.ranks.distributed"
     if within(module, "splitfire.services") and within(imported, "splitfire.services"):
         return module.split(".")[2:3] == imported.split(".")[2:3]
     if imported.startswith("splitfire."):

@@ -13,6 +13,7 @@ from subprocess import PIPE, Popen
 
 from splitfire import host
 from splitfire.config import Transport, WorkerConfig
+from splitfire.engine.kv_slice import KvSlice
 from splitfire.errors import CheckpointError
 from splitfire.rpc.channels import channel
 from splitfire.scheduling.policy import DECODE, PREFILL
@@ -22,6 +23,23 @@ from support.fake_runner import FakeRunner
 from support.stack import wait_for
 
 TIMEOUT_S = 60
+
+
+class FakeModel(FakeRunner):
+    """With what a worker needs beyond its engine."""
+
+    reductions = ""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        units, groups = len(self.kv), len(self.kv_groups)
+        self.kv_slice = KvSlice(self.kv.itemsize, (units,) * groups, (tuple(range(units)),) * groups)
+
+    def rank_statuses(self):
+        return [status_pb2.RankStatus(pid=os.getpid(), weight_bytes=1234, kv_bytes=self.kv.nbytes)]
+
+    def close(self):
+        pass
 
 
 class Stream:
@@ -76,7 +94,9 @@ class WorkerProcess:
 @contextmanager
 def fake_worker(role, store=None, transport="auto", fault=None, stderr=None, **runner_settings):
     orders = json.dumps([os.getpid(), role, store and store.address, transport, fault, runner_settings])
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+    }
     with Popen([sys.executable, "-P", "-m", __name__, orders], env=env, stdout=PIPE, stderr=stderr) as process:
         try:
             worker = WorkerProcess(process)
@@ -101,7 +121,7 @@ def _main(parent, role, store_address, transport, fault, runner_settings):
             raise CheckpointError("model.safetensors is damaged")
         if fault == "endless load":
             ThreadPoolExecutor().submit(time.sleep, 600).result()  # as a download does
-        runner = FakeRunner(**runner_settings)
+        runner = FakeModel(**runner_settings)
         if fault == "step":
             runner.run = lambda plan, draws: 1 / 0
         return runner

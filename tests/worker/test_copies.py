@@ -9,12 +9,12 @@ from splitfire.scheduling.sequence import Block
 from splitfire.worker import lane
 from splitfire.worker.blocks import BlockCodec
 from splitfire.worker.mover import StoreMover
-from support.fake_runner import FakeRunner
+from support.worker_process import FakeModel
 
 
 @pytest.fixture
 def runner():
-    runner = FakeRunner(num_pages=2)
+    runner = FakeModel(num_pages=2)
     runner.kv[:, 0] = np.random.default_rng(0).integers(1, 1 << 63, runner.kv[:, 0].shape)
     return runner
 
@@ -63,7 +63,7 @@ class HangingStore:
 
     def write(self, blocks, produce):
         self._late(lambda: produce(0))
-        return WriteResult(1, (0,))
+        return WriteResult(1, (0,), 1)
 
 
 @pytest.mark.parametrize("verb", ["fetch", "publish"])

@@ -8,6 +8,7 @@ from statistics import median
 
 SLOWDOWN = 1.8  # the most that pacing makes of the calm gap between tokens
 _CALM_STEPS = 31
+_MUCH_SHORTER = 0.8
 
 
 class Pace:
@@ -15,10 +16,12 @@ class Pace:
         self._calm_gaps_s: deque[float] = deque(maxlen=_CALM_STEPS)
         self._streams = 0  # how many those gaps were measured with
         self._last_end_s: float | None = None
+        self._rested = False  # since the last gap
 
     def interrupt(self) -> None:
         """The next step does not follow on from the last."""
         self._last_end_s = None
+        self._rested = True
 
     def wait_s(self, now_s: float, streams: int, contended: bool) -> float:
         """How long to hold back the tokens of a step that decoded these streams. A step with prompts has 0 streams."""
@@ -29,6 +32,9 @@ class Pace:
         if last_end_s is None:
             self._streams = min(self._streams, streams)
             return 0
+        if self._rested and self._calm_gaps_s and now_s - last_end_s < _MUCH_SHORTER * median(self._calm_gaps_s):
+            self._calm_gaps_s.clear()  # they are those of other streams, with longer contexts
+        self._rested = False
         if not contended:
             self._streams = streams
             self._calm_gaps_s.append(now_s - last_end_s)

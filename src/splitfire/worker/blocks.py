@@ -1,57 +1,78 @@
 """The bytes of a stored block.
 
 A block is its units (one KV head of one layer) end to end, each followed by an 8-byte checksum. The checksum's seed
-comes from the block's key and the unit's index, so bytes that are whole but in the wrong place fail too, and a reader
-can take and check just the units that it needs.
+comes from the block's key and the unit's index, so bytes that are whole but in the wrong place fail too, and a rank
+can take and check just the units that it holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from splitfire.engine.interfaces import ModelRunner
+from splitfire.rpc.store_client import BlockSlice
 from splitfire.scheduling.sequence import Block
 from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.worker.loaded import Pages
 
 CHECKSUM_BYTES = 8
 
 
 class BlockCodec:
-    """Only one thread may encode, since the buffer is reused."""
+    """Between a rank's pages and its slice of each block. Only one thread may encode, since the buffer is reused."""
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
-        self._buffer = np.empty(self.block_bytes(BLOCK_TOKENS), np.uint8).data
+    def __init__(self, pages: Pages) -> None:
+        self._pages, self._kv = pages, pages.kv_slice
+        self._runs = [_runs(units) for units in self._kv.own_units]
+        self._buffer = np.empty(max(map(len, self._kv.own_units)) * self._stride(BLOCK_TOKENS), np.uint8).data
 
-    def block_bytes(self, tokens: int) -> int:
-        return self._runner.kv_units * (tokens * self._runner.kv_unit_token_bytes + CHECKSUM_BYTES)
+    def slice_bytes(self, block: Block) -> int:
+        """0 if the rank has no layer of the block's group."""
+        return len(self._kv.own_units[block.group]) * self._stride(block.tokens)
+
+    def slice_of(self, block: Block) -> BlockSlice:
+        stride = self._stride(block.tokens)
+        ranges = tuple((first * stride, count * stride) for first, count in self._runs[block.group])
+        return BlockSlice(block.key, self._kv.block_units[block.group] * stride, ranges)
 
     def encode(self, block: Block) -> memoryview:
         """Valid until the next call."""
-        data = self._buffer[: self.block_bytes(block.tokens)]
-        self._runner.export_page(block.page, block.tokens, self._units(data))
-        for place, checksum in self._checksums(block.key, data):
+        data = self._buffer[: self.slice_bytes(block)]
+        self._pages.export_page(block.page, block.tokens, self._units(block, data))
+        for place, checksum in self._checksums(block, data):
             data[place] = checksum
         return data
 
     def decode(self, block: Block, data: memoryview) -> bool:
         """Fills the page, unless the bytes are bad. No other process may be able to write to `data`."""
-        if len(data) != self.block_bytes(block.tokens):
+        if len(data) != self.slice_bytes(block):
             return False
-        if any(data[place] != checksum for place, checksum in self._checksums(block.key, data)):
+        if any(data[place] != checksum for place, checksum in self._checksums(block, data)):
             return False
-        self._runner.import_page(block.page, block.tokens, self._units(data))
+        self._pages.import_page(block.page, block.tokens, self._units(block, data))
         return True
 
-    def _units(self, data: memoryview) -> NDArray[np.uint8]:
-        return np.frombuffer(data, np.uint8).reshape(self._runner.kv_units, -1)[:, :-CHECKSUM_BYTES]
+    def _stride(self, tokens: int) -> int:
+        return tokens * self._kv.unit_token_bytes + CHECKSUM_BYTES
 
-    def _checksums(self, key: bytes, data: memoryview) -> Iterator[tuple[slice, bytes]]:
+    def _units(self, block: Block, data: memoryview) -> NDArray[np.uint8]:
+        return np.frombuffer(data, np.uint8).reshape(-1, self._stride(block.tokens))[:, :-CHECKSUM_BYTES]
+
+    def _checksums(self, block: Block, data: memoryview) -> Iterator[tuple[slice, bytes]]:
         """Where each unit's checksum belongs, and what it should be."""
-        stride = len(data) // self._runner.kv_units
-        seed = xxh3_64_intdigest(key)
-        for unit, start in enumerate(range(0, len(data), stride)):
+        stride, seed = self._stride(block.tokens), xxh3_64_intdigest(block.key)
+        for unit, start in zip(self._kv.own_units[block.group], range(0, len(data), stride), strict=True):
             end = start + stride - CHECKSUM_BYTES
             yield slice(end, start + stride), xxh3_64_digest(data[start:end], seed ^ unit)
+
+
+def _runs(units: Sequence[int]) -> list[tuple[int, int]]:
+    """The first unit and the length of each stretch of consecutive ones."""
+    runs: list[tuple[int, int]] = []
+    for unit in units:
+        if runs and sum(runs[-1]) == unit:
+            runs[-1] = runs[-1][0], runs[-1][1] + 1
+        else:
+            runs.append((unit, 1))
+    return runs

@@ -1,5 +1,6 @@
 """Copies that run one after another on a thread, and end on time whatever the store does."""
 
+import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,10 +24,12 @@ class OverdueError(Exception):
 
 
 class Transfer:
-    def __init__(self, blocks: list[Block], size_bytes: int, done: Callable[[int], None]) -> None:
+    def __init__(self, blocks: list[Block], size_bytes: int, done: Callable[["Transfer"], None]) -> None:
         self.blocks = blocks
         self.size_bytes = size_bytes
         self.arrived = 0  # how many leading blocks are known to be at their destination
+        self.tokens_sent = 0
+        self.context = contextvars.copy_context()  # the asker's, which has its trace
         self.ended = threading.Event()
         self._done = done
         self._lock = threading.Lock()
@@ -44,7 +47,7 @@ class Transfer:
             if self.ended.is_set():
                 return
             self.ended.set()
-        self._done(self.arrived)
+        self._done(self)
 
 
 class Lane:
@@ -83,7 +86,7 @@ class Lane:
             self._current = transfer
             try:
                 if not transfer.ended.is_set():
-                    self._copy(transfer)
+                    transfer.context.run(self._copy, transfer)
             except OverdueError:
                 pass
             except Exception:  # the store is a cache: whatever goes wrong, the job can compute the blocks

@@ -1,41 +1,58 @@
 """The KV hand-over: blocks between this worker's pages and the store, beside the step loop."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from splitfire.engine.interfaces import ModelRunner
-from splitfire.rpc.store_client import BlockSlice, StoreClient
+import structlog
+
+from splitfire.config import WorkerConfig
+from splitfire.rpc.store_client import StoreClient
 from splitfire.scheduling.sequence import Block
 from splitfire.worker.blocks import BlockCodec
 from splitfire.worker.lane import Lane, Transfer
+from splitfire.worker.loaded import Pages
+
+STORE_WAIT_S = 2.0
+
+log = structlog.get_logger()
 
 
-class StoreMover:
+@dataclass(frozen=True)
+class Moved:
+    arrived: int  # how many leading blocks lack nothing from this rank
+    tokens_sent: int = 0
+
+
+# Moves one rank's slice of the blocks, to the store if the flag is set. It keeps the promises of a BlockMover.
+Copier = Callable[[list[Block], bool, Callable[[Moved], None]], None]
+
+
+class SliceMover:
     """Reads and writes have a lane each, so that a job's first step never waits behind blocks that are going out."""
 
-    def __init__(self, runner: ModelRunner, store: StoreClient) -> None:
-        self.tokens_received = 0
-        self.tokens_sent = 0
+    def __init__(self, pages: Pages, store: StoreClient) -> None:
         self._store = store
-        self._codec = BlockCodec(runner)
+        self._sends = pages.kv_slice.writes
+        self._codec = BlockCodec(pages)
         self._reads = Lane("reads", self._read)
         self._writes = Lane("writes", self._write)
 
-    def fetch(self, blocks: list[Block], done: Callable[[int], None]) -> None:
-        self._reads.submit(self._transfer(blocks, done))
+    def copy(self, blocks: list[Block], writes: bool, done: Callable[[Moved], None]) -> None:
+        sizes = [self._codec.slice_bytes(block) if self._sends or not writes else 0 for block in blocks]
+        own = [index for index, size in enumerate(sizes) if size]
+        if not own:
+            done(Moved(len(blocks)))
+            return
 
-    def publish(self, blocks: list[Block], done: Callable[[int], None]) -> None:
-        self._writes.submit(self._transfer(blocks, done))
+        def ended(transfer: Transfer) -> None:
+            done(Moved([*own, len(blocks)][transfer.arrived], transfer.tokens_sent))
+
+        (self._writes if writes else self._reads).submit(Transfer([blocks[index] for index in own], sum(sizes), ended))
 
     def close(self) -> None:
         self._reads.close()
         self._writes.close()
-
-    def _transfer(self, blocks: list[Block], done: Callable[[int], None]) -> Transfer:
-        return Transfer(blocks, sum(self._codec.block_bytes(block.tokens) for block in blocks), done)
-
-    def _slices(self, blocks: list[Block]) -> list[BlockSlice]:
-        sizes = [self._codec.block_bytes(block.tokens) for block in blocks]
-        return [BlockSlice(block.key, size, ((0, size),)) for block, size in zip(blocks, sizes, strict=True)]
 
     def _read(self, transfer: Transfer) -> None:
         def consume(index: int, data: memoryview) -> bool:
@@ -43,16 +60,65 @@ class StoreMover:
                 if not self._codec.decode(transfer.blocks[index], data):
                     return False
                 transfer.arrived = index + 1
-                self.tokens_received += transfer.blocks[index].tokens
                 return True
 
-        self._store.read(self._slices(transfer.blocks), consume)
+        self._store.read([self._codec.slice_of(block) for block in transfer.blocks], consume)
 
     def _write(self, transfer: Transfer) -> None:
         def produce(index: int) -> memoryview:
             with transfer.using_pages():
                 return self._codec.encode(transfer.blocks[index])
 
-        result = self._store.write(self._slices(transfer.blocks), produce)
-        transfer.arrived = result.stored
-        self.tokens_sent += sum(transfer.blocks[index].tokens for index in result.written)
+        result = self._store.write([self._codec.slice_of(block) for block in transfer.blocks], produce)
+        transfer.arrived = result.placed
+        transfer.tokens_sent = _tokens(transfer.blocks[index] for index in result.written)
+
+
+class StoreMover:
+    """The whole worker's. A copy ends when every rank's part has, and gets as far as the least of them."""
+
+    def __init__(self, pages: Pages, store: StoreClient, other_ranks: Sequence[Copier] = ()) -> None:
+        self.tokens_received = 0
+        self.tokens_sent = 0
+        self._own = SliceMover(pages, store)
+        self._copiers = [*other_ranks, self._own.copy]
+        self._lock = threading.Lock()
+
+    def fetch(self, blocks: list[Block], done: Callable[[int], None]) -> None:
+        self._copy(blocks, False, done)
+
+    def publish(self, blocks: list[Block], done: Callable[[int], None]) -> None:
+        self._copy(blocks, True, done)
+
+    def close(self) -> None:
+        self._own.close()
+
+    def _copy(self, blocks: list[Block], writes: bool, done: Callable[[int], None]) -> None:
+        parts: list[Moved] = []
+
+        def collect(moved: Moved) -> None:
+            with self._lock:
+                parts.append(moved)
+                if len(parts) < len(self._copiers):
+                    return
+                arrived = min(part.arrived for part in parts)
+                self.tokens_sent += max(part.tokens_sent for part in parts)
+                self.tokens_received += 0 if writes else _tokens(blocks[:arrived])
+            done(arrived)
+
+        for copier in self._copiers:
+            copier(blocks, writes, collect)
+
+
+def open_store(config: WorkerConfig) -> StoreClient | None:
+    if not config.kvstore:
+        return None
+    store = StoreClient(config.kvstore, config.kv_transport)
+    if not store.connect(STORE_WAIT_S):
+        log.warning("the KV store does not answer: working without it until it does", address=config.kvstore)
+    return store
+
+
+def _tokens(blocks: Iterable[Block]) -> int:
+    """Every KV group has a block for the same tokens."""
+    return sum(block.tokens for block in blocks if block.group == 0)

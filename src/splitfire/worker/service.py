@@ -5,32 +5,33 @@ import gc
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 import structlog
 
 from splitfire.config import WorkerConfig
-from splitfire.engine.interfaces import ModelRunner
 from splitfire.rpc.server import RpcServer, run_service
-from splitfire.rpc.store_client import StoreClient
 from splitfire.scheduling.policy import Policy
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
+from splitfire.worker.loaded import LoadedModel
+from splitfire.worker.mover import open_store
+from splitfire.worker.ranks.placement import Placement, torchrun_placement
 from splitfire.worker.servicer import WorkerServicer
 from splitfire.worker.worker import Worker
 
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
-STORE_WAIT_S = 2.0
 STOP_WAIT_S = 2.0
 
-Loader = Callable[[WorkerConfig, int], ModelRunner]
+Loader = Callable[[WorkerConfig, int], LoadedModel]
 T = TypeVar("T")
 
 log = structlog.get_logger()
 
 
-def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> ModelRunner:
+def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> LoadedModel:
     from splitfire.engine.runner import load_runner  # slow to import, and the port should answer first
 
     return load_runner(config, max_batch_tokens)
@@ -39,24 +40,31 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> ModelRunner:
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
     policy = policy.with_step_tokens(config.max_num_batched_tokens)
-    run_service(policy.role, partial(_serve, config, policy, load), config.security)
+    placement = torchrun_placement(config)
+    if placement and placement.rank:
+        from splitfire.worker.ranks.follower import follow_under_torchrun
+
+        follow_under_torchrun(config, policy, placement)
+    run_service(policy.role, partial(_serve, config, policy, load, placement), config.security)
 
 
-async def _serve(config: WorkerConfig, policy: Policy, load: Loader, stopping: asyncio.Event) -> None:
+async def _serve(
+    config: WorkerConfig, policy: Policy, load: Loader, placement: Placement | None, stopping: asyncio.Event
+) -> None:
     servicer = WorkerServicer(policy.role)
     server = RpcServer(config.host, config.port, servicer.status)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, server.server)
-    store = StoreClient(config.kvstore, config.kv_transport) if config.kvstore else None
     await server.start(SERVICE_NAME)
     stopped = asyncio.create_task(stopping.wait())
     try:
-        loading = _in_thread("load", partial(_start, config, policy, load, store))
+        started: Future[Worker] = Future()
+        loading = _in_thread("load", partial(_start, config, policy, load, placement, started), started)
         await asyncio.wait((loading, stopped), return_when=asyncio.FIRST_COMPLETED)
         if not loading.done():
             os._exit(0)  # loading cannot be interrupted, and an ordinary exit would wait for its threads
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
-        stepping = _in_thread("steps", worker.run)
+        stepping = _in_thread("steps", worker.run, Future[None]())
         await server.set_ready(True)
         log.info("ready", address=server.address, kv_tokens=worker.engine.limits.kv_capacity_tokens)
         await asyncio.wait((stepping, stopped), return_when=asyncio.FIRST_COMPLETED)
@@ -67,26 +75,33 @@ async def _serve(config: WorkerConfig, policy: Policy, load: Loader, stopping: a
     if not stepping.done():
         os._exit(0)  # an ordinary exit would free the memory under a step that is still running
     stepping.result()
-    if store:
-        store.close()
 
 
-def _start(config: WorkerConfig, policy: Policy, load: Loader, store: StoreClient | None) -> Worker:
-    runner = load(config, policy.step_tokens)
-    if store and not store.connect(STORE_WAIT_S):
-        log.warning("the KV store does not answer: working without it until it does", address=config.kvstore)
-    return Worker(config, policy, runner, store)
+def _start(
+    config: WorkerConfig, policy: Policy, load: Loader, placement: Placement | None, started: Future[Worker]
+) -> Worker:
+    if config.shape.ranks == 1:
+        return Worker(config, policy, load(config, policy.step_tokens), open_store(config))
+    from splitfire.worker.ranks.lead import OtherRanks, lead
+
+    runner = lead(config, policy, placement, partial(_fail, started))
+    return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).copiers())
 
 
-def _in_thread(name: str, work: Callable[[], T]) -> asyncio.Future[T]:
+def _fail(outcome: Future[T], error: BaseException) -> None:
+    """The first failure stands: this rank's, or another's."""
+    with suppress(InvalidStateError):
+        outcome.set_exception(error)
+
+
+def _in_thread(name: str, work: Callable[[], T], outcome: Future[T]) -> asyncio.Future[T]:
     """Unlike an executor's, the thread does not hold up the process's exit."""
-    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except BaseException as error:
-            outcome.set_exception(error)
+            _fail(outcome, error)
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return asyncio.wrap_future(outcome)

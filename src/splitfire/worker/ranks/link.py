@@ -1,0 +1,73 @@
+"""Messages and arrays over a connected socket. A peer that is gone raises ConnectionError."""
+
+import select
+import socket
+import struct
+import threading
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from splitfire.kernels.batch import DeviceArray
+
+M = TypeVar("M", bound=Message)
+
+_LENGTH = struct.Struct("<I")
+
+
+class Link:
+    """Any thread may send a message. One thread receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self._sending = threading.Lock()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+
+    def send(self, message: Message) -> None:
+        data = message.SerializeToString()
+        with self._sending:
+            self.socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive(self, kind: type[M]) -> M:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return kind.FromString(self._read(length))
+
+    def ready(self, timeout_s: float) -> bool:
+        """Waits for something to receive, or for the peer's end."""
+        return bool(self._poll.poll(1000 * timeout_s))
+
+    def send_array(self, array: DeviceArray) -> None:
+        """The peer must know its shape and type."""
+        self.socket.sendall(np.ascontiguousarray(array).reshape(-1).data)
+
+    def receive_array(self, into: DeviceArray) -> None:
+        target = np.asarray(into)
+        landing = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+        self._fill(landing.reshape(-1).view(np.uint8).data)
+        if landing is not target:
+            target[...] = landing
+
+    def send_descriptor(self, fd: int) -> None:
+        socket.send_fds(self.socket, [b"\0"], [fd])
+
+    def receive_descriptor(self) -> int:
+        fds = socket.recv_fds(self.socket, 1, 1)[1]
+        if not fds:
+            raise ConnectionError("a rank sent no descriptor")
+        return fds[0]
+
+    def _read(self, size_bytes: int) -> bytes:
+        data = bytearray(size_bytes)
+        self._fill(memoryview(data))
+        return bytes(data)
+
+    def _fill(self, rest: memoryview) -> None:
+        while rest:
+            if not (count := self.socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("a rank closed its link")
+            rest = rest[count:]

@@ -1,0 +1,40 @@
+"""Tells whether `torchrun` started this process."""
+
+import os
+from dataclasses import dataclass
+
+from splitfire.config import WorkerConfig
+from splitfire.errors import ConfigError
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    ranks: int
+    master_address: str  # rank 0's host
+    one_host: bool
+
+
+def torchrun_placement(config: WorkerConfig) -> Placement | None:
+    """None for a worker that starts its own ranks, or has only one."""
+    # A worker with a core board is a child of `serve`, whose environment may be any job's.
+    if config.core_board_fd is not None or not all(os.environ.get(name) for name in _VARIABLES):
+        return None
+    shape, (rank, ranks) = config.shape, (_number(name) for name in ("RANK", "WORLD_SIZE"))
+    if ranks != shape.ranks:
+        raise ConfigError(
+            f"torchrun started {ranks} ranks (WORLD_SIZE), but --tensor-parallel-size {shape.tp}"
+            f" and --pipeline-parallel-size {shape.pp} make {shape.ranks}"
+        )
+    if rank >= ranks:
+        raise ConfigError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {ranks}")
+    one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+    return Placement(rank, ranks, os.environ["MASTER_ADDR"], one_host) if ranks > 1 else None
+
+
+def _number(name: str) -> int:
+    if not os.environ[name].isdecimal():
+        raise ConfigError(f"{name} is {os.environ[name]!r}, but must be a whole number")
+    return int(os.environ[name])

@@ -1,0 +1,99 @@
+"""What every rank does: load its shard in step with the others, and run it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING, TypeVar
+
+from splitfire.config import KernelChoice, WorkerConfig
+from splitfire.engine.fit import Fit, fit_shard
+from splitfire.engine.runner import Runner
+from splitfire.host import usable_cores
+from splitfire.kernels.draws import Draw, Drawn
+from splitfire.scheduling.plan import StepPlan
+from splitfire.scheduling.policy import Policy
+from splitfire.v1.ranks_pb2 import RankReport
+from splitfire.weights.loader import Weights
+from splitfire.worker.ranks.sampling import SpreadSampler
+from splitfire.worker.ranks.team import Team
+from splitfire.worker.ranks.wiring import TRANSPORT_VARIABLE, Wiring, rank_transport, wire
+
+if TYPE_CHECKING:
+    from splitfire.worker.ranks.distributed import Rendezvous
+
+# A rank keeps its cores for this long after a step. If it lent them in every gap, the borrower's threads would be in
+# its way at the start of the next.
+LINGER_S = 0.001
+
+
+class StageRunner(Runner):
+    def __init__(self, fit: Fit, weights: Weights, num_pages: int, team: Team, wiring: Wiring) -> None:
+        shard, kernels, peers = fit.shard, fit.kernels, wiring.peers
+        if peers:
+            kernels.join(peers, fit.limits.tokens, shard.spec.hidden)
+        super().__init__(fit, weights, num_pages)
+        self.team, self._wiring = team, wiring
+        self._sampler = SpreadSampler(shard, kernels, peers, self._decoder.logits) if peers and shard.is_last else None
+
+    def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
+        """Only the first rank of the last stage gets tokens."""
+        before, after = self._wiring.before, self._wiring.after
+        hidden = self._decoder.hidden.data[: len(plan.token_ids)]
+        if before:
+            if not before.ready(LINGER_S):
+                self.kernels.rest()
+            before.receive_array(hidden)
+        drawn = super().step(plan, draws)
+        if after:
+            after.send_array(hidden)
+        return drawn
+
+    def report_loaded(self) -> list[RankReport]:
+        """The start-up's last round."""
+        reports = self.team.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
+        self.team.loading = False
+        return reports
+
+    def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        if self._sampler:
+            return self._sampler.sample(draws)
+        return super()._sample(draws) if self.shard.is_last else []
+
+
+Stage = TypeVar("Stage", bound=StageRunner)
+
+
+def load_stage(
+    kind: type[Stage], config: WorkerConfig, policy: Policy, team: Team, rendezvous: "Rendezvous | None"
+) -> Stage:
+    """All ranks call it together."""
+    shape = config.shape
+    flags = {
+        "the release": version("splitfire"),
+        "the role": policy.role,
+        "--tensor-parallel-size": shape.tp,
+        "--pipeline-parallel-size": shape.pp,
+        "--enable-expert-parallel": shape.expert_parallel,
+        "--max-num-seqs": config.max_num_seqs,
+        "--max-num-batched-tokens": policy.step_tokens,
+        "having a --kvstore": bool(config.kvstore),
+        TRANSPORT_VARIABLE: rank_transport(),
+    }
+    team.exchange(RankReport(settings={name: str(value) for name, value in flags.items()}))
+    wiring = wire(team, config, rendezvous)
+    config = replace(config, core_board_fd=wiring.board_fd, core_board_seat=wiring.seat)
+    if config.kernels == KernelChoice.REFERENCE:  # which knows no core board
+        config = replace(config, threads=max((config.threads or usable_cores()) // len(wiring.host_ranks), 1))
+
+    fit = fit_shard(config, policy.step_tokens, team.rank, wiring.host_ranks)
+    model = {
+        "config.json": fit.shard.spec.digest(),
+        "their weights": fit.checkpoint.digest(),
+        # A stage's ranks each choose the experts for themselves, and must round alike to choose the same.
+        "their kernels": fit.kernels.name,
+        "--max-model-len": str(fit.limits.context_tokens),
+    }
+    num_pages = min(report.pages for report in team.exchange(RankReport(settings=model, pages=fit.pages)))
+    weights = fit.load_weights()
+    team.exchange(RankReport())  # what follows may have a time limit, which a slow load must not use up
+    return kind(fit, weights, num_pages, team, wiring)
