@@ -50,7 +50,9 @@ class Backlog:
             self._admitting = False
 
     def _fits(self, blocks: int) -> bool:
-        return not self._held or self._held_blocks + blocks <= _STORE_SHARE * self._store_blocks()
+        store_blocks = self._store_blocks()
+        # With the store gone, all may pass: they will go straight to decode.
+        return not (self._held and store_blocks) or self._held_blocks + blocks <= _STORE_SHARE * store_blocks
 
     def _hold(self, entrant: Entrant, blocks: int) -> None:
         self._held[entrant] = blocks

@@ -1,18 +1,23 @@
-"""The workers and the store behind a gateway: which are usable, and which one gets a job."""
+"""The workers and the stores behind a gateway: which are usable, and which one gets a job."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.backlog import Backlog
+from splitfire.services.gateway.identity import objection
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.request import Limits
+from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.store import StoreLink
+from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.spec.keys import blocks_for, chain_start
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
@@ -21,92 +26,135 @@ log = structlog.get_logger()
 
 # Once a decode worker is ready, health waits this long for the other services before going without them.
 START_GRACE_S = 15.0
-_IDENTITY = {"weights_digest": "weights", "kv_dtype": "kv_dtype"}
+# A worker whose KV pool has less than this for each of its max_num_seqs will seldom run that many.
+_USUAL_REPLY_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the decode workers can run at once."""
+
+    replies: int = 0
+    kv_tokens: int = 0
+
+
+@dataclass
+class Counters:
+    failovers: int = 0
+    prompt_tokens: int = 0
+    prompt_tokens_cached: int = 0
 
 
 class Fleet:
     def __init__(self, config: GatewayConfig, config_digest: str) -> None:
+        self.backlog = Backlog(self._store_blocks)
+        self.waiting = WaitingRoom(config.queue_timeout_s)
+        self.counters = Counters()
+        self.started = False
+        self.draining = False
+        # While there is no decode worker, the room and the limits stay those of the last ones.
+        self.room = Room()
+        self._limits: Limits | None = None
         self._model_name, self._config_digest = config.model, config_digest
         self._min_prefill_tokens = config.min_prefill_tokens
         self._changed = asyncio.Event()
-        self._prefill = [WorkerLink("prefill", at, self._changed.set, self._objection) for at in config.prefill]
-        self._decode = [WorkerLink("decode", at, self._changed.set, self._objection) for at in config.decode]
-        self._store = StoreLink(config.kvstore, self._changed.set) if config.kvstore else None
-        self._peers: list[Peer] = [*self._prefill, *self._decode, *([self._store] if self._store else [])]
-        # The first decode worker to answer fixes the weights and the KV type for the gateway's life.
+        self._wake_due = False
+        link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
+        self._prefill = Roster(config.prefill, partial(link, "prefill"), self._on_change)
+        self._decode = Roster(config.decode, partial(link, "decode"), self._on_change)
+        stores = [config.kvstore] if config.kvstore else []
+        self._stores = Roster(stores, partial(StoreLink, on_change=self._on_change), self._on_change)
+        # The latest decode worker to join. The first fixes the weights and the KV type for the gateway's life.
         self._model: DescribeResponse | None = None
         self._has_model = asyncio.Event()
-        self.backlog = Backlog(self._store_blocks)
-        self.started = False
 
     async def run(self, on_health: Callable[[bool], Awaitable[None]]) -> None:
         """Keeps every service connected, until cancelled."""
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for peer in self._peers:
-                    tasks.create_task(self._keep_connected(peer))
-                await self._wait_for_start()
-                while True:
-                    self._changed.clear()
-                    await on_health(self.healthy)
-                    await self._changed.wait()
-        finally:
-            await asyncio.gather(*(peer.channel.close() for peer in self._peers))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._prefill.follow(self._has_model))
+            tasks.create_task(self._decode.follow())
+            tasks.create_task(self._stores.follow())
+            await self._wait_for_start()
+            while True:
+                await on_health(healthy := self.healthy)
+                await self._until(partial(self._health_is, not healthy))
+
+    def start_draining(self) -> None:
+        self.draining = True
+        self._changed.set()
 
     @property
     def healthy(self) -> bool:
-        return self.started and self._can_decode()
+        return self.started and not self.draining and self.can_decode()
+
+    def can_decode(self, total_tokens: int = 0) -> bool:
+        return bool(_fitting(self._decode, total_tokens, total_tokens))
 
     def limits(self) -> Limits:
         """Those of the roomiest decode worker; a job goes only to a worker that it fits."""
-        ready = [link.description for link in self._decode if link.ready]
-        if not ready:
-            raise _no_decode_worker()
-        worker = max(ready, key=_context_tokens)
-        by_memory = worker.kv_capacity_tokens < worker.max_model_len
-        source = "the KV pool's capacity" if by_memory else "the maximum context length"
-        return Limits(worker.vocab_size, _context_tokens(worker), source)
+        if self._limits is None:
+            raise RequestError("no decode worker is ready", Code.UNAVAILABLE)
+        return self._limits
+
+    def living_workers(self) -> set[bytes]:
+        return {link.description.instance_id for link in (*self._prefill, *self._decode) if link.connected}
+
+    def store(self) -> StoreLink | None:
+        return next((store for store in self._stores if store.responsive), None)
 
     async def stored_tokens(self, cache_namespace: bytes, token_ids: Sequence[int]) -> int:
-        if self._store is None or self._model is None or len(token_ids) < self._min_prefill_tokens:
+        store = self.store()
+        if store is None or self._model is None or len(token_ids) < self._min_prefill_tokens:
             return 0
-        return await self._store.stored_tokens(chain_start(self._model.cache_root, cache_namespace), token_ids)
+        return await store.stored_tokens(chain_start(self._model.cache_root, cache_namespace), token_ids)
 
-    def choose(self, prompt_tokens: int, total_tokens: int, uncached_tokens: int) -> WorkerLink:
-        """The least loaded worker for a job that may grow to `total_tokens`."""
-        decode = _least_loaded(self._decode, total_tokens, held_tokens=total_tokens)
+    def choose(self, prompt_tokens: int, total_tokens: int, uncached_tokens: int) -> WorkerLink | None:
+        """The least loaded worker for a job that may grow to `total_tokens`. None if no decode worker has room."""
+        decode = _least_loaded(_fitting(self._decode, total_tokens, held_tokens=total_tokens))
         if decode is None:
-            raise _no_decode_worker()
+            return None
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
         if uncached_tokens >= max(1, self._min_prefill_tokens) and blocks_for(prompt_tokens) <= self._store_blocks():
-            return _least_loaded(self._prefill, total_tokens, held_tokens=prompt_tokens) or decode
+            return _least_loaded(_fitting(self._prefill, total_tokens, held_tokens=prompt_tokens)) or decode
         return decode
 
     async def statuses(self) -> list[ServiceStatus]:
-        return await asyncio.gather(*(peer.status() for peer in self._peers))
+        return await asyncio.gather(*(peer.status() for peer in self._peers()))
+
+    def _peers(self) -> list[Peer]:
+        return [*self._prefill, *self._decode, *self._stores]
 
     def _store_blocks(self) -> int:
-        return self._store.capacity_blocks(self._model.kv_block_bytes) if self._store and self._model else 0
+        store = self.store()
+        return store.capacity_blocks(self._model.kv_block_bytes) if store and self._model else 0
 
-    def _can_decode(self) -> bool:
-        return any(link.ready for link in self._decode)
+    def _on_change(self) -> None:
+        if workers := [link.description for link in self._decode.ready()]:
+            self._limits = _limits_of(max(workers, key=_context_tokens))
+            self.room = Room(sum(map(_usual_replies, workers)), sum(each.kv_capacity_tokens for each in workers))
+        self._changed.set()
+        if not self._wake_due:
+            self._wake_due = True
+            asyncio.get_running_loop().call_soon(self._wake)
 
-    async def _keep_connected(self, peer: Peer) -> None:
-        if peer.role == "prefill":
-            await self._has_model.wait()
-        await peer.keep_connected()
+    def _wake(self) -> None:
+        self._wake_due = False
+        self.waiting.wake()
+
+    def _health_is(self, healthy: bool) -> bool:
+        return self.healthy == healthy
 
     async def _wait_for_start(self) -> None:
-        await self._until(self._can_decode)
+        await self._until(self.can_decode)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(START_GRACE_S):
-                await self._until(lambda: not self._absent())
+                await self._until(lambda: self._prefill.resolved and self._stores.resolved and not self._absent())
         if absent := self._absent():
             log.warning("serving without some services", absent=absent)
         self.started = True
 
     def _absent(self) -> list[str]:
-        return [f"{peer.role} {peer.address}" for peer in self._peers if not (peer.ready or peer.refusal)]
+        return [f"{peer.role} {peer.address}" for peer in self._peers() if not (peer.connected or peer.refusal)]
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -114,37 +162,37 @@ class Fleet:
             await self._changed.wait()
 
     def _objection(self, role: str, worker: DescribeResponse) -> str | None:
-        if worker.role != role:
-            return f"it is a {worker.role} worker, but was listed as {role}"
-        if worker.config_digest != self._config_digest:
-            return f"it serves another model: its config differs from that of the gateway's {self._model_name}"
-        if self._model is None:
+        if refusal := objection(worker, role, self._model_name, self._config_digest, self._model):
+            return refusal
+        if worker.instance_id in self.living_workers():
+            return "it is already in use at another address"
+        if role == "decode":
             self._model = worker
             self._has_model.set()
-        if worker.cache_root == self._model.cache_root:
-            return None
-        differences = [
-            f"{name} ({getattr(worker, field)[:16]}, not {getattr(self._model, field)[:16]})"
-            for field, name in _IDENTITY.items()
-            if getattr(worker, field) != getattr(self._model, field)
-        ]
-        return f"it differs from the first decode worker in {' and '.join(differences) or 'its numerics version'}"
+        return None
 
 
 def _context_tokens(worker: DescribeResponse) -> int:
     return min(worker.max_model_len, worker.kv_capacity_tokens)
 
 
-def _least_loaded(links: Sequence[WorkerLink], total_tokens: int, held_tokens: int) -> WorkerLink | None:
-    usable = (
+def _usual_replies(worker: DescribeResponse) -> int:
+    return min(worker.max_num_seqs, max(1, worker.kv_capacity_tokens // _USUAL_REPLY_TOKENS))
+
+
+def _limits_of(worker: DescribeResponse) -> Limits:
+    by_memory = worker.kv_capacity_tokens < worker.max_model_len
+    source = "the KV pool's capacity" if by_memory else "the maximum context length"
+    return Limits(worker.vocab_size, _context_tokens(worker), source)
+
+
+def _fitting(links: Roster[WorkerLink], total_tokens: int, held_tokens: int) -> list[WorkerLink]:
+    return [
         link
-        for link in links
-        if link.ready
-        and total_tokens <= link.description.max_model_len
-        and held_tokens <= link.description.kv_capacity_tokens
-    )
-    return min(usable, key=lambda link: len(link.jobs), default=None)
+        for link in links.ready()
+        if total_tokens <= link.description.max_model_len and held_tokens <= link.description.kv_capacity_tokens
+    ]
 
 
-def _no_decode_worker() -> RequestError:
-    return RequestError("no decode worker is ready", Code.UNAVAILABLE)
+def _least_loaded(links: Sequence[WorkerLink]) -> WorkerLink | None:
+    return min((link for link in links if link.has_room), key=lambda link: len(link.jobs), default=None)

@@ -11,12 +11,14 @@ import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.admission import Admission
 from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply, ReplyPlan
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply_tokens
+from splitfire.services.gateway.traces import RequestTrace
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import digest
 from splitfire.spec.source import resolve_model
@@ -24,19 +26,17 @@ from splitfire.text.chat_template import load_chat_template
 from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.generation_config import read_generation_config
 from splitfire.text.tokenizer import Tokenizer
-from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 
 log = structlog.get_logger()
 
-# Replies in flight. Beyond this, a request is turned away at once.
-MAX_JOBS = 1024
 # So that one request cannot shut out all the others.
 MAX_REQUEST_JOBS = 256
 # Clients tokenise a text to learn whether it fits, so this may be more than the context.
 _MIN_TOKENIZE_TOKENS = 1 << 17
 # One request's prompts, counted once for each reply, may add up to this or to the context, whichever is more.
 _MIN_REQUEST_TOKENS = 1 << 22
+_SHUTTING_DOWN = "the gateway is shutting down"
 
 
 class Gateway:
@@ -48,31 +48,48 @@ class Gateway:
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._encoder = PromptEncoder(self.tokenizer, template)
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
-        self._jobs = 0
-        self._generations: dict[Generation, int] = {}  # and the jobs of each
+        self._admission = Admission(self.fleet, config.max_queued_requests)
+
+    @property
+    def requests(self) -> int:
+        return len(self._admission)
+
+    def check_room(self) -> None:
+        """Lets a front door turn a request away before it has read it."""
+        self._check_not_draining()
+        self._admission.check()
+
+    def check_health(self) -> None:
+        self._check_not_draining()
+        if not self.fleet.healthy:
+            raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
 
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:
         """A bad request raises on entry. Leaving cancels whatever still runs."""
         self.check_model(request.model)
-        limits = self.fleet.limits()
-        sampling = self._rules.resolve(request.sampling, limits.vocab_size)
-        jobs = len(request.prompts) * sampling.n
-        self._admit(jobs)
+        self._check_not_draining()
         generation = Generation(request.id)
-        self._generations[generation] = jobs
-        started_s = time.monotonic()
-        try:
-            await self._start(generation, request, sampling, limits)
-            generation.watch_reader(partial(self._release, generation))
-            yield generation
-        finally:
-            self._release(generation)
-            usage = generation.usage()
-            generation.close()
-            if generation.choices:
-                event = "request finished" if generation.finished else "request cut short"
-                log.info(event, request_id=request.id, **vars(usage), duration_s=round(time.monotonic() - started_s, 3))
+        self._admission.hold(generation, replies=1)
+        trace = RequestTrace(request, self.model_name)
+        with trace.running():
+            expiry = self._set_deadline(generation, request.deadline_s)
+            try:
+                if not self.fleet.can_decode():
+                    await self._wait_for_decode(generation, trace)
+                await self._start(generation, request, trace)
+                generation.watch_reader(partial(self._admission.release, generation))
+                yield generation
+            finally:
+                if expiry:
+                    expiry.cancel()
+                self._admission.release(generation)
+                trace.note_usage(usage := generation.usage())
+                generation.close()
+                if generation.choices:
+                    event = "request finished" if generation.finished else "request cut short"
+                    duration_s = round(time.monotonic() - trace.started_s, 3)
+                    log.info(event, request_id=request.id, **vars(usage), duration_s=duration_s)
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
         self.check_model(model)
@@ -90,7 +107,7 @@ class Gateway:
             raise RequestError(message, Code.NOT_FOUND, "model")
 
     def context_tokens(self) -> int | None:
-        """None while no decode worker is ready."""
+        """None until a decode worker has been ready."""
         try:
             return self.fleet.limits().context_tokens
         except RequestError:
@@ -98,29 +115,59 @@ class Gateway:
 
     async def statuses(self) -> list[ServiceStatus]:
         """The gateway's own comes first."""
-        others = await self.fleet.statuses()
-        state = "ready" if self.fleet.healthy else "waiting" if self.fleet.started else "starting"
-        return [ServiceStatus(role="gateway", state=state, requests=len(self._generations)), *others]
+        fleet, admission = self.fleet, self._admission
+        others = await fleet.statuses()
+        state = "ready" if fleet.healthy else "waiting" if fleet.started else "starting"
+        own = ServiceStatus(
+            role="gateway",
+            state="draining" if fleet.draining else state,
+            requests=self.requests,
+            queued_requests=admission.queued,
+            rejected_requests=admission.rejected,
+            **vars(fleet.counters),
+        )
+        return [own, *others]
 
-    def fail_all(self, message: str) -> None:
-        for generation in self._generations:
-            generation.fail(RequestError(message, Code.UNAVAILABLE))
+    def fail_all(self) -> None:
+        for generation in self._admission:
+            generation.fail(RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE))
 
-    def _admit(self, jobs: int) -> None:
-        if jobs > MAX_REQUEST_JOBS:
-            raise RequestError(
-                f"the prompts times n make {jobs} replies, but the limit is {MAX_REQUEST_JOBS}", field="n"
-            )
-        if self._jobs + jobs > MAX_JOBS:
-            message = f"the server is full, with {self._jobs} replies in flight of at most {MAX_JOBS}: try again"
-            raise RequestError(message, Code.RESOURCE_EXHAUSTED)
-        self._jobs += jobs
+    def _check_not_draining(self) -> None:
+        if self.fleet.draining:
+            raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
 
-    def _release(self, generation: Generation) -> None:
-        self._jobs -= self._generations.pop(generation, 0)
+    def _set_deadline(self, generation: Generation, deadline_s: float | None) -> asyncio.TimerHandle | None:
+        if deadline_s is None:
+            return None
+        return asyncio.get_running_loop().call_later(deadline_s - time.monotonic(), self._expire, generation)
 
-    async def _start(self, generation: Generation, request: Request, sampling: Sampling, limits: Limits) -> None:
+    def _expire(self, generation: Generation) -> None:
+        if self.fleet.can_decode():
+            generation.fail(RequestError("the request's deadline has passed", Code.DEADLINE_EXCEEDED))
+        else:
+            generation.fail(RequestError("no decode worker was ready by the request's deadline", Code.UNAVAILABLE))
+
+    async def _wait_for_decode(self, generation: Generation, trace: RequestTrace) -> None:
+        """Before the response begins, so that a stream's failure still has its own status."""
+        span = trace.span.child("queue")
+        try:
+            while not self.fleet.can_decode():
+                self.fleet.waiting.enter(generation, has_worker=False)
+                await generation.wait()
+        finally:
+            self.fleet.waiting.leave(generation)
+            span.end()
+
+    async def _start(self, generation: Generation, request: Request, trace: RequestTrace) -> None:
+        limits = self.fleet.limits()
+        sampling = self._rules.resolve(request.sampling, limits.vocab_size)
+        if (jobs := len(request.prompts) * sampling.n) > MAX_REQUEST_JOBS:
+            message = f"the prompts times n make {jobs} replies, but the limit is {MAX_REQUEST_JOBS}"
+            raise RequestError(message, field="n")
+        if jobs > 1:
+            self._admission.hold(generation, jobs)
         prompts = await self._encode(request, sampling.n, limits)
+        self._admission.add_tokens(generation, sum(map(len, prompts)))
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
@@ -129,9 +176,10 @@ class Gateway:
             replies = []
             for choice in range(sampling.n):
                 own_sampling = for_choice(sampling, choice, most_tokens)
-                plan = ReplyPlan(generation.choices + choice, prompt_ids, own_sampling, stops, namespace, stored_tokens)
+                index = generation.choices + choice
+                plan = ReplyPlan(index, prompt_ids, own_sampling, stops, namespace, stored_tokens, request.deadline_s)
                 detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens)
-                replies.append(Reply(plan, detokenizer, self.fleet, generation))
+                replies.append(Reply(plan, detokenizer, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)
 
     async def _encode(self, request: Request, n: int, limits: Limits) -> list[list[int]]:

@@ -59,6 +59,21 @@ class Generation:
         """Every reply has ended, and its last delta has been taken."""
         return self.choices > 0 and not self._unfinished and not self._unsent
 
+    @property
+    def queued(self) -> int:
+        return sum(reply.queued for reply in self._replies())
+
+    async def wait(self) -> None:
+        """Before it has started: returns at `retry`, and raises at `fail`."""
+        if not self._error:
+            self._waiter = self._new_future()
+            await self._waiter
+        if self._error:
+            raise self._error
+
+    def retry(self) -> None:
+        self._wake()
+
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=self._prompt_tokens,

@@ -10,6 +10,7 @@ import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.rpc.channels import join_address
+from splitfire.rpc.draining import drain
 from splitfire.rpc.listening import listen
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.gateway.gateway import Gateway
@@ -39,7 +40,8 @@ async def _serve(config: GatewayConfig, listener: socket.socket, stopping: async
     gateway = Gateway(config)
     add_GatewayServiceServicer_to_server(GrpcDoor(gateway), rpc.server)
     await rpc.start(SERVICE_NAME)
-    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, config.api_keys), stopping)
+    drained = asyncio.Event()
+    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, config.api_keys), drained)
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.
     gc.freeze()
     log.info("listening", http=join_address(config.host, listener.getsockname()[1]), grpc=rpc.address)
@@ -47,6 +49,9 @@ async def _serve(config: GatewayConfig, listener: socket.socket, stopping: async
         fleet = tasks.create_task(gateway.fleet.run(rpc.set_ready))
         tasks.create_task(http.serve([listener]))
         await stopping.wait()
-        gateway.fail_all("the gateway is shutting down")
+        gateway.fleet.start_draining()
+        await drain(lambda: gateway.requests, config.drain_timeout_s)
+        gateway.fail_all()
+        drained.set()
         fleet.cancel()
         await rpc.stop()

@@ -1,4 +1,4 @@
-"""A service behind the gateway, which may start later than it, go away and come back."""
+"""A service behind the gateway, which may start later than it, go away or fall silent, and come back."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,8 @@ from typing import Any
 import grpc
 import structlog
 
-from splitfire.rpc.channels import aio_channel
+from splitfire.rpc.channels import aio_channel, refusal_of
+from splitfire.rpc.discovery import Endpoint
 from splitfire.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
 
@@ -22,58 +23,107 @@ _QUICK_PHASE_S = 10.0
 _SLOW_POLL_S = 0.5
 _STATUS_TIMEOUT_S = 1.0
 
+BEAT_S = 1.0
+# Beats are counted, not seconds, so that a pause of the gateway itself counts as only one.
+_SILENT_BEATS = 5
+
 
 class Peer(ABC):
     CALL_TIMEOUT_S = 5.0
 
-    def __init__(self, role: str, address: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, role: str, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
         self.role = role
-        self.address = address
-        self.ready = False
+        self.address = endpoint.address
+        self.listed = True
+        self.connected = False
+        self.draining = False
         self.refusal: str | None = None
-        self.channel = aio_channel(address)
+        self.channel = aio_channel(endpoint.address, server_name=endpoint.server_name)
         self._status_stub: Any = StatusServiceStub(self.channel)
         self._on_change = on_change
         self._away_since_s = time.monotonic()
+        self._silent_beats = 0
+
+    @property
+    def ready(self) -> bool:
+        """It may be given new work."""
+        return self.connected and self.listed and not self.draining
+
+    @property
+    def busy(self) -> bool:
+        """It has work that should finish there, even if it is no longer listed."""
+        return False
 
     @abstractmethod
     async def attend(self) -> None:
         """Tries once to reach the service, and returns when it is gone. May raise grpc.RpcError."""
 
+    @abstractmethod
+    async def ping(self) -> None:
+        """Returns when the service answers. May raise grpc.RpcError."""
+
     async def keep_connected(self) -> None:
-        while True:
-            with contextlib.suppress(grpc.RpcError):
+        """For as long as it is listed."""
+        while self.listed:
+            try:
                 await self.attend()
+            except grpc.RpcError as error:
+                self.set_refused(refusal_of(error))
             recent = time.monotonic() - self._away_since_s < _QUICK_PHASE_S
             await asyncio.sleep(_QUICK_POLL_S if recent and not self.refusal else _SLOW_POLL_S)
 
-    def set_ready(self, ready: bool) -> None:
-        if ready == self.ready:
+    async def heartbeat(self) -> None:
+        """Returns when the service has fallen silent, or is no longer needed."""
+
+        async def listen() -> None:
+            with contextlib.suppress(grpc.RpcError):
+                await self.ping()
+                self._silent_beats = 0
+
+        self._silent_beats, listening = 0, None
+        try:
+            while self.listed or self.busy:
+                await asyncio.sleep(BEAT_S)
+                self._silent_beats += 1
+                if self._silent_beats >= _SILENT_BEATS:
+                    log.warning("service silent", role=self.role, address=self.address)
+                    return
+                if listening is None or listening.done():
+                    listening = asyncio.create_task(listen())
+        finally:
+            if listening:
+                listening.cancel()
+
+    def set_connected(self, connected: bool) -> None:
+        if connected == self.connected:
             return
-        self.ready, self.refusal, self._away_since_s = ready, None, time.monotonic()
         task = asyncio.current_task()
-        if ready:
+        if connected:
             log.info("service joined", role=self.role, address=self.address)
+        elif not self.ready:
+            log.info("service left", role=self.role, address=self.address)
         elif not (task and task.cancelling()):  # else it is the gateway that is leaving
             log.warning("service lost", role=self.role, address=self.address)
+        self.connected, self.draining, self.refusal, self._away_since_s = connected, False, None, time.monotonic()
         self._on_change()
 
-    def set_refused(self, reason: str) -> None:
+    def set_refused(self, reason: str | None) -> None:
         if reason != self.refusal:
             self.refusal = reason
-            log.error("service refused", role=self.role, address=self.address, reason=reason)
+            if reason:
+                log.error("service refused", role=self.role, address=self.address, reason=reason)
             self._on_change()
 
     async def status(self) -> ServiceStatus:
         """Its own report, with the address and the state as the gateway sees them."""
         try:
             response = await self._status_stub.GetStatus(GetStatusRequest(), timeout=_STATUS_TIMEOUT_S)
-        except grpc.RpcError:
-            return ServiceStatus(role=self.role, address=self.address, state="unreachable")
-        status: ServiceStatus = response.services[0]
+            status: ServiceStatus = response.services[0]
+        except (grpc.RpcError, grpc.aio.UsageError):  # the second: it has just left, and its channel is closed
+            status = ServiceStatus(role=self.role, state="unreachable")
         status.address = self.address
         if self.refusal:
             status.state = f"refused: {self.refusal}"
         elif status.state == "ready" and not self.ready:
-            status.state = "starting"
+            status.state = "draining" if self.connected or not self.listed else "starting"
         return status

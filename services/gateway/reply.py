@@ -1,25 +1,28 @@
 """One reply, from worker to worker and from tokens to text."""
 
+import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import structlog
+from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.fleet import Fleet
-from splitfire.services.gateway.link import WorkerLink
+from splitfire.services.gateway.link import Loss, WorkerLink
 from splitfire.services.gateway.request import Delta
-from splitfire.spec.keys import blocks_for
+from splitfire.services.gateway.traces import ReplyTrace
+from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.stops import StopMatcher
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
-log = structlog.get_logger()
+log: FilteringBoundLogger = structlog.get_logger()
 
-# Bounded, or a job that kills its worker would go on to kill them all.
-MAX_MOVES = 2
 _CODES = {code.value: code for code in Code}
 
 
@@ -40,12 +43,13 @@ class ReplyPlan:
     stops: Sequence[str]
     cache_namespace: bytes
     stored_tokens: int
+    deadline_s: float | None  # on time.monotonic's clock
 
 
 class Reply:
     """Holds the reply's whole state, so that any worker can take it up at any token."""
 
-    def __init__(self, plan: ReplyPlan, detokenizer: Detokenizer, fleet: Fleet, sink: Sink) -> None:
+    def __init__(self, plan: ReplyPlan, detokenizer: Detokenizer, fleet: Fleet, sink: Sink, trace: ReplyTrace) -> None:
         self.request_id = sink.request_id
         self.token_ids: list[int] = []
         self.cached_tokens = 0
@@ -54,41 +58,69 @@ class Reply:
         self._stops = StopMatcher(plan.stops) if plan.stops else None
         self._fleet = fleet
         self._sink = sink
+        self._trace = trace
         self._stored_tokens = plan.stored_tokens
         self._chars = 0
-        self._moves = 0
         self._link: WorkerLink | None = None
         self._job_id = 0
+        self._running = False  # the worker that has it has sent a token
+        self._moved = False
+        self._alone = False  # the worker has said that it runs it so
+        self._blame: Blame | None = None
+        self._judging: asyncio.Task[None] | None = None
         self._in_backlog = False
         self._ended = False
 
+    @property
+    def queued(self) -> bool:
+        return not (self._running or self._ended)
+
     def submit(self) -> None:
-        prompt_tokens = len(self._plan.prompt_ids)
+        """Gives it to a worker, or has it wait for one."""
+        fleet, prompt_tokens = self._fleet, len(self._plan.prompt_ids)
+        total_tokens = prompt_tokens + self._plan.sampling.max_tokens
+        self._leave_worker()
         # Once it has a token, a job belongs on a decode worker.
-        uncached_tokens = 0 if self.token_ids else prompt_tokens - self._stored_tokens
-        link = self._fleet.choose(prompt_tokens, prompt_tokens + self._plan.sampling.max_tokens, uncached_tokens)
+        link = fleet.choose(prompt_tokens, total_tokens, 0 if self.token_ids else prompt_tokens - self._stored_tokens)
+        if link is None:
+            self._trace.wait()
+            fleet.waiting.enter(self, has_worker=fleet.can_decode(total_tokens))
+            self._leave_backlog()
+            return
+        fleet.waiting.leave(self)
         if link.role == "prefill":
             self._in_backlog = True
-            if not self._fleet.backlog.enter(self, blocks_for(prompt_tokens)):
+            if not fleet.backlog.enter(self, blocks_for(prompt_tokens)):
+                self._trace.wait()
                 return
+        if self._blame:
+            self._blame.acquit(fleet.living_workers())
+        self._trace.send(link.role, link.address)
         self._link, self._job_id = link, link.submit(self)
         if self._sink.paused:
             self.set_paused(True)
+        elif link.role == "decode" and not self.token_ids:
+            self._leave_backlog()
 
-    def on_room(self) -> None:
-        self._resubmit()
+    # What the backlog, the waiting room and a link each call when it should be placed again.
+    on_room = retry = on_declined = submit
 
     def set_paused(self, paused: bool) -> None:
         if self._link:
             self._link.set_paused(self._job_id, paused)
-            if paused:  # or a client that does not read would hold up everyone's prompts
-                self._leave_backlog()
+            if paused:
+                self._alone = False
+                self._leave_backlog()  # or a client that does not read would hold up everyone's prompts
 
     def end(self) -> None:
         """Cancels the job, if it is still running."""
         self._ended = True
+        self._trace.end()
         if self._link:
             self._link.cancel(self._job_id)
+        if self._judging:
+            self._judging.cancel()
+        self._fleet.waiting.leave(self)
         self._leave_backlog()
 
     def fail(self, error: RequestError) -> None:
@@ -101,13 +133,18 @@ class Reply:
         job.prompt_tokens = len(self._plan.prompt_ids)
         job.sampling.CopyFrom(self._plan.sampling)
         job.cache_namespace = self._plan.cache_namespace
-        job.stored_tokens = self._stored_tokens
+        job.stored_tokens = self._likely_stored_tokens()
+        job.traceparent = self._trace.place.traceparent
+        job.alone = self._blame is not None and self._blame.suspect
+        if self._plan.deadline_s is not None:
+            job.timeout_seconds = self._plan.deadline_s - time.monotonic()
+
+    def on_alone(self) -> None:
+        self._alone = not self._sink.paused
 
     def on_update(self, update: JobUpdate) -> None:
-        if self._in_backlog and self._link and self._link.role == "decode":
-            self._leave_backlog()
-        if not self.token_ids:
-            self.cached_tokens = update.cached_tokens
+        if not self._running and update.token_ids:
+            self._on_first_token(update)
         token_ids, scores, finish_reason = update.token_ids, update.scores, update.finish_reason
         last = len(token_ids) - 1
         for at in range(last + 1):
@@ -119,32 +156,70 @@ class Reply:
             self._emit(None, None, finish_reason)
         elif update.HasField("handover"):
             self._stored_tokens = update.handover.stored_tokens
-            self._resubmit()
+            self.submit()
         elif update.HasField("error"):
             self.fail(RequestError(update.error.message, _CODES.get(update.error.code, Code.INTERNAL)))
 
-    def on_lost(self) -> None:
-        self._link = None
+    def on_lost(self, loss: Loss | None) -> None:
+        alone = self._alone
+        self._leave_worker()
         self._leave_backlog()
         if self._ended:  # another reply of the request has just failed it
             return
-        self._moves += 1
-        if self._moves > MAX_MOVES:
-            self.fail(RequestError(f"{self._moves} workers were lost while they ran this request", Code.UNAVAILABLE))
+        self._moved = True
+        self._fleet.counters.failovers += 1
+        self._trace.lose(len(self.token_ids))
+        self._log().warning("worker lost under a request", tokens=len(self.token_ids))
+        if loss:
+            blame = self._blame = self._blame or Blame()
+            blame.acquit(self._fleet.living_workers())
+            blame.record(loss, alone)
+            if blame.suspect:
+                self._judging = asyncio.create_task(self._judge(blame))
+                return
+        self.submit()
+
+    async def _judge(self, blame: Blame) -> None:
+        token_ids = [*self._plan.prompt_ids, *self.token_ids]
+        blame.note_stored(await self._fleet.stored_tokens(self._plan.cache_namespace, token_ids))
+        self._judging = None
+        if not blame.guilty:
+            self.submit()
             return
-        log.warning("worker lost under a request", request_id=self.request_id, tokens=len(self.token_ids))
-        self._resubmit()
+        self._log().error("request blamed for the deaths of workers", tokens=len(token_ids))
+        message = f"{GUILTY_DEATHS} workers crashed or hung while they ran only this request, so it is given up"
+        self.fail(RequestError(message, Code.INTERNAL))
+
+    def _on_first_token(self, update: JobUpdate) -> None:
+        """From the worker that has it now."""
+        self._running, self._alone, self._blame = True, False, None
+        self._trace.first_token()
+        if not self.token_ids:
+            self.cached_tokens = update.cached_tokens
+            self._fleet.counters.prompt_tokens += len(self._plan.prompt_ids)
+            self._fleet.counters.prompt_tokens_cached += update.cached_tokens
+        if self._link and self._link.role == "decode":
+            self._leave_backlog()
+
+    def _likely_stored_tokens(self) -> int:
+        """After a move, any full block may be there. The worker's read finds out sooner than a look-up would."""
+        if self._fleet.store() is None:
+            return 0
+        if not self._moved:
+            return self._stored_tokens
+        computed = len(self._plan.prompt_ids) + len(self.token_ids) - 1
+        return max(self._stored_tokens, computed - computed % BLOCK_TOKENS)
+
+    def _log(self) -> FilteringBoundLogger:
+        return log.bind(request_id=self.request_id, trace_id=self._trace.trace_id)
+
+    def _leave_worker(self) -> None:
+        self._link, self._running, self._alone = None, False, False
 
     def _leave_backlog(self) -> None:
         if self._in_backlog:
             self._in_backlog = False
             self._fleet.backlog.leave(self)
-
-    def _resubmit(self) -> None:
-        try:
-            self.submit()
-        except RequestError as error:
-            self.fail(error)
 
     def _emit(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> None:
         text = ""
@@ -163,5 +238,6 @@ class Reply:
             elif reason:
                 text += stops.flush()
         if reason:
+            self._trace.finish(reason, len(self.token_ids))
             self.end()
         self._sink.put(Delta(self._plan.choice, token_id, text, offset, scores, reason))

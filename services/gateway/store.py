@@ -1,51 +1,74 @@
-"""What the gateway asks of the KV store: how much of a prompt it holds, and how much it could."""
+"""What the gateway asks of a KV store: how much of a prompt it holds, and how much it could."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
+from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.spec.keys import BLOCK_TOKENS, full_block_keys
 from splitfire.v1.kvstore_pb2 import LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
 _LOOKUP_TIMEOUT_S = 0.5
+# By then, a ping has gone unanswered for a whole beat.
+_DOUBTFUL_BEATS = 2
 
 
 class StoreLink(Peer):
-    def __init__(self, address: str, on_change: Callable[[], None]) -> None:
-        super().__init__("kvstore", address, on_change)
+    def __init__(self, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
+        super().__init__("kvstore", endpoint, on_change)
         self._stub: Any = KvStoreServiceStub(self.channel)
-        self._gone = asyncio.Event()
+        self._beating: asyncio.Task[None] | None = None
         self._latest = LookupResponse()
+        self._overdue = False
+
+    @property
+    def responsive(self) -> bool:
+        """Going without the store costs little, so it is avoided well before it counts as lost."""
+        return self.ready and not self._overdue and self._silent_beats < _DOUBTFUL_BEATS
 
     async def attend(self) -> None:
-        self._latest = await self._stub.Lookup(LookupRequest(), timeout=self.CALL_TIMEOUT_S)
-        self._gone.clear()
-        self.set_ready(True)
-        await self._gone.wait()
+        await self._look_up(LookupRequest(), self.CALL_TIMEOUT_S)
+        self._beating = beating = asyncio.create_task(self.heartbeat())
+        self.set_connected(True)
+        try:
+            await asyncio.wait((beating,))
+        finally:
+            beating.cancel()
+            self.set_connected(False)
+
+    async def ping(self) -> None:
+        await self._look_up(LookupRequest(), None)
 
     def capacity_blocks(self, block_bytes: int) -> int:
-        """0 while the store is away."""
         granule_bytes = self._latest.granule_bytes
-        if not (self.ready and granule_bytes and block_bytes):
+        if not (granule_bytes and block_bytes):
             return 0
         return self._latest.capacity_bytes // granule_bytes // math.ceil(block_bytes / granule_bytes)
 
     async def stored_tokens(self, chain_start: bytes, token_ids: Sequence[int]) -> int:
         """The store is a cache, so any failure is a miss."""
-        if not self.ready or len(token_ids) < BLOCK_TOKENS:
-            return 0
-        request = LookupRequest(keys=full_block_keys(chain_start, token_ids))
+        if len(token_ids) >= BLOCK_TOKENS:
+            request = LookupRequest(keys=full_block_keys(chain_start, token_ids))
+            with contextlib.suppress(grpc.RpcError):
+                return (await self._look_up(request, _LOOKUP_TIMEOUT_S)).found * BLOCK_TOKENS
+        return 0
+
+    async def _look_up(self, request: LookupRequest, timeout_s: float | None) -> LookupResponse:
+        before = self._latest
         try:
-            response: LookupResponse = await self._stub.Lookup(request, timeout=_LOOKUP_TIMEOUT_S)
+            response: LookupResponse = await self._stub.Lookup(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:  # a busy store is still worth prefilling into
-                self.set_ready(False)
-                self._gone.set()
-            return 0
-        self._latest = response
-        return response.found * BLOCK_TOKENS
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._overdue |= self._latest is before  # one that answers others is only busy
+            elif self._beating:
+                self._overdue = True
+                self._beating.cancel()
+            raise
+        self._latest, self._overdue, self._silent_beats = response, False, 0
+        return response

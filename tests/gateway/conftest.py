@@ -30,6 +30,7 @@ def worker(_scripted, encode):
     """The one decode worker behind `gateway`. Every test must leave both with no request."""
     worker, gateway = _scripted
     worker.script = encode(" word") * 100
+    worker.max_jobs = None
     worker.messages.clear()
     yield worker
     wait_for(lambda: not worker.running and gateway.services()[0]["requests"] == 0, 10)

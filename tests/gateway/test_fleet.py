@@ -17,6 +17,7 @@ from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_fo
 from support.stack import MODEL, fetch, run, wait_for
 
 SCRIPT = list(range(100, 110))
+NO_WAIT = ("--queue-timeout", "0.05")
 
 
 def complete(gateway, prompt, **fields):
@@ -49,7 +50,7 @@ def test_routing_between_prefill_and_decode():
         assert decode.submitted[0].token_ids == [*prompt, SCRIPT[0]]
         assert decode.submitted[0].sampling == prefill.submitted[0].sampling
 
-        keys = full_block_keys(chain_start(decode.description.cache_root, b""), prompt)
+        keys = full_block_keys(chain_start(decode.description.cache_root, decode.submitted[0].cache_namespace), prompt)
         store.keys = set(keys[:2])
         assert route(prompt) == (64, [(100, 64)], [(101, 100)])
         store.keys = set(keys)
@@ -67,7 +68,7 @@ def test_a_lost_workers_jobs_move_or_else_fail():
     with (
         FakeWorker() as first,
         FakeWorker() as second,
-        gateway_for(first, second) as gateway,
+        gateway_for(first, second, flags=NO_WAIT) as gateway,
         grpc.insecure_channel(gateway.grpc_address) as channel,
     ):
         first.script, second.script = SCRIPT[:2], SCRIPT[:4]
@@ -99,7 +100,10 @@ def test_a_lost_workers_jobs_move_or_else_fail():
 def test_the_gateway_may_start_first_and_refuses_a_worker_that_differs():
     decode, store = FakeWorker(kv_capacity_tokens=64), FakeStore()
     decode.script = SCRIPT
-    with FakeWorker("prefill", kv_dtype="float16") as odd, gateway_for(odd, decode, store, wait=False) as gateway:
+    with (
+        FakeWorker("prefill", kv_dtype="float16") as odd,
+        gateway_for(odd, decode, store, flags=NO_WAIT, wait=False) as gateway,
+    ):
         assert gateway.health() == complete(gateway, "a")[0] == 503
         with decode:
             wait_for(lambda: "refused" in gateway.log())
@@ -117,7 +121,7 @@ def test_the_gateway_may_start_first_and_refuses_a_worker_that_differs():
 def test_a_first_worker_on_another_model_is_refused():
     other, right = FakeWorker(), FakeWorker()
     other.description.config_digest, other.description.cache_root, right.script = "other", b"other", SCRIPT
-    with other, gateway_for(other, right, wait=False) as gateway:
+    with other, gateway_for(other, right, flags=NO_WAIT, wait=False) as gateway:
         wait_for(lambda: "refused" in gateway.log())
         state = gateway.services()[1]["state"]
         assert state.startswith("refused") and "config" in state and MODEL in state

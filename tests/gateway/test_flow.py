@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import grpc
 import openai
@@ -14,6 +15,8 @@ from splitfire.config import GatewayConfig
 from splitfire.errors import RequestError
 from splitfire.services.gateway import gateway as gateway_module
 from splitfire.services.gateway import generation
+from splitfire.services.gateway.admission import Admission
+from splitfire.services.gateway.fleet import Room
 from splitfire.services.gateway.request import Request, Text
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.sampling_pb2 import Sampling
@@ -73,6 +76,7 @@ def test_the_excess_is_turned_away_until_there_is_room(gateway, client, stub, wo
             client.completions.create(model=MODEL, prompt="a")
         with pytest.raises(grpc.RpcError) as over_grpc:
             next(stub.Generate(GenerateRequest(prompt="a")))
+    assert gateway.services()[0]["rejected_requests"] == 2
     assert over_http.value.response.headers["retry-after"] == "1"
     assert over_grpc.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     wait_for(lambda: not worker.running)
@@ -80,6 +84,31 @@ def test_the_excess_is_turned_away_until_there_is_room(gateway, client, stub, wo
     assert client.completions.create(model=MODEL, prompt="a", max_tokens=1).choices
     with pytest.raises(openai.BadRequestError, match="256"):
         client.completions.create(model=MODEL, prompt=["a"] * 3, n=128)
+
+
+def test_jobs_that_a_full_worker_declines_wait_and_carry_their_deadline(gateway, stub, worker):
+    worker.script, worker.max_jobs = [], 0
+    call = stub.Generate(GenerateRequest(prompt="a", sampling=Sampling(max_tokens=2, n=3)), timeout=60)
+    wait_for(lambda: len(worker.submitted) >= 6)
+    assert gateway.services()[0]["queued_requests"] == 3
+    worker.script, worker.max_jobs = [5, 6], 1
+    assert sorted(token for message in call for token in message.token_ids) == [5, 5, 5, 6, 6, 6]
+    assert 0 < worker.submitted[-1].timeout_seconds < worker.submitted[0].timeout_seconds < 61
+
+
+def test_long_prompts_fill_the_default_queue_sooner():
+    async def scenario():
+        admission = Admission(SimpleNamespace(room=Room(replies=128, kv_tokens=100_000)), None)
+        requests = [generation.Generation(str(number)) for number in range(51)]
+        for request in requests[:50]:
+            admission.hold(request, 1)
+            admission.add_tokens(request, 8000)
+        with pytest.raises(RequestError, match="400000 prompt tokens"):
+            admission.hold(requests[50], 1)
+        admission.release(requests[0])
+        admission.hold(requests[50], 1)
+
+    asyncio.run(scenario())
 
 
 def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(monkeypatch):
@@ -91,6 +120,7 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
         request = Request("id", None, [Text("a")], Sampling())
         async with gateway.generate(request) as unread:
             await asyncio.to_thread(wait_for, lambda: any(message.cancel for message in worker.messages))
+            assert gateway.requests == 0
             async with gateway.generate(request) as waiting:
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(anext(waiting), 3 * generation.STALL_S)
@@ -99,7 +129,6 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
         fleet.cancel()
 
     monkeypatch.setattr(generation, "STALL_S", 0.2)
-    monkeypatch.setattr(gateway_module, "MAX_JOBS", 1)
     with FakeWorker() as worker:
         asyncio.run(scenario(worker))
 

@@ -4,12 +4,15 @@ import itertools
 import json
 import queue
 import re
+import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
+from splitfire.errors import Code
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import cache_root
 from splitfire.spec.source import resolve_model
@@ -35,6 +38,7 @@ class FakeService(status_pb2_grpc.StatusServiceServicer):
         self.port = self.server.add_insecure_port(f"127.0.0.1:{port}")
         self.address = f"127.0.0.1:{self.port}"
         status_pb2_grpc.add_StatusServiceServicer_to_server(self, self.server)
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self.server)
 
     def GetStatus(self, request, context):
         status = status_pb2.ServiceStatus(role=self.role, state="ready", weight_bytes=2**40)
@@ -78,8 +82,11 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             vocab_size=VOCAB_SIZE,
             max_model_len=context,
             kv_capacity_tokens=kv_capacity_tokens,
+            max_num_seqs=256,
+            instance_id=secrets.token_bytes(16),
         )
         self.script = []
+        self.max_jobs = None  # beyond this many, a job is declined
         self.messages = []  # every RunRequest
         self.running = {}  # job id to its Job, which grows
         self.paused = set()
@@ -112,6 +119,9 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             self.running.pop(job_id, None)
 
     def _step(self, job):
+        if self.max_jobs is not None and job.id not in list(self.running)[: self.max_jobs]:
+            del self.running[job.id]
+            return worker_pb2.JobUpdate(id=job.id, error={"code": Code.RESOURCE_EXHAUSTED, "declined": True})
         position = len(job.token_ids) - job.prompt_tokens
         if position >= len(self.script):
             return None
@@ -175,7 +185,7 @@ def gateway_for(*services, flags=(), model=MODEL, wait=True):
     places = []
     for role in ("prefill", "decode", "kvstore"):
         places += [f"--{role}", ",".join(service.address for service in services if service.role == role) or "none"]
-    arguments = ("gateway", str(model), *FREE_PORTS, *places, *flags)
+    arguments = ("gateway", str(model), *FREE_PORTS, *places, "--drain-timeout", "0", *flags)
     with running(*arguments, env={"SPLITFIRE_LOG_FORMAT": "json"}, kind=RunningGateway) as gateway:
         if wait:
             wait_for(lambda: gateway.health() == 200)

@@ -4,9 +4,14 @@ import secrets
 
 from splitfire.engine.jobs import Failure, Finish, Job, Token, Update
 from splitfire.engine.sampling import SamplingParams
+from splitfire.errors import RequestError
 from splitfire.v1 import sampling_pb2, worker_pb2
 
 _FINISH_REASONS = {Finish.STOP: sampling_pb2.FINISH_REASON_STOP, Finish.LENGTH: sampling_pb2.FINISH_REASON_LENGTH}
+
+
+class Declined(RequestError):
+    """The job is not at fault, and may be offered again."""
 
 
 def read_job(message: worker_pb2.Job) -> Job:
@@ -33,6 +38,7 @@ def read_job(message: worker_pb2.Job) -> Job:
         cache_namespace=message.cache_namespace,
         stored_tokens=message.stored_tokens,
         request_id=message.request_id,
+        alone=message.alone,
     )
 
 
@@ -45,6 +51,7 @@ def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
         elif isinstance(update, Failure):
             message.error.code = update.error.code
             message.error.message = str(update.error)
+            message.error.declined = isinstance(update.error, Declined)
         else:
             message.handover.SetInParent()
             message.handover.stored_tokens = update.stored_tokens

@@ -1,0 +1,57 @@
+"""A serving worker's three ways to end: it is told to, its step loop fails, or its step loop hangs."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+import structlog
+
+from splitfire.errors import Code, RequestError
+from splitfire.rpc.draining import drain
+from splitfire.rpc.server import RpcServer
+from splitfire.worker.servicer import WorkerServicer
+
+log = structlog.get_logger()
+
+LOOK_S = 1.0
+# Looks are counted, not seconds, so that a pause of the whole process or machine counts as only one.
+STILL_LOOKS = 7
+
+
+async def watch(
+    servicer: WorkerServicer,
+    server: RpcServer,
+    stepping: asyncio.Future[None],
+    stopped: asyncio.Future[bool],
+    drain_timeout_s: float,
+) -> None:
+    """Returns, with every stream ended, after the drain or once `stepping` is done. A hang ends the process."""
+    assert servicer.worker
+    intake = servicer.intake
+
+    async def drain_when_told() -> None:
+        await stopped
+        intake.start_draining()
+        await server.set_ready(False)
+        await drain(lambda: intake.jobs, drain_timeout_s)
+
+    drained = asyncio.create_task(drain_when_told())
+    hung = asyncio.create_task(until_stuck(servicer.worker.engine.progress))
+    done, _ = await asyncio.wait((stepping, drained, hung), return_when=asyncio.FIRST_COMPLETED)
+    drained.cancel()
+    hung.cancel()
+    await server.set_ready(False)
+    intake.close(None if drained in done else RequestError("the worker's step loop has failed", Code.INTERNAL))
+    if hung in done:
+        log.error("the step loop hangs, so the worker exits", still_s=STILL_LOOKS * LOOK_S)
+        await server.stop()
+        os._exit(1)  # an ordinary exit could wait for whatever is stuck
+
+
+async def until_stuck(progress: Callable[[], int | None]) -> None:
+    last, still_looks = None, 0
+    while still_looks < STILL_LOOKS:
+        await asyncio.sleep(LOOK_S)
+        now = progress()
+        still_looks = still_looks + 1 if now is not None and now == last else 0
+        last = now
