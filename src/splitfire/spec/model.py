@@ -165,12 +165,5 @@ class ModelSpec:
         """What config.json declares, as safetensors spells it."""
         return self.layout.dtype
 
-    @property
-    def kv(self) -> KvShape:
-        layers, attention = len(self.layers), self.layers[0].attention
-        if isinstance(attention, LatentAttention):
-            return KvShape(layers, 1, attention.kv_rank + attention.rope_width, attention.kv_rank, True)
-        return KvShape(layers, attention.kv_heads, attention.head_width, attention.head_width, False)
-
     def digest(self) -> str:
         return digest(repr(self).encode()).hex()

@@ -8,6 +8,7 @@ import numpy as np
 from splitfire.kernels.batch import DeviceArray
 from splitfire.kernels.interface import Bytes, Kernels, Matrix
 from splitfire.spec.keys import digest
+from splitfire.spec.memory import weight_bytes
 from splitfire.spec.slices import Weight
 from splitfire.weights.cache import cached_blobs
 from splitfire.weights.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from splitfire.weights.matching import match_weights
 from splitfire.weights.reading import read_matrices, read_vector
 from splitfire.weights.threads import ordered_map
 
-__all__ = ["Weights", "expected_bytes", "load_weights", "match_weights"]
+__all__ = ["Weights", "load_weights", "match_weights"]
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,6 @@ class Weights:
     vectors: Mapping[str, DeviceArray]
     size_bytes: int
     digest: str  # of the whole checkpoint, so the same for every shard
-
-
-def expected_bytes(wanted: Sequence[Weight], kernels: Kernels) -> int:
-    """A little under what `load_weights` will take."""
-
-    def bits(weight: Weight) -> int:
-        if (matrix := weight.matrix) is None:
-            return 32 * weight.width
-        kind = matrix.quantisation.kind if matrix.quantisation else None
-        each = (4 if kind == "int4" else 8) if kind else kernels.weight_bits(weight.dtype)
-        return matrix.count * matrix.rows * matrix.inputs * each
-
-    return sum(map(bits, wanted)) // 8
 
 
 def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kernels, cache_bytes: int) -> Weights:
@@ -50,7 +38,8 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
 
     content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
     key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
-    blobs = cached_blobs(key, build, cache_bytes, expected_bytes(wanted, kernels))
+    least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
+    blobs = cached_blobs(key, build, cache_bytes, least_bytes)
     return Weights(
         matrices={each.name: kernels.matrix(blobs[each.name], each.matrix) for each in wanted if each.matrix},
         vectors={each.name: kernels.constant(blobs[each.name].view(np.float32)) for each in wanted if not each.matrix},
