@@ -8,6 +8,7 @@ import numpy as np
 from splitfire.engine.engine import Client, Engine
 from splitfire.engine.jobs import Job, Token
 from splitfire.scheduling.policy import DECODE
+from splitfire.spec.keys import BLOCK_TOKENS
 from support.fake_runner import NO_WINDOWS, POISON, FakeRunner, expected_reply
 
 
@@ -22,6 +23,11 @@ def make_job(job_id, token_ids, max_tokens=8, **fields):
 def right_reply(job, count=None, windows=NO_WINDOWS):
     count = count or job.prompt_tokens + job.max_tokens - len(job.token_ids)
     return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count, windows)
+
+
+def _block_buffer(runner, tokens):
+    """Full of values that are large but finite in every KV type."""
+    return np.full((runner.kv_units, tokens * runner.kv_unit_token_bytes), 0x4F, np.uint8)
 
 
 def pages_in_flight(runner):
@@ -58,15 +64,15 @@ class ManualMover:
         return True
 
     def _write(self, block):
-        data = np.empty((self.runner.kv_units, block.tokens * self.runner.kv_unit_token_bytes), np.uint8)
+        data = _block_buffer(self.runner, block.tokens)
         self.runner.export_page(block.page, block.tokens, data)
         assert np.array_equal(self.store.setdefault(block.key, data), data), "one key, two contents"
         return True
 
 
 class Rig:
-    def __init__(self, policy=DECODE, pages=64, max_num_seqs=16, store=None, **runner_settings):
-        self.runner = FakeRunner(pages, **runner_settings)
+    def __init__(self, policy=DECODE, pages=64, max_num_seqs=16, store=None, runner=None, **runner_settings):
+        self.runner = runner or FakeRunner(pages, **runner_settings)
         self.mover = ManualMover(self.runner, store)
         self.engine = Engine(self.runner, policy, max_num_seqs, None if store is None else self.mover)
         self.counters = self.engine.counters
@@ -78,7 +84,7 @@ class Rig:
     def _allocate_poisoned(self):
         page = self._allocate()
         assert page not in pages_in_flight(self.runner), "a page was freed under a step"
-        self.runner.kv[:, page] = 0xDEAD
+        self.runner.import_page(page, BLOCK_TOKENS, _block_buffer(self.runner, BLOCK_TOKENS))
         self.most_pages = max(self.most_pages, self.engine.pool.in_use)
         return page
 

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-import structlog
-
 from splitfire.engine.interfaces import BlockMover
+from splitfire.engine.jobs import Handover, Update
+from splitfire.engine.reply import Reply
 from splitfire.scheduling.residents import Residents
 from splitfire.scheduling.sequence import Block, Sequence
 from splitfire.scheduling.step import Fetch
 from splitfire.spec.keys import BLOCK_TOKENS
-
-log = structlog.get_logger()
 
 # A call to the store costs more than copying a block, so blocks that nobody waits for leave several at a time.
 PUBLISH_BLOCKS = 4
@@ -30,41 +28,42 @@ class Copies:
         self._post = post
         self._batch_blocks = 1 if hands_over else PUBLISH_BLOCKS
 
-    def fetch(self, fetch: Fetch, request_id: str) -> None:
+    def fetch(self, reply: Reply, fetch: Fetch) -> None:
         assert self._mover, "without a store, no sequence has stored tokens"
 
         def done(found: int) -> None:
             self._post(partial(self._residents.fetched, fetch, found))
             if found < len(fetch.blocks):
-                log.info("computing what the store lacks", request_id=request_id, blocks=len(fetch.blocks) - found)
+                reply.log.info("computing what the store lacks", blocks=len(fetch.blocks) - found)
 
-        self._mover.fetch(fetch.blocks, done)
+        with reply.trace.copying("kv read", len(fetch.blocks), done) as traced:
+            self._mover.fetch(fetch.blocks, traced)
 
-    def publish_new(self, sequence: Sequence) -> None:
+    def publish_new(self, reply: Reply) -> None:
         """Blocks go before a window leaves them behind: a prompt that shares only part of this one will need them."""
+        sequence = reply.sequence
         first, end = sequence.published_blocks, sequence.computed // BLOCK_TOKENS
         if end >= first + self._batch_blocks or (self._windowed and end > first and _has_passed(sequence, first)):
-            self._publish(sequence.blocks(first, end * BLOCK_TOKENS))
+            self._publish(reply, sequence.blocks(first, end * BLOCK_TOKENS))
             sequence.published_blocks = end
 
-    def publish_full(self, sequence: Sequence) -> None:
+    def publish_full(self, reply: Reply) -> None:
         """The whole chain: the store takes only what it lacks, and learns that the head is as fresh as the tail."""
-        self._publish(sequence.blocks(0, sequence.computed - sequence.computed % BLOCK_TOKENS))
+        sequence = reply.sequence
+        self._publish(reply, sequence.blocks(0, sequence.computed - sequence.computed % BLOCK_TOKENS))
 
-    def hand_over(self, sequence: Sequence, announce: Callable[[int], None]) -> None:
-        """`announce` gets the number of tokens stored, on the mover's thread: ours may be deep in a step by then."""
-        tokens = sequence.computed
-        blocks = sequence.blocks(0, tokens)
+    def hand_over(self, reply: Reply, deliver: Callable[[list[Update]], None]) -> None:
+        tokens = reply.sequence.computed
+        blocks = reply.sequence.blocks(0, tokens)
 
-        def then(stored: int) -> None:
-            if stored == len(blocks):
-                announce(tokens)
-            else:
-                announce(blocks[stored].index * BLOCK_TOKENS if stored else 0)
+        def announce(stored: int) -> None:
+            # Straight from the mover's thread: ours may be half a second into the next prompt by now.
+            end = tokens if stored == len(blocks) else blocks[stored].index * BLOCK_TOKENS
+            deliver([Handover(reply.job.id, end if stored else 0)])
 
-        self._publish(blocks, then)
+        self._publish(reply, blocks, announce)
 
-    def _publish(self, blocks: list[Block], then: Callable[[int], None] = lambda stored: None) -> None:
+    def _publish(self, reply: Reply, blocks: list[Block], then: Callable[[int], None] = lambda stored: None) -> None:
         if not (self._mover and blocks):
             then(0)
             return
@@ -74,7 +73,8 @@ class Copies:
             then(stored)
 
         self._residents.pin(blocks)
-        self._mover.publish(blocks, done)
+        with reply.trace.copying("kv write", len(blocks), done) as traced:
+            self._mover.publish(blocks, traced)
 
 
 def _has_passed(sequence: Sequence, index: int) -> bool:

@@ -10,9 +10,9 @@ import structlog
 
 from splitfire.engine.copies import Copies
 from splitfire.engine.interfaces import BlockMover, ModelRunner
-from splitfire.engine.jobs import Failure, Finish, Handover, Job, Limits, Token, Update
-from splitfire.engine.sampling import Sampler
-from splitfire.errors import Code, RequestError
+from splitfire.engine.jobs import Failure, Job, Limits, Token, Update
+from splitfire.engine.reply import Counters, Reply
+from splitfire.errors import RequestError
 from splitfire.kernels.draws import Drawn
 from splitfire.scheduling.policy import Policy
 from splitfire.scheduling.pool import BlockPool
@@ -33,27 +33,6 @@ class Client:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by job id; the engine's own
 
 
-@dataclass(slots=True)
-class _Reply:
-    client: Client
-    job: Job
-    sampler: Sampler
-    final_length: int
-    seen_tokens: int  # how many leading tokens have had their KV computed, here or elsewhere
-    prompt_tokens_computed: int = 0
-
-    def announce_handover(self, stored_tokens: int) -> None:
-        self.client.deliver([Handover(self.job.id, stored_tokens)])
-
-
-@dataclass
-class Counters:
-    prompt_tokens_computed: int = 0
-    tokens_generated: int = 0
-    tokens_recomputed: int = 0  # whose KV had been computed before, here or elsewhere
-    preemptions: int = 0
-
-
 class Engine:
     """One thread owns all of this. Others may read the counters, and get everything else done through `post`."""
 
@@ -68,7 +47,8 @@ class Engine:
         self._residents = self.scheduler.residents
         self._copies = Copies(self._residents, mover, self.post, policy.hands_over)
         self._flights: deque[tuple[Step, Future[list[Drawn]]]] = deque()
-        self._replies: dict[Sequence, _Reply] = {}
+        self._replies: dict[Sequence, Reply] = {}
+        self._clients: dict[Sequence, Client] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
         self._idle = False
@@ -120,14 +100,11 @@ class Engine:
         start = chain_start(self.cache_root, job.cache_namespace)
         max_kv_tokens, stored_blocks = self.limits.max_kv_tokens(job), stored_tokens // BLOCK_TOKENS
         sequence = Sequence(list(job.token_ids), start, max_kv_tokens, stored_tokens, stored_blocks, job.alone)
-        sampler = Sampler(job.sampling, job.token_ids, job.prompt_tokens, self.limits.vocab_size)
-        final_length = self.limits.final_length(job)
-        last = len(job.token_ids) - 1
-        seen = last if last >= job.prompt_tokens else min(job.stored_tokens, last)
-        self._replies[sequence] = _Reply(client, job, sampler, final_length, seen)
+        self._replies[sequence] = reply = Reply(job, sequence, self.limits, self.counters)
+        self._clients[sequence] = client
         client.sequences[job.id] = sequence
         self._residents.add(sequence)
-        log.debug("job accepted", request_id=job.request_id, tokens=len(job.token_ids), stored_tokens=stored_tokens)
+        reply.log.debug("job accepted", tokens=len(job.token_ids), stored_tokens=stored_tokens)
 
     def pause(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
@@ -155,12 +132,14 @@ class Engine:
             return False
         step = self.scheduler.schedule()
         for sequence in step.preempted:
-            self.counters.preemptions += 1
-            log.debug("job preempted", request_id=self._replies[sequence].job.request_id)
+            self._replies[sequence].count_preemption()
         for fetch in step.fetches:
-            self._copies.fetch(fetch, self._replies[fetch.sequence].job.request_id)
+            self._copies.fetch(self._replies[fetch.sequence], fetch)
         if not step.sequences:
             return False
+        for sequence in step.sequences:
+            if not (trace := self._replies[sequence].trace).computing:
+                trace.compute()
         future = self._runner.submit(step.plan, [self._replies[sequence].sampler.draw() for sequence in step.sampled])
         if not self._flights and future.done():
             self._conclude(step, future.result())
@@ -178,65 +157,35 @@ class Engine:
         """A sequence that has lost its pages since the step began gets nothing from it, and draws the same again."""
         self._turns += 1
         self.scheduler.commit(step)
-        running = []
-        for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
-            if sequence.tables:
-                running.append(sequence)
-                self._count(self._replies[sequence], start, sequence.computed)
         news: defaultdict[Client, list[Update]] = defaultdict(list)
-        ending: dict[Sequence, Token | Failure] = {}
-        for sequence, choice in zip(step.sampled, drawn, strict=True):
-            if sequence.tables:
-                reply = self._replies[sequence]
-                update = self._accept(sequence, reply, choice)
-                news[reply.client].append(update)
-                if isinstance(update, Failure) or update.finish or self.limits.hands_over:
-                    ending[sequence] = update
+        outcomes: list[tuple[Reply, Token | Failure | None]] = []
+        choices = dict(zip(step.sampled, drawn, strict=True))
+        for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
+            if not sequence.tables:
+                continue
+            reply, update = self._replies[sequence], None
+            reply.count_run(start)
+            if sequence in choices:
+                update = reply.accept(choices[sequence])
+                news[self._clients[sequence]].append(update)
+            outcomes.append((reply, update))
         # Tokens go out before any copy starts: they are what users wait for, and a handover must not overtake them.
         for client, updates in news.items():
             client.deliver(updates)
-        for sequence in running:
-            last = ending.get(sequence)
-            if last is None:
-                self._copies.publish_new(sequence)
-            elif isinstance(last, Failure):
-                self._end(sequence, "failed")
-            elif last.finish:
-                self._copies.publish_full(sequence)
-                self._end(sequence, "finished")
+        for reply, update in outcomes:
+            if isinstance(update, Failure):
+                self._end(reply.sequence, "failed")
+            elif update and update.finish:
+                self._copies.publish_full(reply)
+                self._end(reply.sequence, "finished")
+            elif update and self.limits.hands_over:
+                self._copies.hand_over(reply, self._clients[reply.sequence].deliver)
+                self._end(reply.sequence, "handed over")
             else:
-                self._copies.hand_over(sequence, self._replies[sequence].announce_handover)
-                self._end(sequence, "handed over")
-
-    def _count(self, reply: _Reply, start: int, end: int) -> None:
-        if start < reply.seen_tokens:
-            self.counters.tokens_recomputed += min(end, reply.seen_tokens) - start
-        if end > reply.seen_tokens:
-            reply.seen_tokens = end
-        if start < reply.job.prompt_tokens:
-            tokens = min(end, reply.job.prompt_tokens) - start
-            reply.prompt_tokens_computed += tokens
-            self.counters.prompt_tokens_computed += tokens
-
-    def _accept(self, sequence: Sequence, reply: _Reply, drawn: Drawn) -> Token | Failure:
-        job = reply.job
-        if drawn.token_id < 0:
-            log.error("logits are not finite", request_id=job.request_id, position=len(sequence.token_ids))
-            return Failure(job.id, RequestError("the model's logits are not finite", Code.INTERNAL))
-        is_first = len(sequence.token_ids) == len(job.token_ids)
-        cached_tokens = max(job.prompt_tokens - reply.prompt_tokens_computed, 0) if is_first else None
-        sequence.token_ids.append(drawn.token_id)
-        reply.sampler.accept(drawn.token_id)
-        self.counters.tokens_generated += 1
-        finish = None
-        if drawn.token_id in job.stop_token_ids:
-            finish = Finish.STOP
-        elif len(sequence.token_ids) >= reply.final_length:
-            finish = Finish.LENGTH
-        return Token(job.id, drawn, job.sampling.logprobs is not None, cached_tokens, finish)
+                self._copies.publish_new(reply)
 
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._residents.remove(sequence)
         reply = self._replies.pop(sequence)
-        del reply.client.sequences[reply.job.id]
-        log.debug("job ended", request_id=reply.job.request_id, outcome=outcome, tokens=len(sequence.token_ids))
+        del self._clients.pop(sequence).sequences[reply.job.id]
+        reply.end(outcome)

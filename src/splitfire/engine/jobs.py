@@ -19,6 +19,7 @@ class Job:
     cache_namespace: bytes = b""
     stored_tokens: int = 0
     request_id: str = ""
+    traceparent: str = ""
     alone: bool = False  # until its first token, no other job is in flight with it
 
 

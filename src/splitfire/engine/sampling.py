@@ -61,6 +61,7 @@ class Sampler:
     def __init__(self, params: SamplingParams, token_ids: list[int], prompt_tokens: int, vocab_size: int) -> None:
         self._params = params
         self._greedy = params.temperature < MIN_TEMPERATURE or params.top_k == 1
+        self._greedy_draw = Draw(top_logprobs=params.logprobs)
         self._temperature = min(params.temperature, MAX_FACTOR)
         self._top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         self._top_p = max(params.top_p, 1 / MAX_FACTOR)
@@ -81,7 +82,7 @@ class Sampler:
         params = self._params
         edits = self._edits.view() if self._edits else None
         if self._greedy:
-            return Draw(top_logprobs=params.logprobs, edits=edits)
+            return Draw(top_logprobs=params.logprobs, edits=edits) if edits else self._greedy_draw
         number = uniform(params.seed, self._position)
         return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits)
 
