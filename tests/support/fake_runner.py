@@ -67,7 +67,6 @@ class FakeRunner:
     kv_dtype = "uint64"
     config_digest = "config"
     vocab_size = VOCAB_SIZE
-    weight_bytes = 1234
     kv_units = UNITS
     kv_unit_token_bytes = 8
 
@@ -80,7 +79,6 @@ class FakeRunner:
         self.kv_groups = tuple(KvGroup(window, (index,)) for index, window in enumerate(windows))
         self.stages, self.late = stages, late or stages > 1
         self.kv = np.zeros((UNITS, num_pages, BLOCK_TOKENS), np.uint64)
-        self.kv_bytes = self.kv.nbytes
         self.plans = []
         self.flights = deque()
         self.rests = []  # how many steps had run at each

@@ -1,0 +1,54 @@
+"""Real layers on the native kernels read no block that their window has freed."""
+
+from dataclasses import replace
+
+import pytest
+
+from splitfire.config import KernelChoice, WorkerConfig
+from splitfire.engine.fit import fit_shard
+from splitfire.engine.jobs import Handover, Token
+from splitfire.engine.runner import Runner
+from splitfire.engine.sampling import SamplingParams
+from splitfire.scheduling.policy import DECODE, PREFILL
+from splitfire.spec.keys import blocks_for
+from support.engine_rig import Rig, make_job
+from support.models import oracle_logprobs, random_tokens, save_random_model
+
+PROMPT_TOKENS, REPLY_TOKENS = 400, 70
+JOB = make_job(1, random_tokens(PROMPT_TOKENS), REPLY_TOKENS, sampling=SamplingParams(seed=1, logprobs=3))
+
+
+def open_rig(folder, policy, pages, store=None):
+    config = WorkerConfig(str(folder), weight_cache_bytes=0, kernels=KernelChoice.NATIVE, threads=1)
+    fit = fit_shard(config, policy.step_tokens)
+    runner = Runner(fit, fit.load_weights(), pages)
+    runner.flights = ()
+    runner.kv_units, runner.kv_unit_token_bytes = runner.kv_slice.block_units[0], runner.kv_slice.unit_token_bytes
+    return Rig(policy, store=store, runner=runner)
+
+
+def drawn(*rigs):
+    return [update.drawn for rig in rigs for update in rig.updates[JOB.id] if isinstance(update, Token)]
+
+
+@pytest.mark.parametrize(("name", "pages"), [("mistral", 3), ("llama4", 15 + 3 * 2), ("qwen2", 15 + 2 * 3)])
+def test_the_least_pool_gives_the_bits_of_a_huge_one_through_the_hand_over_too(name, pages, tmp_path):
+    folder = save_random_model(name, tmp_path)
+    huge, small = open_rig(folder, DECODE, 500), open_rig(folder, DECODE, pages)
+    huge.run(JOB)
+    small.run(JOB)
+    assert len(drawn(huge)) == REPLY_TOKENS and drawn(small) == drawn(huge)
+    assert pages < len(huge.runner.kv_groups) * blocks_for(PROMPT_TOKENS), "it could have kept every block"
+    assert (small.most_pages, small.counters.preemptions, small.counters.tokens_recomputed) == (pages, 0, 0)
+
+    store = {}
+    prefill, decode = open_rig(folder, PREFILL, pages, store), open_rig(folder, DECODE, pages, store)
+    prefill.run(JOB)
+    assert prefill.updates[JOB.id][-1] == Handover(JOB.id, PROMPT_TOKENS)
+    decode.run(replace(JOB, token_ids=JOB.token_ids + prefill.tokens(JOB.id), stored_tokens=PROMPT_TOKENS))
+    assert drawn(prefill, decode) == drawn(huge)
+    assert (decode.counters.prompt_tokens_computed, decode.counters.tokens_recomputed) == (0, 0)
+
+    expected = oracle_logprobs(folder, JOB.token_ids + huge.tokens(JOB.id))[PROMPT_TOKENS - 1 : -1]
+    errors = [abs(row[token.token_id] - token.logprob) for row, token in zip(expected, drawn(huge), strict=True)]
+    assert sum(errors) / len(errors) < 0.02
