@@ -28,14 +28,20 @@ def wait_for(condition, timeout_s=30):
     return value
 
 
-def fetch(url, body=None):
+def connect(url, tls=None):
+    if tls:
+        return closing(http.client.HTTPSConnection(urlsplit(url).netloc, timeout=120, context=tls))
+    return closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=120))
+
+
+def fetch(url, body=None, headers=(), tls=None):
     """The status and the body of a GET, or of a POST if there is a body."""
-    parts = urlsplit(url)
-    with closing(http.client.HTTPConnection(parts.netloc, timeout=120)) as link:
+    path = urlsplit(url).path
+    with connect(url, tls) as link:
         if body is None:
-            link.request("GET", parts.path)
+            link.request("GET", path, headers=dict(headers))
         else:
-            link.request("POST", parts.path, json.dumps(body), {"Content-Type": "application/json"})
+            link.request("POST", path, json.dumps(body), {"Content-Type": "application/json", **dict(headers)})
         response = link.getresponse()
         return response.status, response.read()
 
@@ -96,9 +102,9 @@ def running(*arguments, env=None, kind=Command):
 
 
 @contextmanager
-def serve(*flags, model=MODEL, env=None):
+def serve(*flags, model=MODEL, env=None, kind=Stack):
     """A stack whose services are all ready."""
-    with running("serve", str(model), *FREE_PORTS, *flags, env=env, kind=Stack) as stack:
+    with running("serve", str(model), *FREE_PORTS, *flags, env=env, kind=kind) as stack:
         wait_for(lambda: all(service["state"] == "ready" for service in stack.status()["services"]), START_LIMIT_S)
         yield stack
 

@@ -97,6 +97,7 @@ class HttpDoor:
     async def _generate(
         self, parser: Callable[[Fields, str], parse.Call], shape: type[Renderer], exchange: Exchange
     ) -> None:
+        self._gateway.check_room()
         call = await _read(exchange, lambda body: parser(body, exchange.request_id))
         renderer = shape(
             exchange.request_id,
@@ -145,8 +146,7 @@ class HttpDoor:
         }
 
     async def _health(self, exchange: Exchange) -> None:
-        if not self._gateway.fleet.healthy:
-            raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
+        self._gateway.check_health()
         await exchange.respond_json({"status": "ok"})
 
     async def _status(self, exchange: Exchange) -> None:

@@ -78,7 +78,7 @@ def _guard(method: str, behavior: Callable[..., Any]) -> Callable[..., Awaitable
 
 def _server_span(method: str, context: grpc.aio.ServicerContext[Any, Any]) -> tracing.Span:
     """Only the front door begins traces. Probes and polls would each make their own."""
-    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     caller = tracing.remote(metadata.get("traceparent"), metadata.get("tracestate"))
     if not (caller.traceparent or method.startswith(_FRONT_DOOR)):
         return caller
