@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
+from xxhash import xxh3_64_hexdigest
 
 from splitfire.errors import CheckpointError
+from splitfire.kernels.cpu.encoding import LAYOUT_VERSION
 from splitfire.kernels.matrices import Quantised
 from splitfire.spec.model import Quantisation
 from splitfire.spec.tensors import MatrixShape
@@ -61,6 +63,18 @@ def test_they_stay_quantised(back_end, rule, bits):
     shape = MatrixShape(256, 1024, 1, True, rule)
     encoded = open_back_end(back_end).encode([random_matrix(np.random.default_rng(0), shape)[0]], shape)
     assert 8 * encoded.size / (shape.rows * shape.inputs) == pytest.approx(bits, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"), [(Quantisation("int4", 32, 1, 16), "3 42e49da68c203080"), (Quantisation("fp8", 64, 16), "3 19908ab0d94667cd")]
+)
+def test_the_memory_layout_changes_only_with_its_version(rule, expected):
+    """The weight cache trusts the version. If this fails, raise it, then update the digests."""
+    shape, ramp = MatrixShape(48, 128, 2, True, rule), np.arange(96 * 128).reshape(96, 128)
+    values = (ramp * 7 % 2003 % 16 - 8).astype(np.int8 if rule.kind == "int4" else float8_e4m3fn)
+    scales = 1.0 + ramp[:: rule.group_rows, :: rule.group_inputs].repeat(rule.group_rows, 0) % 251
+    encoded = native().encode([Quantised(values, scales)] * 2, shape)
+    assert f"{LAYOUT_VERSION} {xxh3_64_hexdigest(encoded)}" == expected
 
 
 PLAIN, SCALES = np.zeros((2, 32), np.float32), np.ones((2, 1), np.float32)

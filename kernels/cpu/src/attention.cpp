@@ -6,10 +6,7 @@ namespace {
 
 constexpr uint64_t kMaxPartialBytes = 64 << 20;
 
-// Queries are numbered row * group + the head's place in its group.
-struct Tile {
-    int kv_head, first_query, queries;
-};
+using Tile = AttentionPlan::Tile;
 
 int first_visible(Window window, int position) {
     if (!window.tokens) return 0;
@@ -17,9 +14,8 @@ int first_visible(Window window, int position) {
 }
 
 // A thread's tiles follow each other on one head of one sequence, whose pages then stay in its cache.
-std::vector<Tile> cut_tiles(const Rows& rows, int kv_heads, int tile_rows) {
+void cut_tiles(const Rows& rows, int kv_heads, int tile_rows, std::vector<Tile>& tiles) {
     const int group = rows.heads / kv_heads;
-    std::vector<Tile> tiles;
     for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
         for (int row = 0, end = 0; row < *rows.count; row = end) {
             while (end < *rows.count && rows.sequences[end] == rows.sequences[row]) ++end;
@@ -28,7 +24,6 @@ std::vector<Tile> cut_tiles(const Rows& rows, int kv_heads, int tile_rows) {
             }
         }
     }
-    return tiles;
 }
 
 }  // namespace
@@ -38,7 +33,9 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
     const Isa& isa = context.isa;
     const PageLayout layout = page_layout(cache);
     const int group = queries.heads / cache.heads;
-    const std::vector<Tile> tiles = cut_tiles(queries, cache.heads, isa.tile_rows);
+    AttentionPlan& plan = context.attention;
+    plan.clear();
+    cut_tiles(queries, cache.heads, isa.tile_rows, plan.tiles);
     const auto task_of = [&](const Tile& tile) {
         AttentionTask task;
         task.rows = tile.queries;
@@ -61,30 +58,26 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
     };
 
     // With too few tiles to keep every thread busy, each span of each is a task of its own.
-    struct Span {
-        int tile, index;
-    };
-    std::vector<AttentionTask> tasks;
-    std::vector<Span> spans;
-    std::vector<int> first_spans;
-    if (context.pool.threads() > 1 && int(tiles.size()) < 8 * context.pool.threads()) {
-        for (const Tile& tile : tiles) {
-            const AttentionTask& task = tasks.emplace_back(task_of(tile));
-            first_spans.push_back(spans.size());
-            for (int span = task.first_span; span <= task.last_span; ++span) spans.push_back({int(tasks.size()) - 1, span});
+    const int tiles = plan.tiles.size();
+    if (context.pool.threads() > 1 && tiles < 8 * context.pool.threads()) {
+        for (int tile = 0; tile < tiles; ++tile) {
+            const AttentionTask& task = plan.tasks.emplace_back(task_of(plan.tiles[tile]));
+            plan.first_spans.push_back(plan.spans.size());
+            for (int span = task.first_span; span <= task.last_span; ++span) plan.spans.push_back({tile, span});
         }
     }
+    const int64_t spans = plan.spans.size();
     const int64_t scratch_bytes = attention_scratch_bytes(layout), floats = partial_floats(layout);
-    if (spans.size() <= tiles.size() || spans.size() * floats * sizeof(float) > kMaxPartialBytes) {
-        context.run_with_scratch(tiles.size(), scratch_bytes,
-                                 [&](int tile, uint8_t* scratch) { isa.attend(task_of(tiles[tile]), scratch); });
+    if (spans <= tiles || spans * floats * sizeof(float) > kMaxPartialBytes) {
+        context.run_with_scratch(tiles, scratch_bytes,
+                                 [&](int tile, uint8_t* scratch) { isa.attend(task_of(plan.tiles[tile]), scratch); });
         return;
     }
-    float* partials = context.partials.reserve<float>(spans.size() * floats);
-    context.run_with_scratch(spans.size(), scratch_bytes, [&](int span, uint8_t* scratch) {
-        isa.attend_span(tasks[spans[span].tile], spans[span].index, partials + span * floats, scratch);
+    float* partials = context.partials.reserve<float>(spans * floats);
+    context.run_with_scratch(spans, scratch_bytes, [&](int span, uint8_t* scratch) {
+        isa.attend_span(plan.tasks[plan.spans[span].tile], plan.spans[span].index, partials + span * floats, scratch);
     });
-    context.each_row(tiles.size(), [&](int tile) { isa.merge_spans(tasks[tile], partials + first_spans[tile] * floats); });
+    context.each_row(tiles, [&](int tile) { isa.merge_spans(plan.tasks[tile], partials + plan.first_spans[tile] * floats); });
 }
 
 }  // namespace splitfire

@@ -56,6 +56,29 @@ private:
     std::vector<float*> outputs_;
 };
 
+// How one attention is cut up. Its lists keep their memory.
+struct AttentionPlan {
+    // Queries are numbered row * group + the head's place in its group.
+    struct Tile {
+        int kv_head, first_query, queries;
+    };
+    struct Span {
+        int tile, index;
+    };
+
+    void clear() {
+        tiles.clear();
+        tasks.clear();
+        spans.clear();
+        first_spans.clear();
+    }
+
+    std::vector<Tile> tiles;
+    std::vector<AttentionTask> tasks;
+    std::vector<Span> spans;
+    std::vector<int> first_spans;
+};
+
 struct Context {
     Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board) {}
 
@@ -80,6 +103,7 @@ struct Context {
     Pool pool;
     Team team;
     Product product;
+    AttentionPlan attention;
     Scratch staged, partials, choices, expert_ends, expert_rows;
 
 private:
