@@ -46,9 +46,6 @@ class Kernels(Protocol):
 
     def constant(self, values: NDArray[np.float32]) -> DeviceArray: ...
 
-    def weight_bits(self, dtype: str) -> int:
-        """About how many bits `encode` makes of a weight that has this safetensors dtype."""
-
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         """Takes the stack's matrices one at a time: `Quantised` ones if the shape says so. Thread-safe."""
 

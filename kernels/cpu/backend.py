@@ -55,9 +55,6 @@ class NativeKernels:
     def constant(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
-    def weight_bits(self, dtype: str) -> int:
-        return {"BF16": 12 if self.storage.packed else 16, "F16": 16, "F32": 32}[dtype]
-
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         return encode_stack(matrices, shape, self.storage.packed)
 

@@ -55,9 +55,6 @@ class ReferenceKernels:
     def constant(self, values: NDArray[np.float32]) -> Tensor:
         return torch.tensor(values)
 
-    def weight_bits(self, dtype: str) -> int:
-        return 32
-
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         if shape.quantisation:
             return encode_quantised(matrices, shape, shape.quantisation)

@@ -66,7 +66,8 @@ def test_they_stay_quantised(back_end, rule, bits):
 
 
 @pytest.mark.parametrize(
-    ("rule", "expected"), [(Quantisation("int4", 32, 1, 16), "3 42e49da68c203080"), (Quantisation("fp8", 64, 16), "3 19908ab0d94667cd")]
+    ("rule", "expected"),
+    [(Quantisation("int4", 32, 1, 16), "3 42e49da68c203080"), (Quantisation("fp8", 64, 16), "3 19908ab0d94667cd")],
 )
 def test_the_memory_layout_changes_only_with_its_version(rule, expected):
     """The weight cache trusts the version. If this fails, raise it, then update the digests."""

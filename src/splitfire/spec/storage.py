@@ -68,7 +68,7 @@ class Storage:
 
     def staged_bytes(self, inputs: int) -> int:
         """The copy that a product makes of one row, at most."""
-        return _padded(inputs, _SPAN_INPUTS) * FLOAT_BYTES if self.backend is Backend.NATIVE else 0
+        return _padded(inputs, _SPAN_INPUTS) * FLOAT_BYTES
 
 
 def shares_scales(shape: MatrixShape) -> bool:
