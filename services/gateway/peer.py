@@ -64,7 +64,8 @@ class Peer(ABC):
 
     async def keep_connected(self) -> None:
         """For as long as it is listed."""
-        while self.listed:
+        # grpc.aio loses a cancellation that arrives just as a call fails.
+        while self.listed and not _cancelling():
             try:
                 await self.attend()
             except grpc.RpcError as error:
@@ -97,12 +98,11 @@ class Peer(ABC):
     def set_connected(self, connected: bool) -> None:
         if connected == self.connected:
             return
-        task = asyncio.current_task()
         if connected:
             log.info("service joined", role=self.role, address=self.address)
-        elif not self.ready:
+        elif not self.ready or _cancelling():  # the second: it is the gateway that is leaving
             log.info("service left", role=self.role, address=self.address)
-        elif not (task and task.cancelling()):  # else it is the gateway that is leaving
+        else:
             log.warning("service lost", role=self.role, address=self.address)
         self.connected, self.draining, self.refusal, self._away_since_s = connected, False, None, time.monotonic()
         self._on_change()
@@ -127,3 +127,8 @@ class Peer(ABC):
         elif status.state == "ready" and not self.ready:
             status.state = "draining" if self.connected or not self.listed else "starting"
         return status
+
+
+def _cancelling() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

@@ -67,7 +67,7 @@ class Reply:
         self._moved = False
         self._alone = False  # the worker has said that it runs it so
         self._blame: Blame | None = None
-        self._judging: asyncio.Task[None] | None = None
+        self._judging: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
         self._in_backlog = False
         self._ended = False
 
@@ -118,8 +118,6 @@ class Reply:
         self._trace.end()
         if self._link:
             self._link.cancel(self._job_id)
-        if self._judging:
-            self._judging.cancel()
         self._fleet.waiting.leave(self)
         self._leave_backlog()
 
@@ -183,6 +181,8 @@ class Reply:
         token_ids = [*self._plan.prompt_ids, *self.token_ids]
         blame.note_stored(await self._fleet.stored_tokens(self._plan.cache_namespace, token_ids))
         self._judging = None
+        if self._ended:
+            return
         if not blame.guilty:
             self.submit()
             return

@@ -242,12 +242,16 @@ def test_a_loading_worker_answers_and_stops_when_told():
         assert worker.process.wait(30) == 0
 
 
-def test_a_busy_worker_stops_cleanly():
+def test_a_second_signal_cuts_a_drain_short():
     with (
         running_store() as store,
         fake_worker("decode", store, stderr=PIPE, num_pages=2048, max_model_len=60_000) as worker,
     ):
-        worker.stream(new_job(10, max_tokens=50_000)).receive()
+        stream = worker.stream()
+        stream.send(submit=[new_job(10, 1), new_job(10, 2, max_tokens=50_000)], pause=[1])
+        stream.receive()
+        worker.process.terminate()
+        wait_for(lambda: worker.status().state == "draining")
         worker.process.terminate()
         assert b"Traceback" not in worker.process.communicate(timeout=30)[1]
         assert worker.process.returncode == 0

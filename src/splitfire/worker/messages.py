@@ -39,6 +39,7 @@ def read_job(message: worker_pb2.Job) -> Job:
         stored_tokens=message.stored_tokens,
         request_id=message.request_id,
         alone=message.alone,
+        traceparent=message.traceparent,
     )
 
 

@@ -20,6 +20,7 @@ from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.mover import open_store
 from splitfire.worker.ranks.placement import Placement, torchrun_placement
 from splitfire.worker.servicer import WorkerServicer
+from splitfire.worker.watch import watch
 from splitfire.worker.worker import Worker
 
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
@@ -67,7 +68,7 @@ async def _serve(
         stepping = _in_thread("steps", worker.run, Future[None]())
         await server.set_ready(True)
         log.info("ready", address=server.address, kv_tokens=worker.engine.limits.kv_capacity_tokens)
-        await asyncio.wait((stepping, stopped), return_when=asyncio.FIRST_COMPLETED)
+        await watch(servicer, server, stepping, stopped, config.drain_timeout_s)
         worker.engine.post(worker.engine.stop)
     finally:
         await server.stop()
