@@ -87,6 +87,17 @@ def test_a_job_that_leaves_keeps_its_pages_until_its_last_step_ends(leave):
     rig.assert_empty()
 
 
+def test_a_job_that_is_resumed_at_once_takes_nothing_from_the_step_that_it_left():
+    rig, job = Rig(stages=2), make_job(1, prompt(20))
+    rig.submit(job)
+    turn(rig, 3)
+    rig.engine.pause(rig.client, 1)
+    rig.engine.resume(rig.client, 1)
+    rig.run()
+    assert rig.tokens(1) == right_reply(job)
+    rig.assert_empty()
+
+
 def test_the_loop_wakes_for_a_step_that_ends_on_another_thread_and_dies_of_one_that_fails():
     rig, submitted, delivered, errors = Rig(stages=2), threading.Semaphore(0), threading.Event(), []
     submit = rig.runner.submit
