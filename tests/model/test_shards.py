@@ -52,7 +52,7 @@ def test_tp_2_by_pp_2_matches_transformers(saved, name):
         ("kimi-int4", 3, True),
         ("deepseek-fp8", 3, False),  # cuts inside blocks of scales
         ("qwen3-int4", 4, False),
-        ("llama-fp8-block", 4, False),  # cuts between heads that no kernel's groups can follow
+        ("llama-fp8-block", 4, False),  # heads that end inside blocks of scales
     ],
 )
 def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, expert_parallel):

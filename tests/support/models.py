@@ -99,7 +99,7 @@ QUANTISED = {
     ),
     "llama4-fp8": ("llama4-vision", {}, fp8("channel", ["re:.*self_attn", "re:.*lm_head"]), "feed_forward.*_proj"),
     "llama-fp8-tensor": ("llama-biased", {}, fp8("tensor", []), "_proj|lm_head"),
-    "llama-fp8-block": ("llama", WIDE | {"head_dim": 16}, fp8("block", ["lm_head"], block_structure=[64, 64]), "_proj"),
+    "llama-fp8-block": ("llama", WIDE, fp8("block", ["lm_head"], block_structure=[64, 64]), "_proj"),
 }  # fmt: skip
 NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]
 
