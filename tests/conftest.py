@@ -11,7 +11,7 @@ from support.stack import MODEL, serve
 def _own_environment():
     """Tests take no setting from the user's shell, and leave nothing in the user's cache."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="splitfire-cache-") as cache:
-        for name in [name for name in os.environ if name.startswith("SPLITFIRE_")]:
+        for name in [name for name in os.environ if name.startswith(("SPLITFIRE_", "OTEL_"))]:
             patch.delenv(name)
         patch.setenv("SPLITFIRE_CACHE_DIR", cache)
         yield
