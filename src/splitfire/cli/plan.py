@@ -45,7 +45,10 @@ def plan(
     gpu_memory_utilization: Annotated[
         float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
     ] = 0.95,
-    max_model_len: options.MaxModelLen = None,
+    max_model_len: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The context that must fit.", show_default="the most that does"),
+    ] = None,
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     weights: options.Weights = WorkerConfig.weights,
@@ -62,7 +65,7 @@ def plan(
         weights=weights,
     )
     context_length(config, spec)  # refuses one that is too long
-    budget_bytes = max(int(gpus.memory_bytes * gpu_memory_utilization) - RUNTIME_BYTES, 0)
+    budget_bytes = int(gpus.memory_bytes * gpu_memory_utilization) - RUNTIME_BYTES
     candidates = placements(spec, config, gpus.count, budget_bytes)
     report = _Report(spec, config, gpus, gpu_memory_utilization, candidates, best_placement(candidates))
     print(json.dumps(report.data(), indent=2) if as_json else report.text())
@@ -88,12 +91,13 @@ class _Report:
 
     def text(self) -> str:
         gpus, rows = self.gpus, [_COLUMNS, *map(_row, self.candidates)]
+        budget_bytes = max(self.best.budget_bytes, 0)
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             [
                 f"The checkpoint's text weights are {format_size(self._checkpoint_bytes())}.",
                 f"{gpus.count} x {gpus.name}: {self.utilization:g} of {format_size(gpus.memory_bytes)}, less"
-                f" {format_size(RUNTIME_BYTES)} for CUDA, leaves {format_size(self.best.budget_bytes)} on each.",
+                f" {format_size(RUNTIME_BYTES)} for CUDA, leaves {format_size(budget_bytes)} on each.",
                 "",
                 *("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows),
                 "",

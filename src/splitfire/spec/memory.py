@@ -8,7 +8,7 @@ from splitfire.errors import ConfigError
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.model import ExpertMlp, GroupedAttention, LatentAttention, LayerSpec, ModelSpec
 from splitfire.spec.shards import Shard
-from splitfire.spec.storage import FLOAT_BYTES, Storage
+from splitfire.spec.storage import FLOAT_BYTES, WAVE_ROWS, Storage
 from splitfire.spec.tensors import Weight, list_weights
 
 GATHERED_ROWS = 16  # of whole logits, which the last stage's first rank collects at a time for sampling
@@ -73,7 +73,7 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
         "positions": limits.context_tokens * (spec.rope.width + len(temperatures - {None})) * FLOAT_BYTES,
         "batch": (page_tables + 3 * (limits.tokens + limits.sequences)) * _INDEX_BYTES,
         "reductions": reduced_rows * spec.hidden * FLOAT_BYTES,
-        "scratch": limits.tokens * _scratch_bytes(shard, storage, widths),
+        "scratch": _scratch_bytes(shard, widths, limits.tokens),
     }
 
 
@@ -91,25 +91,19 @@ def workspace_widths(shard: Shard) -> dict[str, int]:
     return widths
 
 
-def workspace_bytes(spec: ModelSpec, max_tokens: int, max_outputs: int) -> int:
-    """One workspace for a step's tokens, and one with logits for the rows that need them."""
-    row = sum(workspace_widths(Shard.whole(spec)).values())
-    return FLOAT_BYTES * (max_tokens * row + max_outputs * (row + spec.vocab_size))
-
-
 def _kinds_of_layer(shard: Shard) -> list[LayerSpec]:
     return list(dict.fromkeys(shard.spec.layers[index] for index in shard.layers))
 
 
-def _scratch_bytes(shard: Shard, storage: Storage, widths: dict[str, int]) -> int:
-    """What the kernels keep for each token: the inputs of the widest product, and the results of its experts."""
-    hidden, results = shard.spec.hidden, 0
-    staged = max(storage.staged_bytes(widths.get(name, 0)) for name in ("normed", "attended", "gated"))
+def _scratch_bytes(shard: Shard, widths: dict[str, int], tokens: int) -> int:
+    """The inputs of the widest product, and the results of experts. Every back end is allowed the native kernels'."""
+    storage, hidden, results = Storage(), shard.spec.hidden, 0
+    staged = tokens * max(storage.staged_bytes(widths.get(name, 0)) for name in ("normed", "attended", "gated"))
     for layer in _kinds_of_layer(shard):
         if isinstance(layer.mlp, ExpertMlp):
-            top_k, columns = layer.mlp.routing.top_k, len(shard.expert_columns(layer.mlp))
-            staged = max(staged, top_k * storage.staged_bytes(max(hidden, columns)))
-            results = max(results, top_k * (columns + hidden) * FLOAT_BYTES)
+            rows, columns = min(tokens * layer.mlp.routing.top_k, WAVE_ROWS), len(shard.expert_columns(layer.mlp))
+            staged = max(staged, rows * storage.staged_bytes(max(hidden, columns)))
+            results = max(results, rows * (columns + hidden) * FLOAT_BYTES)
     return staged + results
 
 
