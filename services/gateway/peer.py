@@ -119,7 +119,7 @@ class Peer(ABC):
         try:
             response = await self._status_stub.GetStatus(GetStatusRequest(), timeout=_STATUS_TIMEOUT_S)
             status: ServiceStatus = response.services[0]
-        except (grpc.RpcError, grpc.aio.UsageError):  # the second: it has just left, and its channel is closed
+        except grpc.RpcError:
             status = ServiceStatus(role=self.role, state="unreachable")
         status.address = self.address
         if self.refusal:

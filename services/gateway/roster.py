@@ -52,11 +52,10 @@ class Roster(Generic[P]):
 
     async def _keep(self, endpoint: Endpoint, may_connect: asyncio.Event | None) -> None:
         peer = self._peers[endpoint]
-        try:
-            if may_connect:
-                await may_connect.wait()
-            await peer.keep_connected()
-        finally:
-            del self._peers[endpoint]
-            self._on_change()
-            await peer.channel.close()
+        if may_connect:
+            await may_connect.wait()
+        await peer.keep_connected()
+        del self._peers[endpoint]
+        self._on_change()
+        await asyncio.sleep(peer.CALL_TIMEOUT_S)  # closing would raise CancelledError in whoever awaits a call
+        await peer.channel.close()
