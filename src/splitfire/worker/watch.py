@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import structlog
 
@@ -22,7 +22,7 @@ async def watch(
     servicer: WorkerServicer,
     server: RpcServer,
     stepping: asyncio.Future[None],
-    stopped: asyncio.Future[bool],
+    stopped: Awaitable[object],
     drain_timeout_s: float,
 ) -> None:
     """Returns, with every stream ended, after the drain or once `stepping` is done. A hang ends the process."""
