@@ -9,13 +9,13 @@ import importlib
 import json
 import os
 import sys
-from enum import Enum
 from typing import Any
 
 from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig
 from splitfire.errors import SplitfireError
 from splitfire.host import exit_with_parent
 from splitfire.rpc import pulse
+from splitfire.rpc.configs import config_from_json
 
 ServiceConfig = GatewayConfig | WorkerConfig | StoreConfig
 
@@ -36,12 +36,7 @@ def encode_orders(config: ServiceConfig, report_fd: int) -> bytes:
 
 
 def decode_config(role: str, values: dict[str, Any]) -> ServiceConfig:
-    for field in dataclasses.fields(_CONFIGS[role]):
-        if isinstance(field.default, Enum | tuple):  # JSON has neither
-            values[field.name] = type(field.default)(values[field.name])
-        elif dataclasses.is_dataclass(field.default):
-            values[field.name] = dataclasses.replace(field.default, **values[field.name])  # type: ignore[type-var]
-    return _CONFIGS[role](**values)
+    return config_from_json(_CONFIGS[role], values)
 
 
 def _main(role: str) -> None:
