@@ -60,7 +60,7 @@ class ReferenceKernels:
             return encode_quantised(matrices, shape, shape.quantisation)
         stack = np.empty((shape.count, shape.rows, shape.inputs), np.float32)
         for index, matrix in enumerate(checked(matrices, shape)):
-            stack[index] = matrix
+            stack[index] = np.asarray(matrix)
         return stack.reshape(-1).view(np.uint8)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:

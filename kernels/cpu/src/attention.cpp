@@ -77,7 +77,9 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
     context.run_with_scratch(spans, scratch_bytes, [&](int span, uint8_t* scratch) {
         isa.attend_span(plan.tasks[plan.spans[span].tile], plan.spans[span].index, partials + span * floats, scratch);
     });
-    context.each_row(tiles, [&](int tile) { isa.merge_spans(plan.tasks[tile], partials + plan.first_spans[tile] * floats); });
+    context.each_row(tiles, [&](int tile) {
+        isa.merge_spans(plan.tasks[tile], partials + plan.first_spans[tile] * floats);
+    });
 }
 
 }  // namespace splitfire

@@ -40,7 +40,8 @@ void run_wave(Context& context, const Rows& x, const Choice* wave, int count, co
     Product& product = context.product;
     product.clear();
     for (int i = 0; i < count; ++i) {
-        product.add(wave[i].expert, head_at(x, wave[i].row), experts.weighs_input ? wave[i].weight : 1, gated + i * stride);
+        const float weight = experts.weighs_input ? wave[i].weight : 1;
+        product.add(wave[i].expert, head_at(x, wave[i].row), weight, gated + i * stride);
     }
     product.run(context, *experts.up, nullptr);
     product.clear();

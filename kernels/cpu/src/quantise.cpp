@@ -31,7 +31,8 @@ void put_scales(const Scaling& scaling, const float* row, int blocks, int column
     const int index = scaling.shared ? half : scaling.bytes == 2 ? 2 * place + half : column;
     for (int block = 0; block < blocks; ++block, out += block_scale_bytes(scaling)) {
         // A bf16 is the last two bytes of its float.
-        memcpy(out + index * scaling.bytes, reinterpret_cast<const uint8_t*>(row + block + 1) - scaling.bytes, scaling.bytes);
+        const auto* end = reinterpret_cast<const uint8_t*>(row + block + 1);
+        memcpy(out + index * scaling.bytes, end - scaling.bytes, scaling.bytes);
     }
 }
 

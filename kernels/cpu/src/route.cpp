@@ -37,6 +37,7 @@ int take_largest(float* values, int count) {
 }
 
 void keep_best_groups(const Routing& routing, int size, float* ranks, float* group_ranks) {
+    if (routing.top_groups >= routing.groups) return;
     for (int group = 0; group < routing.groups; ++group) {
         float best = -INFINITY, second = -INFINITY;
         for (int i = group * size; i < (group + 1) * size; ++i) {
@@ -59,7 +60,7 @@ void route(Context& context, const Rows& scores, const Routing& routing, const f
         float *ranks = reinterpret_cast<float*>(scratch), *chosen = head_at(choices, row);
         const Scorer score(logits, count, routing.softmax, routing.normalise && !bias);
         for (int i = 0; i < count; ++i) ranks[i] = bias ? score(logits[i]) + bias[i] : logits[i];
-        if (routing.top_groups < routing.groups) keep_best_groups(routing, count / routing.groups, ranks, ranks + count);
+        keep_best_groups(routing, count / routing.groups, ranks, ranks + count);
         float *weights = chosen + routing.top_k, total = 1e-20f;
         for (int slot = 0; slot < routing.top_k; ++slot) {
             const int expert = take_largest(ranks, count);

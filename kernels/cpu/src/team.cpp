@@ -15,7 +15,7 @@
 namespace splitfire {
 namespace {
 
-// Ranks that have a core each arrive within the spin. Yielding serves those that share one, and costs the others little.
+// Ranks that have a core each arrive within the spin. Yielding serves those that share one.
 constexpr int64_t kSpinNs = 5'000, kYieldNs = 300'000;
 // Cores take a while to come back, so lending them for a short wait would make the peers wait in their turn.
 constexpr int64_t kLendNs = 2'000'000;
@@ -43,7 +43,9 @@ void sum_columns(const Context& context, int row, int first, int end, float* out
     for (; first < end; first += kPieceFloats) {
         const int count = least(end - first, kPieceFloats);
         memcpy(out + first, team.row(0, row) + first, count * sizeof(float));
-        for (int rank = 1; rank < team.size; ++rank) context.isa.add(out + first, team.row(rank, row) + first, 1, count);
+        for (int rank = 1; rank < team.size; ++rank) {
+            context.isa.add(out + first, team.row(rank, row) + first, 1, count);
+        }
     }
 }
 

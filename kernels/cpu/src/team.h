@@ -21,7 +21,9 @@ public:
           slots_(reinterpret_cast<float*>(seats_ + size)), row_floats_(row_floats(width)) {}
 
     void next_round() { set_ ^= 1; }
-    float* row(int owner, int index) const { return slots_ + ((set_ * size + owner) * slot_rows + index) * row_floats_; }
+    float* row(int owner, int index) const {
+        return slots_ + ((set_ * size + owner) * slot_rows + index) * row_floats_;
+    }
 
     // Returns once every rank has called it. A long wait lends the pool's cores.
     void barrier(Pool& pool);

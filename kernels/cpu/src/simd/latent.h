@@ -15,7 +15,7 @@ __attribute__((noinline)) void weigh_keys(const uint8_t* const* pages, int page_
         Vec even[kRows]{}, odd[kRows]{};
         for (int page = 0; page < page_count; ++page) {
             const uint8_t* pairs = pages[page] + dimension / 2 * kPairBytes;
-            SF_UNROLL for (int line = 0; line < kPairBytes; line += kLine) __builtin_prefetch(pairs + kPairBytes + line);
+            SF_UNROLL for (int at = kPairBytes; at < 2 * kPairBytes; at += kLine) __builtin_prefetch(pairs + at);
             SF_UNROLL for (int token = 0; token < kPanel; token += kLanes) {
                 const Bits pair = load<Bits>(pairs + 4 * token);
                 const Vec first = Vec(pair << 16), second = Vec(pair & 0xffff0000);
