@@ -4,11 +4,12 @@ import threading
 import numpy as np
 import pytest
 
+from splitfire.engine.kv_slice import KvSlice
 from splitfire.rpc.store_client import WriteResult
 from splitfire.scheduling.sequence import Block
 from splitfire.worker import lane
 from splitfire.worker.blocks import BlockCodec
-from splitfire.worker.mover import StoreMover
+from splitfire.worker.mover import Moved, StoreMover
 from support.worker_process import FakeModel
 
 
@@ -94,3 +95,34 @@ def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
     mover.fetch([Block(b"key", 1, 32)], ends.put)
     assert (ends.get(timeout=30), mover.tokens_received) == (1, 32)
     mover.close()
+
+
+def test_ranks_write_disjoint_slices_that_make_up_the_whole_block(runner):
+    class Rank:
+        def __init__(self, *units):
+            self.kv_slice = KvSlice(8, (3,), (units,))
+
+        def export_page(self, page, tokens, block):
+            block[:] = runner.kv[list(self.kv_slice.own_units[0]), page, :tokens].view(np.uint8)
+
+    block = Block(b"key", 0, 5)
+    whole, joined = bytes(BlockCodec(runner).encode(block)), {}
+    for codec in map(BlockCodec, (Rank(0, 2), Rank(1))):
+        data, piece = bytes(codec.encode(block)), codec.slice_of(block)
+        assert piece.block_bytes == len(whole)
+        for offset, length in piece.ranges:
+            joined[offset], data = data[:length], data[length:]
+    assert b"".join(part for _, part in sorted(joined.items())) == whole
+
+
+def test_a_copy_ends_with_its_last_rank_and_gets_as_far_as_the_least(runner):
+    store, ends, waiting = HangingStore(BlockCodec(runner).encode(Block(b"key", 0, 32))), queue.SimpleQueue(), []
+    store.wake.set()
+    mover = StoreMover(runner, store, [lambda blocks, writes, done: waiting.append(done)])
+    for _ in range(2):
+        mover.fetch([Block(b"key", 1, 32)], ends.put)
+    mover.close()
+    assert ends.empty()
+    waiting[0](Moved(0))
+    waiting[1](Moved(1))
+    assert (ends.get(timeout=30), ends.get(timeout=30), mover.tokens_received) == (0, 1, 32)

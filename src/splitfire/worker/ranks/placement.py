@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from splitfire.config import WorkerConfig
 from splitfire.errors import ConfigError
+from splitfire.host import exit_with_parent
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -18,7 +19,7 @@ class Placement:
 
 
 def torchrun_placement(config: WorkerConfig) -> Placement | None:
-    """None for a worker that starts its own ranks, or has only one."""
+    """None for a worker that starts its own ranks, or has only one. Any other is tied to its torchrun's life."""
     # A worker with a core board is a child of `serve`, whose environment may be any job's.
     if config.core_board_fd is not None or not all(os.environ.get(name) for name in _VARIABLES):
         return None
@@ -30,6 +31,8 @@ def torchrun_placement(config: WorkerConfig) -> Placement | None:
         )
     if rank >= ranks:
         raise ConfigError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {ranks}")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_parent(os.getppid())  # torchrun, when it is killed, would leave its ranks running
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     return Placement(rank, ranks, os.environ["MASTER_ADDR"], one_host) if ranks > 1 else None
 

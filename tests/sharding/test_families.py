@@ -1,0 +1,53 @@
+"""Each family through the whole stack at TP 2 x PP 2, with expert parallelism where it has experts."""
+
+import pytest
+
+from splitfire.spec.families import read_spec
+from splitfire.spec.model import ExpertMlp
+from splitfire.spec.source import resolve_model
+from support.cluster import FULL, OVER_GLOO, SMALL_POOL, Oracle, shape_flags
+from support.models import NAMES, random_tokens, servable_model
+from support.replies import generate, request_of, story_tokens, wait_until_idle
+from support.stack import serve
+
+# The prompts outgrow every window, and the longer one spans two of Llama 4's chunks.
+REQUESTS = [request_of(random_tokens(n, n), 40, temperature=n % 2, seed=n) for n in (42, 75)]
+
+
+def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None):
+    if any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers):
+        flags = (*flags, "--enable-expert-parallel")
+    with serve(SMALL_POOL, *flags, model=folder, env=env) as stack:
+        requests = requests_for(stack)
+        replies = generate(stack, requests)
+        wait_until_idle(stack)
+        decode = stack.service("decode")
+    # Blocks that lie before every window are never moved.
+    assert len(decode["ranks"]) == 4 and decode["prompt_tokens_computed"] == 0 < decode["kv_tokens_received"]
+    ours, theirs = Oracle(folder).distances(requests, replies)
+    assert ours <= theirs
+
+
+@pytest.mark.parametrize("name", NAMES if FULL else ["llama4", "kimi-int4", "mistral"])
+def test_a_family_agrees_with_transformers(name, tmp_path):
+    check(servable_model(name, tmp_path), shape_flags(2, 2))
+
+
+def test_more_ranks_than_kv_heads_read_what_a_pipeline_wrote(tmp_path):
+    check(servable_model("qwen2", tmp_path), ("--prefill-pp=2", "--decode-tp=4"))
+
+
+@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.parametrize("env", [None, OVER_GLOO], ids=["shm", "gloo"])
+def test_the_reference_kernels_can_be_sharded(tmp_path, env):
+    check(servable_model("llama4", tmp_path), (*shape_flags(2, 2), "--kernels=reference"), env=env)
+
+
+@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.timeout(900)
+def test_the_real_granite_agrees_with_transformers():
+    def requests_for(stack):
+        story = story_tokens(stack)
+        return [request_of(story[10 * n :][:45], 48, temperature=n % 2, seed=n) for n in range(4)]
+
+    check(resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct"), shape_flags(2, 2), requests_for)
