@@ -50,9 +50,18 @@ class Gateway:
 
 @contextmanager
 def gateway_of(model, decode, prefill="none", kvstore="none"):
-    flags = (f"--prefill={prefill}", f"--decode={decode}", f"--kvstore={kvstore}")
+    flags = (f"--prefill={prefill}", f"--decode={decode}", f"--kvstore={kvstore}", "--drain-timeout=0")
     with running("gateway", str(model), *FREE_PORTS, *flags) as command:
         yield Gateway(command)
+
+
+class _ProductsInFp32(torch.overrides.TorchFunctionMode):
+    """The arithmetic of a bf16 product, which sums in fp32 and rounds once. Without bf16 hardware, torch's crawls."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and not kwargs:
+            return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
 
 
 class Oracle:
@@ -65,7 +74,8 @@ class Oracle:
         """The mean distance from `transformers` in fp32: of the replies, and of `transformers` in bf16."""
 
         def teacher_forced(model, request, reply):
-            logits = model(torch.tensor([[*request.token_ids, *reply.token_ids]])).logits[0]
+            with _ProductsInFp32():
+                logits = model(torch.tensor([[*request.token_ids, *reply.token_ids]])).logits[0]
             return chosen_logprobs(logits.float().log_softmax(-1).numpy(), request, reply)
 
         exact, rounded = (
