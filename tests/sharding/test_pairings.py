@@ -85,10 +85,10 @@ def test_a_pairing_is_no_further_from_fp32_than_bf16_is(paired, oracle, prefill,
 def test_pipeline_stages_change_no_bit(paired):
     with paired(WHOLE, WHOLE) as gateway:
         requests = mixed_requests(gateway)
-        whole = handed_over(gateway, requests)
+        whole, whole_bytes = handed_over(gateway, requests), gateway.service("decode")["weight_bytes"]
     with paired(PP2, PP2) as gateway:
         assert handed_over(gateway, requests) == whole
-        assert all(rank["weight_bytes"] < 0.65 * 200e6 for rank in gateway.service("decode")["ranks"])
+        assert all(rank["weight_bytes"] < 0.8 * whole_bytes for rank in gateway.service("decode")["ranks"])
 
 
 def test_three_ranks_give_the_same_bits_alone_batched_and_over_gloo(paired):

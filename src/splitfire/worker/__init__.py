@@ -1,1 +1,1 @@
-"""What prefill and decode share: the servicer and the KV hand-over."""
+"""What prefill and decode share: the servicer, the ranks and the KV hand-over."""
