@@ -4,11 +4,13 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+from opentelemetry.sdk.trace.export import SpanExportResult
 
 from splitfire.errors import ConfigError
-from splitfire.telemetry import tracing
+from splitfire.telemetry import otel, tracing
 from splitfire.telemetry.logs import describe_failure
 from splitfire.telemetry.setup import choose_export
 from support.collector import Collector
@@ -65,6 +67,15 @@ def test_a_hanging_collector_neither_holds_the_exit_nor_floods_the_log(protocol)
         }
         outcome = run_with(variables, spans=4000, flush_s=0.2)
     assert len(outcome.stderr.splitlines()) == 2 and "Queue full" in outcome.stderr
+
+
+def test_a_collector_that_failed_last_is_known_to_be_failing(monkeypatch):
+    monkeypatch.setattr(otel, "_FLUSH_S", 0)
+    exporter = SimpleNamespace(export=lambda result: result)
+    watch = otel._Watch(exporter)
+    for result in (SpanExportResult.SUCCESS, SpanExportResult.FAILURE, SpanExportResult.SUCCESS):
+        exporter.export(result)
+        assert watch.failing == (result == SpanExportResult.FAILURE)
 
 
 @pytest.mark.parametrize(

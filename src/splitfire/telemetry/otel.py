@@ -28,12 +28,12 @@ def start(role: str, span_exporter: Any, metric_exporter: Any) -> Callable[[], N
     resource = Resource.create({"splitfire.role": role, "process.pid": os.getpid()})
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": f"splitfire-{role}"}))
-    shutdowns = []
-    if span_exporter:
-        shutdowns.append(_start_traces(resource, span_exporter))
-    if metric_exporter:
-        shutdowns.append(_start_metrics(resource, metric_exporter))
-    return partial(_stop, shutdowns)
+    pipelines = [
+        (_Watch(exporter), begin(resource, exporter))
+        for exporter, begin in ((span_exporter, _start_traces), (metric_exporter, _start_metrics))
+        if exporter
+    ]
+    return partial(_stop, pipelines)
 
 
 def _start_traces(resource: Resource, exporter: Any) -> Callable[[], object]:
@@ -56,13 +56,33 @@ def _start_metrics(resource: Resource, exporter: Any) -> Callable[[], object]:
     return provider.shutdown
 
 
-def _stop(shutdowns: list[Callable[[], object]]) -> None:
-    threads = [threading.Thread(target=shutdown, name="otel-flush", daemon=True) for shutdown in shutdowns]
-    for thread in threads:
+def _stop(pipelines: list[tuple["_Watch", Callable[[], object]]]) -> None:
+    flushes = [threading.Thread(target=shutdown, daemon=True) for watch, shutdown in pipelines if not watch.failing]
+    for thread in flushes:
         thread.start()
     deadline_s = time.monotonic() + _FLUSH_S
-    for thread in threads:
+    for thread in flushes:
         thread.join(deadline_s - time.monotonic())
+
+
+class _Watch:
+    """Follows an exporter's calls, so that a shutdown does not wait for a collector that is known to be away."""
+
+    def __init__(self, exporter: Any) -> None:
+        self._unanswered_since_s: float | None = None
+        exporter.export = partial(self._export, exporter.export)
+
+    @property
+    def failing(self) -> bool:
+        since_s = self._unanswered_since_s
+        return since_s is not None and time.monotonic() - since_s > _FLUSH_S
+
+    def _export(self, export: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._unanswered_since_s = self._unanswered_since_s or time.monotonic()
+        result = export(*arguments, **options)
+        if result.name == "SUCCESS":
+            self._unanswered_since_s = None
+        return result
 
 
 class _RecordedSpan(Span):
