@@ -52,6 +52,7 @@ def secured(tmp_path_factory):
     identity, keys = authority.issue(), SecuredStack.keys
     (folder / "keys").write_text(f"# the third tenant\n{keys[2]}\n")
     flags = ["--api-key", *keys[:2], f"--api-key-file={folder / 'keys'}", *tls_flags(identity), "--decode-workers=2"]
+    flags += ["--prefill-pp=2"]  # its second rank reaches the store by itself
     flags += ["--kv-cache-memory=64MiB", "--kv-store-memory=64MiB", "--max-model-len=1024"]
     with Collector() as collector:
         env = collector.variables("grpc") | {
