@@ -5,8 +5,9 @@ import pytest
 from splitfire.spec.families import read_spec
 from splitfire.spec.model import ExpertMlp
 from splitfire.spec.source import resolve_model
-from support.cluster import FULL, OVER_GLOO, SMALL_POOL, Oracle, shape_flags
+from support.cluster import FULL, OVER_GLOO, SMALL_POOL, shape_flags
 from support.models import NAMES, random_tokens, servable_model
+from support.oracle import Oracle
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import serve
 
@@ -28,7 +29,7 @@ def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None):
     assert ours <= theirs
 
 
-@pytest.mark.parametrize("name", NAMES if FULL else ["llama4", "kimi-int4", "mistral"])
+@pytest.mark.parametrize("name", NAMES if FULL else ["llama4", "kimi-int4"])
 def test_a_family_agrees_with_transformers(name, tmp_path):
     check(servable_model(name, tmp_path), shape_flags(2, 2))
 

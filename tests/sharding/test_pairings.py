@@ -6,7 +6,8 @@ from functools import cache
 
 import pytest
 
-from support.cluster import FULL, OVER_GLOO, SMALL_POOL, Oracle, address_of, gateway_of, shape_flags
+from support.cluster import FULL, OVER_GLOO, SMALL_POOL, address_of, gateway_of, shape_flags
+from support.oracle import Oracle
 from support.replies import generate, request_of, story_tokens
 from support.stack import running
 

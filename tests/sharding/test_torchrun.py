@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.cluster import FULL, SMALL_POOL, Gateway, Oracle, shape_flags
+from support.cluster import FULL, SMALL_POOL, Gateway, shape_flags
 from support.models import random_tokens, servable_model
 from support.network import private_network
+from support.oracle import Oracle
 from support.processes import children_of, is_alive
 from support.stack import COMMAND, fetch, wait_for
 

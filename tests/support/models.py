@@ -140,9 +140,13 @@ def edited(original, folder, **changes):
     return folder
 
 
-def oracle_logprobs(folder, token_ids, dtype=torch.float32):
+def oracle_model(folder, dtype):
     folder = folder / DEQUANTISED if (folder / DEQUANTISED).exists() else folder
-    model = _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+    return _auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=dtype)
+
+
+def oracle_logprobs(folder, token_ids, dtype=torch.float32):
+    model = oracle_model(folder, dtype)
     with torch.no_grad():
         return model(torch.tensor([token_ids])).logits[0].float().log_softmax(-1).numpy()
 
