@@ -68,7 +68,9 @@ def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions,
         wait_for(lambda: not any(map(is_alive, ranks)))
         if ending == "terminate":
             assert [node.process.wait(60) for node in nodes] == [0, 0]
+        elif ending == "kill":
+            assert "rank 1 has died" in nodes[0].log()
         else:
-            assert all("so the worker ends" in node.log() for node in nodes)
+            assert all("is stopped or cut off" in node.log() for node in nodes)
     ours, theirs = Oracle(model).distances([SimpleNamespace(token_ids=PROMPT)] * 2, replies)
     assert ours <= theirs
