@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 MAX_TOP_LOGPROBS = 20
 
+TokenMask = NDArray[np.uint32]  # token t is bit t % 32 of word t // 32
+
 
 @dataclass(frozen=True, slots=True)
 class LogitEdits:
@@ -28,6 +30,10 @@ class Draw:
     uniform: float = 0.0  # in [0, 1)
     top_logprobs: int | None = None  # None: no log-probabilities at all
     edits: LogitEdits | None = None
+    # After the edits and before the filters, the other tokens' logits become -inf. It has a bit for every column, at
+    # least one of them set, and none set beyond.
+    allowed: TokenMask | None = None
+    scored_token: int | None = None  # nothing is picked: the answer is about this token. Only with `top_logprobs`
 
 
 @dataclass(frozen=True, slots=True)

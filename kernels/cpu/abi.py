@@ -48,7 +48,8 @@ class Draw(ctypes.Structure):
         *_fields(c_float, "temperature top_p min_p uniform"),
         *_fields(c_int32, "top_k top_logprobs"),
         ("edits", c_int64),
-        *_fields(c_void_p, "edit_tokens penalties shifts"),
+        *_fields(c_void_p, "edit_tokens penalties shifts allowed"),
+        ("scored_token", c_int32),
     )
 
 

@@ -236,6 +236,9 @@ def _units(cache: KvCache, block: Bytes) -> tuple[int | None, int, int]:
 def _draw(draw: Draw) -> abi.Draw:
     top_logprobs = -1 if draw.top_logprobs is None else draw.top_logprobs
     result = abi.Draw(draw.temperature, draw.top_p, draw.min_p, draw.uniform, draw.top_k, top_logprobs)
+    result.scored_token = -1 if draw.scored_token is None else draw.scored_token
+    if draw.allowed is not None:
+        result.allowed = _address(draw.allowed)
     if edits := draw.edits:
         result.edits = len(edits.token_ids)
         result.edit_tokens, result.penalties, result.shifts = map(

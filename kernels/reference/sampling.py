@@ -1,5 +1,6 @@
 """Picks one token from one row of logits."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ def draw_token(logits: Tensor, draw: Draw) -> Drawn:
     if not logits.isfinite().all():
         return Drawn(-1)
     edited = _edited(logits, draw)
-    token_id = _pick(edited, draw)
+    token_id = _pick(_masked(edited, draw), draw) if draw.scored_token is None else draw.scored_token
     logit = float(edited[token_id])
     if draw.top_logprobs is None:
         return Drawn(token_id, logit=logit)
@@ -27,6 +28,13 @@ def _edited(logits: Tensor, draw: Draw) -> Tensor:
     old = logits[token_ids]
     new = torch.where(old > 0, old / penalties, old * penalties) + torch.tensor(draw.edits.shifts)
     return logits.scatter(0, token_ids, new.nan_to_num())
+
+
+def _masked(logits: Tensor, draw: Draw) -> Tensor:
+    if draw.allowed is None:
+        return logits
+    allowed = np.unpackbits(draw.allowed.view(np.uint8), count=len(logits), bitorder="little")
+    return logits.masked_fill(torch.tensor(allowed == 0, device=logits.device), -torch.inf)
 
 
 def _pick(logits: Tensor, draw: Draw) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from splitfire.text.chat_template import Message
+from splitfire.text.constraints import Constraint
 from splitfire.v1.sampling_pb2 import FinishReason, Sampling
 from splitfire.v1.worker_pb2 import TokenScores
 
@@ -57,6 +58,8 @@ class Request:
     max_tokens_field: str = "max_tokens"  # what the client called it
     tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
     deadline_s: float | None = None  # on time.monotonic's clock
+    constraint: Constraint | None = None
+    echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
 
 
 class Delta(NamedTuple):

@@ -37,6 +37,8 @@ struct Draw {
     int64_t edits;
     const int32_t* edit_tokens;
     const float *penalties, *shifts;
+    const uint32_t* allowed = nullptr;  // a bit for each token; null allows all
+    int32_t scored_token = -1;          // if there is one, it stands in for the pick
 };
 
 struct Drawn {

@@ -97,7 +97,20 @@ float edited(float logit, const Draw& draw, int64_t edit) {
     return logit < __FLT_MAX__ ? (logit > -__FLT_MAX__ ? logit : -__FLT_MAX__) : __FLT_MAX__;
 }
 
+// Writes the logits with -infinity for each token that is not allowed, and returns the largest.
+float mask(const float* logits, int vocabulary, const uint32_t* allowed, float* out) {
+    Vec highest = splat(-kInfinity);
+    for (int i = 0; i < vocabulary; i += kLanes) {
+        const Bits bits = (Bits{} + (allowed[i / 32] >> i % 32)) >> Bits(lane_numbers()) & 1;
+        const Vec value = bits != 0 ? load_some(logits + i, vocabulary - i, -kInfinity) : splat(-kInfinity);
+        store_some(out + i, value, vocabulary - i);
+        highest = larger(value, highest);
+    }
+    return max_lanes(highest);
+}
+
 int choose(const float* logits, int vocabulary, float maximum, const Draw& draw, float* scratch) {
+    if (draw.scored_token >= 0) return draw.scored_token;
     if (draw.edits) {
         logits = static_cast<float*>(memcpy(scratch, logits, vocabulary * sizeof(float)));
         for (int64_t i = 0; i < draw.edits; ++i) {
@@ -105,6 +118,10 @@ int choose(const float* logits, int vocabulary, float maximum, const Draw& draw,
             logit = edited(logit, draw, i);
         }
         maximum = finite_maximum(logits, vocabulary);
+    }
+    if (draw.allowed) {
+        maximum = mask(logits, vocabulary, draw.allowed, scratch);
+        logits = scratch;
     }
     if (draw.temperature == 0) return first_equal(logits, vocabulary, maximum);
     const Weights weights(logits, vocabulary, maximum, draw.temperature, scratch);
