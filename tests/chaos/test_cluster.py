@@ -4,6 +4,7 @@ import itertools
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -82,7 +83,7 @@ class Cluster:
             for gateway in self.of("gateway")
         )
 
-    def balance(self, request, on_piece):
+    def balance(self, request):
         """Like a load balancer: ready gateways in turn, and another only if one refuses before it has answered."""
 
         def attempt():
@@ -90,7 +91,7 @@ class Cluster:
             gateway = gateways[next(self._turns) % len(gateways)]
             with suppress(ConnectionError, Refused):
                 if fetch(f"{gateway.url}/health")[0] == 200:
-                    return [stream(gateway.url, request, on_piece)]
+                    return [stream(gateway.url, request)]
 
         return wait_for(attempt, PATIENCE_S)[0]
 
@@ -125,7 +126,7 @@ def wait_for_a_handover(cluster, traffic):
 @pytest.mark.timeout(600)
 def test_a_partition_loses_nothing(cluster, calm_texts):
     gateway = cluster.of("gateway")[0]
-    with Traffic(lambda *both: stream(gateway.url, *both), REQUESTS, AT_ONCE, endless=True) as traffic:
+    with Traffic(partial(stream, gateway.url), REQUESTS, AT_ONCE, endless=True) as traffic:
         for role in ("decode", "kvstore", "prefill"):
             member, failovers = cluster.of(role)[0], cluster.count(gateway, "failovers")
             traffic.wait_for_replies(1)

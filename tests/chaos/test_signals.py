@@ -64,12 +64,20 @@ def test_no_request_is_lost_and_no_text_changes():
             pass
         assert stack.service("gateway")["failovers"] == 0
 
-        victims, started_s = [], time.monotonic()
-        with Traffic(send, requests, AT_ONCE) as stormy:
-            for count, (part, name) in enumerate(faults, 1):
-                # Faults follow the load's progress, so a slow machine and a fast one both meet them all.
-                due = calm.pieces * count / (len(faults) + 2)
-                stormy.wait_for(lambda due=due: stormy.pieces >= due)
+        victims, texts, started_s = [], [], time.monotonic()
+
+        def faults_due():
+            return min(len(texts) * (len(faults) + 1) // (REQUESTS - AT_ONCE), len(faults))
+
+        def send_in_step(request):
+            """Faults and load wait for each other, so that on any machine every fault meets requests."""
+            wait_for(lambda: len(victims) + 1 >= faults_due(), START_LIMIT_S)
+            texts.append(text := send(request))
+            return text
+
+        with Traffic(send_in_step, requests, AT_ONCE) as stormy:
+            for part, name in faults:
+                stormy.wait_for(lambda: len(victims) < faults_due())
                 # Some pauses end before anyone notices, some after the failover, and some after the restart.
                 hit = partial(strike, stack, part, name, draw.getrandbits(8), draw.uniform(1, 10))
                 victims.append(wait_for(hit, START_LIMIT_S))

@@ -32,7 +32,7 @@ class Refused(Exception):
     """The gateway did not take the request."""
 
 
-def stream(url, request, on_piece):
+def stream(url, request):
     """The text. Anything but a whole reply with a clean end raises."""
     body = request | {"stream": True, "stream_options": {"include_usage": True}}
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_S)) as link:
@@ -44,7 +44,7 @@ def stream(url, request, on_piece):
         if response.status == http.client.SERVICE_UNAVAILABLE:
             raise Refused(response.read())
         assert response.status == http.client.OK, response.read()
-        events = [on_piece() or line[6:].strip() for line in response if line.startswith(b"data: ")]
+        events = [line[6:].strip() for line in response if line.startswith(b"data: ")]
     assert events[-1] == b"[DONE]", events[-1]
     *pieces, last = map(json.loads, events[:-1])
     assert last.get("usage", {}).get("completion_tokens") == request["max_tokens"], last
@@ -57,7 +57,6 @@ class Traffic:
     _salts = itertools.count()
 
     def __init__(self, send, requests, at_once, *, endless=False):
-        self.pieces = 0
         self.texts = []  # each with its request's index
         self._send, self._requests, self._endless = send, requests, endless
         self._queue, self._lock, self._stopping = self._rounds(), threading.Lock(), False
@@ -97,7 +96,4 @@ class Traffic:
                 index, request = next(self._queue, (None, None))
             if request is None:
                 return
-            self.texts.append((index, self._send(request, self._count_piece)))
-
-    def _count_piece(self):
-        self.pieces += 1
+            self.texts.append((index, self._send(request)))

@@ -33,13 +33,11 @@ class Silence:
 
         with contextlib.suppress(psutil.Error):  # it has just died
             process = psutil.Process(self._pid)
-            states = {process.status()}
-            if psutil.STATUS_STOPPED in states:
-                self._blamed_s += tick_s
-                return
             if not self.was_ready:  # loading has no pulse, and may wait for a lock or a peer
-                self._blamed_s = 0.0
+                stopped = any(each.status() == psutil.STATUS_STOPPED for each in (process, *process.children()))
+                self._blamed_s = self._blamed_s + tick_s if stopped else 0.0
                 return
+            states = {process.status()}
             for thread in process.threads() if psutil.LINUX else ():
                 with contextlib.suppress(psutil.Error):
                     states.add(psutil.Process(thread.id).status())
