@@ -18,6 +18,12 @@ TENSOR_LAYERS = ["worker", "engine", "model", "weights", "kernels"]
 LAYERS = ["__main__", "cli", "bench", "services", *TENSOR_LAYERS, "rpc", "scheduling", "text", "spec"]
 BASE = ["telemetry", "host", "config", "errors", "v1", "__init__"]  # these may import each other
 DEPTHS = {name: depth for depth, name in enumerate(LAYERS)} | dict.fromkeys(BASE, len(LAYERS))
+TORCH_USERS = [
+    "splitfire.kernels.reference",
+    "splitfire.kernels.cuda",
+    "splitfire.worker.ranks.distributed",
+    "splitfire.worker.ranks.device_group",
+]
 FORBIDDEN = {
     "splitfire": ["transformers"],
     "splitfire.bench": ["splitfire.services", *(f"splitfire.{name}" for name in TENSOR_LAYERS)],
@@ -45,7 +51,9 @@ def is_allowed(module, imported):
     if any(within(module, part) and within(imported, name) for part, names in FORBIDDEN.items() for name in names):
         return False
     if within(imported, "torch"):
-        return within(module, "splitfire.kernels.reference") or module == "splitfire.worker.ranks.distributed"
+        return any(within(module, name) for name in TORCH_USERS)
+    if within(imported, "triton") or within(imported, "flash_attn"):
+        return within(module, "splitfire.kernels.cuda")
     if within(module, "splitfire.services") and within(imported, "splitfire.services"):
         return module.split(".")[2:3] == imported.split(".")[2:3]
     if imported.startswith("splitfire."):
@@ -80,7 +88,7 @@ def test_a_plain_install_has_all_that_is_imported(sources):
         module for module, owners in packages_distributions().items() if declared & set(map(canonicalize_name, owners))
     }
     imported = {name.split(".")[0] for module, source in sources.items() for name in imports(module, source)}
-    assert imported - provided - sys.stdlib_module_names == {"splitfire"}
+    assert imported - provided - sys.stdlib_module_names - {"triton", "flash_attn"} == {"splitfire"}  # of the gpu extra
 
 
 @pytest.mark.parametrize(
