@@ -14,8 +14,11 @@ from splitfire.services.gateway.backlog import Backlog
 from splitfire.services.gateway.identity import objection
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.peer import Peer
+from splitfire.services.gateway.prefixes import Prefix, Prefixes
 from splitfire.services.gateway.request import Limits
 from splitfire.services.gateway.roster import Roster
+from splitfire.services.gateway.routing.costs import Demand
+from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.gateway.store import StoreLink
 from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.spec.keys import blocks_for, chain_start
@@ -27,7 +30,7 @@ log = structlog.get_logger()
 # Once a decode worker is ready, health waits this long for the other services before going without them.
 START_GRACE_S = 15.0
 # A worker whose KV pool has less than this for each of its max_num_seqs will seldom run that many.
-_USUAL_REPLY_TOKENS = 256
+USUAL_REPLY_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Fleet:
     def __init__(self, config: GatewayConfig, config_digest: str) -> None:
         self.backlog = Backlog(self._store_blocks)
         self.waiting = WaitingRoom(config.queue_timeout_s)
+        self.routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
         self.counters = Counters()
         self.started = False
         self.draining = False
@@ -57,6 +61,7 @@ class Fleet:
         self._limits: Limits | None = None
         self._model_name, self._config_digest = config.model, config_digest
         self._min_prefill_tokens = config.min_prefill_tokens
+        self._prefixes = Prefixes(self._stored_blocks)
         self._changed = asyncio.Event()
         self._wake_due = False
         link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
@@ -88,7 +93,7 @@ class Fleet:
         return self.started and not self.draining and self.can_decode()
 
     def can_decode(self, total_tokens: int = 0) -> bool:
-        return bool(_fitting(self._decode, total_tokens, total_tokens))
+        return any(_fits(link, total_tokens, total_tokens) for link in self._decode)
 
     def limits(self) -> Limits:
         """Those of the roomiest decode worker; a job goes only to a worker that it fits."""
@@ -102,20 +107,28 @@ class Fleet:
     def store(self) -> StoreLink | None:
         return next((store for store in self._stores if store.responsive), None)
 
-    async def stored_tokens(self, cache_namespace: bytes, token_ids: Sequence[int]) -> int:
-        store = self.store()
-        if store is None or self._model is None or len(token_ids) < self._min_prefill_tokens:
-            return 0
-        return await store.stored_tokens(chain_start(self._model.cache_root, cache_namespace), token_ids)
+    async def look_up(self, cache_namespace: bytes, token_ids: Sequence[int]) -> Prefix:
+        assert self._model, "no request starts before a decode worker has joined"
+        return await self._prefixes.look_up(chain_start(self._model.cache_root, cache_namespace), token_ids)
 
-    def choose(self, prompt_tokens: int, total_tokens: int, uncached_tokens: int) -> WorkerLink | None:
-        """The least loaded worker for a job that may grow to `total_tokens`. None if no decode worker has room."""
-        decode = _least_loaded(_fitting(self._decode, total_tokens, held_tokens=total_tokens))
-        if decode is None:
-            return None
+    def expect_stored(self, keys: Sequence[bytes]) -> None:
+        """A worker is about to publish these."""
+        if len(keys) <= self._store_blocks():
+            self._prefixes.expect(keys[-1])
+
+    def choose(self, demand: Demand, total_tokens: int, may_prefill: bool) -> WorkerLink | None:
+        """The cheapest worker for a job that may grow to `total_tokens`. None if no decode worker has room."""
+
+        def usable(link: WorkerLink) -> bool:
+            return link.has_room and _fits(
+                link, total_tokens, demand.tokens if link.role == "prefill" else total_tokens
+            )
+
+        decode = self.routers["decode"].choose(demand, usable)
+        is_long = demand.tokens - demand.stored_tokens >= max(1, self._min_prefill_tokens)
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
-        if uncached_tokens >= max(1, self._min_prefill_tokens) and blocks_for(prompt_tokens) <= self._store_blocks():
-            return _least_loaded(_fitting(self._prefill, total_tokens, held_tokens=prompt_tokens)) or decode
+        if decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks():
+            return self.routers["prefill"].choose(demand, usable) or decode
         return decode
 
     async def statuses(self) -> list[ServiceStatus]:
@@ -124,11 +137,17 @@ class Fleet:
     def _peers(self) -> list[Peer]:
         return [*self._prefill, *self._decode, *self._stores]
 
+    async def _stored_blocks(self, keys: Sequence[bytes]) -> int:
+        store = self.store()
+        return await store.stored_blocks(keys) if store and keys else 0
+
     def _store_blocks(self) -> int:
         store = self.store()
         return store.capacity_blocks(self._model.kv_block_bytes) if store and self._model else 0
 
     def _on_change(self) -> None:
+        _seat(self._prefill, self.routers["prefill"])
+        _seat(self._decode, self.routers["decode"])
         if workers := [link.description for link in self._decode.ready()]:
             self._limits = _limits_of(max(workers, key=_context_tokens))
             self.room = Room(sum(map(_usual_replies, workers)), sum(each.kv_capacity_tokens for each in workers))
@@ -177,7 +196,7 @@ def _context_tokens(worker: DescribeResponse) -> int:
 
 
 def _usual_replies(worker: DescribeResponse) -> int:
-    return min(worker.max_num_seqs, max(1, worker.kv_capacity_tokens // _USUAL_REPLY_TOKENS))
+    return min(worker.max_num_seqs, max(1, worker.kv_capacity_tokens // USUAL_REPLY_TOKENS))
 
 
 def _limits_of(worker: DescribeResponse) -> Limits:
@@ -186,13 +205,16 @@ def _limits_of(worker: DescribeResponse) -> Limits:
     return Limits(worker.vocab_size, _context_tokens(worker), source)
 
 
-def _fitting(links: Roster[WorkerLink], total_tokens: int, held_tokens: int) -> list[WorkerLink]:
-    return [
-        link
-        for link in links.ready()
-        if total_tokens <= link.description.max_model_len and held_tokens <= link.description.kv_capacity_tokens
-    ]
+def _fits(link: WorkerLink, total_tokens: int, held_tokens: int) -> bool:
+    worker = link.description
+    return link.ready and total_tokens <= worker.max_model_len and held_tokens <= worker.kv_capacity_tokens
 
 
-def _least_loaded(links: Sequence[WorkerLink]) -> WorkerLink | None:
-    return min((link for link in links if link.has_room), key=lambda link: len(link.jobs), default=None)
+def _seat(links: Roster[WorkerLink], router: Router[WorkerLink]) -> None:
+    """A worker that comes back has probably restarted, with an empty cache."""
+    for link in [link for link in router if not link.connected]:
+        router.remove(link)
+    for link in links:
+        if link.connected and link not in router:
+            worker = link.description
+            router.add(link, Profile(worker.instance_id, link.rank, worker.kv_capacity_tokens, worker.max_num_seqs))

@@ -17,6 +17,7 @@ from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply, ReplyPlan
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.routing.router import hash_word
 from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply_tokens
 from splitfire.services.gateway.traces import RequestTrace
 from splitfire.spec.families import read_spec
@@ -171,13 +172,14 @@ class Gateway:
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
-        stored = await asyncio.gather(*(self.fleet.stored_tokens(namespace, prompt_ids) for prompt_ids in prompts))
-        for prompt_ids, most_tokens, stored_tokens in zip(prompts, max_tokens, stored, strict=True):
+        session = hash_word(namespace, request.session.encode()) if request.session else None
+        prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))
+        for prompt_ids, most_tokens, prefix in zip(prompts, max_tokens, prefixes, strict=True):
             replies = []
             for choice in range(sampling.n):
                 own_sampling = for_choice(sampling, choice, most_tokens)
                 index = generation.choices + choice
-                plan = ReplyPlan(index, prompt_ids, own_sampling, stops, namespace, stored_tokens, request.deadline_s)
+                plan = ReplyPlan(index, prompt_ids, own_sampling, stops, namespace, prefix, session, request.deadline_s)
                 detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens)
                 replies.append(Reply(plan, detokenizer, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)

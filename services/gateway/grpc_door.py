@@ -13,6 +13,7 @@ from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.request import (
     MAX_MESSAGES,
     REQUEST_ID_HEADER,
+    SESSION_HEADER,
     Chat,
     Delta,
     Request,
@@ -35,7 +36,7 @@ class GrpcDoor(GatewayServiceServicer):
     async def Generate(self, request: api.GenerateRequest, context: Any) -> AsyncIterator[api.GenerateResponse]:
         request_id = await _identify(context)
         try:
-            async with self._gateway.generate(_translate(request, request_id, context.time_remaining())) as generation:
+            async with self._gateway.generate(_translate(request, request_id, context)) as generation:
                 async for deltas in generation:
                     last = deltas[-1] if generation.finished else None
                     for delta in deltas:
@@ -78,17 +79,22 @@ class GrpcDoor(GatewayServiceServicer):
         return api.TokenLogprob(token_id=token_id, token_bytes=token_bytes, logprob=logprob)
 
 
+def _header(context: grpc.aio.ServicerContext[Any, Any], name: str) -> str | None:
+    value = next((value for key, value in context.invocation_metadata() or () if key == name), None)
+    return value if isinstance(value, str) else None
+
+
 async def _identify(context: grpc.aio.ServicerContext[Any, Any]) -> str:
-    offered = next((value for key, value in context.invocation_metadata() or () if key == REQUEST_ID_HEADER), None)
-    request_id = choose_request_id(offered if isinstance(offered, str) else None)
+    request_id = choose_request_id(_header(context, REQUEST_ID_HEADER))
     structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so its own context
     await context.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
     return request_id
 
 
-def _translate(request: api.GenerateRequest, request_id: str, time_left_s: float | None) -> Request:
+def _translate(request: api.GenerateRequest, request_id: str, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
     if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
         raise RequestError("exactly one of prompt, messages and token_ids must be set and not empty", field="prompt")
+    time_left_s = context.time_remaining()
     return Request(
         id=request_id,
         model=request.model,
@@ -97,6 +103,7 @@ def _translate(request: api.GenerateRequest, request_id: str, time_left_s: float
         cache_salt=request.cache_salt,
         skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
         tenant=TENANT.get(),
+        session=_header(context, SESSION_HEADER),
         deadline_s=None if time_left_s is None else time.monotonic() + time_left_s,
     )
 

@@ -25,6 +25,7 @@ log = structlog.get_logger()
 _MESSAGE_BYTES = 1 << 20
 # A full worker is offered this many more jobs at each beat, since other gateways' may have ended.
 _PROBE_JOBS = 32
+_RANKS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class WorkerLink(Peer):
         self._objection = objection
         self._stub: Any = WorkerServiceStub(self.channel)
         self._health_stub: Any = HealthStub(self.channel)
+        self.rank = next(_RANKS)  # in the order in which workers were listed
         self.description = DescribeResponse()
         self.jobs: dict[int, JobOwner] = {}
         self._max_jobs = math.inf  # as last learnt from the worker, whose room other gateways share

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import structlog
@@ -11,9 +11,13 @@ from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
-from splitfire.services.gateway.fleet import Fleet
+from splitfire.services.gateway.fleet import USUAL_REPLY_TOKENS, Fleet
 from splitfire.services.gateway.link import Loss, WorkerLink
+from splitfire.services.gateway.prefixes import Prefix
 from splitfire.services.gateway.request import Delta
+from splitfire.services.gateway.routing.costs import Demand
+from splitfire.services.gateway.routing.estimate import Mark, marks_of
+from splitfire.services.gateway.routing.router import Booking
 from splitfire.services.gateway.traces import ReplyTrace
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.text.detokenizer import Detokenizer
@@ -42,7 +46,8 @@ class ReplyPlan:
     sampling: Sampling
     stops: Sequence[str]
     cache_namespace: bytes
-    stored_tokens: int
+    prefix: Prefix
+    session: int | None
     deadline_s: float | None  # on time.monotonic's clock
 
 
@@ -59,10 +64,11 @@ class Reply:
         self._fleet = fleet
         self._sink = sink
         self._trace = trace
-        self._stored_tokens = plan.stored_tokens
+        self._stored_tokens = plan.prefix.stored_tokens
         self._chars = 0
         self._link: WorkerLink | None = None
         self._job_id = 0
+        self._booking: Booking[WorkerLink] | None = None
         self._running = False  # the worker that has it has sent a token
         self._moved = False
         self._alone = False  # the worker has said that it runs it so
@@ -80,8 +86,9 @@ class Reply:
         fleet, prompt_tokens = self._fleet, len(self._plan.prompt_ids)
         total_tokens = prompt_tokens + self._plan.sampling.max_tokens
         self._leave_worker()
+        demand = self._demand()
         # Once it has a token, a job belongs on a decode worker.
-        link = fleet.choose(prompt_tokens, total_tokens, 0 if self.token_ids else prompt_tokens - self._stored_tokens)
+        link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids)
         if link is None:
             self._trace.wait()
             fleet.waiting.enter(self, has_worker=fleet.can_decode(total_tokens))
@@ -89,6 +96,7 @@ class Reply:
             return
         fleet.waiting.leave(self)
         if link.role == "prefill":
+            demand = replace(demand, held_tokens=0)
             self._in_backlog = True
             if not fleet.backlog.enter(self, blocks_for(prompt_tokens)):
                 self._trace.wait()
@@ -96,14 +104,20 @@ class Reply:
         if self._blame:
             self._blame.acquit(fleet.living_workers())
         self._trace.send(link.role, link.address)
+        self._booking = fleet.routers[link.role].book(link, demand)
         self._link, self._job_id = link, link.submit(self)
         if self._sink.paused:
             self.set_paused(True)
         elif link.role == "decode" and not self.token_ids:
             self._leave_backlog()
 
-    # What the backlog, the waiting room and a link each call when it should be placed again.
-    on_room = retry = on_declined = submit
+    # What the backlog and the waiting room each call when it should be placed again.
+    on_room = retry = submit
+
+    def on_declined(self) -> None:
+        if booking := self._booking:
+            booking.router.retract(booking)
+        self.submit()
 
     def set_paused(self, paused: bool) -> None:
         if self._link:
@@ -118,6 +132,7 @@ class Reply:
         self._trace.end()
         if self._link:
             self._link.cancel(self._job_id)
+        self._end_booking(self._leave_blocks() if self._running and self._booking else ())
         self._fleet.waiting.leave(self)
         self._leave_backlog()
 
@@ -179,7 +194,7 @@ class Reply:
 
     async def _judge(self, blame: Blame) -> None:
         token_ids = [*self._plan.prompt_ids, *self.token_ids]
-        blame.note_stored(await self._fleet.stored_tokens(self._plan.cache_namespace, token_ids))
+        blame.note_stored((await self._fleet.look_up(self._plan.cache_namespace, token_ids)).stored_tokens)
         self._judging = None
         if self._ended:
             return
@@ -194,12 +209,31 @@ class Reply:
         """From the worker that has it now."""
         self._running, self._alone, self._blame = True, False, None
         self._trace.first_token()
+        if booking := self._booking:
+            booking.router.start(booking)
         if not self.token_ids:
             self.cached_tokens = update.cached_tokens
             self._fleet.counters.prompt_tokens += len(self._plan.prompt_ids)
             self._fleet.counters.prompt_tokens_cached += update.cached_tokens
         if self._link and self._link.role == "decode":
             self._leave_backlog()
+
+    def _demand(self) -> Demand:
+        plan, tokens = self._plan, len(self._plan.prompt_ids) + len(self.token_ids)
+        held_tokens = tokens + min(plan.sampling.max_tokens - len(self.token_ids), USUAL_REPLY_TOKENS)
+        return Demand(plan.prefix.marks, tokens, self._likely_stored_tokens(), held_tokens, plan.session)
+
+    def _leave_blocks(self) -> list[Mark]:
+        """Those that stay on its worker, which also publishes them. The last token has no KV."""
+        keys = self._plan.prefix.keys_with(self._plan.prompt_ids, self.token_ids[:-1])
+        if len(keys) > self._stored_tokens // BLOCK_TOKENS and not self._sink.paused:
+            self._fleet.expect_stored(keys)
+        return marks_of(keys)
+
+    def _end_booking(self, marks: Sequence[Mark] = ()) -> None:
+        if booking := self._booking:
+            self._booking = None
+            booking.router.end(booking, marks)
 
     def _likely_stored_tokens(self) -> int:
         """After a move, any full block may be there. The worker's read finds out sooner than a look-up would."""
@@ -214,6 +248,7 @@ class Reply:
         return log.bind(request_id=self.request_id, trace_id=self._trace.trace_id)
 
     def _leave_worker(self) -> None:
+        self._end_booking()
         self._link, self._running, self._alone = None, False, False
 
     def _leave_backlog(self) -> None:

@@ -12,6 +12,7 @@ from splitfire.v1.sampling_pb2 import FinishReason, Sampling
 from splitfire.v1.worker_pb2 import TokenScores
 
 REQUEST_ID_HEADER = "x-request-id"
+SESSION_HEADER = "x-session-affinity"
 MAX_MESSAGES = 10_000
 
 _SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
@@ -57,6 +58,7 @@ class Request:
     default_max_tokens: int | None = None  # None: the rest of the context
     max_tokens_field: str = "max_tokens"  # what the client called it
     tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
+    session: str | None = None  # requests with the same one lean towards the same workers
     deadline_s: float | None = None  # on time.monotonic's clock
     constraint: Constraint | None = None
     echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs

@@ -10,7 +10,6 @@ import grpc
 
 from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
-from splitfire.spec.keys import BLOCK_TOKENS, full_block_keys
 from splitfire.v1.kvstore_pb2 import LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
@@ -51,12 +50,10 @@ class StoreLink(Peer):
             return 0
         return self._latest.capacity_bytes // granule_bytes // math.ceil(block_bytes / granule_bytes)
 
-    async def stored_tokens(self, chain_start: bytes, token_ids: Sequence[int]) -> int:
-        """The store is a cache, so any failure is a miss."""
-        if len(token_ids) >= BLOCK_TOKENS:
-            request = LookupRequest(keys=full_block_keys(chain_start, token_ids))
-            with contextlib.suppress(grpc.RpcError):
-                return (await self._look_up(request, _LOOKUP_TIMEOUT_S)).found * BLOCK_TOKENS
+    async def stored_blocks(self, keys: Sequence[bytes]) -> int:
+        """How many leading ones it holds. The store is a cache, so any failure is a miss."""
+        with contextlib.suppress(grpc.RpcError):
+            return (await self._look_up(LookupRequest(keys=keys), _LOOKUP_TIMEOUT_S)).found
         return 0
 
     async def _look_up(self, request: LookupRequest, timeout_s: float | None) -> LookupResponse:

@@ -18,6 +18,7 @@ from splitfire.services.gateway.http import parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
+from splitfire.services.gateway.request import SESSION_HEADER
 from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
@@ -106,7 +107,8 @@ class HttpDoor:
             logprobs=call.request.sampling.HasField("logprobs"),
             include_usage=call.include_usage,
         )
-        async with self._gateway.generate(replace(call.request, tenant=exchange.tenant)) as generation:
+        request = replace(call.request, tenant=exchange.tenant, session=exchange.header(SESSION_HEADER))
+        async with self._gateway.generate(request) as generation:
             with exchange.watching(generation.fail):
                 if call.stream:
                     await exchange.start_events()

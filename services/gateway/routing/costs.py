@@ -1,0 +1,63 @@
+"""What a job costs on a worker. The unit is the time to compute one prompt token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitfire.services.gateway.routing.estimate import Mark
+
+# Waiting delays one request. Work also delays all that queue behind it, and evicts their prefixes.
+WORK_WEIGHT = 32
+# Above 1, or waiting for a prefix that is being computed would be no better than computing it again.
+MIN_WORK_WEIGHT = 2
+FETCH_COST = 1 / 16
+# Each running reply, and the KV that it reads, slows every step of a new one.
+REPLY_COST = 256
+HELD_COST = 1 / 16
+# A reply that finds no room waits for another to end.
+FULL_COST = 16_384
+# Without this, a prefix that all requests share would keep a calm cluster's work, and its evictions, on one worker.
+RECENT_WORK_COST = 1 / 32
+# A session's own worker has probably seen it before, if only through another gateway.
+HOME_BONUS = 1024
+
+
+@dataclass(frozen=True)
+class Demand:
+    marks: Sequence[Mark]
+    tokens: int  # all that need KV before the next token
+    stored_tokens: int = 0
+    held_tokens: int = 0  # the KV that it will hold while it decodes; 0 if it only passes through prefill
+    session: int | None = None
+
+    def work(self, cached_tokens: int) -> float:
+        """On a worker that has that much of it."""
+        fetched = max(0, self.stored_tokens - cached_tokens)
+        return max(1, self.tokens - cached_tokens - fetched) + FETCH_COST * fetched
+
+    def saving(self, start: int, end: int, recent_uses: int) -> float:
+        """Of having these tokens at hand. Another copy of a popular prefix is paid for by all who will use it."""
+        fetched = min(max(self.stored_tokens, start), end) - start
+        weight = max(MIN_WORK_WEIGHT, WORK_WEIGHT / max(1, recent_uses))
+        return weight * (end - start - fetched) + MIN_WORK_WEIGHT * FETCH_COST * fetched
+
+    @property
+    def home_saving(self) -> float:
+        return HOME_BONUS + MIN_WORK_WEIGHT * self.work(0)
+
+
+class Load(NamedTuple):
+    queued_tokens: float = 0  # the work before its jobs' next tokens
+    replies: int = 0
+    held_tokens: int = 0
+
+    def plus(self, other: "Load", times: int = 1) -> "Load":
+        return Load(
+            self.queued_tokens + times * other.queued_tokens,
+            self.replies + times * other.replies,
+            self.held_tokens + times * other.held_tokens,
+        )
+
+    def cost(self, max_replies: int, capacity_tokens: int) -> float:
+        is_full = self.replies >= max_replies or self.held_tokens >= capacity_tokens
+        return self.queued_tokens + REPLY_COST * self.replies + HELD_COST * self.held_tokens + FULL_COST * is_full
