@@ -52,7 +52,7 @@ class Fleet:
     def __init__(self, config: GatewayConfig, config_digest: str) -> None:
         self.backlog = Backlog(self._store_blocks)
         self.waiting = WaitingRoom(config.queue_timeout_s)
-        self.routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
+        self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
         self.counters = Counters()
         self.started = False
         self.draining = False
@@ -65,8 +65,10 @@ class Fleet:
         self._changed = asyncio.Event()
         self._wake_due = False
         link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
-        self._prefill = Roster(config.prefill, partial(link, "prefill"), self._on_change)
-        self._decode = Roster(config.decode, partial(link, "decode"), self._on_change)
+        self._prefill = Roster(
+            config.prefill, partial(link, "prefill", router=self._routers["prefill"]), self._on_change
+        )
+        self._decode = Roster(config.decode, partial(link, "decode", router=self._routers["decode"]), self._on_change)
         stores = [config.kvstore] if config.kvstore else []
         self._stores = Roster(stores, partial(StoreLink, on_change=self._on_change), self._on_change)
         # The latest decode worker to join. The first fixes the weights and the KV type for the gateway's life.
@@ -124,11 +126,11 @@ class Fleet:
                 link, total_tokens, demand.tokens if link.role == "prefill" else total_tokens
             )
 
-        decode = self.routers["decode"].choose(demand, usable)
+        decode = self._routers["decode"].choose(demand, usable)
         is_long = demand.tokens - demand.stored_tokens >= max(1, self._min_prefill_tokens)
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
         if decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks():
-            return self.routers["prefill"].choose(demand, usable) or decode
+            return self._routers["prefill"].choose(demand, usable) or decode
         return decode
 
     async def statuses(self) -> list[ServiceStatus]:
@@ -146,8 +148,8 @@ class Fleet:
         return store.capacity_blocks(self._model.kv_block_bytes) if store and self._model else 0
 
     def _on_change(self) -> None:
-        _seat(self._prefill, self.routers["prefill"])
-        _seat(self._decode, self.routers["decode"])
+        _seat(self._prefill, self._routers["prefill"])
+        _seat(self._decode, self._routers["decode"])
         if workers := [link.description for link in self._decode.ready()]:
             self._limits = _limits_of(max(workers, key=_context_tokens))
             self.room = Room(sum(map(_usual_replies, workers)), sum(each.kv_capacity_tokens for each in workers))

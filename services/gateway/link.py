@@ -15,6 +15,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from splitfire.errors import Code, RequestError
 from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
+from splitfire.services.gateway.routing.router import Router
 from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.worker_pb2 import DescribeRequest, DescribeResponse, Job, JobUpdate, RunRequest, RunResponse
 from splitfire.v1.worker_pb2_grpc import WorkerServiceStub
@@ -69,10 +70,12 @@ class WorkerLink(Peer):
         endpoint: Endpoint,
         on_change: Callable[[], None],
         objection: Callable[[str, DescribeResponse], str | None],
+        router: "Router[WorkerLink]",
     ) -> None:
         """`objection` says why a worker of this role and description cannot be used, if it cannot."""
         super().__init__(role, endpoint, on_change)
         self._objection = objection
+        self.router = router
         self._stub: Any = WorkerServiceStub(self.channel)
         self._health_stub: Any = HealthStub(self.channel)
         self.rank = next(_RANKS)  # in the order in which workers were listed

@@ -104,7 +104,7 @@ class Reply:
         if self._blame:
             self._blame.acquit(fleet.living_workers())
         self._trace.send(link.role, link.address)
-        self._booking = fleet.routers[link.role].book(link, demand)
+        self._booking = link.router.book(link, demand)
         self._link, self._job_id = link, link.submit(self)
         if self._sink.paused:
             self.set_paused(True)
