@@ -40,6 +40,11 @@ def _sample(hidden, draw):
     if draw.edits:
         settings += [array.tolist() for array in (draw.edits.token_ids, draw.edits.penalties, draw.edits.shifts)]
     token_id = xxh3_64_intdigest(repr(settings).encode()) % POISON
+    if draw.scored_token is not None:
+        return Drawn(draw.scored_token, -float(token_id))
+    if draw.allowed is not None:
+        allowed = np.flatnonzero(np.unpackbits(draw.allowed.view(np.uint8), bitorder="little"))
+        token_id = int(allowed[token_id % len(allowed)])
     if draw.top_logprobs is None:
         return Drawn(token_id)
     top = range(draw.top_logprobs)
@@ -113,9 +118,9 @@ class FakeRunner:
                 assert (first, first + len(pages)) == (group.first_block(start), blocks_for(end))
                 written += pages[start // BLOCK_TOKENS - first :]
                 hidden = self._layers(hidden, group.window, np.array(pages), first * BLOCK_TOKENS, start)
+            for at in filter(draws.__contains__, range(row, row + length)):
+                drawn.append(Drawn(-1) if POISON in token_ids else _sample(hidden[at - row], draws[at]))
             row += length
-            if row - 1 in draws:
-                drawn.append(Drawn(-1) if POISON in token_ids else _sample(hidden[-1], draws[row - 1]))
         assert len(set(written)) == len(written), "a page with two writers"
         if len(self.kv_groups) == 1:
             assert all(plan.page_ids.count(page) == 1 for page in written), "a write to a page that another reads"

@@ -4,16 +4,19 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import structlog
 
 from splitfire.engine.copies import Copies
+from splitfire.engine.grammars import Grammars
 from splitfire.engine.interfaces import BlockMover, ModelRunner
-from splitfire.engine.jobs import Failure, Job, Limits, Token, Update
+from splitfire.engine.jobs import Failure, Job, Limits, PromptScores, Token, Update
 from splitfire.engine.reply import Counters, Reply
 from splitfire.errors import RequestError
-from splitfire.kernels.draws import Drawn
+from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.policy import Policy
 from splitfire.scheduling.pool import BlockPool
 from splitfire.scheduling.scheduler import Scheduler
@@ -21,6 +24,9 @@ from splitfire.scheduling.sequence import Sequence
 from splitfire.scheduling.step import Step
 from splitfire.spec.keys import BLOCK_TOKENS, cache_root, chain_start
 from splitfire.spec.kv_groups import capacity_tokens
+
+if TYPE_CHECKING:
+    from splitfire.engine.matcher import Matcher
 
 log = structlog.get_logger()
 
@@ -33,10 +39,25 @@ class Client:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by job id; the engine's own
 
 
+@dataclass(eq=False)
+class _Compiling:
+    """Until its grammar is ready, a sequence is paused, whatever its client wants."""
+
+    matcher: Future["Matcher"]
+    paused: bool = False
+
+
 class Engine:
     """One thread owns all of this. Others may read the counters, and get everything else done through `post`."""
 
-    def __init__(self, runner: ModelRunner, policy: Policy, max_num_seqs: int, mover: BlockMover | None) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        policy: Policy,
+        max_num_seqs: int,
+        mover: BlockMover | None,
+        grammars: Grammars | None = None,
+    ) -> None:
         self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype)
         capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
         self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
@@ -49,6 +70,8 @@ class Engine:
         self._flights: deque[tuple[Step, Future[list[Drawn]]]] = deque()
         self._replies: dict[Sequence, Reply] = {}
         self._clients: dict[Sequence, Client] = {}
+        self._grammars = grammars
+        self._compiling: dict[Sequence, _Compiling] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
         self._idle = False
@@ -92,27 +115,29 @@ class Engine:
                 self.cancel(client, job.id)  # the error is that id's last update, so neither job can go on
                 raise RequestError(f"job id {job.id} is already in use on this stream")
             self.limits.check(job)
+            if job.grammar and not self._grammars:
+                raise RequestError("this worker takes no constraints")
         except RequestError as error:
             log.warning("job refused", request_id=job.request_id, reason=str(error))
             client.deliver([Failure(job.id, error)])
             return
-        stored_tokens = job.stored_tokens if self._copies.has_store else 0
-        start = chain_start(self.cache_root, job.cache_namespace)
-        max_kv_tokens, stored_blocks = self.limits.max_kv_tokens(job), stored_tokens // BLOCK_TOKENS
-        sequence = Sequence(list(job.token_ids), start, max_kv_tokens, stored_tokens, stored_blocks, job.alone)
+        sequence = self._sequence_of(job)
         self._replies[sequence] = reply = Reply(job, sequence, self.limits, self.counters)
         self._clients[sequence] = client
         client.sequences[job.id] = sequence
         self._residents.add(sequence)
-        reply.log.debug("job accepted", tokens=len(job.token_ids), stored_tokens=stored_tokens)
+        reply.log.debug("job accepted", tokens=len(job.token_ids), stored_tokens=sequence.stored_tokens)
+        if job.grammar and self._grammars:
+            self._residents.pause(sequence)
+            matcher = self._grammars.start(job.grammar, job.token_ids[job.prompt_tokens :])
+            self._compiling[sequence] = _Compiling(matcher)
+            matcher.add_done_callback(lambda _: self.post(partial(self._compiled, sequence)))
 
     def pause(self, client: Client, job_id: int) -> None:
-        if sequence := client.sequences.get(job_id):
-            self._residents.pause(sequence)
+        self._set_paused(client.sequences.get(job_id), True)
 
     def resume(self, client: Client, job_id: int) -> None:
-        if sequence := client.sequences.get(job_id):
-            self._residents.resume(sequence)
+        self._set_paused(client.sequences.get(job_id), False)
 
     def cancel(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
@@ -137,16 +162,53 @@ class Engine:
             self._copies.fetch(self._replies[fetch.sequence], fetch)
         if not step.sequences:
             return False
-        for sequence in step.sequences:
-            if not (trace := self._replies[sequence].trace).computing:
-                trace.compute()
-        future = self._runner.submit(step.plan, [self._replies[sequence].sampler.draw() for sequence in step.sampled])
+        draws: list[Draw] = []
+        for sequence, outputs in zip(step.sequences, step.outputs, strict=True):
+            reply = self._replies[sequence]
+            if not reply.trace.computing:
+                reply.trace.compute()
+            if outputs:
+                draws += reply.draws(sequence.scheduled, outputs)
+        future = self._runner.submit(step.plan, draws)
         if not self._flights and future.done():
             self._conclude(step, future.result())
         else:
             self._flights.append((step, future))
             future.add_done_callback(lambda _: self.post(self._collect))
         return True
+
+    def _sequence_of(self, job: Job) -> Sequence:
+        # Without a reply, the prompt's last token is only scored, by the logits of the one before it.
+        token_ids = job.token_ids[:-1] if job.only_scores else list(job.token_ids)
+        stored = job.stored_tokens if self._copies.has_store else 0
+        scoring_from = job.score_from - 1 if job.score_from else None
+        if scoring_from is not None:
+            stored = min(stored, scoring_from - scoring_from % BLOCK_TOKENS)
+        start, max_kv_tokens = chain_start(self.cache_root, job.cache_namespace), self.limits.max_kv_tokens(job)
+        return Sequence(token_ids, start, max_kv_tokens, stored, stored // BLOCK_TOKENS, job.alone, scoring_from)
+
+    def _set_paused(self, sequence: Sequence | None, paused: bool) -> None:
+        if sequence is None:
+            return
+        if compiling := self._compiling.get(sequence):
+            compiling.paused = paused
+        elif paused:
+            self._residents.pause(sequence)
+        else:
+            self._residents.resume(sequence)
+
+    def _compiled(self, sequence: Sequence) -> None:
+        if not (compiling := self._compiling.pop(sequence, None)):  # it has been cancelled
+            return
+        reply = self._replies[sequence]
+        try:
+            reply.matcher = compiling.matcher.result()
+        except RequestError as error:
+            reply.log.warning("constraint failed", reason=str(error))
+            self._clients[sequence].deliver([Failure(reply.job.id, error)])
+            self._end(sequence, "failed")
+        else:
+            self._set_paused(sequence, compiling.paused)
 
     def _collect(self) -> None:
         while self._flights and self._flights[0][1].done():
@@ -158,27 +220,29 @@ class Engine:
         self._turns += 1
         self.scheduler.commit(step)
         news: defaultdict[Client, list[Update]] = defaultdict(list)
-        outcomes: list[tuple[Reply, Token | Failure | None]] = []
-        choices = dict(zip(step.sampled, drawn, strict=True))
-        for sequence, start in zip(step.sequences, step.plan.starts, strict=True):
+        outcomes: list[tuple[Reply, PromptScores | Token | Failure | None]] = []
+        row = 0
+        for sequence, start, outputs in zip(step.sequences, step.plan.starts, step.outputs, strict=True):
+            row += outputs
             if not sequence.tables:
                 continue
             reply, update = self._replies[sequence], None
             reply.count_run(start)
-            if sequence in choices:
-                update = reply.accept(choices[sequence])
-                news[self._clients[sequence]].append(update)
+            if outputs:
+                updates = reply.accept(drawn[row - outputs : row])
+                news[self._clients[sequence]] += updates
+                update = updates[-1]
             outcomes.append((reply, update))
         # Tokens go out before any copy starts: they are what users wait for, and a handover must not overtake them.
-        for client, updates in news.items():
-            client.deliver(updates)
+        for client, own_news in news.items():
+            client.deliver(own_news)
         for reply, update in outcomes:
             if isinstance(update, Failure):
                 self._end(reply.sequence, "failed")
             elif update and update.finish:
                 self._copies.publish_full(reply)
                 self._end(reply.sequence, "finished")
-            elif update and self.limits.hands_over:
+            elif isinstance(update, Token) and self.limits.hands_over:
                 self._copies.hand_over(reply, self._clients[reply.sequence].deliver)
                 self._end(reply.sequence, "handed over")
             else:
@@ -186,6 +250,8 @@ class Engine:
 
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._residents.remove(sequence)
+        if compiling := self._compiling.pop(sequence, None):
+            compiling.matcher.cancel()
         reply = self._replies.pop(sequence)
         del self._clients.pop(sequence).sequences[reply.job.id]
         reply.end(outcome)

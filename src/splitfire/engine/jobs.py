@@ -21,6 +21,12 @@ class Job:
     request_id: str = ""
     traceparent: str = ""
     alone: bool = False  # until its first token, no other job is in flight with it
+    grammar: str = ""  # in llguidance's Lark, for the whole reply
+    score_from: int = 0  # unless 0, the prompt's tokens from this index on get log-probabilities
+
+    @property
+    def only_scores(self) -> bool:
+        return self.max_tokens == 0 and self.score_from > 0
 
 
 class Finish(Enum):
@@ -38,6 +44,15 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptScores:
+    """Of the prompt's next tokens. All come before the job's first token."""
+
+    job_id: int
+    drawn: list[Drawn]
+    finish: Finish | None  # if the job wants no reply
+
+
+@dataclass(frozen=True, slots=True)
 class Handover:
     job_id: int
     stored_tokens: int
@@ -49,7 +64,7 @@ class Failure:
     error: RequestError
 
 
-Update = Token | Handover | Failure
+Update = Token | PromptScores | Handover | Failure
 
 
 @dataclass(frozen=True)
@@ -66,11 +81,16 @@ class Limits:
             raise RequestError(f"prompt_tokens must be from 1 to the job's {tokens} tokens, not {job.prompt_tokens}")
         if not 0 <= job.stored_tokens <= tokens:
             raise RequestError(f"stored_tokens must be from 0 to the job's {tokens} tokens, not {job.stored_tokens}")
-        if tokens >= self.max_model_len:
+        if job.score_from and not (0 < job.score_from < tokens == job.prompt_tokens):
+            raise RequestError(f"score_from must be an index into a prompt with no reply yet, not {job.score_from}")
+        if job.score_from and job.sampling.logprobs is None:
+            raise RequestError("score_from needs logprobs")
+        least = tokens if job.only_scores else tokens + 1
+        if least > self.max_model_len:
             raise RequestError(f"{tokens} tokens leave no room for a reply in a context of {self.max_model_len}")
-        if job.max_tokens is not None and job.max_tokens <= tokens - job.prompt_tokens:
+        if job.max_tokens is not None and job.prompt_tokens + job.max_tokens < least:
             raise RequestError(f"max_tokens must be more than {tokens - job.prompt_tokens}, not {job.max_tokens}")
-        needed = tokens if self.hands_over else max(self.final_length(job), tokens + 1)
+        needed = tokens if self.hands_over else max(self.final_length(job), least)
         if needed > self.kv_capacity_tokens:
             raise RequestError(
                 f"the request needs {needed} tokens of KV cache, and the worker has {self.kv_capacity_tokens}: "

@@ -1,15 +1,19 @@
 """A job that the engine has accepted: its tokens so far, and the account of what they took."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import structlog
 
 from splitfire.engine.job_trace import JobTrace
-from splitfire.engine.jobs import Failure, Finish, Job, Limits, Token
+from splitfire.engine.jobs import Failure, Finish, Job, Limits, PromptScores, Token
 from splitfire.engine.sampling import Sampler
 from splitfire.errors import Code, RequestError
-from splitfire.kernels.draws import Drawn
+from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.sequence import Sequence
+
+if TYPE_CHECKING:
+    from splitfire.engine.matcher import Matcher
 
 log = structlog.get_logger()
 
@@ -27,6 +31,7 @@ class Reply:
         self.job = job
         self.sequence = sequence
         self.sampler = Sampler(job.sampling, job.token_ids, job.prompt_tokens, limits.vocab_size)
+        self.matcher: Matcher | None = None  # set before its first step, if the job has a grammar
         self.trace = JobTrace("prefill" if limits.hands_over else "decode", job.traceparent, len(job.token_ids))
         self.log = log.bind(request_id=job.request_id, trace_id=self.trace.trace_id)
         self._counters = counters
@@ -53,21 +58,48 @@ class Reply:
         self.trace.preempt()
         self.log.debug("job preempted")
 
-    def accept(self, drawn: Drawn) -> Token | Failure:
-        job, token_ids = self.job, self.sequence.token_ids
-        if drawn.token_id < 0:
-            self.log.error("logits are not finite", position=len(token_ids))
-            return Failure(job.id, RequestError("the model's logits are not finite", Code.INTERNAL))
+    def draws(self, end: int, outputs: int) -> list[Draw]:
+        """For the last `outputs` positions before `end`."""
+        draws, job = [], self.job
+        if self.sequence.scoring_from is not None:
+            scored_ids = job.token_ids[end - outputs + 1 : end + 1]
+            draws = [Draw(top_logprobs=job.sampling.logprobs, scored_token=token_id) for token_id in scored_ids]
+        if len(draws) < outputs:
+            draws.append(self.sampler.draw(self.matcher.allowed if self.matcher else None))
+        return draws
+
+    def accept(self, drawn: list[Drawn]) -> list[PromptScores | Token | Failure]:
+        """The answers to `draws`. Only the last update can end the job."""
+        job, sequence = self.job, self.sequence
+        if any(each.token_id < 0 for each in drawn):
+            self.log.error("logits are not finite", position=sequence.computed)
+            return [Failure(job.id, RequestError("the model's logits are not finite", Code.INTERNAL))]
+        if sequence.scoring_from is None:
+            return [self._accept_token(drawn[0])]
+        unscored = job.prompt_tokens - 1 - sequence.scoring_from
+        scores, complete = drawn[:unscored], len(drawn) >= unscored
+        sequence.scoring_from = None if complete else sequence.scoring_from + len(scores)
+        update = PromptScores(job.id, scores, Finish.LENGTH if complete and job.only_scores else None)
+        return [update, *map(self._accept_token, drawn[unscored:])]
+
+    def _accept_token(self, drawn: Drawn) -> Token | Failure:
+        job, token_ids, matcher = self.job, self.sequence.token_ids, self.matcher
         is_first = len(token_ids) == len(job.token_ids)
         cached_tokens = max(job.prompt_tokens - self._prompt_tokens_computed, 0) if is_first else None
         token_ids.append(drawn.token_id)
         self.sampler.accept(drawn.token_id)
         self._counters.tokens_generated += 1
         finish = None
-        if drawn.token_id in job.stop_token_ids:
+        if drawn.token_id in job.stop_token_ids or (matcher and drawn.token_id in matcher.end_token_ids):
             finish = Finish.STOP
         elif len(token_ids) >= self._final_length:
             finish = Finish.LENGTH
+        elif matcher:
+            try:
+                matcher.accept(drawn.token_id)
+            except RequestError as error:
+                self.log.warning("constraint failed", reason=str(error))
+                return Failure(job.id, error)
         return Token(job.id, drawn, job.sampling.logprobs is not None, cached_tokens, finish)
 
     def end(self, outcome: str) -> None:

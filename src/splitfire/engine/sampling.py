@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from splitfire.errors import RequestError
-from splitfire.kernels.draws import MAX_TOP_LOGPROBS, Draw, LogitEdits
+from splitfire.kernels.draws import MAX_TOP_LOGPROBS, Draw, LogitEdits, TokenMask
 
 MIN_TEMPERATURE = 1e-5
 # Factors are kept within this of 1. Beyond it they would change no choice, and only overflow a float32.
@@ -77,14 +77,16 @@ class Sampler:
         if self._edits:
             self._edits.count(token_id)
 
-    def draw(self) -> Draw:
+    def draw(self, allowed: TokenMask | None = None) -> Draw:
         """Valid until the next `accept`."""
         params = self._params
         edits = self._edits.view() if self._edits else None
         if self._greedy:
-            return Draw(top_logprobs=params.logprobs, edits=edits) if edits else self._greedy_draw
+            if edits is None and allowed is None:
+                return self._greedy_draw
+            return Draw(top_logprobs=params.logprobs, edits=edits, allowed=allowed)
         number = uniform(params.seed, self._position)
-        return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits)
+        return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits, allowed)
 
 
 class _Edits:

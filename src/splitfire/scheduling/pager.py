@@ -1,8 +1,8 @@
 """Which pages a sequence holds: in each KV group, those from the start of its window on.
 
 A group without a window has pages for all of the sequence's tokens. One with a window has `pages_for` of them, which
-move along with it. Blocks before the last token's are taken by key, so sequences with a common prefix hold the same
-pages, filled or not.
+move along with it. Blocks before the first that needs logits are taken by key, so sequences with a common prefix hold
+the same pages, filled or not.
 """
 
 from splitfire.scheduling.pool import BlockPool

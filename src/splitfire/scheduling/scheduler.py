@@ -96,7 +96,10 @@ class Scheduler:
         budget, writers = self._prompt_budget(prompts, stages, step), self.residents.writers()
         for sequence in prompts:
             start = sequence.scheduled
-            tokens = self._writable(sequence, min(budget, self._policy.chunk_tokens, sequence.pending), writers)
+            # The workspace has a row of logits for each sequence that can run. A scored prompt takes the spare ones.
+            with_rows = max(sequence.first_output - start, 0) + self.max_num_seqs - len(step.plan.output_rows)
+            wanted = min(budget, self._policy.chunk_tokens, sequence.pending, with_rows)
+            tokens = self._writable(sequence, wanted, writers) if wanted else 0
             if tokens:
                 step.add(sequence, tokens)
                 for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):

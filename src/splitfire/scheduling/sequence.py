@@ -38,6 +38,7 @@ class Sequence:
     stored_tokens: int = 0  # how many leading tokens the store is believed to hold
     published_blocks: int = 0  # how many leading blocks need not be sent there
     alone: bool = False  # until its next token, nothing else is in flight with it
+    scoring_from: int | None = None  # every position from this one on needs logits, not just the last
 
     # The scheduler's own.
     arrival: int = 0  # lower is older, and comes first in everything
@@ -55,9 +56,14 @@ class Sequence:
         return len(self.token_ids) - self.scheduled
 
     @property
+    def first_output(self) -> int:
+        """The first position whose logits are still wanted. No cache has those, so it is computed whatever is there."""
+        return len(self.token_ids) - 1 if self.scoring_from is None else self.scoring_from
+
+    @property
     def shareable_blocks(self) -> int:
-        """Those before the last token's, which this sequence has to write to."""
-        return (len(self.token_ids) - 1) // BLOCK_TOKENS
+        """Those before the first output's, which this sequence has to write to."""
+        return self.first_output // BLOCK_TOKENS
 
     @property
     def stored_position(self) -> int:

@@ -19,7 +19,8 @@ class Fetch:
 class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[Sequence] = field(default_factory=list)  # those of the plan, in its order
-    sampled: list[Sequence] = field(default_factory=list)  # one for each of the plan's output rows
+    sampled: list[Sequence] = field(default_factory=list)  # those whose run reaches their last token
+    outputs: list[int] = field(default_factory=list)  # [sequence] how many of its run's last tokens get logits
     fetches: list[Fetch] = field(default_factory=list)  # to start beside the step
     preempted: list[Sequence] = field(default_factory=list)
 
@@ -46,6 +47,8 @@ class Step:
             plan.page_ids.extend(pages)
             plan.page_counts.append(len(pages))
         self.sequences.append(sequence)
+        outputs = min(max(end - sequence.first_output, 0), tokens)
+        plan.output_rows.extend(range(len(plan.token_ids) - outputs, len(plan.token_ids)))
+        self.outputs.append(outputs)
         if end == len(sequence.token_ids):
-            plan.output_rows.append(len(plan.token_ids) - 1)
             self.sampled.append(sequence)

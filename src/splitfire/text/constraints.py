@@ -8,6 +8,7 @@ from typing import Any, Self
 from splitfire.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_COMPILE_CPU_S = 2.0
 # Between two JSON tokens: one space, or one line break and its indent. Left unbounded, small models loop on it.
 _JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
 

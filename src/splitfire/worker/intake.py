@@ -13,7 +13,7 @@ from functools import partial
 import structlog
 
 from splitfire.engine.engine import Client, Engine
-from splitfire.engine.jobs import Failure, Job, Token, Update
+from splitfire.engine.jobs import Failure, Job, PromptScores, Token, Update
 from splitfire.errors import Code, RequestError
 from splitfire.v1 import worker_pb2
 from splitfire.worker.messages import Declined, read_job
@@ -116,10 +116,10 @@ class Intake:
             if (ticket := caller.tickets.get(update.job_id)) is None:  # cancelled or expired a moment ago
                 continue
             wanted.append(update)
-            if not isinstance(update, Token) or update.finish:
+            if not isinstance(update, Token | PromptScores) or update.finish:
                 self._forget(ticket)
                 settled = True
-            elif ticket in self._unproven:
+            elif ticket in self._unproven and isinstance(update, Token):
                 self._settle(ticket)
                 settled = True
         if wanted:

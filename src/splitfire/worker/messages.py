@@ -2,9 +2,10 @@
 
 import secrets
 
-from splitfire.engine.jobs import Failure, Finish, Job, Token, Update
+from splitfire.engine.jobs import Failure, Finish, Job, PromptScores, Token, Update
 from splitfire.engine.sampling import SamplingParams
 from splitfire.errors import RequestError
+from splitfire.kernels.draws import Drawn
 from splitfire.v1 import sampling_pb2, worker_pb2
 
 _FINISH_REASONS = {Finish.STOP: sampling_pb2.FINISH_REASON_STOP, Finish.LENGTH: sampling_pb2.FINISH_REASON_LENGTH}
@@ -40,6 +41,8 @@ def read_job(message: worker_pb2.Job) -> Job:
         request_id=message.request_id,
         alone=message.alone,
         traceparent=message.traceparent,
+        grammar=message.grammar,
+        score_from=message.score_from,
     )
 
 
@@ -49,6 +52,10 @@ def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
         message = response.updates.add(id=update.job_id)
         if isinstance(update, Token):
             _write_token(update, message)
+        elif isinstance(update, PromptScores):
+            message.prompt_scores.extend(map(_scores, update.drawn))
+            if update.finish:
+                message.finish_reason = _FINISH_REASONS[update.finish]
         elif isinstance(update, Failure):
             message.error.code = update.error.code
             message.error.message = str(update.error)
@@ -59,11 +66,16 @@ def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
     return response
 
 
+def _scores(drawn: Drawn) -> worker_pb2.TokenScores:
+    return worker_pb2.TokenScores(
+        logprob=drawn.logprob, top_token_ids=drawn.top_token_ids, top_logprobs=drawn.top_logprobs
+    )
+
+
 def _write_token(token: Token, message: worker_pb2.JobUpdate) -> None:
-    drawn = token.drawn
-    message.token_ids.append(drawn.token_id)
+    message.token_ids.append(token.drawn.token_id)
     if token.scored:
-        message.scores.add(logprob=drawn.logprob, top_token_ids=drawn.top_token_ids, top_logprobs=drawn.top_logprobs)
+        message.scores.append(_scores(token.drawn))
     if token.cached_tokens is not None:
         message.cached_tokens = token.cached_tokens
     if token.finish:

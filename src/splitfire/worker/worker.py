@@ -1,12 +1,15 @@
 """A loaded worker: the runner, the engine over it, and its way to the store."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from splitfire.config import WorkerConfig
 from splitfire.engine.engine import Engine
+from splitfire.engine.grammars import Grammars
 from splitfire.rpc.store_client import StoreClient
 from splitfire.scheduling.policy import Policy
 from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.spec.source import resolve_model
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 from splitfire.worker.loaded import LoadedModel
@@ -26,7 +29,8 @@ class Worker:
         self._runner = runner
         self._store = store
         self._mover = StoreMover(runner, store, other_ranks) if store else None
-        self.engine = Engine(runner, policy, config.max_num_seqs, self._mover)
+        grammars = Grammars(partial(resolve_model, config.model, config.revision, weights=False), runner.vocab_size)
+        self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars)
 
     def run(self) -> None:
         """Steps until the engine is stopped, and leaves no copy running."""

@@ -23,7 +23,10 @@ def add_draws(step: RankStep, draws: Sequence[Draw]) -> None:
             min_p=draw.min_p,
             uniform=draw.uniform,
             top_logprobs=draw.top_logprobs,
+            scored_token=draw.scored_token,
         )
+        if draw.allowed is not None:
+            message.allowed = draw.allowed.tobytes()
         if edits := draw.edits:
             message.edit_token_ids = edits.token_ids.tobytes()
             message.edit_penalties = edits.penalties.tobytes()
@@ -73,4 +76,7 @@ def _read_draw(draw: RankDraw) -> Draw:
             np.frombuffer(draw.edit_shifts, np.float32),
         )
     top_logprobs = draw.top_logprobs if draw.HasField("top_logprobs") else None
-    return Draw(draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.uniform, top_logprobs, edits)
+    allowed = np.frombuffer(draw.allowed, np.uint32) if draw.allowed else None
+    scored = draw.scored_token if draw.HasField("scored_token") else None
+    filters = (draw.top_k, draw.top_p, draw.min_p)
+    return Draw(draw.temperature, *filters, draw.uniform, top_logprobs, edits, allowed, scored)

@@ -1,7 +1,7 @@
 """Picks tokens from logits whose columns are spread over a stage's ranks.
 
-A greedy row is merged from each rank's best candidates, so only a sampled row's logits ever move. Which way a row goes
-depends on its own draw alone, and so its bits do not depend on the batch.
+A greedy or scored row is merged from each rank's best candidates, so only a sampled row's logits ever move. Which way
+a row goes depends on its own draw alone, and so its bits do not depend on the batch.
 """
 
 import math
@@ -56,19 +56,30 @@ class SpreadSampler:
         return self._kernels.sample(self._whole, draws)
 
     def _candidates(self, draws: Sequence[Draw], any_greedy: bool) -> np.typing.NDArray[np.float64]:
-        most_top = max((draw.top_logprobs or 0 for draw in draws if not draw.temperature), default=0)
+        most_top = max((_merged_top(draw) or 0 for draw in draws), default=0)
         candidates, first = np.full((max(len(draws), 1), _HEAD + 2 * most_top), -np.inf), self._own.start
         if any_greedy:
-            own_draws = [Draw() if draw.temperature else self._own_part(draw) for draw in draws]
+            parts = [None if draw.temperature else self._own_part(draw) for draw in draws]
+            # A rank that cannot win a row still owes its share of the log-probabilities.
+            own_draws = [part or Draw(top_logprobs=_merged_top(draw)) for part, draw in zip(parts, draws, strict=True)]
             for row, best in enumerate(self._kernels.sample(self._logits, own_draws)):
-                values = [best.token_id + first if best.token_id >= 0 else -1, best.logit, best.logprob]
-                values.append(best.log_sum_exp)
+                logit = best.logit if parts[row] else -math.inf
+                values = [best.token_id + first if best.token_id >= 0 else -1, logit, best.logprob, best.log_sum_exp]
                 for token_id, logprob in zip(best.top_token_ids, best.top_logprobs, strict=True):
                     values += (token_id + first, logprob)
                 candidates[row, : len(values)] = values
         return candidates
 
-    def _own_part(self, draw: Draw) -> Draw:
+    def _own_part(self, draw: Draw) -> Draw | None:
+        """None if the draw can choose none of this rank's tokens."""
+        if (scored := draw.scored_token) is not None:
+            return replace(draw, scored_token=scored - self._own.start) if scored in self._own else None
+        if draw.allowed is not None:
+            bits = np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[self._own.start : self._own.stop]
+            if not bits.any():
+                return None
+            words = np.packbits(np.pad(bits, (0, -len(bits) % 32)), bitorder="little").view(np.uint32)
+            draw = replace(draw, allowed=words)
         if (edits := draw.edits) is None:
             return draw
         own = (edits.token_ids >= self._own.start) & (edits.token_ids < self._own.stop)
@@ -79,6 +90,10 @@ class SpreadSampler:
         everyone = None if self._peers.rank else np.empty((self._peers.size, *own.shape), own.dtype)
         self._peers.gather(own, everyone)
         return everyone
+
+
+def _merged_top(draw: Draw) -> int | None:
+    return None if draw.temperature else draw.top_logprobs
 
 
 def _merge(candidates: list[list[float]], draw: Draw) -> Drawn:

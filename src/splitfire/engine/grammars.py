@@ -1,0 +1,73 @@
+"""Compiles grammars beside the step loop."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import structlog
+
+from splitfire.errors import Code, RequestError, SplitfireError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+    from splitfire.engine.matcher import Matcher
+
+log = structlog.get_logger()
+
+CACHED_GRAMMARS = 32
+_THREADS = 2  # so that one slow grammar does not hold up the next
+
+
+class Grammars:
+    """Nothing is imported or read until the first grammar, since most workers never see one."""
+
+    def __init__(self, find_folder: Callable[[], Path], vocab_size: int) -> None:
+        self._find_folder = find_folder
+        self._vocab_size = vocab_size
+        self._threads = ThreadPoolExecutor(_THREADS, "grammars")
+        self._loading = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def start(self, grammar: str, reply_ids: list[int]) -> Future["Matcher"]:
+        """A matcher that has accepted the reply so far. The future fails only with RequestError."""
+        return self._threads.submit(self._start, grammar, reply_ids)
+
+    def _start(self, grammar: str, reply_ids: list[int]) -> "Matcher":
+        try:
+            from splitfire.engine.matcher import Matcher
+
+            return Matcher(self._compiled(grammar).deep_copy(), frozenset(self._load().eos_tokens), reply_ids)
+        except RequestError:
+            raise
+        except SplitfireError as error:
+            raise RequestError(f"the worker cannot apply constraints: {error}", Code.INTERNAL) from None
+        except BaseException:  # a panic in the library is no Exception
+            log.exception("a grammar could not be compiled")
+            raise RequestError("the constraint could not be compiled", Code.INTERNAL) from None
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        from splitfire.text.grammar_check import LIMITS
+
+        return LLMatcher(self._load(), grammar, log_level=0, limits=LIMITS)
+
+    def _load(self) -> "LLTokenizer":
+        from splitfire.text.generation_config import read_generation_config
+        from splitfire.text.grammar_tokenizer import grammar_tokenizer
+        from splitfire.text.tokenizer import Tokenizer
+
+        with self._loading:
+            if self._tokenizer is None:
+                folder = self._find_folder()
+                tokenizer = Tokenizer(folder)
+                listed = read_generation_config(folder, tokenizer.eos_id).end_token_ids
+                if not (ends := [token_id for token_id in listed if 0 <= token_id < self._vocab_size]):
+                    raise RequestError("this model has no end token, which a constraint needs")
+                self._tokenizer = grammar_tokenizer(tokenizer, self._vocab_size, ends)
+            return self._tokenizer
