@@ -141,6 +141,8 @@ class Engine:
 
     def cancel(self, client: Client, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
+            if sequence.tables:  # a stop string ends a reply this way, and its next turn will want the blocks
+                self._copies.publish_full(self._replies[sequence])
             self._end(sequence, "cancelled")
 
     def disconnect(self, client: Client) -> None:

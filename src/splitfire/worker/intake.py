@@ -26,6 +26,7 @@ _JOBS_PER_SEQ = 8
 MIN_JOBS = 1024
 # For the news of a trial to leave the process that the job may be about to kill.
 _NOTICE_S = 0.02
+_LOAD_REPORT_S = 0.25
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +54,7 @@ class Caller:
         self.client = Client(deliver)
         self.outbox = Outbox(give_up)
         self.tickets: dict[int, _Ticket] = {}  # by job id
+        self.others = worker_pb2.WorkerLoad()  # as it was last told
 
 
 class Intake:
@@ -69,6 +71,7 @@ class Intake:
         self._unproven: set[_Ticket] = set()  # in the engine, with no token yet
         self._trial: _Ticket | None = None
         self._actions: list[Callable[[], None]] = []
+        self._reporting = False
 
     @property
     def held(self) -> int:
@@ -76,6 +79,8 @@ class Intake:
 
     def connect(self) -> Caller:
         self._callers.add(caller := Caller(self))
+        if not self._reporting:
+            self._report_loads()
         return caller
 
     def disconnect(self, caller: Caller) -> None:
@@ -126,6 +131,28 @@ class Intake:
             caller.outbox.put(wanted)
         if settled:
             self._advance()
+
+    def _report_loads(self) -> None:
+        """Tells each gateway of the others' jobs, for as long as there are others."""
+        loads = {caller: self._load_of(caller) for caller in self._callers}
+        totals = [sum(column) for column in zip(*loads.values(), strict=True)]
+        for caller, load in loads.items():
+            queued, replies, held = (total - own for total, own in zip(totals, load, strict=True))
+            others = worker_pb2.WorkerLoad(queued_tokens=queued, replies=replies, held_tokens=held)
+            if others != caller.others:
+                caller.others = others
+                caller.outbox.notify(worker_pb2.RunResponse(others=others))
+        self._reporting = len(loads) > 1
+        if self._reporting:
+            self._loop.call_later(_LOAD_REPORT_S, self._report_loads)
+
+    def _load_of(self, caller: Caller) -> tuple[int, int, int]:
+        tickets = [ticket for ticket in caller.tickets.values() if not ticket.paused]
+        waiting = [ticket.job for ticket in tickets if ticket in self._unproven or ticket in self._held]
+        queued = sum(max(0, len(job.token_ids) - max(0, job.stored_tokens)) for job in waiting)
+        if self._engine.limits.hands_over:
+            return queued, 0, 0
+        return queued, len(tickets), sum(len(ticket.job.token_ids) for ticket in tickets)
 
     def _accept(self, caller: Caller, message: worker_pb2.Job) -> Failure | None:
         if twin := caller.tickets.get(message.id):
