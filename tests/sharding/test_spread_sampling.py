@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,9 +38,9 @@ def shards(tmp_path_factory):
 
 
 def rows_of(kernels, values):
-    row_set = Batch(64, 64, 1, 1).outputs
+    row_set = Batch(80, 80, 1, 1).outputs
     row_set.count[0] = len(values)
-    rows = Rows(kernels.zeros(64, values.shape[1]), row_set)
+    rows = Rows(kernels.zeros(80, values.shape[1]), row_set)
     rows.data[: len(values), 0] = values
     return rows
 
@@ -65,6 +66,9 @@ def test_every_kind_of_row_agrees_with_one_rank(shards):
     kinds = [Draw(), Draw(top_logprobs=0), Draw(top_logprobs=20), Draw(top_logprobs=2, edits=edits)]
     kinds += [Draw(1.0, uniform=0.6), Draw(0.7, 30, 0.9, 0.01, 0.3, 5, edits), Draw(2.0, uniform=0.99, top_logprobs=1)]
     draws = kinds * 8  # more sampled rows than are gathered at once
+    for words in ([0, 0, 0, 1 << 9, 0, 0, 0], [5, 0, 0xF0F0F0F0, 0, 0, 7, 1 << 18]):  # only some ranks', and everyone's
+        draws += [replace(kind, allowed=np.uint32(words)) for kind in kinds[1:6]]
+    draws += [Draw(top_logprobs=3, scored_token=token_id) for token_id in (0, 100, 210)]
     logits = np.random.default_rng(0).normal(0, 3, (len(draws), 211)).astype(np.float32)
     logits[0, [200, 70, 150]] = 50
     logits[[7, 11], 205] = np.nan

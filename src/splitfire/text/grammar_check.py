@@ -16,7 +16,7 @@ from splitfire.text.constraints import MAX_COMPILE_CPU_S
 LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_CAUSE_CHARS = 400
 # Places in, and lines of, a grammar that the client never saw; and an option that it cannot set.
-_NOISE = re.compile(r"at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|Enable 'coerce_one_of'.*|<non-verbose>", re.MULTILINE)
+_NOISE = re.compile(r"at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|Enable 'coerce_one_of'.*|<non-verbose/>", re.MULTILINE)
 
 
 def cause_of(error: str) -> str:
