@@ -184,12 +184,63 @@ def test_a_server_that_serves_nothing_is_an_error(server, tmp_path):
         ("--plot {folder}/plot.gif", 1, ".png"),
         ("--json {folder}/absent/report.json", 1, "cannot write"),
         ("--json {folder}", 1, "cannot write"),
+        ("--trace {folder}", 1, "cannot read the trace"),
+        ("--trace {folder} --rate 1", 1, "--rate"),
+        ("--trace {folder} --trace-block-tokens 513", 1, "at most 512"),
+        ("--trace-speed 2", 1, "need --trace"),
     ],
 )
 def test_bad_flags_are_refused_before_any_request(server, tmp_path, flags, status, named):
     arguments = flags.format(port=server.server_port, folder=tmp_path).split()
     assert named in invoke("bench", "--url", server.url, *arguments).error(status)
     assert server.calls == []
+
+
+def trace_line(timestamp=0, input_length=1100, output_length=40, hash_ids=(0, 1, 2)):
+    return json.dumps(dict(locals())) + "\n"
+
+
+def test_a_trace_is_scaled_and_equal_ids_give_equal_tokens(server, bench, tmp_path):
+    late, early = trace_line(7000, 1024.0, 0, [0, 3]), trace_line(5000)
+    (tmp_path / "trace").write_text(f"{late}\n{early}{trace_line(9000)}", encoding="utf-8-sig", newline="\r\n")
+    flags = ("--trace", tmp_path / "trace", "--trace-speed=10", "--trace-block-tokens=64", "--requests=2", "--model=m")
+    report = bench(server.url, *flags)
+    first, second = sorted((body for _, _, body in server.calls), key=lambda body: -body["max_tokens"])
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in (first, second)] == [(138, 5), (128, 1)]
+    assert first["prompt"][:64] == second["prompt"][:64]
+    assert first["prompt"][64:128] != second["prompt"][64:]
+    assert report["requests"][1]["sent_s"] == pytest.approx(0.2, abs=0.01)  # the schedule's time
+    assert (report["workload"]["repeated_tokens"], report["summary"]["cached_share"]) == (64, 0.4)
+    assert "40.0% of prompt tokens; the trace repeats 64 tokens" in report["table"]
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        (trace_line()[:-9], "one JSON object"),
+        ("[1]", "one JSON object"),
+        ("\xe9", "UTF-8"),
+        ('{"timestamp": 0, "hash_ids": []}', "lacks input_length, output_length"),
+        (trace_line(timestamp="noon"), "timestamp"),
+        (trace_line(input_length=0), "input_length"),
+        (trace_line(output_length=True), "output_length"),
+        (trace_line(hash_ids=[0, 1]), "needs 3"),
+        (trace_line(hash_ids=[0, 1, 2.5]), "2.5"),
+        (trace_line(hash_ids=None), "must be a list"),
+    ],
+)
+def test_a_bad_line_of_a_trace_is_named(server, tmp_path, line, named):
+    (tmp_path / "trace").write_text(f"{trace_line()}\n{line}", encoding="latin-1")
+    error = invoke("bench", "--url", server.url, "--trace", tmp_path / "trace").error()
+    assert "line 3:" in error and named in error
+    assert server.calls == []
+
+
+def test_a_trace_against_the_real_stack_finds_all_that_it_repeats(stack, bench, tmp_path):
+    (tmp_path / "trace").write_text(trace_line() + trace_line(1, 1600, 40, [0, 1, 3, 4]))
+    report = bench(stack.url, "--trace", tmp_path / "trace")
+    assert report["summary"]["prompt_tokens"] == 69 + 100
+    assert report["summary"]["cached_tokens"] == report["workload"]["repeated_tokens"] == 64
 
 
 @pytest.mark.parametrize("api", ["completions", "chat"])

@@ -10,6 +10,7 @@ from typing import Any
 import uvloop
 
 from splitfire.bench.client import Client, Reply, Target
+from splitfire.bench.replay import Replay
 from splitfire.bench.workload import Workload
 
 
@@ -17,18 +18,18 @@ from splitfire.bench.workload import Workload
 class Run:
     base_url: str
     model: str
-    workload: Workload
+    workload: Workload | Replay
     replies: list[Reply]  # in the order sent
 
 
-def run_workload(target: Target, model: str | None, workload: Workload, on_reply: Callable[[], None]) -> Run:
+def run_workload(target: Target, model: str | None, workload: Workload | Replay, on_reply: Callable[[], None]) -> Run:
     with contextlib.suppress(ValueError, OSError):  # each request in flight holds a descriptor
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     return uvloop.run(_run(target, model, workload, on_reply))
 
 
-async def _run(target: Target, model: str | None, workload: Workload, on_reply: Callable[[], None]) -> Run:
+async def _run(target: Target, model: str | None, workload: Workload | Replay, on_reply: Callable[[], None]) -> Run:
     client = Client(target)
     replies: list[Reply] = []
 

@@ -5,6 +5,7 @@ from dataclasses import astuple, fields
 import orjson
 
 from splitfire.bench.load import Run
+from splitfire.bench.replay import Replay
 from splitfire.bench.summary import Limits, Spread, Summary
 
 _MAX_CAUSES = 10
@@ -12,8 +13,7 @@ _MAX_CAUSES = 10
 
 def describe(run: Run) -> str:
     workload = run.workload
-    load = f"{workload.concurrency} at a time" if workload.concurrency else f"{workload.rate_per_s:g} a second"
-    return f"{run.model}: {workload.requests} requests, {load}, seed {workload.seed}"
+    return f"{run.model}: {workload.requests} requests, {workload.load}, seed {workload.seed}"
 
 
 def as_table(run: Run, limits: Limits, summary: Summary) -> str:
@@ -29,6 +29,7 @@ def as_table(run: Run, limits: Limits, summary: Summary) -> str:
     totals = {
         "Completed": f"{summary.completed} in {summary.duration_s:.2f} s",
         "Tokens": f"{summary.prompt_tokens} prompt ({summary.cached_tokens} cached), {summary.output_tokens} output",
+        **_cache_hits(run, summary),
         "Throughput": f"{summary.requests_per_s:.2f} requests/s, {summary.prompt_tokens_per_s:.1f} prompt tokens/s, "
         f"{summary.output_tokens_per_s:.1f} output tokens/s",
         "Goodput": f"{summary.goodput_per_s:.2f} requests/s: {summary.within_limits} had a first token within "
@@ -42,11 +43,18 @@ def as_table(run: Run, limits: Limits, summary: Summary) -> str:
     return "\n".join(lines + causes)
 
 
+def _cache_hits(run: Run, summary: Summary) -> dict[str, str]:
+    if not (isinstance(run.workload, Replay) and summary.prompt_tokens):
+        return {}
+    repeated = run.workload.repeated_tokens()
+    return {"Cache hits": f"{summary.cached_share:.1%} of prompt tokens; the trace repeats {repeated} tokens"}
+
+
 def as_json(run: Run, limits: Limits, summary: Summary) -> bytes:
     report = {
         "url": run.base_url,
         "model": run.model,
-        "workload": run.workload,
+        "workload": run.workload.settings(),
         "limits": limits,
         "summary": summary,
         "requests": run.replies,

@@ -38,6 +38,7 @@ class Summary:
     whole_request_ms: Spread | None
     prompt_tokens: int
     cached_tokens: int
+    cached_share: float
     output_tokens: int
     requests_per_s: float
     prompt_tokens_per_s: float
@@ -50,6 +51,7 @@ def summarise(replies: Sequence[Reply], limits: Limits) -> Summary:
     completed = [reply for reply in replies if reply.failure is None]
     duration_s = max(reply.ended_s for reply in replies) - min(reply.sent_s for reply in replies)
     prompt_tokens = sum(reply.prompt_tokens for reply in completed)
+    cached_tokens = sum(reply.cached_tokens for reply in completed)
     output_tokens = sum(reply.output_tokens for reply in completed)
     within_limits = sum(map(limits.met_by, completed))
     return Summary(
@@ -61,7 +63,8 @@ def summarise(replies: Sequence[Reply], limits: Limits) -> Summary:
         gap_ms=spread_ms(gap_s for reply in completed for gap_s in reply.gaps_s),
         whole_request_ms=spread_ms(reply.ended_s - reply.sent_s for reply in completed),
         prompt_tokens=prompt_tokens,
-        cached_tokens=sum(reply.cached_tokens for reply in completed),
+        cached_tokens=cached_tokens,
+        cached_share=cached_tokens / max(1, prompt_tokens),
         output_tokens=output_tokens,
         requests_per_s=len(completed) / duration_s,
         prompt_tokens_per_s=prompt_tokens / duration_s,

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -17,6 +17,18 @@ class Api(StrEnum):
     CHAT = "chat"
 
 
+def request_body(model: str, output_tokens: int, ignore_eos: bool) -> dict[str, Any]:
+    """All but the prompt."""
+    body: dict[str, Any] = {
+        "model": model,
+        "max_tokens": output_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    return body | {"ignore_eos": True} if ignore_eos else body
+
+
 @dataclass(frozen=True)
 class Workload:
     seed: int
@@ -28,6 +40,13 @@ class Workload:
     # Exactly one of these is set.
     rate_per_s: float | None
     concurrency: int | None
+
+    @property
+    def load(self) -> str:
+        return f"{self.concurrency} at a time" if self.concurrency else f"{self.rate_per_s:g} a second"
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self)
 
     def bodies(self, model: str) -> list[dict[str, Any]]:
         words, chance = _WORDS.split(), random.Random(f"prompts {self.seed}")
@@ -41,15 +60,7 @@ class Workload:
         return list(itertools.accumulate(waits_s, initial=0.0))
 
     def _body(self, model: str, prompt: str) -> dict[str, Any]:
-        body: dict[str, Any] = {
-            "model": model,
-            "max_tokens": self.output_tokens,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if self.ignore_eos:
-            body["ignore_eos"] = True
+        body = request_body(model, self.output_tokens, self.ignore_eos)
         if self.api is Api.CHAT:
             return body | {"messages": [{"role": "user", "content": prompt}]}
         return body | {"prompt": prompt}

@@ -10,12 +10,16 @@ from urllib.parse import urlsplit
 
 import typer
 
+from splitfire.bench.replay import Replay
+from splitfire.bench.trace import TRACE_BLOCK_TOKENS, read_trace
 from splitfire.bench.workload import Api, Workload
 from splitfire.cli.credentials import key_to_send
 from splitfire.config import GatewayConfig
 from splitfire.errors import ConfigError, SplitfireError
+from splitfire.spec.keys import BLOCK_TOKENS
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 32, 128, 64
 
 
 def _check_positive(value: float | None) -> float | None:
@@ -37,11 +41,14 @@ def bench(
     ] = None,
     api_key: Annotated[str | None, typer.Option(metavar="KEY", help="Sent as a bearer token.")] = None,
     api: Annotated[Api, typer.Option(help="The route to call.")] = Api.COMPLETIONS,
-    requests: Annotated[int, _positive("How many requests to send.")] = 32,
+    requests: Annotated[int | None, _positive(f"How many to send: {_REQUESTS}, or all of a trace.")] = None,
     rate: Annotated[float | None, _positive("Requests a second, as a Poisson process.")] = None,
     concurrency: Annotated[int | None, _positive("Requests kept in flight. Without this or --rate, 1.")] = None,
-    prompt_tokens: Annotated[int, _positive("Each prompt's length, in words of about one token.")] = 128,
-    output_tokens: Annotated[int, _positive("Each reply's max_tokens.")] = 64,
+    prompt_tokens: Annotated[int | None, _positive(f"Words of about one token in a prompt: {_PROMPT_TOKENS}.")] = None,
+    output_tokens: Annotated[int | None, _positive(f"Each reply's max_tokens: {_OUTPUT_TOKENS}.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay this Mooncake-format trace.")] = None,
+    trace_block_tokens: Annotated[int | None, _positive(f"Tokens for each 512 of the trace: {BLOCK_TOKENS}.")] = None,
+    trace_speed: Annotated[float | None, _positive("How many times faster than recorded: 1.")] = None,
     ignore_eos: Annotated[bool, typer.Option(help="Ask for replies of the full length.")] = True,
     seed: Annotated[
         int | None,
@@ -63,6 +70,12 @@ def bench(
 
     if rate and concurrency:
         raise ConfigError("give --rate or --concurrency, not both")
+    if trace and (rate or concurrency or prompt_tokens or output_tokens or api is Api.CHAT):
+        raise ConfigError("--trace goes without --rate, --concurrency, --prompt-tokens, --output-tokens and --api chat")
+    if (trace_block_tokens or trace_speed) and not trace:
+        raise ConfigError("--trace-block-tokens and --trace-speed need --trace")
+    if (trace_block_tokens or 0) > TRACE_BLOCK_TOKENS:
+        raise ConfigError(f"--trace-block-tokens is at most {TRACE_BLOCK_TOKENS}, the trace's own size")
     if plot_file and plot_file.suffix.lower() not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot takes a file that ends in {' or '.join(_PLOT_SUFFIXES)}, not {plot_file}")
     for path in filter(None, (json_file, plot_file)):  # now, not after a long run
@@ -71,18 +84,25 @@ def bench(
 
     target = Target(_base_url(url), key_to_send(api_key), timeout_s)
     limits = Limits(max_first_token_ms, max_gap_ms)
-    workload = Workload(
-        # A repeated seed repeats the prompts, which would measure the server's prefix cache.
-        seed=random.getrandbits(32) if seed is None else seed,
-        requests=requests,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        ignore_eos=ignore_eos,
-        api=api,
-        rate_per_s=rate,
-        concurrency=None if rate else concurrency or 1,
-    )
-    with typer.progressbar(length=requests, show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+    # A repeated seed repeats the prompts, which would measure the server's prefix cache.
+    seed = random.getrandbits(32) if seed is None else seed
+    workload: Workload | Replay
+    if trace:
+        block_tokens = trace_block_tokens or BLOCK_TOKENS
+        workload = Replay(read_trace(trace)[:requests], seed, block_tokens, trace_speed or 1, ignore_eos)
+    else:
+        workload = Workload(
+            seed=seed,
+            requests=requests or _REQUESTS,
+            prompt_tokens=prompt_tokens or _PROMPT_TOKENS,
+            output_tokens=output_tokens or _OUTPUT_TOKENS,
+            ignore_eos=ignore_eos,
+            api=api,
+            rate_per_s=rate,
+            concurrency=None if rate else concurrency or 1,
+        )
+    hidden = not sys.stderr.isatty()
+    with typer.progressbar(length=workload.requests, show_pos=True, file=sys.stderr, hidden=hidden) as bar:
         run = run_workload(target, model, workload, on_reply=lambda: bar.update(1))
 
     summary = summarise(run.replies, limits)
