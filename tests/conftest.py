@@ -1,10 +1,14 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from splitfire.spec.source import resolve_model
 from support.stack import MODEL, serve
+
+if not Path("/dev/nvidiactl").exists():  # Triton looks when it is first imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

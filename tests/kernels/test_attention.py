@@ -7,7 +7,7 @@ import torch
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.model import KvShape, Window
-from support.native import each_back_end, each_isa, native, open_back_end
+from support.native import ROUNDING, each_back_end, each_own_back_end, interpreted, native, on_host, open_back_end
 
 TOKENS = 1100
 
@@ -33,10 +33,10 @@ def attend(kernels, shape, queries, keys, values, window=None, stale=0.0, last=T
     batch.tokens.positions[:last] = np.arange(TOKENS - last, TOKENS)
     out = rows(torch.zeros(last, queries.shape[1], shape.value_width))
     if window:  # the pages before it now belong to someone else
-        cache.data[pages] = float("nan") if kernels.name == "reference" else 255
+        cache.data[pages] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
         batch.page_tables[0, 0, : window.first_visible(TOKENS - last) // 32] = pages
     kernels.attend(cache, 0, rows(queries[-last:]), shape.key_width**-0.5, out, window)
-    return np.asarray(out.data[:last])
+    return on_host(out.data[:last])
 
 
 def random_inputs(shape, heads):
@@ -70,9 +70,10 @@ def test_prefill_is_right_and_any_chunk_gives_the_same_bits(back_end, shape, hea
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(0, 1)
 
     kernels = open_back_end(back_end)
-    prefill = attend(kernels, shape, *inputs, window)
+    rows = 90 if interpreted(back_end) else TOKENS
+    prefill = attend(kernels, shape, *inputs, window, last=rows)
     # The bf16 instruction takes the softmax's weights rounded to 8 bits.
-    np.testing.assert_allclose(prefill, expected, atol=1e-2 if back_end == "avx512bf16" else 2e-5)
+    np.testing.assert_allclose(prefill, expected[-rows:], atol=1e-2 if back_end in ROUNDING else 2e-5)
     for last in (1, 83):
         chunk = attend(kernels, shape, *inputs, window, last=last)
         np.testing.assert_allclose(chunk, prefill[-last:], rtol=0, atol=2e-5 if back_end == "reference" else 0)
@@ -82,11 +83,11 @@ def test_a_page_holds_the_latent_once():
     assert native().page_bytes(KvShape(61, 1, 576, 512, True)) == 32 * 70_272
 
 
-@each_isa
+@each_own_back_end
 @pytest.mark.parametrize("stale", [float("nan"), float("inf"), -3.4e38])
-def test_what_an_earlier_request_left_in_a_page_changes_no_bit(isa, stale):
+def test_what_an_earlier_request_left_in_a_page_changes_no_bit(back_end, stale):
     shape = KvShape(1, 1, 64, 64, False)
-    inputs, kernels = random_inputs(shape, 2), native(isa)
+    inputs, kernels = random_inputs(shape, 2), open_back_end(back_end)
     clean = attend(kernels, shape, *inputs, last=3)
     assert np.isfinite(clean).all()
     np.testing.assert_array_equal(attend(kernels, shape, *inputs, stale=stale, last=3), clean)

@@ -5,7 +5,16 @@ import pytest
 
 from splitfire.spec.model import Quantisation, Routing
 from splitfire.spec.tensors import MatrixShape
-from support.native import each_back_end, exact_product, open_back_end, random_matrix, rows_of
+from support.native import (
+    ROUNDING,
+    each_back_end,
+    exact_product,
+    interpreted,
+    on_host,
+    open_back_end,
+    random_matrix,
+    rows_of,
+)
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 288, 40, 6, 3
 
@@ -19,7 +28,7 @@ def test_softmax_routing(back_end, normalise):
     shares, best = np.exp(logits.astype(np.float64)), np.argsort(-logits)[:, :4]
     weights = np.take_along_axis(shares, best, 1)
     weights /= (weights if normalise else shares).sum(1, keepdims=True)
-    np.testing.assert_allclose(choices.data[:, 0], np.hstack((best, weights)), rtol=1e-5)
+    np.testing.assert_allclose(on_host(choices.data[:, 0]), np.hstack((best, weights)), rtol=1e-5)
 
 
 @each_back_end
@@ -32,7 +41,8 @@ def test_softmax_routing(back_end, normalise):
     ],
 )
 def test_our_experts_are_added_up_and_each_row_is_as_it_would_be_alone(back_end, ours, adds, weighs_input, rule):
-    kernels, random, rows = open_back_end(back_end), np.random.default_rng(0), 600  # an expert gets over a block
+    kernels, random = open_back_end(back_end), np.random.default_rng(0)
+    rows, lone_rows = (150, 2) if interpreted(back_end) else (600, 8)  # an expert gets over a block
     shapes = MatrixShape(WIDTH, HIDDEN, len(ours), True, rule), MatrixShape(HIDDEN, WIDTH, len(ours), False, rule)
     ups, downs = ([random_matrix(random, shape) for _ in ours] for shape in shapes)
     up, down = (
@@ -52,10 +62,10 @@ def test_our_experts_are_added_up_and_each_row_is_as_it_would_be_alone(back_end,
         out = rows_of(kernels, before[part] if adds else before[part] * np.nan)
         choices = rows_of(kernels, np.hstack((chosen, weights))[part])
         kernels.experts(rows_of(kernels, x[part]), choices, up, down, weighs_input, out, ours.start, adds)
-        return np.asarray(out.data[:, 0])
+        return on_host(out.data[:, 0])
 
     together = run(slice(None))
-    np.testing.assert_allclose(together, expected, atol=3e-2 if back_end == "avx512bf16" else 2e-5)
+    np.testing.assert_allclose(together, expected, atol=3e-2 if back_end in ROUNDING else 2e-5)
     if back_end != "reference":
-        for part in [*(slice(row, row + 1) for row in range(8)), slice(100, 131)]:
+        for part in [*(slice(row, row + 1) for row in range(lone_rows)), slice(100, 131)]:
             np.testing.assert_array_equal(run(part), together[part])

@@ -6,18 +6,16 @@ import torch
 import transformers
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.kernels.cpu import abi
 from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.kernels.reference.backend import ReferenceKernels
-from support.native import native
+from support.native import BACK_ENDS, interpreted, open_back_end
 
 VOCABULARY = 1237
 LOGITS = np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32)
 
 
-@pytest.fixture(params=["reference", *abi.supported_instruction_sets()])
+@pytest.fixture(params=BACK_ENDS)
 def sample(request):
-    kernels = ReferenceKernels(1) if request.param == "reference" else native(request.param)
+    kernels = open_back_end(request.param)
 
     def run(draws):
         batch = Batch(len(draws), 1, 1, 1)
@@ -26,6 +24,7 @@ def sample(request):
         rows.data[:, 0] = kernels.constant(LOGITS)
         return kernels.sample(rows, draws)
 
+    run.is_slow = interpreted(request.param)
     return run
 
 
@@ -46,7 +45,7 @@ def test_filters_see_only_the_allowed_tokens(sample, top_k, top_p, min_p):
         transformers.MinPLogitsWarper(min_p),
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, masked)[0].softmax(-1).numpy()
-    count, mask = 300, mask_of(allowed)
+    count, mask = 4 if sample.is_slow else 300, mask_of(allowed)
     drawn = sample([Draw(1, top_k, top_p, min_p, uniform=i / count, allowed=mask) for i in range(count)])
     shares = np.bincount([each.token_id for each in drawn], minlength=VOCABULARY) / count
     assert not shares[expected == 0].any()

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from xxhash import xxh3_64_hexdigest
 
 from splitfire.spec.tensors import MatrixShape
-from support.native import each_isa, native, rows_of
+from support.native import each_isa, each_own_back_end, interpreted, native, on_host, open_back_end, rows_of
 
 
 def matrix_of(kernels, weights, gated=False):
@@ -16,17 +16,17 @@ def matrix_of(kernels, weights, gated=False):
     return kernels.matrix(kernels.encode([weights], shape), shape)
 
 
-def multiply(kernels, inputs, matrix, bias=None):
+def multiply(kernels, inputs, matrix, bias):
     x, out = rows_of(kernels, inputs), rows_of(kernels, np.full((len(inputs), matrix.shape.outputs + 1), 7))
-    kernels.linear(x, matrix, out.columns(0, matrix.shape.outputs), bias)
+    kernels.linear(x, matrix, out.columns(0, matrix.shape.outputs), kernels.constant(bias))
     assert (out.data[:, 0, -1] == 7).all(), "wrote past the last output"
-    return out.data[:, 0, :-1]
+    return on_host(out.data[:, 0, :-1])
 
 
 def read_back(kernels, matrix):
     out = rows_of(kernels, np.zeros((matrix.shape.outputs, matrix.shape.inputs)))
     kernels.embed(matrix, np.arange(matrix.shape.outputs, dtype=np.int32), out)
-    return out.data[:, 0]
+    return on_host(out.data[:, 0])
 
 
 @each_isa
@@ -39,6 +39,27 @@ def read_back(kernels, matrix):
     dtype=st.sampled_from([bfloat16, bfloat16, np.float16, np.float32]),
 )
 def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outputs, inputs, gated, dtype):
+    check_product(isa, rows, outputs, inputs, gated, dtype)
+
+
+@each_own_back_end
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "gated", "dtype"),
+    [
+        (1, 1, 1, False, bfloat16),
+        (16, 65, 513, False, bfloat16),
+        (70, 33, 1100, True, bfloat16),
+        (513, 70, 577, True, bfloat16),
+        (17, 40, 70, True, np.float16),
+        (3, 100, 64, False, np.float32),
+    ],
+)
+def test_shapes_at_the_edges_of_tiles_and_splits(back_end, rows, outputs, inputs, gated, dtype):
+    """Few and fixed, since a GPU compiles kernels for each."""
+    check_product(back_end, rows, outputs, inputs, gated, dtype)
+
+
+def check_product(back_end, rows, outputs, inputs, gated, dtype):
     random = np.random.default_rng(rows)
     height = outputs * (2 if gated else 1)
     # A few tiny weights make escapes. The inputs are exact in bf16, so no instruction set rounds them.
@@ -51,7 +72,7 @@ def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outp
         gate, rest = np.split(expected, 2, axis=1)
         expected = gate / (1 + np.exp(-gate)) * rest
 
-    packed, dense = native(isa, 3), native(isa, 1, packed=False)
+    packed, dense = open_back_end(back_end, 3), open_back_end(back_end, 1, packed=False)
     together = multiply(packed, x, matrix_of(packed, weights, gated), bias)
     np.testing.assert_allclose(together, expected, atol=5e-5)
     for kernels in (packed, dense):
@@ -60,29 +81,37 @@ def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outp
         )
 
 
-@each_isa
-def test_every_bf16_pattern_survives_packing_as_an_escape_or_in_a_palette(isa):
-    random = np.random.default_rng(0)
-    bits = random.normal(size=(1031, 1021)).astype(bfloat16).view(np.uint16)
-    bits.flat[random.choice(bits.size, 1 << 16, replace=False)] = np.arange(1 << 16)
-    kernels = native(isa)
-    matrix = matrix_of(kernels, bits.view(bfloat16))
-    assert matrix.data.size < bits.nbytes, "it was left dense"
-    np.testing.assert_array_equal(read_back(kernels, matrix).view(np.uint32), bits.astype(np.uint32) << 16)
+@each_own_back_end
+def test_every_bf16_pattern_survives_packing_as_an_escape_or_in_a_palette(back_end):
+    random, kernels = np.random.default_rng(0), open_back_end(back_end)
+    shape, patterns = MatrixShape(1031, 1021), np.arange(1 << 16)
+    if interpreted(back_end):  # each exponent; tests/cuda/test_encoding.py has each pattern
+        shape, patterns = MatrixShape(15, 1021), np.arange(256) << 7 | random.integers(1 << 16, size=256) & 0x807F
+    bits = random.normal(size=(shape.outputs, shape.inputs)).astype(bfloat16).view(np.uint16)
+    bits.flat[random.choice(bits.size, len(patterns), replace=False)] = patterns
+    encoded = kernels.encode([bits.view(bfloat16)], shape)
+    assert encoded.size < kernels.storage.matrix_bytes(shape, "F16"), "it was left dense"
+    matrix = kernels.matrix(encoded, shape)
+    expected, found = bits.astype(np.uint32) << 16, read_back(kernels, matrix)
+    if back_end == "triton":  # a GPU's arithmetic makes every NaN the same
+        expected, found = (np.where(np.isnan(each), np.nan, each) for each in (expected.view(np.float32), found))
+    np.testing.assert_array_equal(found.view(np.uint32), expected.view(np.uint32))
 
 
-@each_isa
-def test_every_fp16_pattern_is_read_exactly(isa):
-    weights, kernels = np.arange(1 << 16).astype(np.uint16).view(np.float16).reshape(256, 256), native(isa)
+@each_own_back_end
+def test_every_fp16_pattern_is_read_exactly(back_end):
+    weights, kernels = np.arange(1 << 16).astype(np.uint16).view(np.float16).reshape(128, 512), open_back_end(back_end)
     np.testing.assert_array_equal(read_back(kernels, matrix_of(kernels, weights)), weights.astype(np.float32))
 
 
+@pytest.mark.parametrize("back_end", ["portable", "triton"])
 @pytest.mark.parametrize(("kind", "bits_per_weight"), [("normal", 12.02), ("noise", 16.01)])
-def test_weights_take_twelve_bits_or_stay_dense(kind, bits_per_weight):
+def test_weights_take_twelve_bits_or_stay_dense(back_end, kind, bits_per_weight):
     random, shape = np.random.default_rng(0), (512, 1024)
     noise = random.integers(1 << 16, size=shape, dtype=np.uint16).view(bfloat16)
     weights = random.normal(size=shape).astype(bfloat16) if kind == "normal" else noise
-    assert 8 * matrix_of(native(), weights).data.size / weights.size == pytest.approx(bits_per_weight, abs=0.02)
+    encoded = open_back_end(back_end).encode([weights], MatrixShape(*shape))
+    assert 8 * encoded.size / weights.size == pytest.approx(bits_per_weight, abs=0.02)
 
 
 @pytest.mark.parametrize(

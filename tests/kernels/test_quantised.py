@@ -10,7 +10,16 @@ from splitfire.kernels.cpu.encoding import LAYOUT_VERSION
 from splitfire.kernels.matrices import Quantised
 from splitfire.spec.model import Quantisation
 from splitfire.spec.tensors import MatrixShape
-from support.native import each_back_end, exact_product, native, open_back_end, random_matrix, rows_of
+from support.native import (
+    each_back_end,
+    exact_product,
+    interpreted,
+    native,
+    on_host,
+    open_back_end,
+    random_matrix,
+    rows_of,
+)
 
 
 @each_back_end
@@ -29,18 +38,21 @@ def test_products_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape
     kernels, random = open_back_end(back_end), np.random.default_rng(0)
     stored, exact = zip(*(random_matrix(random, shape) for _ in range(shape.count)), strict=True)
     matrix = kernels.matrix(kernels.encode(iter(stored), shape), shape)
-    x = random.normal(size=(270, shape.count, shape.inputs)).astype(np.float32)
+    x = random.normal(size=(17 if interpreted(back_end) else 270, shape.count, shape.inputs)).astype(np.float32)
+    if back_end == "triton":  # which rounds both factors to bf16
+        x = x.astype(bfloat16).astype(np.float32)
+        exact = [weights.astype(np.float32).astype(bfloat16).astype(np.float64) for weights in exact]
 
     def multiply(count):
         out = rows_of(kernels, np.zeros((count, shape.count * shape.outputs))).heads(shape.count)
         kernels.linear(rows_of(kernels, x[:count].reshape(count, -1)).heads(shape.count), matrix, out)
-        return np.asarray(out.data)
+        return on_host(out.data)
 
     together = multiply(len(x))
     for head, weights in enumerate(exact):
         np.testing.assert_allclose(together[:, head], exact_product(x[:, head], weights, shape), atol=2e-5, rtol=1e-5)
     if back_end != "reference":
-        for count in range(1, 15):
+        for count in [3] if interpreted(back_end) else range(1, 15):
             np.testing.assert_array_equal(multiply(count), together[:count])
 
 
@@ -54,10 +66,10 @@ def test_every_value_is_read_exactly(back_end, kind):
     out = rows_of(kernels, np.zeros(values.shape))
     table = kernels.matrix(kernels.encode([Quantised(values, scales)], shape), shape)
     kernels.embed(table, np.arange(37, dtype=np.int32), out)
-    np.testing.assert_array_equal(out.data[:, 0], values.astype(np.float64) * scales.astype(np.float64))
+    np.testing.assert_array_equal(on_host(out.data[:, 0]), values.astype(np.float64) * scales.astype(np.float64))
 
 
-@pytest.mark.parametrize("back_end", ["reference", "portable"])
+@pytest.mark.parametrize("back_end", ["reference", "portable", "triton"])
 @pytest.mark.parametrize(("rule", "bits"), [(Quantisation("int4", 32, 1, 16), 4.5), (Quantisation("fp8", 128, 128), 8)])
 def test_they_stay_quantised(back_end, rule, bits):
     shape = MatrixShape(256, 1024, 1, True, rule)

@@ -6,18 +6,16 @@ import torch
 import transformers
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.kernels.cpu import abi
 from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.kernels.reference.backend import ReferenceKernels
-from support.native import native
+from support.native import BACK_ENDS, interpreted, open_back_end
 
 VOCABULARY = 1237
 LOGITS = np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32)
 
 
-@pytest.fixture(params=["reference", *abi.supported_instruction_sets()])
+@pytest.fixture(params=BACK_ENDS)
 def sample(request):
-    kernels = ReferenceKernels(1) if request.param == "reference" else native(request.param)
+    kernels = open_back_end(request.param)
 
     def run(draws, logits=LOGITS):
         batch = Batch(len(draws), 1, 1, 1)
@@ -26,6 +24,7 @@ def sample(request):
         rows.data[:, 0] = kernels.constant(logits)
         return kernels.sample(rows, draws)
 
+    run.is_slow = interpreted(request.param)
     return run
 
 
@@ -41,11 +40,13 @@ def test_evenly_spread_draws_give_the_filtered_distribution(sample, temperature,
         transformers.MinPLogitsWarper(min_p),
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(LOGITS)[None])[0].softmax(-1).numpy()
-    count = 2000
+    count = 5 if sample.is_slow else 2000
     drawn = sample([Draw(temperature, top_k, top_p, min_p, uniform=i / count) for i in range(count)])
     shares = np.bincount([each.token_id for each in drawn], minlength=VOCABULARY) / count
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(shares.cumsum(), expected.cumsum(), atol=1.1 / count)
+    for i, each in enumerate(drawn):
+        assert expected[: each.token_id].sum() - 1e-5 <= i / count <= expected[: each.token_id + 1].sum() + 1e-5
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-24])

@@ -5,7 +5,7 @@ import pytest
 
 from splitfire.spec.model import KvShape
 from splitfire.spec.tensors import MatrixShape
-from support.native import each_back_end, open_back_end, rows_of
+from support.native import each_back_end, on_host, open_back_end, rows_of
 
 
 @each_back_end
@@ -13,7 +13,9 @@ def test_a_part_of_the_embedding_gives_zeros_for_other_tokens(back_end):
     kernels, shape = open_back_end(back_end), MatrixShape(40, 9)
     table, out = np.arange(1, 361, dtype=np.float32).reshape(40, 9), rows_of(kernels, np.full((4, 9), np.nan))
     kernels.embed(kernels.matrix(kernels.encode([table], shape), shape), np.int32([99, 100, 139, 140]), out, 100, 12)
-    np.testing.assert_array_equal(out.data[:, 0], 12 * np.stack((np.zeros(9), table[0], table[39], np.zeros(9))))
+    np.testing.assert_array_equal(
+        on_host(out.data[:, 0]), 12 * np.stack((np.zeros(9), table[0], table[39], np.zeros(9)))
+    )
 
 
 @each_back_end
@@ -21,13 +23,14 @@ def test_add_rounds_as_the_add_of_a_norm_does(back_end):
     kernels, (x, delta) = open_back_end(back_end), np.random.default_rng(0).normal(size=(2, 11, 75)).astype(np.float32)
     alone, fused, progress = rows_of(kernels, x), rows_of(kernels, x), kernels.progress()
     kernels.add(alone, rows_of(kernels, delta), 0.22)
+    on_host(alone.data)  # waits for a GPU
     assert kernels.progress() > progress
     kernels.norm(fused, None, 1e-5, rows_of(kernels, x), rows_of(kernels, delta), 0.22)
     for result in (alone, fused):
-        np.testing.assert_array_equal(result.data[:, 0], x + delta * np.float32(0.22))
+        np.testing.assert_array_equal(on_host(result.data[:, 0]), x + delta * np.float32(0.22))
 
 
-@pytest.mark.parametrize("back_end", ["reference", "portable"])
+@pytest.mark.parametrize("back_end", ["reference", "portable", "triton"])
 @pytest.mark.parametrize("shape", [KvShape(3, 2, 8, 8, False), KvShape(6, 1, 40, 32, True)])
 def test_a_short_block_moves_only_the_first_heads_of_a_page(back_end, shape):
     kernels = open_back_end(back_end)

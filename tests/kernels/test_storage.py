@@ -5,12 +5,13 @@ import pytest
 
 from splitfire.spec.model import KvShape, Quantisation
 from splitfire.spec.tensors import MatrixShape
-from support.native import native, open_back_end, random_matrix
+from support.native import open_back_end, random_matrix
 
 
-@pytest.fixture(params=["packed", "dense", "reference"])
+@pytest.fixture(params=["portable", "portable dense", "reference", "triton", "triton dense"])
 def kernels(request):
-    return open_back_end("reference") if request.param == "reference" else native(packed=request.param == "packed")
+    name, _, dense = request.param.partition(" ")
+    return open_back_end(name, packed=not dense)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-"""The native back end on each instruction set that this processor has, and buffers for any back end."""
+"""Each back end, the native one on each instruction set that this processor has, and buffers for any of them."""
+
+import os
 
 import numpy as np
 import pytest
@@ -10,18 +12,37 @@ from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.matrices import Quantised
 
 BEST = abi.supported_instruction_sets()[0]
+BACK_ENDS = ["reference", *abi.supported_instruction_sets(), "triton"]
+ROUNDING = ("avx512bf16", "triton")  # these multiply in bf16
 each_isa = pytest.mark.parametrize("isa", abi.supported_instruction_sets())
-each_back_end = pytest.mark.parametrize("back_end", ["reference", *abi.supported_instruction_sets()])
+each_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
+each_own_back_end = pytest.mark.parametrize("back_end", BACK_ENDS[1:])
 
 
 def native(isa=BEST, threads=2, packed=True, board_fd=None):
     return NativeKernels(isa, threads, packed, board_fd)
 
 
-def open_back_end(name):
-    from splitfire.kernels.reference.backend import ReferenceKernels  # it imports torch
+def open_back_end(name, threads=2, packed=True):
+    """The reference and Triton import torch."""
+    if name == "reference":
+        from splitfire.kernels.reference.backend import ReferenceKernels
 
-    return ReferenceKernels(1) if name == "reference" else native(name)
+        return ReferenceKernels(1)
+    if name == "triton":
+        from support.gpu import DEVICE, TritonKernels
+
+        return TritonKernels(DEVICE, packed)
+    return native(name, threads, packed)
+
+
+def interpreted(back_end):
+    """Then a test must be small."""
+    return back_end == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def on_host(data):
+    return data if isinstance(data, np.ndarray) else data.cpu().numpy()
 
 
 def rows_of(kernels, values):

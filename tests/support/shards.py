@@ -17,6 +17,7 @@ from splitfire.spec.shards import Shard
 from splitfire.spec.stages import cut_model
 from splitfire.weights.checkpoint import open_checkpoint
 from splitfire.weights.loader import load_weights, match_weights
+from support.native import on_host
 
 MAX_TOKENS = 256
 PAGES = 32  # for each KV group
@@ -72,7 +73,7 @@ class Rank:
             np.asarray(self.decoder.hidden.data)[:row, 0] = hidden
         self._forward()
         result = self.decoder.logits if self.shard.is_last else self.decoder.hidden
-        return np.asarray(result.data)[: result.row_set.count[0], 0].copy()
+        return on_host(result.data)[: result.row_set.count[0], 0].copy()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from splitfire.spec import gpu_layout
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.model import KvShape, Quantisation
 from splitfire.spec.tensors import MatrixShape
@@ -23,7 +24,7 @@ _ESCAPED_SHARE = 0.00015  # of trained weights. It is the only term that depends
 class Backend(Enum):
     NATIVE = auto()
     REFERENCE = auto()  # fp32, but for quantised matrices
-    GPU = auto()  # the native weights, with pages and buffers that are not padded
+    GPU = auto()  # matrices as in gpu_layout.py; pages and buffers are not padded
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Storage:
             return shape.count * (
                 _plain_quantised_bytes(shape, rule) if rule else shape.rows * shape.inputs * FLOAT_BYTES
             )
+        if self.backend is Backend.GPU:
+            return gpu_layout.matrix_bytes(shape, dtype, self.packed)
         rows = _padded(shape.rows, _PANEL_ROWS)
         values = rows * _padded(shape.inputs, _GROUP_INPUTS)
         if rule:

@@ -1,0 +1,157 @@
+"""Cuts a step's attention into tiles of prompts and spans of lone rows, and launches both."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splitfire.kernels.batch import Integers, Rows, RowSet
+from splitfire.kernels.cuda.jit import attention as kernels
+from splitfire.kernels.cuda.rowwise import block_for, paging
+from splitfire.kernels.cuda.step import Step, identity, strided
+from splitfire.kernels.interface import KvCache
+from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, span_capacity
+from splitfire.spec.model import KvShape, Window
+
+LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
+_SPAN_PROGRAMS = 4096
+_MERGED_VALUES = 512
+_NO_WINDOW = Window(1 << 30, False)
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    cache: KvCache  # bf16 [page, layer, head, token, keys and then values]
+    layer: int
+    queries: Rows
+    scale: float
+    out: Rows
+    window: Window | None
+    position_scales: Tensor | None
+
+
+class Attention(Protocol):
+    name: str
+
+    def replayable(self, prompts: bool) -> bool:
+        """Whether a graph may hold its launches, for steps with prompts or for those without."""
+
+    def __call__(self, step: Step, call: AttentionCall) -> None: ...
+
+
+class Widths(NamedTuple):
+    """A key is a front and a back. Only a latent has a back: what follows its values."""
+
+    front: int
+    front_block: int
+    back: int
+    back_block: int
+    value: int
+    value_block: int
+    stored: int
+    values_in_keys: bool
+
+    @classmethod
+    def of(cls, shape: KvShape) -> "Widths":
+        front = shape.value_width if shape.values_in_keys else shape.key_width
+        sizes = (front, shape.key_width - front, shape.value_width)
+        front_block, back_block, value_block = map(block_for, sizes)
+        stored = (shape.stored_width, shape.values_in_keys)
+        return cls(front, front_block, sizes[1], back_block, shape.value_width, value_block, *stored)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """Both kinds of tile must get the same instruction: either both have at least 64 lines, or neither has."""
+
+    prompt_lines: int
+    prompt_warps: int
+    span_lines: int
+    span_warps: int
+    stages: int
+
+
+_NARROW, _WIDE = _Tiling(128, 8, 64, 4, 3), _Tiling(32, 8, 16, 4, 2)
+
+
+class PagedAttention:
+    name = "paged"
+
+    def replayable(self, prompts: bool) -> bool:
+        return True
+
+    def __call__(self, step: Step, call: AttentionCall) -> None:
+        shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
+        widths, group, window = Widths.of(shape), heads // shape.heads, call.window or _NO_WINDOW
+        tiling = _NARROW if max(widths.front, widths.value) <= 128 else _WIDE
+        rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
+        capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_width)
+
+        def most_tiles(rows: int) -> int:
+            return rows * group // tiling.prompt_lines + min(rows, sequences)
+
+        key = (identity(row_set.count), group, window, tiling, capacity)
+        sizes = (1 + 2 * most_tiles(row_set.capacity), 1 + 2 * capacity, 1 + 3 * min(row_set.capacity, capacity))
+        tiles, spans, lone = step.derived(key, sizes, partial(_plan, row_set, group, window, tiling.prompt_lines))
+        shared = (
+            *strided(call.queries), *paging(step, call.cache, call.layer, call.queries),
+            call.position_scales, float(call.scale), group, window.tokens, int(window.chunked),
+        )  # fmt: skip
+        options = {"W": widths, "num_stages": tiling.stages}
+        if step.prompts:
+            cut = {"LINES": tiling.prompt_lines, "num_warps": tiling.prompt_warps}
+            grid = (shape.heads, most_tiles(rows))
+            step.launch(kernels.attend_prompts, grid, *shared, tiles, *strided(call.out), **options, **cut)
+
+        sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_width, 2)]
+        parts = shape.heads * ceil_div(group, tiling.span_lines)
+        grid = (parts, min(span_capacity(rows, blocks, heads, shape.value_width), ceil_div(_SPAN_PROGRAMS, parts)))
+        cut = {"LINES": tiling.span_lines, "num_warps": tiling.span_warps}
+        step.launch(kernels.attend_spans, grid, *shared, spans, heads, *sums, **options, **cut)
+        lines = max(1, _MERGED_VALUES // widths.value_block)
+        grid = (min(rows, LONE_ROWS * sequences), ceil_div(heads, lines))
+        step.launch(kernels.merge_spans, grid, lone, heads, *sums, *strided(call.out), W=widths, LINES=lines)
+
+
+def _plan(
+    row_set: RowSet, group: int, window: Window, tile_lines: int, tiles: Integers, spans: Integers, lone: Integers
+) -> bool:
+    """Fills the lists that the kernels describe."""
+    count = row_set.count[0]
+    starts = np.flatnonzero(np.diff(row_set.sequences[:count], prepend=-1))
+    lengths = np.diff(starts, append=count)
+    positions = row_set.positions[:count]
+    firsts = positions - positions % window.tokens if window.chunked else np.maximum(positions - window.tokens + 1, 0)
+    first_spans = firsts // SPAN_TOKENS
+    span_counts = positions // SPAN_TOKENS + 1 - first_spans
+    short = lengths <= LONE_ROWS
+    # The runs whose spans find no room are treated as prompts.
+    short &= np.cumsum(span_counts * np.repeat(short, lengths))[starts + lengths - 1] <= len(spans) // 2
+
+    rows = np.flatnonzero(np.repeat(short, lengths))
+    owners, places = _spread(span_counts[rows])
+    ends = np.cumsum(span_counts[rows])
+    _write(spans, rows[owners], first_spans[rows][owners] + places)
+    _write(lone, rows, ends - span_counts[rows], ends)
+
+    first_lines, line_counts = starts[~short] * group, lengths[~short] * group
+    owners, places = _spread(-(-line_counts // tile_lines))
+    # A prompt's last tiles take longest, so they go first.
+    _write(tiles, (first_lines[owners] + places * tile_lines)[::-1], (first_lines + line_counts)[owners][::-1])
+    return bool(len(owners))
+
+
+def _spread(counts: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """For each of the things counted: whose it is, and which of theirs."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _write(target: Integers, *columns: NDArray[np.integer]) -> None:
+    target[0] = count = len(columns[0])
+    for index, column in enumerate(columns):
+        target[1 + index : 1 + count * len(columns) : len(columns)] = column

@@ -1,0 +1,220 @@
+"""The kernel interface on Triton. Buffers are tensors on the device; the batch stays on the host."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from splitfire.kernels.batch import Integers, Rows, RowSet
+from splitfire.kernels.cuda import products, rowwise
+from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
+from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of
+from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.cuda.pages import PageCopier
+from splitfire.kernels.cuda.program import CudaGraphs, Graphs, Program
+from splitfire.kernels.cuda.reductions import RankSum
+from splitfire.kernels.cuda.sampling import launch_draws, read_draws
+from splitfire.kernels.cuda.step import Step, identity
+from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.matrices import Unencoded
+from splitfire.kernels.peers import Peers
+from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.spec.model import KvShape, Routing, Window
+from splitfire.spec.storage import Backend, Storage
+from splitfire.spec.tensors import MatrixShape
+
+_Arguments = ParamSpec("_Arguments")
+
+
+@dataclass(frozen=True)
+class _CopiedCache(KvCache):
+    copier: PageCopier
+
+
+@dataclass(frozen=True)
+class _Pass:
+    step: Step
+    writes: dict[Hashable, tuple[PageCopier, RowSet]] = field(default_factory=dict)  # one for each KV group
+
+
+class TritonKernels:
+    kv_dtype = "bfloat16"
+    kv_value_bytes = 2
+
+    def __init__(
+        self, device: torch.device | str, packed: bool = True, attention: Attention | None = None, graphs: bool = True
+    ) -> None:
+        """On "cpu" the kernels run in Triton's interpreter, and on "meta" their launches are only recorded."""
+        self.device = torch.device(device)
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.name = f"triton+{attention.name}" if attention else "triton"
+        self.matrix_format = f"gpu-{LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
+        self.storage, self.launcher = Storage(Backend.GPU, packed), Launcher(self.device)
+        self.reductions, self.reduction_bytes = "", 0
+        self.launcher.enter()
+        # One for each program: PyTorch cannot capture into a pool whose graphs have all been dropped.
+        self.open_graphs: Callable[[], Graphs] | None = CudaGraphs if graphs and self.launcher.on_gpu else None
+        self._attention = attention or PagedAttention()
+        self._rank_sum: RankSum | None = None
+        self._current = threading.local()  # `.run` is the pass that this thread is launching
+
+    def zeros(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, 1, width, device=self.device)
+
+    def constant(self, values: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float32, order="C")).to(self.device)
+
+    def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        return encode_stack(matrices, shape, self.storage.packed)
+
+    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+        # Through DLPack, since from_numpy warns of a read-only mapping.
+        data = from_dlpack(encoded).to(self.device, copy=True)
+        return Matrix(products.Stack.within(data, shape, encoding_of(encoded)), shape)
+
+    def page_bytes(self, shape: KvShape) -> int:
+        return self.storage.page_bytes(shape)
+
+    def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
+        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width)
+        data = torch.empty(size, dtype=torch.bfloat16, device=self.device)
+        return _CopiedCache(data, shape, PageCopier(self.launcher, KvCache(data, shape)))
+
+    def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
+        self._run(products.embed, table.data, token_ids, out, first_token, scale)
+
+    def norm(
+        self, x: Rows, weight: Tensor | None, eps: float, out: Rows, add: Rows | None = None, add_scale: float = 1.0
+    ) -> None:
+        self._run(rowwise.add_and_norm, x, add, add_scale, out, weight, eps)
+
+    def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
+        self._run(rowwise.add_and_norm, x, delta, scale, None, None, 0.0)
+
+    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
+        self._run(products.linear, x, matrix.data, out, bias)
+
+    def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
+        self._run(rowwise.rope, x, table, interleaved, out)
+
+    def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+        self._run(self._write_kv, cache, layer, keys, values)
+
+    def attend(
+        self,
+        cache: KvCache,
+        layer: int,
+        queries: Rows,
+        scale: float,
+        out: Rows,
+        window: Window | None = None,
+        position_scales: Tensor | None = None,
+    ) -> None:
+        self._run(self._attend, AttentionCall(cache, layer, queries, scale, out, window, position_scales))
+
+    def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
+        self._run(rowwise.route, scores, routing, bias, choices)
+
+    def experts(
+        self,
+        x: Rows,
+        choices: Rows,
+        up: Matrix,
+        down: Matrix,
+        weighs_input: bool,
+        out: Rows,
+        first_expert: int = 0,
+        adds: bool = True,
+    ) -> None:
+        self._run(products.experts, x, choices, up.data, down.data, weighs_input, out, first_expert, adds)
+
+    def all_reduce(self, x: Rows) -> None:
+        if self._rank_sum:
+            self._run(self._rank_sum, x)
+
+    def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
+        self._run(rowwise.take_rows, x, indices, out)
+
+    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+        if peers.size > 1:
+            self._rank_sum = RankSum(peers, max_rows, width, self.device)
+            self.reductions = "nccl" if self.launcher.on_gpu else "gloo"
+            self.reduction_bytes = self._rank_sum.size_bytes
+
+    def progress(self) -> int:
+        return self.launcher.progress()
+
+    def capture(self, forward: Callable[[], None]) -> Program:
+        """Peers call it together."""
+        program = self._program(forward)
+        if self.open_graphs or self.device.type != "cpu":  # the interpreter has nothing to compile
+            program.prepare(self.open_graphs() if self.open_graphs else None, self._attention.replayable)
+        return program
+
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
+        return read_draws(launch_draws(self.launcher, logits, draws), draws, logits.data.shape[2])
+
+    def rest(self) -> None:
+        """A GPU idles by itself."""
+
+    def announce(self, prompts: bool) -> bool:
+        return False  # it lends no cores
+
+    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        _copier(cache).export_page(page, tokens, block)
+
+    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
+        _copier(cache).import_page(page, tokens, block)
+
+    def _run(
+        self,
+        operation: Callable[Concatenate[Step, _Arguments], None],
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> None:
+        """Outside a captured pass, an operation is a step of its own."""
+        if run := getattr(self._current, "run", None):
+            run.step.begin_operation()
+            operation(run.step, *args, **kwargs)
+        else:
+            self._program(lambda: self._run(operation, *args, **kwargs))()
+
+    def _program(self, forward: Callable[[], None]) -> Program:
+        run = _Pass(Step(self.launcher))
+
+        def launch() -> None:
+            self._current.run = run
+            try:
+                forward()
+            finally:
+                self._current.run = None
+
+        def finish() -> None:
+            done = self.launcher.mark()
+            for copier, row_set in run.writes.values():
+                copier.note_writes(row_set, done)
+
+        return Program(run.step, launch, finish)
+
+    def _write_kv(self, step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+        if step.surveying:
+            self._current.run.writes[id(cache), identity(keys.row_set.page_tables)] = (_copier(cache), keys.row_set)
+        rowwise.write_kv(step, cache, layer, keys, values)
+
+    def _attend(self, step: Step, call: AttentionCall) -> None:
+        self._attention(step, call)
+        if self.launcher.on_gpu and not step.surveying and not torch.cuda.is_current_stream_capturing():
+            self.launcher.mark()  # a long step shows progress layer by layer
+
+
+def _copier(cache: KvCache) -> PageCopier:
+    assert isinstance(cache, _CopiedCache)
+    return cache.copier

@@ -1,0 +1,181 @@
+# mypy: ignore-errors
+"""Paged attention. A line is one head of one row; the lines of a tile share a sequence and a KV head.
+
+Each span of positions is summed by itself, a tile of keys at a time, and the spans are merged in order. A prompt's
+lines go through their spans one after another. For a lone row, the spans run side by side and a second kernel merges
+them. Both use `_fold` and `_merge`, in which keys that a line cannot see change nothing, so the bits are the same.
+"""
+
+import triton
+import triton.language as tl
+
+from splitfire.kernels.cuda.jit.numbers import LOG2_E, dot, narrow
+from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
+from splitfire.spec.gpu_layout import SPAN_TOKENS
+from splitfire.spec.keys import BLOCK_TOKENS
+
+SPAN = tl.constexpr(SPAN_TOKENS)
+KEYS = tl.constexpr(2 * BLOCK_TOKENS)
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
+
+
+@triton.jit
+def _first_visible(position, window, chunked):
+    return tl.where(chunked != 0, position - position % window, tl.maximum(position - window + 1, 0))
+
+
+@triton.jit
+def _columns(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)[None, :]
+    if WIDTH == BLOCK:
+        return tl.load(at[:, None] + column, live[:, None], 0.0)
+    else:
+        return tl.load(at[:, None] + column, live[:, None] & (column < WIDTH), 0.0)
+
+
+@triton.jit
+def _queries(at, live, positions, position_scales, scale, W: tl.constexpr):
+    """The lines' two parts in bf16, and what turns their scores into powers of two."""
+    front = narrow(_columns(at, live, W.front, W.front_block))
+    back = narrow(_columns(at + W.front, live, W.back, W.back_block)) if W.back else front
+    factors = tl.full(positions.shape, LOG2_E, tl.float32) * scale
+    if position_scales is not None:
+        factors *= tl.load(position_scales + positions)
+    return front, back, factors
+
+
+@triton.jit
+def _empty(LINES: tl.constexpr, BLOCK: tl.constexpr):
+    """The peak score, the sum of the weights, and the weighted sum of the values."""
+    return (
+        tl.full((LINES,), NO_PEAK, tl.float32),
+        tl.full((LINES,), 0, tl.float32),
+        tl.full((LINES, BLOCK), 0, tl.float32),
+    )
+
+
+@triton.jit
+def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr):
+    """Takes in the keys from `start`. Some line sees each position in `seen`, and all see those in `shared`."""
+    front, back, factors, firsts, positions = lines
+    pool, page_stride, table = pages
+    key = tl.arange(0, KEYS)
+    position = start + key
+    live = (position >= seen[0]) & (position <= seen[1])  # any other slot may hold NaN
+    # The two pages are loaded as scalars, or the compiler would spend a stage of its pipeline on them.
+    left = tl.load(table + start // PAGE_TOKENS)
+    right = tl.load(table + start // PAGE_TOKENS + 1, start + PAGE_TOKENS <= seen[1], 0)
+    at = pool + tl.where(key < PAGE_TOKENS, left, right).to(tl.int64) * page_stride + key % PAGE_TOKENS * W.stored
+    keys = _columns(at, live, W.front, W.front_block)
+    scores = dot(front, tl.trans(keys), tl.full((front.shape[0], KEYS), 0, tl.float32))
+    if W.back:
+        scores = dot(back, tl.trans(_columns(at + W.front, live, W.back, W.back_block)), scores)
+    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value, W.value_block)
+    if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
+        visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * factors)
+    weights, decay = tl.exp2(tl.fma(scores, factors[:, None], -new_peak[:, None])), tl.exp2(peak - new_peak)
+    # The order of a sum of floats would follow the tile's shape. These bits count a weight in units of 2^-22.
+    units = tl.sum((weights + 2).to(tl.int32, bitcast=True), 1)  # KEYS times the bits of 2.0 wrap around to 0
+    mass = tl.fma(mass, decay, units.to(tl.float32) * 2.0**-22)
+    return new_peak, mass, dot(narrow(weights), values, total * decay[:, None])
+
+
+@triton.jit
+def _merge(peak, mass, total, span_peak, span_mass, span_total):
+    new_peak = tl.maximum(peak, span_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(span_peak - new_peak)
+    return new_peak, mass * old + span_mass * new, total * old[:, None] + span_total * new[:, None]
+
+
+@triton.jit
+def _store(at, live, values, W: tl.constexpr):
+    column = tl.arange(0, W.value_block)[None, :]
+    tl.store(at[:, None] + column, values, live[:, None] & (column < W.value))
+
+
+@triton.jit(do_not_specialize=["blocks", "group", "window", "chunked"])
+def attend_prompts(
+    queries, query_row, query_head, pool, page_stride, table, blocks, positions, sequences, position_scales, scale,
+    group, window, chunked, tiles, out, out_row, out_head,
+    W: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    """The grid is (KV heads, tiles). `tiles` is a count, then for each its first line and the end of its run's."""
+    kv_head, tile = tl.program_id(0), tl.program_id(1)
+    if tile >= tl.load(tiles):
+        return
+    first_line, end_line = tl.load(tiles + 1 + 2 * tile), tl.load(tiles + 2 + 2 * tile)
+    live = first_line + tl.arange(0, LINES) < end_line
+    line = tl.minimum(first_line + tl.arange(0, LINES), end_line - 1)
+    row, head = (line // group).to(tl.int64), kv_head * group + line % group
+    own = tl.load(positions + row)
+    lowest = tl.load(positions + first_line // group)
+    highest = tl.load(positions + (tl.minimum(first_line + LINES, end_line) - 1) // group)
+    seen, shared = (
+        (_first_visible(lowest, window, chunked), highest),
+        (_first_visible(highest, window, chunked), lowest),
+    )
+    front, back, factors = _queries(queries + row * query_row + head * query_head, live, own, position_scales, scale, W)
+    lines = (front, back, factors, _first_visible(own, window, chunked), own)
+    own_table = table + tl.load(sequences + first_line // group) * blocks
+    pages = (pool + kv_head * (PAGE_TOKENS * W.stored), page_stride, own_table)
+
+    peak, mass, total = _empty(LINES, W.value_block)
+    for span in range(seen[0] // SPAN, highest // SPAN + 1):
+        span_peak, span_mass, span_total = _empty(LINES, W.value_block)
+        first, end = tl.maximum(span * SPAN, seen[0]) // KEYS, tl.minimum(span * SPAN + SPAN - 1, highest) // KEYS + 1
+        for index in range(first, end):
+            span_peak, span_mass, span_total = _fold(
+                span_peak, span_mass, span_total, lines, pages, index * KEYS, seen, shared, W
+            )
+        peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
+    _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)
+
+
+@triton.jit(do_not_specialize=["blocks", "group", "window", "chunked", "heads"])
+def attend_spans(
+    queries, query_row, query_head, pool, page_stride, table, blocks, positions, sequences, position_scales, scale,
+    group, window, chunked, spans, heads, totals, masses,
+    W: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    """`spans` is a count, then a row and a span for each. The grid's second axis takes turns at them."""
+    parts = (group + LINES - 1) // LINES
+    kv_head, member = tl.program_id(0) // parts, tl.program_id(0) % parts * LINES + tl.arange(0, LINES)
+    live, head = member < group, kv_head * group + member
+    for item in range(tl.program_id(1), tl.load(spans), tl.num_programs(1)):
+        row, span = tl.load(spans + 1 + 2 * item).to(tl.int64), tl.load(spans + 2 + 2 * item)
+        position = tl.load(positions + row)
+        seen = (_first_visible(position, window, chunked), position)
+        own = position + member * 0
+        at = queries + row * query_row + head * query_head
+        front, back, factors = _queries(at, live, own, position_scales, scale, W)
+        lines = (front, back, factors, seen[0] + member * 0, own)
+        pages = (pool + kv_head * (PAGE_TOKENS * W.stored), page_stride, table + tl.load(sequences + row) * blocks)
+
+        peak, mass, total = _empty(LINES, W.value_block)
+        first, end = tl.maximum(span * SPAN, seen[0]) // KEYS, tl.minimum(span * SPAN + SPAN - 1, position) // KEYS + 1
+        for index in range(first, end):
+            peak, mass, total = _fold(peak, mass, total, lines, pages, index * KEYS, seen, seen, W)
+        slot = item * heads + head
+        _store(totals + slot * W.value, live, total, W)
+        tl.store(masses + 2 * slot, peak, live)
+        tl.store(masses + 2 * slot + 1, mass, live)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.constexpr, LINES: tl.constexpr):
+    """`rows` is a count, then for each the row, and where its spans start and end."""
+    index = tl.program_id(0)
+    if index >= tl.load(rows):
+        return
+    head = tl.program_id(1) * LINES + tl.arange(0, LINES)
+    live = head < heads
+    peak, mass, total = _empty(LINES, W.value_block)
+    for item in tl.range(tl.load(rows + 2 + 3 * index), tl.load(rows + 3 + 3 * index), num_stages=6):
+        slot = item * heads + head
+        span_peak, span_mass = tl.load(masses + 2 * slot, live, 0.0), tl.load(masses + 2 * slot + 1, live, 1.0)
+        span_total = _columns(totals + slot * W.value, live, W.value, W.value_block)
+        peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
+    row = tl.load(rows + 1 + 3 * index).to(tl.int64)
+    _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)

@@ -1,0 +1,43 @@
+# mypy: ignore-errors
+"""bf16 arithmetic. Triton's interpreter gets it wrong, so this is the one place where it runs other code."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def narrow(values):
+    """fp32 to bf16, to nearest even."""
+    if INTERPRETED:
+        bits = values.to(tl.int32, bitcast=True)
+        bits = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(tl.bfloat16)
+
+
+@triton.jit
+def widen(values):
+    return (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def opaque(values):
+    """The same bf16 values. On sm_80 the compiler reorders the sums of factors that it sees being unpacked."""
+    if INTERPRETED:
+        return values
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, is_pure=False, pack=2)
+
+
+@triton.jit
+def dot(a, b, total):
+    """`total + a @ b`, for bf16 factors."""
+    if INTERPRETED:  # in fp64, where the order in which numpy adds does not show
+        exact = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
+        return (exact + total.to(tl.float64)).to(tl.float32)
+    else:
+        return tl.dot(a, b, total)

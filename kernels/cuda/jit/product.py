@@ -1,0 +1,133 @@
+# mypy: ignore-errors
+"""Rows times a matrix, a stack with a matrix for each head, or the experts that they chose.
+
+Weights are the tensor cores' left factor, which may come from registers, and rows the right, which may be narrow.
+An output is the sum of its splits in order, and a split the sum of its inputs in order, 16 at a time. Only the matrix
+decides the splits. Whether they run side by side or one after another changes no bit.
+"""
+
+import triton
+import triton.language as tl
+
+from splitfire.kernels.cuda.jit.numbers import dot, narrow, opaque, widen
+from splitfire.kernels.cuda.jit.weights import PLAIN, TILE, load_tile, open_panel
+
+
+@triton.jit
+def _store(at, values, mask):
+    if at.dtype.element_ty == tl.bfloat16:
+        tl.store(at, narrow(values), mask)
+    else:
+        tl.store(at, values, mask)
+
+
+@triton.jit
+def _finish(total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT: tl.constexpr, TOKENS: tl.constexpr):
+    stored = block * HEIGHT + tl.arange(0, HEIGHT)
+    if biased != 0:
+        total += tl.load(bias + (stored >> gated) + (stored & gated) * outputs, (stored >> gated) < outputs)[:, None]
+    if gated != 0:
+        gate, rest = tl.split(tl.permute(tl.reshape(total, (HEIGHT // 2, 2, TOKENS)), (0, 2, 1)))
+        output = block * (HEIGHT // 2) + tl.arange(0, HEIGHT // 2)[:, None]
+        _store(out_rows[None, :] + output, gate / (1 + tl.exp(-gate)) * rest, (output < outputs) & live[None, :])
+    else:
+        _store(out_rows[None, :] + stored[:, None], total, (stored[:, None] < outputs) & live[None, :])
+
+
+@triton.jit(
+    do_not_specialize=[
+        "gated", "panels", "tiles", "group_rows", "groups", "scale_rows", "biased", "split_tiles", "sweep", "sharers"
+    ]
+)  # fmt: skip
+def product(
+    values, scales, bases, starts, escapes, outputs, gated, panels, tiles, group_rows, groups, scale_rows,
+    x, x_row, x_head, out, out_row, out_head, inputs, bias, biased, count, work, order, sharers,
+    split_tiles, sweep, partials, arrivals,
+    FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
+    HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
+
+    `sweep` tiles of rows go through the matrix together, so that both factors are found in the L2 cache.
+    With `work`, each tile is a run of `order`, which lists choices of experts; `sharers` choices have one input.
+    """
+    program, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    blocks = (panels * TILE + HEIGHT - 1) // HEIGHT
+    row_tile, block = program // (sweep * blocks) * sweep + program % sweep, program // sweep % blocks
+    lane = tl.arange(0, TOKENS)
+    live_rows = tl.load(count) - row_tile * TOKENS if work is None else tl.load(work + 3 * row_tile)
+    if live_rows <= 0:
+        return
+    live = lane < live_rows
+    if work is None:
+        matrix, target = head, row_tile * TOKENS + lane
+        source = target
+    else:
+        matrix = tl.load(work + 3 * row_tile + 1).to(tl.int64)
+        target = tl.load(order + tl.load(work + 3 * row_tile + 2) + lane, live, 0)
+        source = target // sharers
+    column = tl.arange(0, TILE)
+    x_at = x + source.to(tl.int64)[None, :] * x_row + head * x_head + column[:, None]
+
+    splits = tl.num_programs(2)
+    first = tl.program_id(2) * split_tiles
+    end = tl.where(splits > 1, tl.minimum(first + split_tiles, tiles), tiles)
+    if FORMAT == PLAIN:
+        stored = matrix * panels * TILE + tl.minimum(block * HEIGHT + tl.arange(0, HEIGHT), panels * TILE - 1)
+        plain_at = values + stored[:, None] * (tiles * TILE) + column[None, :]
+    else:
+        stack = (values, scales, bases, starts, escapes)
+        sizes = (outputs, gated, panels, tiles, group_rows, GROUP_INPUTS, groups, scale_rows)
+        rows, cursor, escape = open_panel(stack, sizes, matrix, block, first, FORMAT)
+
+    total = tl.full((HEIGHT, TOKENS), 0, tl.float32)
+    for start in range(first, end, split_tiles):
+        part = tl.full((HEIGHT, TOKENS), 0, tl.float32)
+        for tile in tl.range(start, tl.minimum(start + split_tiles, end), num_stages=STAGES):
+            factor = tl.load(x_at + tile * TILE, live[None, :] & (column[:, None] < inputs - tile * TILE), 0.0)
+            if x.dtype.element_ty == tl.float32:
+                factor = narrow(factor)
+            if FORMAT != PLAIN:
+                weights, cursor, escape = load_tile(
+                    stack, sizes, matrix, block, tile, rows, cursor, escape, FORMAT, SCALE_BITS
+                )
+                part = dot(opaque(weights), factor, part)
+            elif values.dtype.element_ty == tl.bfloat16:
+                part = dot(tl.load(plain_at + tile * TILE), factor, part)
+            else:  # two bf16 terms hold all of an fp16 weight, and 16 bits of an fp32 one
+                wide = tl.load(plain_at + tile * TILE).to(tl.float32)
+                high = narrow(wide)
+                part = dot(narrow(wide - widen(high)), factor, dot(high, factor, part))
+        total += part
+
+    if HEIGHT == TILE:  # noqa: SIM102
+        if splits > 1:  # whichever program is last adds them all up
+            slot = tl.program_id(1) * tl.num_programs(0) + program
+            at = partials + slot * splits * (TILE * TOKENS) + column[:, None] * TOKENS + lane[None, :]
+            tl.store(at + tl.program_id(2) * (TILE * TOKENS), total)
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + slot, 1, sem="acq_rel", scope="gpu") < splits - 1:
+                live = lane < 0
+            else:
+                tl.store(arrivals + slot, 0)
+                total = tl.full((HEIGHT, TOKENS), 0, tl.float32)
+                for split in range(splits):
+                    total += tl.load(at + split * (TILE * TOKENS), cache_modifier=".cg")
+    out_rows = out + target.to(tl.int64) * out_row + head * out_head
+    _finish(total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT, TOKENS)
+
+
+@triton.jit(do_not_specialize=["heads", "sharers", "weight_row"])
+def stage(
+    x, x_row, x_head, out, out_width, width, heads, count, weights, weight_row, sharers,
+    LINES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Rounds rows to bf16 once. With `weights`, each row is written `sharers` times, times each of its weights."""
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row = line // (heads * sharers)
+    live = row < tl.load(count)
+    values = tl.load(x + row * x_row + line % heads * x_head + column, live & (column < width))
+    if weights is not None:
+        values *= tl.load(weights + row * weight_row + line % sharers, live)
+    tl.store(out + line * out_width + column, narrow(values), live & (column < width))

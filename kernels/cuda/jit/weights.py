@@ -1,0 +1,158 @@
+# mypy: ignore-errors
+"""Reads the formats that encoding.py describes."""
+
+import triton
+import triton.language as tl
+
+from splitfire.kernels.cuda.encoding import PLANE_WORDS, Format
+from splitfire.kernels.cuda.jit.numbers import narrow, widen
+from splitfire.spec import gpu_layout
+
+TILE = tl.constexpr(gpu_layout.TILE)
+STRETCH_TILES = tl.constexpr(gpu_layout.STRETCH_TILES)
+PLANE = tl.constexpr(PLANE_WORDS)
+PLAIN = tl.constexpr(Format.PLAIN.value)
+PACKED = tl.constexpr(Format.PACKED.value)
+INT4 = tl.constexpr(Format.INT4.value)
+SIGNS = tl.constexpr(0x80008000 - (1 << 32))
+CODES = tl.constexpr(0x87FF87FF - (1 << 32))
+
+
+@triton.jit
+def load_planes(values, tile, word, base_pairs, FORMAT: tl.constexpr):
+    """Four planes of pairs: bf16 weights but for their escapes, or quantised codes. `tile` counts from the stack's."""
+    if FORMAT == PACKED:
+        at = values + tile * (3 * PLANE) + word
+        a, b, c = tl.load(at), tl.load(at + PLANE), tl.load(at + 2 * PLANE)
+        d = ((a >> 11) & 0x000F000F) | ((b >> 7) & 0x00F000F0) | ((c >> 3) & 0x07000700) | ((c << 1) & SIGNS)
+        return (a & CODES) + base_pairs, (b & CODES) + base_pairs, (c & CODES) + base_pairs, d + base_pairs
+    elif FORMAT == INT4:
+        a = tl.load(values + tile * PLANE + word)
+        return a & 0x000F000F, (a >> 4) & 0x000F000F, (a >> 8) & 0x000F000F, (a >> 12) & 0x000F000F
+    else:
+        at = values + tile * (2 * PLANE) + word
+        a, c = tl.load(at), tl.load(at + PLANE)
+        return a & 0x00FF00FF, (a >> 8) & 0x00FF00FF, c & 0x00FF00FF, (c >> 8) & 0x00FF00FF
+
+
+@triton.jit
+def dequantise(codes, FORMAT: tl.constexpr):
+    """By moving bits, since conversions are slow and sm_80 has no FP8."""
+    if FORMAT == INT4:
+        return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+    else:
+        return (((codes & 0x7F) << 20) | ((codes & 0x80) << 24)).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
+def load_scales(scales, index, SCALE_BITS: tl.constexpr):
+    """Whole words are loaded, since smaller loads cannot be asynchronous."""
+    if SCALE_BITS == 16:
+        return ((tl.load(scales + (index >> 1)) >> ((index & 1) * 16).to(tl.int32)) << 16).to(tl.float32, bitcast=True)
+    else:
+        return tl.load(scales + index).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def open_panel(stack, sizes, matrix, panel, first_tile, FORMAT: tl.constexpr):
+    """What `load_tile` needs of a panel: its rows' bases or places among the scales, and its next escape."""
+    _, _, bases, starts, escapes = stack
+    outputs, gated, panels, tiles, group_rows, _, groups, scale_rows = sizes
+    if FORMAT == PACKED:
+        word, index = tl.arange(0, PLANE), matrix * panels + panel
+        base = tl.load(bases + index * TILE + (word >> 7) * 16 + (word & 1) * 8 + ((word >> 4) & 7)).to(tl.int32)
+        cursor = tl.load(starts + index * ((tiles + STRETCH_TILES - 1) // STRETCH_TILES) + first_tile // STRETCH_TILES)
+        return base * 0x00800080, cursor, tl.load(escapes + cursor)
+    else:
+        stored = tl.minimum(panel * TILE + tl.arange(0, TILE), (outputs << gated) - 1)
+        row = (stored >> gated) + (stored & gated) * outputs
+        return matrix * groups * scale_rows + row // group_rows, panel * 0, panel * 0
+
+
+@triton.jit
+def load_tile(stack, sizes, matrix, panel, tile, rows, cursor, escape, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
+    """bf16 [TILE, TILE], and the next escape. Each thread loads just the weights that the tensor cores want of it."""
+    values, scales, _, _, escapes = stack
+    _, _, panels, tiles, _, group_inputs, groups, scale_rows = sizes
+    word = tl.arange(0, PLANE)
+    a, b, c, d = load_planes(values, (matrix * panels + panel) * tiles + tile, word, rows, FORMAT)
+    if FORMAT == PACKED:  # noqa: SIM102
+        # All threads take the same branch. It hides the inner loop, which would keep the outer from being pipelined.
+        if (escape >> 20) == tile:
+            while (escape >> 20) == tile:
+                hit = tl.where(word == ((escape >> 11) & (PLANE - 1)), -1, 0)
+                plane, flips = (escape >> 9) & 3, (escape & 0xFF) << (7 + ((escape >> 4) & 16))
+                a ^= hit & tl.where(plane == 0, flips, 0)
+                b ^= hit & tl.where(plane == 1, flips, 0)
+                c ^= hit & tl.where(plane == 2, flips, 0)
+                d ^= hit & tl.where(plane == 3, flips, 0)
+                cursor += 1
+                escape = tl.load(escapes + cursor)
+    pairs = tl.join(tl.join(a, c), tl.join(b, d))
+    halves = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (4, 8, 4, 2, 2, 4, 2))
+    codes = tl.reshape(tl.permute(halves, (0, 4, 1, 5, 3, 2, 6)), (TILE, TILE))
+    if FORMAT == PACKED:
+        weights = codes.to(tl.bfloat16, bitcast=True)
+    else:
+        left = load_scales(scales, rows + tile * TILE // group_inputs * scale_rows, SCALE_BITS)
+        group = tl.minimum((tile * TILE + TILE // 2) // group_inputs, groups - 1)
+        right = load_scales(scales, rows + group * scale_rows, SCALE_BITS)
+        scale = tl.where(tl.arange(0, TILE)[None, :] < TILE // 2, left[:, None], right[:, None])
+        weights = narrow(dequantise(codes.to(tl.int32), FORMAT) * scale)
+    return weights, cursor, escape
+
+
+@triton.jit(do_not_specialize=["outputs", "gated", "panels", "tiles", "group_rows", "groups", "scale_rows"])
+def unpack(
+    values, scales, bases, starts, escapes, outputs, gated, panels, tiles, group_rows, groups, scale_rows, out,
+    FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
+):  # fmt: skip
+    """One stretch of one panel, into a plain bf16 matrix."""
+    stack = (values, scales, bases, starts, escapes)
+    sizes = (outputs, gated, panels, tiles, group_rows, GROUP_INPUTS, groups, scale_rows)
+    panel, first = tl.program_id(0), tl.program_id(1) * STRETCH_TILES
+    matrix = tl.full((), 0, tl.int64)
+    rows, cursor, escape = open_panel(stack, sizes, matrix, panel, first, FORMAT)
+    at = out + (panel * TILE + tl.arange(0, TILE)[:, None]) * (tiles * TILE) + tl.arange(0, TILE)[None, :]
+    for tile in range(first, tl.minimum(first + STRETCH_TILES, tiles)):
+        weights, cursor, escape = load_tile(stack, sizes, matrix, panel, tile, rows, cursor, escape, FORMAT, SCALE_BITS)
+        tl.store(at + tile * TILE, weights)
+
+
+@triton.jit(do_not_specialize=["outputs", "tiles", "group_rows", "scale_rows", "first_token"])
+def embed(
+    values, scales, bases, starts, escapes, outputs, inputs, tiles, group_rows, scale_rows,
+    token_ids, first_token, factor, out, out_row, count,
+    FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
+):  # fmt: skip
+    """One stretch of one token's row, exactly."""
+    token, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if token >= tl.load(count):
+        return
+    wanted = tl.load(token_ids + token) - first_token
+    ours = (wanted >= 0) & (wanted < outputs)
+    row = tl.where(ours, wanted, 0)
+    columns = stretch * (STRETCH_TILES * TILE) + tl.arange(0, STRETCH_TILES * TILE)
+    column = tl.minimum(columns, inputs - 1)
+    if FORMAT == PLAIN:
+        weights = tl.load(values + row.to(tl.int64) * tiles * TILE + column)
+        weights = widen(weights) if weights.dtype == tl.bfloat16 else weights.to(tl.float32)
+    else:
+        panel, tile, plane, half = (row // TILE).to(tl.int64), column // TILE, (column >> 4) & 3, column & 1
+        word = ((row & 48) << 3) + ((row & 7) << 4) + ((column & 6) << 1) + ((column & 8) >> 2) + ((row >> 3) & 1)
+        base_pairs = tl.load(bases + row).to(tl.int32) * 0x00800080 if FORMAT == PACKED else 0
+        a, b, c, d = load_planes(values, panel * tiles + tile, word, base_pairs, FORMAT)
+        codes = (tl.where(plane < 2, tl.where(plane == 0, a, b), tl.where(plane == 2, c, d)) >> (half * 16)) & 0xFFFF
+        if FORMAT == PACKED:
+            place = (tile << 12) | (word << 3) | (plane << 1) | half
+            cursor = tl.load(starts + panel * tl.num_programs(1) + stretch)
+            escape = tl.load(escapes + cursor)
+            while (escape >> 20) // STRETCH_TILES == stretch:
+                codes ^= tl.where(place == (escape >> 8), (escape & 0xFF) << 7, 0)
+                cursor += 1
+                escape = tl.load(escapes + cursor)
+            weights = (codes << 16).to(tl.float32, bitcast=True)
+        else:
+            scale = load_scales(scales, column // GROUP_INPUTS * scale_rows + row // group_rows, SCALE_BITS)
+            weights = dequantise(codes, FORMAT) * scale
+    tl.store(out + token * out_row + columns, tl.where(ours, weights * factor, 0.0), columns < inputs)

@@ -1,0 +1,71 @@
+"""Starts kernels on a GPU, runs them in Triton's interpreter, or only notes them down."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitfire.errors import ConfigError
+from splitfire.kernels.cuda.jit.numbers import INTERPRETED
+
+_interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]  # the kernel's constants, and the compiler's settings
+
+
+class Launcher:
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cpu" and not INTERPRETED.value:
+            raise ConfigError("the Triton kernels need a GPU, or TRITON_INTERPRET=1")
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self.recorded: list[Launch] = []  # on the meta device
+        self._finished = 0
+        self._pending: deque[torch.cuda.Event] = deque()
+        self._lock = threading.Lock()
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        # Left to itself, the compiler would fuse a product into a sum in one kernel and not in its twin.
+        options["enable_fp_fusion"] = False
+        if self.on_gpu:
+            kernel[grid](*arguments, **options)
+        elif self.device.type == "meta":
+            self.recorded.append(Launch(kernel, grid, arguments, options))
+        else:
+            with _interpreter_lock, np.errstate(all="ignore"):
+                kernel[grid](*arguments, **options)
+                self._finished += 1
+
+    def enter(self) -> None:
+        """Triton launches on the current device, which each thread has for itself."""
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+
+    def staging(self, size: int, dtype: torch.dtype) -> Tensor:
+        """Host memory for a copy that does not block. PyTorch hands it out again only once that copy is over."""
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.on_gpu)
+
+    def mark(self) -> torch.cuda.Event | None:
+        """An event after all that was launched so far. Not while a graph is being captured."""
+        if not self.on_gpu:
+            return None
+        event = torch.cuda.current_stream(self.device).record_event()
+        self.progress()
+        self._pending.append(event)
+        return event  # type: ignore[no-any-return]
+
+    def progress(self) -> int:
+        with self._lock:
+            while self._pending and self._pending[0].query():
+                self._pending.popleft()
+                self._finished += 1
+            return self._finished

@@ -1,0 +1,170 @@
+"""Launches matrix products, for one matrix, for each head's, or for experts."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cuda.encoding import Format, sections
+from splitfire.kernels.cuda.jit import experts as expert_kernels
+from splitfire.kernels.cuda.jit import product as product_kernels
+from splitfire.kernels.cuda.jit import weights as weight_kernels
+from splitfire.kernels.cuda.rowwise import cut_lines
+from splitfire.kernels.cuda.step import Step, strided
+from splitfire.spec import gpu_layout
+from splitfire.spec.gpu_layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
+from splitfire.spec.tensors import MatrixShape
+
+_FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8}
+_SWEEP_TILES = 16
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Encoded matrices on the device."""
+
+    shape: MatrixShape
+    format: Format
+    parts: tuple[Tensor | None, ...]  # values, scales, bases, starts, escapes
+
+    @classmethod
+    def within(cls, encoded: Tensor, shape: MatrixShape, encoding: str) -> "Stack":
+        dtypes = (torch.int32 if encoding in _FORMATS else getattr(torch, encoding), torch.int32, torch.uint8)
+        parts = zip(sections(shape, encoding), (*dtypes, torch.int32, torch.int32), strict=True)
+        views = tuple(encoded[place].view(dtype) if len(encoded[place]) else None for place, dtype in parts)
+        return cls(shape, _FORMATS.get(encoding, Format.PLAIN), views)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.shape.rows, TILE)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.shape.inputs, TILE)
+
+    @property
+    def group_rows(self) -> int:
+        return self.shape.quantisation.group_rows if self.shape.quantisation else 1
+
+    @property
+    def split_tiles(self) -> int:
+        """Enough splits for one row to keep a GPU busy. They fix the order of the sums, so only the shape has a say."""
+        splits = min(ceil_div(BUSY_PROGRAMS, self.panels), MAX_SPLITS)
+        return ceil_div(stretches(self.shape), splits) * STRETCH_TILES
+
+    def arguments(self) -> tuple[Any, ...]:
+        sizes = (self.shape.outputs, int(self.shape.gated), self.panels, self.tiles, self.group_rows)
+        return *self.parts, *sizes, *gpu_layout.scale_grid(self.shape)
+
+    def constants(self) -> dict[str, int]:
+        rule = self.shape.quantisation
+        bits, inputs = (rule.scale_bits, rule.group_inputs) if rule else (0, 1)
+        whole_rows = rule is not None and inputs >= self.shape.inputs
+        return {"FORMAT": self.format.value, "SCALE_BITS": bits, "GROUP_INPUTS": 1 << 30 if whole_rows else inputs}
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """None of it changes a bit."""
+
+    height: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+_FEW, _SOME, _MANY = _Tiling(TILE, 16, 4, 5), _Tiling(TILE, 64, 4, 4), _Tiling(2 * TILE, 128, 8, 4)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Which rows a product takes: the live ones, or those that `sort_choices` has listed."""
+
+    tiling: _Tiling
+    row_tiles: int
+    partials: Tensor
+    count: Tensor | None = None
+    tiles: Tensor | None = None
+    order: Tensor | None = None
+    sharers: int = 1
+
+
+def embed(step: Step, table: Stack, token_ids: Integers, out: Rows, first_token: int, scale: float) -> None:
+    shape, grid = table.shape, (step.bound(out.row_set), stretches(table.shape))
+    sizes = (shape.outputs, shape.inputs, table.tiles, table.group_rows, gpu_layout.scale_grid(shape)[1])
+    rows = (step.ints(token_ids), first_token, float(scale), *strided(out)[:2], step.count(out.row_set))
+    step.launch(weight_kernels.embed, grid, *table.parts, *sizes, *rows, **table.constants())
+
+
+def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) -> None:
+    rows, shape = step.bound(x.row_set), stack.shape
+    if stack.format != Format.PLAIN and gpu_layout.unpacked_bytes(shape, rows):
+        plain = step.scratch(torch.bfloat16, padded(shape.rows), padded(shape.inputs))
+        grid = (stack.panels, stretches(shape))
+        step.launch(weight_kernels.unpack, grid, *stack.arguments(), plain, **stack.constants())
+        stack = Stack(replace(shape, quantisation=None), Format.PLAIN, (plain, None, None, None, None))
+    is_bf16 = stack.parts[0] is not None and stack.parts[0].dtype == torch.bfloat16
+    tiling = _FEW if rows <= _FEW.tokens else _MANY if is_bf16 and rows > gpu_layout.UNPACK_ROWS else _SOME
+    work = _Work(tiling, ceil_div(rows, tiling.tokens), _partials(step), step.count(x.row_set))
+    # For a few rows, another launch would cost more than rounding them in each program.
+    _multiply(step, x.data if tiling is _FEW else _staged(step, x, shape.inputs), stack, out.data, work, bias)
+
+
+def experts(
+    step: Step, x: Rows, choices: Rows, up: Stack, down: Stack, weighs_input: bool, out: Rows, first: int, adds: bool
+) -> None:
+    rows, count, top_k = step.bound(x.row_set), step.count(x.row_set), choices.data.shape[2] // 2
+    total, ours, width = rows * top_k, up.shape.count, down.shape.outputs
+    tiling = _FEW if total <= _FEW.tokens * ours else _SOME
+
+    def slots(tokens: int) -> int:
+        tiles = total // tokens + min(ours, total)
+        return padded(tiles, min(tiles, _SWEEP_TILES))
+
+    order = step.scratch(torch.int32, total)
+    tiles = step.scratch(torch.int32, slots(_FEW.tokens), 3)
+    work = _Work(tiling, slots(tiling.tokens), _partials(step), tiles=tiles, order=order)
+    chosen = strided(choices)[:2]
+    lists = (order, tiles, tiling.tokens, work.row_tiles)
+    step.launch(expert_kernels.sort_choices, (ours,), *chosen, count, first, *lists, TOP_K=top_k, BLOCK=1024)
+
+    staged = _staged(step, x, up.shape.inputs, choices.data[:, 0, top_k:] if weighs_input else None)
+    gated = step.scratch(torch.bfloat16, total, 1, padded(up.shape.outputs))
+    results = step.scratch(torch.float32, total, 1, width)
+    _multiply(step, staged, up, gated, replace(work, sharers=1 if weighs_input else top_k))
+    _multiply(step, gated, down, results, work)
+    grid, cut = cut_lines(rows, width, splits_lines=True)
+    target = (int(adds), *strided(out)[:2], width, count)
+    options = {"TOP_K": top_k, "WEIGHS": not weighs_input, **cut}
+    step.launch(expert_kernels.add_results, grid, results, *chosen, first, ours, *target, **options)
+
+
+def _partials(step: Step) -> Tensor:
+    return step.scratch(torch.float32, gpu_layout.PARTIAL_VALUES)
+
+
+def _staged(step: Step, x: Rows, width: int, weights: Tensor | None = None) -> Tensor:
+    sharers, weight_row = (1, 0) if weights is None else (weights.shape[1], weights.stride(0))
+    rows, heads = step.bound(x.row_set) * sharers, x.data.shape[1]
+    staged = step.scratch(torch.bfloat16, rows, heads, padded(width))
+    grid, cut = cut_lines(rows * heads, width, splits_lines=True)
+    sizes = (padded(width), width, heads, step.count(x.row_set))
+    step.launch(product_kernels.stage, grid, *strided(x), staged, *sizes, weights, weight_row, sharers, **cut)
+    return staged
+
+
+def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bias: Tensor | None = None) -> None:
+    tiling, heads = work.tiling, stack.shape.count if work.tiles is None else 1
+    sweep = min(work.row_tiles, _SWEEP_TILES)
+    programs = padded(work.row_tiles, sweep) * ceil_div(stack.panels * TILE, tiling.height)
+    side_by_side = tiling.height == TILE and programs * heads <= BUSY_PROGRAMS
+    grid = (programs, heads, ceil_div(stack.tiles, stack.split_tiles) if side_by_side else 1)
+    # Without a bias any floats will do for its address, and one kernel serves both cases.
+    biasing = (work.partials, 0) if bias is None else (bias, 1)
+    step.launch(
+        product_kernels.product, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
+        work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
+        **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
+    )  # fmt: skip

@@ -1,0 +1,71 @@
+"""A forward pass, ready to run for whatever the batch holds."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from splitfire.kernels.cuda.step import Step
+
+# Padding costs little, since a tile without live rows ends at once. Larger steps outlast their launches.
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+
+
+class Graphs(Protocol):
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Records what `launch` starts, without running it, and returns what replays it."""
+
+
+class CudaGraphs:
+    def __init__(self) -> None:
+        # Graphs never run at the same time, and keep nothing in the pool from one step to the next.
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may copy pages or ask for progress meanwhile, which the default mode would not allow.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            launch()
+        return graph.replay
+
+
+class Program:
+    def __init__(self, step: Step, launch: Callable[[], None], finish: Callable[[], None]) -> None:
+        """`launch` runs the forward pass for the step's `rows` and `prompts`. `finish` follows each step."""
+        self.step, self.replays, self.eager_steps = step, 0, 0
+        self._launch, self._finish = launch, finish
+        self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
+        step.launcher.enter()
+        launch()
+        step.settle()
+
+    def prepare(self, graphs: Graphs | None, replayable: Callable[[bool], bool]) -> None:
+        """Runs each kind of step once without rows, which compiles and loads every kernel that serving can need."""
+        step, row_sets = self.step, self.step.row_sets.values()
+        capacity = max((each.capacity for each in row_sets), default=1)
+        sequences = max((len(each.page_tables) for each in row_sets), default=1)
+        step.empty()
+        for rows in sorted({_bucket(min(each, capacity)) for each in (*BUCKETS, capacity)}, reverse=True):
+            step.rows, step.prompts = rows, True
+            self._launch()
+            for step.prompts in (True, False) if rows <= _bucket(sequences) else (True,):
+                if graphs and rows <= BUCKETS[-1] and replayable(step.prompts):
+                    self._graphs[rows, step.prompts] = graphs.capture(self._launch)
+
+    def __call__(self) -> None:
+        step = self.step
+        step.launcher.enter()
+        step.upload()
+        # Peers must send each other as many rows, so the bucket depends on nothing but the count.
+        step.rows = _bucket(max((int(each.count[0]) for each in step.row_sets.values()), default=0))
+        if replay := self._graphs.get((step.rows, step.prompts)) or self._graphs.get((step.rows, True)):
+            replay()
+            self.replays += 1
+        else:
+            self._launch()
+            self.eager_steps += 1
+        self._finish()
+
+
+def _bucket(rows: int) -> int:
+    return next((bucket for bucket in BUCKETS if bucket >= rows), rows)

@@ -1,0 +1,77 @@
+"""Launches what is done to each row by itself."""
+
+from torch import Tensor
+
+from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cuda.jit import experts as expert_kernels
+from splitfire.kernels.cuda.jit import rowwise as kernels
+from splitfire.kernels.cuda.step import Step, strided
+from splitfire.kernels.interface import KvCache
+from splitfire.spec.gpu_layout import ceil_div
+from splitfire.spec.model import Routing
+
+_PROGRAM_VALUES = 2048
+
+
+def block_for(width: int) -> int:
+    """Triton's blocks are powers of two, and a product's at least 16."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def cut_lines(lines: int, width: int, splits_lines: bool = False) -> tuple[tuple[int, int], dict[str, int]]:
+    """A grid and its constants. These depend only on the width, and so does the order of a sum along a line."""
+    block = min(block_for(width), _PROGRAM_VALUES) if splits_lines else block_for(width)
+    together = max(1, _PROGRAM_VALUES // block)
+    constants = {"LINES": together, "BLOCK": block, "num_warps": 4 if block <= _PROGRAM_VALUES else 8}
+    return (ceil_div(lines, together), ceil_div(width, block)), constants
+
+
+def add_and_norm(
+    step: Step, x: Rows, delta: Rows | None, delta_scale: float, out: Rows | None, weight: Tensor | None, eps: float
+) -> None:
+    _, heads, width = x.data.shape
+    grid, cut = cut_lines(step.bound(x.row_set) * heads, width)
+    rows, numbers = (*strided(x), *strided(delta), *strided(out)), (float(delta_scale), float(eps))
+    step.launch(kernels.add_and_norm, grid, *rows, weight, *numbers, width, heads, step.count(x.row_set), **cut)
+
+
+def rope(step: Step, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
+    heads, pairs = x.data.shape[1], table.shape[1] // 2
+    grid, cut = cut_lines(step.bound(x.row_set) * heads, pairs)
+    batch = (step.ints(x.row_set.positions), heads, step.count(x.row_set))
+    step.launch(
+        kernels.rope, grid, *strided(x), *strided(out), table, *batch, PAIRS=pairs, INTERLEAVED=interleaved, **cut
+    )
+
+
+def take_rows(step: Step, x: Rows, indices: Integers, out: Rows) -> None:
+    _, heads, width = out.data.shape
+    grid, cut = cut_lines(step.bound(out.row_set) * heads, width, splits_lines=True)
+    sizes = (width, heads, step.count(out.row_set))
+    step.launch(kernels.take_rows, grid, *strided(x), *strided(out), step.ints(indices), *sizes, **cut)
+
+
+def paging(step: Step, cache: KvCache, layer: int, rows: Rows) -> tuple[Tensor | int, ...]:
+    """What a kernel needs to find the rows' pages."""
+    row_set, table = rows.row_set, step.table(rows.row_set)
+    places = (step.ints(row_set.positions), step.ints(row_set.sequences))
+    return cache.data[:, layer], cache.data.stride(0), table, table.stride(0), *places
+
+
+def write_kv(step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+    shape = cache.shape
+    grid, cut = cut_lines(step.bound(keys.row_set) * shape.heads, max(shape.key_width, shape.value_width))
+    arguments = (*strided(keys), *strided(values), *paging(step, cache, layer, keys))
+    options = {"KEY": shape.key_width, "STORED": shape.stored_width, **cut}
+    step.launch(kernels.write_kv, grid, *arguments, shape.heads, step.count(keys.row_set), **options)
+
+
+def route(step: Step, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
+    block = block_for(routing.experts)
+    together = max(4, 512 // block)
+    step.launch(
+        expert_kernels.route, (ceil_div(step.bound(scores.row_set), together),),
+        *strided(scores)[:2], bias, *strided(choices)[:2], step.count(scores.row_set), float(routing.scale),
+        EXPERTS=routing.experts, TOP_K=routing.top_k, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
+        SOFTMAX=routing.softmax, NORMALISE=routing.normalise, ROWS=together, BLOCK=block, SLOTS=block_for(routing.top_k),
+    )  # fmt: skip

@@ -1,0 +1,145 @@
+"""What the operations of one forward pass share: the batch's copy on the device, and scratch memory.
+
+A first pass, the survey, launches nothing and only notes what the operations ask for. All of it then gets a fixed
+address, so that graphs can be replayed.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitfire.kernels.batch import Integers, Rows, RowSet
+from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.spec.gpu_layout import BUSY_PROGRAMS, padded
+from splitfire.spec.keys import BLOCK_TOKENS
+
+Fill = Callable[..., bool | None]  # fills its host arrays, and says whether they hold work for the prompts' kernels
+
+_ALIGNMENT_BYTES = 256
+
+
+@dataclass(frozen=True)
+class _Upload:
+    places: list[slice]
+    fill: Fill
+
+
+@dataclass(frozen=True)
+class _Table:
+    host: Integers
+    device: Tensor
+
+
+class Step:
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher, self.surveying = launcher, True
+        self.rows = 1 << 30  # that launches cover
+        self.prompts = True  # whether the kernels for prompts are launched
+        self.row_sets: dict[Hashable, RowSet] = {}
+        self.arrivals = torch.zeros(BUSY_PROGRAMS, dtype=torch.int32, device=launcher.device)  # 0 between launches
+        self._uploads: dict[Hashable, _Upload] = {}
+        self._tables: dict[Hashable, _Table] = {}
+        self._views: dict[Hashable, list[Tensor]] = {}
+        self._fixed_ints = self._scratch_bytes = self._taken_bytes = 0
+        self._ints = self._scratch = torch.empty(0, device="meta")
+
+    @property
+    def size_bytes(self) -> int:
+        return self._scratch.nbytes + self._ints.nbytes
+
+    def settle(self) -> None:
+        """Ends the survey."""
+        ints = self._fixed_ints + sum(table.host.size for table in self._tables.values())
+        self._ints = torch.zeros(ints, dtype=torch.int32, device=self.launcher.device)
+        self._scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.launcher.device)
+        self._views = {key: [self._ints[place] for place in each.places] for key, each in self._uploads.items()}
+        self.surveying = False
+
+    def upload(self) -> None:
+        """One copy takes the whole batch over. Of the page tables, only the corner in use goes."""
+        sequences = blocks = 0
+        for row_set in self.row_sets.values():
+            if self._tables and (count := row_set.count[0]):
+                sequences = max(sequences, int(row_set.sequences[:count].max()) + 1)
+                blocks = max(blocks, int(row_set.positions[:count].max()) // BLOCK_TOKENS + 1)
+        corners = [table.host[:sequences, :blocks] for table in self._tables.values()]
+        staging = self.launcher.staging(self._fixed_ints + sum(corner.size for corner in corners), torch.int32)
+        host = staging.numpy()
+        self.prompts = any([each.fill(*(host[place] for place in each.places)) for each in self._uploads.values()])  # noqa: C419
+        start, landed = self._fixed_ints, []
+        for corner in corners:
+            host[start : start + corner.size].reshape(corner.shape)[:] = corner
+            landed.append(self._ints[start : start + corner.size].view(corner.shape))
+            start += corner.size
+        self._ints[: len(host)].copy_(staging, non_blocking=True)
+        for table, values in zip(self._tables.values(), landed, strict=True):
+            table.device[:sequences, :blocks].copy_(values)
+
+    def empty(self) -> None:
+        """Leaves no live row on the device, so that any launch is harmless."""
+        self._ints.zero_()
+
+    # For operations.
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if not self.surveying:
+            self.launcher(kernel, grid, *arguments, **options)
+
+    def bound(self, row_set: RowSet) -> int:
+        """At least the number of live rows."""
+        self.row_sets.setdefault(identity(row_set.count), row_set)
+        return min(self.rows, row_set.capacity)
+
+    def count(self, row_set: RowSet) -> Tensor:
+        return self.ints(row_set.count)
+
+    def ints(self, host: Integers) -> Tensor:
+        return self.derived(identity(host), [len(host)], lambda copy: np.copyto(copy, host))[0]
+
+    def table(self, row_set: RowSet) -> Tensor:
+        host = row_set.page_tables
+        if self.surveying and identity(host) not in self._tables:
+            device = torch.zeros(host.shape, dtype=torch.int32, device=self.launcher.device)
+            self._tables[identity(host)] = _Table(host, device)
+        return self._tables[identity(host)].device
+
+    def derived(self, key: Hashable, sizes: Sequence[int], fill: Fill) -> list[Tensor]:
+        """Arrays that the host computes before each step. Their first word is 0 when there is nothing to do."""
+        if self.surveying and key not in self._uploads:
+            places = []
+            for size in sizes:
+                places.append(slice(self._fixed_ints, self._fixed_ints + size))
+                self._fixed_ints += padded(size, 4)
+            self._uploads[key] = _Upload(places, fill)
+            self._views[key] = [torch.empty(size, dtype=torch.int32, device="meta") for size in sizes]
+        return self._views[key]
+
+    def begin_operation(self) -> None:
+        self._taken_bytes = 0
+
+    def scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Until the next operation. None may need more for fewer rows, since the survey sees only the most."""
+        start, size_bytes = self._taken_bytes, math.prod(shape) * dtype.itemsize
+        self._taken_bytes += padded(size_bytes, _ALIGNMENT_BYTES)
+        if self.surveying:
+            self._scratch_bytes = max(self._scratch_bytes, self._taken_bytes)
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return self._scratch[start : start + size_bytes].view(dtype).view(shape)
+
+
+def identity(array: Integers) -> Hashable:
+    """The same for two views of the same numbers."""
+    return array.__array_interface__["data"][0], array.shape
+
+
+def strided(rows: Rows | Tensor | None) -> tuple[Tensor | None, int, int]:
+    """As kernels take rows. A lone head's stride is left out, or it would make the compiler build another kernel."""
+    if rows is None:
+        return None, 0, 0
+    data = rows.data if isinstance(rows, Rows) else rows
+    return data, data.stride(0), data.stride(1) if data.shape[1] > 1 else 0

@@ -1,0 +1,106 @@
+"""The Triton back end: on a GPU if there is one, else in the interpreter, and on meta tensors at any size."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from splitfire.config import Shape
+from splitfire.kernels.batch import Batch
+from splitfire.kernels.cuda.backend import TritonKernels
+from splitfire.kernels.cuda.encoding import ENCODINGS, sections
+from splitfire.kernels.cuda.jit.numbers import INTERPRETED
+from splitfire.kernels.cuda.products import Stack
+from splitfire.kernels.interface import Matrix
+from splitfire.model.decoder import Decoder
+from splitfire.spec.families import read_spec
+from splitfire.spec.keys import blocks_for
+from splitfire.spec.stages import cut_model
+from splitfire.spec.tensors import list_weights
+from splitfire.weights.loader import Weights
+from support.published import KIMI, SCOUT, write_config
+
+DEVICE = "cpu" if INTERPRETED.value else "cuda:0"
+TOKENS, SEQUENCES, CONTEXT = 2048, 128, 8192
+LLAMA = {
+    "model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 128256, "hidden_size": 4096,
+    "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 5e5,
+}  # fmt: skip
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+# A config, enough layers to have one of each kind, and the ranks that it is served on.
+PUBLISHED = {
+    "llama": (LLAMA, 1, Shape()),
+    "llama-fp8": (LLAMA | {"quantization_config": FP8}, 1, Shape()),
+    "scout": (SCOUT, 4, Shape(2)),
+    "kimi": (KIMI, 2, Shape(8)),
+}
+
+
+class AbsentPeers:
+    """Notes the values that each exchange would bring."""
+
+    name, rank = "nccl", 0
+
+    def __init__(self, size):
+        self.size, self.received = size, []
+
+    def all_gather(self, own, everyone):
+        assert everyone.shape == (self.size, *own.shape)
+        self.received.append((self.size - 1) * own.numel())
+
+    def all_to_all(self, own, theirs):
+        assert own.shape == theirs.shape
+        self.received.append((self.size - 1) * own.shape[1])
+
+
+def unfilled_matrix(shape, encoding, device):
+    """Without escapes but for the last word."""
+    size = sections(shape, encoding)[-1].start + 4 * (ENCODINGS[encoding] == 12) + 1
+    memory = (
+        torch.from_numpy(np.zeros(size, np.uint8))
+        if device == "cpu"
+        else torch.zeros(size, dtype=torch.uint8, device=device)
+    )
+    return Matrix(Stack.within(memory, shape, encoding), shape)
+
+
+@dataclass
+class MetaRank:
+    shard: object
+    kernels: TritonKernels
+    batch: Batch
+    decoder: Decoder
+    peers: AbsentPeers
+
+    def fill(self, runs):
+        """Each run is a start and a length, and its last row needs logits."""
+        batch, ends = self.batch, np.cumsum([length for _, length in runs])
+        batch.tokens.positions[: ends[-1]] = np.concatenate([start + np.arange(length) for start, length in runs])
+        batch.tokens.sequences[: ends[-1]] = np.repeat(range(len(runs)), [length for _, length in runs])
+        batch.tokens.count[0], batch.outputs.count[0], batch.output_rows[: len(runs)] = ends[-1], len(runs), ends - 1
+        batch.outputs.positions[: len(runs)] = batch.tokens.positions[ends - 1]
+        batch.outputs.sequences[: len(runs)] = range(len(runs))
+
+
+def meta_rank(name, packed=True):
+    """The first rank of a published model, with fewer layers."""
+    config, layers, shape = PUBLISHED[name]
+    with tempfile.TemporaryDirectory() as folder:
+        shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), shape)[0]
+    kernels, peers, matrices, vectors = TritonKernels("meta", packed), AbsentPeers(shape.tp), {}, {}
+    for weight in list_weights(shard):
+        if weight.matrix is None:
+            vectors[weight.name] = torch.empty(weight.width, device="meta")
+        else:
+            rule = weight.matrix.quantisation
+            plain = "float32" if weight.dtype == "F32" else "packed" if packed else "bfloat16"
+            matrices[weight.name] = unfilled_matrix(weight.matrix, rule.kind if rule else plain, "meta")
+    kernels.join(peers, TOKENS, shard.spec.hidden)
+    batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
+    cache = kernels.kv_cache(shard.kv, 100_000)
+    return MetaRank(
+        shard, kernels, batch, Decoder(shard, kernels, Weights(matrices, vectors, 0, ""), cache, batch, CONTEXT), peers
+    )

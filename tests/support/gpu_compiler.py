@@ -1,0 +1,67 @@
+"""Compiles what published models launch, for a GPU that need not be here, and prints a line of JSON for each kernel.
+
+    python -m support.gpu_compiler 90 llama scout kimi kimi:dense
+
+It needs a process of its own, in which Triton does not interpret.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from splitfire.kernels.cuda.sampling import launch_draws
+from support.gpu import meta_rank
+
+
+def launches_of(model):
+    name, _, variant = model.partition(":")
+    rank = meta_rank(name, packed=variant != "dense")
+    rank.kernels.capture(rank.decoder.forward)
+    launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
+    return rank.kernels.launcher.recorded
+
+
+def specialised(launches, target):
+    """The distinct kernels, told apart as a real launch does it."""
+    backend, binders, found = make_backend(target), {}, {}
+    for launch in launches:
+        kernel = launch.kernel
+        if kernel not in binders:
+            binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialisation, options = binders[kernel](*launch.arguments, **launch.options)
+        if (key := repr((kernel, specialisation, options))) not in found:
+            options, *source = kernel._pack_args(backend, launch.options, bound, specialisation, options)
+            found[key] = launch, ASTSource(kernel, *source), options
+    return found.values()
+
+
+def describe(launch, compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx, layouts = compiled.asm["ptx"], compiled.asm["ttgir"]
+    return {
+        "kernel": compiled.name,
+        "constants": {name: value for name, value in launch.options.items() if name.isupper()},
+        "shared_bytes": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": sorted(set(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx))),
+        "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", layouts))),
+        "wide_async_loads": len(re.findall(r"cp\.async\.c[ag]\.shared\.global.*0x10", ptx)),
+        "file": compiled.metadata_group[f"{compiled.name}.ptx"],
+    }
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    for launch, source, options in specialised([each for model in sys.argv[2:] for each in launches_of(model)], target):
+        print(json.dumps(describe(launch, triton.compile(source, target, options.__dict__))), flush=True)
