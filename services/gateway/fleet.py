@@ -19,7 +19,7 @@ from splitfire.services.gateway.request import Limits
 from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.router import Profile, Router
-from splitfire.services.gateway.store import StoreLink
+from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.spec.keys import blocks_for, chain_start
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -61,7 +61,6 @@ class Fleet:
         self._limits: Limits | None = None
         self._model_name, self._config_digest = config.model, config_digest
         self._min_prefill_tokens = config.min_prefill_tokens
-        self._prefixes = Prefixes(self._stored_blocks)
         self._changed = asyncio.Event()
         self._wake_due = False
         link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
@@ -69,8 +68,8 @@ class Fleet:
             config.prefill, partial(link, "prefill", router=self._routers["prefill"]), self._on_change
         )
         self._decode = Roster(config.decode, partial(link, "decode", router=self._routers["decode"]), self._on_change)
-        stores = [config.kvstore] if config.kvstore else []
-        self._stores = Roster(stores, partial(StoreLink, on_change=self._on_change), self._on_change)
+        self._stores = Stores(config.kvstore, self._on_change)
+        self._prefixes = Prefixes(self._stores.find)
         # The latest decode worker to join. The first fixes the weights and the KV type for the gateway's life.
         self._model: DescribeResponse | None = None
         self._has_model = asyncio.Event()
@@ -106,8 +105,8 @@ class Fleet:
     def living_workers(self) -> set[bytes]:
         return {link.description.instance_id for link in (*self._prefill, *self._decode) if link.connected}
 
-    def store(self) -> StoreLink | None:
-        return next((store for store in self._stores if store.responsive), None)
+    def has_store(self) -> bool:
+        return any(store.responsive for store in self._stores)
 
     async def look_up(self, cache_namespace: bytes, token_ids: Sequence[int]) -> Prefix:
         assert self._model, "no request starts before a decode worker has joined"
@@ -139,13 +138,8 @@ class Fleet:
     def _peers(self) -> list[Peer]:
         return [*self._prefill, *self._decode, *self._stores]
 
-    async def _stored_blocks(self, keys: Sequence[bytes]) -> int:
-        store = self.store()
-        return await store.stored_blocks(keys) if store and keys else 0
-
     def _store_blocks(self) -> int:
-        store = self.store()
-        return store.capacity_blocks(self._model.kv_block_bytes) if store and self._model else 0
+        return self._stores.capacity_blocks(self._model.kv_block_bytes) if self._model else 0
 
     def _on_change(self) -> None:
         _seat(self._prefill, self._routers["prefill"])

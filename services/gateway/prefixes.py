@@ -19,7 +19,8 @@ class Prefix:
     chain_start: bytes
     keys: list[bytes]  # of the full blocks
     marks: list[Mark]
-    stored_tokens: int
+    stored_tokens: int  # up to the end of the last stored block
+    hole_tokens: int = 0  # of those, the ones that no store has
 
     def keys_with(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> list[bytes]:
         tail = [*prompt_ids[len(self.keys) * BLOCK_TOKENS :], *reply_ids]
@@ -29,8 +30,8 @@ class Prefix:
 class Prefixes:
     """A worker publishes a reply's last blocks after its last token, so the next turn may get here before they land."""
 
-    def __init__(self, stored_blocks: Callable[[Sequence[bytes]], Awaitable[int]]) -> None:
-        self._stored_blocks = stored_blocks
+    def __init__(self, find: Callable[[Sequence[bytes]], Awaitable[list[bool]]]) -> None:
+        self._find = find
         self._expected: OrderedDict[bytes, float] = OrderedDict()  # a reply's last key, and until when; soonest first
 
     def expect(self, key: bytes) -> None:
@@ -45,9 +46,12 @@ class Prefixes:
         retry_s = _FIRST_RETRY_S
         while True:
             asked_s = time.monotonic()
-            found = await self._stored_blocks(keys)
+            present = await self._find(keys)
+            found = [*present, False].index(False)
             until_s = max(filter(None, map(self._expected.get, keys[found:])), default=0)
             if until_s <= asked_s:
-                return Prefix(chain_start, keys, marks_of(keys), found * BLOCK_TOKENS)
+                reach = len(present) - [*reversed(present), True].index(True)
+                holes = reach - sum(present)
+                return Prefix(chain_start, keys, marks_of(keys), reach * BLOCK_TOKENS, holes * BLOCK_TOKENS)
             await asyncio.sleep(min(retry_s, until_s - asked_s))
             retry_s *= 2

@@ -221,7 +221,8 @@ class Reply:
     def _demand(self) -> Demand:
         plan, tokens = self._plan, len(self._plan.prompt_ids) + len(self.token_ids)
         held_tokens = tokens + min(plan.sampling.max_tokens - len(self.token_ids), USUAL_REPLY_TOKENS)
-        return Demand(plan.prefix.marks, tokens, self._likely_stored_tokens(), held_tokens, plan.session)
+        stored_tokens = max(self._likely_stored_tokens() - (0 if self.token_ids else plan.prefix.hole_tokens), 0)
+        return Demand(plan.prefix.marks, tokens, stored_tokens, held_tokens, plan.session)
 
     def _leave_blocks(self) -> list[Mark]:
         """Those that stay on its worker, which also publishes them. The last token has no KV."""
@@ -237,7 +238,7 @@ class Reply:
 
     def _likely_stored_tokens(self) -> int:
         """After a move, any full block may be there. The worker's read finds out sooner than a look-up would."""
-        if self._fleet.store() is None:
+        if not self._fleet.has_store():
             return 0
         if not self._moved:
             return self._stored_tokens

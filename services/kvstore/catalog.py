@@ -4,102 +4,60 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from splitfire.errors import Code, RequestError
-from splitfire.rpc.arena import Span
 from splitfire.services.kvstore.extents import Allocator, locate, merged, total_bytes
-
-_MAX_KEY_BYTES = 64
-
-
-@dataclass(frozen=True)
-class Part:
-    """The ranges of one block that one client writes or reads."""
-
-    key: bytes
-    block_bytes: int
-    ranges: tuple[Span, ...]
-
-    def __post_init__(self) -> None:
-        if not 0 < len(self.key) <= _MAX_KEY_BYTES:
-            raise RequestError(f"a key has {len(self.key)} bytes, but must have 1 to {_MAX_KEY_BYTES}")
-        if not self.ranges:
-            raise RequestError("a block has no ranges")
-        for offset, length in self.ranges:
-            if not 0 <= offset < offset + length <= self.block_bytes:
-                raise RequestError(f"{length} bytes at {offset} are not a range in a block of {self.block_bytes}")
-
-
-@dataclass(eq=False)
-class Block:
-    key: bytes
-    size_bytes: int
-    extents: list[Span]
-    written: list[Span] = field(default_factory=list)  # merged
-    holds: int = 0
-
-    @property
-    def complete(self) -> bool:
-        return self.written == [(0, self.size_bytes)]
-
-
-@dataclass(frozen=True)
-class Hold:
-    """One block of a lease."""
-
-    block: Block
-    spans: list[Span]  # where in the arena the client may write or read
-    adds: tuple[Span, ...] = ()  # the ranges that a writer will fill
-
-
-@dataclass(eq=False)
-class Lease:
-    id: int
-    writes: bool
-    expires_at: float = 0.0
-    holds: list[Hold] = field(default_factory=list)
-    committed: int = 0  # leading holds whose ranges count as written
-
-
-@dataclass(frozen=True)
-class Usage:
-    leases: int
-    blocks_in_use: int
-    blocks_cached: int
+from splitfire.services.kvstore.records import Block, Hold, Lease, LowerTier, Part, Usage
 
 
 class Catalog:
     """Leases expire when the catalog is next used, so an idle store runs no timer."""
 
-    def __init__(self, allocator: Allocator, lease_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        allocator: Allocator,
+        lease_s: float,
+        clock: Callable[[], float] = time.monotonic,
+        lower: LowerTier | None = None,
+    ) -> None:
         self.lease_s = lease_s
         self.capacity_bytes = allocator.capacity_bytes
         self._allocator = allocator
         self._clock = clock
+        self._lower = lower or LowerTier()
         self._blocks: dict[bytes, Block] = {}  # a damaged block leaves this at once, but keeps its room while held
         self._idle: OrderedDict[bytes, Block] = OrderedDict()  # those not held, the next to be evicted first
         self._leases: OrderedDict[int, Lease] = OrderedDict()  # the next to expire first
         self._held_blocks = 0
         self._held_bytes = 0
 
+    def has(self, key: bytes) -> bool:
+        return self.in_memory(key) or self._lower.size_of(key) is not None
+
+    def in_memory(self, key: bytes) -> bool:
+        return key in self._blocks and self._blocks[key].complete
+
     def lookup(self, keys: Sequence[bytes]) -> int:
-        """How many leading keys are present."""
+        """Marks those that are present as used, and counts the leading ones."""
         self._expire()
-        found = 0
-        while found < len(keys) and (block := self._blocks.get(keys[found])) and block.complete:
-            found += 1
-        for key in reversed(keys[:found]):
-            if key in self._idle:
+        for key in reversed(keys):
+            if key in self._idle and self._idle[key].complete:
                 self._idle.move_to_end(key)
-        return found
+        self._lower.used(keys)
+        return next((index for index, key in enumerate(keys) if not self.has(key)), len(keys))
+
+    def lacks(self, part: Part) -> bool:
+        """Whether no tier has its block. One of another size does not count."""
+        if self.in_memory(part.key):
+            return self._blocks[part.key].size_bytes != part.block_bytes
+        return self._lower.size_of(part.key) is None
 
     def reserve(self, lease_id: int, parts: Sequence[Part]) -> tuple[int, list[Hold]]:
         """Holds room for the leading parts that fit. Extending a lease commits what it reserved before."""
         return self._grant(lease_id, parts, writes=True)
 
     def acquire(self, lease_id: int, parts: Sequence[Part]) -> tuple[int, list[Hold]]:
-        """Holds the leading parts that are present."""
+        """Holds the leading parts that are in memory."""
         return self._grant(lease_id, parts, writes=False)
 
     def release(self, lease_id: int, written: int = 0, damaged: int | None = None) -> int:
@@ -110,9 +68,27 @@ class Catalog:
         self._commit(lease, written)
         if damaged is not None and self._listed(block := lease.holds[damaged].block):
             del self._blocks[block.key]
-        present = [hold.block.complete and self._listed(hold.block) for hold in lease.holds]
+            self._lower.forget(block.key)
+        blocks = [hold.block for hold in lease.holds]
+        present = [block.complete and self._listed(block) if block.extents else self.has(block.key) for block in blocks]
+        self._lower.used([block.key for block in blocks])
         self._end(lease)
         return [*present, False].index(False)
+
+    def borrow_room(self, key: bytes, size_bytes: int) -> Block | None:
+        """For a block on its way up from the lower tier. No client sees it until `return_room`."""
+        self._expire()
+        if block := self._allocate(key, size_bytes):
+            self._hold(block)
+        return block
+
+    def return_room(self, block: Block, filled: bool) -> None:
+        if filled and not self.in_memory(block.key):
+            if block.key in self._idle:  # what some ranks wrote of it
+                self._free(self._idle.pop(block.key))
+            block.written = [(0, block.size_bytes)]
+            self._blocks[block.key] = block
+        self._let_go(block)
 
     def lease(self, lease_id: int, writes: bool | None = None) -> Lease:
         self._expire()
@@ -153,49 +129,59 @@ class Catalog:
         return Hold(block, locate(block.extents, part.ranges))
 
     def _for_writing(self, part: Part) -> Hold | None:
-        block = self._blocks.get(part.key) or self._allocate(part)
+        block = self._blocks.get(part.key)
+        if block is None and self._lower.size_of(part.key) == part.block_bytes:
+            return Hold(Block(part.key, part.block_bytes, extents=[]), [])
+        block = block or self._allocate(part.key, part.block_bytes)
         if block is None or block.size_bytes != part.block_bytes:
             return None
+        self._blocks[part.key] = block
         if merged([*block.written, *part.ranges]) == block.written:
+            if block.complete:
+                self._lower.added(block)  # it may have dropped it since
             return Hold(block, [])
         # Writers that race get the same room. Equal keys mean equal bytes, so neither waits for the other.
         return Hold(block, locate(block.extents, part.ranges), part.ranges)
 
-    def _allocate(self, part: Part) -> Block | None:
-        needed_bytes = self._allocator.rounded(part.block_bytes)
+    def _allocate(self, key: bytes, size_bytes: int) -> Block | None:
+        needed_bytes = self._allocator.rounded(size_bytes)
         if needed_bytes > self._allocator.capacity_bytes - self._held_bytes:
             return None
         while self._allocator.free_bytes < needed_bytes:
             self._free(self._idle.popitem(last=False)[1])
-        block = self._blocks[part.key] = Block(part.key, part.block_bytes, self._allocator.take(part.block_bytes))
-        return block
+        return Block(key, size_bytes, self._allocator.take(size_bytes))
 
     def _commit(self, lease: Lease, count: int) -> None:
         for hold in lease.holds[lease.committed : count]:
             if hold.adds:
                 hold.block.written = merged([*hold.block.written, *hold.adds])
+                if hold.block.complete and self._listed(hold.block):
+                    self._lower.added(hold.block)
         lease.committed = count
 
     def _hold(self, block: Block) -> None:
         if not block.holds:
-            self._idle.pop(block.key, None)
+            if self._listed(block):
+                self._idle.pop(block.key, None)
             self._held_blocks += 1
             self._held_bytes += total_bytes(block.extents)
         block.holds += 1
 
     def _end(self, lease: Lease) -> None:
         del self._leases[lease.id]
-        for hold in reversed(lease.holds):  # a tail is of no use without its head, so it goes first
-            block = hold.block
-            block.holds -= 1
-            if block.holds:
-                continue
-            self._held_blocks -= 1
-            self._held_bytes -= total_bytes(block.extents)
-            if block.written and self._listed(block):
-                self._idle[block.key] = block
-            else:
-                self._free(block)
+        for hold in reversed(lease.holds):  # a tail is shared by fewer prompts than its head, so it goes first
+            self._let_go(hold.block)
+
+    def _let_go(self, block: Block) -> None:
+        block.holds -= 1
+        if block.holds:
+            return
+        self._held_blocks -= 1
+        self._held_bytes -= total_bytes(block.extents)
+        if block.written and self._listed(block):
+            self._idle[block.key] = block
+        else:
+            self._free(block)
 
     def _expire(self) -> None:
         now = self._clock()
@@ -208,4 +194,5 @@ class Catalog:
     def _free(self, block: Block) -> None:
         if self._listed(block):
             del self._blocks[block.key]
+        self._lower.evicted(block)
         self._allocator.give_back(block.extents)

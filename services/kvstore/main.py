@@ -1,23 +1,29 @@
 """The KV store's process."""
 
 import asyncio
+import errno
 import os
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import structlog
 
 from splitfire import host
 from splitfire.config import GIB, MIB, StoreConfig
 from splitfire.errors import ConfigError
+from splitfire.rpc import mooncake
 from splitfire.rpc.arena import TICKET_BYTES, Arena, socket_address
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.kvstore.catalog import Catalog
+from splitfire.services.kvstore.disk import DiskTier
+from splitfire.services.kvstore.disk_files import BlockFiles
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
+from splitfire.services.kvstore.loader import Loader
 from splitfire.services.kvstore.servicer import StoreServicer
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -25,15 +31,16 @@ from splitfire.v1.status_pb2 import ServiceStatus
 log = structlog.get_logger()
 
 _TICKET_WAIT_S = 3.0
+_DISK_WAIT_S = 2.0  # to list the folder at the start, and to write what is left at the end
 
 
 def run(config: StoreConfig) -> None:
     run_service("kvstore", partial(_serve, config), config.security)
 
 
-def arena_bytes(requested_bytes: int | None, available_bytes: int) -> int:
+def arena_bytes(requested_bytes: int | None, available_bytes: int, sharers: int = 1) -> int:
     if requested_bytes is None:
-        return max(min(2 * GIB, available_bytes // 10), GRANULE_BYTES)
+        return max(min(2 * GIB, available_bytes // 10 // sharers), GRANULE_BYTES)
     if requested_bytes < GRANULE_BYTES:
         raise ConfigError(f"--kv-store-memory is {requested_bytes} bytes, but the least is {GRANULE_BYTES >> 10} KiB")
     if requested_bytes > available_bytes:
@@ -45,35 +52,72 @@ def arena_bytes(requested_bytes: int | None, available_bytes: int) -> int:
 
 
 async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
-    allocator = Allocator(arena_bytes(config.memory_bytes, host.available_memory_bytes()))
-    catalog = Catalog(allocator, config.lease_s)
+    allocator = Allocator(arena_bytes(config.memory_bytes, host.available_memory_bytes(), config.host_stores))
+    files, disk_state = _open_folder(config)
     arena = _new_arena(allocator.capacity_bytes)
+    disk = DiskTier(files, arena, config.disk_bytes, config.host_stores) if files else None
+    catalog = Catalog(allocator, config.lease_s, lower=disk)
 
     async def status() -> list[ServiceStatus]:
         usage = catalog.usage()
-        return [
-            ServiceStatus(
-                role="kvstore",
-                state="ready",
-                requests=usage.leases,
-                blocks_in_use=usage.blocks_in_use,
-                blocks_cached=usage.blocks_cached,
-                kv_bytes=allocator.capacity_bytes,
-            )
-        ]
+        own = ServiceStatus(
+            role="kvstore",
+            state="ready",
+            requests=usage.leases,
+            blocks_in_use=usage.blocks_in_use,
+            blocks_cached=usage.blocks_cached,
+            kv_bytes=allocator.capacity_bytes,
+        )
+        own.MergeFrom(disk.status() if disk else ServiceStatus(disk_state=disk_state))
+        return [own]
 
     server = RpcServer(config.host, config.port, status)
-    kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(StoreServicer(catalog, arena), server.server)
-    with ExitStack() as stack:
+    identity = kvstore_pb2.GetArenaResponse(
+        arena_id=arena.id, store_id=files.store_id if files else secrets.randbits(64)
+    )
+    servicer = StoreServicer(catalog, arena, identity, Loader(catalog, disk, arena) if disk else None)
+    kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(servicer, server.server)
+    async with AsyncExitStack() as stack:
+        if config.mooncake:
+            identity.mooncake_segment, identity.mooncake_address = stack.enter_context(_exposing(arena, config.host))
         try:
             stack.enter_context(_sharing(arena))
         except OSError as error:
             log.warning("cannot share memory, so blocks will move over gRPC", cause=str(error))
+        if disk:
+            stack.callback(asyncio.create_task(disk.run()).cancel)
+            stack.push_async_callback(disk.settle, _DISK_WAIT_S)
+            await disk.settle(_DISK_WAIT_S)  # a larger folder is listed while the store already serves
         await server.start(kvstore_pb2.DESCRIPTOR.services_by_name["KvStoreService"].full_name)
         await server.set_ready(True)
         log.info("ready", address=server.address, memory_mib=allocator.capacity_bytes // MIB)
         await stopping.wait()
         await server.stop()
+
+
+def _open_folder(config: StoreConfig) -> tuple[BlockFiles | None, str]:
+    """The files, or else the state of a tier that has none."""
+    if config.disk_folder is None:
+        return None, ""
+    try:
+        return BlockFiles(Path(config.disk_folder)), ""
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise ConfigError(f"cannot use --kv-dir {config.disk_folder}: {error.strerror}") from None
+        log.warning("the disk tier is off", folder=config.disk_folder, cause=error.strerror)
+        return None, f"off: {error.strerror}"
+
+
+@contextmanager
+def _exposing(arena: Arena, listening_host: str) -> Iterator[tuple[str, int]]:
+    """Gives the segment's name and the arena's address in it."""
+    engine = mooncake.Engine(mooncake.listening_ip(listening_host))
+    address = engine.register(np.frombuffer(arena.mapped(), np.uint8))
+    log.warning("Mooncake listens on every interface, and lets anyone read and write KV", segment=engine.segment)
+    try:
+        yield engine.segment, address
+    finally:
+        engine.native.unregister_memory(address)
 
 
 def _new_arena(size_bytes: int) -> Arena:

@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator, Iterable
 
 from splitfire.errors import RequestError
 from splitfire.rpc.arena import CHUNK_BYTES, Arena
-from splitfire.services.kvstore.catalog import Catalog, Hold, Part
+from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, locate, total_bytes
+from splitfire.services.kvstore.loader import Loader
+from splitfire.services.kvstore.records import Hold, Part
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceServicer
 
@@ -13,22 +15,41 @@ from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceServicer
 class StoreServicer(KvStoreServiceServicer):
     """Everything runs on the event loop, and nothing awaits between checking a lease and using it."""
 
-    def __init__(self, catalog: Catalog, arena: Arena) -> None:
+    def __init__(self, catalog: Catalog, arena: Arena, identity: pb.GetArenaResponse, loader: Loader | None) -> None:
         self._catalog = catalog
         self._arena = arena
+        self._identity = identity
+        self._loader = loader
 
     async def GetArena(self, request: pb.GetArenaRequest, context: object) -> pb.GetArenaResponse:
-        return pb.GetArenaResponse(arena_id=self._arena.id)
+        return self._identity
 
     async def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupResponse:
-        found = self._catalog.lookup(list(request.keys))
-        return pb.LookupResponse(found=found, capacity_bytes=self._catalog.capacity_bytes, granule_bytes=GRANULE_BYTES)
+        keys = list(request.keys)
+        found = self._catalog.lookup(keys)
+        present = list(map(self._catalog.has, keys))
+        if self._loader:
+            self._loader.read_ahead(keys)
+        return pb.LookupResponse(
+            found=found,
+            present=present,
+            capacity_bytes=self._catalog.capacity_bytes,
+            granule_bytes=GRANULE_BYTES,
+            store_id=self._identity.store_id,
+        )
 
     async def Reserve(self, request: pb.ReserveRequest, context: object) -> pb.ReserveResponse:
         return pb.ReserveResponse(grant=self._grant(*self._catalog.reserve(request.lease_id, _parts(request.blocks))))
 
     async def Acquire(self, request: pb.AcquireRequest, context: object) -> pb.AcquireResponse:
-        return pb.AcquireResponse(grant=self._grant(*self._catalog.acquire(request.lease_id, _parts(request.blocks))))
+        parts, skipped = _parts(request.blocks), set[int]()
+        if self._loader:
+            await self._loader.wait_for_first([part.key for part in parts])
+        if request.skip_missing:
+            skipped = {index for index, part in enumerate(parts) if self._catalog.lacks(part)}
+        wanted = [part for index, part in enumerate(parts) if index not in skipped]
+        grant = self._grant(*self._catalog.acquire(request.lease_id, wanted))
+        return pb.AcquireResponse(grant=grant, skipped=sorted(skipped))
 
     async def Release(self, request: pb.ReleaseRequest, context: object) -> pb.ReleaseResponse:
         damaged = request.damaged if request.HasField("damaged") else None

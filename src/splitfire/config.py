@@ -25,6 +25,7 @@ class Transport(StrEnum):
     AUTO = "auto"
     SHM = "shm"
     GRPC = "grpc"
+    MOONCAKE = "mooncake"
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class GatewayConfig:
     grpc_port: int = 50051
     prefill: tuple[str, ...] = ()
     decode: tuple[str, ...] = ()
-    kvstore: str | None = None
+    kvstore: tuple[str, ...] = ()
     min_prefill_tokens: int = 32  # with fewer uncached tokens, a prompt goes straight to decode
     max_queued_requests: int | None = None  # replies that wait beyond those that run; None: from the workers' room
     queue_timeout_s: float = 60.0  # how long a request waits while there is no decode worker
@@ -77,7 +78,7 @@ class WorkerConfig:
     revision: str | None = None
     host: str = LOOPBACK
     port: int = 0
-    kvstore: str | None = None
+    kvstore: tuple[str, ...] = ()
     kv_transport: Transport = Transport.AUTO
     max_model_len: int | None = None  # None: the model's own
     max_num_seqs: int = 128
@@ -102,4 +103,8 @@ class StoreConfig:
     port: int = 0
     memory_bytes: int | None = None  # None: sized from the free memory
     lease_s: float = 10.0  # how long a dead client can keep blocks from eviction
+    disk_folder: str | None = None
+    disk_bytes: int | None = None  # None: sized from the free space
+    mooncake: bool = False
+    host_stores: int = 1  # how many share the free memory and space
     security: Security = Security()

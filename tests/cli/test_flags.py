@@ -82,7 +82,7 @@ def test_gateway_and_store_settings_arrive(config_of):
     assert (stack.gateway, [role for role, _ in stack.workers]) == (gateway, ["decode"] * 3)
     assert stack.store == StoreConfig(memory_bytes=1_500_000_000)
     alone = config_of("gateway", *flags, "--prefill=none", "--decode=[::1]:3, localhost:4", "--kvstore=localhost:5")
-    assert alone == dataclasses.replace(gateway, decode=("[::1]:3", "localhost:4"), kvstore="localhost:5")
+    assert alone == dataclasses.replace(gateway, decode=("[::1]:3", "localhost:4"), kvstore=("localhost:5",))
     assert config_of("kvstore", "--host=::1", "--port=6", "--kv-store-memory=1KiB") == StoreConfig("::1", 6, 1024)
 
 
@@ -96,7 +96,7 @@ def test_the_bare_commands_name_each_other(config_of):
     gateway, prefill, decode, store = map(config_of, ("gateway", "prefill", "decode", "kvstore"))
     assert gateway.prefill == (f"{prefill.host}:{prefill.port}",)
     assert gateway.decode == (f"{decode.host}:{decode.port}",)
-    assert gateway.kvstore == prefill.kvstore == decode.kvstore == f"{store.host}:{store.port}"
+    assert gateway.kvstore == prefill.kvstore == decode.kvstore == (f"{store.host}:{store.port}",)
     assert len({gateway.port, gateway.grpc_port, prefill.port, decode.port, store.port} - {0}) == 5
 
 
@@ -116,7 +116,9 @@ def test_the_bare_commands_name_each_other(config_of):
         ("gateway --decode http://localhost:1", 1, "HOST:PORT"),
         ("gateway --prefill localhost:0", 1, "--prefill"),
         ("gateway --decode none", 1, "at least one"),
-        ("decode --kvstore localhost:1,localhost:2", 1, "one HOST:PORT"),
+        ("decode --kvstore localhost:1,localhost", 1, "HOST:PORT"),
+        ("kvstore --kv-dir-size 1GiB", 1, "needs --kv-dir"),
+        ("kvstore --kv-dir x --kv-dir-size 0", 1, "above 0"),
     ],
 )
 def test_a_bad_flag_gets_one_line(arguments, status, named):

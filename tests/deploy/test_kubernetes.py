@@ -72,7 +72,7 @@ def test_each_address_is_a_headless_service_that_policies_let_through():
     policies = {found["metadata"]["name"]: found["spec"] for found in OBJECTS if found["kind"] == "NetworkPolicy"}
     assert selected_by(policies["splitfire-inner"]["podSelector"]["matchLabels"]) == set(WORKLOADS)
     reached = []
-    for address in (*gateway.prefill, *gateway.decode, gateway.kvstore):
+    for address in (*gateway.prefill, *gateway.decode, *gateway.kvstore):
         host, port = address.split(":")
         assert SERVICES[host]["clusterIP"] == "None"
         assert {"port": int(port)} in policies["splitfire-inner"]["ingress"][0]["ports"]

@@ -79,16 +79,25 @@ def test_the_hand_over_fetches_only_what_is_inside_each_window(windows, fetched)
 
 
 @pytest.mark.parametrize(
-    ("windows", "group", "block", "start"),
-    [(SLIDING, 0, 2, 500), (SLIDING, 0, 14, 448), (LLAMA4, 2, 12, 384), (LLAMA4, 0, 5, 160), (MIXED, 1, 13, 416)],
+    ("windows", "group", "block", "start", "tokens"),
+    [
+        ((None,), 0, 5, 160, 32 + 20),  # the hole, and the partial block
+        (SLIDING, 0, 2, 500, 0),
+        (SLIDING, 0, 14, 448, 32 + 20),
+        (LLAMA4, 2, 12, 384, 32 + 20),
+        (LLAMA4, 0, 5, 160, 384 - 160 + 20),  # up to the last chunk, whose windows were fetched
+        (MIXED, 1, 13, 416, 32 + 20),
+    ],
 )
-def test_a_lost_block_is_computed_again_from_the_last_position_whose_windows_are_stored(windows, group, block, start):
+def test_a_lost_block_is_computed_again_from_the_last_position_whose_windows_are_stored(
+    windows, group, block, start, tokens
+):
     store, job = handed_over(windows, make_job(1, prompt(500)))
     rig = Rig(store=store, windows=windows)
     del store[group_key(chain(rig, job.token_ids)[block], group)]
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=windows)
-    assert (rig.runner.plans[0].starts, rig.counters.tokens_recomputed) == ([start], 500 - start)
+    assert (rig.runner.plans[0].starts, rig.counters.tokens_recomputed) == ([start], tokens)
 
 
 def test_a_prefix_hit_needs_only_the_last_window():

@@ -184,7 +184,7 @@ def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
     monkeypatch.setattr(fleet, "START_GRACE_S", 0.1)
     with FakeWorker() as decode, socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        config = GatewayConfig(decode=(decode.address,), kvstore=f"127.0.0.1:{silent.getsockname()[1]}")
+        config = GatewayConfig(decode=(decode.address,), kvstore=(f"127.0.0.1:{silent.getsockname()[1]}",))
         assert asyncio.run(first_report(config)) is True
 
 

@@ -113,7 +113,7 @@ def test_long_prompts_fill_the_default_queue_sooner():
 
 def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(monkeypatch):
     async def scenario(worker):
-        gateway = gateway_module.Gateway(GatewayConfig(model=MODEL, prefill=(), decode=(worker.address,), kvstore=None))
+        gateway = gateway_module.Gateway(GatewayConfig(model=MODEL, prefill=(), decode=(worker.address,)))
         health = asyncio.Queue()
         fleet = asyncio.create_task(gateway.fleet.run(health.put))
         await health.get()

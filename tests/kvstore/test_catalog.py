@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from splitfire.errors import Code, RequestError
-from splitfire.services.kvstore.catalog import Catalog, Part
+from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import Allocator, locate, merged
+from splitfire.services.kvstore.records import Part
 
 GRANULE, CAPACITY, LEASE_S = 4, 40, 10
 SIZES = {bytes([key]): size for key, size in enumerate([1, 4, 5, 8, 11, 13, 16, 23, 41])}
@@ -146,7 +147,7 @@ class CatalogMachine(RuleBasedStateMachine):
         keys = [part.key for part in chain]
         found = [*map(self.present, keys), False].index(False)
         assert self.catalog.lookup(keys) == found
-        for key in reversed(keys[:found]):
+        for key in reversed([*filter(self.present, keys)]):
             self.touch(key)
 
     @rule(seconds=st.integers(1, LEASE_S))

@@ -21,7 +21,7 @@ from splitfire.rpc import arena, store_client
 from splitfire.rpc.store_client import BlockSlice, StoreClient, WriteResult
 from splitfire.services.kvstore.main import arena_bytes
 from splitfire.v1 import kvstore_pb2 as pb
-from support.store import running_store
+from support.store import content, read, running_store, write
 
 
 @pytest.fixture(scope="module")
@@ -58,20 +58,8 @@ def chain(request):
     return lambda *sizes: [BlockSlice(rng.randbytes(32), size, ((0, size),)) for size in sizes]
 
 
-def content(block):
-    whole = random.Random(block.key).randbytes(block.block_bytes)
-    return b"".join(whole[offset : offset + length] for offset, length in block.ranges)
-
-
-def write(client, blocks):
-    return client.write(blocks, lambda index: memoryview(content(blocks[index])))
-
-
-def read(client, blocks):
-    copies = []
-    count = client.read(blocks, lambda index, data: copies.append((index, data)) is None)
-    assert [(index, bytes(data)) for index, data in copies] == list(enumerate(map(content, blocks[:count])))
-    return count
+def result(placed, written):
+    return WriteResult(tuple(range(placed)), written)
 
 
 def wait_until(condition):
@@ -85,10 +73,10 @@ def test_blocks_of_any_size_come_back_and_are_sent_once(store, connect, chain):
     client = connect(store)
     blocks = chain(1, 65536, 65537, MIB, 1_310_720, 33 * MIB + 5, *[100] * 300)
     assert read(client, blocks) == 0
-    assert write(client, blocks[:2]) == WriteResult(2, (0, 1))
-    assert write(client, blocks) == WriteResult(len(blocks), tuple(range(2, len(blocks))))
-    assert client.write(blocks, lambda index: pytest.fail("sent twice")) == WriteResult(len(blocks), ())
-    assert read(connect(store), blocks + chain(5) + blocks[:1]) == store.lookup(blocks) == len(blocks)
+    assert write(client, blocks[:2]) == result(2, (0, 1))
+    assert write(client, blocks) == result(len(blocks), tuple(range(2, len(blocks))))
+    assert client.write(blocks, lambda index: pytest.fail("sent twice")) == result(len(blocks), ())
+    assert read(connect(store), chain(5) + blocks[1:] + chain(5) + blocks[:1]) == store.lookup(blocks) == len(blocks)
 
 
 def test_a_block_appears_when_two_writers_have_written_their_ranges(store, connect, chain):
@@ -96,10 +84,10 @@ def test_a_block_appears_when_two_writers_have_written_their_ranges(store, conne
     outer = [replace(blocks[0], ranges=((2 * MIB + 1, MIB - 1), (0, 1000)))]
     inner = [replace(blocks[0], ranges=((1000, 2 * MIB - 999),))]
     first, second = connect(store), connect(store)
-    assert write(first, outer) == WriteResult(0, (0,))
-    assert write(first, outer) == WriteResult(0, ())
+    assert write(first, outer) == result(1, (0,))
+    assert write(first, outer) == result(1, ())
     assert store.lookup(blocks) == read(first, outer) == 0
-    assert write(second, inner) == WriteResult(1, (0,))
+    assert write(second, inner) == result(1, (0,))
     assert read(first, [*blocks, replace(blocks[0], ranges=((900, 200), (5, 1), (MIB, MIB + 9)))]) == 2
 
 
@@ -112,7 +100,7 @@ def test_writers_race_on_one_key(store, connect, chain):
         return memoryview(content(blocks[index]))
 
     with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda _: client.write(blocks, produce), range(2))) == [WriteResult(1, (0,))] * 2
+        assert list(pool.map(lambda _: client.write(blocks, produce), range(2))) == [result(1, (0,))] * 2
     assert read(client, blocks) == 1
 
 
@@ -123,14 +111,15 @@ def test_a_producer_may_reuse_its_buffer(store, connect, chain):
         buffer[:] = content(blocks[index])
         return buffer
 
-    assert client.write(blocks, produce).stored == read(client, blocks) == 20
+    assert len(client.write(blocks, produce).placed) == read(client, blocks) == 20
 
 
 def test_a_bad_block_is_dropped_and_can_be_written_again(store, connect, chain):
     blocks, client = chain(10, 20, 30), connect(store)
     write(client, blocks)
-    assert client.read(blocks, lambda index, data: index != 1) == store.lookup(blocks) == 1
-    assert write(client, blocks) == WriteResult(3, (1,))
+    assert client.read(blocks, lambda index, data: index != 1) == 2
+    assert store.lookup(blocks) == 1
+    assert write(client, blocks) == result(3, (1,))
     assert read(client, blocks) == 3
 
 
@@ -156,10 +145,10 @@ def test_a_small_store_keeps_the_head_of_a_chain(connect, chain, monkeypatch):
     monkeypatch.setattr(store_client, "_BATCH_BLOCKS", 3)
     with running_store(memory_bytes=8 * MIB) as store:
         client, long, short = connect(store), chain(*[MIB] * 12), chain(MIB, 2 * MIB)
-        assert write(client, long) == WriteResult(8, tuple(range(8)))
-        assert write(client, chain(9 * MIB)) == WriteResult(0, ())
+        assert write(client, long) == result(8, tuple(range(8)))
+        assert write(client, chain(9 * MIB)) == result(0, ())
         assert read(client, long) == 8
-        assert write(client, short).stored == 2
+        assert len(write(client, short).placed) == 2
         assert (read(client, long), read(client, short)) == (5, 2)
         status = store.status()
         assert (status.role, status.blocks_cached, status.kv_bytes) == ("kvstore", 7, 8 * MIB)
@@ -171,10 +160,10 @@ def test_a_writer_that_outlives_its_lease_does_no_harm(connect, chain):
 
         def produce(index):
             wait_until(lambda: store.status().blocks_in_use == 0)
-            assert write(client, newer).stored == 1  # into the same room
+            assert len(write(client, newer).placed) == 1  # into the same room
             return memoryview(content(late[index]))
 
-        assert client.write(late, produce) == WriteResult(0, ())
+        assert client.write(late, produce) == result(0, ())
         assert (read(client, late), read(client, newer)) == (0, 1)
 
 
@@ -187,16 +176,16 @@ def test_a_dead_store_is_a_miss_and_a_restarted_one_is_found(connect, chain, mon
     with running_store() as store:
         arenas_before = open_arenas()
         client, idle, blocks = connect(store), connect(store), chain(10, 20)
-        assert write(client, blocks).stored == 2
+        assert len(write(client, blocks).placed) == 2
         store.kill()
         with capture_logs() as lines:
-            assert (read(client, blocks), write(client, blocks)) == (0, WriteResult(0, ()))
+            assert (read(client, blocks), write(client, blocks)) == (0, result(0, ()))
         assert len(lines) == 1
         assert open_arenas() <= arenas_before + 1  # only the idle client's
         assert not client.connect(0.1)
 
         store.restart()
-        wait_until(lambda: write(client, blocks[::-1]).stored == 2)
+        wait_until(lambda: len(write(client, blocks[::-1]).placed) == 2)
         wait_until(lambda: read(idle, blocks) == 2)  # it never saw the store down
 
 
@@ -219,7 +208,7 @@ def test_a_closed_client_misses(store, connect, chain):
     blocks, client = chain(10), connect(store)
     write(client, blocks)
     client.close()
-    assert (read(client, blocks), write(client, blocks), client.connect(1)) == (0, WriteResult(0, ()), False)
+    assert (read(client, blocks), write(client, blocks), client.connect(1)) == (0, result(0, ()), False)
 
 
 @pytest.fixture(params=["No such file", "another user", "another store"])
@@ -252,7 +241,7 @@ def unreachable_memory(request, monkeypatch, tmp_path_factory):
 def test_memory_out_of_reach_means_grpc_unless_shm_was_demanded(store, chain, unreachable_memory):
     blocks = chain(10)
     with closing(StoreClient(store.address, Transport.AUTO)) as client:
-        assert write(client, blocks).stored == read(client, blocks) == 1
+        assert len(write(client, blocks).placed) == read(client, blocks) == 1
         assert client.transport == "grpc"
     with closing(StoreClient(store.address, Transport.SHM)) as client, pytest.raises(ConfigError) as refusal:
         client.connect(30)
@@ -263,7 +252,7 @@ def test_memory_out_of_reach_means_grpc_unless_shm_was_demanded(store, chain, un
 def test_the_transports_share_one_store(store, chain):
     blocks = chain(MIB + 1, 7)
     with closing(StoreClient(store.address, Transport.AUTO)) as near:
-        assert write(near, blocks).stored == 2
+        assert len(write(near, blocks).placed) == 2
         assert near.transport == "shm"
     with closing(StoreClient(store.address, Transport.GRPC)) as far:
         assert read(far, blocks) == 2

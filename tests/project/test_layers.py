@@ -88,7 +88,9 @@ def test_a_plain_install_has_all_that_is_imported(sources):
         module for module, owners in packages_distributions().items() if declared & set(map(canonicalize_name, owners))
     }
     imported = {name.split(".")[0] for module, source in sources.items() for name in imports(module, source)}
-    assert imported - provided - sys.stdlib_module_names - {"triton", "flash_attn"} == {"splitfire"}  # of the gpu extra
+    assert imported - provided - sys.stdlib_module_names - {"triton", "flash_attn", "mooncake"} == {
+        "splitfire"
+    }  # of extras
 
 
 @pytest.mark.parametrize(

@@ -51,10 +51,7 @@ class ManualMover:
 
     def complete(self, index=0, at_most=None):
         move, blocks, done = self.copies.pop(index)
-        moved = 0
-        while moved < len(blocks[:at_most]) and move(blocks[moved]):
-            moved += 1
-        done(moved)
+        done([at for at, block in enumerate(blocks) if not ((at_most is None or at < at_most) and move(block))])
 
     def _read(self, block):
         if block.key not in self.store:

@@ -1,6 +1,5 @@
 """Scripted workers and a scripted store, for testing a real gateway on cases that no model gives on demand."""
 
-import itertools
 import json
 import queue
 import re
@@ -63,8 +62,11 @@ class FakeStore(FakeService, kvstore_pb2_grpc.KvStoreServiceServicer):
         kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(self, self.server)
 
     def Lookup(self, request, context):
-        found = len(list(itertools.takewhile(self.keys.__contains__, request.keys)))
-        return kvstore_pb2.LookupResponse(found=found, capacity_bytes=self.capacity_bytes, granule_bytes=GRANULE_BYTES)
+        return kvstore_pb2.LookupResponse(
+            present=map(self.keys.__contains__, request.keys),
+            capacity_bytes=self.capacity_bytes,
+            granule_bytes=GRANULE_BYTES,
+        )
 
 
 class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):

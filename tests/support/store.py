@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 
 from splitfire.config import MIB
 from splitfire.rpc.channels import channel
+from splitfire.rpc.store_client import BlockSlice
+from splitfire.spec.stripes import stripe_start
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc
 
 _MAIN = """
@@ -20,13 +23,34 @@ run(StoreConfig(**{settings!r}))
 """
 
 
+def made_up_chain(name, count, size_bytes=10_000):
+    keys = [random.Random(f"{name} {index}").randbytes(32) for index in range(count)]
+    return [BlockSlice(key, size_bytes, ((0, size_bytes),), keys[stripe_start(at)]) for at, key in enumerate(keys)]
+
+
+def content(block):
+    whole = random.Random(block.key).randbytes(block.block_bytes)
+    return b"".join(whole[offset : offset + length] for offset, length in block.ranges)
+
+
+def write(client, blocks):
+    return client.write(blocks, lambda index: memoryview(content(blocks[index])))
+
+
+def read(client, blocks):
+    """How many were found. Each must have the right bytes."""
+    copies = {}
+    count = client.read(blocks, lambda index, data: copies.setdefault(index, data) is data)
+    assert [bytes(data) for data in copies.values()] == [content(blocks[index]) for index in copies]
+    assert count == len(copies)
+    return count
+
+
 class Store:
     def __init__(self, **settings):
         self._settings = {"memory_bytes": 128 * MIB, **settings}
         self._placeholder = None
         self._start()
-        self.channel = channel(self.address)
-        self.stub = kvstore_pb2_grpc.KvStoreServiceStub(self.channel)
 
     def _start(self):
         self.process = subprocess.Popen(
@@ -35,10 +59,14 @@ class Store:
             stderr=subprocess.PIPE,
             text=True,
         )
-        line = self.process.stderr.readline()
-        assert '"ready"' in line, line + self.process.stderr.read()
+        self.start_log = ""
+        while '"ready"' not in (line := self.process.stderr.readline()):
+            assert line, self.start_log
+            self.start_log += line
         self.address = json.loads(line)["address"]
         self._settings["port"] = int(self.address.rpartition(":")[2])
+        self.channel = channel(self.address)
+        self.stub = kvstore_pb2_grpc.KvStoreServiceStub(self.channel)
 
     def kill(self):
         """Keeps the port, refusing connections, so that no other program takes it."""
@@ -48,7 +76,9 @@ class Store:
         self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._placeholder.bind(("127.0.0.1", self._settings["port"]))
 
-    def restart(self):
+    def restart(self, **settings):
+        self._settings |= settings
+        self.channel.close()
         self._placeholder.close()
         self._start()
 

@@ -128,7 +128,7 @@ def _main(parent, role, store_address, transport, fault, runner_settings):
 
     host.exit_with_parent(parent)
     service.RpcServer = AnnouncingServer
-    config = WorkerConfig(kvstore=store_address, kv_transport=Transport(transport))
+    config = WorkerConfig(kvstore=(store_address,) if store_address else (), kv_transport=Transport(transport))
     service.run_worker(config, {"prefill": PREFILL, "decode": DECODE}[role], load)
 
 

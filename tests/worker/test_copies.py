@@ -64,7 +64,7 @@ class HangingStore:
 
     def write(self, blocks, produce):
         self._late(lambda: produce(0))
-        return WriteResult(1, (0,), 1)
+        return WriteResult((0,), (0,))
 
 
 @pytest.mark.parametrize("verb", ["fetch", "publish"])
@@ -76,9 +76,9 @@ def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypa
     copy(blocks, ends.put)
     copy(blocks, ends.put)
     assert store.entered.wait(30)
-    assert [ends.get(timeout=30), ends.get(timeout=30)] == [0, 0]
+    assert [ends.get(timeout=30), ends.get(timeout=30)] == [[0], [0]]
     copy(blocks, ends.put)
-    assert ends.get_nowait() == 0, "nothing should queue behind the stuck call"
+    assert ends.get_nowait() == [0], "nothing should queue behind the stuck call"
     store.wake.set()
     assert store.left.wait(30)
     mover.close()
@@ -90,10 +90,10 @@ def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
     store.wake.set()
     mover = StoreMover(runner, store)
     mover.fetch([Block(b"key", 1, 32)], ends.put)
-    assert ends.get(timeout=30) == 0
+    assert ends.get(timeout=30) == [0]
     store.data = BlockCodec(runner).encode(Block(b"key", 0, 32))
     mover.fetch([Block(b"key", 1, 32)], ends.put)
-    assert (ends.get(timeout=30), mover.tokens_received) == (1, 32)
+    assert (ends.get(timeout=30), mover.tokens_received) == ([], 32)
     mover.close()
 
 
@@ -115,7 +115,7 @@ def test_ranks_write_disjoint_slices_that_make_up_the_whole_block(runner):
     assert b"".join(part for _, part in sorted(joined.items())) == whole
 
 
-def test_a_copy_ends_with_its_last_rank_and_gets_as_far_as_the_least(runner):
+def test_a_copy_ends_with_its_last_rank_and_lacks_what_any_lacks(runner):
     store, ends, waiting = HangingStore(BlockCodec(runner).encode(Block(b"key", 0, 32))), queue.SimpleQueue(), []
     store.wake.set()
     mover = StoreMover(runner, store, [lambda blocks, writes, done: waiting.append(done)])
@@ -123,6 +123,6 @@ def test_a_copy_ends_with_its_last_rank_and_gets_as_far_as_the_least(runner):
         mover.fetch([Block(b"key", 1, 32)], ends.put)
     mover.close()
     assert ends.empty()
-    waiting[0](Moved(0))
-    waiting[1](Moved(1))
-    assert (ends.get(timeout=30), ends.get(timeout=30), mover.tokens_received) == (0, 1, 32)
+    waiting[0](Moved([0]))
+    waiting[1](Moved([]))
+    assert (ends.get(timeout=30), ends.get(timeout=30), mover.tokens_received) == ([0], [], 32)

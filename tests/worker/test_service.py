@@ -129,10 +129,10 @@ def test_a_damaged_block_is_computed_and_replaced(trio):
     keys = full_block_keys(chain_start(decode.stub.Describe(DescribeRequest()).cache_root, b""), job.token_ids)
     size = 3 * (32 * 8 + 8)
     client = StoreClient(store.address, "grpc")
-    assert client.write([BlockSlice(keys[1], size, ((0, size),))], lambda _: memoryview(bytes(size))).stored == 1
+    assert client.write([BlockSlice(keys[1], size, ((0, size),))], lambda _: memoryview(bytes(size))).placed
     client.close()
     moved = run_prefill(prefill, job)
-    assert run_decode(decode, moved) == (right_reply(job), 68, 32)
+    assert run_decode(decode, moved) == (right_reply(job), 36, 68)
     decode.wait_until_empty()
     with fake_worker("decode", store) as fresh:
         assert run_decode(fresh, moved) == (right_reply(job), 0, 100)

@@ -24,6 +24,9 @@ _GAUGES = {
     "blocks_total": (_WORKERS, "KV blocks in a worker's pool."),
     "weight_bytes": (_WORKERS, "The size of a worker's weights in memory."),
     "kv_bytes": (_WORKERS + _STORE, "The size of a worker's KV pool, or of a store's memory."),
+    "disk_bytes": (_STORE, "What a store's blocks take on disk."),
+    "disk_limit_bytes": (_STORE, "The most that a store's blocks may take on disk."),
+    "disk_blocks": (_STORE, "KV blocks on disk."),
 }
 _COUNTERS = {
     "prompt_tokens": (_GATEWAY, "Prompt tokens of the replies that were started."),
@@ -36,6 +39,10 @@ _COUNTERS = {
     "kv_tokens_received": (_WORKERS, "Tokens whose KV was read from the store."),
     "kv_tokens_sent": (_WORKERS, "Tokens whose KV was written to the store."),
     "preemptions": (_WORKERS, "Times that a request lost its blocks for lack of room."),
+    "disk_blocks_written": (_STORE, "KV blocks written to disk."),
+    "disk_blocks_read": (_STORE, "KV blocks read from disk."),
+    "disk_blocks_damaged": (_STORE, "KV blocks whose files were damaged or gone."),
+    "disk_blocks_skipped": (_STORE, "KV blocks that left memory before the disk had time for them."),
 }
 
 
@@ -56,6 +63,11 @@ class _Snapshot(Collector):
             for service in self._having(roles):
                 family.add_metric((service.role, service.address), getattr(service, name))
             yield family
+        disk_on = GaugeMetricFamily("splitfire_disk_on", "1 if a disk tier takes new blocks, else 0.", labels=_LABELS)
+        for store in self._having(_STORE):
+            if store.disk_state:
+                disk_on.add_metric((store.role, store.address), not store.disk_state.startswith("off"))
+        yield disk_on
         yield from self._work()
         yield from map(_histogram, histograms.ALL)
 

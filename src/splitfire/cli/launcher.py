@@ -64,8 +64,8 @@ def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayCon
 
 
 def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig, folder: Path) -> None:
-    store_port = reserve_port(held, LOOPBACK)
-    kvstore = f"{LOOPBACK}:{store_port}"
+    stores = [replace(store, port=reserve_port(held, LOOPBACK)) for store in _stores(stack.store)]
+    kvstore = tuple(f"{LOOPBACK}:{store.port}" for store in stores)
     workers = [(role, replace(worker, port=reserve_port(held, LOOPBACK))) for role, worker in stack.workers]
     prefill, decode = (
         tuple(f"{LOOPBACK}:{worker.port}" for role, worker in workers if role == wanted)
@@ -82,4 +82,11 @@ def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig,
         worker = replace(worker, model=str(folder), kvstore=kvstore, host_workers=len(workers))
         supervisor.start(role, replace(worker, core_board_fd=board_fd, core_board_seat=seat), [board_fd])
         seat += worker.shape.ranks
-    supervisor.start("kvstore", replace(stack.store, port=store_port))
+    for store in stores:
+        supervisor.start("kvstore", store)
+
+
+def _stores(first: StoreConfig) -> list[StoreConfig]:
+    """The first keeps the folder itself, so that its blocks are still found when the number changes."""
+    folder, numbers = first.disk_folder, range(2, first.host_stores + 1)
+    return [first, *(replace(first, disk_folder=folder and f"{folder}/store-{number}") for number in numbers)]

@@ -33,7 +33,7 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
     parts += [
         ("workspace", 1, workspace_bytes),
         ("--kv-cache-memory", len(configs), worker.kv_cache_bytes or 0),
-        ("--kv-store-memory", 1, store.memory_bytes or 0),
+        ("--kv-store-memory", store.host_stores, store.memory_bytes or 0),
     ]
     needed_bytes = sum(count * size_bytes for _, count, size_bytes in parts)
     if needed_bytes > (available_bytes := host.available_memory_bytes()):

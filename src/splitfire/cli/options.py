@@ -17,10 +17,12 @@ from splitfire.config import (
     KernelChoice,
     Security,
     Shape,
+    StoreConfig,
     Transport,
     WeightFormat,
     WorkerConfig,
 )
+from splitfire.errors import ConfigError
 from splitfire.rpc.tls import check_tls
 
 MAX_PORT = 65535
@@ -85,8 +87,6 @@ RolePp = Annotated[int | None, _count_option("The pipeline-parallel size of this
 EnableExpertParallel = Annotated[
     bool, typer.Option("--enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
 ]
-
-KvStoreMemory = Annotated[int | None, _size_option("The KV store's memory.", "from the free memory")]
 
 
 @dataclass(frozen=True)
@@ -174,6 +174,30 @@ class WorkerFlags:
                 tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel
             ),
             drain_timeout_s=shared.drain_timeout,
+            security=security,
+        )
+
+
+@dataclass(frozen=True)
+class StoreFlags:
+    kv_store_memory: Annotated[int | None, _size_option("Each KV store's memory.", "from the free memory")] = None
+    kv_dir: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Also keep KV blocks on disk, where they outlast a restart.")
+    ] = None
+    kv_dir_size: Annotated[int | None, _size_option("The most that each store keeps there.", "from the free space")] = (
+        None
+    )
+
+    def config(self, transport: Transport, security: Security) -> StoreConfig:
+        if self.kv_dir_size is not None and not self.kv_dir:
+            raise ConfigError("--kv-dir-size needs --kv-dir")
+        if self.kv_dir_size == 0:
+            raise ConfigError("--kv-dir-size must be above 0: to keep nothing on disk, leave out --kv-dir")
+        return StoreConfig(
+            memory_bytes=self.kv_store_memory,
+            disk_folder=str(Path(self.kv_dir).expanduser().absolute()) if self.kv_dir else None,
+            disk_bytes=self.kv_dir_size,
+            mooncake=transport is Transport.MOONCAKE,
             security=security,
         )
 

@@ -9,7 +9,7 @@ from splitfire.cli import options
 from splitfire.cli.credentials import new_token
 from splitfire.cli.groups import with_groups
 from splitfire.cli.launcher import MAX_WORKERS, StackConfig, launch
-from splitfire.config import LOOPBACK, Security, StoreConfig
+from splitfire.config import LOOPBACK, Security
 from splitfire.rpc.tls import check_mutual_tls
 
 
@@ -18,16 +18,17 @@ def serve(
     shared: options.ModelFlags,
     gateway_flags: options.GatewayFlags,
     worker_flags: options.WorkerFlags,
+    store_flags: options.StoreFlags,
     security_flags: options.SecurityFlags,
     prefill_workers: Annotated[
         int, typer.Option(min=0, max=MAX_WORKERS, metavar="N", help="Prefill workers. With 0, decode does both.")
     ] = 1,
     decode_workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="Decode workers.")] = 1,
+    kv_stores: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="KV stores.")] = 1,
     prefill_tp: options.RoleTp = None,
     prefill_pp: options.RolePp = None,
     decode_tp: options.RoleTp = None,
     decode_pp: options.RolePp = None,
-    kv_store_memory: options.KvStoreMemory = None,
 ) -> None:
     """Serve a model: the gateway, the workers and the KV store, as local processes."""
     front = inner = security_flags.config(new_token)
@@ -39,5 +40,5 @@ def serve(
     prefill = worker_flags.config(shared, inner, prefill_tp, prefill_pp)
     decode = worker_flags.config(shared, inner, decode_tp, decode_pp)
     workers = (("prefill", prefill),) * prefill_workers + (("decode", decode),) * decode_workers
-    store = StoreConfig(memory_bytes=kv_store_memory, security=inner)
+    store = replace(store_flags.config(worker_flags.kv_transport, inner), host_stores=kv_stores)
     launch(StackConfig(gateway_flags.config(shared, front), workers, store))

@@ -10,7 +10,7 @@ from splitfire.cli import options
 from splitfire.cli.child import run_role
 from splitfire.cli.credentials import users_token
 from splitfire.cli.groups import with_groups
-from splitfire.config import LOOPBACK, StoreConfig, WorkerConfig
+from splitfire.config import LOOPBACK, StoreConfig, Transport, WorkerConfig
 from splitfire.errors import ConfigError
 
 # Fixed, so that the four bare commands find each other on one host; below the range that systems lend out.
@@ -23,7 +23,9 @@ PrefillAddresses = Annotated[
 DecodeAddresses = Annotated[
     str, typer.Option(metavar="ADDRESSES", help="The decode workers as HOST:PORT,HOST:PORT or @FILE.")
 ]
-StoreAddress = Annotated[str, typer.Option(metavar="ADDRESS", help="The KV store as HOST:PORT, or none.")]
+StoreAddresses = Annotated[
+    str, typer.Option(metavar="ADDRESSES", help="The KV stores as HOST:PORT,HOST:PORT, @FILE or none.")
+]
 
 
 @with_groups
@@ -33,14 +35,14 @@ def gateway(
     security: options.SecurityFlags,
     prefill: PrefillAddresses = ADDRESSES["prefill"],
     decode: DecodeAddresses = ADDRESSES["decode"],
-    kvstore: StoreAddress = ADDRESSES["kvstore"],
+    kvstore: StoreAddresses = ADDRESSES["kvstore"],
 ) -> None:
     """Run only the gateway: the HTTP and gRPC front doors."""
     config = replace(
         flags.config(shared, security.config(users_token)),
         prefill=_addresses("--prefill", prefill),
         decode=_addresses("--decode", decode),
-        kvstore=_store_address(kvstore, files=True),
+        kvstore=_addresses("--kvstore", kvstore),
     )
     if not config.decode:
         raise ConfigError("--decode needs at least one worker's HOST:PORT")
@@ -54,10 +56,10 @@ def _worker_command(role: str, summary: str) -> Callable[..., None]:
         security: options.SecurityFlags,
         host: options.Host = WorkerConfig.host,
         port: options.GrpcPort = PORTS[role],
-        kvstore: StoreAddress = ADDRESSES["kvstore"],
+        kvstore: StoreAddresses = ADDRESSES["kvstore"],
     ) -> None:
         config = flags.config(shared, security.config(users_token))
-        run_role(role, replace(config, host=host, port=port, kvstore=_store_address(kvstore)))
+        run_role(role, replace(config, host=host, port=port, kvstore=_addresses("--kvstore", kvstore)))
 
     command.__doc__ = summary
     return with_groups(command)
@@ -69,28 +71,24 @@ decode = _worker_command("decode", "Run only a decode worker, which writes repli
 
 @with_groups
 def kvstore(
+    flags: options.StoreFlags,
     security: options.SecurityFlags,
     host: options.Host = StoreConfig.host,
     port: options.GrpcPort = PORTS["kvstore"],
-    kv_store_memory: options.KvStoreMemory = None,
+    kv_transport: Annotated[
+        Transport, typer.Option(help="With mooncake, workers may use that too. Its ports have no authentication.")
+    ] = Transport.AUTO,
 ) -> None:
     """Run only the KV store, which workers pass KV through."""
-    run_role("kvstore", StoreConfig(host, port, kv_store_memory, security=security.config(users_token)))
+    run_role("kvstore", replace(flags.config(kv_transport, security.config(users_token)), host=host, port=port))
 
 
-def _addresses(flag: str, text: str, files: bool = True) -> tuple[str, ...]:
+def _addresses(flag: str, text: str) -> tuple[str, ...]:
     addresses = [] if text == "none" else text.replace(",", " ").split()
     for address in addresses:
-        if files and address.startswith("@"):  # the gateway reads it, again and again
+        if address.startswith("@"):  # the service reads it, again and again
             continue
         host, _, port = address.rpartition(":")
         if not (host and "/" not in host and port.isdecimal() and 0 < int(port) <= options.MAX_PORT):
             raise ConfigError(f"{flag} takes HOST:PORT, not {address!r}")
     return tuple(dict.fromkeys(addresses))
-
-
-def _store_address(text: str, files: bool = False) -> str | None:
-    addresses = _addresses("--kvstore", text, files)
-    if len(addresses) > 1:
-        raise ConfigError(f"--kvstore takes one HOST:PORT, not {len(addresses)}")
-    return addresses[0] if addresses else None

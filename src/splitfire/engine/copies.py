@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from splitfire.engine.interfaces import BlockMover
+from splitfire.engine.job_trace import Done
 from splitfire.engine.jobs import Handover, Update
 from splitfire.engine.reply import Reply
 from splitfire.scheduling.residents import Residents
@@ -31,10 +32,10 @@ class Copies:
     def fetch(self, reply: Reply, fetch: Fetch) -> None:
         assert self._mover, "without a store, no sequence has stored tokens"
 
-        def done(found: int) -> None:
-            self._post(partial(self._residents.fetched, fetch, found))
-            if found < len(fetch.blocks):
-                reply.log.info("computing what the store lacks", blocks=len(fetch.blocks) - found)
+        def done(missing: list[int]) -> None:
+            self._post(partial(self._residents.fetched, fetch, missing))
+            if missing:
+                reply.log.info("computing what the store lacks", blocks=len(missing))
 
         with reply.trace.copying("kv read", len(fetch.blocks), done) as traced:
             self._mover.fetch(fetch.blocks, traced)
@@ -56,21 +57,22 @@ class Copies:
         tokens = reply.sequence.computed
         blocks = reply.sequence.blocks(0, tokens)
 
-        def announce(stored: int) -> None:
+        def announce(missing: list[int]) -> None:
             # Straight from the mover's thread: ours may be half a second into the next prompt by now.
-            end = tokens if stored == len(blocks) else blocks[stored].index * BLOCK_TOKENS
-            deliver([Handover(reply.job.id, end if stored else 0)])
+            arrived = sorted(set(range(len(blocks))).difference(missing))
+            end = min(tokens, (blocks[arrived[-1]].index + 1) * BLOCK_TOKENS) if arrived else 0
+            deliver([Handover(reply.job.id, end)])
 
         self._publish(reply, blocks, announce)
 
-    def _publish(self, reply: Reply, blocks: list[Block], then: Callable[[int], None] = lambda stored: None) -> None:
+    def _publish(self, reply: Reply, blocks: list[Block], then: Done = lambda missing: None) -> None:
         if not (self._mover and blocks):
-            then(0)
+            then(list(range(len(blocks))))
             return
 
-        def done(stored: int) -> None:
+        def done(missing: list[int]) -> None:
             self._post(partial(self._residents.unpin, blocks))
-            then(stored)
+            then(missing)
 
         self._residents.pin(blocks)
         with reply.trace.copying("kv write", len(blocks), done) as traced:

@@ -39,10 +39,10 @@ class ModelRunner(Protocol):
 class BlockMover(Protocol):
     """Copies blocks between pages and the store, without making the caller wait.
 
-    `done` is called exactly once, soon even if the store hangs, and from any thread. It is told how many leading
-    blocks arrived. From then on the pages are left alone.
+    `done` is called exactly once, soon even if the store hangs, and from any thread. It is told the places of the
+    blocks that did not arrive, in order. From then on the pages are left alone.
     """
 
-    def fetch(self, blocks: list[Block], done: Callable[[int], None]) -> None: ...
+    def fetch(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None: ...
 
-    def publish(self, blocks: list[Block], done: Callable[[int], None]) -> None: ...
+    def publish(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None: ...

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from splitfire.telemetry import tracing
 
-Done = Callable[[int], None]
+Done = Callable[[list[int]], None]
 
 
 class JobTrace:
@@ -28,10 +28,10 @@ class JobTrace:
         """Gives a `done` that also ends the copy's span. The store's spans of a copy begun inside go under it."""
         span = self._span.child(name, {"splitfire.blocks": blocks})
 
-        def end(arrived: int) -> None:
-            span.set({"splitfire.blocks_arrived": arrived})
+        def end(missing: list[int]) -> None:
+            span.set({"splitfire.blocks_arrived": blocks - len(missing)})
             span.end()
-            done(arrived)
+            done(missing)
 
         with span.active():
             yield end

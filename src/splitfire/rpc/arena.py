@@ -1,6 +1,7 @@
 """The store's memory, as the store and the clients on its host both see it."""
 
 import hmac
+import mmap
 import os
 import socket
 import weakref
@@ -42,6 +43,10 @@ class Arena:
                 if not count:
                     raise OSError(f"bytes {offset} to {offset + length} are outside the arena")
                 rest = rest[count:]
+
+    def mapped(self) -> mmap.mmap:
+        """For a transport that works on addresses."""
+        return mmap.mmap(self._fd, 0)
 
     def send(self, connection: socket.socket, ticket: bytes) -> None:
         """The store's half of `attach`."""

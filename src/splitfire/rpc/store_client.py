@@ -1,10 +1,10 @@
-"""A worker's side of the KV store. The store is a cache, so one that is dead, slow or full only causes misses."""
+"""A worker's side of one KV store. The store is a cache, so one that is dead, slow or full only causes misses."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import grpc
 import structlog
@@ -13,6 +13,7 @@ from splitfire.config import MIB, Transport
 from splitfire.errors import ConfigError
 from splitfire.rpc import arena
 from splitfire.rpc.channels import channel, refusal_of
+from splitfire.rpc.mooncake import MooncakeTransport
 from splitfire.rpc.store_transports import Batch, ByteTransport, GrpcTransport, ShmTransport, StoreError
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
@@ -33,6 +34,7 @@ class BlockSlice:
     key: bytes
     block_bytes: int
     ranges: tuple[tuple[int, int], ...]  # (offset, length)
+    stripe: bytes = b""  # chooses its store, among several
 
     @property
     def slice_bytes(self) -> int:
@@ -41,9 +43,8 @@ class BlockSlice:
 
 @dataclass(frozen=True)
 class WriteResult:
-    stored: int  # how many leading blocks the store now has, whole
-    written: tuple[int, ...]  # the indices of the blocks that were sent
-    placed: int = field(default=0, compare=False)  # leading blocks that have our ranges, whatever others still owe
+    placed: tuple[int, ...]  # the indices of the blocks that have our ranges now, whatever other ranks still owe
+    written: tuple[int, ...]  # of those that were sent
 
 
 @dataclass
@@ -53,18 +54,21 @@ class _Lease:
     id: int = 0
     done: int = 0  # leading blocks that have been moved, or did not need to be
     damaged: int | None = None
-    stored: int = 0  # the store's answer to the release
     placed: int = 0  # `done`, once the store has been told
+    released: bool = False  # with no failure on the way
 
 
 class StoreClient:
     """Blocking and thread-safe. Callbacks run on the caller's thread, and no lease outlasts the call that took it."""
 
-    def __init__(self, address: str, transport: Transport) -> None:
-        self.transport = ""  # "shm" or "grpc", as last negotiated
+    def __init__(self, address: str, transport: Transport, server_name: str | None = None) -> None:
+        self.transport = ""  # its name, as last negotiated
+        self.store_id = 0
+        self.answering = False  # it has been reached, and has not fallen silent since
+        self.short_timeout_s: float | None = None
         self._address = address
         self._choice = transport
-        self._channel = channel(address)
+        self._channel = channel(address, server_name)
         self._stub = KvStoreServiceStub(self._channel)
         self._attached: tuple[bytes, ByteTransport] | None = None  # with the id of the arena that it reaches
         self._attach_lock = threading.Lock()
@@ -75,19 +79,22 @@ class StoreClient:
     def connect(self, timeout_s: float) -> bool:
         """Waits for the store and picks the transport; a read or write would do so too, without waiting.
 
-        Raises ConfigError if shared memory was demanded and cannot be attached.
+        Raises ConfigError if the transport that was demanded cannot be had.
         """
         try:
             with self._unless_closed():
-                response = self._stub.GetArena(pb.GetArenaRequest(), timeout=timeout_s, wait_for_ready=True)
-        except (grpc.RpcError, StoreError) as error:
-            if isinstance(error, grpc.RpcError) and refusal_of(error):
+                identity = self._stub.GetArena(pb.GetArenaRequest(), timeout=timeout_s, wait_for_ready=True)
+                self._transport_to(identity.arena_id, identity)
+        except grpc.RpcError as error:
+            if refusal_of(error):
                 self._note_failure(error)
             return False
-        try:
-            self._transport_to(response.arena_id)
         except StoreError as error:
+            if self._closed:
+                return False
+            self._note_failure(error)
             raise ConfigError(str(error)) from None
+        self._rest_until = 0.0
         return True
 
     def write(self, blocks: Sequence[BlockSlice], produce: Callable[[int], memoryview]) -> WriteResult:
@@ -106,28 +113,36 @@ class StoreClient:
                 yield index, data
 
         with self._leasing() as lease:
-            for transport, batch in self._batches(lease, blocks, writes=True):
+            while lease.done < len(blocks) and not self._resting():
+                parts, asked_at = _next_parts(blocks, lease.done), time.monotonic()
+                grant = self._stub.Reserve(pb.ReserveRequest(lease_id=lease.id, blocks=parts), self._timeout_s()).grant
+                transport, batch = self._take(lease, grant, asked_at)
                 lacking = [index for index, spans in enumerate(batch.spans, batch.first_block) if spans]
                 transport.put(batch, produced(lacking))
                 written += lacking
                 lease.done += len(batch.spans)
-        return WriteResult(lease.stored, tuple(written), lease.placed)
+                if len(batch.spans) < len(parts):
+                    break
+        return WriteResult(tuple(range(lease.placed)), tuple(written))
 
     def read(self, blocks: Sequence[BlockSlice], consume: Callable[[int, memoryview], bool]) -> int:
-        """Fetches a chain of blocks in order, and returns how many leading ones were consumed.
+        """Fetches in order those blocks of a chain that the store has, and returns how many were consumed.
 
         `consume(i, data)` gets a private copy of block i's ranges, end to end. It must verify them, because a lease
-        does not stop a writer that was paused. If it returns False, the store drops that block and the read ends.
+        does not stop a writer that was paused. If it returns False, the store drops that block.
         """
-        with self._leasing() as lease:
-            for transport, batch in self._batches(lease, blocks, writes=False):
-                with closing(transport.get(batch)) as copies:
-                    for data in copies:
-                        if not consume(lease.done, data):
-                            lease.damaged = lease.done
-                            return lease.done
-                        lease.done += 1
-        return lease.done
+        first = consumed = 0
+        while first < len(blocks):
+            # A damaged block ends a lease. So does a chain on disk that outgrows the store's memory.
+            with self._leasing() as lease:
+                while first < len(blocks) and lease.damaged is None and not self._resting():
+                    if not (passed := self._read_batch(lease, blocks, first, consume)):
+                        break
+                    first += passed
+            consumed += lease.done
+            if not lease.released:
+                break
+        return consumed
 
     def close(self) -> None:
         """Calls in flight, and later ones, miss."""
@@ -135,26 +150,34 @@ class StoreClient:
         self._channel.close()
         self._attached = None
 
-    def _batches(
-        self, lease: _Lease, blocks: Sequence[BlockSlice], writes: bool
-    ) -> Iterator[tuple[ByteTransport, Batch]]:
-        """Extends the lease over the chain, until the store grants less than was asked."""
-        first = 0
-        while first < len(blocks) and time.monotonic() >= self._rest_until:
-            parts = _next_parts(blocks, first)
-            asked_at = time.monotonic()
-            if writes:
-                grant = self._stub.Reserve(pb.ReserveRequest(lease_id=lease.id, blocks=parts), _CALL_TIMEOUT_S).grant
-            else:
-                grant = self._stub.Acquire(pb.AcquireRequest(lease_id=lease.id, blocks=parts), _CALL_TIMEOUT_S).grant
-            lease.id = grant.lease_id
-            transport = self._transport_to(grant.arena_id)
-            spans = [[(span.offset, span.length) for span in place.spans] for place in grant.placements]
-            if spans:
-                yield transport, Batch(lease.id, asked_at + grant.lease_ms / 1000, first, spans)
-            if len(spans) < len(parts):
-                return
-            first += len(parts)
+    def _read_batch(
+        self, lease: _Lease, blocks: Sequence[BlockSlice], first: int, consume: Callable[[int, memoryview], bool]
+    ) -> int:
+        """How many blocks from `first` on have been dealt with."""
+        parts, asked_at = _next_parts(blocks, first), time.monotonic()
+        request = pb.AcquireRequest(lease_id=lease.id, blocks=parts, skip_missing=True)
+        response = self._stub.Acquire(request, self._timeout_s())
+        transport, batch = self._take(lease, response.grant, asked_at)
+        present = sorted(set(range(len(parts))).difference(response.skipped))
+        if batch.spans:
+            with closing(transport.get(batch)) as copies:
+                for data, at in zip(copies, present, strict=False):
+                    if not consume(first + at, data):
+                        lease.damaged = lease.done
+                        return at + 1
+                    lease.done += 1
+        return [*present, len(parts)][len(batch.spans)]
+
+    def _take(self, lease: _Lease, grant: pb.Grant, asked_at: float) -> tuple[ByteTransport, Batch]:
+        lease.id = grant.lease_id
+        spans = [[(span.offset, span.length) for span in place.spans] for place in grant.placements]
+        return self._transport_to(grant.arena_id), Batch(lease.id, asked_at + grant.lease_ms / 1000, lease.done, spans)
+
+    def _timeout_s(self) -> float:
+        return self.short_timeout_s or _CALL_TIMEOUT_S
+
+    def _resting(self) -> bool:
+        return time.monotonic() < self._rest_until
 
     @contextmanager
     def _leasing(self) -> Iterator[_Lease]:
@@ -171,14 +194,14 @@ class StoreClient:
                 request = pb.ReleaseRequest(lease_id=lease.id, written=lease.done, damaged=lease.damaged)
                 try:
                     with self._unless_closed():
-                        lease.stored = self._stub.Release(request, _CALL_TIMEOUT_S).stored
+                        self._stub.Release(request, self._timeout_s())
                         lease.placed = lease.done
                 except (grpc.RpcError, StoreError) as error:
                     failure = failure or error
             if failure:
                 self._note_failure(failure)
             elif lease.id:
-                self._failing = False
+                self._failing, lease.released = False, True
 
     @contextmanager
     def _unless_closed(self) -> Iterator[None]:
@@ -198,22 +221,34 @@ class StoreClient:
                 self._rest_until = time.monotonic() + _REST_S
             elif error.code() == grpc.StatusCode.UNAVAILABLE:
                 self._attached = None  # our descriptor would keep a dead store's memory allocated
+        self.answering = False
         if not self._failing and not self._closed:
-            log.warning("the KV store failed, so blocks will be recomputed", store=self._address, cause=cause)
+            log.warning("a KV store failed, so its blocks will be recomputed", store=self._address, cause=cause)
         self._failing = True
 
-    def _transport_to(self, arena_id: bytes) -> ByteTransport:
+    def _transport_to(self, arena_id: bytes, identity: pb.GetArenaResponse | None = None) -> ByteTransport:
         with self._attach_lock:
             attached = self._attached
             if attached is None or attached[0] != arena_id:
-                attached = self._attached = (arena_id, self._negotiate(arena_id))
-                self.transport = attached[1].name
+                identity = identity or self._stub.GetArena(pb.GetArenaRequest(), self._timeout_s())
+                if identity.arena_id != arena_id:
+                    raise StoreError("the store has restarted")
+                attached = self._attached = (arena_id, self._negotiate(identity))
+                self.store_id, self.transport = identity.store_id, attached[1].name
+            self.answering = True
             return attached[1]
 
-    def _negotiate(self, arena_id: bytes) -> ByteTransport:
+    def _negotiate(self, identity: pb.GetArenaResponse) -> ByteTransport:
+        if self._choice == Transport.MOONCAKE:
+            if not identity.mooncake_segment:
+                raise StoreError(f"the KV store at {self._address} was not started with --kv-transport mooncake")
+            try:
+                return MooncakeTransport(identity.mooncake_segment, identity.mooncake_address)
+            except (ConfigError, OSError) as error:
+                raise StoreError(str(error)) from None
         if self._choice != Transport.GRPC:
             try:
-                return ShmTransport(arena.attach(arena_id, _CALL_TIMEOUT_S))
+                return ShmTransport(arena.attach(identity.arena_id, _CALL_TIMEOUT_S))
             except OSError as error:
                 cause = error.strerror or str(error)
                 if self._choice == Transport.SHM:

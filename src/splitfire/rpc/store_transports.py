@@ -1,4 +1,4 @@
-"""The two ways in which a block's bytes travel between a client and the store."""
+"""The ways in which a block's bytes travel between a client and the store."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -61,7 +61,7 @@ class ShmTransport:
 
     def get(self, batch: Batch) -> Generator[memoryview, None, None]:
         for spans in batch.spans:
-            data = _buffer_for(spans)
+            data = buffer_for(spans)
             try:
                 self._arena.read(spans, data)
             except OSError as error:
@@ -93,7 +93,7 @@ class GrpcTransport:
         stream = self._stub.Get(request, timeout=batch.check_time_left_s())
         try:
             for spans in batch.spans:
-                rest = data = _buffer_for(spans)
+                rest = data = buffer_for(spans)
                 while rest:
                     chunk = next(stream, pb.GetResponse()).data
                     if not 0 < len(chunk) <= len(rest):
@@ -112,6 +112,6 @@ def _chunks(lease_id: int, blocks: Iterable[tuple[int, memoryview]]) -> Iterator
             yield pb.PutRequest(lease_id=lease_id, block=number, offset=offset, data=chunk)
 
 
-def _buffer_for(spans: Sequence[Span]) -> memoryview:
+def buffer_for(spans: Sequence[Span]) -> memoryview:
     """Unlike a bytearray, it is not zeroed under the GIL."""
     return np.empty(sum(length for _, length in spans), np.uint8).data

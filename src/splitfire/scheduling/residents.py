@@ -94,19 +94,19 @@ class Residents:
         if step.pinned:
             self._pool.unpin(step.pinned)
 
-    def fetched(self, fetch: Fetch, found: int) -> None:
-        """The first `found` blocks are in their pages."""
-        sequence, blocks = fetch.sequence, fetch.blocks
-        for block in blocks[:found]:
-            if block.tokens == BLOCK_TOKENS and block.index < sequence.shareable_blocks:
+    def fetched(self, fetch: Fetch, missing: list[int]) -> None:
+        """All blocks but those at these places are in their pages. The sequence will step over any beyond a hole."""
+        sequence, blocks, holes = fetch.sequence, fetch.blocks, set(missing)
+        for at, block in enumerate(blocks):
+            if at not in holes and block.tokens == BLOCK_TOKENS and block.index < sequence.shareable_blocks:
                 self._pool.fill(block.page, block.key)
         if sequence.fetching is blocks:  # else it has lost its pages since
             sequence.fetching = None
-            if found == len(blocks):
+            if not missing:
                 sequence.computed = sequence.scheduled = sequence.stored_position
             else:
                 # To go on from the missing block takes the windows before it, which are worth another fetch.
-                sequence.published_blocks = blocks[found].index if found else 0
+                sequence.published_blocks = blocks[missing[0]].index if missing[0] else 0
                 sequence.stored_tokens = sequence.published_blocks * BLOCK_TOKENS
         self._incoming.difference_update(block.page for block in blocks)
         self.unpin(blocks)

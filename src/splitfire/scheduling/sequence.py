@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from splitfire.spec.keys import BLOCK_TOKENS, block_key, blocks_for, full_block_keys, group_key
 from splitfire.spec.kv_groups import KvGroup
+from splitfire.spec.stripes import stripe_start
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class Block:
     tokens: int
     group: int = 0  # its KV group
     index: int = 0  # its place among the sequence's blocks
+    stripe: bytes = b""  # the key that chooses its store
 
 
 @dataclass(eq=False, slots=True)
@@ -94,9 +96,11 @@ class Sequence:
                 key = self.key(index, 0)
             else:
                 key = block_key(self._parent(index), self.token_ids[end_token - tokens : end_token])
+            stripe = key if stripe_start(index) == index else self.key(stripe_start(index), 0)
             for group, table in enumerate(self.tables):
                 if index >= table.first:
-                    blocks.append(Block(group_key(key, group), table.pages[index - table.first], tokens, group, index))
+                    page = table.pages[index - table.first]
+                    blocks.append(Block(group_key(key, group), page, tokens, group, index, stripe))
         return blocks
 
     def _parent(self, index: int) -> bytes:

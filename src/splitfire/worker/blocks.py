@@ -5,6 +5,7 @@ comes from the block's key and the unit's index, so bytes that are whole but in 
 can take and check just the units that it holds.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -20,12 +21,13 @@ CHECKSUM_BYTES = 8
 
 
 class BlockCodec:
-    """Between a rank's pages and its slice of each block. Only one thread may encode, since the buffer is reused."""
+    """Between a rank's pages and its slice of each block. Each thread encodes into a buffer of its own."""
 
     def __init__(self, pages: Pages) -> None:
         self._pages, self._kv = pages, pages.kv_slice
         self._runs = [_runs(units) for units in self._kv.own_units]
-        self._buffer = np.empty(max(map(len, self._kv.own_units)) * self._stride(BLOCK_TOKENS), np.uint8).data
+        self._most_bytes = max(map(len, self._kv.own_units)) * self._stride(BLOCK_TOKENS)
+        self._local = threading.local()
 
     def slice_bytes(self, block: Block) -> int:
         """0 if the rank has no layer of the block's group."""
@@ -34,11 +36,13 @@ class BlockCodec:
     def slice_of(self, block: Block) -> BlockSlice:
         stride = self._stride(block.tokens)
         ranges = tuple((first * stride, count * stride) for first, count in self._runs[block.group])
-        return BlockSlice(block.key, self._kv.block_units[block.group] * stride, ranges)
+        return BlockSlice(block.key, self._kv.block_units[block.group] * stride, ranges, block.stripe)
 
     def encode(self, block: Block) -> memoryview:
-        """Valid until the next call."""
-        data = self._buffer[: self.slice_bytes(block)]
+        """Valid until this thread's next call."""
+        if not hasattr(self._local, "buffer"):
+            self._local.buffer = np.empty(self._most_bytes, np.uint8).data
+        data: memoryview = self._local.buffer[: self.slice_bytes(block)]
         self._pages.export_page(block.page, block.tokens, self._units(block, data))
         for place, checksum in self._checksums(block, data):
             data[place] = checksum

@@ -27,7 +27,7 @@ class Transfer:
     def __init__(self, blocks: list[Block], size_bytes: int, done: Callable[["Transfer"], None]) -> None:
         self.blocks = blocks
         self.size_bytes = size_bytes
-        self.arrived = 0  # how many leading blocks are known to be at their destination
+        self.arrived: set[int] = set()  # the places of the blocks that are known to be at their destination
         self.tokens_sent = 0
         self.context = contextvars.copy_context()  # the asker's, which has its trace
         self.ended = threading.Event()

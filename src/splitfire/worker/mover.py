@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import structlog
 
 from splitfire.config import WorkerConfig
-from splitfire.rpc.store_client import StoreClient
+from splitfire.rpc.store_cluster import StoreCluster
 from splitfire.scheduling.sequence import Block
 from splitfire.worker.blocks import BlockCodec
 from splitfire.worker.lane import Lane, Transfer
@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Moved:
-    arrived: int  # how many leading blocks lack nothing from this rank
+    missing: list[int]  # the places of the blocks whose part this rank did not move
     tokens_sent: int = 0
 
 
@@ -31,7 +31,7 @@ Copier = Callable[[list[Block], bool, Callable[[Moved], None]], None]
 class SliceMover:
     """Reads and writes have a lane each, so that a job's first step never waits behind blocks that are going out."""
 
-    def __init__(self, pages: Pages, store: StoreClient) -> None:
+    def __init__(self, pages: Pages, store: StoreCluster) -> None:
         self._store = store
         self._sends = pages.kv_slice.writes
         self._codec = BlockCodec(pages)
@@ -42,11 +42,11 @@ class SliceMover:
         sizes = [self._codec.slice_bytes(block) if self._sends or not writes else 0 for block in blocks]
         own = [index for index, size in enumerate(sizes) if size]
         if not own:
-            done(Moved(len(blocks)))
+            done(Moved([]))
             return
 
         def ended(transfer: Transfer) -> None:
-            done(Moved([*own, len(blocks)][transfer.arrived], transfer.tokens_sent))
+            done(Moved([index for at, index in enumerate(own) if at not in transfer.arrived], transfer.tokens_sent))
 
         (self._writes if writes else self._reads).submit(Transfer([blocks[index] for index in own], sum(sizes), ended))
 
@@ -59,7 +59,7 @@ class SliceMover:
             with transfer.using_pages():
                 if not self._codec.decode(transfer.blocks[index], data):
                     return False
-                transfer.arrived = index + 1
+                transfer.arrived.add(index)
                 return True
 
         self._store.read([self._codec.slice_of(block) for block in transfer.blocks], consume)
@@ -70,30 +70,30 @@ class SliceMover:
                 return self._codec.encode(transfer.blocks[index])
 
         result = self._store.write([self._codec.slice_of(block) for block in transfer.blocks], produce)
-        transfer.arrived = result.placed
+        transfer.arrived = set(result.placed)
         transfer.tokens_sent = _tokens(transfer.blocks[index] for index in result.written)
 
 
 class StoreMover:
-    """The whole worker's. A copy ends when every rank's part has, and gets as far as the least of them."""
+    """The whole worker's. A copy ends when every rank's part has, and lacks each block that any of them lacks."""
 
-    def __init__(self, pages: Pages, store: StoreClient, other_ranks: Sequence[Copier] = ()) -> None:
+    def __init__(self, pages: Pages, store: StoreCluster, other_ranks: Sequence[Copier] = ()) -> None:
         self.tokens_received = 0
         self.tokens_sent = 0
         self._own = SliceMover(pages, store)
         self._copiers = [*other_ranks, self._own.copy]
         self._lock = threading.Lock()
 
-    def fetch(self, blocks: list[Block], done: Callable[[int], None]) -> None:
+    def fetch(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None:
         self._copy(blocks, False, done)
 
-    def publish(self, blocks: list[Block], done: Callable[[int], None]) -> None:
+    def publish(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None:
         self._copy(blocks, True, done)
 
     def close(self) -> None:
         self._own.close()
 
-    def _copy(self, blocks: list[Block], writes: bool, done: Callable[[int], None]) -> None:
+    def _copy(self, blocks: list[Block], writes: bool, done: Callable[[list[int]], None]) -> None:
         parts: list[Moved] = []
 
         def collect(moved: Moved) -> None:
@@ -101,21 +101,22 @@ class StoreMover:
                 parts.append(moved)
                 if len(parts) < len(self._copiers):
                     return
-                arrived = min(part.arrived for part in parts)
+                missing = {at for part in parts for at in part.missing}
                 self.tokens_sent += max(part.tokens_sent for part in parts)
-                self.tokens_received += 0 if writes else _tokens(blocks[:arrived])
-            done(arrived)
+                if not writes:
+                    self.tokens_received += _tokens(block for at, block in enumerate(blocks) if at not in missing)
+            done(sorted(missing))
 
         for copier in self._copiers:
             copier(blocks, writes, collect)
 
 
-def open_store(config: WorkerConfig) -> StoreClient | None:
+def open_store(config: WorkerConfig) -> StoreCluster | None:
     if not config.kvstore:
         return None
-    store = StoreClient(config.kvstore, config.kv_transport)
+    store = StoreCluster(config.kvstore, config.kv_transport)
     if not store.connect(STORE_WAIT_S):
-        log.warning("the KV store does not answer: working without it until it does", address=config.kvstore)
+        log.warning("a KV store does not answer: working without it until it does", listed=",".join(config.kvstore))
     return store
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from splitfire.config import WorkerConfig
 from splitfire.engine.engine import Engine
 from splitfire.engine.grammars import Grammars
-from splitfire.rpc.store_client import StoreClient
+from splitfire.rpc.store_cluster import StoreCluster
 from splitfire.scheduling.policy import Policy
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.source import resolve_model
@@ -22,7 +22,7 @@ class Worker:
         config: WorkerConfig,
         policy: Policy,
         runner: LoadedModel,
-        store: StoreClient | None,
+        store: StoreCluster | None,
         other_ranks: Sequence[Copier] = (),
     ) -> None:
         self._role = policy.role

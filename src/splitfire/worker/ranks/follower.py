@@ -73,7 +73,7 @@ def _take_copies(team: Team, mover: SliceMover) -> None:
     def take(note: RankNote) -> None:
         def answer(moved: Moved) -> None:
             team.tell(
-                RankNote(copied=RankCopied(id=note.copy.id, arrived=moved.arrived, tokens_sent=moved.tokens_sent))
+                RankNote(copied=RankCopied(id=note.copy.id, missing=moved.missing, tokens_sent=moved.tokens_sent))
             )
 
         mover.copy(read_blocks(note.copy), note.copy.writes, answer)

@@ -101,7 +101,7 @@ class OtherRanks:
         return [copier(rank) for rank in self._team.members]
 
     def _copied(self, note: RankNote) -> None:
-        self._waiting.pop(note.copied.id)(Moved(note.copied.arrived, note.copied.tokens_sent))
+        self._waiting.pop(note.copied.id)(Moved(list(note.copied.missing), note.copied.tokens_sent))
 
 
 def lead(config: WorkerConfig, policy: Policy, placement: Placement | None, on_refusal: OnRefusal) -> LeadRunner:

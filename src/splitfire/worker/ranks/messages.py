@@ -59,12 +59,12 @@ def read_result(result: RankResult) -> list[Drawn]:
 def write_copy(copy_id: int, writes: bool, blocks: list[Block]) -> RankCopy:
     copy = RankCopy(id=copy_id, writes=writes)
     for block in blocks:
-        copy.blocks.add(key=block.key, page=block.page, tokens=block.tokens, group=block.group)
+        copy.blocks.add(key=block.key, page=block.page, tokens=block.tokens, group=block.group, stripe=block.stripe)
     return copy
 
 
 def read_blocks(copy: RankCopy) -> list[Block]:
-    return [Block(block.key, block.page, block.tokens, block.group) for block in copy.blocks]
+    return [Block(block.key, block.page, block.tokens, block.group, stripe=block.stripe) for block in copy.blocks]
 
 
 def _read_draw(draw: RankDraw) -> Draw:
