@@ -29,7 +29,7 @@ FROM ${BASE} AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner and the mode of the folder that it is mounted on.
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home splitfire \
-    && install -d -o splitfire -g splitfire -m 700 /cache /secrets
+    && install -d -o splitfire -g splitfire -m 700 /cache /secrets /kv
 ENV PATH=/opt/splitfire/bin:$PATH \
     HF_HOME=/cache/huggingface \
     SPLITFIRE_CACHE_DIR=/cache/splitfire \

@@ -73,6 +73,11 @@ services:
     environment:
       <<: *environment
       SPLITFIRE_KV_STORE_MEMORY:
+      SPLITFIRE_KV_DIR: ${SPLITFIRE_KV_DIR-/kv} # set it empty to scale: only one store can use the volume
+      SPLITFIRE_KV_DIR_SIZE:
+    volumes:
+      - secrets:/secrets
+      - kv:/kv
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -m, splitfire.cli.probe, "8103"]
@@ -109,4 +114,5 @@ services:
 volumes:
   models:
   secrets:
+  kv:
   metrics:

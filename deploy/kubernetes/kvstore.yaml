@@ -9,14 +9,13 @@ spec:
     - {name: grpc, port: 8103}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: splitfire-kvstore
 spec:
-  replicas: 1 # there is only ever one store
-  minReadySeconds: 10 # time for the other services to find a new pod before an old one goes
-  strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  serviceName: splitfire-kvstore
+  replicas: 2 # a store's identity is on its volume, so a pod that comes back has the same share
+  minReadySeconds: 10 # time for the other services to find a new pod before the next one goes
   selector:
     matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}
   template:
@@ -31,11 +30,12 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each start would open every block to the group
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: kvstore
           image: splitfire
-          args: [kvstore]
+          args: [kvstore, --kv-dir, /kv, --kv-dir-size, 28GiB]
           envFrom:
             - configMapRef: {name: splitfire}
           env:
@@ -57,5 +57,12 @@ spec:
           volumeMounts:
             - {name: scratch, mountPath: /cache, subPath: cache}
             - {name: scratch, mountPath: /tmp, subPath: tmp}
+            - {name: kv, mountPath: /kv}
       volumes:
         - {name: scratch, emptyDir: {}}
+  volumeClaimTemplates:
+    - metadata: {name: kv}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 32Gi} # keep it above --kv-dir-size

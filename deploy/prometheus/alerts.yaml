@@ -77,3 +77,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over a fifth of the work is done twice. A KV pool or the store is too small, or the store is away.
+
+      - alert: SplitfireDiskTierOff
+        expr: max by (address) (splitfire_disk_off) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A store keeps no new blocks on disk. /status has the cause. Free some space, and restart it.

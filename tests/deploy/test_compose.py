@@ -60,10 +60,10 @@ def test_its_commands_serve_with_two_decode_workers(tmp_path):
     services = read_project("compose.yaml", SPLITFIRE_MODEL=MODEL, SPLITFIRE_KV_CACHE_MEMORY="64MiB")
 
     def environment(service):
-        """The caches stay the tests' own, and the volume of secrets is a folder."""
+        """The caches stay the tests' own, and the other volumes are folders."""
         given = image_environment() | service["environment"]
         kept = {name: value for name, value in given.items() if value and not value.startswith("/cache/")}
-        return {name: re.sub("^/secrets/", f"{tmp_path}/secrets/", value) for name, value in kept.items()}
+        return {name: re.sub(r"^/(?=secrets/|kv$)", f"{tmp_path}/", value) for name, value in kept.items()}
 
     with private_network(tmp_path) as network:
         containers = [(role, network.add_host()) for role in (*ROLES, "decode")]
@@ -103,3 +103,4 @@ def test_its_commands_serve_with_two_decode_workers(tmp_path):
         for command in commands:
             command.process.terminate()
         assert [command.process.wait(60) for command in commands] == [0] * 5
+        assert len(list(tmp_path.glob("kv/*/*/*"))) >= 3

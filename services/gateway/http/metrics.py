@@ -63,11 +63,10 @@ class _Snapshot(Collector):
             for service in self._having(roles):
                 family.add_metric((service.role, service.address), getattr(service, name))
             yield family
-        disk_on = GaugeMetricFamily("splitfire_disk_on", "1 if a disk tier takes new blocks, else 0.", labels=_LABELS)
+        disk_off = GaugeMetricFamily("splitfire_disk_off", "1 if a disk tier has failed, else 0.", labels=_LABELS)
         for store in self._having(_STORE):
-            if store.disk_state:
-                disk_on.add_metric((store.role, store.address), not store.disk_state.startswith("off"))
-        yield disk_on
+            disk_off.add_metric((store.role, store.address), store.disk_state.startswith("off"))
+        yield disk_off
         yield from self._work()
         yield from map(_histogram, histograms.ALL)
 
