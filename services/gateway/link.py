@@ -15,6 +15,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from splitfire.errors import Code, RequestError
 from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
+from splitfire.services.gateway.routing.costs import Load
 from splitfire.services.gateway.routing.router import Router
 from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.worker_pb2 import DescribeRequest, DescribeResponse, Job, JobUpdate, RunRequest, RunResponse
@@ -182,6 +183,9 @@ class WorkerLink(Peer):
                     owner.fail(RequestError("internal error; the server's log has the cause", Code.INTERNAL))
 
     def _take_notice(self, response: RunResponse) -> None:
+        if response.HasField("others"):
+            others = response.others
+            self.router.set_foreign_load(self, Load(others.queued_tokens, others.replies, others.held_tokens))
         if response.draining:
             self._set_draining()
         for owner in filter(None, map(self.jobs.get, response.running_alone)):

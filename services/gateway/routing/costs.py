@@ -7,17 +7,19 @@ from typing import NamedTuple
 from splitfire.services.gateway.routing.estimate import Mark
 
 # Waiting delays one request. Work also delays all that queue behind it, and evicts their prefixes.
-WORK_WEIGHT = 32
+WORK_WEIGHT = 128
 # Above 1, or waiting for a prefix that is being computed would be no better than computing it again.
 MIN_WORK_WEIGHT = 2
 FETCH_COST = 1 / 16
+# A fetch also takes a share of the store's bandwidth.
+FETCH_WEIGHT = 4
 # Each running reply, and the KV that it reads, slows every step of a new one.
 REPLY_COST = 256
 HELD_COST = 1 / 16
 # A reply that finds no room waits for another to end.
 FULL_COST = 16_384
-# Without this, a prefix that all requests share would keep a calm cluster's work, and its evictions, on one worker.
-RECENT_WORK_COST = 1 / 32
+# Caches that take equal traffic keep a prefix equally long, and so act as one large cache.
+TRAFFIC_COST = 1 / 8
 # A session's own worker has probably seen it before, if only through another gateway.
 HOME_BONUS = 1024
 
@@ -39,7 +41,12 @@ class Demand:
         """Of having these tokens at hand. Another copy of a popular prefix is paid for by all who will use it."""
         fetched = min(max(self.stored_tokens, start), end) - start
         weight = max(MIN_WORK_WEIGHT, WORK_WEIGHT / max(1, recent_uses))
-        return weight * (end - start - fetched) + MIN_WORK_WEIGHT * FETCH_COST * fetched
+        return weight * (end - start - fetched) + FETCH_WEIGHT * FETCH_COST * fetched
+
+    @property
+    def traffic_tokens(self) -> int:
+        """Cached or not, they push older blocks towards eviction. Those in the store could be fetched back."""
+        return max(1, self.tokens - self.stored_tokens)
 
     @property
     def home_saving(self) -> float:

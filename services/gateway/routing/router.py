@@ -13,7 +13,7 @@ from splitfire.spec.keys import digest
 
 W = TypeVar("W", bound=Hashable)
 
-# Recent work is halved each time that the mean worker has done this much more.
+# Traffic is halved each time that the mean worker has had this much more.
 _HALF_LIFE_TOKENS = 1 << 20
 # Up to this many holders of a prefix are compared. Among more, one is soon met in the order of load.
 _FEW_HOLDERS = 32
@@ -40,7 +40,7 @@ class _Seat(Generic[W]):
     worker: W
     profile: Profile
     seed: int
-    recent_work: float
+    traffic_tokens: float
     own: Load = field(default_factory=Load)
     foreign: Load = field(default_factory=Load)
     place: tuple[float, int] = (0, 0)  # the cost of its load, and its rank
@@ -52,7 +52,7 @@ class Booking(Generic[W]):
 
     router: "Router[W]"
     seat: _Seat[W]
-    marks: Sequence[Mark]
+    demand: Demand
     cached_tokens: int
     load: Load
 
@@ -63,7 +63,7 @@ class Router(Generic[W]):
         self._popularity = Popularity()
         self._seats: dict[W, _Seat[W]] = {}
         self._order: list[_Seat[W]] = []  # the least loaded first
-        self._work_since_halving = 0.0
+        self._tokens_since_halving = 0.0
 
     def __iter__(self) -> Iterator[W]:
         return iter(self._seats)
@@ -73,8 +73,8 @@ class Router(Generic[W]):
 
     def add(self, worker: W, profile: Profile) -> None:
         """It starts level with the others, or it would get every job until it had caught up."""
-        recent_work = min((seat.recent_work for seat in self._order), default=0)
-        seat = self._seats[worker] = _Seat(worker, profile, hash_word(profile.identity), recent_work)
+        traffic_tokens = min((seat.traffic_tokens for seat in self._order), default=0)
+        seat = self._seats[worker] = _Seat(worker, profile, hash_word(profile.identity), traffic_tokens)
         self.estimate.add(seat, profile.capacity_tokens)
         self._enter(seat)
 
@@ -110,12 +110,12 @@ class Router(Generic[W]):
         self.estimate.note(seat, demand.marks)
         self._popularity.note(demand.marks)
         work = demand.work(cached_tokens)
-        booking = Booking(self, seat, demand.marks, cached_tokens, Load())
-        seat.recent_work += work
+        booking = Booking(self, seat, demand, cached_tokens, Load())
+        seat.traffic_tokens += demand.traffic_tokens
         self._rebook(booking, Load(work, int(demand.held_tokens > 0), demand.held_tokens))
-        self._work_since_halving += work
-        if self._work_since_halving >= _HALF_LIFE_TOKENS * len(self._seats):
-            self._halve_recent_work()
+        self._tokens_since_halving += demand.traffic_tokens
+        if self._tokens_since_halving >= _HALF_LIFE_TOKENS * len(self._seats):
+            self._halve_traffic()
         return booking
 
     def start(self, booking: Booking[W]) -> None:
@@ -131,8 +131,8 @@ class Router(Generic[W]):
     def retract(self, booking: Booking[W]) -> None:
         """The worker has declined the job, so it gains nothing from it."""
         if self._has(booking.seat):
-            self.estimate.retract(booking.seat, booking.marks, booking.cached_tokens)
-            booking.seat.recent_work = max(0, booking.seat.recent_work - booking.load.queued_tokens)
+            self.estimate.retract(booking.seat, booking.demand.marks, booking.cached_tokens)
+            booking.seat.traffic_tokens = max(0, booking.seat.traffic_tokens - booking.demand.traffic_tokens)
         self.end(booking)
 
     def set_foreign_load(self, worker: W, load: Load) -> None:
@@ -179,12 +179,12 @@ class Router(Generic[W]):
     def _enter(self, seat: _Seat[W]) -> None:
         profile = seat.profile
         load_cost = seat.own.plus(seat.foreign).cost(profile.max_replies, profile.capacity_tokens)
-        seat.place = (load_cost + costs.RECENT_WORK_COST * seat.recent_work, profile.rank)
+        seat.place = (load_cost + costs.TRAFFIC_COST * seat.traffic_tokens, profile.rank)
         insort(self._order, seat, key=_by_load)
 
-    def _halve_recent_work(self) -> None:
-        self._work_since_halving = 0
+    def _halve_traffic(self) -> None:
+        self._tokens_since_halving = 0
         self._order.clear()
         for seat in self._seats.values():
-            seat.recent_work /= 2
+            seat.traffic_tokens /= 2
             self._enter(seat)
