@@ -18,7 +18,7 @@ test: lint
 # The benchmarks start stacks the way the tests do.
 bench: export PYTHONPATH := tests
 bench: $(VENV)/installed-dev
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/cpu_kernels.py
 	$(BIN)/python benchmarks/stack.py
 	$(BIN)/python benchmarks/gaps.py docs/gaps.png
 
