@@ -25,6 +25,7 @@ from splitfire.spec.keys import digest
 from splitfire.spec.source import resolve_model
 from splitfire.text.chat_template import load_chat_template
 from splitfire.text.detokenizer import Detokenizer
+from splitfire.text.dialect import Chat, Dialect, ReplyForm
 from splitfire.text.generation_config import read_generation_config
 from splitfire.text.tokenizer import Tokenizer
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -47,7 +48,8 @@ class Gateway:
         self.fleet = Fleet(config, read_spec(folder).digest())
         self.tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
-        self._encoder = PromptEncoder(self.tokenizer, template)
+        self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
+        self._encoder = PromptEncoder(self.tokenizer, self._dialect)
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._admission = Admission(self.fleet, config.max_queued_requests)
 
@@ -170,6 +172,8 @@ class Gateway:
         prompts = await self._encode(request, sampling.n, limits)
         self._admission.add_tokens(generation, sum(map(len, prompts)))
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
+        request, form = await self._shape_reply(request, prompts[0])
+        marker_ids = frozenset(form.special_ids.values() if form else ())
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
         session = hash_word(namespace, request.session.encode()) if request.session else None
@@ -180,9 +184,18 @@ class Gateway:
                 own_sampling = for_choice(sampling, choice, most_tokens)
                 index = generation.choices + choice
                 plan = ReplyPlan(index, prompt_ids, own_sampling, stops, namespace, prefix, session, request.deadline_s)
-                detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens)
-                replies.append(Reply(plan, detokenizer, self.fleet, generation, trace.new_reply()))
+                detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens, kept_ids=marker_ids)
+                parser = form.new_parser() if form else None
+                replies.append(Reply(plan, detokenizer, parser, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)
+
+    async def _shape_reply(self, request: Request, prompt_ids: list[int]) -> tuple[Request, ReplyForm | None]:
+        """A chat's constraint must also allow for its tool calls and its reasoning. A request has at most one chat."""
+        chat = request.prompts[0]
+        form = self._dialect.reply_form(chat, prompt_ids) if isinstance(chat, Chat) else None
+        if form and (request.constraint or form.tool_use.needs_grammar()):
+            request = replace(request, constraint=await asyncio.to_thread(form.constrain, request.constraint))
+        return request, form
 
     async def _encode(self, request: Request, n: int, limits: Limits) -> list[list[int]]:
         prompts = await self._encoder.encode(request.prompts, limits, spare_tokens=1)

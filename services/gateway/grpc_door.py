@@ -10,19 +10,18 @@ import structlog
 from splitfire.errors import RequestError
 from splitfire.rpc.auth import TENANT
 from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.grpc_chat import read_chat
 from splitfire.services.gateway.request import (
-    MAX_MESSAGES,
     REQUEST_ID_HEADER,
     SESSION_HEADER,
-    Chat,
     Delta,
     Request,
     Text,
     Tokens,
     choose_request_id,
 )
-from splitfire.services.gateway.sampling import check_count
 from splitfire.services.gateway.traces import log_failure
+from splitfire.text.dialect import Chat
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
 
@@ -67,6 +66,9 @@ class GrpcDoor(GatewayServiceServicer):
 
     def _response(self, delta: Delta) -> api.GenerateResponse:
         response = api.GenerateResponse(index=delta.choice, text=delta.text, finish_reason=delta.finish_reason)
+        if delta.reasoning or delta.tool_calls or delta.stop_string:
+            response.reasoning, response.stop_string = delta.reasoning, delta.stop_string
+            response.tool_calls.extend(api.ToolCall(**vars(call)) for call in delta.tool_calls)
         if delta.token_id is not None:
             response.token_ids.append(delta.token_id)
             if (scores := delta.scores) is not None:
@@ -112,10 +114,4 @@ def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest) -> Text | 
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     if not request.messages:
         return Text(request.prompt, add_special_tokens)
-    check_count("messages", request.messages, MAX_MESSAGES)
-    messages = [
-        {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
-        for message in request.messages
-    ]
-    add_generation_prompt = request.add_generation_prompt if request.HasField("add_generation_prompt") else None
-    return Chat(messages, add_special_tokens, add_generation_prompt)
+    return read_chat(request, add_special_tokens)

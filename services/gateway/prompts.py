@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from splitfire.errors import RequestError
-from splitfire.services.gateway.request import Chat, Limits, Prompt, Text, Tokens
+from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
-from splitfire.text.chat_template import BrokenTemplate, ChatTemplate
+from splitfire.text.dialect import Chat, Dialect
 from splitfire.text.tokenizer import Tokenizer
 
 # A text with more characters than this for each token allowed is refused on its size alone.
@@ -16,9 +16,9 @@ _INLINE_CHARS = 1024
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | BrokenTemplate | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect) -> None:
         self._tokenizer = tokenizer
-        self._template = template
+        self._dialect = dialect
 
     async def encode(self, prompts: Sequence[Prompt], limits: Limits, spare_tokens: int = 0) -> list[list[int]]:
         """Each prompt must leave `spare_tokens` of the context free."""
@@ -56,18 +56,8 @@ class PromptEncoder:
         else:
             if sum(len(message["content"]) for message in prompt.messages) > max_chars:
                 return None
-            text, add_special_tokens = self._render(prompt), prompt.add_special_tokens is True
+            text, add_special_tokens = self._dialect.render(prompt), prompt.add_special_tokens is True
         return self._tokenizer.encode_within(text, max_tokens, add_special_tokens=add_special_tokens)
-
-    def _render(self, chat: Chat) -> str:
-        if not chat.messages:
-            raise RequestError("messages must not be empty", field="messages")
-        if self._template is None:
-            raise RequestError(
-                "this model has no chat template: send a prompt, or start the server with --chat-template",
-                field="messages",
-            )
-        return self._template.render(chat.messages, add_generation_prompt=chat.add_generation_prompt is not False)
 
 
 def field_of(prompt: Prompt) -> str:

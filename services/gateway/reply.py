@@ -21,8 +21,16 @@ from splitfire.services.gateway.routing.router import Booking
 from splitfire.services.gateway.traces import ReplyTrace
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.text.detokenizer import Detokenizer
+from splitfire.text.reply_parser import ReplyParser
 from splitfire.text.stops import StopMatcher
-from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
+from splitfire.text.tools.calls import ToolCall
+from splitfire.v1.sampling_pb2 import (
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+    Sampling,
+)
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
 log: FilteringBoundLogger = structlog.get_logger()
@@ -54,12 +62,21 @@ class ReplyPlan:
 class Reply:
     """Holds the reply's whole state, so that any worker can take it up at any token."""
 
-    def __init__(self, plan: ReplyPlan, detokenizer: Detokenizer, fleet: Fleet, sink: Sink, trace: ReplyTrace) -> None:
+    def __init__(
+        self,
+        plan: ReplyPlan,
+        detokenizer: Detokenizer,
+        parser: ReplyParser | None,
+        fleet: Fleet,
+        sink: Sink,
+        trace: ReplyTrace,
+    ) -> None:
         self.request_id = sink.request_id
         self.token_ids: list[int] = []
         self.cached_tokens = 0
         self._plan = plan
         self._detokenizer = detokenizer
+        self._parser = parser
         self._stops = StopMatcher(plan.stops) if plan.stops else None
         self._fleet = fleet
         self._sink = sink
@@ -267,13 +284,19 @@ class Reply:
             text += self._detokenizer.flush()
         offset = self._chars
         self._chars += len(text)
+        stop = reasoning = ""
+        calls: Sequence[ToolCall] = ()
         if stops := self._stops:
             text = stops.push(text)
-            if stops.stopped:
+            if stop := stops.stopped:
                 reason = FINISH_REASON_STOP
             elif reason:
                 text += stops.flush()
+        if parser := self._parser:
+            reasoning, text, calls = parser.push(text, last=bool(reason))
+            if parser.complete or (parser.called and reason == FINISH_REASON_STOP):
+                reason = FINISH_REASON_TOOL_CALLS
         if reason:
             self._trace.finish(reason, len(self.token_ids))
             self.end()
-        self._sink.put(Delta(self._plan.choice, token_id, text, offset, scores, reason))
+        self._sink.put(Delta(self._plan.choice, token_id, text, offset, scores, reason, stop, reasoning, calls))

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitfire.text.chat_template import Message
 from splitfire.text.constraints import Constraint
+from splitfire.text.dialect import Chat
+from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FinishReason, Sampling
 from splitfire.v1.worker_pb2 import TokenScores
 
 REQUEST_ID_HEADER = "x-request-id"
 SESSION_HEADER = "x-session-affinity"
 MAX_MESSAGES = 10_000
+MAX_PARTS = 1024  # of one message: its pieces of content, or its tool calls
 
 _SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
 
@@ -27,13 +29,6 @@ def choose_request_id(offered: str | None) -> str:
 class Text:
     text: str
     add_special_tokens: bool | None = None  # None: yes
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]
-    add_special_tokens: bool | None = None  # None: no, since the template writes its own
-    add_generation_prompt: bool | None = None  # None: yes
 
 
 @dataclass(frozen=True)
@@ -73,6 +68,9 @@ class Delta(NamedTuple):
     text_offset: int  # the characters of the reply's earlier tokens
     scores: TokenScores | None
     finish_reason: FinishReason.ValueType
+    stop_string: str = ""  # that ended the reply
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()  # each is whole
 
 
 @dataclass(frozen=True)

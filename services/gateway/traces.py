@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.request import Chat, Request, Usage
+from splitfire.services.gateway.request import Request, Usage
 from splitfire.telemetry import histograms, tracing
 from splitfire.telemetry.tracing import NO_SPAN, Span, Value
+from splitfire.text.dialect import Chat
 from splitfire.v1.sampling_pb2 import FinishReason
 
 log = structlog.get_logger()

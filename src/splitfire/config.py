@@ -58,6 +58,7 @@ class GatewayConfig:
     revision: str | None = None
     served_model_name: str | None = None
     chat_template: str | None = None  # a file's path, or the template itself
+    tool_call_parser: str | None = None  # None: the format that the template shows
     host: str = LOOPBACK
     port: int = 8000
     grpc_port: int = 50051

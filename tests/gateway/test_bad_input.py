@@ -70,7 +70,7 @@ def refusal(*arguments, **options):
         (CHAT, "messages", [{"role": "wizard", "content": "a"}], "wizard"),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}], "image"),
         (CHAT, "top_logprobs", 2, "logprobs"),
-        (CHAT, "tool_choice", "required", "not supported"),
+        (CHAT, "tool_choice", "required", "no tools"),
         (CHAT, "response_format", {"type": "json_object"}, "not supported"),
         ("/detokenize", "tokens", [-1], str(VOCAB_SIZE - 1)),
     ],

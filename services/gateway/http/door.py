@@ -14,10 +14,12 @@ from google.protobuf.message import Message
 from splitfire.errors import Code, HungUp, RequestError
 from splitfire.rpc.auth import Guard
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.services.gateway.http import parse
+from splitfire.services.gateway.http import messages, parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
+from splitfire.services.gateway.http.responses import parse_responses
+from splitfire.services.gateway.http.responses_render import ResponsesRenderer
 from splitfire.services.gateway.request import SESSION_HEADER
 from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing
@@ -28,6 +30,7 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 Handler = Callable[[Exchange], Awaitable[None]]
+AnyRenderer = Renderer | ResponsesRenderer | messages.MessagesRenderer
 
 _OPEN_ROUTES = ("/health", "/metrics")
 _MODEL_PREFIX = "/v1/models/"
@@ -51,8 +54,11 @@ class HttpDoor:
         self._grpc_port = grpc_port
         self._created = int(time.time())
         self.routes: dict[str, tuple[str, Handler]] = {
-            "/v1/completions": ("POST", partial(self._generate, parse.parse_completion, CompletionRenderer)),
-            "/v1/chat/completions": ("POST", partial(self._generate, parse.parse_chat, ChatRenderer)),
+            "/v1/completions": ("POST", partial(self._complete, parse.parse_completion, CompletionRenderer)),
+            "/v1/chat/completions": ("POST", partial(self._complete, parse.parse_chat, ChatRenderer)),
+            "/v1/responses": ("POST", self._respond),
+            messages.ROUTE: ("POST", self._message),
+            f"{messages.ROUTE}/count_tokens": ("POST", self._count_tokens),
             "/v1/models": ("GET", self._models),
             _MODEL_PREFIX: ("GET", self._model),
             "/tokenize": ("POST", self._tokenize),
@@ -64,6 +70,8 @@ class HttpDoor:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
+        if exchange.path.startswith(messages.ROUTE):
+            exchange.error_body = messages.error_body
         try:
             route, handler = self._route(exchange)
         except RequestError as error:
@@ -95,11 +103,10 @@ class HttpDoor:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, message, [(b"allow", method.encode())])
         return route, handler
 
-    async def _generate(
+    async def _complete(
         self, parser: Callable[[Fields, str], parse.Call], shape: type[Renderer], exchange: Exchange
     ) -> None:
-        self._gateway.check_room()
-        call = await _read(exchange, lambda body: parser(body, exchange.request_id))
+        call = await self._read_call(parser, exchange)
         renderer = shape(
             exchange.request_id,
             self._gateway.model_name,
@@ -107,11 +114,26 @@ class HttpDoor:
             logprobs=call.request.sampling.HasField("logprobs"),
             include_usage=call.include_usage,
         )
+        await self._generate(call, renderer, exchange)
+
+    async def _respond(self, exchange: Exchange) -> None:
+        call = await self._read_call(parse_responses, exchange)
+        await self._generate(call, ResponsesRenderer(call, self._gateway.model_name), exchange)
+
+    async def _message(self, exchange: Exchange) -> None:
+        call = await self._read_call(messages.parse_messages, exchange)
+        await self._generate(call, messages.MessagesRenderer(call, self._gateway.model_name), exchange)
+
+    async def _read_call(self, parser: Callable[[Fields, str], T], exchange: Exchange) -> T:
+        self._gateway.check_room()
+        return await _read(exchange, lambda body: parser(body, exchange.request_id))
+
+    async def _generate(self, call: parse.Call, renderer: AnyRenderer, exchange: Exchange) -> None:
         request = replace(call.request, tenant=exchange.tenant, session=exchange.header(SESSION_HEADER))
         async with self._gateway.generate(request) as generation:
             with exchange.watching(generation.fail):
                 if call.stream:
-                    await exchange.start_events()
+                    await exchange.start_events(renderer.failure_events, renderer.first_events(generation.usage()))
                     send, events = exchange.send, renderer.events
                     async for deltas in generation:
                         await send({"type": "http.response.body", "body": events(deltas), "more_body": True})
@@ -126,6 +148,10 @@ class HttpDoor:
         tokens = await self._gateway.tokenize(model, prompt)
         context_tokens = self._gateway.context_tokens()
         await exchange.respond_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens})
+
+    async def _count_tokens(self, exchange: Exchange) -> None:
+        model, chat = await _read(exchange, lambda body: (body.get("model", str), messages.read_chat(body)))
+        await exchange.respond_json({"input_tokens": len(await self._gateway.tokenize(model, chat))})
 
     async def _detokenize(self, exchange: Exchange) -> None:
         model, tokens = await _read(exchange, lambda body: (body.get("model", str), parse.parse_detokenize(body)))

@@ -28,6 +28,7 @@ _STATUSES = {
 }
 _ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
 
+Json = dict[str, Any]
 Scope = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
@@ -43,6 +44,11 @@ class HttpError(RequestError):
         self.headers = headers
 
 
+def _openai_error(error: RequestError, status: HTTPStatus) -> Json:
+    kind, code = _STATUSES[error.code][1], _ERROR_CODES.get(error.code)
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
@@ -54,7 +60,8 @@ class Exchange:
         self.tenant = b""
         self.status: HTTPStatus | None = None  # once it has been sent
         self._body_read = False
-        self._streaming = False
+        self.error_body: Callable[[RequestError, HTTPStatus], Json] = _openai_error
+        self._failure_events: Callable[[Json], bytes] | None = None  # once a stream has begun
 
     def header(self, name: str) -> str | None:
         value = self._headers.get(name.encode())
@@ -101,22 +108,23 @@ class Exchange:
     async def respond_json(self, value: object) -> None:
         await self.respond(orjson.dumps(value), _JSON)
 
-    async def start_events(self) -> None:
-        self._streaming = True
+    async def start_events(self, failure_events: Callable[[Json], bytes], first_events: bytes) -> None:
+        self._failure_events = failure_events
         headers = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
         await self._start(HTTPStatus.OK, b"text/event-stream; charset=utf-8", headers)
+        if first_events:
+            await self.send({"type": "http.response.body", "body": first_events, "more_body": True})
 
     async def respond_error(self, error: RequestError) -> None:
-        """In OpenAI's form: as the response, or as the last event of a stream, which then lacks its [DONE]."""
-        status, kind = _STATUSES[error.code]
-        code = _ERROR_CODES.get(error.code)
-        body = orjson.dumps({"error": {"message": str(error), "type": kind, "param": error.field, "code": code}})
-        if self._streaming:
-            await self.send({"type": "http.response.body", "body": b"data: %b\n\n" % body})
+        """As the response, or as the end of a stream."""
+        status = error.status if isinstance(error, HttpError) else _STATUSES[error.code][0]
+        described = self.error_body(error, status)
+        if self._failure_events:
+            await self.send({"type": "http.response.body", "body": self._failure_events(described)})
             return
+        body = orjson.dumps(described)
         headers = [(b"content-length", b"%d" % len(body))]
         if isinstance(error, HttpError):
-            status = error.status
             headers += error.headers
         elif error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE):
             headers.append((b"retry-after", b"1"))

@@ -1,21 +1,21 @@
 """From OpenAI's request bodies to the gateway's own requests. Unknown fields are ignored."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import orjson
 
 from splitfire.errors import RequestError
+from splitfire.services.gateway.http.chat import read_chat
 from splitfire.services.gateway.http.fields import Fields, expect, expect_items
 from splitfire.services.gateway.http.unsupported import refuse_unsupported
-from splitfire.services.gateway.request import MAX_MESSAGES, Chat, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.request import Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import INT32_MAX, MAX_LISTED_TOKENS, MAX_STOPS, RANGES, check_count
+from splitfire.text.constraints import Constraint
+from splitfire.text.dialect import Chat
 from splitfire.v1.sampling_pb2 import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MAX_PROMPTS = 1024
-_MAX_PARTS = 1024  # of one message: its pieces of content, or its tool calls
 _NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _INTEGERS = ("top_k", "seed", "n")
 
@@ -39,7 +39,7 @@ def parse_chat(body: Fields, request_id: str) -> Call:
     wanted = body.get("logprobs", bool)
     if top and not wanted:
         raise RequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
-    return _call(body, request_id, [_chat(body)], (top or 0) if wanted else None, None)
+    return _call(body, request_id, [read_chat(body)], (top or 0) if wanted else None, None)
 
 
 def parse_tokenize(body: Fields) -> Prompt:
@@ -48,11 +48,36 @@ def parse_tokenize(body: Fields) -> Prompt:
     if body.raw.get("prompt") is not None:
         raise RequestError("set only one of prompt and messages", field="prompt")
     refuse_unsupported(body)
-    return _chat(body)
+    return read_chat(body)
 
 
 def parse_detokenize(body: Fields) -> Tokens:
     return Tokens(expect_items(body.require("tokens", list), int, "tokens"), "tokens")
+
+
+def agent_request(
+    body: Fields,
+    request_id: str,
+    chat: Chat,
+    constraint: Constraint | None,
+    length_field: str,
+    stop: Sequence[str] = (),
+) -> Request:
+    """For the Responses and Messages APIs. Agents ask for more tokens than most contexts have, so that is no error."""
+    sampling = Sampling(
+        **{name: body.number(name, float, RANGES[name]) for name in _NUMBERS},
+        **{name: body.number(name, int, RANGES[name]) for name in ("top_k", "seed")},
+        stop=stop,
+    )
+    return Request(
+        id=request_id,
+        model=body.get("model", str),
+        prompts=[chat],
+        sampling=sampling,
+        cache_salt=body.get("cache_salt", str),
+        default_max_tokens=body.number(length_field, int, RANGES["max_tokens"]),
+        constraint=constraint,
+    )
 
 
 def _call(
@@ -119,46 +144,3 @@ def _prompts(body: Fields) -> list[Prompt]:
         else:
             raise RequestError(f"{field} must be a string or an array of token ids", field=field)
     return prompts
-
-
-def _chat(body: Fields) -> Chat:
-    body.require("messages", list)
-    messages = [_message(message) for message in body.objects("messages", MAX_MESSAGES)]
-    return Chat(messages, body.get("add_special_tokens", bool), body.get("add_generation_prompt", bool))
-
-
-def _message(fields: Fields) -> dict[str, Any]:
-    """Templates test whether a key is there, so only those that were sent are."""
-    role = fields.require("role", str)
-    message: dict[str, Any] = {"role": role, "content": _content(fields, optional=role in ("assistant", "function"))}
-    for name in ("name", "tool_call_id"):
-        if (value := fields.get(name, str)) is not None:
-            message[name] = value
-    if calls := fields.objects("tool_calls", _MAX_PARTS):
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    return message
-
-
-def _content(message: Fields, *, optional: bool) -> str:
-    content = message.raw.get("content")
-    if content is None and optional:
-        return ""
-    if not isinstance(content, list):
-        return message.require("content", str)
-    texts = []
-    for part in message.objects("content", _MAX_PARTS):
-        kind = part.require("type", str)
-        if kind not in ("text", "refusal"):
-            field = part.path("type")
-            raise RequestError(f"{field} is {kind[:40]!r}, but this server takes only text parts", field=field)
-        texts.append(part.require(kind, str))
-    return "\n".join(texts)
-
-
-def _tool_call(call: Fields) -> dict[str, Any]:
-    """On the wire, arguments are JSON in a string. Templates expect the object."""
-    function = call.child("function").raw
-    if isinstance(arguments := function.get("arguments"), str):
-        with contextlib.suppress(orjson.JSONDecodeError):
-            function["arguments"] = orjson.loads(arguments or "{}")
-    return call.raw

@@ -10,9 +10,10 @@ from orjson import dumps
 
 from splitfire.services.gateway.request import Delta, Usage
 from splitfire.text.pieces import Pieces
-from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from splitfire.text.tools.calls import ToolCall
+from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 
-_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
+_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
 _MIN_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI sends
 
 Json = dict[str, Any]
@@ -37,11 +38,17 @@ class Renderer(ABC):
         envelope = {**self._head, "object": self.CHUNK_OBJECT, **({"usage": None} if include_usage else {})}
         opening = b"data: " + dumps(envelope)[:-1].replace(b"%", b"%%") + b',"choices":[{"index":%d,'
         self._event = opening + self.TEXT + b',"logprobs":%b,"finish_reason":%b}]}\n\n'
+        self._parts_event = opening + b'"delta":%b,"logprobs":%b,"finish_reason":%b}]}\n\n'
         self._opening_event = self.OPENING and opening + self.OPENING + b',"logprobs":null,"finish_reason":null}]}\n\n'
         self._opened: set[int] = set()
         self._texts: dict[int, list[str]] = defaultdict(list)
+        self._thoughts: dict[int, list[str]] = defaultdict(list)
+        self._calls: dict[int, list[ToolCall]] = defaultdict(list)
         self._logprobs_of_choice: dict[int, dict[str, list[Any]]] = {}
         self._reasons: dict[int, str] = {}
+
+    def first_events(self, usage: Usage) -> bytes:
+        return b""
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
         """One event for each token, even one with no text: clients time and count them."""
@@ -52,7 +59,10 @@ class Renderer(ABC):
                 events.append(self._opening_event % delta.choice)
             logprobs = dumps(self._logprobs(delta)) if self._wants_logprobs else b"null"
             reason = dumps(_REASONS[delta.finish_reason]) if delta.finish_reason else b"null"
-            events.append(self._event % (delta.choice, dumps(delta.text), logprobs, reason))
+            if delta.reasoning or delta.tool_calls:
+                events.append(self._parts_event % (delta.choice, dumps(self._parts(delta)), logprobs, reason))
+            else:
+                events.append(self._event % (delta.choice, dumps(delta.text), logprobs, reason))
         return b"".join(events)
 
     def last_events(self, usage: Usage) -> bytes:
@@ -62,10 +72,17 @@ class Renderer(ABC):
         chunk = {**self._head, "object": self.CHUNK_OBJECT, "choices": [], "usage": _usage(usage)}
         return b"data: %b\n\n%b" % (dumps(chunk), done)
 
+    def failure_events(self, body: Json) -> bytes:
+        """The stream then lacks its [DONE]."""
+        return b"data: %b\n\n" % dumps(body)
+
     def gather(self, deltas: Sequence[Delta]) -> None:
         """Adds to `whole`, so that the work is spread over the reply's time."""
         for delta in deltas:
             self._texts[delta.choice].append(delta.text)
+            if delta.reasoning or delta.tool_calls:
+                self._thoughts[delta.choice].append(delta.reasoning)
+                self._calls[delta.choice] += delta.tool_calls
             if self._wants_logprobs:
                 columns = self._logprobs_of_choice.setdefault(delta.choice, {})
                 for name, values in self._logprobs(delta).items():
@@ -77,7 +94,7 @@ class Renderer(ABC):
         choices = [
             {
                 "index": choice,
-                **self._whole_text("".join(self._texts[choice])),
+                **self._whole_text(choice, "".join(self._texts[choice])),
                 "logprobs": self._logprobs_of_choice.get(choice),
                 "finish_reason": reason,
             }
@@ -85,8 +102,15 @@ class Renderer(ABC):
         ]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
+    def _parts(self, delta: Delta) -> Json:
+        """A streamed piece of a chat that is more than text."""
+        calls = self._calls[delta.choice]
+        new = [{"index": index, **_tool_call(call)} for index, call in enumerate(delta.tool_calls, len(calls))]
+        calls += delta.tool_calls
+        return ({"content": delta.text} if delta.text else {}) | _beside_text(delta.reasoning, new)
+
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_text(self, choice: int, text: str) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
@@ -106,7 +130,7 @@ class CompletionRenderer(Renderer):
     OBJECT = CHUNK_OBJECT = "text_completion"
     TEXT = b'"text":%b'
 
-    def _whole_text(self, text: str) -> Json:
+    def _whole_text(self, choice: int, text: str) -> Json:
         return {"text": text}
 
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
@@ -133,8 +157,10 @@ class ChatRenderer(Renderer):
     OPENING = b'"delta":{"role":"assistant","content":""}'
     TEXT = b'"delta":{"content":%b}'
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _whole_text(self, choice: int, text: str) -> Json:
+        calls = list(map(_tool_call, self._calls[choice]))
+        message = {"role": "assistant", "content": None if calls and not text else text, "refusal": None}
+        return {"message": message | _beside_text("".join(self._thoughts[choice]), calls)}
 
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
         if delta.token_id is None or delta.scores is None:
@@ -144,6 +170,16 @@ class ChatRenderer(Renderer):
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         return {"token": self._label(token_id), "logprob": _finite(logprob), "bytes": list(self._pieces[token_id])}
+
+
+def _beside_text(reasoning: str, calls: list[Json]) -> Json:
+    """Clients are split over the name of the reasoning."""
+    fields = {"reasoning_content": reasoning, "reasoning": reasoning, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _tool_call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _finite(logprob: float) -> float:

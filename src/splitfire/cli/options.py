@@ -24,6 +24,7 @@ from splitfire.config import (
 )
 from splitfire.errors import ConfigError
 from splitfire.rpc.tls import check_tls
+from splitfire.text.tools.formats import check_parser
 
 MAX_PORT = 65535
 
@@ -109,6 +110,9 @@ class GatewayFlags:
     chat_template: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A Jinja template, or its file.", show_default="the model's own")
     ] = None
+    tool_call_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The format of tool calls.", show_default="from the template")
+    ] = None
     min_prefill_tokens: Annotated[
         int, typer.Option(min=0, metavar="N", help="A prompt with fewer uncached tokens goes straight to decode.")
     ] = GatewayConfig.min_prefill_tokens
@@ -128,6 +132,7 @@ class GatewayFlags:
             revision=shared.revision,
             served_model_name=self.served_model_name or shared.model,
             chat_template=self.chat_template,
+            tool_call_parser=check_parser(self.tool_call_parser),
             host=self.host,
             port=self.port,
             grpc_port=self.grpc_port,

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import structlog
 
@@ -16,28 +16,40 @@ log = structlog.get_logger()
 Message = Mapping[str, Any]
 
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+# The last two are arguments in `transformers`, which a client could think that it had set.
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template", "continue_final_message")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        """Raises ValueError if `source` is no template."""
-        self._source = source.lstrip("\ufeff")
-        if not self._source.strip():
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """Raises ValueError if a source is no template. Some models have a second one, for chats with tools."""
+        self.source = source.lstrip("\ufeff")
+        if not self.source.strip():
             raise ValueError("it is empty")
-        if "\0" in self._source:
+        if "\0" in self.source:
             raise ValueError("it is not UTF-8 text")
         self._named_tokens = named_tokens
-        self._compiled = compile_template(self._source)
+        self._compiled = compile_template(self.source)
+        self._reserved = {*_OWN_VARIABLES, *named_tokens, *self._compiled.globals}
+        self.for_tools: ChatTemplate = ChatTemplate(tool_source, named_tokens) if tool_source else self
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if taken := self._reserved.intersection(variables or ()):
+            raise RequestError(f"chat_template_kwargs must not set {min(taken)}", field="chat_template_kwargs")
         turns = [{**message, "role": self._role(message["role"], index)} for index, message in enumerate(messages)]
         try:
             return self._compiled.render(
-                self._named_tokens,
+                {"documents": None, **(variables or {}), **self._named_tokens},
                 messages=turns,
                 add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
+                tools=tools or None,
             )
         except Exception as error:  # a template can raise anything on messages that it does not expect
             raise RequestError(f"the chat template failed on these messages: {error}", field="messages") from None
@@ -51,7 +63,7 @@ class ChatTemplate:
         raise RequestError(f"{field} must be one of {', '.join(_COMMON_ROLES)}, not {role[:40]!r}", field=field)
 
     def _names(self, role: str) -> bool:
-        return f"'{role}'" in self._source or f'"{role}"' in self._source
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
 
 class BrokenTemplate:
@@ -60,7 +72,7 @@ class BrokenTemplate:
     def __init__(self, cause: str) -> None:
         self.fault = f"the model's chat template is not valid ({cause}): start the server with --chat-template"
 
-    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
+    def render(self, messages: Sequence[Message]) -> NoReturn:
         raise RequestError(self.fault, Code.INTERNAL)
 
 
@@ -70,8 +82,9 @@ def load_chat_template(
     """`override` is a file's path or a template. None if the model has no template, as base models do not."""
     if override is None:
         try:
-            source = _model_source(folder)
-            return None if source is None else ChatTemplate(source, named_tokens)
+            source = _model_source(folder, "chat_template.jinja", "default")
+            tool_source = _model_source(folder, "additional_chat_templates/tool_use.jinja", "tool_use")
+            return None if source is None else ChatTemplate(source, named_tokens, tool_source)
         except (OSError, ValueError) as error:
             broken = BrokenTemplate(str(error))
             log.warning("chats will fail", cause=broken.fault)
@@ -93,15 +106,17 @@ def _read(path: Path) -> str:
         raise ValueError(f"{path} is not UTF-8 text") from None
 
 
-def _model_source(folder: Path) -> str | None:
-    path = folder / "chat_template.jinja"
+def _model_source(folder: Path, own_file: str, name_in_list: str) -> str | None:
+    path = folder / own_file
     if path.exists():
         return _read(path)
     for name in (TOKENIZER_CONFIG, "chat_template.json"):
         source = read_optional_json(folder / name).get("chat_template")
         if isinstance(source, list):
             named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-            source = named.get("default")
+            source = named.get(name_in_list)
+        elif name_in_list != "default":
+            continue
         if isinstance(source, str):
             return source
     return None

@@ -1,6 +1,7 @@
 """Turns a reply into text, a token at a time."""
 
 import codecs
+from collections.abc import Set
 
 from splitfire.text.tokenizer import Tokenizer
 
@@ -13,9 +14,14 @@ class Detokenizer:
 
     __slots__ = ("_partial", "_pieces", "_skipped_ids")
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, kept_ids: Set[int] = frozenset()
+    ) -> None:
+        """`kept_ids` are never skipped: they are the markers that a parser of the text looks for."""
         self._pieces = tokenizer.pieces
         self._skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept_ids:
+            self._skipped_ids -= kept_ids
         self._partial = b""  # the start of a character: at most 3 bytes
 
     def push(self, token_id: int) -> str:

@@ -14,16 +14,17 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = tuple(stops)
         self._held = ""
-        self.stopped = False
+        self.stopped = ""  # the stop string, once one is complete
 
     def push(self, piece: str) -> str:
         """The text that is now certain. Once `stopped` is set, that was the last of it."""
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
-        certain = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+            end, start = min(matches)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
+        certain = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
 
@@ -33,7 +34,7 @@ class StopMatcher:
         return text
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that opens `stop` begins, or the text's length."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,0 +1,151 @@
+"""A request to OpenAI's /v1/responses. Nothing is stored, so each request has the whole conversation."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.http.chat import (
+    Turn,
+    effort_variables,
+    join_turns,
+    read_text,
+    read_tool,
+    read_tool_use,
+    template_variables,
+    wrong_type,
+)
+from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.http.parse import Call, agent_request
+from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
+from splitfire.text.constraints import Constraint
+from splitfire.text.dialect import Chat
+from splitfire.text.tools.calls import MAX_TOOLS, Tool
+from splitfire.text.tools.history import earlier_call
+
+_STATELESS = "this server stores nothing: send the whole conversation in input"
+_REFUSED = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "prompt": _STATELESS,
+    "background": "this server stores nothing: wait for the response, or stream it",
+    "top_logprobs": "use /v1/chat/completions for log-probabilities",
+}
+_TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
+# A custom tool takes free text. No open model has a form for that, so it is shown as a function of one string.
+CUSTOM_KEY = "input"
+_CUSTOM_SCHEMA = {"type": "object", "properties": {CUSTOM_KEY: {"type": "string"}}, "required": [CUSTOM_KEY]}
+# What a response repeats of its request, each with its default.
+_ECHOED: dict[str, Any] = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+@dataclass(frozen=True)
+class ClientTool:
+    name: str
+    namespace: str | None
+    custom: bool
+
+
+@dataclass(frozen=True)
+class ResponsesCall(Call):
+    echoed: Mapping[str, Any]
+    tools: Mapping[str, ClientTool]  # by the name that the model sees
+
+
+def parse_responses(body: Fields, request_id: str) -> ResponsesCall:
+    for name, advice in _REFUSED.items():
+        if body.raw.get(name):
+            raise RequestError(f"{name} is not supported: {advice}", field=name)
+    if "message.output_text.logprobs" in body.items("include", str, MAX_PARTS):
+        raise RequestError(f"include cannot have logprobs: {_REFUSED['top_logprobs']}", field="include")
+    if isinstance(body.raw.get("input"), list):
+        items = body.objects("input", MAX_MESSAGES)
+    else:
+        items = [Fields({"role": "user", "content": body.require("input", str)})]
+    holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
+    tools = [each for holder in holders for each in _tools(holder, None)]
+    instructions = body.get("instructions", str)
+    turns = [{"role": "system", "content": instructions}] if instructions else []
+    turns += [turn for item in items for turn in _turns(item)]
+    if not turns:
+        raise RequestError("input must not be empty", field="input")
+    chat = Chat(
+        join_turns(turns),
+        tool_use=read_tool_use(body, [tool for tool, _ in tools], _shown_name),
+        template_variables=template_variables(body, effort_variables(body.child("reasoning").get("effort", str))),
+    )
+    return ResponsesCall(
+        agent_request(body, request_id, chat, _constraint(body.child("text").child("format")), "max_output_tokens"),
+        bool(body.get("stream", bool)),
+        True,
+        echoed={name: default if body.raw.get(name) is None else body.raw[name] for name, default in _ECHOED.items()},
+        tools={tool.name: own for tool, own in tools},
+    )
+
+
+def _tools(holder: Fields, namespace: str | None) -> Iterator[tuple[Tool, ClientTool]]:
+    """Those that OpenAI would run itself, such as web_search, are left out. Codex offers them unasked."""
+    for fields in holder.objects("tools", MAX_TOOLS):
+        kind = fields.require("type", str)
+        if kind == "namespace" and namespace is None:
+            yield from _tools(fields, fields.require("name", str))
+        elif kind in ("function", "custom"):
+            tool = read_tool(fields, "parameters")
+            own = ClientTool(tool.name, namespace, kind == "custom")
+            if own.custom:
+                grammar = fields.child("format").get("definition", str)
+                parts = (tool.description, grammar and f"The {CUSTOM_KEY} must follow this grammar:\n{grammar}")
+                tool = Tool(tool.name, "\n".join(filter(None, parts)), _CUSTOM_SCHEMA)
+            yield replace(tool, name=_qualified(namespace, tool.name)), own
+
+
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _shown_name(fields: Fields) -> str:
+    if fields.require("type", str) not in ("function", "custom", "function_call", "custom_tool_call"):
+        raise wrong_type(fields, "function and custom tools")
+    return _qualified(fields.get("namespace", str), fields.require("name", str))
+
+
+def _turns(item: Fields) -> Iterator[Turn]:
+    match kind := item.get("type", str) or ("item_reference" if item.raw.keys() == {"id"} else "message"):
+        case "message":
+            yield {"role": item.require("role", str), "content": read_text(item, "content", _TEXT_PARTS)}
+        case "function_call" | "custom_tool_call":
+            is_custom = kind == "custom_tool_call"
+            arguments = {CUSTOM_KEY: item.require("input", str)} if is_custom else item.require("arguments", str)
+            call = earlier_call(item.require("call_id", str), _shown_name(item), arguments)
+            yield {"role": "assistant", "tool_calls": [call]}
+        case "function_call_output" | "custom_tool_call_output":
+            output = read_text(item, "output", _TEXT_PARTS)
+            yield {"role": "tool", "tool_call_id": item.get("call_id", str) or "", "content": output}
+        case "reasoning":
+            parts = item.objects("content", MAX_PARTS) or item.objects("summary", MAX_PARTS)
+            if text := "\n".join(part.require("text", str) for part in parts):
+                yield {"role": "assistant", "reasoning_content": text}
+        case "additional_tools":
+            pass
+        case "item_reference":
+            raise RequestError(f"{item.path('id')} refers to an earlier item, but {_STATELESS}", field=item.path("id"))
+        case _:
+            raise wrong_type(item, "messages, reasoning, and the calls and outputs of function and custom tools")
+
+
+def _constraint(format: Fields) -> Constraint | None:
+    match format.get("type", str):
+        case None | "text":
+            return None
+        case "json_object":
+            return Constraint.json_object("text.format")
+        case "json_schema":
+            return Constraint.json_schema(format.require("schema", dict), format.path("schema"))
+    raise wrong_type(format, "text, json_object and json_schema")

@@ -1,0 +1,124 @@
+"""How one model chats: its template, its tool calls and its reasoning, from the prompt to the reply."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from splitfire.errors import RequestError
+from splitfire.text.chat_template import BrokenTemplate, ChatTemplate, Message
+from splitfire.text.constraints import Constraint
+from splitfire.text.reasoning import Reasoning, find_reasoning
+from splitfire.text.reply_parser import ReplyParser
+from splitfire.text.tokenizer import Tokenizer
+from splitfire.text.tools.calls import ToolUse
+from splitfire.text.tools.formats import HERMES, Format, choose_format
+from splitfire.text.tools.grammar import constrain_reply
+from splitfire.text.tools.habits import Habits, find_habits
+from splitfire.text.tools.history import adapt, has_tool_turns
+
+_ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_special_tokens: bool | None = None  # None: no, since the template writes its own
+    add_generation_prompt: bool | None = None  # None: yes
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What the replies to one prompt may hold besides text."""
+
+    reasoning: Reasoning | None
+    format: Format
+    tool_use: ToolUse
+    special_ids: Mapping[str, int]  # of the markers that are special tokens
+
+    def new_parser(self) -> ReplyParser:
+        return ReplyParser(self.reasoning, self.format, self.tool_use)
+
+    def constrain(self, content: Constraint | None) -> Constraint | None:
+        return constrain_reply(content, self.reasoning, self.format, self.tool_use, self.special_ids)
+
+
+class Dialect:
+    def __init__(
+        self, template: ChatTemplate | BrokenTemplate | None, tokenizer: Tokenizer, tool_call_parser: str | None = None
+    ) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ("", "")
+        self._own_format = choose_format(sources[1], tool_call_parser)
+        self.format = self._own_format or HERMES
+        self._reasoning = find_reasoning(sources[0])
+        self._call_ids = self._special_ids(self.format.literals())
+        self._thought_ids = self._special_ids(
+            {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
+        )
+
+    def render(self, chat: Chat) -> str:
+        messages, use = chat.messages, chat.tool_use
+        if not messages:
+            raise RequestError("messages must not be empty", field="messages")
+        use.check()
+        template = self._usable_template()
+        prefix = ""
+        if chat.continue_final_message:
+            *messages, last = messages
+            if last["role"] != "assistant" or "tool_calls" in last or not messages:
+                raise RequestError(
+                    "only an assistant's text, after another message, can be continued", field="messages"
+                )
+            prefix = last["content"]
+        # A model that sees tools writes calls, whatever it is told.
+        tools = () if use.choice == "none" else use.tools
+        definitions = None
+        if tools or has_tool_turns(messages):
+            template, messages = template.for_tools, adapt(messages, tools, self.format, self._habits)
+            definitions = [tool.definition() for tool in tools] if self._habits.shows_tools else None
+        text = template.render(
+            messages,
+            add_generation_prompt=chat.continue_final_message or chat.add_generation_prompt is not False,
+            tools=definitions,
+            variables=chat.template_variables,
+        )
+        if prefix and self._reasoning and text.rstrip().endswith(self._reasoning.opening):
+            text += "" if prefix.lstrip().startswith(self._reasoning.opening) else self._reasoning.closing
+        return text + prefix
+
+    def reply_form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm | None:
+        """None if the replies can only be text, which then needs no parser."""
+        reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
+        can_call = bool(chat.tool_use.allowed())
+        if not reasoning and not can_call:
+            return None
+        special_ids = (self._thought_ids if reasoning else {}) | (self._call_ids if can_call else {})
+        return ReplyForm(reasoning, self.format, chat.tool_use, special_ids)
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return find_habits(self._usable_template().for_tools, trust_tools=self._own_format is not None)
+
+    def _usable_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise RequestError(
+                "this model has no chat template: send a prompt, or start the server with --chat-template",
+                field="messages",
+            )
+        if isinstance(self._template, BrokenTemplate):
+            self._template.render([])
+        return self._template
+
+    def _special_ids(self, markers: set[str]) -> dict[str, int]:
+        tokenizer = self._tokenizer
+        return {
+            marker: token_id
+            for marker in markers
+            for token_id in tokenizer.encode(marker, add_special_tokens=False)
+            if token_id in tokenizer.special_ids and tokenizer.pieces[token_id] == marker.encode()
+        }

@@ -1,0 +1,27 @@
+"""The block in which a model thinks before it answers."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    opening: str
+    closing: str
+    opened: bool = False  # by the prompt
+
+    def after(self, prompt_ending: str) -> "Reasoning | None":
+        """None if the prompt has closed the block, which is how templates turn thinking off."""
+        ending = prompt_ending.rstrip()
+        return None if ending.endswith(self.closing) else replace(self, opened=ending.endswith(self.opening))
+
+
+_KNOWN = (Reasoning("<think>", "</think>"), Reasoning("[THINK]", "[/THINK]"))
+
+
+def find_reasoning(template_source: str) -> Reasoning | None:
+    return next((each for each in _KNOWN if each.opening in template_source or each.closing in template_source), None)
+
+
+def thinking_variables(enabled: bool) -> dict[str, bool]:
+    """The switch has one name in Qwen's templates, and another in DeepSeek's, Kimi's and Granite's."""
+    return {"enable_thinking": enabled, "thinking": enabled}

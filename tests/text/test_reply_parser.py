@@ -1,0 +1,135 @@
+import re
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from splitfire.text.reasoning import Reasoning
+from splitfire.text.reply_parser import ReplyParser
+from splitfire.text.tools.calls import Tool, ToolUse
+from splitfire.text.tools.formats import PARSERS
+from splitfire.text.tools.writing import write_calls
+from support.tool_samples import CALLS, SAMPLES, TOOLS, parse
+
+THINK = Reasoning("<think>", "</think>")
+each_format = pytest.mark.parametrize("name", SAMPLES)
+
+
+def read(name, pieces, reasoning=THINK, tools=TOOLS, **use):
+    return parse(ReplyParser(reasoning, PARSERS[name], ToolUse(tools, **use)), pieces)
+
+
+@each_format
+def test_each_format_is_read_and_written(name):
+    assert read(name, SAMPLES[name]) == ("", "", CALLS)
+    assert read(name, f"<think>\nHm.\n</think>\n\n{SAMPLES[name]}\n") == ("Hm.", "", CALLS)
+    assert read(name, SAMPLES[name], parallel=False) == ("", "", CALLS[:1])
+    assert read(name, SAMPLES[name], choice="none") == ("", SAMPLES[name], [])
+    assert write_calls(PARSERS[name], [{"name": tool, "arguments": given} for tool, given in CALLS]) == SAMPLES[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "text"),
+    [
+        ("hermes", 'Look.\n<tool_call>{"arguments":{"city":"a"},"name":"weather"}', "Look."),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"a\\"}"}</tool_call> Done', "Done"),
+        ("hermes", "<tool_call>[{'name': 'weather', 'arguments': {'city': 'a'}}]</tool_", ""),
+        ("hermes", '<tool_call>{<tool_call>{"name": "weather", "arguments": {"city": "a"}}', "<tool_call>{"),
+        ("llama3_json", '<|python_tag|>{"type": "function", "name": "weather", "parameters": {"city": "a"}}', ""),
+        ("pythonic", "<|python_start|>[weather( city = 'a', )]<|python_end|>", ""),
+        ("granite", ' [{"name": "weather", "arguments": {"city": "a"}}]', ""),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "a"}, "id": "a1b2c3d4e"}]', ""),
+        ("mistral_args", 'So[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "a"}', "So"),
+    ],
+)
+def test_what_models_also_write(name, reply, text):
+    assert read(name, reply) == ("", text, [("weather", {"city": "a"})])
+
+
+@each_format
+def test_a_malformed_call_comes_back_as_text(name):
+    sample = SAMPLES[name]
+    unknown = sample.replace("weather", "other")
+    cut_short = [sample[:end] for end in range(sample.index("2") + 1)]
+    for reply in (unknown, *cut_short, "[1] {a} <b> it's\n"):
+        assert read(name, reply) == ("", reply, [])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["[]", "7", '"a"', '{"a": NaN}', '{"a": {1}}', '{"a": "\\ud800"}', '{"a": f()}', '{"a":' * 300 + "1" + "}" * 300],
+    ids=lambda text: text[:16],
+)
+def test_arguments_must_be_a_json_object(arguments):
+    reply = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
+    assert read("hermes", [reply]) == ("", reply, [])
+
+
+def test_a_call_is_given_as_soon_as_it_is_whole():
+    parser = ReplyParser(None, PARSERS["hermes"], ToolUse(TOOLS))
+    first = SAMPLES["hermes"].partition("\n<tool_call>")[0]
+    assert parser.push(f"Hi {first[:-1]}", last=False) == ("", "Hi", ())
+    assert [call.name for call in parser.push(">", last=False).calls] == ["weather"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, '"7"\n', '"7"\n'),
+        ({"type": "string", "format": "date"}, "2024", "2024"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"$ref": "#/$defs/word"}, "true", "true"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, "a"]', [1, "a"]),
+        ({"type": "integer"}, "many", "many"),
+    ],
+)
+def test_the_schema_gives_xml_its_types(schema, text, value):
+    tool = Tool("f", parameters={"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}})
+    reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert read("qwen3_coder", reply, tools=[tool])[2] == [("f", {"a": value})]
+
+
+def test_reasoning():
+    opened = THINK.after("<|assistant|><think>\n")
+    assert read("hermes", "a\n\nb</think> c ", opened) == ("a\n\nb", "c ", [])
+    assert read("hermes", "<think>a</thi", opened) == ("a</thi", "", [])
+    assert read("hermes", f"<think>{SAMPLES['hermes']}</think>") == (SAMPLES["hermes"], "", [])
+    assert read("hermes", " a <think>b</think>") == ("", " a <think>b</think>", [])
+    assert THINK.after("<think>\n\n</think>\n\n") is None
+
+
+@each_format
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.data())
+def test_any_split_gives_the_same_result(name, data):
+    sample = SAMPLES[name]
+    words = [*re.findall(r"<[^<>]+>|\[[A-Z_]+\]|\w+|\W", sample), "<think>", "</think>", "\\", "'"]
+    slices = st.tuples(st.integers(0, len(sample)), st.integers(0, len(sample))).map(lambda ends: sample[slice(*ends)])
+    starts = st.integers(0, len(sample)).map(lambda end: sample[:end])
+    reply = "".join(data.draw(st.lists(st.just(sample) | starts | slices | st.sampled_from(words), max_size=6)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)), max_size=8)))
+    options = {"reasoning": THINK.after(data.draw(st.sampled_from(["", "", "<think>"]))), "parallel": len(cuts) != 1}
+    whole = read(name, [reply], **options)
+    assert read(name, reply, **options) == whole
+    assert read(name, [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])], **options) == whole
+    if not whole[2] and "think>" not in reply and not options["reasoning"].opened:
+        assert whole == ("", reply, [])
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(-1e9, 1e9) | st.text(max_size=6)
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=2), inner), max_leaves=4
+)
+
+
+@each_format
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(st.text("a\"'\\\n <>/{}(),é", max_size=8), VALUES)
+def test_any_arguments_survive(name, text, value):
+    tool = Tool("f", parameters={"properties": {"from": {"type": "string"}, "-i": {"type": "array"}}})
+    arguments = {"from": text, "-i": [value]}
+    reply = write_calls(PARSERS[name], [{"name": "f", "arguments": arguments}])
+    assert read(name, reply, tools=[tool]) == ("", "", [("f", arguments)])

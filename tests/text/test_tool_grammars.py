@@ -1,0 +1,142 @@
+"""Each format's grammar, run by llguidance on a vocabulary of bytes and markers."""
+
+import random
+import re
+
+import jsonschema
+import llguidance
+import numpy as np
+import pytest
+
+from splitfire.errors import RequestError
+from splitfire.text.constraints import Constraint
+from splitfire.text.dialect import ReplyForm
+from splitfire.text.reasoning import Reasoning
+from splitfire.text.tools.calls import Tool, ToolUse
+from splitfire.text.tools.formats import PARSERS
+from support.tool_samples import SAMPLES, TOOLS, WEATHER_SCHEMA, parse
+
+THINK = Reasoning("<think>", "</think>")
+END = 256
+VARIED = {
+    "type": "object",
+    "properties": {
+        "maybe": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "null"}]},
+        "unit": {"type": "string", "enum": ["c", "cm", "7"]},
+        "word": {"type": "string", "minLength": 1, "maxLength": 3},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "on": {"type": "boolean"},
+        "point": {"$ref": "#/$defs/point"},
+        "count": {"type": "integer", "minimum": 1, "maximum": 30},
+    },
+    "required": ["word", "point"],
+    "$defs": {"point": {"type": "array", "items": {"enum": [1, None, "x"]}, "maxItems": 2}},
+}
+
+
+class Model:
+    """Its markers are single tokens, special or not."""
+
+    def __init__(self, name, special):
+        self.name, self.format = name, PARSERS[name]
+        literals = {*self.format.literals(), THINK.opening, THINK.closing}
+        self.markers = sorted(text for text in literals if re.fullmatch(r"<.+>|\[.+\]", text))
+        self.ids = {marker: END + 1 + at for at, marker in enumerate(self.markers)}
+        self.special_ids = self.ids if special else {}
+        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>", *map(str.encode, self.markers)]
+        self.eos_token_id, self.bos_token_id = END, None
+        self.special_token_ids = [END, *self.special_ids.values()]
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
+
+    def __call__(self, data):
+        return list(data)
+
+    def form(self, tools=TOOLS, reasoning=None, **use):
+        return ReplyForm(reasoning, self.format, ToolUse(tools, **use), self.special_ids)
+
+    def matcher(self, constraint):
+        matcher = llguidance.LLMatcher(self._tokenizer, constraint.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def accepts(self, constraint, reply):
+        parts = re.split(f"({'|'.join(map(re.escape, self.markers))})", reply)
+        token_ids = [each for part in parts for each in ([self.ids[part]] if part in self.ids else part.encode())]
+        matcher = self.matcher(constraint)
+        return matcher.consume_tokens(token_ids) and matcher.is_accepting()
+
+    def babble(self, constraint, rng):
+        matcher, reply = self.matcher(constraint), b""
+        while True:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
+            if (token_id := rng.choice(allowed)) == END:
+                assert not matcher.is_error(), matcher.get_error()
+                return reply.decode()
+            assert matcher.consume_token(token_id)
+            reply += self.tokens[token_id]
+
+
+@pytest.fixture(params=[(name, special) for name in SAMPLES for special in (False, True)], ids=str)
+def model(request):
+    return Model(*request.param)
+
+
+def test_required_and_named_calls(model):
+    sample = SAMPLES[model.name]
+    required = model.form(choice="required").constrain(None)
+    assert model.accepts(required, sample)
+    for wrong in ("", "Hi", sample.replace("2", '"2"'), sample.replace("city", "town"), sample.replace("-now", "-x")):
+        assert not model.accepts(required, wrong), wrong
+    assert not model.accepts(model.form(choice="required", parallel=False).constrain(None), sample)
+    assert not model.accepts(model.form(choice="required", only=["weather"]).constrain(None), sample)
+
+
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
+    form, rng = model.form([Tool("f", parameters=VARIED), Tool("f2")], choice="required"), random.Random(0)
+    constraint, seen = form.constrain(None), set()
+    while not seen >= VARIED["properties"].keys():
+        reply = model.babble(constraint, rng)
+        _, text, calls = parse(form.new_parser(), [reply])
+        assert calls and not text, reply
+        for name, arguments in calls:
+            jsonschema.validate(arguments, VARIED if name == "f" else {"const": {}})
+            seen |= arguments.keys()
+
+
+def test_a_strict_tool_leaves_text_free(model):
+    assert model.form().constrain(None) is None
+    sample = SAMPLES[model.name]
+    strict = model.form([Tool("weather", parameters=WEATHER_SCHEMA, strict=True), TOOLS[1]], THINK).constrain(None)
+    marked = sample if model.format.writes_marker else model.format.markers[0] + sample
+    for reply in ("", "a < b [c]", sample, f"Well.\n{marked}", f"<think>a</think>\n\n{sample}"):
+        assert model.accepts(strict, reply), reply
+        assert "2" not in reply or not model.accepts(strict, reply.replace("2", "x"))
+
+
+def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
+    schema = Constraint.json_schema(
+        {"properties": {"name": {"enum": ["a"]}}, "required": ["name"], "type": "object"}, ""
+    )
+    answer, sample = '{"name": "a"}', SAMPLES[model.name]
+    assert model.form([]).constrain(schema) is schema
+    opened = model.form([], THINK.after("<think>")).constrain(schema)
+    assert model.accepts(opened, f"a < b\n</think>\n\n{answer}") and model.accepts(opened, f"</think>{answer}")
+    assert not model.accepts(opened, answer) and not model.accepts(opened, "a</think>b")
+    either = model.form(reasoning=THINK).constrain(schema)
+    for reply in (answer, sample, f"<think>a</think>{answer}", f"<think>a</think>{sample}"):
+        assert model.accepts(either, reply), reply
+    assert not model.accepts(either, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"anyOf": [{"required": ["a"]}]}, "anyOf at the top"),
+        ({"required": "a"}, "required list"),
+        ({"properties": {"a": {"type": "string", "enum": [1]}}}, "enum"),
+        ({"properties": {"a": {"type": "string", "maxLength": "1})/"}}}, "length"),
+    ],
+)
+def test_what_xml_cannot_be_held_to_is_refused(schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        Model("qwen3_coder", False).form([Tool("f", parameters=schema)], choice="required").constrain(None)
