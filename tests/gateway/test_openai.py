@@ -129,7 +129,7 @@ def test_what_clients_send_is_accepted(client, worker):
         messages=[{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, *history],
         max_tokens=1,
         tools=[{"type": "function", "function": {"name": "f"}}],
-        tool_choice="auto",
+        tool_choice="none",
         response_format={"type": "text"},
         user="me",
         extra_body={"never_heard_of": [1], "echo": False, "best_of": 1},
