@@ -1,1 +1,1 @@
-"""The tokeniser, the detokeniser and chat templates."""
+"""The tokeniser, the detokeniser, chat templates, tool calls and constraints."""
