@@ -12,8 +12,10 @@ import structlog
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.admission import Admission
+from splitfire.services.gateway.echo import Echo, check_scores, echo_texts
 from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.generation import Generation
+from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply, ReplyPlan
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
@@ -28,6 +30,7 @@ from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.dialect import Chat, Dialect, ReplyForm
 from splitfire.text.generation_config import read_generation_config
 from splitfire.text.tokenizer import Tokenizer
+from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 
 log = structlog.get_logger()
@@ -52,6 +55,7 @@ class Gateway:
         self._encoder = PromptEncoder(self.tokenizer, self._dialect)
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._admission = Admission(self.fleet, config.max_queued_requests)
+        self._grammars = GrammarChecker()
 
     @property
     def requests(self) -> int:
@@ -135,6 +139,9 @@ class Gateway:
         for generation in self._admission:
             generation.fail(RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE))
 
+    async def close(self) -> None:
+        await self._grammars.close()
+
     def _check_not_draining(self) -> None:
         if self.fleet.draining:
             raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
@@ -173,6 +180,10 @@ class Gateway:
         self._admission.add_tokens(generation, sum(map(len, prompts)))
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
         request, form = await self._shape_reply(request, prompts[0])
+        if request.constraint:
+            await self._grammars.check(request.constraint)
+        grammar = request.constraint.grammar if request.constraint else ""
+        echoes = await self._echoes(request, prompts, sampling, limits)
         marker_ids = frozenset(form.special_ids.values() if form else ())
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
@@ -183,11 +194,31 @@ class Gateway:
             for choice in range(sampling.n):
                 own_sampling = for_choice(sampling, choice, most_tokens)
                 index = generation.choices + choice
-                plan = ReplyPlan(index, prompt_ids, own_sampling, stops, namespace, prefix, session, request.deadline_s)
+                plan = ReplyPlan(
+                    index, prompt_ids, own_sampling, stops, namespace, prefix, session, request.deadline_s, grammar
+                )
                 detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens, kept_ids=marker_ids)
                 parser = form.new_parser() if form else None
-                replies.append(Reply(plan, detokenizer, parser, self.fleet, generation, trace.new_reply()))
+                replies.append(
+                    Reply(plan, detokenizer, parser, echoes.get(index), self.fleet, generation, trace.new_reply())
+                )
             generation.start(len(prompt_ids), replies)
+
+    async def _echoes(
+        self, request: Request, prompts: list[list[int]], sampling: Sampling, limits: Limits
+    ) -> dict[int, Echo]:
+        """By choice."""
+        if not request.echo:
+            return {}
+        if isinstance(request.prompts[0], Chat):
+            raise RequestError("echo is not supported in a chat: send a prompt", field="echo")
+        check_scores(sum(map(len, prompts)), sampling, limits)
+        texts = await asyncio.to_thread(echo_texts, request.prompts, prompts, self.tokenizer)
+        n, scored = sampling.n, sampling.HasField("logprobs")
+        return {
+            choice: Echo(choice, texts[choice // n], prompts[choice // n], self.tokenizer, scored=scored)
+            for choice in range(len(prompts) * n)
+        }
 
     async def _shape_reply(self, request: Request, prompt_ids: list[int]) -> tuple[Request, ReplyForm | None]:
         """A chat's constraint must also allow for its tool calls and its reasoning. A request has at most one chat."""
@@ -198,7 +229,8 @@ class Gateway:
         return request, form
 
     async def _encode(self, request: Request, n: int, limits: Limits) -> list[list[int]]:
-        prompts = await self._encoder.encode(request.prompts, limits, spare_tokens=1)
+        no_reply = request.sampling.HasField("max_tokens") and not request.sampling.max_tokens
+        prompts = await self._encoder.encode(request.prompts, limits, spare_tokens=0 if no_reply else 1)
         field = field_of(request.prompts[0])
         # A start token alone is no prompt.
         if not all(prompts) or any(isinstance(prompt, Text) and not prompt.text for prompt in request.prompts):

@@ -41,7 +41,7 @@ class Generation:
         self.choices += len(replies)
         self._unfinished += len(replies)
         for reply in replies:
-            reply.submit()
+            reply.start()
 
     def watch_reader(self, on_stall: Callable[[], None]) -> None:
         """A stalled reader is stuck in a write, where no error reaches it, so `on_stall` must free what it holds."""

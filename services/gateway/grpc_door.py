@@ -9,21 +9,25 @@ import structlog
 
 from splitfire.errors import RequestError
 from splitfire.rpc.auth import TENANT
-from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.gateway import MAX_REQUEST_JOBS, Gateway
 from splitfire.services.gateway.grpc_chat import read_chat
 from splitfire.services.gateway.request import (
     REQUEST_ID_HEADER,
     SESSION_HEADER,
     Delta,
+    Prompt,
     Request,
     Text,
     Tokens,
     choose_request_id,
 )
+from splitfire.services.gateway.sampling import check_count
 from splitfire.services.gateway.traces import log_failure
+from splitfire.text.constraints import Constraint
 from splitfire.text.dialect import Chat
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
+from splitfire.v1.worker_pb2 import TokenScores
 
 SERVICE_NAME = api.DESCRIPTOR.services_by_name["GatewayService"].full_name
 
@@ -36,12 +40,16 @@ class GrpcDoor(GatewayServiceServicer):
         request_id = await _identify(context)
         try:
             async with self._gateway.generate(_translate(request, request_id, context)) as generation:
+                prompt_tokens, sent_tokens = generation.usage().prompt_tokens, 0
                 async for deltas in generation:
                     last = deltas[-1] if generation.finished else None
                     for delta in deltas:
                         response = self._response(delta)
                         if delta is last:
                             response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
+                        elif request.continuous_usage:
+                            sent_tokens += len(response.token_ids)
+                            response.usage.prompt_tokens, response.usage.completion_tokens = prompt_tokens, sent_tokens
                         yield response
         except RequestError as error:
             log_failure(error)
@@ -72,9 +80,15 @@ class GrpcDoor(GatewayServiceServicer):
         if delta.token_id is not None:
             response.token_ids.append(delta.token_id)
             if (scores := delta.scores) is not None:
-                top = map(self._token_logprob, scores.top_token_ids, scores.top_logprobs)
-                response.logprobs.add(chosen=self._token_logprob(delta.token_id, scores.logprob), top=top)
+                response.logprobs.append(self._logprobs(delta.token_id, scores))
+        for token in delta.echoed:
+            if token.scores is not None:
+                response.prompt_logprobs.append(self._logprobs(token.token_id, token.scores))
         return response
+
+    def _logprobs(self, token_id: int, scores: TokenScores) -> api.Logprobs:
+        top = map(self._token_logprob, scores.top_token_ids, scores.top_logprobs)
+        return api.Logprobs(chosen=self._token_logprob(token_id, scores.logprob), top=top)
 
     def _token_logprob(self, token_id: int, logprob: float) -> api.TokenLogprob:
         token_bytes = self._gateway.tokenizer.pieces[token_id]
@@ -94,20 +108,47 @@ async def _identify(context: grpc.aio.ServicerContext[Any, Any]) -> str:
 
 
 def _translate(request: api.GenerateRequest, request_id: str, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
-    if sum(map(bool, (request.prompt, request.messages, request.token_ids))) != 1:
-        raise RequestError("exactly one of prompt, messages and token_ids must be set and not empty", field="prompt")
+    if sum(map(bool, (request.prompt, request.messages, request.token_ids, request.prompts))) != 1:
+        message = "exactly one of prompt, messages, token_ids and prompts must be set and not empty"
+        raise RequestError(message, field="prompt")
     time_left_s = context.time_remaining()
     return Request(
         id=request_id,
         model=request.model,
-        prompts=[Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request)],
+        prompts=_prompts(request),
         sampling=request.sampling,
         cache_salt=request.cache_salt,
         skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
         tenant=TENANT.get(),
         session=_header(context, SESSION_HEADER),
         deadline_s=None if time_left_s is None else time.monotonic() + time_left_s,
+        constraint=_constraint(request.constraint),
+        echo=request.echo,
     )
+
+
+def _prompts(request: api.GenerateRequest) -> list[Prompt]:
+    if not request.prompts:
+        return [Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request)]
+    check_count("prompts", request.prompts, MAX_REQUEST_JOBS)
+    if any(each.text and each.token_ids for each in request.prompts):
+        raise RequestError("each of prompts must have only one of text and token_ids", field="prompts")
+    add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
+    return [
+        Text(each.text, add_special_tokens) if each.text else Tokens(each.token_ids, f"prompts[{index}]")
+        for index, each in enumerate(request.prompts)
+    ]
+
+
+def _constraint(asked: api.Constraint) -> Constraint | None:
+    field = f"constraint.{(kind := asked.WhichOneof('kind'))}"
+    if kind == "json_schema":
+        return Constraint.json_schema(asked.json_schema, field)
+    if kind == "regex":
+        return Constraint.regex(asked.regex, field)
+    if kind == "choice":
+        return Constraint.choice(asked.choice.options, field)
+    return Constraint.json_object(field) if asked.json_object else None
 
 
 def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest) -> Text | Chat:

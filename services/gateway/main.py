@@ -55,3 +55,4 @@ async def _serve(config: GatewayConfig, listener: socket.socket, stopping: async
         drained.set()
         fleet.cancel()
         await rpc.stop()
+        await gateway.close()

@@ -11,6 +11,7 @@ from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
+from splitfire.services.gateway.echo import Echo
 from splitfire.services.gateway.fleet import USUAL_REPLY_TOKENS, Fleet
 from splitfire.services.gateway.link import Loss, WorkerLink
 from splitfire.services.gateway.prefixes import Prefix
@@ -25,6 +26,7 @@ from splitfire.text.reply_parser import ReplyParser
 from splitfire.text.stops import StopMatcher
 from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import (
+    FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
     FINISH_REASON_UNSPECIFIED,
@@ -57,6 +59,7 @@ class ReplyPlan:
     prefix: Prefix
     session: int | None
     deadline_s: float | None  # on time.monotonic's clock
+    grammar: str
 
 
 class Reply:
@@ -67,6 +70,7 @@ class Reply:
         plan: ReplyPlan,
         detokenizer: Detokenizer,
         parser: ReplyParser | None,
+        echo: Echo | None,
         fleet: Fleet,
         sink: Sink,
         trace: ReplyTrace,
@@ -77,12 +81,13 @@ class Reply:
         self._plan = plan
         self._detokenizer = detokenizer
         self._parser = parser
+        self._echo = echo
         self._stops = StopMatcher(plan.stops) if plan.stops else None
         self._fleet = fleet
         self._sink = sink
         self._trace = trace
         self._stored_tokens = plan.prefix.stored_tokens
-        self._chars = 0
+        self._chars = len(echo.text) if echo else 0
         self._link: WorkerLink | None = None
         self._job_id = 0
         self._booking: Booking[WorkerLink] | None = None
@@ -97,6 +102,18 @@ class Reply:
     @property
     def queued(self) -> bool:
         return not (self._running or self._ended)
+
+    @property
+    def _score_from(self) -> int:
+        return self._echo.score_from if self._echo else 0
+
+    def start(self) -> None:
+        if self._echo:
+            self._sink.put(self._echo.opening())
+        if self._plan.sampling.max_tokens or self._score_from:
+            self.submit()
+        else:
+            self._emit(None, None, FINISH_REASON_LENGTH)
 
     def submit(self) -> None:
         """Gives it to a worker, or has it wait for one."""
@@ -163,6 +180,7 @@ class Reply:
         job.prompt_tokens = len(self._plan.prompt_ids)
         job.sampling.CopyFrom(self._plan.sampling)
         job.cache_namespace = self._plan.cache_namespace
+        job.grammar, job.score_from = self._plan.grammar, self._score_from
         job.stored_tokens = self._likely_stored_tokens()
         job.traceparent = self._trace.place.traceparent
         job.alone = self._blame is not None and self._blame.suspect
@@ -173,6 +191,10 @@ class Reply:
         self._alone = not self._sink.paused
 
     def on_update(self, update: JobUpdate) -> None:
+        if self._echo and update.prompt_scores:
+            self._sink.put(self._echo.push(update.prompt_scores))
+            if update.finish_reason:  # it has no first token to be counted at
+                self._fleet.counters.prompt_tokens += len(self._plan.prompt_ids)
         if not self._running and update.token_ids:
             self._on_first_token(update)
         token_ids, scores, finish_reason = update.token_ids, update.scores, update.finish_reason
@@ -257,6 +279,8 @@ class Reply:
         """After a move, any full block may be there. The worker's read finds out sooner than a look-up would."""
         if not self._fleet.has_store():
             return 0
+        if self._score_from:  # what is yet to be scored is computed, stored or not
+            return self._score_from - 1
         if not self._moved:
             return self._stored_tokens
         computed = len(self._plan.prompt_ids) + len(self.token_ids) - 1

@@ -59,6 +59,14 @@ class Request:
     echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
 
 
+class Echoed(NamedTuple):
+    """One token of a prompt that is scored."""
+
+    token_id: int
+    text_offset: int
+    scores: TokenScores | None  # None for the first
+
+
 class Delta(NamedTuple):
     """One token of one reply. Made for every token, hence a tuple: a frozen dataclass is far slower to make."""
 
@@ -71,6 +79,7 @@ class Delta(NamedTuple):
     stop_string: str = ""  # that ended the reply
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()  # each is whole
+    echoed: Sequence[Echoed] = ()  # in the deltas before the first token
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _MIN_TEMPERATURE = 1e-5
 
 # Inclusive. Each range also fits its field's type in the protobuf.
 RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (1, INT32_MAX),
+    "max_tokens": (0, INT32_MAX),
     "temperature": (0, 2),
     "top_p": (0, 1),
     "top_k": (-1, INT32_MAX),
@@ -83,10 +83,10 @@ class SamplingRules:
 
 
 def reply_tokens(request: Request, prompt_tokens: int, limits: Limits) -> int:
-    """The most tokens in a reply to a prompt that leaves room for at least one."""
+    """The most tokens in a reply to a prompt that fits the context."""
     room = limits.context_tokens - prompt_tokens
     if not request.sampling.HasField("max_tokens"):
-        return min(room, request.default_max_tokens or room)
+        return room if request.default_max_tokens is None else min(room, request.default_max_tokens)
     asked, field = request.sampling.max_tokens, request.max_tokens_field
     if asked > room:
         raise RequestError(

@@ -67,7 +67,7 @@ def test_the_small_calls(stub, gateway, encode):
         ({"prompt": "a", "sampling": {"temperature": math.nan}}, "INVALID_ARGUMENT", "temperature"),
         ({"prompt": "a", "sampling": {"repetition_penalty": math.inf}}, "INVALID_ARGUMENT", "repetition_penalty"),
         ({"prompt": "a", "sampling": {"logit_bias": {5: math.nan}}}, "INVALID_ARGUMENT", "logit_bias"),
-        ({"prompt": "a", "sampling": {"max_tokens": 0}}, "INVALID_ARGUMENT", "max_tokens"),
+        ({"prompt": "a", "sampling": {"max_tokens": -1}}, "INVALID_ARGUMENT", "max_tokens"),
     ],
 )
 def test_bad_requests(stub, fields, code, said):

@@ -113,6 +113,7 @@ class HttpDoor:
             self._gateway.tokenizer.pieces,
             logprobs=call.request.sampling.HasField("logprobs"),
             include_usage=call.include_usage,
+            continuous_usage=call.continuous_usage,
         )
         await self._generate(call, renderer, exchange)
 

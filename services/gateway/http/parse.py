@@ -1,12 +1,14 @@
 """From OpenAI's request bodies to the gateway's own requests. Unknown fields are ignored."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitfire.errors import RequestError
 from splitfire.services.gateway.http.chat import read_chat
 from splitfire.services.gateway.http.fields import Fields, expect, expect_items
+from splitfire.services.gateway.http.structured import read_constraint
 from splitfire.services.gateway.http.unsupported import refuse_unsupported
 from splitfire.services.gateway.request import Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import INT32_MAX, MAX_LISTED_TOKENS, MAX_STOPS, RANGES, check_count
@@ -25,6 +27,7 @@ class Call:
     request: Request
     stream: bool
     include_usage: bool
+    continuous_usage: bool = dataclasses.field(default=False, kw_only=True)
 
 
 def parse_completion(body: Fields, request_id: str) -> Call:
@@ -106,9 +109,12 @@ def _call(
         skip_special_tokens=body.get("skip_special_tokens", bool),
         default_max_tokens=default_tokens,
         max_tokens_field=length_field,
+        constraint=read_constraint(body),
+        echo=bool(body.get("echo", bool)),
     )
-    include_usage = body.child("stream_options").get("include_usage", bool)
-    return Call(request, bool(body.get("stream", bool)), bool(include_usage))
+    options = body.child("stream_options")
+    include, continuous = options.get("include_usage", bool), options.get("continuous_usage_stats", bool)
+    return Call(request, bool(body.get("stream", bool)), bool(include), continuous_usage=bool(include and continuous))
 
 
 def _logit_bias(body: Fields) -> dict[int, float]:

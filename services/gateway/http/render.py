@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 from orjson import dumps
 
-from splitfire.services.gateway.request import Delta, Usage
+from splitfire.services.gateway.request import Delta, Echoed, Usage
 from splitfire.text.pieces import Pieces
 from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
+from splitfire.v1.worker_pb2 import TokenScores
 
 _REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
 _MIN_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI sends
@@ -29,13 +30,25 @@ class Renderer(ABC):
     TEXT: ClassVar[bytes]
     OPENING: ClassVar[bytes | None] = None
 
-    def __init__(self, request_id: str, model: str, pieces: Pieces, *, logprobs: bool, include_usage: bool) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        model: str,
+        pieces: Pieces,
+        *,
+        logprobs: bool,
+        include_usage: bool,
+        continuous_usage: bool,
+    ) -> None:
         self._pieces = pieces
         self._wants_logprobs = logprobs
         self._include_usage = include_usage
+        self._continuous_usage = continuous_usage
+        self._prompt_tokens = self._sent_tokens = 0
         self._head = {"id": self.ID_PREFIX + request_id, "created": int(time.time()), "model": model}
         # All of an event that never changes is built once.
-        envelope = {**self._head, "object": self.CHUNK_OBJECT, **({"usage": None} if include_usage else {})}
+        no_usage = {"usage": None} if include_usage and not continuous_usage else {}
+        envelope = {**self._head, "object": self.CHUNK_OBJECT, **no_usage}
         opening = b"data: " + dumps(envelope)[:-1].replace(b"%", b"%%") + b',"choices":[{"index":%d,'
         self._event = opening + self.TEXT + b',"logprobs":%b,"finish_reason":%b}]}\n\n'
         self._parts_event = opening + b'"delta":%b,"logprobs":%b,"finish_reason":%b}]}\n\n'
@@ -48,6 +61,7 @@ class Renderer(ABC):
         self._reasons: dict[int, str] = {}
 
     def first_events(self, usage: Usage) -> bytes:
+        self._prompt_tokens = usage.prompt_tokens
         return b""
 
     def events(self, deltas: Sequence[Delta]) -> bytes:
@@ -57,12 +71,17 @@ class Renderer(ABC):
             if self._opening_event and delta.choice not in self._opened:
                 self._opened.add(delta.choice)
                 events.append(self._opening_event % delta.choice)
+                if self._continuous_usage:
+                    events[-1] = self._with_usage(events[-1])
             logprobs = dumps(self._logprobs(delta)) if self._wants_logprobs else b"null"
             reason = dumps(_REASONS[delta.finish_reason]) if delta.finish_reason else b"null"
             if delta.reasoning or delta.tool_calls:
                 events.append(self._parts_event % (delta.choice, dumps(self._parts(delta)), logprobs, reason))
             else:
                 events.append(self._event % (delta.choice, dumps(delta.text), logprobs, reason))
+            if self._continuous_usage:
+                self._sent_tokens += delta.token_id is not None
+                events[-1] = self._with_usage(events[-1])
         return b"".join(events)
 
     def last_events(self, usage: Usage) -> bytes:
@@ -102,6 +121,10 @@ class Renderer(ABC):
         ]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
+    def _with_usage(self, event: bytes) -> bytes:
+        usage = dumps(_token_counts(self._prompt_tokens, self._sent_tokens))
+        return b'%b,"usage":%b}\n\n' % (event.removesuffix(b"}\n\n"), usage)
+
     def _parts(self, delta: Delta) -> Json:
         """A streamed piece of a chat that is more than text."""
         calls = self._calls[delta.choice]
@@ -114,7 +137,7 @@ class Renderer(ABC):
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
-        """Arrays with an item for the delta's token, or none if it has no token."""
+        """Arrays with an item for each of the delta's tokens."""
 
     def _label(self, token_id: int) -> str:
         """Parts of characters are spelled out, so that they stay distinct as keys."""
@@ -134,19 +157,20 @@ class CompletionRenderer(Renderer):
         return {"text": text}
 
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
-        if delta.token_id is None or delta.scores is None:
-            return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        label, logprob = self._label(delta.token_id), _finite(delta.scores.logprob)
-        top: dict[str, float] = {}
-        for token_id, top_logprob in zip(delta.scores.top_token_ids, delta.scores.top_logprobs, strict=True):
-            top.setdefault(self._label(token_id), _finite(top_logprob))
-        top[label] = logprob  # this shape always lists the chosen token
+        tokens = delta.echoed if delta.token_id is None else [Echoed(delta.token_id, delta.text_offset, delta.scores)]
         return {
-            "tokens": [label],
-            "token_logprobs": [logprob],
-            "top_logprobs": [top],
-            "text_offset": [delta.text_offset],
+            "tokens": [self._label(token.token_id) for token in tokens],
+            "token_logprobs": [_finite(token.scores.logprob) if token.scores else None for token in tokens],
+            "top_logprobs": [self._top(token.token_id, token.scores) if token.scores else None for token in tokens],
+            "text_offset": [token.text_offset for token in tokens],
         }
+
+    def _top(self, token_id: int, scores: TokenScores) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for top_id, logprob in zip(scores.top_token_ids, scores.top_logprobs, strict=True):
+            top.setdefault(self._label(top_id), _finite(logprob))
+        top[self._label(token_id)] = _finite(scores.logprob)  # this shape always lists the chosen token
+        return top
 
 
 class ChatRenderer(Renderer):
@@ -186,10 +210,10 @@ def _finite(logprob: float) -> float:
     return max(_MIN_LOGPROB, logprob)
 
 
+def _token_counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
 def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+    details = {"cached_tokens": usage.cached_tokens}
+    return _token_counts(usage.prompt_tokens, usage.completion_tokens) | {"prompt_tokens_details": details}

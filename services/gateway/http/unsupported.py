@@ -8,11 +8,9 @@ from splitfire.services.gateway.http.fields import Fields
 # Each with the values, besides null, that ask for nothing.
 _HARMLESS: dict[str, tuple[object, ...]] = {
     "audio": (),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"], []),
-    "response_format": ({"type": "text"}, {}),
     "suffix": ("",),
     "web_search_options": (),
     # vLLM's
@@ -20,14 +18,9 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "chat_template": (),
     "documents": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "include_stop_str_in_output": (False,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "structured_outputs": ({},),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }

@@ -1,0 +1,64 @@
+"""A prompt as the opening of its own reply, with its tokens' log-probabilities if those were asked for."""
+
+from collections.abc import Sequence
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.request import Delta, Echoed, Limits, Prompt, Text
+from splitfire.text.detokenizer import Detokenizer
+from splitfire.text.tokenizer import Tokenizer
+from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, Sampling
+from splitfire.v1.worker_pb2 import TokenScores
+
+# One request's prompts may get this many log-probabilities, or those of a whole context, whichever is more.
+_MIN_SCORES = 1 << 20
+
+
+def check_scores(prompt_tokens: int, sampling: Sampling, limits: Limits) -> None:
+    """A response that is not streamed is held whole."""
+    if sampling.HasField("logprobs"):
+        limit = max(_MIN_SCORES // (sampling.logprobs + 1), limits.context_tokens)
+        if (tokens := sampling.n * prompt_tokens) > limit:
+            message = f"echo would score {tokens} tokens, but with these logprobs the limit is {limit}"
+            raise RequestError(message, field="echo")
+
+
+def echo_texts(prompts: Sequence[Prompt], token_ids: list[list[int]], tokenizer: Tokenizer) -> list[str]:
+    pairs = zip(prompts, token_ids, strict=True)
+    return [prompt.text if isinstance(prompt, Text) else tokenizer.decode(ids) for prompt, ids in pairs]
+
+
+class Echo:
+    """It keeps no scores, only how many have come, so a job that moves is asked for the rest."""
+
+    def __init__(self, choice: int, text: str, token_ids: Sequence[int], tokenizer: Tokenizer, *, scored: bool) -> None:
+        self.text = text
+        self._choice = choice
+        self._token_ids = token_ids if scored else ()
+        self._special_ids = tokenizer.special_ids
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+        self._tokens = 0
+        self._chars = 0
+
+    @property
+    def score_from(self) -> int:
+        """As in `Job`."""
+        return self._tokens if self._tokens < len(self._token_ids) else 0
+
+    def opening(self) -> Delta:
+        """All of the text, and the first token, which nothing predicts."""
+        return self._delta(self.text, [self._next(None)] if self._token_ids else [])
+
+    def push(self, scores: Sequence[TokenScores]) -> Delta:
+        return self._delta("", list(map(self._next, scores)))
+
+    def _delta(self, text: str, echoed: list[Echoed]) -> Delta:
+        return Delta(self._choice, None, text, 0, None, FINISH_REASON_UNSPECIFIED, echoed=echoed)
+
+    def _next(self, scores: TokenScores | None) -> Echoed:
+        token_id, offset = self._token_ids[self._tokens], self._chars
+        piece = self._detokenizer.push(token_id)
+        if not self.text.startswith(piece, offset):  # the tokeniser has added a start token, or an opening space
+            piece = "" if token_id in self._special_ids else piece.removeprefix(" ")
+        self._tokens += 1
+        self._chars = min(offset + len(piece), len(self.text))
+        return Echoed(token_id, offset, scores)

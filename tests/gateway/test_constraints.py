@@ -1,0 +1,84 @@
+"""What the gateway makes of constraints, before any worker sees them."""
+
+import asyncio
+import json
+
+import grpc
+import pytest
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.grammar_checker import GrammarChecker
+from splitfire.text.constraints import Constraint
+from splitfire.v1.gateway_pb2 import GenerateRequest
+from support.stack import fetch
+
+
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+SCHEMA_FIELD = "response_format.json_schema.schema"
+
+
+@pytest.mark.parametrize(
+    ("body", "field", "cause"),
+    [
+        (with_schema({"type": "thing"}), SCHEMA_FIELD, "Invalid type: thing"),
+        (with_schema({"type": "array", "uniqueItems": True}), SCHEMA_FIELD, "uniqueItems"),
+        (with_schema({"not": {}, "x-guidance": {"lenient": True}}), SCHEMA_FIELD, '"not"'),
+        (with_schema({"type": "integer", "minimum": 3, "maximum": 1}), SCHEMA_FIELD, "Unsatisfiable"),
+        (with_schema({"$ref": "#/$defs/absent"}), SCHEMA_FIELD, "absent"),
+        (with_schema({"$ref": "#"}), SCHEMA_FIELD, "cannot be used"),
+        (with_schema({"enum": list(range(60_000))}), SCHEMA_FIELD, "256 KiB"),
+        (with_schema(nested(200)), SCHEMA_FIELD, "recursion"),
+        (with_schema(None), SCHEMA_FIELD, "required"),
+        ({"response_format": {"type": "xml"}}, "response_format.type", "xml"),
+        ({"guided_json": "{"}, "guided_json", "not valid JSON"),
+        ({"guided_json": [1]}, "guided_json", "an object"),
+        ({"guided_regex": "(a"}, "guided_regex", "unclosed group"),
+        ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
+        ({"structured_outputs": {"regex": "(?=a)b"}}, "structured_outputs.regex", "look-around"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "empty"),
+        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "not supported"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one"),
+    ],
+)
+def test_a_bad_constraint_gets_a_400_that_names_the_cause(gateway, worker, body, field, cause):
+    status, answer = fetch(f"{gateway.url}/v1/completions", {"prompt": "a", "stream": True, **body})
+    error = json.loads(answer)["error"]
+    assert (status, error["param"]) == (400, field)
+    assert cause in error["message"] and len(error["message"]) < 500 and "\n" not in error["message"]
+    assert not worker.messages
+
+
+def test_a_bad_constraint_over_grpc(stub):
+    with pytest.raises(grpc.RpcError) as raised:
+        list(stub.Generate(GenerateRequest(prompt="a", constraint={"json_schema": '{"type": 3}'})))
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "constraint.json_schema" in raised.value.details()
+
+
+def test_a_grammar_that_takes_too_long_is_refused_once_and_holds_up_no_other():
+    alternatives = " | ".join(f'"a" x "b{number}"' for number in range(2100))
+    slow = Constraint.lark(f'start: "hello" {"x " * 9}\nx: {alternatives} | "c"', "slow")
+
+    async def check():
+        checker = GrammarChecker()
+        try:
+            refusal = asyncio.create_task(checker.check(slow))
+            await asyncio.sleep(0)
+            await checker.check(Constraint.json_object("quick"))
+            assert not refusal.done()
+            with pytest.raises(RequestError, match="too complex to compile in 2 seconds"):
+                await refusal
+            with pytest.raises(RequestError, match="too complex"):
+                checker.check(slow).send(None)  # it does not even yield
+            await checker.check(Constraint.regex("a+", "quick"))
+        finally:
+            await checker.close()
+
+    asyncio.run(check())
