@@ -277,6 +277,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "nothing"}}}
         ("chat/completions", CHAT | {"functions": FUNCTIONS}, "functions is not supported"),
         ("responses", RESPONSE | {"previous_response_id": "r"}, "stores nothing"),
         ("responses", RESPONSE | {"input": [{"id": "r"}]}, "stores nothing"),
+        ("responses", RESPONSE | {"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
         ("responses", RESPONSE | {"input": IMAGE}, "input[0].content[0].type is 'image'"),
         ("responses", RESPONSE | {"tool_choice": {"type": "web_search"}}, "web_search"),
         ("messages", MESSAGE | {"messages": IMAGE}, "messages[0].content[0].type is 'image'"),

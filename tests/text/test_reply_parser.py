@@ -58,12 +58,17 @@ def test_a_malformed_call_comes_back_as_text(name):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["[]", "7", '"a"', '{"a": NaN}', '{"a": {1}}', '{"a": "\\ud800"}', '{"a": f()}', '{"a":' * 300 + "1" + "}" * 300],
+    ["[]", "7", '"a"', '{"a": NaN}', '{"a": {1}}', '{"a": "\\ud800"}', '{"a": f()}', '{"a":' * 2000 + "1" + "}" * 2000],
     ids=lambda text: text[:16],
 )
 def test_arguments_must_be_a_json_object(arguments):
     reply = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
     assert read("hermes", [reply]) == ("", reply, [])
+
+
+def test_long_numbers_and_bare_line_breaks_are_kept():
+    reply = f'[TOOL_CALLS]weather[ARGS]{{"city": "a\nb", "days": {10**30 + 1}}}'
+    assert read("mistral_args", reply)[2] == [("weather", {"city": "a\nb", "days": 10**30 + 1})]
 
 
 def test_a_call_is_given_as_soon_as_it_is_whole():

@@ -135,6 +135,7 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
         ({"required": "a"}, "required list"),
         ({"properties": {"a": {"type": "string", "enum": [1]}}}, "enum"),
         ({"properties": {"a": {"type": "string", "maxLength": "1})/"}}}, "length"),
+        ({"properties": {f"a{at}": {"$ref": "#"} for at in range(3000)}}, "too large"),
     ],
 )
 def test_what_xml_cannot_be_held_to_is_refused(schema, cause):

@@ -179,7 +179,7 @@ class MessagesRenderer(BlockRenderer):
 
     def _call(self, call: ToolCall) -> None:
         self._start({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-        self.blocks[-1]["input"] = orjson.loads(call.arguments)
+        self.blocks[-1]["input"] = orjson.Fragment(call.arguments)
         self._delta("input_json_delta", partial_json=call.arguments)
         self._stop()
 

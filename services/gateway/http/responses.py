@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import orjson
+
 from splitfire.errors import RequestError
 from splitfire.services.gateway.http.chat import (
     Turn,
@@ -55,7 +57,7 @@ class ClientTool:
 
 @dataclass(frozen=True)
 class ResponsesCall(Call):
-    echoed: Mapping[str, Any]
+    echoed: Mapping[str, orjson.Fragment]
     tools: Mapping[str, ClientTool]  # by the name that the model sees
 
 
@@ -85,9 +87,16 @@ def parse_responses(body: Fields, request_id: str) -> ResponsesCall:
         agent_request(body, request_id, chat, _constraint(body.child("text").child("format")), "max_output_tokens"),
         bool(body.get("stream", bool)),
         True,
-        echoed={name: default if body.raw.get(name) is None else body.raw[name] for name, default in _ECHOED.items()},
+        echoed={name: _echo(body, name) for name in _ECHOED},
         tools={tool.name: own for tool, own in tools},
     )
+
+
+def _echo(body: Fields, name: str) -> orjson.Fragment:
+    try:
+        return orjson.Fragment(orjson.dumps(_ECHOED[name] if body.raw.get(name) is None else body.raw[name]))
+    except TypeError:
+        raise RequestError(f"{name} is nested too deeply", field=name) from None
 
 
 def _tools(holder: Fields, namespace: str | None) -> Iterator[tuple[Tool, ClientTool]]:

@@ -1,11 +1,10 @@
 """A response of OpenAI's /v1/responses, streamed and whole."""
 
 import itertools
+import json
 import secrets
 import time
 from typing import Any
-
-import orjson
 
 from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
 from splitfire.services.gateway.http.responses import CUSTOM_KEY, ResponsesCall
@@ -82,7 +81,7 @@ class ResponsesRenderer(BlockRenderer):
         names = {"call_id": call.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         prefix, kind, key, text = "fc", "function_call", "arguments", call.arguments
         if tool.custom:
-            given = orjson.loads(text).get(CUSTOM_KEY)
+            given = json.loads(text).get(CUSTOM_KEY)
             prefix, kind, key, text = "ctc", "custom_tool_call", "input", given if isinstance(given, str) else text
         self._add_item(prefix, type=kind, **names, **{key: ""})
         self._in_item(f"{kind}_{key}.delta", delta=text)

@@ -79,7 +79,10 @@ class Dialect:
         tools = () if use.choice == "none" else use.tools
         definitions = None
         if tools or has_tool_turns(messages):
-            template, messages = template.for_tools, adapt(messages, tools, self.format, self._habits)
+            try:
+                template, messages = template.for_tools, adapt(messages, tools, self.format, self._habits)
+            except RecursionError:
+                raise RequestError("a schema or a call in tools is nested too deeply", field="tools") from None
             definitions = [tool.definition() for tool in tools] if self._habits.shows_tools else None
         text = template.render(
             messages,

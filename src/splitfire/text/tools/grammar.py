@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from splitfire.errors import RequestError
-from splitfire.text.constraints import Constraint, literal
+from splitfire.text.constraints import MAX_GRAMMAR_BYTES, Constraint, literal
 from splitfire.text.reasoning import Reasoning
 from splitfire.text.tools.calls import Schema, Tool, ToolUse
 from splitfire.text.tools.formats import Format, Slot
@@ -53,10 +53,16 @@ def constrain_reply(
 class _Rules:
     def __init__(self, format: Format, special_ids: Mapping[str, int]) -> None:
         self.lines: list[str] = []
+        self._chars = 0
         self._format = format
         self._special_ids = special_ids
 
     def add(self, expression: str, *, terminal: bool = False) -> _Symbol:
+        self._chars += len(expression)
+        if self._chars > MAX_GRAMMAR_BYTES:  # early, since a schema may be copied for each of its properties
+            raise RequestError(
+                f"the reply's grammar is too large: the limit is {MAX_GRAMMAR_BYTES >> 10} KiB", field=_FIELD
+            )
         name = f"{'T' if terminal else 'r'}{len(self.lines)}"
         self.lines.append(f"{name}: {expression}")
         return _Symbol(name)

@@ -6,8 +6,6 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import orjson
-
 from splitfire.text.cursor import Cursor, Step
 from splitfire.text.tools.calls import NAME_CHAR, Tool, ToolCall
 from splitfire.text.tools.formats import CALL_ID, Format, Slot
@@ -48,7 +46,7 @@ class CallReader:
                     return
                 for literal in format.between:
                     yield from self._accept(literal)
-        except ValueError:
+        except (ValueError, RecursionError):
             return
 
     def _closing(self) -> Step[bool]:
@@ -89,7 +87,7 @@ class CallReader:
             raise Malformed
         arguments = value.get("arguments", value.get("parameters"))
         if isinstance(arguments, str):
-            arguments = orjson.loads(arguments)
+            arguments = from_literal(arguments)
         if arguments is None and value.keys() <= {"name", "type", "id"}:
             arguments = {}
         return _new_call(self._tool(value.get("name")).name, arguments)
@@ -173,8 +171,4 @@ class CallReader:
 def _new_call(name: str, arguments: Any) -> ToolCall:
     if not isinstance(arguments, dict):
         raise Malformed
-    try:
-        orjson.dumps([[[[[[arguments]]]]]])  # it must fit in a response, and the library limits their depth
-    except TypeError:
-        raise Malformed from None
     return ToolCall(f"call_{secrets.token_hex(12)}", name, json.dumps(arguments, ensure_ascii=False))

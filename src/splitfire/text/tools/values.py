@@ -1,11 +1,10 @@
 """Arguments in the formats that are not JSON: what a schema says of each one, and what its text means."""
 
 import ast
+import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
-
-import orjson
 
 from splitfire.text.tools.calls import Schema
 
@@ -66,15 +65,15 @@ def from_text(text: str, key: str, root: Schema) -> Any:
 
 
 def from_literal(text: str) -> Any:
-    """JSON, Python or a mix of the two, as a JSON value. Raises ValueError."""
+    """JSON, Python or a mix of the two, as a value that JSON can hold. Raises ValueError."""
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of an unknown escape, which Python keeps
-            tree = ast.parse(text.strip(), mode="eval")
-        return orjson.loads(orjson.dumps(ast.literal_eval(_JsonNames().visit(tree))))
+        try:
+            value = json.loads(text, strict=False)  # models leave line breaks unescaped
+        except json.JSONDecodeError:
+            with warnings.catch_warnings(action="ignore"):  # of an unknown escape, which Python keeps
+                value = ast.literal_eval(_JsonNames().visit(ast.parse(text.strip(), mode="eval")))
+        # This refuses NaN, sets and half of a surrogate pair, and turns tuples into lists.
+        return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
     except (SyntaxError, TypeError, RecursionError, MemoryError, OverflowError) as error:
         raise ValueError(error) from None
 
