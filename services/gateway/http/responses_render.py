@@ -18,7 +18,7 @@ class ResponsesRenderer(BlockRenderer):
         super().__init__(stream=call.stream)
         self._tools = call.tools
         self._numbers = itertools.count()
-        self._unfinished = {
+        self._unfinished: Json = {
             "id": f"resp_{call.request.id}",
             "object": "response",
             "created_at": int(time.time()),
