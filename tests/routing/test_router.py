@@ -136,10 +136,11 @@ def test_a_look_up_waits_only_for_blocks_on_their_way_and_not_for_ever(monkeypat
     tokens = list(range(130))
 
     def look_up(expected, answers):
-        async def stored_blocks(_):
-            return answers.pop(0) if len(answers) > 1 else answers[0]
+        async def find(keys):
+            found = answers.pop(0) if len(answers) > 1 else answers[0]
+            return [index < found for index in range(len(keys))]
 
-        finder = prefixes.Prefixes(stored_blocks)
+        finder = prefixes.Prefixes(find)
         finder.expect(expected)
         return asyncio.run(finder.look_up(b"start", tokens)).stored_tokens
 

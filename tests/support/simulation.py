@@ -14,8 +14,9 @@ from splitfire.scheduling.pool import BlockPool
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import marks_of
 from splitfire.services.gateway.routing.router import Profile, Router
-from splitfire.services.kvstore.catalog import Catalog, Part
+from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
+from splitfire.services.kvstore.records import Part
 from splitfire.spec.keys import BLOCK_TOKENS
 
 COMPUTE_TOKENS_PER_S = 8_000
