@@ -36,7 +36,7 @@ def faulty_workers(folder, store=None):
     with ExitStack() as processes:
 
         def start(port=0, drain_timeout_s=60):
-            settings = {"port": port, "kvstore": store and store.address, "drain_timeout_s": drain_timeout_s}
+            settings = {"port": port, "kvstore": [store.address] if store else [], "drain_timeout_s": drain_timeout_s}
             orders = json.dumps([os.getpid(), config_digest(), str(folder), settings])
             env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             process = processes.enter_context(Popen([sys.executable, "-Pm", __name__, orders], env=env, stdout=PIPE))
