@@ -75,7 +75,8 @@ class _Tiling:
     stages: int
 
 
-_NARROW, _WIDE = _Tiling(128, 8, 64, 4, 3), _Tiling(32, 8, 16, 4, 2)
+# Page numbers take half of the stages, so five keep two tiles of keys on their way. Wide keys leave no room for that.
+_NARROW, _WIDE = _Tiling(128, 8, 64, 4, 5), _Tiling(32, 8, 16, 4, 2)
 
 
 class PagedAttention:
@@ -86,7 +87,7 @@ class PagedAttention:
 
     def __call__(self, step: Step, call: AttentionCall) -> None:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
-        widths, group, window = Widths.of(shape), heads // shape.heads, call.window or _NO_WINDOW
+        widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
         tiling = _NARROW if max(widths.front, widths.value) <= 128 else _WIDE
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_width)

@@ -65,7 +65,7 @@ class Launcher:
 
     def progress(self) -> int:
         with self._lock:
-            while self._pending and self._pending[0].query():
+            while self._pending and self._pending[0].query():  # type: ignore[no-untyped-call]
                 self._pending.popleft()
                 self._finished += 1
             return self._finished

@@ -73,5 +73,6 @@ def route(step: Step, scores: Rows, routing: Routing, bias: Tensor | None, choic
         expert_kernels.route, (ceil_div(step.bound(scores.row_set), together),),
         *strided(scores)[:2], bias, *strided(choices)[:2], step.count(scores.row_set), float(routing.scale),
         EXPERTS=routing.experts, TOP_K=routing.top_k, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
-        SOFTMAX=routing.softmax, NORMALISE=routing.normalise, ROWS=together, BLOCK=block, SLOTS=block_for(routing.top_k),
+        SOFTMAX=routing.softmax, NORMALISE=routing.normalise,
+        ROWS=together, BLOCK=block, SLOTS=block_for(routing.top_k),
     )  # fmt: skip

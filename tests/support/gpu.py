@@ -10,7 +10,7 @@ import torch
 from splitfire.config import Shape
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.cuda.backend import TritonKernels
-from splitfire.kernels.cuda.encoding import ENCODINGS, sections
+from splitfire.kernels.cuda.encoding import sections
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED
 from splitfire.kernels.cuda.products import Stack
 from splitfire.kernels.interface import Matrix
@@ -30,19 +30,31 @@ LLAMA = {
     "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 5e5,
 }  # fmt: skip
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-# A config, enough layers to have one of each kind, and the ranks that it is served on.
+# A config, enough layers to have one of each kind before the last, and the ranks that it is served on.
 PUBLISHED = {
-    "llama": (LLAMA, 1, Shape()),
-    "llama-fp8": (LLAMA | {"quantization_config": FP8}, 1, Shape()),
+    "llama": (LLAMA, 2, Shape()),
+    "llama-fp8": (LLAMA | {"quantization_config": FP8}, 2, Shape()),
     "scout": (SCOUT, 4, Shape(2)),
-    "kimi": (KIMI, 2, Shape(8)),
+    "kimi": (KIMI, 3, Shape(8)),
 }
+# Each is a start and a length for every sequence.
+STEPS = [
+    [(700, 1)],
+    [(8191, 1)] * 3,
+    [(31, 1)] * 17,
+    [(8000, 1)] * SEQUENCES,
+    [(0, 7)],
+    [(5, 3), (100, 300)],
+    [(0, 1025)],
+    [(64, 1)] * 30 + [(4096, 1501)],
+    [(0, TOKENS)],
+]
 
 
 class AbsentPeers:
     """Notes the values that each exchange would bring."""
 
-    name, rank = "nccl", 0
+    rank = 0
 
     def __init__(self, size):
         self.size, self.received = size, []
@@ -56,15 +68,9 @@ class AbsentPeers:
         self.received.append((self.size - 1) * own.shape[1])
 
 
-def unfilled_matrix(shape, encoding, device):
-    """Without escapes but for the last word."""
-    size = sections(shape, encoding)[-1].start + 4 * (ENCODINGS[encoding] == 12) + 1
-    memory = (
-        torch.from_numpy(np.zeros(size, np.uint8))
-        if device == "cpu"
-        else torch.zeros(size, dtype=torch.uint8, device=device)
-    )
-    return Matrix(Stack.within(memory, shape, encoding), shape)
+def meta_matrix(shape, encoding):
+    size = sections(shape, encoding)[-1].start + 4 * (encoding == "packed") + 1
+    return Matrix(Stack.within(torch.empty(size, dtype=torch.uint8, device="meta"), shape, encoding), shape)
 
 
 @dataclass
@@ -97,7 +103,7 @@ def meta_rank(name, packed=True):
         else:
             rule = weight.matrix.quantisation
             plain = "float32" if weight.dtype == "F32" else "packed" if packed else "bfloat16"
-            matrices[weight.name] = unfilled_matrix(weight.matrix, rule.kind if rule else plain, "meta")
+            matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
     cache = kernels.kv_cache(shard.kv, 100_000)

@@ -14,18 +14,26 @@ import tempfile
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
 from splitfire.kernels.cuda.sampling import launch_draws
-from support.gpu import meta_rank
+from splitfire.kernels.draws import Draw
+from support.gpu import STEPS, meta_rank
 
 
 def launches_of(model):
+    """Those before serving, and those of real steps."""
     name, _, variant = model.partition(":")
     rank = meta_rank(name, packed=variant != "dense")
-    rank.kernels.capture(rank.decoder.forward)
+    step = rank.kernels.capture(rank.decoder.forward)
     launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
-    return rank.kernels.launcher.recorded
+    recorded = rank.kernels.launcher.recorded
+    warming = len(recorded)
+    for runs in STEPS:
+        rank.fill(runs)
+        step()
+        launch_draws(rank.kernels.launcher, rank.decoder.logits, [Draw()] * len(runs))
+    return recorded[:warming], recorded[warming:]
 
 
 def specialised(launches, target):
@@ -36,10 +44,10 @@ def specialised(launches, target):
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound, specialisation, options = binders[kernel](*launch.arguments, **launch.options)
-        if (key := repr((kernel, specialisation, options))) not in found:
+        if (key := (kernel, compute_cache_key({}, specialisation, options))) not in found:
             options, *source = kernel._pack_args(backend, launch.options, bound, specialisation, options)
             found[key] = launch, ASTSource(kernel, *source), options
-    return found.values()
+    return found
 
 
 def describe(launch, compiled):
@@ -63,5 +71,11 @@ def describe(launch, compiled):
 
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    for launch, source, options in specialised([each for model in sys.argv[2:] for each in launches_of(model)], target):
-        print(json.dumps(describe(launch, triton.compile(source, target, options.__dict__))), flush=True)
+    kernels, late = {}, set()
+    for model in sys.argv[2:]:
+        warmed, served = (specialised(launches, target) for launches in launches_of(model))
+        kernels |= warmed | served
+        late |= served.keys() - warmed.keys()
+    for key, (launch, source, options) in kernels.items():
+        compiled = triton.compile(source, target, options.__dict__)
+        print(json.dumps(describe(launch, compiled) | {"compiled_while_serving": key in late}), flush=True)

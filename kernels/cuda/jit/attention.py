@@ -12,10 +12,9 @@ import triton.language as tl
 from splitfire.kernels.cuda.jit.numbers import LOG2_E, dot, narrow
 from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
 from splitfire.spec.gpu_layout import SPAN_TOKENS
-from splitfire.spec.keys import BLOCK_TOKENS
 
 SPAN = tl.constexpr(SPAN_TOKENS)
-KEYS = tl.constexpr(2 * BLOCK_TOKENS)
+KEYS = tl.constexpr(64)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 
 
@@ -59,13 +58,10 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     """Takes in the keys from `start`. Some line sees each position in `seen`, and all see those in `shared`."""
     front, back, factors, firsts, positions = lines
     pool, page_stride, table = pages
-    key = tl.arange(0, KEYS)
-    position = start + key
+    position = start + tl.arange(0, KEYS)
     live = (position >= seen[0]) & (position <= seen[1])  # any other slot may hold NaN
-    # The two pages are loaded as scalars, or the compiler would spend a stage of its pipeline on them.
-    left = tl.load(table + start // PAGE_TOKENS)
-    right = tl.load(table + start // PAGE_TOKENS + 1, start + PAGE_TOKENS <= seen[1], 0)
-    at = pool + tl.where(key < PAGE_TOKENS, left, right).to(tl.int64) * page_stride + key % PAGE_TOKENS * W.stored
+    page = tl.load(table + position // PAGE_TOKENS, live, 0)
+    at = pool + page.to(tl.int64) * page_stride + position % PAGE_TOKENS * W.stored
     keys = _columns(at, live, W.front, W.front_block)
     scores = dot(front, tl.trans(keys), tl.full((front.shape[0], KEYS), 0, tl.float32))
     if W.back:

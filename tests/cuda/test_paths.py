@@ -1,0 +1,134 @@
+"""Paths that only the Triton back end has."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from splitfire.kernels.batch import Batch, Rows
+from splitfire.kernels.cuda import reductions
+from splitfire.kernels.draws import Draw, LogitEdits
+from splitfire.spec import gpu_layout
+from splitfire.spec.model import KvShape, Quantisation, Routing
+from splitfire.spec.tensors import MatrixShape
+from support.gpu import DEVICE, TritonKernels
+from support.native import on_host, open_back_end, random_matrix, rows_of
+
+
+@pytest.mark.parametrize("rule", [Quantisation("int4", 32, 1, 16), Quantisation("fp8", 64, 16)])
+def test_unpacking_quantised_weights_first_changes_no_bit(monkeypatch, rule):
+    kernels, random, shape = open_back_end("triton"), np.random.default_rng(0), MatrixShape(40, 600, 1, True, rule)
+    matrix = kernels.matrix(kernels.encode([random_matrix(random, shape)[0]], shape), shape)
+    x, (fused, unpacked) = rows_of(kernels, random.normal(size=(20, 600))), [kernels.zeros(20, 40) for _ in range(2)]
+    kernels.linear(x, matrix, Rows(fused, x.row_set))
+    monkeypatch.setattr(gpu_layout, "UNPACK_ROWS", 19)
+    assert gpu_layout.unpacked_bytes(shape, 20)
+    kernels.linear(x, matrix, Rows(unpacked, x.row_set))
+    assert fused.any()
+    assert torch.equal(fused, unpacked)
+
+
+def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch):
+    kernels, shape, random = TritonKernels(DEVICE, graphs=False), KvShape(1, 1, 16, 16, False), np.random.default_rng(0)
+    cache, batch = kernels.kv_cache(shape, 20), Batch(4, 1, 3, 20)
+    cache.data.copy_(torch.from_numpy(random.normal(size=cache.data.shape)))
+    batch.page_tables[0] = [random.permutation(20) for _ in range(3)]
+    batch.tokens.count[0], batch.tokens.sequences[:], batch.tokens.positions[:] = 4, (2, 0, 0, 1), (3, 511, 512, 520)
+    queries = Rows(kernels.constant(random.normal(size=(4, 3, 16))), batch.tokens)
+    scales, results = kernels.constant(random.uniform(1, 2, 640)), []
+    for room, prompts in [(6, False), (5, True), (2, True)]:
+        monkeypatch.setattr(gpu_layout, "_MAX_SPANS", room)
+        out = Rows(kernels.zeros(4, 48), batch.tokens).heads(3)
+        step = kernels.capture(lambda out=out: kernels.attend(cache, 0, queries, 0.3, out, None, scales))
+        step()
+        assert step.step.prompts == prompts
+        results.append(out.data)
+    assert results[0].all()
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize(
+    "routing", [Routing(24, 4, 4, 2, True, True, 2.5), Routing(384, 8, biased=True), Routing(16, 1)]
+)
+def test_routing_is_the_references_and_stays_in_range_on_nan(routing):
+    random, results = np.random.default_rng(0), []
+    logits, bias = random.normal(size=(7, routing.experts)), random.normal(0, 0.1, routing.experts).astype(np.float32)
+    logits[-1] = np.nan
+    for kernels in map(open_back_end, ("triton", "reference")):
+        choices = rows_of(kernels, np.zeros((7, 2 * routing.top_k)))
+        kernels.route(rows_of(kernels, logits), routing, kernels.constant(bias) if routing.biased else None, choices)
+        results.append(on_host(choices.data[:, 0]))
+    np.testing.assert_allclose(results[0][:-1], results[1][:-1], rtol=1e-5)
+    assert len(set(results[0][-1, : routing.top_k]) & set(range(routing.experts))) == routing.top_k
+
+
+def test_a_vocabulary_of_several_blocks_is_sampled_as_the_reference_does():
+    random, size = np.random.default_rng(0), 9000
+    logits = random.normal(0, 2, (5, size))
+    edits = LogitEdits(np.arange(0, 8400, 2, dtype=np.int32), *random.uniform(0.5, 2, (2, 4200)).astype(np.float32))
+    mask = np.append(random.integers(1 << 32, size=size // 32, dtype=np.uint32), np.uint32(1))
+    draws = [
+        Draw(1, uniform=0.97, top_logprobs=3),
+        Draw(0.8, 50, 0.9, uniform=0.6, top_logprobs=0, edits=edits),
+        Draw(edits=edits, top_logprobs=1, allowed=mask),
+        Draw(1.3, min_p=0.1, uniform=0.5, allowed=mask),
+        Draw(),
+    ]
+    ours, theirs = (each.sample(rows_of(each, logits), draws) for each in map(open_back_end, ("triton", "reference")))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert (found.token_id, found.top_token_ids) == (expected.token_id, expected.top_token_ids)
+        numbers = [(each.logit, each.logprob, each.log_sum_exp, *each.top_logprobs) for each in (found, expected)]
+        np.testing.assert_allclose(*numbers, atol=1e-5)
+
+
+class GatheringPeers:
+    def __init__(self, rank, barrier, posted):
+        self.rank, self.size, self.barrier, self.posted, self.exchanges = rank, len(posted), barrier, posted, 0
+
+    def all_gather(self, own, everyone, part=slice(None)):
+        self.posted[self.rank] = own
+        self.barrier.wait(120)
+        everyone.copy_(torch.stack([each[part] for each in self.posted]))
+        self.barrier.wait(120)
+
+
+class ExchangingPeers(GatheringPeers):
+    def all_to_all(self, own, theirs):
+        self.exchanges += 1
+        self.all_gather(own, theirs, self.rank)
+
+
+@pytest.mark.parametrize("kind", [GatheringPeers, ExchangingPeers])
+def test_either_way_of_summing_gives_rank_order_and_leaves_padding_rows(monkeypatch, kind):
+    monkeypatch.setattr(reductions, "_GATHERED_VALUES", 1000)
+    monkeypatch.setattr(gpu_layout, "_ROUND_VALUES", 1200)
+    values = np.random.default_rng(0).normal(size=(3, 8, 300)).astype(np.float32)
+    barrier, posted = threading.Barrier(3), [None] * 3
+
+    def run(rank):
+        kernels, peers = TritonKernels(DEVICE, graphs=False), kind(rank, barrier, posted)
+        kernels.join(peers, 8, 300)
+        for count in (0, 1, 7):
+            x = rows_of(kernels, values[rank])
+            x.row_set.count[0] = count
+            kernels.all_reduce(x)
+            expected = np.concatenate(((values[0] + values[1] + values[2])[:count], values[rank, count:]))
+            np.testing.assert_array_equal(on_host(x.data[:, 0]), expected)
+        return peers.exchanges
+
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(run, range(3))) == {2 if kind is ExchangingPeers else 0}
+
+
+def test_an_import_leaves_the_rest_of_its_page_and_a_block_that_is_too_large_is_refused():
+    kernels = open_back_end("triton")
+    cache = kernels.kv_cache(KvShape(2, 2, 8, 8, False), 3)
+    cache.data.fill_(1)
+    kernels.import_page(cache, 1, 5, np.zeros((3, 5 * 32), np.uint8))
+    expected = torch.ones(3, 4, 32, 16)
+    expected[1, :3, :5] = 0
+    assert torch.equal(cache.data.flatten(1, 2).float().cpu(), expected)
+    with pytest.raises(ValueError, match="5 heads"):
+        kernels.import_page(cache, 1, 5, np.zeros((5, 5 * 32), np.uint8))

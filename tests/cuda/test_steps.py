@@ -1,0 +1,111 @@
+"""Whole steps: at published sizes on meta tensors, and replayed from fixed launches as a graph is."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.spec import gpu_layout
+from support.gpu import CONTEXT, DEVICE, PUBLISHED, SEQUENCES, STEPS, TOKENS, TritonKernels, meta_rank
+from support.models import random_tokens, save_random_model
+from support.shards import open_whole
+
+
+class Traffic(TorchDispatchMode):
+    """Notes what PyTorch itself does on the device, besides taking views. Reading a meta tensor raises an error."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        devices = {each.device.type for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)}
+        if "meta" in devices and not operation.is_view:
+            self.seen.append((operation.__name__, "cpu" in devices))
+        return result
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(name):
+    rank = meta_rank(name)
+    step, recorded = rank.kernels.capture(rank.decoder.forward), rank.kernels.launcher.recorded
+    for runs in STEPS:
+        rank.fill(runs)
+        recorded.clear()
+        with Traffic() as traffic:
+            step()
+        assert traffic.seen == [("copy_.default", True)] + [("copy_.default", False)] * len(rank.shard.group_layers)
+        arguments = [each for launch in recorded for each in launch.arguments]
+        assert {each.device.type for each in arguments if isinstance(each, torch.Tensor)} == {"meta"}
+        assert {type(each) for each in arguments} == {torch.Tensor, int, float, type(None)}
+        assert all(min(launch.grid) > 0 and max(launch.grid[1:], default=1) < 1 << 16 for launch in recorded)
+        has_prompts = any(launch.kernel.__name__ == "attend_prompts" for launch in recorded)
+        assert has_prompts == any(length > 4 for _, length in runs)
+    declared = gpu_layout.scratch_bytes(rank.shard, TOKENS, SEQUENCES, CONTEXT)
+    held = step.step.size_bytes + 2 * rank.kernels.page_bytes(rank.shard.kv)
+    assert 0.98 * declared <= held <= declared
+    assert rank.kernels.reduction_bytes == gpu_layout.reduction_bytes(rank.peers.size, TOKENS, rank.shard.spec.hidden)
+
+
+def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_product():
+    rank = meta_rank("llama")
+    step, recorded = rank.kernels.capture(rank.decoder.forward), rank.kernels.launcher.recorded
+    rank.fill([(0, 1)])
+    recorded.clear()
+    step()
+    programs = [np.prod(launch.grid) for launch in recorded if launch.kernel.__name__ == "product"]
+    assert len(programs) == 9
+    assert min(programs) >= 132
+
+
+def test_eight_ranks_receive_under_twice_a_prompts_rows_for_each_sum():
+    rank = meta_rank("kimi")
+    rank.fill([(0, TOKENS)])
+    rank.kernels.all_reduce(rank.decoder.hidden)
+    assert sum(rank.peers.received) == 2 * 7 / 8 * rank.decoder.hidden.data.numel()
+
+
+class FrozenLaunches:
+    """Like a graph, it repeats launches with the grids, addresses and numbers that they had when it was captured."""
+
+    def capture(self, launch):
+        frozen, real = [], Launcher.__call__
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Launcher, "__call__", lambda *args, **options: frozen.append(partial(real, *args, **options)))
+            launch()
+        return lambda: [each() for each in frozen]
+
+
+def test_replays_give_an_eager_steps_bits_and_padding_rows_touch_nothing(tmp_path):
+    small = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "intermediate_size_mlp": 32}
+    folder, tokens = save_random_model("llama4", tmp_path, torch.bfloat16, small), random_tokens(9)
+    kernels = TritonKernels(DEVICE)
+    kernels.open_graphs = kernels.open_graphs or FrozenLaunches
+    replayed, eager = open_whole(folder, kernels, 8), open_whole(folder, TritonKernels(DEVICE, graphs=False), 8)
+    for rank in (replayed, eager):
+        rank.cache.data.fill_(torch.nan)
+    steps = [
+        [(tokens, 0, 5, [3]), (tokens, 0, 2, [1])],
+        [(tokens, 0, 1, [7]), (tokens, 2, 1, [1]), (tokens, 5, 1, [3])],
+    ]
+    for runs in steps:
+        batch = replayed.batch
+        for numbers in (batch.token_ids, batch.output_rows, batch.page_tables):
+            numbers[:] = 1 << 30
+        for row_set in (batch.tokens, batch.outputs):
+            row_set.positions[:] = row_set.sequences[:] = 1 << 30
+        replayed.decoder.logits.data.fill_(7)
+        logits = replayed.run(runs)
+        assert np.isfinite(logits).all()
+        np.testing.assert_array_equal(logits, eager.run(runs))
+        assert (replayed.decoder.logits.data[len(logits) :] == 7).all()
+    assert (replayed._forward.replays, replayed._forward.eager_steps) == (len(steps), 0)
+    written = ~replayed.cache.data.isnan().flatten(1, 2).all(-1).all(1)
+    assert written.nonzero().tolist() == [
+        [page, slot] for page, count in [(1, 3), (3, 6), (7, 1)] for slot in range(count)
+    ]
