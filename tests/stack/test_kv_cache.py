@@ -50,7 +50,7 @@ def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
         assert total(stack, "disk_blocks_read", "kvstore") == BLOCKS
         kill(stack)
 
-    with serve(*flags, "--kv-stores=2") as stack:
+    with serve(*flags, "--kv-stores=2", "--prefill-pp=2") as stack:
         answer, cached = complete(stack)
         assert answer == reply
         assert 0 <= cached - (BLOCKS * 32 - lost_tokens) <= 32  # the partial block may have been among those lost

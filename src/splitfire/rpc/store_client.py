@@ -11,10 +11,9 @@ import structlog
 
 from splitfire.config import MIB, Transport
 from splitfire.errors import ConfigError
-from splitfire.rpc import arena
 from splitfire.rpc.channels import channel, refusal_of
-from splitfire.rpc.mooncake import MooncakeTransport
-from splitfire.rpc.store_transports import Batch, ByteTransport, GrpcTransport, ShmTransport, StoreError
+from splitfire.rpc.store_negotiation import negotiate
+from splitfire.rpc.store_transports import Batch, ByteTransport, StoreError
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
@@ -233,31 +232,10 @@ class StoreClient:
                 identity = identity or self._stub.GetArena(pb.GetArenaRequest(), self._timeout_s())
                 if identity.arena_id != arena_id:
                     raise StoreError("the store has restarted")
-                attached = self._attached = (arena_id, self._negotiate(identity))
+                attached = self._attached = (arena_id, negotiate(self._choice, identity, self._stub, self._address))
                 self.store_id, self.transport = identity.store_id, attached[1].name
             self.answering = True
             return attached[1]
-
-    def _negotiate(self, identity: pb.GetArenaResponse) -> ByteTransport:
-        if self._choice == Transport.MOONCAKE:
-            if not identity.mooncake_segment:
-                raise StoreError(f"the KV store at {self._address} was not started with --kv-transport mooncake")
-            try:
-                return MooncakeTransport(identity.mooncake_segment, identity.mooncake_address)
-            except (ConfigError, OSError) as error:
-                raise StoreError(str(error)) from None
-        if self._choice != Transport.GRPC:
-            try:
-                return ShmTransport(arena.attach(identity.arena_id, _CALL_TIMEOUT_S))
-            except OSError as error:
-                cause = error.strerror or str(error)
-                if self._choice == Transport.SHM:
-                    raise StoreError(
-                        f"the shm transport cannot attach the memory of the KV store at {self._address} ({cause}): "
-                        "it needs the same host, network namespace and user; use auto or grpc"
-                    ) from None
-                log.info("the KV store's memory is out of reach, so blocks will move over gRPC", cause=cause)
-        return GrpcTransport(self._stub)
 
 
 def _next_parts(blocks: Sequence[BlockSlice], first: int) -> list[pb.BlockPart]:
