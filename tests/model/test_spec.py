@@ -1,15 +1,19 @@
 """Reading config.json, and checking a checkpoint against it."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from splitfire.config import WorkerConfig
 from splitfire.engine.runner import load_runner
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference.backend import ReferenceKernels
+from splitfire.model.positions import rope_table
 from splitfire.spec.families import read_spec
+from splitfire.spec.model import Rope
 from support.models import edited, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.shards import logits_in_chunks, open_whole
 
@@ -73,6 +77,29 @@ def test_a_stored_head_wins_over_tying(tmp_path):
     tokens = random_tokens(8)
     logits = logits_in_chunks(open_whole(folder, ReferenceKernels(1)), tokens, [8])
     np.testing.assert_allclose(log_softmax(logits), oracle_logprobs(folder, tokens), atol=1e-3)
+
+
+def test_a_stored_copy_of_a_tied_head_takes_no_memory(original, tmp_path):
+    path = edited(original, tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].copy()}, path)
+    plain, doubled = (load_runner(WorkerConfig(str(folder)), 16).own_status() for folder in (original, tmp_path))
+    assert doubled.weight_bytes == plain.weight_bytes
+
+
+@pytest.mark.parametrize(("original_positions", "context"), [(1024, 4096), (800, 3200), (64, 1024)])
+def test_yarn_that_is_added_to_a_config_lengthens_the_context(original, tmp_path, original_positions, context):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": original_positions}
+    assert read_spec(edited(original, tmp_path, rope_scaling=yarn)).max_positions == context
+
+
+def test_a_long_rope_table_is_made_in_little_more_than_its_own_memory():
+    tracemalloc.start()
+    table = rope_table(Rope(16, 1e4, False, None), 200_000)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 1.1 * table.nbytes
+    np.testing.assert_allclose(table[:, 8], np.sin(np.arange(200_000)), atol=1e-6)  # the first pair turns by 1
 
 
 @pytest.mark.parametrize(

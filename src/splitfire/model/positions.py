@@ -9,12 +9,19 @@ from splitfire.spec.model import LinearScaling, Llama3Scaling, QueryTemperature,
 
 Floats = NDArray[np.float32]
 
+_PIECE_POSITIONS = 4096  # Scout's table is 5 GiB, and no memory is planned for its intermediate values
+
 
 def rope_table(rope: Rope, positions: int) -> Floats:
     """[position, (cosines, sines)]."""
-    angles = np.outer(np.arange(positions, dtype=np.float32), _frequencies(rope).astype(np.float32))
-    table = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-    return table * np.float32(rope.scaling.amplitude) if isinstance(rope.scaling, YarnScaling) else table
+    table, frequencies = np.empty((positions, rope.width), np.float32), _frequencies(rope).astype(np.float32)
+    for first in range(0, positions, _PIECE_POSITIONS):
+        piece = table[first : first + _PIECE_POSITIONS]
+        angles = np.outer(np.arange(first, first + len(piece)).astype(np.float32), frequencies)
+        piece[:] = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
+    if isinstance(rope.scaling, YarnScaling):
+        table *= np.float32(rope.scaling.amplitude)
+    return table
 
 
 def temperature_table(temperature: QueryTemperature, positions: int) -> Floats:

@@ -63,6 +63,18 @@ class Checkpoint:
             block[first : first + step] = whole_rows(some.start, some.stop)[:, columns.start : columns.stop]
         return block
 
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether both tensors exist, and have the same type, shape and bytes."""
+        ours, theirs = self.tensors.get(first), self.tensors.get(second)
+        if not (ours and theirs) or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return False
+        for start in range(0, ours.size_bytes, CHUNK_BYTES):
+            stop = min(start + CHUNK_BYTES, ours.size_bytes)
+            one, other = (self._file_of[name].read(name, start, stop) for name in (first, second))
+            if not np.array_equal(one, other):
+                return False
+        return True
+
     def digest(self) -> str:
         """A hash of the tensors' names, dtypes, shapes and bytes, however they are stored.
 

@@ -22,9 +22,11 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     """The shard's weights, as this checkpoint stores them. All of it is checked, so that every rank refuses alike."""
     dtypes = {name: info.dtype for name, info in checkpoint.tensors.items()}
     layout = shard.spec.layout.fitted(dtypes)
-    # As in `transformers`, a stored head wins over tie_word_embeddings.
-    spec = replace(shard.spec, layout=layout, tied_head=shard.spec.tied_head and f"{layout.head}.weight" not in dtypes)
-    used: set[str] = set()
+    # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
+    head, embedding = f"{layout.head}.weight", f"{layout.body}embed_tokens.weight"
+    tied = shard.spec.tied_head and (head not in dtypes or checkpoint.are_equal(head, embedding))
+    spec = replace(shard.spec, layout=layout, tied_head=tied)
+    used = {head} if tied else set()
     stored_dtypes: dict[str, set[str]] = {}
     for weight in list_weights(Shard.whole(spec)):
         slices = [each for member in weight.members for each in weight.slices_of(member)]

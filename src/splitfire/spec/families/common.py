@@ -1,6 +1,6 @@
 """Settings that several families share."""
 
-from splitfire.spec.model import GroupedAttention, LayerSpec, ModelSpec, Rope, Routing, Window
+from splitfire.spec.model import GroupedAttention, LayerSpec, ModelSpec, Rope, Routing, Window, YarnScaling
 from splitfire.spec.settings import Settings
 
 
@@ -26,13 +26,21 @@ def decoder(config: Settings, rope: Rope, default_eps: float, layers: list[Layer
         family=str(config.values.get("model_type")),
         vocab_size=config.count("vocab_size"),
         hidden=config.count("hidden_size"),
-        max_positions=config.count("max_position_embeddings"),
+        max_positions=_max_positions(config, rope),
         norm_eps=config.number("rms_norm_eps", default_eps),
         tied_head=config.flag("tie_word_embeddings", False),
         rope=rope,
         layers=tuple(layers),
         draft_layers=config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 0, least=0), least=0),
     )
+
+
+def _max_positions(config: Settings, rope: Rope) -> int:
+    """Qwen's long contexts are turned on by adding YaRN to the config, whose own limit stays as it was."""
+    stated = config.count("max_position_embeddings")
+    if not isinstance(rope.scaling, YarnScaling):
+        return stated
+    return max(stated, int(min(rope.scaling.original_positions * rope.scaling.factor, (1 << 31) - 1)))
 
 
 def sliding_window(config: Settings) -> Window | None:
