@@ -28,7 +28,8 @@ def follow_under_torchrun(config: WorkerConfig, policy: Policy, placement: Place
     from splitfire.worker.ranks.meeting import Rendezvous, find_rank_zero  # imports torch
 
     rendezvous = Rendezvous.of_torchrun()
-    follow(config, policy, placement.rank, find_rank_zero(placement, rendezvous), rendezvous)
+    rank_zero = find_rank_zero(placement, rendezvous, config.security.cluster_token)
+    follow(config, policy, placement.rank, rank_zero, rendezvous)
 
 
 def follow(

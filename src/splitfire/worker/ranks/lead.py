@@ -111,7 +111,7 @@ def lead(config: WorkerConfig, policy: Policy, placement: Placement | None, on_r
         from splitfire.worker.ranks.meeting import Rendezvous, gather_ranks  # imports torch
 
         rendezvous = Rendezvous.of_torchrun()
-        members = gather_ranks(placement, rendezvous)
+        members = gather_ranks(placement, rendezvous, config.security.cluster_token)
     else:
         # Whatever can be refused is refused before any process is started, and the model is fetched only once.
         rank_transport()

@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -33,9 +34,10 @@ class Link:
         with self._sending:
             self.socket.sendall(_LENGTH.pack(len(data)) + data)
 
-    def receive(self, kind: type[M]) -> M:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return kind.FromString(self._read(length))
+    def receive(self, kind: type[M], before_reading: Callable[[], None] | None = None) -> M:
+        """`before_reading` does all the waiting, so that it can give up in the middle of a message."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size, before_reading))
+        return kind.FromString(self._read(length, before_reading))
 
     def ready(self, timeout_s: float) -> bool:
         """Waits for something to receive, or for the peer's end."""
@@ -61,13 +63,15 @@ class Link:
             raise ConnectionError("a rank sent no descriptor")
         return fds[0]
 
-    def _read(self, size_bytes: int) -> bytes:
+    def _read(self, size_bytes: int, before_reading: Callable[[], None] | None) -> bytes:
         data = bytearray(size_bytes)
-        self._fill(memoryview(data))
+        self._fill(memoryview(data), before_reading)
         return bytes(data)
 
-    def _fill(self, rest: memoryview) -> None:
+    def _fill(self, rest: memoryview, before_reading: Callable[[], None] | None = None) -> None:
         while rest:
-            if not (count := self.socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+            if before_reading:
+                before_reading()
+            if not (count := self.socket.recv_into(rest, 0, 0 if before_reading else socket.MSG_WAITALL)):
                 raise ConnectionError("a rank closed its link")
             rest = rest[count:]

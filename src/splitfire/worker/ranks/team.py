@@ -106,14 +106,19 @@ class Team:
             time.sleep(PULSE_S)
 
     def _listen(self, other: int) -> None:
-        notes, missed = self.members[other].notes, 0
-        try:
+        notes = self.members[other].notes
+
+        def wait_for_bytes() -> None:
             # Missed pulses are counted rather than timed, so that time in which this process stood still is no fault.
-            while missed * PULSE_S < (LOADING_SILENCE_S if self.loading else SILENCE_S):
-                missed = 0 if notes.ready(PULSE_S) else missed + 1
-                if not missed:
-                    self._handle(other, notes.receive(RankNote))
-            self._lose(other, "is stopped or cut off")
+            missed = 0
+            while not notes.ready(PULSE_S):
+                missed += 1
+                if missed * PULSE_S >= (LOADING_SILENCE_S if self.loading else SILENCE_S):
+                    self._lose(other, "is stopped or cut off")
+
+        try:
+            while True:
+                self._handle(other, notes.receive(RankNote, wait_for_bytes))
         except OSError:
             self._lose(other, "has died")
 
