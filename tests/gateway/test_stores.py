@@ -18,10 +18,12 @@ def test_it_finds_what_was_written_before_a_join_and_all_but_a_dead_stores_share
         following = asyncio.create_task(stores.follow())
 
         async def finds(expected, responsive):
-            async with asyncio.timeout(30):
-                while (await stores.find([*keys, b"absent"]), len(stores.responsive())) != (expected, responsive):
-                    await asyncio.sleep(0.02)
-            assert stores.capacity_blocks(MIB) == 16 * responsive
+            for _ in range(1500):
+                found = await stores.find([*keys, b"absent"])
+                if found == expected and len(stores.responsive()) == responsive:
+                    break
+                await asyncio.sleep(0.02)
+            assert (found, stores.capacity_blocks(MIB)) == (expected, 16 * responsive)
 
         await finds([True] * len(keys) + [False], 3)
         kept = [bool(running[1].lookup([block])) for block in blocks]
