@@ -15,7 +15,10 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from google.protobuf import json_format
 
+from splitfire.v1.gateway_pb2 import GenerateResponse
+from splitfire.v1.sampling_pb2 import FINISH_REASON_TOOL_CALLS
 from support.stack import MODEL, serve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -104,9 +107,9 @@ def test_grpcurl(stack):
     printed = run(
         "grpcurl", "-plaintext", "-d", json.dumps(request), stack.grpc_address, "splitfire.v1.GatewayService/Generate"
     )
-    last = json.loads(printed[printed.rindex("\n{") :])
-    assert last["finishReason"] == "FINISH_REASON_TOOL_CALLS"
-    Weather.model_validate_json(last["toolCalls"][0]["arguments"])
+    last = json_format.Parse(printed[printed.rindex("\n{") :], GenerateResponse())
+    assert last.finish_reason == FINISH_REASON_TOOL_CALLS
+    Weather.model_validate_json(last.tool_calls[0].arguments)
 
 
 def test_the_python_examples(stack):
@@ -125,7 +128,7 @@ def test_the_node_example(stack):
 
 
 def test_a_call_survives_the_death_of_its_worker():
-    days = {"type": "array", "items": {"enum": ["rain", "sun", "snow"]}, "minItems": 40, "maxItems": 40}
+    days = {"type": "array", "items": {"enum": ["rain", "sun", "snow"]}, "minItems": 30, "maxItems": 30}
     schema = {"type": "object", "properties": {"days": days}, "required": ["days"]}
     request = {
         "model": MODEL,
@@ -139,7 +142,7 @@ def test_a_call_survives_the_death_of_its_worker():
         [expected] = chat.create(**request).choices[0].message.tool_calls
         calls = []
         for number, chunk in enumerate(chat.create(**request, stream=True)):
-            if number == 20:
+            if number == 8:
                 [busy] = [each for each in stack.status()["services"] if each["role"] == "decode" and each["requests"]]
                 os.kill(busy["pid"], signal.SIGKILL)
             calls += chunk.choices[0].delta.tool_calls or ()
