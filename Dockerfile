@@ -42,7 +42,8 @@ CMD ["serve"]
 FROM runtime AS cuda
 # Triton compiles a launcher for each kernel at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# A container that was given no GPU should say so, rather than serve slowly.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility SPLITFIRE_DEVICE=cuda TRITON_CACHE_DIR=/cache/triton
 COPY --from=cuda-packages /opt/splitfire /opt/splitfire
 USER 10001:10001
 

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py constraints.txt kernels/cpu/build.py $(shell find protos kernels/cpu/src)
 HAS_KERNELS := find kernels/cpu -name '*.so' -o -name '*.dylib' | grep -q .
 
-.PHONY: serve test lint bench
+.PHONY: serve test lint bench gpu-check gpu-wheels
 
 serve: $(VENV)/installed
 	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
@@ -21,6 +21,13 @@ bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/cpu_kernels.py
 	$(BIN)/python benchmarks/stack.py
 	$(BIN)/python benchmarks/gaps.py docs/gaps.png
+
+# It installs nothing, so that it runs without a network. See docs/gpu.md.
+gpu-check:
+	$(if $(wildcard $(VENV)/installed-dev),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_packages.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ services:
     image: splitfire-prefill:cuda
     build:
       target: cuda
+    environment: &settings
+      SPLITFIRE_GPU_MEMORY_UTILIZATION: # halve it if both roles name one GPU
     shm_size: 1gb # for NCCL
     deploy:
       resources:
@@ -16,6 +18,7 @@ services:
     image: splitfire-decode:cuda
     build:
       target: cuda
+    environment: *settings
     shm_size: 1gb
     deploy:
       resources:

@@ -1,21 +1,28 @@
 """Picks the back end that a worker's settings ask for."""
 
 import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import structlog
 
-from splitfire.config import KernelChoice, WeightFormat, WorkerConfig
+from splitfire.config import AttentionBackend, Device, KernelChoice, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.host import usable_cores
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.interface import Kernels
 
+if TYPE_CHECKING:
+    from splitfire.kernels.cuda.device import TorchDevice
+
 ISA_VARIABLE = "SPLITFIRE_CPU_ISA"
 
 
 def open_kernels(config: WorkerConfig) -> Kernels:
     threads = config.threads or usable_cores()
+    if device := device_of(config):
+        return _triton_kernels(config, device, threads)
     if config.kernels != KernelChoice.REFERENCE:
         try:
             isa = instruction_set()
@@ -30,6 +37,29 @@ def open_kernels(config: WorkerConfig) -> Kernels:
     from splitfire.kernels.reference.backend import ReferenceKernels  # torch takes a second to import
 
     return ReferenceKernels(threads)
+
+
+def open_alone(config: WorkerConfig) -> Kernels:
+    """With no seat on the core board."""
+    return open_kernels(replace(config, core_board_fd=None))
+
+
+def device_of(config: WorkerConfig) -> "TorchDevice | None":
+    """Where the Triton kernels run, if the settled settings have them."""
+    if config.kernels is not KernelChoice.TRITON:
+        return None
+    from splitfire.kernels.cuda.device import open_device  # imports torch
+
+    return open_device(config.gpu if config.device is Device.CUDA else None)
+
+
+def _triton_kernels(config: WorkerConfig, device: "TorchDevice", threads: int) -> Kernels:
+    from splitfire.kernels.cuda.backend import TritonKernels
+    from splitfire.kernels.cuda.flash import FlashAttention
+
+    device.use_threads(threads)
+    attention = FlashAttention() if config.attention_backend is AttentionBackend.FLASH_ATTN else None
+    return TritonKernels(device.torch, config.weights == WeightFormat.PACKED, attention)
 
 
 def instruction_set() -> str:

@@ -18,7 +18,19 @@ class WeightFormat(StrEnum):
 class KernelChoice(StrEnum):
     AUTO = "auto"
     NATIVE = "native"
+    TRITON = "triton"
     REFERENCE = "reference"
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class AttentionBackend(StrEnum):
+    TRITON = "triton"
+    FLASH_ATTN = "flash-attn"
 
 
 class Transport(StrEnum):
@@ -88,6 +100,10 @@ class WorkerConfig:
     weights: WeightFormat = WeightFormat.PACKED
     weight_cache_bytes: int = 64 * GIB  # 0 turns the cache off
     kernels: KernelChoice = KernelChoice.AUTO
+    device: Device = Device.AUTO
+    gpu: int = 0  # rank 0's; the ranks that it starts take the GPUs after it
+    gpu_memory_utilization: float = 0.95
+    attention_backend: AttentionBackend = AttentionBackend.TRITON
     threads: int | None = None  # None: every core that the process may use
     shape: Shape = Shape()
     drain_timeout_s: float = DRAIN_TIMEOUT_S

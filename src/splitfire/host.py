@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import signal
 import socket
 import struct
@@ -18,6 +19,11 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _WARM_BYTES, _WARM_CHUNK_BYTES, _WARM_S = 256 << 20, 2 << 20, 1.0
 _SOL_LOCAL, _LOCAL_PEERCRED = 0, 1  # macOS and the BSDs
+
+
+def processor_name() -> str:
+    names = (line.partition(":")[2].strip() for line in _text(_PROC / "cpuinfo").splitlines() if "model name" in line)
+    return next(names, platform.machine())
 
 
 def usable_cores() -> int:

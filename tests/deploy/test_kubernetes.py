@@ -1,6 +1,9 @@
 """The manifests, against Kubernetes' schema, our own commands and each other."""
 
+import copy
 import re
+from functools import reduce
+from operator import getitem
 
 import kubernetes_validate
 import pytest
@@ -79,3 +82,28 @@ def test_each_address_is_a_headless_service_that_policies_let_through():
         reached.append(pods := selected_by(SERVICES[host]["selector"]))
         assert {config_of(name).port for name in pods} == {int(port)}
     assert reached == [{"splitfire-prefill"}, {"splitfire-decode", "splitfire-leader"}, {"splitfire-kvstore"}]
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_the_gpu_patch_applies_to_each_worker(role):
+    overlay, name = ROOT / "deploy/kubernetes-gpu", f"splitfire-{role}"
+    [patch] = yaml.safe_load((overlay / "kustomization.yaml").read_text())["patches"]
+    [found] = [each for each in OBJECTS if (each["kind"], each["metadata"]["name"]) == (patch["target"]["kind"], name)]
+    assert re.fullmatch(patch["target"]["name"], name)
+    patched = copy.deepcopy(found)
+    for change in yaml.safe_load((overlay / patch["path"]).read_text()):
+        *way, last = (int(step) if step.isdecimal() else step for step in change["path"].split("/")[1:])
+        parent = reduce(getitem, way, patched)
+        if change["op"] == "add":
+            parent.append(change["value"])
+        else:
+            assert last in parent
+            parent[last] = change["value"]
+    kubernetes_validate.validate(patched, kubernetes_validate.utils.latest_version(), strict=True)
+    [container] = patched["spec"]["template"]["spec"]["containers"]
+    environment = SETTINGS | {variable["name"]: variable.get("value", "1") for variable in container["env"]}
+    config = check_command(container["args"], environment)
+    assert (config.kv_cache_bytes, config.shape.ranks) == (
+        None,
+        int(container["resources"]["limits"]["nvidia.com/gpu"]),
+    )

@@ -16,7 +16,7 @@ import splitfire
 
 TENSOR_LAYERS = ["worker", "engine", "model", "weights", "kernels"]
 LAYERS = ["__main__", "cli", "bench", "services", *TENSOR_LAYERS, "rpc", "scheduling", "text", "spec"]
-BASE = ["telemetry", "host", "config", "errors", "v1", "__init__"]  # these may import each other
+BASE = ["telemetry", "host", "devices", "config", "errors", "v1", "__init__"]  # these may import each other
 DEPTHS = {name: depth for depth, name in enumerate(LAYERS)} | dict.fromkeys(BASE, len(LAYERS))
 TORCH_USERS = [
     "splitfire.kernels.reference",

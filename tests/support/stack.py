@@ -16,6 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = (sys.executable, "-P", "-m", "splitfire")
 FREE_PORTS = ("--port", "0", "--grpc-port", "0")
 START_LIMIT_S = 240
+ON_CPU = {"SPLITFIRE_DEVICE": "cpu"}  # even where there are GPUs, unless a flag says otherwise
 
 
 def wait_for(condition, timeout_s=30):
@@ -82,7 +83,7 @@ def running(*arguments, env=None, kind=Command):
     with tempfile.NamedTemporaryFile("ab", prefix="splitfire-", suffix=".log") as log:
         process = subprocess.Popen(
             [*COMMAND, *arguments],
-            env=os.environ | (env or {}),
+            env=ON_CPU | os.environ | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -111,6 +112,6 @@ def serve(*flags, model=MODEL, env=None, kind=Stack):
 
 def run(*arguments, env=None):
     """`splitfire ARGUMENTS`, to its end."""
-    environment = os.environ | (env or {})
+    environment = ON_CPU | os.environ | (env or {})
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -1,18 +1,22 @@
 """Checks that a stack can run here, starts all of its services at once, and stays until it ends."""
 
 import os
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from splitfire import host
+from splitfire.cli.assignment import Workers, assign_gpus
 from splitfire.cli.memory import check_memory
 from splitfire.cli.ports import reserve_port
 from splitfire.cli.readiness import announce, wait_until_ready
 from splitfire.cli.supervisor import Supervisor
-from splitfire.config import LOOPBACK, GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.config import LOOPBACK, Device, GatewayConfig, StoreConfig
+from splitfire.devices import settle_device
 from splitfire.errors import ConfigError
 from splitfire.spec.families import read_spec
+from splitfire.spec.model import ModelSpec
 from splitfire.spec.source import resolve_model
 from splitfire.spec.stages import cut_model
 
@@ -25,8 +29,9 @@ class StackConfig:
     """The launcher fills in the model's folder and the inner addresses."""
 
     gateway: GatewayConfig
-    workers: tuple[tuple[str, WorkerConfig], ...]  # each with its role
+    workers: Workers
     store: StoreConfig
+    prefill_asked_for: bool = True  # False: it is left out where GPUs are scarce
 
 
 def launch(stack: StackConfig) -> None:
@@ -41,6 +46,7 @@ def launch(stack: StackConfig) -> None:
         spec = read_spec(resolve_model(gateway.model, gateway.revision, weights=False))  # before the long download
         for shape in {worker.shape for _, worker in stack.workers}:
             cut_model(spec, shape)
+        stack = replace(stack, workers=_placed(spec, stack))
         folder = resolve_model(gateway.model, gateway.revision).absolute()
         check_memory(folder, [worker for _, worker in stack.workers], stack.store)
 
@@ -49,6 +55,18 @@ def launch(stack: StackConfig) -> None:
         if wait_until_ready(supervisor, gateway):
             announce(gateway)
             supervisor.serve(gateway.drain_timeout_s)
+
+
+def _placed(spec: ModelSpec, stack: StackConfig) -> Workers:
+    settled, note = settle_device(stack.workers[0][1])
+    workers = tuple(
+        (role, replace(each, device=settled.device, kernels=settled.kernels)) for role, each in stack.workers
+    )
+    if settled.device is Device.CUDA:
+        workers, note = assign_gpus(spec, workers, stack.prefill_asked_for)
+    if note:
+        print(note, file=sys.stderr)
+    return workers
 
 
 def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayConfig:

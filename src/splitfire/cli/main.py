@@ -20,6 +20,7 @@ COMMANDS = {
     "decode": "standalone",
     "kvstore": "standalone",
     "plan": "plan",
+    "doctor": "doctor",
     "chat": "chat",
     "bench": "bench",
     "pack": "pack",

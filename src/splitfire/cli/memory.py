@@ -5,13 +5,15 @@ from pathlib import Path
 
 from splitfire import host
 from splitfire.cli.sizes import format_size
-from splitfire.config import KernelChoice, StoreConfig, WeightFormat, WorkerConfig
+from splitfire.config import Device, KernelChoice, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.scheduling.policy import DECODE
 from splitfire.spec.families import read_spec
 from splitfire.spec.memory import StepLimits, context_length, shard_memory
 from splitfire.spec.stages import cut_model
 from splitfire.spec.storage import Backend, Storage
+
+_BACKENDS = {KernelChoice.REFERENCE: Backend.REFERENCE, KernelChoice.TRITON: Backend.GPU}
 
 
 def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
@@ -20,7 +22,9 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
     The workers differ only in their shapes.
     """
     spec, worker = read_spec(folder), configs[0]
-    backend = Backend.REFERENCE if worker.kernels is KernelChoice.REFERENCE else Backend.NATIVE
+    if worker.device is Device.CUDA:
+        configs = []  # their weights only pass through the host's memory
+    backend = _BACKENDS.get(worker.kernels, Backend.NATIVE)
     storage = Storage(backend, worker.weights is WeightFormat.PACKED)
     step_tokens = DECODE.with_step_tokens(worker.max_num_batched_tokens).step_tokens
     limits = StepLimits.within(step_tokens, worker.max_num_seqs, context_length(worker, spec))

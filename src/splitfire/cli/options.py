@@ -13,6 +13,8 @@ from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import (
     DEFAULT_MODEL,
     DRAIN_TIMEOUT_S,
+    AttentionBackend,
+    Device,
     GatewayConfig,
     KernelChoice,
     Security,
@@ -54,6 +56,12 @@ def _check_seconds(value: float) -> float:
     return value
 
 
+def _check_share(value: float) -> float:
+    if not 0 < value <= 1:
+        raise typer.BadParameter(f"{value:g} is not above 0 and at most 1")
+    return value
+
+
 def _seconds_option(help_text: str) -> Any:
     return typer.Option(callback=_check_seconds, metavar="SECONDS", help=help_text)
 
@@ -80,7 +88,12 @@ WeightCacheSize = Annotated[
     int,
     _size_option("The disk cache of prepared weights. 0 turns it off.", format_size(WorkerConfig.weight_cache_bytes)),
 ]
-Kernels = Annotated[KernelChoice, typer.Option(help="The kernel back end. auto takes native if it was built.")]
+Kernels = Annotated[KernelChoice, typer.Option(help="The kernel back end. auto: triton on GPUs, else native.")]
+DeviceChoice = Annotated[Device, typer.Option(help="What computes. auto takes GPUs if there are any that work.")]
+Attention = Annotated[AttentionBackend, typer.Option(help="What computes the attention of prompts on a GPU.")]
+GpuMemoryUtilization = Annotated[
+    float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
+]
 TensorParallelSize = Annotated[int, _count_option("The ranks that split each layer of a worker.")]
 PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
 RoleTp = Annotated[int | None, _count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
@@ -155,6 +168,9 @@ class WorkerFlags:
     weights: Weights = WorkerConfig.weights
     weight_cache_size: WeightCacheSize = WorkerConfig.weight_cache_bytes
     kernels: Kernels = WorkerConfig.kernels
+    device: DeviceChoice = WorkerConfig.device
+    gpu_memory_utilization: GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization
+    attention_backend: Attention = WorkerConfig.attention_backend
     threads: Threads = None
     tensor_parallel_size: TensorParallelSize = 1
     pipeline_parallel_size: PipelineParallelSize = 1
@@ -174,6 +190,9 @@ class WorkerFlags:
             weights=self.weights,
             weight_cache_bytes=self.weight_cache_size,
             kernels=self.kernels,
+            device=self.device,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            attention_backend=self.attention_backend,
             threads=self.threads,
             shape=Shape(
                 tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from splitfire.config import MIB, Shape, WeightFormat, WorkerConfig
+from splitfire.config import Shape, WeightFormat, WorkerConfig
 from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.kv_groups import capacity_tokens, kv_groups, pages_for
@@ -15,7 +15,6 @@ from splitfire.spec.shards import Shard
 from splitfire.spec.stages import cut_model
 from splitfire.spec.storage import Backend, Storage
 
-RUNTIME_BYTES = 1536 * MIB  # on each GPU, for the CUDA context, NCCL and graphs
 LEAST_CONTEXT = 2048  # with less room than this, a model does not count as fitting
 _CONTEXT_UNIT = 1024
 _NEARLY = 0.9

@@ -9,11 +9,11 @@ import typer
 
 from splitfire.cli import options
 from splitfire.cli.gpus import Gpus, parse_gpus
-from splitfire.cli.placement import RUNTIME_BYTES, Placement, best_placement, placements
+from splitfire.cli.placement import Placement, best_placement, placements
 from splitfire.cli.sizes import format_size
 from splitfire.config import DEFAULT_MODEL, WorkerConfig
 from splitfire.spec.families import read_spec
-from splitfire.spec.memory import context_length
+from splitfire.spec.memory import RUNTIME_BYTES, context_length
 from splitfire.spec.model import ModelSpec
 from splitfire.spec.shapes import shape_name
 from splitfire.spec.shards import Shard
@@ -30,21 +30,13 @@ def _gpus(text: str) -> Gpus:
         raise typer.BadParameter(str(error)) from None
 
 
-def _check_share(value: float) -> float:
-    if not 0 < value <= 1:
-        raise typer.BadParameter(f"{value:g} is not above 0 and at most 1")
-    return value
-
-
 def plan(
     gpus: Annotated[Gpus, typer.Option(parser=_gpus, metavar="COUNTxKIND", help="As in 8xH100, or 4x48GiB.")],
     model: Annotated[
         str, typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A hub id, a folder, or a config.json.")
     ] = DEFAULT_MODEL,
     revision: options.Revision = None,
-    gpu_memory_utilization: Annotated[
-        float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
-    ] = 0.95,
+    gpu_memory_utilization: options.GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization,
     max_model_len: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="The context that must fit.", show_default="the most that does"),
@@ -165,6 +157,7 @@ class _Report:
             ("--max-num-seqs", config.max_num_seqs, usual.max_num_seqs),
             ("--max-num-batched-tokens", config.max_num_batched_tokens, None),
             ("--weights", config.weights, usual.weights),
+            ("--gpu-memory-utilization", self.utilization, usual.gpu_memory_utilization),
         ]
         flags = [word for flag, value, default in settings if value != default for word in (flag, str(value))]
         return flags + ["--enable-expert-parallel"] * shape.expert_parallel

@@ -21,8 +21,15 @@ def serve(
     store_flags: options.StoreFlags,
     security_flags: options.SecurityFlags,
     prefill_workers: Annotated[
-        int, typer.Option(min=0, max=MAX_WORKERS, metavar="N", help="Prefill workers. With 0, decode does both.")
-    ] = 1,
+        int | None,
+        typer.Option(
+            min=0,
+            max=MAX_WORKERS,
+            metavar="N",
+            help="Prefill workers. With 0, decode does both.",
+            show_default="1, if there are GPUs enough",
+        ),
+    ] = None,
     decode_workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="Decode workers.")] = 1,
     kv_stores: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="KV stores.")] = 1,
     prefill_tp: options.RoleTp = None,
@@ -39,6 +46,9 @@ def serve(
         front, inner = replace(front, inner_tls=False), Security(inner.cluster_token)
     prefill = worker_flags.config(shared, inner, prefill_tp, prefill_pp)
     decode = worker_flags.config(shared, inner, decode_tp, decode_pp)
-    workers = (("prefill", prefill),) * prefill_workers + (("decode", decode),) * decode_workers
+    asked = prefill_workers is not None
+    workers = (("prefill", prefill),) * (1 if prefill_workers is None else prefill_workers) + (
+        ("decode", decode),
+    ) * decode_workers
     store = replace(store_flags.config(worker_flags.kv_transport, inner), host_stores=kv_stores)
-    launch(StackConfig(gateway_flags.config(shared, front), workers, store))
+    launch(StackConfig(gateway_flags.config(shared, front), workers, store, asked))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from splitfire.config import WorkerConfig
-from splitfire.engine.sizing import PoolNeeds, pool_pages
-from splitfire.kernels.choice import open_kernels
+from splitfire.engine.sizing import GpuNeeds, PoolNeeds, gpu_pool_pages, pool_pages
+from splitfire.kernels.checks.quick import check_at_start
+from splitfire.kernels.choice import device_of, open_kernels
 from splitfire.kernels.interface import Kernels
 from splitfire.spec.families import read_spec
 from splitfire.spec.kv_groups import kv_groups, pages_for
@@ -17,20 +19,33 @@ from splitfire.spec.stages import cut_model
 from splitfire.weights.checkpoint import Checkpoint, open_checkpoint
 from splitfire.weights.loader import Weights, load_weights, match_weights
 
+if TYPE_CHECKING:
+    from splitfire.kernels.cuda.device import TorchDevice
+
 
 @dataclass(frozen=True)
 class Fit:
+    config: WorkerConfig
     shard: Shard
     kernels: Kernels
+    device: "TorchDevice | None"  # of the Triton kernels
     checkpoint: Checkpoint
     wanted: list[Weight]
     limits: StepLimits
     workspace_bytes: int
-    pages: int  # as many as this host has room for
+    pages: int  # as many as this host has room for; on a GPU, until that is measured
+    gpu_needs: GpuNeeds
     weight_cache_bytes: int
 
     def load_weights(self) -> Weights:
         return load_weights(self.checkpoint, self.wanted, self.kernels, self.weight_cache_bytes)
+
+    def measure_pages(self, loaded_pages: int) -> int:
+        """Once the model is loaded and has run, with a pool of this size."""
+        if not (memory := self.device and self.device.memory()):
+            return self.pages
+        loaded_bytes = self.gpu_needs.model_bytes + loaded_pages * self.gpu_needs.own_page_bytes
+        return gpu_pool_pages(self.config, self.gpu_needs, memory, loaded_bytes)
 
 
 def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_ranks: Sequence[int] = (0,)) -> Fit:
@@ -50,5 +65,26 @@ def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_r
         host_page_bytes=sum(each.page_bytes for each in memory.values()),
         host_model_bytes=own_bytes + sum(memory[other].fixed_bytes for other in host_ranks if other != rank),
     )
-    pages, workspace_bytes = pool_pages(config, needs), memory[rank].workspace_bytes
-    return Fit(shards[rank], kernels, checkpoint, wanted, limits, workspace_bytes, pages, config.weight_cache_bytes)
+    device, gpu_needs = device_of(config), GpuNeeds.of(shards, rank, storage, own_bytes)
+    cache_bytes, workspace_bytes = config.weight_cache_bytes, memory[rank].workspace_bytes
+    if gpu_memory := device and device.memory():
+        pages = gpu_pool_pages(config, gpu_needs, gpu_memory)
+        # A GPU's entry is read only once, so ranks that would evict each other's gain nothing by writing theirs.
+        cache_bytes *= sum(each.weight_bytes for each in memory.values()) <= cache_bytes
+    else:
+        pages = pool_pages(config, needs)
+    if gpu_memory or not device:  # Triton's interpreter is the same on every machine, and slow
+        check_at_start(config, kernels)
+    return Fit(
+        config,
+        shards[rank],
+        kernels,
+        device,
+        checkpoint,
+        wanted,
+        limits,
+        workspace_bytes,
+        pages,
+        gpu_needs,
+        cache_bytes,
+    )

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -11,6 +11,7 @@ from splitfire.config import WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.kv_slice import KvSlice
 from splitfire.engine.pace import Pace
+from splitfire.engine.warm_up import warm_up_steps
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.interface import Bytes
@@ -18,6 +19,7 @@ from splitfire.model.decoder import Decoder
 from splitfire.scheduling.plan import StepPlan
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.kv_groups import kv_groups
+from splitfire.spec.memory import StepLimits
 from splitfire.v1.status_pb2 import RankStatus
 from splitfire.weights.loader import Weights
 
@@ -26,26 +28,36 @@ class Runner:
     def __init__(self, fit: Fit, weights: Weights, num_pages: int) -> None:
         shard, kernels, limits = fit.shard, fit.kernels, fit.limits
         self.shard, self.kernels = shard, kernels
+        self._fit, self._weights, self._device = fit, weights, fit.device
         self.kernels_name, self.kv_dtype, self.reductions = kernels.name, kernels.kv_dtype, kernels.reductions
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, limits.context_tokens
-        self.num_pages, self.kv_groups, self.stages = num_pages, kv_groups(shard.spec), shard.shape.pp
+        self.kv_groups, self.stages = kv_groups(shard.spec), shard.shape.pp
         self.kv_slice = KvSlice.of(shard, kernels.kv_value_bytes)
         self.busy_s = 0.0
-        self._sizes = RankStatus(
-            weight_bytes=weights.size_bytes,
-            workspace_bytes=fit.workspace_bytes,
-            kv_bytes=num_pages * kernels.page_bytes(shard.kv),
-        )
+        self._sizes = RankStatus(weight_bytes=weights.size_bytes, workspace_bytes=fit.workspace_bytes)
 
         max_blocks = blocks_for(self.max_model_len)
         self._batch = Batch(limits.tokens, limits.sequences, limits.sequences, max_blocks, len(self.kv_groups))
-        self._cache = kernels.kv_cache(shard.kv, num_pages)
-        self._decoder = Decoder(shard, kernels, weights, self._cache, self._batch, self.max_model_len)
-        self._forward = kernels.capture(self._decoder.forward)
+        self._build(fit.gpu_needs.least_pages if fit.device else num_pages)
         self._pace = Pace()
         self._contended = False
         self._ramp = np.arange(self.max_model_len, dtype=np.int32)
+
+    def fill_device(self, agree: Callable[[int], int] = int) -> None:
+        """Gives the KV pool the memory that is free once everything else has run. All ranks call it together.
+
+        Graphs hold the pool's address, so they are captured twice: first for their size, beside a pool of one block.
+        """
+        if not (device := self._device):
+            return
+        device.release()
+        self._warm_up()
+        num_pages = agree(self._fit.measure_pages(self.num_pages))
+        self._drop()
+        device.release()
+        self._build(num_pages)
+        self._warm_up()
 
     def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
         drawn = self.step(plan, draws)
@@ -62,23 +74,30 @@ class Runner:
         """One draw for each of the plan's output rows."""
         started_s = time.monotonic()
         self._contended = self.kernels.announce(_has_prompts(plan))
+        self._enter()
         self._fill(plan)
         self._forward()
         drawn = self._sample(draws)
+        if self._device:  # a rank that samples nothing would run ahead, and overwrite a batch that is still being read
+            self._device.finish()
         self.busy_s += time.monotonic() - started_s
         return drawn
 
     def progress(self) -> int:
-        return self.kernels.progress()
+        self._enter()  # or asking about an event would make a context on GPU 0
+        progress = self.kernels.progress()
+        return self._device.excuse(progress) if self._device else progress
 
     def rest(self) -> None:
         self._pace.interrupt()
         self.kernels.rest()
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:
+        self._enter()
         self.kernels.export_page(self._cache, page, tokens, block)
 
     def import_page(self, page: int, tokens: int, block: Bytes) -> None:
+        self._enter()
         self.kernels.import_page(self._cache, page, tokens, block)
 
     def own_status(self) -> RankStatus:
@@ -91,6 +110,27 @@ class Runner:
 
     def close(self) -> None:
         self.kernels.rest()
+
+    def _build(self, num_pages: int) -> None:
+        shard, kernels = self.shard, self.kernels
+        self.num_pages, self._sizes.kv_bytes = num_pages, num_pages * kernels.page_bytes(shard.kv)
+        self._cache = kernels.kv_cache(shard.kv, num_pages)
+        self._decoder = Decoder(shard, kernels, self._weights, self._cache, self._batch, self.max_model_len)
+        self._forward = kernels.capture(self._decoder.forward)
+
+    def _drop(self) -> None:
+        del self._forward, self._decoder, self._cache
+
+    def _warm_up(self) -> None:
+        # The interpreter has nothing to compile.
+        limits = self._fit.limits if self._device and self._device.gpu is not None else StepLimits(1, 1, 1)
+        for plan, draws in warm_up_steps(limits, len(self.kv_groups)):
+            self.step(plan, draws)
+        self.busy_s = 0.0
+
+    def _enter(self) -> None:
+        if self._device:
+            self._device.enter()
 
     def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         return self.kernels.sample(self._decoder.logits, draws)
@@ -116,7 +156,9 @@ class Runner:
 def load_runner(config: WorkerConfig, max_batch_tokens: int) -> Runner:
     """For a worker of one rank."""
     fit = fit_shard(config, max_batch_tokens)
-    return Runner(fit, fit.load_weights(), fit.pages)
+    runner = Runner(fit, fit.load_weights(), fit.pages)
+    runner.fill_device()
+    return runner
 
 
 def _has_prompts(plan: StepPlan) -> bool:

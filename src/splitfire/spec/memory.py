@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from splitfire.config import WorkerConfig
+from splitfire.config import MIB, WorkerConfig
 from splitfire.errors import ConfigError
+from splitfire.spec import gpu_layout
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.model import ExpertMlp, GroupedAttention, LatentAttention, LayerSpec, ModelSpec
 from splitfire.spec.shards import Shard
-from splitfire.spec.storage import FLOAT_BYTES, WAVE_ROWS, Storage
+from splitfire.spec.storage import FLOAT_BYTES, WAVE_ROWS, Backend, Storage
 from splitfire.spec.tensors import Weight, list_weights
 
 GATHERED_ROWS = 16  # of whole logits, which the last stage's first rank collects at a time for sampling
+RUNTIME_BYTES = 1536 * MIB  # an estimate of what the CUDA context, NCCL and graphs take on each GPU
 _REDUCED_BYTES = 1 << 20
 _INDEX_BYTES = 4
 
@@ -36,6 +38,14 @@ class ShardMemory:
     @property
     def fixed_bytes(self) -> int:
         return self.weight_bytes + self.workspace_bytes
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    gpu: int
+    total_bytes: int
+    free_bytes: int  # others may be using some too
+    tensor_bytes: int  # what this process's allocator holds
 
 
 def context_length(config: WorkerConfig, spec: ModelSpec) -> int:
@@ -66,14 +76,20 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
     gathered = min(outputs, GATHERED_ROWS) if tp > 1 and shard.tp_rank == 0 else 0
     temperatures = {layer.attention.temperature for layer in layers if isinstance(layer.attention, GroupedAttention)}
     page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
-    reduced_rows = (1 + tp) * round_rows(limits.tokens, spec.hidden) if tp > 1 else 0  # fewer in shared memory
+    if storage.backend is Backend.GPU:
+        reduction_bytes = gpu_layout.reduction_bytes(tp, limits.tokens, spec.hidden)
+        scratch_bytes = gpu_layout.scratch_bytes(shard, limits.tokens, limits.sequences, limits.context_tokens)
+    else:
+        reduced_rows = (1 + tp) * round_rows(limits.tokens, spec.hidden) if tp > 1 else 0  # fewer in shared memory
+        reduction_bytes = reduced_rows * spec.hidden * FLOAT_BYTES
+        scratch_bytes = _scratch_bytes(shard, widths, limits.tokens)
     return {
         "activations": (limits.tokens + outputs) * sum(map(storage.row_bytes, widths.values())),
         "logits": outputs * storage.row_bytes(len(shard.tokens)) + gathered * storage.row_bytes(spec.vocab_size),
         "positions": limits.context_tokens * (spec.rope.width + len(temperatures - {None})) * FLOAT_BYTES,
         "batch": (page_tables + 3 * (limits.tokens + limits.sequences)) * _INDEX_BYTES,
-        "reductions": reduced_rows * spec.hidden * FLOAT_BYTES,
-        "scratch": _scratch_bytes(shard, widths, limits.tokens),
+        "reductions": reduction_bytes,
+        "scratch": scratch_bytes,
     }
 
 
@@ -96,7 +112,7 @@ def _kinds_of_layer(shard: Shard) -> list[LayerSpec]:
 
 
 def _scratch_bytes(shard: Shard, widths: dict[str, int], tokens: int) -> int:
-    """The inputs of the widest product, and the results of experts. Every back end is allowed the native kernels'."""
+    """The inputs of the widest product, and the results of experts. The reference is allowed the native kernels'."""
     storage, hidden, results = Storage(), shard.spec.hidden, 0
     staged = tokens * max(storage.staged_bytes(widths.get(name, 0)) for name in ("normed", "attended", "gated"))
     for layer in _kinds_of_layer(shard):

@@ -10,6 +10,7 @@ from splitfire.kernels.interface import Bytes, Kernels, Matrix
 from splitfire.spec.keys import digest
 from splitfire.spec.memory import weight_bytes
 from splitfire.spec.slices import Weight
+from splitfire.spec.storage import Backend
 from splitfire.weights.cache import cached_blobs
 from splitfire.weights.checkpoint import Checkpoint
 from splitfire.weights.matching import match_weights
@@ -39,10 +40,14 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
     key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
     least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
-    blobs = cached_blobs(key, build, cache_bytes, least_bytes)
-    return Weights(
-        matrices={each.name: kernels.matrix(blobs[each.name], each.matrix) for each in wanted if each.matrix},
-        vectors={each.name: kernels.constant(blobs[each.name].view(np.float32)) for each in wanted if not each.matrix},
-        size_bytes=sum(blob.size for blob in blobs.values()),
-        digest=content,
-    )
+    # On their way to a GPU, the weights need never be in the host's memory together.
+    streamed = kernels.storage.backend is Backend.GPU and not cache_bytes
+    blobs = build() if streamed else cached_blobs(key, build, cache_bytes, least_bytes).items()
+    shapes, matrices, vectors, size_bytes = {each.name: each.matrix for each in wanted}, {}, {}, 0
+    for name, blob in blobs:
+        size_bytes += blob.size
+        if shape := shapes[name]:
+            matrices[name] = kernels.matrix(blob, shape)
+        else:
+            vectors[name] = kernels.constant(blob.view(np.float32))
+    return Weights(matrices, vectors, size_bytes, content)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -12,19 +13,21 @@ from typing import TypeVar
 
 import structlog
 
-from splitfire.config import WorkerConfig
+from splitfire.config import Device, WorkerConfig
+from splitfire.devices import settle_device
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.scheduling.policy import Policy
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
 from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.mover import open_store
-from splitfire.worker.ranks.placement import Placement, torchrun_placement
+from splitfire.worker.ranks.placement import Placement, torchrun_placement, with_gpu
 from splitfire.worker.servicer import WorkerServicer
 from splitfire.worker.watch import watch
 from splitfire.worker.worker import Worker
 
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
 STOP_WAIT_S = 2.0
+FAILED_EXIT_S = 5
 
 Loader = Callable[[WorkerConfig, int], LoadedModel]
 T = TypeVar("T")
@@ -41,17 +44,34 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> LoadedModel:
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
     policy = policy.with_step_tokens(config.max_num_batched_tokens)
-    placement = torchrun_placement(config)
+    config, warning = settle_device(config)
+    placement, config = torchrun_placement(config), with_gpu(config)
     if placement and placement.rank:
         from splitfire.worker.ranks.follower import follow_under_torchrun
 
         follow_under_torchrun(config, policy, placement)
-    run_service(policy.role, partial(_serve, config, policy, load, placement), config.security)
+    # At an ordinary exit, NCCL would wait for ranks that are gone, and for graphs that are never destroyed.
+    has_nccl = config.device is Device.CUDA and config.shape.ranks > 1
+    try:
+        run_service(policy.role, partial(_serve, config, policy, load, placement, warning), config.security)
+    except BaseException:
+        if has_nccl:
+            signal.alarm(FAILED_EXIT_S)  # time enough to report the cause
+        raise
+    if has_nccl:
+        os._exit(0)
 
 
 async def _serve(
-    config: WorkerConfig, policy: Policy, load: Loader, placement: Placement | None, stopping: asyncio.Event
+    config: WorkerConfig,
+    policy: Policy,
+    load: Loader,
+    placement: Placement | None,
+    warning: str,
+    stopping: asyncio.Event,
 ) -> None:
+    if warning:
+        log.warning(warning)
     servicer = WorkerServicer(policy.role)
     server = RpcServer(config.host, config.port, servicer.status)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, server.server)

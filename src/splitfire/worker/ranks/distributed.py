@@ -1,4 +1,4 @@
-"""All that uses `torch.distributed`: the rendezvous store, and tensors between ranks that share no memory.
+"""The rendezvous store of `torch.distributed`, and the host's arrays between ranks that share no memory.
 
 Importing torch costs each rank a second and much memory, so only ranks that need this module import it.
 """
@@ -21,7 +21,7 @@ from splitfire.kernels.batch import DeviceArray
 MEETING_S = 900.0  # how long ranks wait for each other to start
 
 # Also the limit of one operation. The team notices a lost rank long before.
-_TIMEOUT = timedelta(seconds=MEETING_S)
+TIMEOUT = timedelta(seconds=MEETING_S)
 
 
 class Rendezvous:
@@ -31,36 +31,39 @@ class Rendezvous:
 
     @classmethod
     def of_torchrun(cls) -> Self:
-        with _refusing("cannot reach the rendezvous store at MASTER_ADDR and MASTER_PORT"):
-            return cls(next(rendezvous("env://", timeout=_TIMEOUT))[0])
+        with refusing("cannot reach the rendezvous store at MASTER_ADDR and MASTER_PORT"):
+            return cls(next(rendezvous("env://", timeout=TIMEOUT))[0])
 
     @classmethod
     def serve_on_loopback(cls) -> Self:
         """Left to itself, the store would listen on every address."""
         listener = socket.create_server((LOOPBACK, 0))
         port, fd = listener.getsockname()[1], listener.detach()
-        return cls(TCPStore(LOOPBACK, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=fd), port)
+        return cls(TCPStore(LOOPBACK, port, is_master=True, timeout=TIMEOUT, master_listen_fd=fd), port)
 
     @classmethod
     def on_loopback(cls, port: int) -> Self:
-        return cls(TCPStore(LOOPBACK, port, timeout=_TIMEOUT))
+        return cls(TCPStore(LOOPBACK, port, timeout=TIMEOUT))
 
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)  # type: ignore[arg-type]
 
     def get(self, key: str) -> bytes:
-        with _refusing("rank 0 did not come to the rendezvous"):
+        with refusing("rank 0 did not come to the rendezvous"):
             return self._store.get(key)
 
-    def group(self, name: str, rank: int, size: int, address: str) -> "Group":
-        """Connects the ranks that give this name, each from its own address. The device's library is chosen here."""
+    def store_of(self, name: str) -> Store:
+        return PrefixStore(name, self._store)
+
+    def gloo(self, name: str, rank: int, size: int, address: str) -> Any:
+        """Connects the ranks that give this name, each from its own address."""
         gloo: Any = ProcessGroupGloo
         options = gloo._Options()
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        with _refusing("cannot connect the ranks over gloo"):
+        with refusing("cannot connect the ranks over gloo"):
             device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=address)
-            options._devices, options._timeout, options._threads = [device], _TIMEOUT, 1
-            return Group(gloo(PrefixStore(name, self._store), rank, size, options))
+            options._devices, options._timeout, options._threads = [device], TIMEOUT, 1
+            return gloo(self.store_of(name), rank, size, options)
 
 
 class Group:
@@ -76,11 +79,11 @@ class Group:
         return None
 
     def all_gather(self, own: DeviceArray, everyone: DeviceArray) -> None:
-        with _connected():
+        with connected():
             self._backend.allgather([list(torch.as_tensor(everyone))], [torch.as_tensor(own)]).wait()
 
     def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
-        with _connected():
+        with connected():
             if everyone is None:
                 self._backend.send([torch.as_tensor(own)], 0, 0).wait()
                 return
@@ -93,20 +96,20 @@ class Group:
 
     def send_array(self, array: DeviceArray) -> None:
         """From a copy, so that this stage can go on before the next is ready."""
-        with _connected():
+        with connected():
             if self._sending is not None:
                 self._sending.wait()
             self._sending = self._backend.send([torch.from_numpy(np.asarray(array).copy())], 1, 0)
 
     def receive_array(self, into: DeviceArray) -> None:
         landing = np.empty(into.shape, np.float32)
-        with _connected():
+        with connected():
             self._backend.recv([torch.from_numpy(landing)], 0, 0).wait()
         np.asarray(into)[...] = landing
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def connected() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -114,7 +117,7 @@ def _connected() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing(problem: str) -> Iterator[None]:
+def refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:

@@ -42,7 +42,7 @@ def _start(config: WorkerConfig, policy: Policy, rank: int) -> Member:
         command = [sys.executable, "-P", "-m", "splitfire.worker.ranks.child", policy.role, str(rank)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds)
     orders = {
-        "config": dataclasses.asdict(dataclasses.replace(config, core_board_fd=None)),
+        "config": dataclasses.asdict(dataclasses.replace(config, core_board_fd=None, gpu=config.gpu + rank)),
         "policy": dataclasses.asdict(policy),
         "links": fds,
         "parent": os.getpid(),

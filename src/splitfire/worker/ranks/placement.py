@@ -1,9 +1,10 @@
 """Tells whether `torchrun` started this process."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from splitfire.config import WorkerConfig
+from splitfire.config import Device, WorkerConfig
+from splitfire.devices import require_gpus
 from splitfire.errors import ConfigError
 from splitfire.host import exit_with_parent
 
@@ -20,8 +21,7 @@ class Placement:
 
 def torchrun_placement(config: WorkerConfig) -> Placement | None:
     """None for a worker that starts its own ranks, or has only one. Any other is tied to its torchrun's life."""
-    # A worker with a core board is a child of `serve`, whose environment may be any job's.
-    if config.core_board_fd is not None or not all(os.environ.get(name) for name in _VARIABLES):
+    if not _under_torchrun(config):
         return None
     shape, (rank, ranks) = config.shape, (_number(name) for name in ("RANK", "WORLD_SIZE"))
     if ranks != shape.ranks:
@@ -35,6 +35,24 @@ def torchrun_placement(config: WorkerConfig) -> Placement | None:
         exit_with_parent(os.getppid())  # torchrun, when it is killed, would leave its ranks running
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     return Placement(rank, ranks, os.environ["MASTER_ADDR"], one_host) if ranks > 1 else None
+
+
+def with_gpu(config: WorkerConfig) -> WorkerConfig:
+    """Under torchrun, a rank's GPU is its LOCAL_RANK. Otherwise the ranks take GPUs in a row."""
+    if config.device is not Device.CUDA:
+        return config
+    if not _under_torchrun(config):
+        require_gpus(config.gpu + config.shape.ranks, "the worker")
+        return config
+    # Without them, it is taken that each rank has been shown only its own GPU.
+    gpu, host_ranks = (_number(name) if os.environ.get(name) else 0 for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    require_gpus(max(gpu + 1, host_ranks), "on this host, the worker")
+    return replace(config, gpu=gpu)
+
+
+def _under_torchrun(config: WorkerConfig) -> bool:
+    # A worker with a core board is a child of `serve`, whose environment may be any job's.
+    return config.core_board_fd is None and all(os.environ.get(name) for name in _VARIABLES)
 
 
 def _number(name: str) -> int:

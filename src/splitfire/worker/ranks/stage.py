@@ -9,6 +9,7 @@ from splitfire.config import KernelChoice, WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.runner import Runner
 from splitfire.host import usable_cores
+from splitfire.kernels.choice import device_of
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.plan import StepPlan
 from splitfire.scheduling.policy import Policy
@@ -31,15 +32,16 @@ class StageRunner(Runner):
         shard, kernels, peers = fit.shard, fit.kernels, wiring.peers
         if peers:
             kernels.join(peers, fit.limits.tokens, shard.spec.hidden)
-        super().__init__(fit, weights, num_pages)
         self.team, self._wiring = team, wiring
-        self._sampler = SpreadSampler(shard, kernels, peers, self._decoder.logits) if peers and shard.is_last else None
+        self._sampler: SpreadSampler | None = None
+        super().__init__(fit, weights, num_pages)
 
     def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
         """Only the first rank of the last stage gets tokens."""
         before, after = self._wiring.before, self._wiring.after
         hidden = self._decoder.hidden.data[: len(plan.token_ids)]
         if before:
+            self._enter()
             if not before.ready(LINGER_S):
                 self.kernels.rest()
             before.receive_array(hidden)
@@ -53,6 +55,20 @@ class StageRunner(Runner):
         reports = self.team.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
         self.team.loading = False
         return reports
+
+    def _build(self, num_pages: int) -> None:
+        super()._build(num_pages)
+        if (peers := self._wiring.peers) and self.shard.is_last:
+            kind = SpreadSampler
+            if self._device:
+                from splitfire.worker.ranks.device_group import DeviceSampler  # imports torch
+
+                kind = DeviceSampler
+            self._sampler = kind(self.shard, self.kernels, peers, self._decoder.logits)
+
+    def _drop(self) -> None:
+        super()._drop()
+        self._sampler = None
 
     def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         if self._sampler:
@@ -71,6 +87,8 @@ def load_stage(
     flags = {
         "the release": version("splitfire"),
         "the role": policy.role,
+        "--device": config.device,
+        "using the Triton kernels": config.kernels is KernelChoice.TRITON,
         "--tensor-parallel-size": shape.tp,
         "--pipeline-parallel-size": shape.pp,
         "--enable-expert-parallel": shape.expert_parallel,
@@ -80,9 +98,9 @@ def load_stage(
         TRANSPORT_VARIABLE: rank_transport(),
     }
     team.exchange(RankReport(settings={name: str(value) for name, value in flags.items()}))
-    wiring = wire(team, config, rendezvous)
+    wiring = wire(team, config, rendezvous, device_of(config))
     config = replace(config, core_board_fd=wiring.board_fd, core_board_seat=wiring.seat)
-    if config.kernels == KernelChoice.REFERENCE:  # which knows no core board
+    if config.kernels in (KernelChoice.REFERENCE, KernelChoice.TRITON):  # which know no core board
         config = replace(config, threads=max((config.threads or usable_cores()) // len(wiring.host_ranks), 1))
 
     fit = fit_shard(config, policy.step_tokens, team.rank, wiring.host_ranks)
@@ -96,4 +114,6 @@ def load_stage(
     num_pages = min(report.pages for report in team.exchange(RankReport(settings=model, pages=fit.pages)))
     weights = fit.load_weights()
     team.exchange(RankReport())  # what follows may have a time limit, which a slow load must not use up
-    return kind(fit, weights, num_pages, team, wiring)
+    runner = kind(fit, weights, num_pages, team, wiring)
+    runner.fill_device(lambda pages: min(report.pages for report in team.exchange(RankReport(pages=pages))))
+    return runner

@@ -19,6 +19,8 @@ from splitfire.worker.ranks.local import LocalPeers, meet_neighbours
 from splitfire.worker.ranks.team import Team
 
 if TYPE_CHECKING:
+    from splitfire.kernels.cuda.device import TorchDevice
+    from splitfire.worker.ranks.device_group import DeviceGroup
     from splitfire.worker.ranks.distributed import Group, Rendezvous
 
 TRANSPORT_VARIABLE = "SPLITFIRE_RANK_TRANSPORT"
@@ -59,7 +61,7 @@ def rank_transport() -> str:
     return value
 
 
-def wire(team: Team, config: WorkerConfig, rendezvous: "Rendezvous | None") -> Wiring:
+def wire(team: Team, config: WorkerConfig, rendezvous: "Rendezvous | None", device: "TorchDevice | None") -> Wiring:
     """All ranks call it together. `rendezvous` is that of torchrun."""
     rank, tp, ranks = team.rank, config.shape.tp, config.shape.ranks
     links, hosts = meet_neighbours(team, ranks)
@@ -69,9 +71,9 @@ def wire(team: Team, config: WorkerConfig, rendezvous: "Rendezvous | None") -> W
 
     stages = [range(first, first + tp) for first in range(0, ranks, tp) if tp > 1]
     pairs = [range(first, first + tp + 1, tp) for first in range(ranks - tp)]
-    forced = rank_transport() == "gloo"
+    forced = device or rank_transport() == "gloo"
     apart = {members for members in stages + pairs if forced or len({hosts[other] for other in members}) > 1}
-    connect = _connector(team, rendezvous) if apart else None
+    connect = _connector(team, rendezvous, device) if apart else None
     # Every rank connects in this one order, so none waits for another that waits for it.
     groups = {
         members: connect(members) for members in stages + pairs if connect and members in apart and rank in members
@@ -102,8 +104,11 @@ def _share_board(config: WorkerConfig, rank: int, host_ranks: list[int], links: 
     return fd
 
 
-def _connector(team: Team, rendezvous: "Rendezvous | None") -> Callable[[range], "Group"]:
-    from splitfire.worker.ranks.distributed import Rendezvous
+def _connector(
+    team: Team, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
+) -> Callable[[range], "Group | DeviceGroup"]:
+    from splitfire.worker.ranks.device_group import connect_devices
+    from splitfire.worker.ranks.distributed import Group, Rendezvous
 
     if team.rank == 0:
         rendezvous = rendezvous or Rendezvous.serve_on_loopback()
@@ -113,7 +118,14 @@ def _connector(team: Team, rendezvous: "Rendezvous | None") -> Callable[[range],
     store = rendezvous or Rendezvous.on_loopback(first.store_port)
     # A rank that reaches rank 0 through loopback is on its host, and other hosts know that by rank 0's address.
     address = first.address if address == LOOPBACK else address
-    return lambda members: store.group(f"{first.start_id}/{members}", members.index(team.rank), len(members), address)
+
+    def connect(members: range) -> "Group | DeviceGroup":
+        name = f"{first.start_id}/{members}"
+        if device:
+            return connect_devices(store, name, members, team.rank, address, device.torch)
+        return Group(store.gloo(name, members.index(team.rank), len(members), address))
+
+    return connect
 
 
 def _own_address(team: Team) -> str:

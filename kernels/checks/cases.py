@@ -1,0 +1,223 @@
+"""The checks. Each runs one operation and gives its results; those that others rely on come first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from splitfire.kernels.batch import DeviceArray, RowSet
+from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
+from splitfire.kernels.draws import Draw, LogitEdits
+from splitfire.kernels.interface import KvCache
+from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.spec.model import KvShape, Quantisation, Routing, Window
+from splitfire.spec.tensors import MatrixShape
+
+INT4, FP8 = Quantisation("int4", 32, scale_bits=16), Quantisation("fp8", 64, 64)
+GROUPED, WIDE = KvShape(2, 2, 32, 32, False), KvShape(2, 2, 128, 128, False)
+LATENT, WIDE_LATENT = KvShape(2, 1, 80, 64, True), KvShape(2, 1, 576, 512, True)
+ROUNDED = 0.04  # for operations that may round their inputs to bf16
+_SHORT_RUNS = (range(66, 70), range(8, 9))
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Rig], Floats]
+    tolerance: float = 1e-4  # of a result's size plus that of a typical one
+    quick: bool = True
+
+
+def _rows(count: int) -> RowSet:
+    return batch_of([range(5, 5 + count)]).tokens
+
+
+def _embed(rig: Rig) -> Floats:
+    batch = batch_of([range(4)])
+    batch.token_ids[:] = 73, 3, 10, 41
+    out = rig.empty(batch.tokens, 128)
+    rig.kernels.embed(rig.matrix(1, MatrixShape(64, 128)), batch.token_ids, out, first_token=10, scale=3)
+    return read(out)
+
+
+def _norm(rig: Rig, width: int = 72) -> Floats:
+    rows = _rows(3)
+    x, out = rig.noisy(1, rows, width), rig.empty(rows, width)
+    rig.kernels.norm(x, rig.constant(noise(2, width)), 0.01, out, rig.noisy(3, rows, width), 0.5)
+    rig.kernels.norm(x.heads(2), None, 0.01, x.heads(2))
+    return np.stack((read(x), read(out)))
+
+
+def _add(rig: Rig) -> Floats:
+    x = rig.noisy(1, _rows(3), 72)
+    rig.kernels.add(x, rig.noisy(2, x.row_set, 72), 0.25)
+    return read(x)
+
+
+def _linear(shape: MatrixShape, count: int, rig: Rig, dtype: Any = bfloat16) -> Floats:
+    rows = _rows(count)
+    out, bias = rig.empty(rows, shape.outputs, shape.count), rig.constant(noise(3, shape.rows))
+    x, matrix = rig.noisy(1, rows, shape.inputs, shape.count), rig.matrix(2, shape, dtype)
+    rig.kernels.linear(x, matrix, out, bias if shape.count == 1 else None)
+    return read(out)
+
+
+def _rope(rig: Rig) -> Floats:
+    x, table = rig.noisy(1, _rows(3), 32, 2), rig.constant(noise(2, 8, 32))
+    out = rig.empty(x.row_set, 32, 2)
+    rig.kernels.rope(x, table, True, out)
+    rig.kernels.rope(x, table, False, x)
+    return np.stack((read(x), read(out)))
+
+
+def _written(rig: Rig, shape: KvShape, lengths: list[int]) -> KvCache:
+    rows = batch_of([range(length) for length in lengths]).tokens
+    cache, keys = rig.kernels.kv_cache(shape, rows.page_tables.size), rig.noisy(1, rows, shape.key_width, shape.heads)
+    values = keys.columns(0, shape.value_width)
+    if not shape.values_in_keys:
+        values = rig.noisy(2, rows, shape.value_width, shape.heads)
+    rig.kernels.write_kv(cache, shape.layers - 1, keys, values)
+    return cache
+
+
+def _exported(rig: Rig, cache: KvCache, page: int, tokens: int) -> Floats:
+    shape = cache.shape
+    block = np.zeros((shape.layers * shape.heads, tokens * shape.stored_width), rig.kernels.kv_dtype)
+    rig.kernels.export_page(cache, page, tokens, block.view(np.uint8))
+    return block.astype(np.float32)
+
+
+def _copy_pages(rig: Rig) -> Floats:
+    cache, block = rig.kernels.kv_cache(GROUPED, 2), noise(1, 4, 3 * 64).astype(rig.kernels.kv_dtype)
+    rig.kernels.import_page(cache, 1, 3, block.view(np.uint8))
+    return _exported(rig, cache, 1, 3)
+
+
+def _write_kv(rig: Rig) -> Floats:
+    return _exported(rig, _written(rig, GROUPED, [BLOCK_TOKENS + 3]), 1, 3)[GROUPED.heads :]
+
+
+def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, window: Window | None = None) -> Floats:
+    cache, rows = _written(rig, shape, [run.stop for run in runs]), batch_of(runs).tokens
+    queries, out = rig.noisy(3, rows, shape.key_width, 4), rig.empty(rows, shape.value_width, 4)
+    scales = rig.constant(1 + noise(4, runs[0].stop) / 8) if window else None
+    rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_width**-0.5, out, window, scales)
+    return read(out)
+
+
+def _route(routing: Routing, rig: Rig) -> Floats:
+    rows, experts = _rows(3), routing.experts
+    scores = noise(1, 3, 1, experts) + np.arange(experts, dtype=np.float32) / 1024  # so that none are equal
+    choices, bias = rig.empty(rows, 2 * routing.top_k), rig.constant(noise(2, experts) / 8)
+    rig.kernels.route(rig.holding(rows, scores), routing, bias if routing.biased else None, choices)
+    chosen, weights = np.split(read(choices)[:, 0], 2, axis=1)
+    return np.asarray(((chosen[..., None] == np.arange(experts)) * weights[..., None]).sum(1))  # in any order
+
+
+def _experts(rule: Quantisation | None, count: int, rig: Rig, weighs_input: bool = False) -> Floats:
+    rows, numbers = _rows(count), np.arange(count)[:, None]
+    choices = np.hstack((numbers % 4, (numbers + 2) % 4, 1 + noise(1, count, 2) / 4)).astype(np.float32)
+    up, down = rig.matrix(2, MatrixShape(64, 128, 3, True, rule)), rig.matrix(3, MatrixShape(128, 64, 3, False, rule))
+    x, out = rig.noisy(4, rows, 128), rig.noisy(5, rows, 128)
+    rig.kernels.experts(x, rig.holding(rows, choices[:, None]), up, down, weighs_input, out, 1, not weighs_input)
+    return read(out)
+
+
+def _take_rows(rig: Rig) -> Floats:
+    batch = batch_of([range(5)])
+    batch.outputs.count[0], batch.output_rows[:2] = 2, (1, 4)
+    out = rig.empty(batch.outputs, 40)
+    rig.kernels.take_rows(rig.noisy(1, batch.tokens, 40), batch.output_rows, out)
+    return read(out)
+
+
+def _sample(vocabulary: int, rig: Rig) -> Floats:
+    logits = noise(1, 5, 1, vocabulary) + np.arange(vocabulary, dtype=np.float32) / (64 * vocabulary)
+    logits[:, :, 7 :: vocabulary // 8] += np.float32(9) + np.arange(8, dtype=np.float32) / 4  # a few that matter
+    edits = LogitEdits(np.array([7, 20], np.int32), np.array([2, 1], np.float32), np.array([0, 30], np.float32))
+    plain = Draw(0.7, uniform=0.4, top_logprobs=2)
+    filtered = [replace(plain, top_k=3), replace(plain, top_p=0.6, min_p=0.2)]
+    draws = [Draw(top_logprobs=2), Draw(top_logprobs=2, edits=edits), plain, *filtered]
+    drawn = rig.kernels.sample(rig.holding(_rows(5), logits), draws)
+    # Ids in digits, so that a wrong one is not small beside the right one.
+    ids = [digit for each in drawn for token in (each.token_id, *each.top_token_ids) for digit in divmod(token, 97)]
+    return np.array([*ids, *(value for each in drawn for value in (each.logprob, *each.top_logprobs))], np.float32)
+
+
+def _capture(rig: Rig) -> Floats:
+    """A recorded step follows the batch."""
+    batch = batch_of([range(1)] * 3)
+    table, out = rig.matrix(1, MatrixShape(64, 128)), rig.empty(batch.tokens, 128)
+    step, results = rig.kernels.capture(lambda: rig.kernels.embed(table, batch.token_ids, out)), []
+    for token_ids in ([5, 6, 7], [9], [1, 2, 3]):
+        batch.tokens.count[0], batch.token_ids[: len(token_ids)] = len(token_ids), token_ids
+        step()
+        results.append(read(out))
+    return np.concatenate(results)
+
+
+class _Multiples:
+    """Stands for three ranks, whose rows are this one's times 1, 2 and 3."""
+
+    rank, size = 0, 3
+
+    def shared_memory(self, size_bytes: int) -> None:
+        return None
+
+    def all_gather(self, own: DeviceArray, everyone: DeviceArray) -> None:
+        for rank in range(self.size):
+            everyone[rank] = own * (rank + 1)
+
+
+def _all_reduce(rig: Rig) -> Floats:
+    x = rig.noisy(1, _rows(3), 72)
+    rig.kernels.join(_Multiples(), 3, 72)
+    rig.kernels.all_reduce(x)
+    return read(x)
+
+
+def _product(name: str, run: Callable[[Rig], Floats], quick: bool = True) -> Check:
+    return Check(name, run, ROUNDED, quick)
+
+
+_SMALL, _LARGE = MatrixShape(64, 128), MatrixShape(200, 1088)
+CHECKS = (
+    Check("embed", _embed),
+    Check("norm", _norm),
+    Check("norm, wide", partial(_norm, width=7168), quick=False),
+    Check("add", _add),
+    _product("linear", partial(_linear, _SMALL, 3)),
+    _product("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
+    _product("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
+    _product("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),
+    _product("linear, by head", partial(_linear, MatrixShape(40, 64, 2), 3), quick=False),
+    _product("linear, fp16", partial(_linear, _SMALL, 3, dtype=np.float16), quick=False),
+    _product("linear, fp32", partial(_linear, _SMALL, 3, dtype=np.float32), quick=False),
+    _product("linear, one long row", partial(_linear, _LARGE, 1), quick=False),
+    _product("linear, many rows", partial(_linear, _LARGE, 520), quick=False),
+    Check("rope", _rope),
+    Check("import_page and export_page", _copy_pages),
+    Check("write_kv", _write_kv),
+    _product("attend", partial(_attend, GROUPED)),
+    _product("attend, sliding", partial(_attend, GROUPED, window=Window(40, False)), quick=False),
+    _product("attend, chunked", partial(_attend, GROUPED, window=Window(68, True)), quick=False),
+    _product("attend, latent", partial(_attend, LATENT)),
+    _product("attend, long streams", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
+    _product("attend, prompts", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
+    _product("attend, wide latent", partial(_attend, WIDE_LATENT, runs=(range(560, 580), range(1))), quick=False),
+    Check("route", partial(_route, Routing(8, 2, softmax=True, normalise=True)), 1e-3),
+    Check("route, grouped", partial(_route, Routing(16, 3, 4, 2, True, True, 2.5)), 1e-3),
+    _product("experts", partial(_experts, None, 3)),
+    _product("experts, weighing inputs", partial(_experts, None, 3, weighs_input=True), quick=False),
+    _product("experts, int4", partial(_experts, INT4, 3)),
+    _product("experts, FP8", partial(_experts, FP8, 3), quick=False),
+    _product("experts, many rows", partial(_experts, None, 150), quick=False),
+    Check("take_rows", _take_rows),
+    Check("sample", partial(_sample, 300), 1e-3),
+    Check("sample, large vocabulary", partial(_sample, 20_000), 1e-4, quick=False),
+    Check("capture", _capture),
+    Check("all_reduce", _all_reduce, quick=False),  # last, since a back end joins only once
+)

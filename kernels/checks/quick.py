@@ -1,0 +1,49 @@
+"""The checks that a worker runs as it starts. The reference's answers are stored, so that it need not import torch.
+
+`python -m splitfire.kernels.checks.quick` writes them again, and a test says when that is due.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from splitfire.config import Device, WorkerConfig
+from splitfire.errors import SplitfireError
+from splitfire.kernels.checks.cases import CHECKS
+from splitfire.kernels.checks.rig import Floats, Rig
+from splitfire.kernels.checks.verdict import judge
+from splitfire.kernels.choice import open_alone
+from splitfire.kernels.interface import Kernels
+from splitfire.spec.storage import Backend
+
+ANSWERS = Path(__file__).with_name("answers.npz")
+QUICK = [check for check in CHECKS if check.quick]
+
+
+def check_at_start(config: WorkerConfig, serving: Kernels) -> None:
+    """On a twin of the serving back end, which keeps none of the checks' scratch."""
+    if serving.storage.backend is Backend.REFERENCE:
+        return
+    rig = Rig(open_alone(config))
+    with np.load(ANSWERS) as answers:
+        for check in QUICK:
+            if not (verdict := judge(check, rig, answers[check.name])).passed:
+                raise SplitfireError(
+                    f"the kernel '{check.name}' of {serving.name} is wrong on this machine ({verdict.detail})."
+                    f" `splitfire doctor` checks them all, and {reference_flags(config)} serves without them, slowly"
+                )
+
+
+def reference_flags(config: WorkerConfig) -> str:
+    return "--device cpu " * (config.device is Device.CUDA) + "--kernels reference"
+
+
+def reference_answers() -> dict[str, Floats]:
+    from splitfire.kernels.reference.backend import ReferenceKernels
+
+    rig = Rig(ReferenceKernels(1))
+    return {check.name: check.run(rig) for check in QUICK}
+
+
+if __name__ == "__main__":
+    np.savez_compressed(ANSWERS, **reference_answers())  # type: ignore[arg-type]

@@ -1,0 +1,84 @@
+"""Inputs for any back end. They are arithmetic, so that no release of a random generator can change them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn
+from numpy.typing import NDArray
+
+from splitfire.kernels.batch import Batch, DeviceArray, Rows, RowSet
+from splitfire.kernels.interface import Kernels, Matrix
+from splitfire.kernels.matrices import Quantised, Unencoded
+from splitfire.spec.keys import blocks_for
+from splitfire.spec.storage import FLOAT_BYTES
+from splitfire.spec.tensors import MatrixShape
+
+Floats = NDArray[np.float32]
+
+_ARENA_VALUES = 1 << 19
+
+
+def noise(seed: int, *shape: int) -> Floats:
+    """Even from -2 to 2, and exact in bf16."""
+    mixed = (np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(seed * 1_000_003)) * np.uint32(2654435761)
+    mixed = (mixed ^ mixed >> 15) * np.uint32(2246822519)
+    return np.asarray((mixed >> 24) / 64 - 2, np.float32).reshape(shape)
+
+
+def batch_of(runs: Sequence[range]) -> Batch:
+    """One run of positions for each sequence. Their pages are interleaved, so a sequence has the same in any batch."""
+    positions, blocks = [position for run in runs for position in run], blocks_for(max(run.stop for run in runs))
+    batch = Batch(len(positions), len(positions), len(runs), blocks)
+    batch.tokens.count[0], batch.tokens.positions[:] = len(positions), positions
+    batch.tokens.sequences[:] = [sequence for sequence, run in enumerate(runs) for _ in run]
+    batch.page_tables[0] = np.arange(blocks * len(runs)).reshape(blocks, -1).T[::-1]
+    return batch
+
+
+def read(rows: Rows) -> Floats:
+    live = rows.data[: rows.row_set.count[0]]
+    return np.array(live if isinstance(live, np.ndarray) else live.cpu().numpy(), np.float32)
+
+
+class Rig:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._free: DeviceArray = ()
+
+    def empty(self, row_set: RowSet, width: int, heads: int = 1) -> Rows:
+        """Cut from an arena, since a native buffer of its own would cost the zeroing of a huge page."""
+        stride = self.kernels.storage.row_bytes(heads * width) // FLOAT_BYTES
+        if (size := row_set.capacity * stride) > len(self._free):
+            self._free = self.kernels.zeros(1, max(size, _ARENA_VALUES - 64))[0, 0]
+        data, self._free = self._free[:size], self._free[size + -size % 16 :]
+        return Rows(data.reshape(row_set.capacity, 1, stride)[:, :, : heads * width], row_set).heads(heads)
+
+    def constant(self, values: NDArray[Any]) -> DeviceArray:
+        return self.kernels.constant(np.asarray(values, np.float32))
+
+    def holding(self, row_set: RowSet, values: NDArray[Any]) -> Rows:
+        """`values` is [row, head, column]."""
+        rows = self.empty(row_set, values.shape[2], values.shape[1])
+        rows.data[:] = self.constant(values)
+        return rows
+
+    def noisy(self, seed: int, row_set: RowSet, width: int, heads: int = 1) -> Rows:
+        return self.holding(row_set, noise(seed, row_set.capacity, heads, width))
+
+    def matrix(self, seed: int, shape: MatrixShape, dtype: Any = bfloat16) -> Matrix:
+        stack = (_weights(100 * seed + index, shape, dtype) for index in range(shape.count))
+        return self.kernels.matrix(self.kernels.encode(stack, shape), shape)
+
+
+def _weights(seed: int, shape: MatrixShape, dtype: Any) -> Unencoded:
+    values, unit = noise(seed, shape.rows, shape.inputs), 2.0 ** -round(math.log2(shape.inputs) / 2)
+    if (rule := shape.quantisation) is None:
+        rare = values.reshape(-1)[::509]
+        rare *= np.resize(np.array([8, 2**-20, 4, 2**-11]), len(rare))  # exponents that packing has to escape
+        return np.asarray(values * unit, dtype)
+    scales = (3 + noise(seed + 1, -(-shape.rows // rule.group_rows), -(-shape.inputs // rule.group_inputs))) * unit / 16
+    scales = scales.astype(bfloat16 if rule.scale_bits == 16 else np.float32).repeat(rule.group_rows, 0)[: shape.rows]
+    stored = np.floor(4 * values).astype(np.int8) if rule.kind == "int4" else (4 * values).astype(float8_e4m3fn)
+    return Quantised(stored, scales)

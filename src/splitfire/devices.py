@@ -1,0 +1,122 @@
+"""Finds this machine's GPUs, and settles whether a worker runs on them, without importing torch."""
+
+import ctypes
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from splitfire.config import AttentionBackend, Device, KernelChoice, WorkerConfig
+from splitfire.errors import ConfigError
+
+LEAST_CAPABILITY = (8, 0)  # the first with bf16 products
+
+_DRIVER = "libcuda.so.1"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+_NAME_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_bytes: int
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...] = ()  # in CUDA's order
+    obstacle: str = ""  # why Splitfire cannot run on them, if it cannot
+    expected: bool = True  # False: the machine looks meant for GPUs, so the obstacle deserves a warning
+
+
+@cache
+def survey() -> Survey:
+    """Asks the driver, which applies CUDA_VISIBLE_DEVICES itself. No context is made, so no GPU memory is taken."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return Survey(obstacle=f"0 GPUs were found, since there is no NVIDIA driver ({_DRIVER})")
+    try:
+        gpus = _list_gpus(driver)
+    except OSError as error:
+        return Survey(obstacle=f"0 GPUs were found, since {error}", expected=False)
+    if not gpus:
+        return Survey(obstacle="the NVIDIA driver shows 0 GPUs (it obeys CUDA_VISIBLE_DEVICES)")
+    return Survey(gpus, _obstacle(gpus), expected=False)
+
+
+def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
+    """The same settings without `auto` as the device, and a warning if that passes GPUs over."""
+    device, warning = config.device, ""
+    wants_gpu = config.kernels is KernelChoice.TRITON or config.attention_backend is AttentionBackend.FLASH_ATTN
+    if config.kernels in (KernelChoice.NATIVE, KernelChoice.REFERENCE):
+        if device is Device.CUDA:
+            raise ConfigError(f"--kernels {config.kernels} runs on the processor: use --device cpu, not cuda")
+        device = Device.CPU
+    elif device is not Device.CPU:
+        found = survey()
+        if found.obstacle and (device is Device.CUDA or wants_gpu):
+            cause = "--device cuda" if device is Device.CUDA else "a GPU back end"
+            raise ConfigError(f"{cause} needs a GPU, but {found.obstacle}")
+        device = Device.CPU if found.obstacle else Device.CUDA
+        if found.obstacle and not found.expected:
+            warning = f"RUNNING ON THE PROCESSOR: {found.obstacle}. With --device cpu, this warning goes"
+    kernels = KernelChoice.TRITON if device is Device.CUDA else config.kernels
+    if kernels is KernelChoice.TRITON and not find_spec("triton"):
+        raise ConfigError("--kernels triton needs Triton: pip install triton")
+    if config.attention_backend is AttentionBackend.FLASH_ATTN:
+        if kernels is not KernelChoice.TRITON:
+            raise ConfigError("--attention-backend flash-attn goes only with the Triton kernels, on --device cuda")
+        if not find_spec("flash_attn"):
+            raise ConfigError("--attention-backend flash-attn needs flash-attn: pip install 'splitfire[gpu]'")
+    return replace(config, device=device, kernels=kernels), warning
+
+
+def require_gpus(count: int, who: str) -> None:
+    """NCCL refuses two ranks of one worker on one GPU."""
+    if count > (found := len(survey().gpus)):
+        raise ConfigError(
+            f"{who} needs {count} GPUs, one for each rank, but {found} {'is' if found == 1 else 'are'} visible"
+        )
+
+
+def _obstacle(gpus: tuple[Gpu, ...]) -> str:
+    for index, gpu in enumerate(gpus):
+        if gpu.capability < LEAST_CAPABILITY:
+            has, least = (".".join(map(str, each)) for each in (gpu.capability, LEAST_CAPABILITY))
+            return (
+                f"GPU {index}, {gpu.name}, has compute capability {has}, and the least is {least}"
+                " (CUDA_VISIBLE_DEVICES can hide it)"
+            )
+    if not _torch_has_cuda():
+        return "this PyTorch was built without CUDA"
+    return "" if find_spec("triton") else "Triton is not installed"
+
+
+def _torch_has_cuda() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and (Path(spec.origin).parent / "lib/libtorch_cuda.so").exists())
+
+
+def _list_gpus(driver: ctypes.CDLL) -> tuple[Gpu, ...]:
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(driver, name)(*arguments):
+            raise OSError(f"the driver's {name} gave CUDA error {code}")
+
+    def number(name: str, *arguments: object) -> int:
+        call(name, ctypes.byref(result := ctypes.c_int()), *arguments)
+        return result.value
+
+    def describe(device: int) -> Gpu:
+        name, size = ctypes.create_string_buffer(_NAME_BYTES), ctypes.c_size_t()
+        call("cuDeviceGetName", name, _NAME_BYTES, device)
+        call("cuDeviceTotalMem_v2", ctypes.byref(size), device)
+        major, minor = (number("cuDeviceGetAttribute", each, device) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+        return Gpu(name.value.decode(errors="replace"), size.value, (major, minor))
+
+    if driver.cuInit(0) == _NO_DEVICE:
+        return ()
+    call("cuInit", 0)
+    return tuple(describe(number("cuDeviceGet", index)) for index in range(number("cuDeviceGetCount")))

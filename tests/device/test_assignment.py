@@ -1,0 +1,120 @@
+"""Which GPUs `serve` gives its workers, and how they size their pools."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from splitfire.cli import launcher
+from splitfire.config import GIB, MIB, WorkerConfig
+from splitfire.engine.sizing import GpuNeeds, gpu_pool_pages
+from splitfire.errors import ConfigError
+from splitfire.spec.memory import GpuMemory
+from support.cli import invoke
+from support.published import KIMI, SCOUT, write_config
+from support.stack import FREE_PORTS
+
+
+@pytest.fixture
+def serve_on(show_gpus, monkeypatch, model_folder):
+    """Runs `serve` until it would start the services. Gives the outcome, and each worker's role, GPU and share."""
+    started = []
+    monkeypatch.setattr(launcher, "resolve_model", lambda model, *_, **__: launcher.Path(model))
+    monkeypatch.setattr(launcher, "_start_services", lambda _, __, stack, ___: started.extend(stack.workers))
+    monkeypatch.setattr(launcher, "wait_until_ready", lambda *_: False)
+
+    def serve(gpus, *flags, model=model_folder):
+        show_gpus(",".join("0" * gpus))
+        started.clear()
+        outcome = invoke("serve", model, *FREE_PORTS, *flags)
+        assert all((each.device, each.kernels) == ("cuda", "triton") for _, each in started)
+        return outcome, [(role, each.gpu, each.gpu_memory_utilization) for role, each in started]
+
+    return serve
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "workers", "note"),
+    [
+        (2, "", [("prefill", 1, 0.95), ("decode", 0, 0.95)], "^$"),
+        (8, "--decode-workers 2 --decode-tp 3", [("prefill", 6, 0.95), ("decode", 0, 0.95), ("decode", 3, 0.95)], "^$"),
+        (1, "", [("decode", 0, 0.95)], "no prefill worker.*need 2 GPUs, and there is 1. With --prefill-workers 1"),
+        (8, "--tensor-parallel-size 8", [("decode", 0, 0.95)], "no prefill worker.*need 16 GPUs, and there are 8"),
+        (1, "--prefill-workers 0", [("decode", 0, 0.95)], "^$"),
+        (1, "--prefill-workers 1", [("prefill", 0, 0.475), ("decode", 0, 0.475)], "share GPU 0,"),
+        (
+            2,
+            "--prefill-workers 1 --decode-workers 2",
+            [("prefill", 1, 0.475), ("decode", 0, 0.95), ("decode", 1, 0.475)],
+            "share GPU 1,",
+        ),
+    ],
+)
+def test_workers_get_gpus(serve_on, gpus, flags, workers, note):
+    outcome, started = serve_on(gpus, *flags.split())
+    assert (outcome.status, started) == (0, workers) and re.search(note, outcome.stderr)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tensor-parallel-size 3", "decode needs 3 GPUs, one for each rank, but 2 are visible"),
+        ("--prefill-workers 1 --prefill-pp 4", "prefill needs 4 GPUs"),
+        ("--kv-cache-memory 79GiB", r"GPU 0 has too little memory: .* --kv-cache-memory 8089\d MiB, but .* 76288 MiB"),
+        ("--prefill-workers 2 --kv-cache-memory 40GiB", "Prefill does not fit with half of a GPU"),
+    ],
+)
+def test_what_cannot_be_placed_is_refused_with_the_numbers(serve_on, flags, cause):
+    assert re.search(cause, serve_on(2, *flags.split())[0].error())
+
+
+def test_a_role_that_does_not_fit_is_left_out_or_refused(serve_on, tmp_path):
+    scout, flags = write_config(tmp_path, SCOUT), ("--decode-tp=4", "--max-model-len=8192")
+    outcome, started = serve_on(5, *flags, model=scout)
+    assert started == [("decode", 0, 0.95)]
+    assert re.search(r"no prefill worker.*GPU 4 has too little memory: the model takes 15\d{4} MiB", outcome.stderr)
+    assert "Prefill does not fit" in serve_on(5, *flags, "--prefill-workers=1", model=scout)[0].error()
+    assert "Decode does not fit" in serve_on(2, model=scout)[0].error()
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"), [(SCOUT, ["--gpu-memory-utilization=0.8"]), (KIMI, [])], ids=["scout", "kimi"]
+)
+def test_serve_places_what_plan_prints(serve_on, tmp_path, config, flags):
+    model = write_config(tmp_path, config)
+    shapes = json.loads(invoke("plan", model, "--gpus=8x80GiB", "--json", *flags).stdout)["shapes"]
+    fitting = [each for each in shapes if each["fits"] and not each["expert_parallel"]]
+    assert len(fitting) > 2
+    for each in (fitting[0], fitting[-1]):
+        outcome, started = serve_on(8, *each["flags"], model=model)
+        assert (outcome.status, outcome.stderr) == (0, "")
+        roles, gpus, shares = zip(*started, strict=True)
+        assert sorted(gpus) == list(range(0, 8, each["tp"] * each["pp"]))
+        assert ("prefill" in roles, set(shares)) == (each["both_roles"], {0.8 if flags else 0.95})
+
+
+NEEDS = GpuNeeds(least_pages=1, page_bytes=2 * MIB, own_page_bytes=MIB, model_bytes=10 * GIB)
+
+
+def pool_gib(share, free_gib, tensor_gib=10, **settings):
+    """Once the model is in a GPU of 80 GiB."""
+    config = replace(WorkerConfig(gpu_memory_utilization=share), **settings)
+    return gpu_pool_pages(config, NEEDS, GpuMemory(0, 80 * GIB, int(free_gib * GIB), tensor_gib * GIB), 10 * GIB) / 1024
+
+
+def test_the_pool_takes_what_is_measured_to_be_free():
+    for runtime_gib in (0.5, 3):  # less than the estimate, and more
+        assert pool_gib(0.95, 70 - runtime_gib) == pytest.approx(76 - 10 - runtime_gib, abs=0.002)
+    assert pool_gib(1, 69) == 69
+    assert pool_gib(0.95, 69, kv_cache_bytes=8 * GIB) == 4  # this rank's half
+
+
+def test_workers_on_one_gpu_get_the_same_whichever_is_first():
+    assert pool_gib(0.475, 80 - 2 * 11.5) == pool_gib(0.475, 80 - 38 - 11.5) == pytest.approx(38 - 11.5, abs=0.002)
+
+
+def test_memory_that_others_hold_is_not_counted_on():
+    assert pool_gib(0.95, 9) == pytest.approx(5, abs=0.002)
+    with pytest.raises(ConfigError, match=r"takes 10240 MiB .* leaves 921\d MiB \(of 81920 MiB, with 13312 MiB free"):
+        pool_gib(0.95, 3)

@@ -1,0 +1,93 @@
+"""Which device a worker gets, on machines that a stand-in for the driver describes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from splitfire import devices
+from splitfire.config import GIB, AttentionBackend, Device, KernelChoice, Shape, WorkerConfig
+from splitfire.devices import Gpu, settle_device, survey
+from splitfire.errors import ConfigError
+from splitfire.worker.ranks.placement import with_gpu
+from support.cli import invoke
+
+
+def settled(**settings):
+    config, warning = settle_device(WorkerConfig(**settings))
+    return config.device, config.kernels, warning
+
+
+def test_auto_takes_the_visible_gpus(show_gpus):
+    show_gpus("3,1")
+    assert survey().gpus == (Gpu("Card 3", 83 * GIB, (9, 0)), Gpu("Card 1", 81 * GIB, (9, 0)))
+    assert settled() == ("cuda", "triton", "")
+    assert settled(device=Device.CPU) == ("cpu", "auto", "")
+    assert settled(kernels=KernelChoice.REFERENCE) == ("cpu", "reference", "")
+    show_gpus("")
+    assert settled() == ("cpu", "auto", "")
+
+
+@pytest.mark.parametrize(
+    ("visible", "torch_has_cuda", "error", "cause"),
+    [
+        ("0,7", True, None, "GPU 1, Card 7, has compute capability 7.5, and the least is 8.0"),
+        ("0", False, None, "built without CUDA"),
+        ("0", True, "803", "cuInit gave CUDA error 803"),
+    ],
+)
+def test_gpus_that_cannot_be_used_are_named(show_gpus, monkeypatch, visible, torch_has_cuda, error, cause):
+    show_gpus(visible, torch_has_cuda)
+    if error:
+        monkeypatch.setenv("DRIVER_ERROR", error)
+    device, _, warning = settled()
+    assert device == "cpu" and cause in warning
+    with pytest.raises(ConfigError, match=cause):
+        settled(device=Device.CUDA)
+
+
+@pytest.mark.parametrize("command", ["serve", "decode"])
+def test_cuda_without_a_gpu_is_refused(show_gpus, monkeypatch, model_folder, command):
+    arguments = (command, model_folder, "--device=cuda", "--port=0", *["--grpc-port=0"] * (command == "serve"))
+    show_gpus("")
+    assert "--device cuda needs a GPU, but the NVIDIA driver shows 0 GPUs" in invoke(*arguments).error()
+    show_gpus("0")
+    monkeypatch.setattr(devices, "_DRIVER", "libabsent.so")
+    assert "0 GPUs were found, since there is no NVIDIA driver" in invoke(*arguments).error()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": Device.CUDA, "kernels": KernelChoice.REFERENCE}, "use --device cpu"),
+        ({"device": Device.CPU, "attention_backend": AttentionBackend.FLASH_ATTN}, "only with the Triton kernels"),
+        ({"attention_backend": AttentionBackend.FLASH_ATTN}, r"splitfire\[gpu\]"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(show_gpus, monkeypatch, settings, cause):
+    show_gpus("0")
+    monkeypatch.setattr(devices, "find_spec", lambda name: name != "flash_attn")
+    with pytest.raises(ConfigError, match=cause):
+        settled(**settings)
+
+
+def test_each_rank_needs_a_gpu_and_under_torchrun_takes_its_local_ranks(show_gpus, monkeypatch):
+    show_gpus("0,1")
+    config = WorkerConfig(device=Device.CUDA, shape=Shape(4))
+    with pytest.raises(ConfigError, match="needs 4 GPUs, one for each rank, but 2 are visible"):
+        with_gpu(config)
+    torchrun = {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "LOCAL_RANK": 1}
+    for name, value in (torchrun | {"LOCAL_WORLD_SIZE": 2}).items():
+        monkeypatch.setenv(name, str(value))
+    assert with_gpu(config).gpu == 1
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with pytest.raises(ConfigError, match="on this host, the worker needs 4 GPUs"):
+        with_gpu(config)
+
+
+def test_looking_for_gpus_imports_nothing_heavy(driver):
+    code = "import sys; from splitfire.devices import survey; print(len(survey().gpus), *sys.modules)"
+    env = os.environ | {"LD_LIBRARY_PATH": str(driver.parent), "CUDA_VISIBLE_DEVICES": "0,1"}
+    count, *loaded = subprocess.check_output([sys.executable, "-Pc", code], env=env, text=True).split()
+    assert count == "2" and not {"torch", "triton", "numpy"} & set(loaded)

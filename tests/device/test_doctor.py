@@ -1,0 +1,95 @@
+"""`splitfire doctor`, and the checks that a worker runs as it starts."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from splitfire.config import Device, KernelChoice, WorkerConfig
+from splitfire.errors import SplitfireError
+from splitfire.kernels.checks import quick
+from splitfire.kernels.checks.cases import CHECKS
+from splitfire.kernels.choice import ISA_VARIABLE, open_kernels
+from splitfire.kernels.cpu.abi import supported_instruction_sets
+from splitfire.kernels.cpu.backend import NativeKernels
+from support.cli import invoke
+from support.gpu import DEVICE
+from support.models import servable_model
+from support.replies import generate, request_of
+from support.stack import FREE_PORTS, run, serve
+
+OPERATIONS = [
+    "embed", "norm", "add", "linear", "rope", "import_page", "export_page", "write_kv", "attend", "route", "experts",
+    "take_rows",
+]  # fmt: skip
+# Every process that imports the native back end gets a RoPE that ignores the interleaving.
+BREAKAGE = """
+from splitfire.kernels.cpu.backend import NativeKernels
+rope = NativeKernels.rope
+NativeKernels.rope = lambda self, x, table, interleaved, out: rope(self, x, table, False, out)
+"""
+
+
+@pytest.mark.parametrize("isa", supported_instruction_sets())
+def test_the_native_kernels_are_healthy(isa):
+    outcome = invoke("doctor", "--device=cpu", env={ISA_VARIABLE: isa})
+    assert outcome.status == 0, outcome
+    assert f"native-{isa} on the processor" in outcome.stdout and outcome.stdout.count("  ok  ") == len(CHECKS)
+    assert all(topic in outcome.stdout for topic in ("Processor", "Instruction sets", "GPU", "torch 2."))
+
+
+def test_a_wrong_kernel_and_one_that_raises_are_both_named(monkeypatch):
+    linear = NativeKernels.linear
+    monkeypatch.setattr(NativeKernels, "linear", lambda self, x, matrix, out, bias: linear(self, x, matrix, out))
+    monkeypatch.setattr(NativeKernels, "take_rows", lambda *_: 1 / 0)
+    outcome = invoke("doctor", "--device=cpu")
+    assert outcome.status == 1 and "FAILED  take_rows" in outcome.stdout and "ZeroDivisionError" in outcome.stdout
+    assert "wrong kernels: linear; linear, gated;" in outcome.stderr and "--kernels reference" in outcome.stderr
+    assert "ok      experts" in outcome.stdout
+
+
+def test_the_stored_answers_are_the_references():
+    answers, hint = quick.reference_answers(), "run python -m splitfire.kernels.checks.quick"
+    with np.load(quick.ANSWERS) as stored:
+        assert set(stored) == set(answers), hint
+        for name, values in answers.items():
+            np.testing.assert_allclose(stored[name], values, rtol=1e-5, atol=1e-5, err_msg=hint)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_quick_form_sees_a_kernel_that_does_nothing(monkeypatch, operation):
+    monkeypatch.setattr(NativeKernels, operation, lambda *_, **__: None)
+    with pytest.raises(SplitfireError, match=rf"the kernel '[^']*\b{operation}\b"):
+        quick.check_at_start(WorkerConfig(), open_kernels(WorkerConfig()))
+
+
+def test_a_broken_kernel_stops_a_worker_and_the_flag_that_it_names_works(tmp_path, monkeypatch):
+    model = servable_model("llama", tmp_path / "model")
+    (tmp_path / "sitecustomize.py").write_text(BREAKAGE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    stopped = run("serve", model, *FREE_PORTS, "--device=cpu")
+    assert stopped.returncode == 1
+    assert "the kernel 'rope' of native-" in stopped.stderr and "and --kernels reference serves" in stopped.stderr
+    with serve("--kernels", "reference", "--prefill-workers=0", model=model) as stack:
+        assert len(generate(stack, [request_of([1, 2, 3], 2)])[0].token_ids) == 2
+
+
+def test_on_a_gpu_the_flags_that_it_names_beat_the_variables(show_gpus):
+    show_gpus("0")
+    flags = quick.reference_flags(WorkerConfig(device=Device.CUDA, kernels=KernelChoice.TRITON)).split()
+    outcome = invoke("doctor", *flags, env={"SPLITFIRE_DEVICE": "cuda"})
+    assert outcome.status == 0 and "reference on the processor" in outcome.stdout and "Card 0, 80GiB" in outcome.stdout
+
+
+def test_the_triton_kernels_pass_the_quick_form():
+    config = WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
+    quick.check_at_start(config, open_kernels(config))
+
+
+def test_the_quick_form_needs_no_torch():
+    code = (
+        "import sys; from splitfire.kernels.checks.quick import *;"
+        "check_at_start(WorkerConfig(), open_alone(WorkerConfig())); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-Pc", code], check=True)

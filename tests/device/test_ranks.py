@@ -1,0 +1,81 @@
+"""What a rank on a device does beyond its kernels."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from splitfire.config import LOOPBACK
+from splitfire.engine.warm_up import warm_up_steps
+from splitfire.kernels.cuda import device as device_module
+from splitfire.kernels.cuda.device import TorchDevice
+from splitfire.spec.memory import StepLimits
+from splitfire.worker.ranks.device_group import connect_devices, open_nccl
+from splitfire.worker.ranks.distributed import Rendezvous
+
+
+def test_three_ranks_exchange_gather_and_send():
+    first = Rendezvous.serve_on_loopback()
+
+    def rank(number):
+        rendezvous = Rendezvous.on_loopback(first.port)
+        group = connect_devices(rendezvous, "stage", range(3), number, LOOPBACK, torch.device("cpu"))
+        theirs, everyone = torch.empty(3, 2), None if number else np.empty((3, 1))
+        group.all_to_all(10.0 * number + torch.arange(6).view(3, 2), theirs)
+        group.gather(np.array([number + 0.1]), everyone)
+        strided = torch.full((2, 3), float(number + 1))[:, :2]
+        if number == 0:
+            group.send_array(strided)
+            strided.zero_()  # as the next step would
+        elif number == 1:
+            group.receive_array(strided)
+        group.all_gather(torch.zeros(1), torch.zeros(3, 1))  # so that none leaves early
+        return theirs, everyone, strided
+
+    with ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(rank, range(3)))
+    assert results[1][0].tolist() == [[2, 3], [12, 13], [22, 23]]
+    assert results[0][1].tolist() == [[0.1], [1.1], [2.1]]
+    assert results[1][2].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(("told", "used"), [({}, "=lo"), ({"NCCL_SOCKET_IFNAME": "ib0"}, "ib0")])
+def test_nccl_stays_on_loopback_unless_told_and_connects_at_once(told, used):
+    rendezvous, gpu = Rendezvous.serve_on_loopback(), torch.device("cuda", 3)
+    with (
+        mock.patch.dict(os.environ, told, clear=True),
+        mock.patch("torch.distributed.ProcessGroupNCCL", create=True) as nccl,
+    ):
+        backend = open_nccl(rendezvous, "wire", range(1, 4, 2), 3, LOOPBACK, gpu)
+        assert os.environ["NCCL_SOCKET_IFNAME"] == used
+    _, rank, size, options = nccl.call_args.args
+    assert (rank, size, options.global_ranks_in_group) == (1, 2, [1, 3])
+    backend.eager_connect_single_device.assert_called_once_with(gpu)
+
+
+def test_compiling_counts_as_progress_but_not_for_ever(monkeypatch):
+    device, inside, done = TorchDevice(None), threading.Event(), threading.Event()
+    assert device.excuse(5) == device.excuse(5) == 5
+    code = compile("inside.set(); done.wait()", "/site-packages/triton/compiler/compiler.py", "exec")
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(exec, code, {"inside": inside, "done": done})
+        inside.wait()
+        looks = [device.excuse(5), device.excuse(5)]
+        monkeypatch.setattr(device_module, "COMPILE_LIMIT_S", 0)
+        looks.append(device.excuse(5))
+        done.set()
+    assert looks == [6, 7, 7]
+
+
+@pytest.mark.parametrize("limits", [StepLimits(2048, 128, 8192), StepLimits(100, 3, 40), StepLimits(1, 1, 1)], ids=str)
+def test_the_warm_up_reaches_the_limits_and_keeps_within_them(limits):
+    steps = list(warm_up_steps(limits, groups=2))
+    assert max(len(plan.token_ids) for plan, _ in steps) == limits.tokens
+    assert max(len(plan.lengths) for plan, _ in steps) == limits.sequences
+    for plan, draws in steps:
+        assert max(plan.lengths) <= limits.context_tokens and len(draws) == len(plan.output_rows)
+        assert {(first, *set(pages)) for _, _, first, pages in plan.tables()} == {(0, 0)}
