@@ -6,7 +6,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
+from jsonschema import Draft202012Validator
 from measure import print_table
 
 from splitfire.config import DEFAULT_MODEL
@@ -69,7 +69,7 @@ def outcomes(stack, replies, max_tokens):
         (choice,) = json.loads(answer)["choices"]
         if choice["finish_reason"] != "stop":
             return False, False
-        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+        validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
         return True, validator.is_valid(json.loads(choice["message"]["content"]))
 
     with ThreadPoolExecutor(2 * BATCH) as clients:
