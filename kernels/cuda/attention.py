@@ -50,7 +50,7 @@ class Widths(NamedTuple):
     front_block: int
     back: int
     back_block: int
-    value: int
+    value_width: int  # "value" would name something else in Triton 3.6
     value_block: int
     stored: int
     values_in_keys: bool
@@ -88,7 +88,7 @@ class PagedAttention:
     def __call__(self, step: Step, call: AttentionCall) -> None:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
         widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
-        tiling = _NARROW if max(widths.front, widths.value) <= 128 else _WIDE
+        tiling = _NARROW if max(widths.front, widths.value_width) <= 128 else _WIDE
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_width)
 

@@ -66,7 +66,7 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     scores = dot(front, tl.trans(keys), tl.full((front.shape[0], KEYS), 0, tl.float32))
     if W.back:
         scores = dot(back, tl.trans(_columns(at + W.front, live, W.back, W.back_block)), scores)
-    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value, W.value_block)
+    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value_width, W.value_block)
     if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
         visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
         scores = tl.where(visible, scores, float("-inf"))
@@ -88,7 +88,7 @@ def _merge(peak, mass, total, span_peak, span_mass, span_total):
 @triton.jit
 def _store(at, live, values, W: tl.constexpr):
     column = tl.arange(0, W.value_block)[None, :]
-    tl.store(at[:, None] + column, values, live[:, None] & (column < W.value))
+    tl.store(at[:, None] + column, values, live[:, None] & (column < W.value_width))
 
 
 @triton.jit(do_not_specialize=["blocks", "group", "window", "chunked"])
@@ -154,7 +154,7 @@ def attend_spans(
         for index in range(first, end):
             peak, mass, total = _fold(peak, mass, total, lines, pages, index * KEYS, seen, seen, W)
         slot = item * heads + head
-        _store(totals + slot * W.value, live, total, W)
+        _store(totals + slot * W.value_width, live, total, W)
         tl.store(masses + 2 * slot, peak, live)
         tl.store(masses + 2 * slot + 1, mass, live)
 
@@ -171,7 +171,7 @@ def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.const
     for item in tl.range(tl.load(rows + 2 + 3 * index), tl.load(rows + 3 + 3 * index), num_stages=6):
         slot = item * heads + head
         span_peak, span_mass = tl.load(masses + 2 * slot, live, 0.0), tl.load(masses + 2 * slot + 1, live, 1.0)
-        span_total = _columns(totals + slot * W.value, live, W.value, W.value_block)
+        span_total = _columns(totals + slot * W.value_width, live, W.value_width, W.value_block)
         peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
     row = tl.load(rows + 1 + 3 * index).to(tl.int64)
     _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)
