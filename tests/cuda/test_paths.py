@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cuda import reductions
@@ -28,6 +29,14 @@ def test_unpacking_quantised_weights_first_changes_no_bit(monkeypatch, rule):
     kernels.linear(x, matrix, Rows(unpacked, x.row_set))
     assert fused.any()
     assert torch.equal(fused, unpacked)
+
+
+def test_an_embedding_stops_at_the_end_of_its_panels_escapes():
+    kernels, shape, weights = open_back_end("triton"), MatrixShape(128, 64), np.ones((128, 64), bfloat16)
+    weights[64, 5] = 2.0**-40  # at the same place in the next panel
+    out = rows_of(kernels, np.zeros((2, 64)))
+    kernels.embed(kernels.matrix(kernels.encode([weights], shape), shape), np.int32([0, 64]), out)
+    np.testing.assert_array_equal(on_host(out.data[:, 0]), weights[[0, 64]].astype(np.float32))
 
 
 def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch):

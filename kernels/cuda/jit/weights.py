@@ -147,7 +147,7 @@ def embed(
             place = (tile << 12) | (word << 3) | (plane << 1) | half
             cursor = tl.load(starts + panel * tl.num_programs(1) + stretch)
             escape = tl.load(escapes + cursor)
-            while (escape >> 20) // STRETCH_TILES == stretch:
+            while (escape >= 0) & ((escape >> 20) // STRETCH_TILES == stretch):
                 codes ^= tl.where(place == (escape >> 8), (escape & 0xFF) << 7, 0)
                 cursor += 1
                 escape = tl.load(escapes + cursor)
