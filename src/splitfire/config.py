@@ -8,6 +8,8 @@ LOOPBACK = "127.0.0.1"
 MIB = 1 << 20
 GIB = 1 << 30
 DRAIN_TIMEOUT_S = 20.0  # how long requests may go on after SIGTERM
+SPECULATE_OFF, SPECULATE_NGRAM = "off", "ngram"
+DRAFT_ROWS = 32  # of logits, beyond one for each sequence; drafts also take those of sequences that are not there
 
 
 class WeightFormat(StrEnum):
@@ -104,6 +106,7 @@ class WorkerConfig:
     gpu: int = 0  # rank 0's; the ranks that it starts take the GPUs after it
     gpu_memory_utilization: float = 0.95
     attention_backend: AttentionBackend = AttentionBackend.TRITON
+    speculate: str = SPECULATE_OFF  # or SPECULATE_NGRAM, or a draft model
     threads: int | None = None  # None: every core that the process may use
     shape: Shape = Shape()
     drain_timeout_s: float = DRAIN_TIMEOUT_S
@@ -112,6 +115,15 @@ class WorkerConfig:
     core_board_fd: int | None = None
     core_board_seat: int = 0  # rank 0's; the other ranks take the seats after it
     host_workers: int = 2  # how many share the free memory; one that starts alone leaves room for a second
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in (SPECULATE_OFF, SPECULATE_NGRAM) else self.speculate
+
+    @property
+    def max_outputs(self) -> int:
+        """The rows of logits that a step may need."""
+        return self.max_num_seqs + (0 if self.speculate == SPECULATE_OFF else DRAFT_ROWS)
 
 
 @dataclass(frozen=True)

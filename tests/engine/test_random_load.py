@@ -13,6 +13,7 @@ from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.kv_groups import KvGroup, capacity_tokens, pages_for
 from splitfire.spec.model import Window
+from support.drafts import OUTPUTS, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 GREEDY = SamplingParams(temperature=0)
@@ -26,6 +27,8 @@ WINDOWS = [
     (Window(7, False), Window(100, True)),
 ]
 SEEDS = 2400 if os.environ.get("SPLITFIRE_TEST_FULL") else 48
+DRAFTS = {"right": 0, "mixed": 0.2, "wrong": 1, "model": 0.2}  # the share of wrong guesses
+DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 6 + seed // 24) % 4]) for seed in range(SEEDS // 2)]
 
 
 @cache
@@ -36,7 +39,7 @@ def greedy_text(seed, windows):
 class World:
     """A prefill and a decode engine, a store that loses things, and the gateway's part between them."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, drafts):
         self.random = rng = random.Random(seed)
         self.windows = WINDOWS[seed % len(WINDOWS)]
         self.stages = 1 + seed // len(WINDOWS) % 4
@@ -47,9 +50,14 @@ class World:
         self.store = {}
         self.budget = rng.choice([3, 20, 32, 75, 512])
         self.max_num_seqs = rng.choice([1, 3, 8, 8, 8])
+        speculator = self.draft_model = None
+        if drafts == "model":
+            speculator, self.draft_model, _ = with_twin(DRAFTS[drafts], num_pages=self.pages, windows=self.windows)
+        elif drafts:
+            speculator = scripted(DRAFTS[drafts], self.windows)
         self.prefill, self.decode = self.rigs = [
-            Rig(policy.with_step_tokens(self.budget), self.pages, self.max_num_seqs, self.store, **model)
-            for policy in (PREFILL, DECODE)
+            Rig(policy.with_step_tokens(self.budget), self.pages, self.max_num_seqs, self.store, **model, **more)
+            for policy, more in ((PREFILL, {}), (DECODE, {"speculator": speculator}))
         ]
         self.jobs, self.cancelled, self.handed_over = {}, set(), set()
         # Greedy replies make later prompts too, so that prompts and replies meet in the same blocks.
@@ -123,8 +131,8 @@ class World:
 
 
 @cache
-def play(seed):
-    world = World(seed)
+def play(seed, drafts):
+    world = World(seed, drafts)
     world.crowd()
     for _ in range(400):
         world.disturb()
@@ -132,9 +140,9 @@ def play(seed):
     return world
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_every_job_gets_its_own_tokens(seed):
-    world = play(seed)
+@pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED])
+def test_every_job_gets_its_own_tokens(seed, drafts):
+    world = play(seed, drafts)
     for job in world.jobs.values():
         updates = [update for rig in world.rigs for update in rig.updates[job.id] if isinstance(update, Token)]
         tokens = [update.drawn.token_id for update in updates]
@@ -148,12 +156,24 @@ def test_every_job_gets_its_own_tokens(seed):
         rig.assert_empty()
         assert all(len(plan.token_ids) <= world.budget for plan in rig.runner.plans)
         assert all(len(plan.starts) <= world.max_num_seqs for plan in rig.runner.plans)
+        assert all(len(plan.output_rows) <= OUTPUTS for plan in rig.runner.plans)
+    assert not world.draft_model or world.draft_model.cache.pool.in_use == 0
 
 
 @pytest.mark.parametrize("kind", range(len(WINDOWS)))
 def test_the_random_load_reaches_the_hard_paths(kind):
-    worlds = [play(seed) for seed in range(kind, 48, len(WINDOWS))]
+    worlds = [play(seed, None) for seed in range(kind, 48, len(WINDOWS))]
     assert sum(rig.counters.preemptions for world in worlds for rig in world.rigs) > 0
     assert sum(world.decode.counters.tokens_recomputed for world in worlds) > 100
     assert sum(world.decode.mover.tokens_received for world in worlds) > 500
     assert sum(len(world.handed_over) for world in worlds) > 20
+
+
+@pytest.mark.parametrize("drafts", DRAFTS)
+def test_the_random_load_accepts_and_rejects_drafts(drafts):
+    counters = [play(*case).decode.counters for case in DRAFTED[:24] if case[1] == drafts]
+    accepted = sum(each.draft_tokens_accepted for each in counters)
+    rejected = sum(each.draft_tokens for each in counters) - accepted
+    assert accepted == 0 if drafts == "wrong" else accepted > 100
+    assert rejected == 0 if drafts == "right" else rejected > 30
+    assert sum(play(*case).decode.counters.preemptions for case in DRAFTED[:24]) > 0

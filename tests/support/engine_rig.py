@@ -68,10 +68,21 @@ class ManualMover:
 
 
 class Rig:
-    def __init__(self, policy=DECODE, pages=64, max_num_seqs=16, store=None, runner=None, grammars=None, **settings):
+    def __init__(
+        self,
+        policy=DECODE,
+        pages=64,
+        max_num_seqs=16,
+        store=None,
+        runner=None,
+        grammars=None,
+        speculator=None,
+        **settings,
+    ):
         self.runner = runner or FakeRunner(pages, **settings)
         self.mover = ManualMover(self.runner, store)
-        self.engine = Engine(self.runner, policy, max_num_seqs, None if store is None else self.mover, grammars)
+        mover = None if store is None else self.mover
+        self.engine = Engine(self.runner, policy, max_num_seqs, mover, grammars, speculator)
         self.counters = self.engine.counters
         self.client = Client(self._receive)
         self.updates = defaultdict(list)

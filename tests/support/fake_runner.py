@@ -66,7 +66,7 @@ def expected_reply(token_ids, prompt_tokens, sampling, count, windows=NO_WINDOWS
 
 
 class FakeRunner:
-    """If `late`, a step touches its pages only when the test calls `complete`."""
+    """If `late`, a step touches its pages only when the test calls `complete`. `step_s` makes up its time."""
 
     kernels_name = "fake"
     kv_dtype = "uint64"
@@ -76,8 +76,16 @@ class FakeRunner:
     kv_unit_token_bytes = 8
 
     def __init__(
-        self, num_pages=64, max_model_len=4096, weights_digest="weights", windows=NO_WINDOWS, stages=1, late=False
+        self,
+        num_pages=64,
+        max_model_len=4096,
+        weights_digest="weights",
+        windows=NO_WINDOWS,
+        stages=1,
+        late=False,
+        step_s=lambda rows: 3 + rows,
     ):
+        self.busy_s, self._step_s = 0.0, step_s
         self.num_pages = num_pages
         self.max_model_len = max_model_len
         self.weights_digest = weights_digest
@@ -91,6 +99,7 @@ class FakeRunner:
     def submit(self, plan, draws):
         future = Future()
         self.plans.append(plan)
+        self.busy_s += self._step_s(len(plan.token_ids))
         self.flights.append((plan, draws, future))
         assert len(self.flights) <= self.stages
         if not self.late:
@@ -104,7 +113,7 @@ class FakeRunner:
     def progress(self):
         return 0
 
-    def run(self, plan, draws):
+    def run(self, plan, draws, shares_pages=False):
         assert len(plan.token_ids) == sum(plan.lengths) and len(plan.page_ids) == sum(plan.page_counts)
         assert len(plan.page_counts) == len(plan.starts) * len(self.kv_groups)
         draws = dict(zip(plan.output_rows, draws, strict=True))
@@ -119,10 +128,11 @@ class FakeRunner:
                 written += pages[start // BLOCK_TOKENS - first :]
                 hidden = self._layers(hidden, group.window, np.array(pages), first * BLOCK_TOKENS, start)
             for at in filter(draws.__contains__, range(row, row + length)):
-                drawn.append(Drawn(-1) if POISON in token_ids else _sample(hidden[at - row], draws[at]))
+                is_finite = POISON not in token_ids[: at - row + 1]
+                drawn.append(_sample(hidden[at - row], draws[at]) if is_finite else Drawn(-1))
             row += length
-        assert len(set(written)) == len(written), "a page with two writers"
-        if len(self.kv_groups) == 1:
+        assert shares_pages or len(set(written)) == len(written), "a page with two writers"
+        if len(self.kv_groups) == 1 and not shares_pages:
             assert all(plan.page_ids.count(page) == 1 for page in written), "a write to a page that another reads"
         return drawn
 

@@ -39,6 +39,8 @@ _COUNTERS = {
     "kv_tokens_received": (_WORKERS, "Tokens whose KV was read from the store."),
     "kv_tokens_sent": (_WORKERS, "Tokens whose KV was written to the store."),
     "preemptions": (_WORKERS, "Times that a request lost its blocks for lack of room."),
+    "draft_tokens": (_WORKERS, "Guessed tokens that were checked."),
+    "draft_tokens_accepted": (_WORKERS, "Guessed tokens that were kept."),
     "disk_blocks_written": (_STORE, "KV blocks written to disk."),
     "disk_blocks_read": (_STORE, "KV blocks read from disk."),
     "disk_blocks_damaged": (_STORE, "KV blocks whose files were damaged or gone."),

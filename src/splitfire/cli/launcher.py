@@ -12,13 +12,14 @@ from splitfire.cli.memory import check_memory
 from splitfire.cli.ports import reserve_port
 from splitfire.cli.readiness import announce, wait_until_ready
 from splitfire.cli.supervisor import Supervisor
-from splitfire.config import LOOPBACK, Device, GatewayConfig, StoreConfig
+from splitfire.config import LOOPBACK, SPECULATE_OFF, Device, GatewayConfig, StoreConfig
 from splitfire.devices import settle_device
 from splitfire.errors import ConfigError
 from splitfire.spec.families import read_spec
 from splitfire.spec.model import ModelSpec
 from splitfire.spec.source import resolve_model
 from splitfire.spec.stages import cut_model
+from splitfire.text.draft_check import check_draft_model
 
 MAX_WORKERS = 64  # the seats on the core board
 CORE_BOARD_BYTES = 4096
@@ -43,10 +44,10 @@ def launch(stack: StackConfig) -> None:
         )
     with ExitStack() as held:
         gateway = _reserve_public_ports(held, stack.gateway)
-        spec = read_spec(resolve_model(gateway.model, gateway.revision, weights=False))  # before the long download
+        spec = read_spec(described := resolve_model(gateway.model, gateway.revision, weights=False))  # a short download
         for shape in {worker.shape for _, worker in stack.workers}:
             cut_model(spec, shape)
-        stack = replace(stack, workers=_placed(spec, stack))
+        stack = replace(stack, workers=_with_draft_folder(_placed(spec, stack), described))
         folder = resolve_model(gateway.model, gateway.revision).absolute()
         check_memory(folder, [worker for _, worker in stack.workers], stack.store)
 
@@ -55,6 +56,17 @@ def launch(stack: StackConfig) -> None:
         if wait_until_ready(supervisor, gateway):
             announce(gateway)
             supervisor.serve(gateway.drain_timeout_s)
+
+
+def _with_draft_folder(workers: Workers, target: Path) -> Workers:
+    """A draft model is fetched once, for all decode workers."""
+    if not (draft_model := workers[-1][1].draft_model):
+        return workers
+    check_draft_model(draft_model, target)
+    folder = str(resolve_model(draft_model).absolute())
+    return tuple(
+        (role, replace(worker, speculate=folder if role == "decode" else SPECULATE_OFF)) for role, worker in workers
+    )
 
 
 def _placed(spec: ModelSpec, stack: StackConfig) -> Workers:

@@ -8,6 +8,7 @@ from splitfire.cli.sizes import format_size
 from splitfire.config import Device, KernelChoice, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.scheduling.policy import DECODE
+from splitfire.spec.draft import size_draft
 from splitfire.spec.families import read_spec
 from splitfire.spec.memory import StepLimits, context_length, shard_memory
 from splitfire.spec.stages import cut_model
@@ -19,7 +20,7 @@ _BACKENDS = {KernelChoice.REFERENCE: Backend.REFERENCE, KernelChoice.TRITON: Bac
 def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
     """Counts the least that the stack can need. A size that was left unset adapts to the free memory.
 
-    The workers differ only in their shapes.
+    The workers differ only in their shapes, and in whether they draft.
     """
     spec, worker = read_spec(folder), configs[0]
     if worker.device is Device.CUDA:
@@ -27,14 +28,16 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
     backend = _BACKENDS.get(worker.kernels, Backend.NATIVE)
     storage = Storage(backend, worker.weights is WeightFormat.PACKED)
     step_tokens = DECODE.with_step_tokens(worker.max_num_batched_tokens).step_tokens
-    limits = StepLimits.within(step_tokens, worker.max_num_seqs, context_length(worker, spec))
+    limits = StepLimits.within(step_tokens, worker.max_outputs, context_length(worker, spec))
     parts, workspace_bytes = [], 0
     for shape, workers in Counter(config.shape for config in configs).items():
         ranks = [shard_memory(shard, storage, limits) for shard in cut_model(spec, shape)]
         copies = 1 if worker.weight_cache_bytes else workers  # workers of one shape map the same files of the cache
         parts.append(("the weights", copies, sum(rank.weight_bytes for rank in ranks)))
         workspace_bytes += workers * sum(rank.workspace_bytes for rank in ranks)
+    drafts = [draft for config in configs if (draft := size_draft(config, limits.context_tokens, storage))]
     parts += [
+        ("the draft model", len(drafts), drafts[0].total_bytes if drafts else 0),
         ("workspace", 1, workspace_bytes),
         ("--kv-cache-memory", len(configs), worker.kv_cache_bytes or 0),
         ("--kv-store-memory", store.host_stores, store.memory_bytes or 0),

@@ -94,6 +94,9 @@ Attention = Annotated[AttentionBackend, typer.Option(help="What computes the att
 GpuMemoryUtilization = Annotated[
     float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
 ]
+Speculate = Annotated[
+    str, typer.Option(metavar="off|ngram|MODEL", help="How decode guesses tokens ahead. Replies stay the same.")
+]
 TensorParallelSize = Annotated[int, _count_option("The ranks that split each layer of a worker.")]
 PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
 RoleTp = Annotated[int | None, _count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
@@ -171,6 +174,7 @@ class WorkerFlags:
     device: DeviceChoice = WorkerConfig.device
     gpu_memory_utilization: GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization
     attention_backend: Attention = WorkerConfig.attention_backend
+    speculate: Speculate = WorkerConfig.speculate
     threads: Threads = None
     tensor_parallel_size: TensorParallelSize = 1
     pipeline_parallel_size: PipelineParallelSize = 1
@@ -193,6 +197,7 @@ class WorkerFlags:
             device=self.device,
             gpu_memory_utilization=self.gpu_memory_utilization,
             attention_backend=self.attention_backend,
+            speculate=self.speculate,
             threads=self.threads,
             shape=Shape(
                 tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel

@@ -15,6 +15,7 @@ from splitfire.engine.grammars import Grammars
 from splitfire.engine.interfaces import BlockMover, ModelRunner
 from splitfire.engine.jobs import Failure, Job, Limits, PromptScores, Token, Update
 from splitfire.engine.reply import Counters, Reply
+from splitfire.engine.speculation.speculator import Speculator
 from splitfire.errors import RequestError
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.policy import Policy
@@ -57,12 +58,14 @@ class Engine:
         max_num_seqs: int,
         mover: BlockMover | None,
         grammars: Grammars | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype)
         capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
         self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
         self.pool = BlockPool(runner.num_pages)
-        self.scheduler = Scheduler(self.pool, runner.kv_groups, policy, max_num_seqs, runner.stages)
+        max_outputs = speculator.max_outputs if speculator else 0
+        self.scheduler = Scheduler(self.pool, runner.kv_groups, policy, max_num_seqs, runner.stages, max_outputs)
         self.counters = Counters()
         self._runner = runner
         self._residents = self.scheduler.residents
@@ -71,6 +74,7 @@ class Engine:
         self._replies: dict[Sequence, Reply] = {}
         self._clients: dict[Sequence, Client] = {}
         self._grammars = grammars
+        self._speculator = speculator
         self._compiling: dict[Sequence, _Compiling] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopping = False
@@ -160,6 +164,7 @@ class Engine:
         step = self.scheduler.schedule()
         for sequence in step.preempted:
             self._replies[sequence].count_preemption()
+            self._stop_drafting(sequence)
         for fetch in step.fetches:
             self._copies.fetch(self._replies[fetch.sequence], fetch)
         if not step.sequences:
@@ -171,7 +176,10 @@ class Engine:
                 reply.trace.compute()
             if outputs:
                 draws += reply.draws(sequence.scheduled, outputs)
+        busy_s = self._runner.busy_s
         future = self._runner.submit(step.plan, draws)
+        if self._speculator:
+            self._speculator.measure(step.plan, (self._runner.busy_s - busy_s) * self._runner.stages)
         if not self._flights and future.done():
             self._conclude(step, future.result())
         else:
@@ -196,6 +204,7 @@ class Engine:
             compiling.paused = paused
         elif paused:
             self._residents.pause(sequence)
+            self._stop_drafting(sequence)
         else:
             self._residents.resume(sequence)
 
@@ -224,7 +233,8 @@ class Engine:
         news: defaultdict[Client, list[Update]] = defaultdict(list)
         outcomes: list[tuple[Reply, PromptScores | Token | Failure | None]] = []
         row = 0
-        for sequence, start, outputs in zip(step.sequences, step.plan.starts, step.outputs, strict=True):
+        runs = zip(step.sequences, step.plan.starts, step.outputs, step.plan.drafts, strict=True)
+        for sequence, start, outputs, drafts in runs:
             row += outputs
             if not sequence.tables:
                 continue
@@ -234,6 +244,8 @@ class Engine:
                 updates = reply.accept(drawn[row - outputs : row])
                 news[self._clients[sequence]] += updates
                 update = updates[-1]
+                if drafts and isinstance(update, Token):
+                    self._residents.confirm(sequence)
             outcomes.append((reply, update))
         # Tokens go out before any copy starts: they are what users wait for, and a handover must not overtake them.
         for client, own_news in news.items():
@@ -249,9 +261,17 @@ class Engine:
                 self._end(reply.sequence, "handed over")
             else:
                 self._copies.publish_new(reply)
+        if self._speculator:
+            going = [reply for reply, update in outcomes if isinstance(update, Token) and reply.sequence.tables]
+            self._speculator.draft(going)
+
+    def _stop_drafting(self, sequence: Sequence) -> None:
+        if self._speculator:
+            self._speculator.forget(self._replies[sequence])
 
     def _end(self, sequence: Sequence, outcome: str) -> None:
         self._residents.remove(sequence)
+        self._stop_drafting(sequence)
         if compiling := self._compiling.pop(sequence, None):
             compiling.matcher.cancel()
         reply = self._replies.pop(sequence)

@@ -1,7 +1,7 @@
 """All that is settled about a rank's shard before its weights are read, and so all that can be refused early."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from splitfire.config import WorkerConfig
@@ -9,6 +9,7 @@ from splitfire.engine.sizing import GpuNeeds, PoolNeeds, gpu_pool_pages, pool_pa
 from splitfire.kernels.checks.quick import check_at_start
 from splitfire.kernels.choice import device_of, open_kernels
 from splitfire.kernels.interface import Kernels
+from splitfire.spec.draft import DraftSize, size_draft
 from splitfire.spec.families import read_spec
 from splitfire.spec.kv_groups import kv_groups, pages_for
 from splitfire.spec.memory import StepLimits, context_length, shard_memory, weight_bytes
@@ -36,6 +37,7 @@ class Fit:
     pages: int  # as many as this host has room for; on a GPU, until that is measured
     gpu_needs: GpuNeeds
     weight_cache_bytes: int
+    draft: DraftSize | None  # of a draft model, which is counted with the model and loaded after it
 
     def load_weights(self) -> Weights:
         return load_weights(self.checkpoint, self.wanted, self.kernels, self.weight_cache_bytes)
@@ -45,7 +47,24 @@ class Fit:
         if not (memory := self.device and self.device.memory()):
             return self.pages
         loaded_bytes = self.gpu_needs.model_bytes + loaded_pages * self.gpu_needs.own_page_bytes
+        loaded_bytes -= self.draft.total_bytes if self.draft else 0
         return gpu_pool_pages(self.config, self.gpu_needs, memory, loaded_bytes)
+
+    def for_draft(self) -> "Fit":
+        """On the same kernels, and so the same threads and device."""
+        assert self.draft and self.config.draft_model
+        draft, checkpoint = self.draft, open_checkpoint(resolve_model(self.config.draft_model))
+        return replace(
+            self,
+            shard=draft.shard,
+            checkpoint=checkpoint,
+            wanted=match_weights(checkpoint, draft.shard),
+            limits=draft.limits,
+            workspace_bytes=draft.memory.workspace_bytes,
+            pages=draft.pages,
+            gpu_needs=replace(self.gpu_needs, least_pages=draft.pages),
+            draft=None,
+        )
 
 
 def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_ranks: Sequence[int] = (0,)) -> Fit:
@@ -53,11 +72,13 @@ def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_r
     spec, checkpoint = read_spec(folder), open_checkpoint(folder)
     shards, groups = cut_model(spec, config.shape), kv_groups(spec)
     wanted, kernels = match_weights(checkpoint, shards[rank]), open_kernels(config)
-    limits = StepLimits.within(max_batch_tokens, config.max_num_seqs, context_length(config, spec))
+    limits = StepLimits.within(max_batch_tokens, config.max_outputs, context_length(config, spec))
     storage = kernels.storage
     memory = {each: shard_memory(shards[each], storage, limits) for each in host_ranks}
     # Its own weights are known exactly, and its neighbours' as well as config.json tells.
     own_bytes = weight_bytes(wanted, storage) + memory[rank].workspace_bytes
+    draft = None if rank else size_draft(config, limits.context_tokens, storage)
+    own_bytes += draft.total_bytes if draft else 0
     needs = PoolNeeds(
         least_pages=pages_for(groups, 1),
         context_pages=pages_for(groups, limits.context_tokens),
@@ -87,4 +108,5 @@ def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_r
         pages,
         gpu_needs,
         cache_bytes,
+        draft,
     )

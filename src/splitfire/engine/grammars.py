@@ -41,7 +41,7 @@ class Grammars:
         try:
             from splitfire.engine.matcher import Matcher
 
-            return Matcher(self._compiled(grammar).deep_copy(), frozenset(self._load().eos_tokens), reply_ids)
+            return Matcher(self._compiled(grammar), frozenset(self._load().eos_tokens), reply_ids)
         except RequestError:
             raise
         except SplitfireError as error:

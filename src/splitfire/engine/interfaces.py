@@ -21,6 +21,7 @@ class ModelRunner(Protocol):
     num_pages: int
     kv_groups: tuple[KvGroup, ...]
     stages: int  # how many steps it can work on at once
+    busy_s: float  # how long its first stage has computed, all of it inside `submit`
 
     def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
         """Starts a step, with one draw for each output row. Each layer runs the steps in the order of these calls.
@@ -34,6 +35,18 @@ class ModelRunner(Protocol):
 
     def rest(self) -> None:
         """No step is in flight, and none is about to follow."""
+
+
+class DraftRunner(Protocol):
+    """A draft model and its pages, whole on the engine's own rank."""
+
+    vocab_size: int
+    max_model_len: int
+    num_pages: int
+    kv_groups: tuple[KvGroup, ...]
+    busy_s: float
+
+    def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]: ...
 
 
 class BlockMover(Protocol):

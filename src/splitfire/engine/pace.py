@@ -23,7 +23,7 @@ class Pace:
         self._last_end_s = None
         self._rested = True
 
-    def wait_s(self, now_s: float, streams: int, contended: bool) -> float:
+    def wait_s(self, now_s: float, streams: int, contended: bool, drafts: int = 0) -> float:
         """How long to hold back the tokens of a step that decoded these streams. A step with prompts has 0 streams."""
         if streams < self._streams:
             self._calm_gaps_s.clear()  # they are too long now; after growth they are too short, which is safe
@@ -37,7 +37,8 @@ class Pace:
         self._rested = False
         if not contended:
             self._streams = streams
-            self._calm_gaps_s.append(now_s - last_end_s)
+            if drafts <= streams:  # or the short steps after a run of long drafts would be held to its pace
+                self._calm_gaps_s.append(now_s - last_end_s)
             return 0
         if len(self._calm_gaps_s) < _CALM_STEPS // 2:
             return 0

@@ -11,11 +11,14 @@ from splitfire.engine.sampling import Sampler
 from splitfire.errors import Code, RequestError
 from splitfire.kernels.draws import Draw, Drawn
 from splitfire.scheduling.sequence import Sequence
+from splitfire.spec.keys import BLOCK_TOKENS
 
 if TYPE_CHECKING:
     from splitfire.engine.matcher import Matcher
 
 log = structlog.get_logger()
+
+MAX_DRAFT_TOKENS = BLOCK_TOKENS - 1
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Counters:
     tokens_generated: int = 0
     tokens_recomputed: int = 0  # whose KV had been computed before, here or elsewhere
     preemptions: int = 0
+    draft_tokens: int = 0  # that a step has checked
+    draft_tokens_accepted: int = 0
 
 
 class Reply:
@@ -40,6 +45,20 @@ class Reply:
         # How many leading tokens have had their KV computed, here or elsewhere.
         last = len(job.token_ids) - 1
         self._seen_tokens = last if last >= job.prompt_tokens else min(job.stored_tokens, last)
+
+    @property
+    def draft_room(self) -> int:
+        """A step gives one token beyond its draft, and none may lie beyond the reply's end."""
+        return min(self._final_length - len(self.sequence.token_ids) - 1, MAX_DRAFT_TOKENS)
+
+    def viable(self, draft: list[int]) -> int:
+        """How many leading tokens of a draft it could be given, and still go on."""
+        length = next((at for at, token_id in enumerate(draft) if token_id in self.job.stop_token_ids), len(draft))
+        return len(self.matcher.allowed_along(draft[:length])) - 1 if self.matcher else length
+
+    def draw_after(self, draft: list[int]) -> Draw:
+        """The draft is viable."""
+        return self.sampler.draw(self.matcher.allowed_along(draft)[-1] if self.matcher else None, draft)
 
     def count_run(self, start: int) -> None:
         """A step has computed its tokens from there on."""
@@ -59,30 +78,48 @@ class Reply:
         self.log.debug("job preempted")
 
     def draws(self, end: int, outputs: int) -> list[Draw]:
-        """For the last `outputs` positions before `end`."""
+        """For the last `outputs` positions of a run, which has its own tokens up to `end`, and then its draft."""
         draws, job = [], self.job
         if self.sequence.scoring_from is not None:
             scored_ids = job.token_ids[end - outputs + 1 : end + 1]
             draws = [Draw(top_logprobs=job.sampling.logprobs, scored_token=token_id) for token_id in scored_ids]
-        if len(draws) < outputs:
-            draws.append(self.sampler.draw(self.matcher.allowed if self.matcher else None))
+        for drafted in range(outputs - len(draws)):
+            draws.append(self.draw_after(self.sequence.draft[:drafted]))
         return draws
 
     def accept(self, drawn: list[Drawn]) -> list[PromptScores | Token | Failure]:
         """The answers to `draws`. Only the last update can end the job."""
         job, sequence = self.job, self.sequence
-        if any(each.token_id < 0 for each in drawn):
-            self.log.error("logits are not finite", position=sequence.computed)
-            return [Failure(job.id, RequestError("the model's logits are not finite", Code.INTERNAL))]
         if sequence.scoring_from is None:
-            return [self._accept_token(drawn[0])]
+            return self._accept_tokens(drawn)
+        if any(each.token_id < 0 for each in drawn):
+            return [self._not_finite()]
         unscored = job.prompt_tokens - 1 - sequence.scoring_from
         scores, complete = drawn[:unscored], len(drawn) >= unscored
         sequence.scoring_from = None if complete else sequence.scoring_from + len(scores)
         update = PromptScores(job.id, scores, Finish.LENGTH if complete and job.only_scores else None)
         return [update, *map(self._accept_token, drawn[unscored:])]
 
+    def _accept_tokens(self, drawn: list[Drawn]) -> list[PromptScores | Token | Failure]:
+        """Each row but the first was computed on a drafted token, and counts only if the row before drew that token."""
+        draft, self.sequence.draft = self.sequence.draft, []
+        updates: list[PromptScores | Token | Failure] = [last := self._accept_token(drawn[0])]
+        for guess, each in zip(draft, drawn[1:], strict=False):
+            if isinstance(last, Failure) or last.finish or last.drawn.token_id != guess:
+                break
+            updates.append(last := self._accept_token(each))
+        self._seen_tokens += len(updates) - 1
+        self._counters.draft_tokens += len(drawn) - 1
+        self._counters.draft_tokens_accepted += len(updates) - 1
+        return updates
+
+    def _not_finite(self) -> Failure:
+        self.log.error("logits are not finite", position=self.sequence.computed)
+        return Failure(self.job.id, RequestError("the model's logits are not finite", Code.INTERNAL))
+
     def _accept_token(self, drawn: Drawn) -> Token | Failure:
+        if drawn.token_id < 0:
+            return self._not_finite()
         job, token_ids, matcher = self.job, self.sequence.token_ids, self.matcher
         is_first = len(token_ids) == len(job.token_ids)
         cached_tokens = max(job.prompt_tokens - self._prompt_tokens_computed, 0) if is_first else None

@@ -59,11 +59,22 @@ class Runner:
         self._build(num_pages)
         self._warm_up()
 
+    def load_draft(self) -> "Runner":
+        """The worker's draft model, whose memory is then reported as this rank's."""
+        fit = self._fit.for_draft()
+        draft = Runner(fit, fit.load_weights(), fit.pages)
+        if self._device:
+            draft._warm_up()
+        self._sizes.weight_bytes += draft._sizes.weight_bytes
+        self._sizes.workspace_bytes += draft._sizes.workspace_bytes
+        self._sizes.kv_bytes += draft._sizes.kv_bytes
+        return draft
+
     def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
         drawn = self.step(plan, draws)
         # After the step rather than before it, so that the wait absorbs the step's own jitter.
-        streams = 0 if _has_prompts(plan) else len(plan.lengths)
-        if wait_s := self._pace.wait_s(time.monotonic(), streams, self._contended):
+        streams = 0 if plan.has_prompts else len(plan.lengths)
+        if wait_s := self._pace.wait_s(time.monotonic(), streams, self._contended, sum(plan.drafts)):
             self.kernels.rest()
             time.sleep(wait_s)
         future: Future[list[Drawn]] = Future()
@@ -73,7 +84,7 @@ class Runner:
     def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
         """One draw for each of the plan's output rows."""
         started_s = time.monotonic()
-        self._contended = self.kernels.announce(_has_prompts(plan))
+        self._contended = self.kernels.announce(plan.has_prompts)
         self._enter()
         self._fill(plan)
         self._forward()
@@ -159,7 +170,3 @@ def load_runner(config: WorkerConfig, max_batch_tokens: int) -> Runner:
     runner = Runner(fit, fit.load_weights(), fit.pages)
     runner.fill_device()
     return runner
-
-
-def _has_prompts(plan: StepPlan) -> bool:
-    return len(plan.token_ids) > len(plan.lengths)

@@ -6,7 +6,7 @@ A draw depends on nothing else, so a job that moves to another worker goes on wi
 import struct
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -77,15 +77,15 @@ class Sampler:
         if self._edits:
             self._edits.count(token_id)
 
-    def draw(self, allowed: TokenMask | None = None) -> Draw:
-        """Valid until the next `accept`."""
+    def draw(self, allowed: TokenMask | None = None, draft: Sequence[int] = ()) -> Draw:
+        """What it would be once `draft` had been accepted. Valid until the next `accept`."""
         params = self._params
-        edits = self._edits.view() if self._edits else None
+        edits = self._edits.view(draft) if self._edits else None
         if self._greedy:
             if edits is None and allowed is None:
                 return self._greedy_draw
             return Draw(top_logprobs=params.logprobs, edits=edits, allowed=allowed)
-        number = uniform(params.seed, self._position)
+        number = uniform(params.seed, self._position + len(draft))
         return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits, allowed)
 
 
@@ -104,7 +104,6 @@ class _Edits:
         self._shifts = np.array([params.logit_bias.get(token, 0) for token in token_ids], np.float32)
 
     def count(self, token_id: int) -> None:
-        params = self._params
         row = self._rows.setdefault(token_id, len(self._rows))
         if row == len(self._token_ids):
             capacity = 2 * row + 16
@@ -112,11 +111,24 @@ class _Edits:
             self._penalties = np.resize(self._penalties, capacity)
             self._shifts = np.resize(self._shifts, capacity)
         self._in_reply[token_id] += 1
-        penalty = params.presence_penalty + params.frequency_penalty * self._in_reply[token_id]
         self._token_ids[row] = token_id
         self._penalties[row] = self._penalty
-        self._shifts[row] = params.logit_bias.get(token_id, 0) - penalty
+        self._shifts[row] = self._shift(token_id, self._in_reply[token_id])
 
-    def view(self) -> LogitEdits | None:
+    def view(self, draft: Sequence[int]) -> LogitEdits | None:
         rows = len(self._rows)
-        return LogitEdits(self._token_ids[:rows], self._penalties[:rows], self._shifts[:rows]) if rows else None
+        edits = LogitEdits(self._token_ids[:rows], self._penalties[:rows], self._shifts[:rows])
+        if not draft:
+            return edits if rows else None
+        counts = Counter(draft)
+        added = [token_id for token_id in counts if token_id not in self._rows]
+        token_ids = np.concatenate((edits.token_ids, np.array(added, np.int32)))
+        penalties, shifts = np.resize(edits.penalties, len(token_ids)), np.resize(edits.shifts, len(token_ids))
+        for token_id, count in counts.items():
+            row = self._rows[token_id] if token_id in self._rows else rows + added.index(token_id)
+            penalties[row], shifts[row] = self._penalty, self._shift(token_id, self._in_reply[token_id] + count)
+        return LogitEdits(token_ids, penalties, shifts)
+
+    def _shift(self, token_id: int, count: int) -> float:
+        params = self._params
+        return params.logit_bias.get(token_id, 0) - (params.presence_penalty + params.frequency_penalty * count)

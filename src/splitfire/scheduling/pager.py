@@ -83,6 +83,14 @@ class Pager:
             sequence.tables[group].pages.append(next(shared) if index < shareable else self._pool.allocate())
         _measure_room(sequence)
 
+    def retract(self, sequence: Sequence) -> None:
+        """Frees the pages that lie beyond its tokens."""
+        blocks = blocks_for(len(sequence.token_ids))
+        for table in sequence.tables:
+            self._pool.release(table.pages[blocks - table.first :])
+            del table.pages[blocks - table.first :]
+        _measure_room(sequence)
+
     def growth(self, sequence: Sequence) -> int:
         """How many of its tables may come to be longer than their due is now."""
         blocks, growing = blocks_for(len(sequence.token_ids)), 0

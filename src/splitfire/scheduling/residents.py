@@ -68,7 +68,7 @@ class Residents:
             self._admit(step)
 
     def lend(self, sequence: Sequence, index: int) -> bool:
-        """Extends its windows' tables over a block beyond their due, if no one else is about to need the pages."""
+        """Extends its tables over a block beyond their due, if no one else is about to need the pages."""
         slots = self._pager.lacking(sequence, index + 1)
         if self._short or self._pager.cost(sequence, slots) + self._headroom() > self._pool.free:
             return False
@@ -85,14 +85,19 @@ class Residents:
     def commit(self, step: Step) -> None:
         """The oldest step in flight has ended. It counts only for the sequences that are still running."""
         self.flights.popleft()
-        for sequence, tokens in zip(step.sequences, step.plan.lengths, strict=True):
+        for sequence, tokens, drafts in zip(step.sequences, step.plan.lengths, step.plan.drafts, strict=True):
             sequence.steps -= 1
             if sequence.tables:
-                sequence.computed += tokens
-                if sequence.computed % BLOCK_TOKENS < tokens:
-                    self._pager.fill(sequence, sequence.computed - tokens)
+                self._advance(sequence, tokens - drafts)
         if step.pinned:
             self._pool.unpin(step.pinned)
+
+    def confirm(self, sequence: Sequence) -> None:
+        """After a step with drafts: of the tokens that it has been given, all but the last were among them."""
+        self._advance(sequence, sequence.pending - 1)
+        sequence.scheduled = sequence.computed
+        if sequence.room >= len(sequence.token_ids) + BLOCK_TOKENS:
+            self._pager.retract(sequence)
 
     def fetched(self, fetch: Fetch, missing: list[int]) -> None:
         """All blocks but those at these places are in their pages. The sequence will step over any beyond a hole."""
@@ -116,6 +121,11 @@ class Residents:
 
     def unpin(self, blocks: list[Block]) -> None:
         self._pool.unpin([block.page for block in blocks])
+
+    def _advance(self, sequence: Sequence, tokens: int) -> None:
+        sequence.computed += tokens
+        if sequence.computed % BLOCK_TOKENS < tokens:
+            self._pager.fill(sequence, sequence.computed - tokens)
 
     def _grow(self, step: Step) -> bool:
         """False if a sequence is left to wait for pages that a copy or a step is about to free."""

@@ -1,7 +1,8 @@
 """Decides what each step computes. There are no phases: a step spends its tokens on whatever lacks KV.
 
 Streams come first, then prompts, oldest first. With several pipeline stages, each step takes one stage's share of
-both. Every layer runs the steps in order, so a prompt's next chunk need not wait for the last one to end.
+both. Every layer runs the steps in order, so a prompt's next chunk need not wait for the last one to end. Streams'
+drafts get only the tokens and pages that nothing else needs.
 
 A page has one writer at a time. Of the sequences that hold a block, whichever gets to it first computes or fetches
 it, and the others step over it once it is filled. Only a block that is filled in some groups and not in others is
@@ -28,12 +29,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, groups: tuple[KvGroup, ...], policy: Policy, max_num_seqs: int, stages: int
+        self,
+        pool: BlockPool,
+        groups: tuple[KvGroup, ...],
+        policy: Policy,
+        max_num_seqs: int,
+        stages: int,
+        max_outputs: int = 0,
     ) -> None:
         # With no more sequences than tokens, those that decode can never leave a prompt without any.
         self.max_num_seqs = min(max_num_seqs, policy.step_tokens)
         self.residents = Residents(pool, groups, self.max_num_seqs)
         self._flights = self.residents.flights
+        self._max_outputs = max(max_outputs, self.max_num_seqs)
         self._pool = pool
         self._policy = policy
         self._stages = stages
@@ -88,8 +96,15 @@ class Scheduler:
             self._fill(streams, [], 1, step)
 
     def _fill(self, streams: list[Sequence], prompts: list[Sequence], stages: int, step: Step) -> None:
-        for sequence in streams[: self._stream_share(len(streams), stages)] if stages > 1 else streams:
-            step.add(sequence, 1)
+        streams = streams[: self._stream_share(len(streams), stages)] if stages > 1 else streams
+        free_tokens = self._policy.step_tokens - len(streams)
+        if prompts:
+            free_tokens -= self._policy.prompt_tokens_beside_decoding
+        spare = max(min(free_tokens, self._max_outputs - len(streams) - len(prompts)), 0)
+        for sequence in streams:
+            drafts = self._draftable(sequence, spare) if sequence.draft else 0
+            step.add(sequence, 1, drafts)
+            spare -= drafts
         step.streams = len(step.sequences)
         if not prompts:
             return
@@ -97,7 +112,7 @@ class Scheduler:
         for sequence in prompts:
             start = sequence.scheduled
             # The workspace has a row of logits for each sequence that can run. A scored prompt takes the spare ones.
-            with_rows = max(sequence.first_output - start, 0) + self.max_num_seqs - len(step.plan.output_rows)
+            with_rows = max(sequence.first_output - start, 0) + self._max_outputs - len(step.plan.output_rows)
             wanted = min(budget, self._policy.chunk_tokens, sequence.pending, with_rows)
             tokens = self._writable(sequence, wanted, writers) if wanted else 0
             if tokens:
@@ -108,6 +123,13 @@ class Scheduler:
                 budget -= tokens
             if not budget or tokens == self._policy.chunk_tokens:
                 return  # long prompts take turns: side by side, each would finish as late as the last
+
+    def _draftable(self, sequence: Sequence, spare: int) -> int:
+        """A draft is shorter than a block, so it needs at most one more."""
+        start, drafts = sequence.scheduled + 1, min(len(sequence.draft), spare)
+        if start + drafts > sequence.room:
+            self.residents.lend(sequence, sequence.room // BLOCK_TOKENS)
+        return min(drafts, sequence.room - start)
 
     def _stream_share(self, ready: int, stages: int) -> int:
         """Within one round of the pipeline, the steps' numbers of streams come to differ by at most one."""

@@ -41,6 +41,7 @@ class Sequence:
     published_blocks: int = 0  # how many leading blocks need not be sent there
     alone: bool = False  # until its next token, nothing else is in flight with it
     scoring_from: int | None = None  # every position from this one on needs logits, not just the last
+    draft: list[int] = field(default_factory=list)  # guesses at its next tokens, which a step checks if it has room
 
     # The scheduler's own.
     arrival: int = 0  # lower is older, and comes first in everything

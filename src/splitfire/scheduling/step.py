@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from splitfire.scheduling.plan import StepPlan
 from splitfire.scheduling.sequence import Block, Sequence
-from splitfire.spec.keys import blocks_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,23 +31,16 @@ class Step:
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.plan.token_ids) - self.streams
+        return len(self.plan.token_ids) - self.streams - sum(self.plan.drafts)
 
-    def add(self, sequence: Sequence, tokens: int) -> None:
-        plan, start = self.plan, sequence.scheduled
+    def add(self, sequence: Sequence, tokens: int, drafts: int = 0) -> None:
+        """Its next tokens, then so much of its draft. That counts as scheduled only once it has proved right."""
+        start = sequence.scheduled
         sequence.scheduled = end = start + tokens
         sequence.steps += 1
-        plan.token_ids.extend(sequence.token_ids[start:end])
-        plan.starts.append(start)
-        plan.lengths.append(tokens)
-        for table in sequence.tables:
-            first = table.group.first_block(start) if table.group.window else 0
-            pages = table.pages[first - table.first : blocks_for(end) - table.first]
-            plan.page_ids.extend(pages)
-            plan.page_counts.append(len(pages))
+        outputs = min(max(end - sequence.first_output, 0), tokens) + drafts
+        self.plan.add(sequence.tables, start, sequence.token_ids[start:end] + sequence.draft[:drafts], outputs, drafts)
         self.sequences.append(sequence)
-        outputs = min(max(end - sequence.first_output, 0), tokens)
-        plan.output_rows.extend(range(len(plan.token_ids) - outputs, len(plan.token_ids)))
         self.outputs.append(outputs)
         if end == len(sequence.token_ids):
             self.sampled.append(sequence)

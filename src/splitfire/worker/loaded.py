@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from splitfire.engine.interfaces import ModelRunner
+from splitfire.engine.interfaces import DraftRunner, ModelRunner
 from splitfire.engine.kv_slice import KvSlice
 from splitfire.v1.status_pb2 import RankStatus
 
@@ -25,6 +25,8 @@ class LoadedModel(ModelRunner, Pages, Protocol):
     reductions: str
 
     def rank_statuses(self) -> list[RankStatus]: ...
+
+    def load_draft(self) -> DraftRunner: ...
 
     def close(self) -> None:
         """No step and no copy follows."""

@@ -48,8 +48,11 @@ def read_job(message: worker_pb2.Job) -> Job:
 
 def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
     response = worker_pb2.RunResponse()
+    open_job_id = None  # a job's consecutive tokens share a message
     for update in updates:
-        message = response.updates.add(id=update.job_id)
+        if not (isinstance(update, Token) and update.job_id == open_job_id):
+            message = response.updates.add(id=update.job_id)
+        open_job_id = update.job_id if isinstance(update, Token) and not update.finish else None
         if isinstance(update, Token):
             _write_token(update, message)
         elif isinstance(update, PromptScores):

@@ -8,15 +8,18 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import structlog
 
-from splitfire.config import Device, WorkerConfig
+from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
 from splitfire.devices import settle_device
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.scheduling.policy import Policy
+from splitfire.spec.source import resolve_model
+from splitfire.text.draft_check import check_draft_model
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
 from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.mover import open_store
@@ -44,7 +47,7 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> LoadedModel:
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
     policy = policy.with_step_tokens(config.max_num_batched_tokens)
-    config, warning = settle_device(config)
+    config, warning = settle_device(replace(config, speculate=SPECULATE_OFF) if policy.hands_over else config)
     placement, config = torchrun_placement(config), with_gpu(config)
     if placement and placement.rank:
         from splitfire.worker.ranks.follower import follow_under_torchrun
@@ -101,6 +104,8 @@ async def _serve(
 def _start(
     config: WorkerConfig, policy: Policy, load: Loader, placement: Placement | None, started: Future[Worker]
 ) -> Worker:
+    if config.draft_model:
+        check_draft_model(config.draft_model, resolve_model(config.model, config.revision, weights=False))
     if config.shape.ranks == 1:
         return Worker(config, policy, load(config, policy.step_tokens), open_store(config))
     from splitfire.worker.ranks.lead import OtherRanks, lead

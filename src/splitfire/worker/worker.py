@@ -14,6 +14,7 @@ from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.mover import Copier, StoreMover
+from splitfire.worker.speculation import load_speculator
 
 
 class Worker:
@@ -30,7 +31,8 @@ class Worker:
         self._store = store
         self._mover = StoreMover(runner, store, other_ranks) if store else None
         grammars = Grammars(partial(resolve_model, config.model, config.revision, weights=False), runner.vocab_size)
-        self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars)
+        speculator = load_speculator(config, policy, runner)
+        self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars, speculator)
 
     def run(self) -> None:
         """Steps until the engine is stopped, and leaves no copy running."""
@@ -75,6 +77,8 @@ class Worker:
             kv_tokens_sent=mover.tokens_sent if mover else 0,
             tokens_recomputed=engine.counters.tokens_recomputed,
             preemptions=engine.counters.preemptions,
+            draft_tokens=engine.counters.draft_tokens,
+            draft_tokens_accepted=engine.counters.draft_tokens_accepted,
             kernels=runner.kernels_name,
             transport=self._store.transport if self._store else "",
             ranks=ranks,

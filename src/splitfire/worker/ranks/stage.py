@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
 
-from splitfire.config import KernelChoice, WorkerConfig
+from splitfire.config import SPECULATE_OFF, KernelChoice, WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.runner import Runner
 from splitfire.host import usable_cores
@@ -94,6 +94,7 @@ def load_stage(
         "--enable-expert-parallel": shape.expert_parallel,
         "--max-num-seqs": config.max_num_seqs,
         "--max-num-batched-tokens": policy.step_tokens,
+        "whether they --speculate": config.speculate != SPECULATE_OFF,
         "having a --kvstore": bool(config.kvstore),
         TRANSPORT_VARIABLE: rank_transport(),
     }

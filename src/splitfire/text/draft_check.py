@@ -1,0 +1,36 @@
+"""Whether one model can draft for another."""
+
+import filecmp
+from pathlib import Path
+
+from splitfire.errors import CheckpointError, ConfigError
+from splitfire.spec.families import read_spec
+from splitfire.spec.files import TOKENIZER
+from splitfire.spec.source import resolve_model
+
+
+def check_draft_model(draft_model: str, target: Path) -> None:
+    """Raises ConfigError. Needs no weights. The two may pad their vocabularies to different sizes."""
+    try:
+        draft = resolve_model(draft_model, weights=False)
+        sizes = [read_spec(folder).vocab_size for folder in (draft, target)]
+        difference = _first_difference(draft, target, *sizes)
+    except CheckpointError as error:
+        raise ConfigError(f"--speculate takes off, ngram or a draft model: {error}") from None
+    if difference:
+        raise ConfigError(f"--speculate {draft_model} has another vocabulary than the model: {difference}")
+
+
+def _first_difference(draft: Path, target: Path, draft_size: int, target_size: int) -> str:
+    files = draft / TOKENIZER, target / TOKENIZER
+    if draft_size == target_size and all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False):
+        return ""
+    from splitfire.text.tokenizer import Tokenizer  # slow, and most pairs have the same file
+
+    drafts, targets = Tokenizer(draft).pieces, Tokenizer(target).pieces
+    for token_id in range(max(draft_size, target_size)):
+        own = drafts[token_id] if token_id < draft_size else b""
+        wanted = targets[token_id] if token_id < target_size else b""
+        if own != wanted:
+            return f"its token {token_id} is {own.decode(errors='replace')!r}, not {wanted.decode(errors='replace')!r}"
+    return ""
