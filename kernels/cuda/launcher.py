@@ -28,6 +28,7 @@ class Launcher:
         if device.type == "cpu" and not INTERPRETED.value:
             raise ConfigError("the Triton kernels need a GPU, or TRITON_INTERPRET=1")
         self.device, self.on_gpu = device, device.type == "cuda"
+        self.generation = torch.cuda.get_device_capability(device)[0] if self.on_gpu else 9  # 9 for sm_90
         self.recorded: list[Launch] = []  # on the meta device
         self._finished = 0
         self._pending: deque[torch.cuda.Event] = deque()

@@ -163,8 +163,11 @@ def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bia
     grid = (programs, heads, ceil_div(stack.tiles, stack.split_tiles) if side_by_side else 1)
     # Without a bias any floats will do for its address, and one kernel serves both cases.
     biasing = (work.partials, 0) if bias is None else (bias, 1)
+    # Only the older instruction needs it, and Triton 3.6 cannot pipeline it for sm_100.
+    opaque = step.launcher.generation not in (9, 10, 11)
     step.launch(
         product_kernels.product, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
         work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
         **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
+        OPAQUE=opaque,
     )  # fmt: skip

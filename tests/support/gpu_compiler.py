@@ -21,10 +21,11 @@ from splitfire.kernels.draws import Draw
 from support.gpu import STEPS, meta_rank
 
 
-def launches_of(model):
+def launches_of(model, arch):
     """Those before serving, and those of real steps."""
     name, _, variant = model.partition(":")
     rank = meta_rank(name, packed=variant != "dense")
+    rank.kernels.launcher.generation = arch // 10
     step = rank.kernels.capture(rank.decoder.forward)
     launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
     recorded = rank.kernels.launcher.recorded
@@ -73,7 +74,7 @@ if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     kernels, late = {}, set()
     for model in sys.argv[2:]:
-        warmed, served = (specialised(launches, target) for launches in launches_of(model))
+        warmed, served = (specialised(launches, target) for launches in launches_of(model, target.arch))
         kernels |= warmed | served
         late |= served.keys() - warmed.keys()
     for key, (launch, source, options) in kernels.items():

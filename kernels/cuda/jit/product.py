@@ -44,7 +44,7 @@ def product(
     x, x_row, x_head, out, out_row, out_head, inputs, bias, biased, count, work, order, sharers,
     split_tiles, sweep, partials, arrivals,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
-    HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr,
+    HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OPAQUE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
 
@@ -91,7 +91,7 @@ def product(
                 weights, cursor, escape = load_tile(
                     stack, sizes, matrix, block, tile, rows, cursor, escape, FORMAT, SCALE_BITS
                 )
-                part = dot(opaque(weights), factor, part)
+                part = dot(opaque(weights) if OPAQUE else weights, factor, part)
             elif values.dtype.element_ty == tl.bfloat16:
                 part = dot(tl.load(plain_at + tile * TILE), factor, part)
             else:  # two bf16 terms hold all of an fp16 weight, and 16 bits of an fp32 one
