@@ -53,7 +53,8 @@ class Bench:
     def graphed(self, action):
         """As ours are, so that neither side is timed on its launches."""
         action()
-        return self.kernels.graphs.capture(action) if self.on_gpu else action
+        replay = self.kernels.open_graphs().capture(action) if self.on_gpu else action
+        return lambda _tensors=action: replay()  # a graph holds only their addresses
 
     def random(self, *shape):
         return torch.randn(shape, dtype=torch.bfloat16, device=self.kernels.device)

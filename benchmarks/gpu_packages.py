@@ -57,7 +57,8 @@ def download():
     parser.add_argument("--python-version", default="3.12", help="that machine's (default: %(default)s)")
     version = parser.parse_args().python_version
     shutil.rmtree(WHEELS, ignore_errors=True)
-    platforms = [f"--platform=manylinux{each}_{os.uname().machine}" for each in ("2014", "_2_24", "_2_27", "_2_28")]
+    tags = ("2014", *(f"_2_{minor}" for minor in range(17, 35)))  # of glibc: pip takes only those that it is given
+    platforms = [f"--platform=manylinux{tag}_{os.uname().machine}" for tag in tags]
     choice = ["--only-binary=:all:", f"--python-version={version}", *platforms, "-c", ROOT / "constraints.txt"]
     subprocess.run([*PIP, "download", *choice, "--dest", WHEELS, *requirements()], check=True)
     for wheel in WHEELS.iterdir():
