@@ -69,7 +69,8 @@ def parts_side_by_side(model, tiny):
     for path in sorted((ROOT / "tests/kernels").glob("test_*.py")):
         if "_back_end" in path.read_text():
             parts[f"kernels {path.stem[5:]}"] = ("-P", *PYTEST, path, "-k", "triton")
-    parts["back end"] = ("-P", *PYTEST, "tests/cuda", "tests/device/test_flash.py", "--ignore=tests/cuda/test_compiler.py")
+    parts["back end"] = ("-P", *PYTEST, "tests/cuda", "--ignore=tests/cuda/test_compiler.py")  # which needs no GPU
+    parts["flash-attn"] = ("-P", *PYTEST, "tests/device/test_flash.py")
     for name in ("grouped", "latent", "sharded"):
         parts[f"stack {name}"] = ("-P", *PYTEST, "tests/device/test_generation.py", "-k", name)
     return parts
