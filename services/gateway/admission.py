@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import structlog
@@ -16,6 +17,7 @@ log = structlog.get_logger()
 _QUEUED_ROUNDS = 3
 _MIN_QUEUED = 256
 _MIN_PROMPT_TOKENS = 1 << 18
+MAX_TOKENIZING = 256
 _LOG_INTERVAL_S = 10.0
 
 
@@ -35,6 +37,7 @@ class Admission:
         self._shares: dict[Generation, _Share] = {}
         self._replies = 0
         self._prompt_tokens = 0
+        self._tokenizing = 0
         self._next_log_s = 0.0
 
     def __len__(self) -> int:
@@ -73,6 +76,17 @@ class Admission:
         if share := self._shares.pop(generation, None):
             self._replies -= share.replies
             self._prompt_tokens -= share.prompt_tokens
+
+    @contextmanager
+    def tokenizing(self) -> Iterator[None]:
+        """Takes room for a call that only tokenises. It needs no worker, but waits for the threads that prompts do."""
+        if self._tokenizing >= MAX_TOKENIZING:
+            raise self._refusal(f"{self._tokenizing} calls waiting for the tokeniser")
+        self._tokenizing += 1
+        try:
+            yield
+        finally:
+            self._tokenizing -= 1
 
     def _check_tokens(self) -> None:
         max_tokens = max(_MIN_PROMPT_TOKENS, (1 + _QUEUED_ROUNDS) * self._fleet.room.kv_tokens)

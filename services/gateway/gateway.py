@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -43,6 +43,9 @@ _MIN_TOKENIZE_TOKENS = 1 << 17
 _MIN_REQUEST_TOKENS = 1 << 22
 _SHUTTING_DOWN = "the gateway is shutting down"
 
+# For as long as it is entered, it calls its argument if the client hangs up.
+Watching = Callable[[Callable[[Exception], None]], AbstractContextManager[object]]
+
 
 class Gateway:
     def __init__(self, config: GatewayConfig) -> None:
@@ -72,14 +75,14 @@ class Gateway:
             raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request, watching: Watching = nullcontext) -> AsyncIterator[Generation]:
         """A bad request raises on entry. Leaving cancels whatever still runs."""
         self.check_model(request.model)
         self._check_not_draining()
         generation = Generation(request.id)
         self._admission.hold(generation, replies=1)
         trace = RequestTrace(request, self.model_name)
-        with trace.running():
+        with trace.running(), watching(generation.fail):
             expiry = self._set_deadline(generation, request.deadline_s)
             try:
                 if not self.fleet.can_decode():
@@ -103,7 +106,8 @@ class Gateway:
         limits = self.fleet.limits()
         max_tokens = max(limits.context_tokens, _MIN_TOKENIZE_TOKENS)
         limits = replace(limits, context_tokens=max_tokens, context_source="the limit for this call")
-        return (await self._encoder.encode([prompt], limits))[0]
+        with self._admission.tokenizing():
+            return (await self._encoder.encode([prompt], limits))[0]
 
     async def detokenize(self, model: str | None, tokens: Tokens) -> str:
         return await asyncio.to_thread(self.tokenizer.decode, await self.tokenize(model, tokens))
@@ -180,12 +184,10 @@ class Gateway:
         self._admission.add_tokens(generation, sum(map(len, prompts)))
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
         request, form = await self._shape_reply(request, prompts[0])
-        if request.constraint:
-            await self._grammars.check(request.constraint)
-        grammar = request.constraint.grammar if request.constraint else ""
+        namespace = digest(request.tenant, (request.cache_salt or "").encode())
+        grammar = await self._grammars.check(request.constraint, namespace) if request.constraint else ""
         echoes = await self._echoes(request, prompts, sampling, limits)
         marker_ids = frozenset(form.special_ids.values() if form else ())
-        namespace = digest(request.tenant, (request.cache_salt or "").encode())
         stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
         session = hash_word(namespace, request.session.encode()) if request.session else None
         prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))

@@ -35,18 +35,21 @@ class GrammarChecker:
         self._turns = asyncio.Semaphore(_CHILDREN)
         self._idle: list[Process] = []
 
-    async def check(self, constraint: Constraint) -> None:
-        """Raises RequestError."""
-        key = digest(constraint.expression.encode())
+    async def check(self, constraint: Constraint, cache_namespace: bytes) -> str:
+        """The grammar for workers. Raises RequestError."""
+        # Here and in workers, grammars are cached by their text. A quick answer must not show who else has a schema.
+        grammar = f"{constraint.grammar}// {cache_namespace.hex()}\n"
+        key = digest(grammar.encode())
         if key not in self._faults:
             async with self._turns:
                 if key not in self._faults:
-                    self._faults[key] = await self._ask(constraint.grammar)
+                    self._faults[key] = await self._ask(grammar)
         self._faults.move_to_end(key)
         if len(self._faults) > _REMEMBERED:
             self._faults.popitem(last=False)
         if fault := self._faults[key]:
             raise RequestError(f"{constraint.field} cannot be used: {fault}", field=constraint.field)
+        return grammar
 
     async def close(self) -> None:
         while self._idle:

@@ -10,6 +10,7 @@ from splitfire.errors import RequestError
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.text.constraints import Constraint
 from splitfire.v1.gateway_pb2 import GenerateRequest
+from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch
 
 
@@ -62,6 +63,17 @@ def test_a_bad_constraint_over_grpc(stub):
     assert "constraint.json_schema" in raised.value.details()
 
 
+def test_tenants_share_no_compiled_grammar():
+    """Workers cache a grammar by its text, as the gateway does its verdict."""
+    with FakeWorker() as worker, gateway_for(worker, flags=("--api-key", "a", "b")) as gateway:
+        worker.script = [5]
+        for key, salt in (("a", ""), ("a", ""), ("b", ""), ("a", "mine")):
+            body = {"prompt": "a", "max_tokens": 1, "guided_regex": ".*", "cache_salt": salt or None}
+            assert fetch(f"{gateway.url}/v1/completions", body, {"x-api-key": key})[0] == 200
+    first, again, *others = (job.grammar for job in worker.submitted)
+    assert first == again and len({first, *others}) == 3
+
+
 def test_a_grammar_that_takes_too_long_is_refused_once_and_holds_up_no_other():
     alternatives = " | ".join(f'"a" x "b{number}"' for number in range(2100))
     slow = Constraint.lark(f'start: "hello" {"x " * 9}\nx: {alternatives} | "c"', "slow")
@@ -69,15 +81,15 @@ def test_a_grammar_that_takes_too_long_is_refused_once_and_holds_up_no_other():
     async def check():
         checker = GrammarChecker()
         try:
-            refusal = asyncio.create_task(checker.check(slow))
+            refusal = asyncio.create_task(checker.check(slow, b""))
             await asyncio.sleep(0)
-            await checker.check(Constraint.json_object("quick"))
+            await checker.check(Constraint.json_object("quick"), b"")
             assert not refusal.done()
             with pytest.raises(RequestError, match="too complex to compile in 2 seconds"):
                 await refusal
             with pytest.raises(RequestError, match="too complex"):
-                checker.check(slow).send(None)  # it does not even yield
-            await checker.check(Constraint.regex("a+", "quick"))
+                checker.check(slow, b"").send(None)  # it does not even yield
+            await checker.check(Constraint.regex("a+", "quick"), b"")
         finally:
             await checker.close()
 

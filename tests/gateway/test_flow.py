@@ -12,15 +12,15 @@ import openai
 import pytest
 
 from splitfire.config import GatewayConfig
-from splitfire.errors import RequestError
+from splitfire.errors import Code, RequestError
 from splitfire.services.gateway import gateway as gateway_module
 from splitfire.services.gateway import generation
-from splitfire.services.gateway.admission import Admission
+from splitfire.services.gateway.admission import MAX_TOKENIZING, Admission
 from splitfire.services.gateway.fleet import Room
-from splitfire.services.gateway.request import Request, Text
+from splitfire.services.gateway.request import Limits, Request, Text, Tokens
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.sampling_pb2 import Sampling
-from support.fake_worker import CONTEXT, FakeWorker
+from support.fake_worker import CONTEXT, FakeWorker, gateway_for
 from support.stack import MODEL, wait_for
 
 
@@ -43,6 +43,14 @@ def test_an_http_hang_up_cancels_the_jobs(gateway, worker, stream, tokens):
         assert gateway.services()[0]["requests"] == 1
     wait_for(lambda: not worker.running)
     assert len(worker.messages[-1].cancel) == 2
+
+
+def test_a_hang_up_frees_a_request_that_waits_for_a_decode_worker():
+    with gateway_for(FakeWorker(), flags=("--queue-timeout", "600"), wait=False) as gateway:
+        with open_request(gateway):
+            wait_for(lambda: gateway.services()[0]["queued_requests"] == 1)
+        wait_for(lambda: gateway.services()[0]["requests"] == 0)
+        assert "Traceback" not in gateway.log()
 
 
 def test_a_grpc_hang_up_cancels_the_job(stub, worker):
@@ -107,6 +115,18 @@ def test_long_prompts_fill_the_default_queue_sooner():
             admission.hold(requests[50], 1)
         admission.release(requests[0])
         admission.hold(requests[50], 1)
+
+    asyncio.run(scenario())
+
+
+def test_calls_that_only_tokenise_are_bounded_too():
+    async def scenario():
+        gateway = gateway_module.Gateway(GatewayConfig(model=MODEL))
+        gateway.fleet.limits = lambda: Limits(100, 100, "the context")
+        for _ in range(2):
+            calls = [gateway.tokenize(None, Tokens([5], "tokens")) for _ in range(MAX_TOKENIZING + 1)]
+            *answers, refusal = await asyncio.gather(*calls, return_exceptions=True)
+            assert answers == [[5]] * MAX_TOKENIZING and refusal.code == Code.RESOURCE_EXHAUSTED
 
     asyncio.run(scenario())
 

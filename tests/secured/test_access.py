@@ -139,6 +139,21 @@ def test_a_tenant_finds_only_its_own_prompts_cached_on_either_door(secured):
     assert cached_over_http(third) >= 64
 
 
+@pytest.mark.parametrize(
+    ("route", "limit", "cached"),
+    [
+        ("/v1/responses", "max_output_tokens", lambda usage: usage["input_tokens_details"]["cached_tokens"]),
+        ("/v1/messages", "max_tokens", lambda usage: usage["cache_read_input_tokens"]),
+    ],
+)
+def test_nor_does_a_session_or_another_api_cross_tenants(secured, route, limit, cached):
+    turns = [{"role": "user", "content": f"{route} " * 8}]
+    body = {"input": turns} if route == "/v1/responses" else {"messages": turns, "cache_control": {"type": "ephemeral"}}
+    body[limit] = 2
+    answers = [secured.fetch(route, body, secured.keys[at], **{"x-session-affinity": "same"}) for at in (0, 0, 1)]
+    assert [bool(cached(json.loads(answer)["usage"])) for _, answer in answers] == [False, True, False]
+
+
 def test_services_refuse_plain_text_and_callers_without_a_certificate(secured):
     check = "/grpc.health.v1.Health/Check"
     for service in secured.status()["services"]:
@@ -176,7 +191,14 @@ def test_all_listens_on_loopback_and_the_cache_is_private(secured):
 
 def test_prompts_and_keys_are_written_nowhere(secured, collector):
     text, chat = "MARKED prompt " * 20, "/v1/chat/completions"
+    tool = {"name": "MARKED", "description": text}
     calls = [
+        ("/v1/responses", {"input": text, "max_output_tokens": 2, "instructions": "MARKED"}, 200),
+        ("/v1/messages", {"messages": [{"role": "user", "content": text}], "max_tokens": 2, "system": "MARKED"}, 200),
+        ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]}, 200),
+        ("/v1/completions", {"prompt": text, "max_tokens": 2, "guided_choice": ["MARKED"], "echo": True}, 200),
+        ("/v1/completions", {"prompt": text, "guided_json": {"type": "MARKED"}}, 400),
+        (chat, {"messages": [{"role": "user", "content": text}], "tools": [{"type": "MARKED", "function": tool}]}, 400),
         ("/v1/completions", {"prompt": text, "max_tokens": 2, "stop": "MARKED", "cache_salt": "MARKED"}, 200),
         (chat, {"messages": [{"role": "user", "content": text}], "max_tokens": 2, "user": "MARKED"}, 200),
         ("/tokenize", {"prompt": text}, 200),
@@ -193,7 +215,7 @@ def test_prompts_and_keys_are_written_nowhere(secured, collector):
         for key in (secured.keys[0], "MARKED-wrong"):
             with pytest.raises(grpc.RpcError):
                 list(gateway_pb2_grpc.GatewayServiceStub(channel).Generate(request, metadata=bearer(key), timeout=60))
-    secured.complete("last", traceparent=f"00-{'e' * 32}-{'e' * 16}-01")
+    secured.complete("last", traceparent=f"00-{'e' * 32}-{'e' * 16}-01", **{"x-session-affinity": "MARKED"})
     wait_for(lambda: len({span.service for span in collector.spans("e" * 32)}) > 1)
 
     assert "request failed" in secured.log() and "refused a call" in secured.log()

@@ -131,18 +131,17 @@ class HttpDoor:
 
     async def _generate(self, call: parse.Call, renderer: AnyRenderer, exchange: Exchange) -> None:
         request = replace(call.request, tenant=exchange.tenant, session=exchange.header(SESSION_HEADER))
-        async with self._gateway.generate(request) as generation:
-            with exchange.watching(generation.fail):
-                if call.stream:
-                    await exchange.start_events(renderer.failure_events, renderer.first_events(generation.usage()))
-                    send, events = exchange.send, renderer.events
-                    async for deltas in generation:
-                        await send({"type": "http.response.body", "body": events(deltas), "more_body": True})
-                    await send({"type": "http.response.body", "body": renderer.last_events(generation.usage())})
-                else:
-                    async for deltas in generation:
-                        renderer.gather(deltas)
-                    await exchange.respond_json(renderer.whole(generation.usage()))
+        async with self._gateway.generate(request, exchange.watching) as generation:
+            if call.stream:
+                await exchange.start_events(renderer.failure_events, renderer.first_events(generation.usage()))
+                send, events = exchange.send, renderer.events
+                async for deltas in generation:
+                    await send({"type": "http.response.body", "body": events(deltas), "more_body": True})
+                await send({"type": "http.response.body", "body": renderer.last_events(generation.usage())})
+            else:
+                async for deltas in generation:
+                    renderer.gather(deltas)
+                await exchange.respond_json(renderer.whole(generation.usage()))
 
     async def _tokenize(self, exchange: Exchange) -> None:
         model, prompt = await _read(exchange, lambda body: (body.get("model", str), parse.parse_tokenize(body)))
