@@ -7,6 +7,7 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+from structlog.testing import capture_logs
 
 from splitfire.engine.grammars import Grammars
 from splitfire.engine.jobs import Failure, Finish
@@ -86,7 +87,9 @@ def test_a_matcher_that_stops_fails_only_its_job(grammars):
     late = f"start: {'/[0-9]/ /[A-Z]/ ' * 2} more\nmore: {alternatives}"
     astray = replace(constrained(2), token_ids=[*prompt(5), 999])
     rig, plain = Rig(grammars=grammars), make_job(3, prompt(9), 40)
-    finish(rig, constrained(0, late), constrained(1, "start: nothing"), astray, plain)
+    with capture_logs() as lines:
+        finish(rig, constrained(0, late), constrained(1, "start: nothing"), astray, plain)
+    assert "constraint failed" in str(lines) and "nothing" not in str(lines)
     assert all(isinstance(rig.updates[job_id][-1], Failure) for job_id in range(3))
     assert "nothing" in str(rig.updates[1][-1].error)
     assert rig.tokens(0) and rig.tokens(3) == right_reply(plain)

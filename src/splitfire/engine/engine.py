@@ -215,7 +215,7 @@ class Engine:
         try:
             reply.matcher = compiling.matcher.result()
         except RequestError as error:
-            reply.log.warning("constraint failed", reason=str(error))
+            reply.log.warning("constraint failed")  # its cause may quote the request
             self._clients[sequence].deliver([Failure(reply.job.id, error)])
             self._end(sequence, "failed")
         else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from splitfire.errors import Code, RequestError, SplitfireError
+from splitfire.telemetry.logs import describe_failure
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -46,8 +47,8 @@ class Grammars:
             raise
         except SplitfireError as error:
             raise RequestError(f"the worker cannot apply constraints: {error}", Code.INTERNAL) from None
-        except BaseException:  # a panic in the library is no Exception
-            log.exception("a grammar could not be compiled")
+        except BaseException as error:  # a panic in the library is no Exception
+            log.error("a grammar could not be compiled", exception=describe_failure(error))
             raise RequestError("the constraint could not be compiled", Code.INTERNAL) from None
 
     def _compile(self, grammar: str) -> "LLMatcher":

@@ -135,7 +135,7 @@ class Reply:
             try:
                 matcher.accept(drawn.token_id)
             except RequestError as error:
-                self.log.warning("constraint failed", reason=str(error))
+                self.log.warning("constraint failed")  # its cause may quote the request
                 return Failure(job.id, error)
         return Token(job.id, drawn, job.sampling.logprobs is not None, cached_tokens, finish)
 
