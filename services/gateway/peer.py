@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import structlog
 
-from splitfire.rpc.channels import aio_channel, refusal_of
+from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
 from splitfire.rpc.discovery import Endpoint
 from splitfire.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
@@ -22,6 +22,8 @@ _QUICK_POLL_S = 0.025
 _QUICK_PHASE_S = 10.0
 _SLOW_POLL_S = 0.5
 _STATUS_TIMEOUT_S = 1.0
+# A failure that may or may not be a refusal is taken for one after this many attempts in a row.
+_DOUBTFUL_ATTEMPTS = 10
 
 BEAT_S = 1.0
 # Beats are counted, not seconds, so that a pause of the gateway itself counts as only one.
@@ -64,12 +66,15 @@ class Peer(ABC):
 
     async def keep_connected(self) -> None:
         """For as long as it is listed."""
+        doubts = 0
         # grpc.aio loses a cancellation that arrives just as a call fails.
         while self.listed and not _cancelling():
             try:
                 await self.attend()
+                doubts = 0
             except grpc.RpcError as error:
-                self.set_refused(refusal_of(error))
+                doubts = doubts + 1 if (doubt := doubt_of(error)) else 0
+                self.set_refused(refusal_of(error) or (doubt if doubts >= _DOUBTFUL_ATTEMPTS else None))
             recent = time.monotonic() - self._away_since_s < _QUICK_PHASE_S
             await asyncio.sleep(_QUICK_POLL_S if recent and not self.refusal else _SLOW_POLL_S)
 

@@ -1,7 +1,9 @@
 """Tokens and certificates between two services."""
 
 import asyncio
+import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -10,13 +12,14 @@ from structlog.testing import capture_logs
 from splitfire.config import Security
 from splitfire.rpc import own
 from splitfire.rpc.auth import tenant_of
-from splitfire.rpc.channels import aio_channel, refusal_of
+from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
 from splitfire.rpc.listening import is_loopback
 from splitfire.rpc.server import RpcServer
 from splitfire.v1 import status_pb2, status_pb2_grpc
-from support.certificates import Authority
+from support.certificates import Authority, tls_flags
+from support.cluster import address_of
 from support.fake_worker import FakeWorker, gateway_for
-from support.stack import running, wait_for
+from support.stack import fetch, running, wait_for
 
 
 async def status():
@@ -36,7 +39,7 @@ def call(monkeypatch):
             async with aio_channel(server.address, server_name) as link:
                 await status_pb2_grpc.StatusServiceStub(link).GetStatus(status_pb2.GetStatusRequest(), timeout=60)
         except grpc.RpcError as error:
-            return refusal_of(error) or error.code().name
+            return refusal_of(error) or doubt_of(error) or error.code().name
         finally:
             await server.stop()
         return "answered"
@@ -55,7 +58,8 @@ def test_a_peer_found_through_dns_is_checked_by_its_name(call, tmp_path):
 def test_each_side_of_mutual_tls_refuses_another_authority(call, tmp_path):
     ours, theirs = Authority(tmp_path), Authority(tmp_path)
     assert "TLS handshake" in call(replace(theirs.issue(), tls_ca=ours.path), ours.issue())
-    assert call(ours.issue(), replace(theirs.issue(), tls_ca=ours.path)) != "answered"
+    assert "rejects our certificate" in call(ours.issue(), replace(theirs.issue(), tls_ca=ours.path))
+    assert "expects TLS" in call(ours.issue(), Security())
     assert "TLS handshake" in call(Security(), ours.issue())
 
 
@@ -66,6 +70,7 @@ def test_without_an_authority_a_caller_trusts_the_systems(call, tmp_path, monkey
     assert call(Security(), replace(client_side, inner_tls=False)) == "answered"
     monkeypatch.setenv("SSL_CERT_FILE", authority.path)
     assert call(server_side, client_side) == "answered"
+    assert "expects mutual TLS" in call(authority.issue(), client_side)
 
 
 def test_a_wrong_token_is_named_in_the_status_and_once_in_each_log():
@@ -92,3 +97,19 @@ def test_an_open_door_beyond_loopback_is_warned_of(monkeypatch, keys, warnings):
 
 def test_a_keys_tenant_never_changes():
     assert tenant_of("key").hex() == "9775307483e785326f571be612abf958779d1833072997a0b313dd0dd728c0b0"
+
+
+def test_a_gateway_says_that_a_peer_rejects_its_certificate(tmp_path):
+    ours, theirs = Authority(tmp_path), Authority(tmp_path)
+    stranger = tls_flags(replace(theirs.issue(), tls_ca=ours.path))
+    with running("kvstore", "--port=0", "--kv-store-memory=8MiB", *tls_flags(ours.issue())) as store:
+        place = SimpleNamespace(role="kvstore", address=address_of(store))
+        nobody = SimpleNamespace(role="decode", address=place.address)
+        with gateway_for(place, nobody, flags=stranger, wait=False) as gateway:
+
+            def states():
+                _, body = fetch(f"{gateway.url.replace('http:', 'https:')}/status", tls=theirs.context())
+                return [service["state"] for service in json.loads(body)["services"][1:]]
+
+            wait_for(lambda: ["rejects our certificate" in state for state in states()] == [True] * 2, 120)
+            assert "rejects our certificate" in gateway.log()

@@ -37,6 +37,7 @@ _ADDRESS = re.compile(r"(?:\[[^\s\[\]]+\]|[^\s:/\[\]]+):([0-9]{1,5})")
 _TLS_FAULT = re.compile(
     r"(?<=OPENSSL_internal:)\w+|[Hh]ostname [Vv]erification|Peer name \S+ is not in peer certificate"
 )
+_CLOSED_AT_ONCE = re.compile(r"failed to connect .*(Socket closed|Connection reset|Broken pipe)")
 
 
 def join_address(host: str, port: int) -> str:
@@ -68,6 +69,23 @@ def refusal_of(error: grpc.RpcError) -> str | None:
     if error.code() == grpc.StatusCode.UNAVAILABLE and (match := _TLS_FAULT.search(details)):
         return f"the TLS handshake failed ({match[0]}): check the certificates and the authorities on both sides"
     return None
+
+
+def doubt_of(error: grpc.RpcError) -> str | None:
+    """The likely cause, if the peer hung up as we connected, and keeps doing so. One that is exiting does it once.
+
+    In TLS 1.3 a client's handshake has ended before its certificate is judged, and gRPC's servers give no reason.
+    """
+    if error.code() != grpc.StatusCode.UNAVAILABLE or not _CLOSED_AT_ONCE.search(error.details() or ""):
+        return None
+    security = own.security()
+    if not (security.tls_cert and security.inner_tls):
+        cause = "expects TLS: set --tls-cert and --tls-key here too"
+    elif not security.tls_ca:
+        cause = "expects mutual TLS: set --tls-ca here too"
+    else:
+        cause = "rejects our certificate: that must be from its --tls-ca, unexpired, and valid for clients"
+    return f"it closes each new connection, so it probably {cause}"
 
 
 def _open(api: Any, address: str, server_name: str | None) -> Any:
