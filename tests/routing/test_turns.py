@@ -12,13 +12,14 @@ from support.cluster import FULL, SMALL_POOL, gateway_of
 from support.replies import generate, request_of, wait_until_idle
 from support.stack import fetch, serve
 
+TOKEN = {"SPLITFIRE_CLUSTER_TOKEN": "for-a-second-gateway"}  # or `serve` would keep its own to itself
 SEEDS = itertools.count()
 PAIRS = list(itertools.product(range(2), repeat=2))
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with serve("--prefill-workers=2", "--decode-workers=2", SMALL_POOL) as stack:
+    with serve("--prefill-workers=2", "--decode-workers=2", SMALL_POOL, env=TOKEN) as stack:
         yield stack
 
 
@@ -114,6 +115,6 @@ def test_another_gateway_keeps_sessions_over_http(cluster, model_folder, session
         role: ",".join(each["address"] for each in services if each["role"] == role)
         for role in ("prefill", "decode", "kvstore")
     }
-    with gateway_of(model_folder, **places) as other:
+    with gateway_of(model_folder, **places, env=TOKEN) as other:
         for pair, session in sessions.items():
             assert pair_of(cluster, lambda: complete(session)) == pair  # noqa: B023

@@ -34,7 +34,12 @@ class Gateway:
     def __init__(self, command):
         self.grpc_address, http_address = logged(command, r"listening +grpc=(\S+) +http=(\S+)")
         self.url = f"http://{http_address}"
-        wait_for(lambda: all(service["state"] == "ready" for service in self.status()["services"]), START_LIMIT_S)
+        wait_for(self._is_whole, START_LIMIT_S)
+
+    def _is_whole(self):
+        states = [service["state"] for service in self.status()["services"]]
+        assert not any(state.startswith("refused") for state in states), states
+        return set(states) == {"ready"}
 
     def status(self):
         return json.loads(fetch(f"{self.url}/status")[1])
@@ -44,7 +49,7 @@ class Gateway:
 
 
 @contextmanager
-def gateway_of(model, decode, prefill="none", kvstore="none"):
+def gateway_of(model, decode, prefill="none", kvstore="none", env=None):
     flags = (f"--prefill={prefill}", f"--decode={decode}", f"--kvstore={kvstore}", "--drain-timeout=0")
-    with running("gateway", str(model), *FREE_PORTS, *flags) as command:
+    with running("gateway", str(model), *FREE_PORTS, *flags, env=env) as command:
         yield Gateway(command)
