@@ -18,6 +18,7 @@ from streams import arrivals
 
 from splitfire.config import DEFAULT_MODEL
 from support.stack import serve, wait_for
+from support.tiny_model import tiny_model
 
 SEQS, QUEUED = 16, 32
 PROMPT_TOKENS, REPLY_TOKENS = 64, 32
@@ -36,6 +37,11 @@ async def post(stack, prompt_tokens, reply_tokens, stream=False, hang_up=False):
         await reader.read()
     writer.close()
     return status, time.perf_counter() - start
+
+
+async def usual(stack):
+    """Replies of one length would start and end in waves, and a measurement would depend on where it cut them."""
+    return await post(stack, PROMPT_TOKENS, random.randint(REPLY_TOKENS // 2, 3 * REPLY_TOKENS // 2))
 
 
 async def tokens_per_s(stack, seconds):
@@ -57,7 +63,7 @@ async def at_peak(stack, seconds):
 
     async def client():
         while not rate.done():
-            assert (await post(stack, PROMPT_TOKENS, REPLY_TOKENS))[0] == 200
+            assert (await usual(stack))[0] == 200
 
     await asyncio.gather(*(client() for _ in range(2 * SEQS)))
     return rate.result()
@@ -66,7 +72,7 @@ async def at_peak(stack, seconds):
 async def overloaded(stack, seconds, requests_per_s):
     rate, sent, due = asyncio.create_task(tokens_per_s(stack, seconds)), [], time.perf_counter()
     while not rate.done():
-        sent.append(asyncio.create_task(post(stack, PROMPT_TOKENS, REPLY_TOKENS)))
+        sent.append(asyncio.create_task(usual(stack)))
         due += random.expovariate(requests_per_s)
         await asyncio.sleep(due - time.perf_counter())
     return rate.result(), await asyncio.gather(*sent)
@@ -81,7 +87,9 @@ def load(options):
             peaks.append(asyncio.run(at_peak(stack, options.seconds)))
             shares.append(rate / statistics.mean(peaks[-2:]))
             outcomes += answers
-    yield "At ten times the load, of the peak", f"{statistics.median(shares):.0%} of {statistics.mean(peaks):.0f} tok/s"
+    yield "The peak, before and after each round", ", ".join(f"{peak:.0f}" for peak in peaks) + " tok/s"
+    each_round = ", ".join(f"{share:.0%}" for share in shares)
+    yield "At ten times the load, of the peak", f"{statistics.mean(shares):.0%} (rounds: {each_round})"
     for status, count in sorted(Counter(status for status, _ in outcomes).items()):
         times_ms = sorted(1e3 * seconds for each, seconds in outcomes if each == status)
         yield f"Status {status}", f"{count}, median {times_ms[count // 2]:.0f} ms, slowest {times_ms[-1]:.0f} ms"
@@ -98,25 +106,28 @@ def resources(stack):
 
 
 def leaks(options):
+    """On a tiny model: what a request leaves behind does not depend on the weights."""
+
     async def send(stack, count):
         numbers = iter(range(count))
 
         async def client():
             for number in numbers:
                 kind = number % 8  # 0 goes through prefill and the store, 1 is refused, 2 hangs up
-                reply_tokens = {1: 0, 2: 100}.get(kind, 2)
+                reply_tokens = {1: -1, 2: 100}.get(kind, 2)
                 status, _ = await post(stack, 2 if kind else 33, reply_tokens, stream=kind < 5, hang_up=kind == 2)
                 assert status == (400 if kind == 1 else 200)
 
         await asyncio.gather(*(client() for _ in range(32)))
 
     # Small pools, which the warm-up fills: pages that are touched for the first time would look like a leak.
-    with serve("--kv-cache-memory", "64MiB", "--kv-store-memory", "64MiB", model=options.model) as stack:
-        asyncio.run(send(stack, options.requests // 5))
-        before = dict(resources(stack))
-        asyncio.run(send(stack, options.requests))
-        for role, after in resources(stack):
-            yield f"{role}, before and after {options.requests:,} requests", f"{before[role]}; {after}"
+    with tiny_model() as model, serve("--kv-cache-memory=2MiB", "--kv-store-memory=4MiB", model=model) as stack:
+        readings = []
+        for count in (options.requests // 5, options.requests // 2, options.requests - options.requests // 2):
+            asyncio.run(send(stack, count))
+            readings.append(dict(resources(stack)))
+    for role in readings[0]:
+        yield f"{role}, before, amid and after {options.requests:,} requests", "; ".join(at[role] for at in readings)
 
 
 def kill(options):
@@ -142,7 +153,7 @@ def main():
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=12, help="how long each throughput is measured")
+    parser.add_argument("--seconds", type=float, default=10, help="how long each throughput is measured")
     parser.add_argument("--requests", type=int, default=10_000)
     options = parser.parse_args()
     chosen = [parts[options.only]] if options.only else parts.values()
