@@ -24,9 +24,10 @@ class StepCosts:
 
     def __init__(self, weights_rows: int = CPU_WEIGHTS_ROWS) -> None:
         self.one_row_s = 0.0  # of late; 0 until a step has been measured
-        self._priors = self._slopes = [
-            log((exp(high) + weights_rows) / (exp(low) + weights_rows)) / (high - low) for low, high in pairwise(_KNOTS)
-        ]
+        # The second row is taken to be free, or a draft model might never be tried, and its cost never be measured.
+        heights = [log(weights_rows + max(exp(knot), 2)) for knot in _KNOTS]
+        self._priors = [(high - low) / span for (low, high), span in zip(pairwise(heights), _SPANS, strict=True)]
+        self._slopes = self._priors
         self._heights = self._integrate()
         self._last: tuple[int, float] | None = None
 
