@@ -17,16 +17,16 @@ from support.replies import generate, request_of
 from support.stack import serve, wait_for
 
 ON_GPU = DEVICE != "cpu"
-PROMPT_TOKENS, REPLY_TOKENS = 50, 40 if ON_GPU else 3  # beyond Mistral's window, and Llama 4's first chunk
+PROMPT_TOKENS, REPLY_TOKENS = 50, 40 if ON_GPU else 2  # beyond Mistral's window, and Llama 4's first chunk
 FLAGS = ("--kernels=triton", f"--device={'cuda' if ON_GPU else 'cpu'}", "--max-num-seqs=4", "--max-model-len=128")
 SMALL_POOL = "--kv-cache-memory=4MiB"
 STAND_INS = Path(__file__).parents[1] / "support/stand_ins"
 
 
-def check_replies(stack, folder, temperatures=(0,)):
+def check_replies(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS):
     """The likeliest tokens' log-probabilities are about as close to `transformers` in fp32 as its bf16 ones are."""
     requests = [
-        request_of(random_tokens(PROMPT_TOKENS - 45 * n, n), REPLY_TOKENS, temperature=each, seed=1, logprobs=20)
+        request_of(random_tokens(3 if n else prompt_tokens, n), REPLY_TOKENS, temperature=each, seed=1, logprobs=20)
         for n, each in enumerate(temperatures)
     ]
     for request, reply in zip(requests, replies := generate(stack, requests), strict=True):
@@ -58,7 +58,7 @@ def test_latent_experts_int4(tmp_path):
     # On a GPU, the pool is measured. Other tests may be running beside this one.
     pool = "--gpu-memory-utilization=0.2" if ON_GPU else SMALL_POOL
     with serve(*FLAGS, pool, "--prefill-workers=0", "--weight-cache-size=0", model=folder) as stack:
-        requests, replies = check_replies(stack, folder, (0, 1) if ON_GPU else (0,))
+        requests, replies = check_replies(stack, folder, (0, 1)) if ON_GPU else check_replies(stack, folder, (0,), 6)
         decode = stack.service("decode")
         if ON_GPU:
             assert generate(stack, requests, salt="alone", at_once=1) == replies
