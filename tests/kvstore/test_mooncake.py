@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -16,14 +17,29 @@ from support.store import running_store
 CLIENT = """
 import sys
 from dataclasses import replace
+from pathlib import Path
+from splitfire.config import Security
+from splitfire.rpc import own
 from splitfire.rpc.store_cluster import StoreCluster
+from support.stack import wait_for
 from support.store import made_up_chain, read, write
 
-cluster = StoreCluster([sys.argv[1]], sys.argv[2])
-cluster.connect(60)
+own.set_security(Security("secret"))
+cluster, plain = (StoreCluster([sys.argv[1]], transport) for transport in ("mooncake", "grpc"))
+assert cluster.connect(60) and plain.connect(60)
 blocks = made_up_chain("small", 9) + made_up_chain("larger than a stage", 1, 17 << 20)
 parts = [replace(block, ranges=((5, 100), (9000, block.block_bytes - 9000))) for block in blocks]
-print(cluster.transport, len(write(cluster, blocks).written), read(cluster, blocks), read(cluster, parts), flush=True)
+print(cluster.transport, len(write(cluster, blocks).written), read(cluster, parts), read(plain, blocks), flush=True)
+
+def die_under_the_read(index, data):
+    print("reading", flush=True)
+    return wait_for(Path("killed").exists)
+
+print("cut short at", cluster.read(blocks, die_under_the_read), flush=True)
+for life in range(int(sys.argv[2])):
+    wait_for(Path(f"life {life}").exists, 120)
+    wait_for(lambda: write(cluster, blocks[:9]).written)
+    print("life", life, cluster.transport, read(cluster, blocks[:9]), flush=True)
 """
 
 
@@ -34,19 +50,35 @@ def network(tmp_path):
         yield network
 
 
-def test_blocks_cross_between_hosts(network, monkeypatch):
+def test_blocks_cross_between_hosts_and_again_after_the_store_is_killed(network, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     near, far = network.add_host(), network.add_host()
+    # The engine remembers a peer by its port. With so few, and each free again at once, one must come round again.
+    ports = lives = 3
+    env = {"SPLITFIRE_CLUSTER_TOKEN": "secret", "MC_MIN_RPC_PORT": "15100", "MC_MAX_RPC_PORT": str(15099 + ports)}
+    assert network.start(far, ["sh", "-c", "echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets"]).process.wait() == 0
     flags = (f"--host={far.address}", "--kv-transport=mooncake", "--kv-store-memory=32MiB")
-    store = network.start(far, [*COMMAND, "kvstore", *flags], env={"SPLITFIRE_CLUSTER_TOKEN": "secret"})
-    token = "from splitfire.config import Security; from splitfire.rpc import own; own.set_security(Security('secret'))"
-    for transport, sent in (("mooncake", 10), ("grpc", 0)):
-        client = network.start(near, [sys.executable, "-P", "-c", token + CLIENT, f"{far.address}:8103", transport])
-        assert client.process.wait(120) == 0
-        assert client.log().splitlines()[-1] == f"{transport} {sent} 10 10"
+    start_store = partial(network.start, far, [*COMMAND, "kvstore", *flags], env)
+    store = start_store()
+    client = network.start(near, [sys.executable, "-P", "-c", CLIENT, f"{far.address}:8103", str(lives)])
+
+    def expect(line):
+        wait_for(lambda: line in client.log() or client.process.poll() is not None, 120)
+        assert line in client.log()
+
+    expect("mooncake 10 10 10\nreading\n")
     assert "lets anyone read and write" in store.log()
+    for life in range(lives):
+        store.process.kill()
+        store.process.wait()
+        (tmp_path / "killed").touch()
+        expect("cut short at 1\n")
+        store = start_store()
+        wait_for(lambda store=store: "ready" in store.log())
+        (tmp_path / f"life {life}").touch()
+        expect(f"life {life} mooncake 9")
     store.process.terminate()
-    assert store.process.wait(30) == 0
+    assert (client.process.wait(30), store.process.wait(30)) == (0, 0)
 
 
 def test_a_stack_hands_over_through_it(network):

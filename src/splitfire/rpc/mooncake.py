@@ -49,8 +49,13 @@ class Engine:
         if self.native.initialize(own_ip, "P2PHANDSHAKE", "tcp", ""):
             raise ConfigError(f"Mooncake's transfer engine cannot start on {own_ip}")
         self.segment = join_address(own_ip, self.native.get_rpc_port())
-        self._registered: list[Bytes] = []  # for ever: a transfer that timed out may still be under way
+        self._registered: list[Bytes] = []  # for its whole life: a transfer that timed out may still be under way
         self._stages: list[Bytes] = []
+        self._arena_ids: dict[str, bytes] = {}  # by segment
+
+    def adopt(self, segment: str, arena_id: bytes) -> bool:
+        """False if it knew an earlier store by that name: it never forgets a segment's ports and memory."""
+        return self._arena_ids.setdefault(segment, arena_id) == arena_id
 
     def register(self, memory: Bytes) -> int:
         """Returns its address."""
@@ -91,14 +96,17 @@ class MooncakeTransport:
     """Bytes pass through a stage, so that what is verified is a copy that no late transfer can reach."""
 
     name = "mooncake"
-    _shared: Engine | None = None  # one for the process
+    _shared: Engine | None = None  # the process's latest
     _starting = threading.Lock()
 
-    def __init__(self, segment: str, arena_address: int) -> None:
+    def __init__(self, segment: str, arena_address: int, arena_id: bytes) -> None:
         self._segment = segment
         self._arena_address = arena_address
         with self._starting:
-            self._engine = MooncakeTransport._shared = self._shared or Engine(_ip_towards(segment))
+            engine = self._shared
+            while not (engine and engine.adopt(segment, arena_id)):
+                engine = Engine(_ip_towards(segment))
+            self._engine = MooncakeTransport._shared = engine
 
     def put(self, batch: Batch, blocks: Iterable[tuple[int, memoryview]]) -> None:
         with self._engine.stage() as stage:

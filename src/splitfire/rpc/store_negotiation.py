@@ -21,7 +21,7 @@ def negotiate(choice: Transport, identity: GetArenaResponse, stub: KvStoreServic
         if not identity.mooncake_segment:
             raise StoreError(f"the KV store at {address} was not started with --kv-transport mooncake")
         try:
-            return MooncakeTransport(identity.mooncake_segment, identity.mooncake_address)
+            return MooncakeTransport(identity.mooncake_segment, identity.mooncake_address, identity.arena_id)
         except (ConfigError, OSError) as error:
             raise StoreError(str(error)) from None
     if choice != Transport.GRPC:
