@@ -70,10 +70,12 @@ services:
   kvstore:
     <<: *service
     command: [kvstore]
+    scale: ${SPLITFIRE_KV_STORES:-1}
     environment:
       <<: *environment
       SPLITFIRE_KV_STORE_MEMORY:
-      SPLITFIRE_KV_DIR: ${SPLITFIRE_KV_DIR-/kv} # set it empty to scale: only one store can use the volume
+      SPLITFIRE_KV_STORES: ${SPLITFIRE_KV_STORES:-1} # each takes a folder of its own in the volume
+      SPLITFIRE_KV_DIR: ${SPLITFIRE_KV_DIR-/kv} # set it empty to keep nothing on disk
       SPLITFIRE_KV_DIR_SIZE:
     volumes:
       - secrets:/secrets

@@ -1,6 +1,7 @@
 """The disk tier: which blocks it has, which go next, and the writing behind the memory tier."""
 
 import asyncio
+import math
 import shutil
 import time
 from collections import OrderedDict
@@ -22,6 +23,8 @@ log = structlog.get_logger()
 
 _MAX_DEFAULT_BYTES = 64 * GIB
 _BATCH_BLOCKS = 16
+_EVICTIONS_AT_ONCE = 4096
+_DISCOVER_S = 0.3  # less than a gateway allows a lookup
 
 
 @dataclass
@@ -52,6 +55,7 @@ class DiskTier(LowerTier):
         self._removals: set[bytes] = set()
         self._stamps: dict[bytes, int] = {}  # times of use that the files do not show yet
         self._last_stamp_ns = 0
+        self._stopped = False
         self._due, self._settled = asyncio.Event(), asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "disk-writes")
 
@@ -72,6 +76,19 @@ class DiskTier(LowerTier):
                 await self._due.wait()
         except OSError as error:
             self._turn_off(error)
+        finally:
+            self._stopped = True  # the process cannot exit before its thread does
+
+    async def discover(self, keys: Sequence[bytes]) -> None:
+        """While the folder is still being listed, looks for these blocks' files by name."""
+        if self.state != "opening" or not (unknown := [key for key in keys if key not in self._sizes]):
+            return
+        with suppress(TimeoutError):
+            found = await asyncio.wait_for(asyncio.to_thread(self.files.find, unknown), _DISCOVER_S)
+            for key, size_bytes in found if self.state == "opening" else ():
+                if key not in self._sizes and key not in self._removals:
+                    self._sizes[key] = size_bytes
+                    self.used_bytes += footprint_bytes(size_bytes)
 
     def status(self) -> ServiceStatus:
         return ServiceStatus(
@@ -127,18 +144,22 @@ class DiskTier(LowerTier):
 
     async def _open(self) -> None:
         def survey() -> tuple[OrderedDict[bytes, int], int, int]:
-            sizes = OrderedDict((key, size_bytes) for _, key, size_bytes in self.files.scan())
+            sizes = OrderedDict(self.files.scan(lambda: self._stopped))
             return sizes, sum(map(footprint_bytes, sizes.values())), shutil.disk_usage(self.files.home).free
 
         sizes, used_bytes, free_bytes = await asyncio.get_running_loop().run_in_executor(self._thread, survey)
-        arrivals, self._sizes, self.used_bytes = list(self._unwritten.values()), sizes, used_bytes
-        self._unwritten.clear()
-        self._stamps.clear()
         self.limit_bytes = self.limit_bytes or min(_MAX_DEFAULT_BYTES, (free_bytes // self._sharers + used_bytes) // 2)
+        # What has been used, added or found damaged meanwhile is newer than the listing.
+        for key in (*self._removals, *self._sizes):
+            if key in sizes:
+                used_bytes -= footprint_bytes(sizes.pop(key))
+        sizes.update(self._sizes)
+        self._sizes = sizes
+        self.used_bytes += used_bytes
+        while self.used_bytes > self.limit_bytes:  # a lowered limit may cost millions of blocks
+            self._evict(_EVICTIONS_AT_ONCE)
+            await asyncio.sleep(0)
         self.state = "on"
-        self._evict()
-        for block in arrivals:
-            self.added(block)
 
     def _apply(self, removals: set[bytes], batch: list[Block], stamps: dict[bytes, int]) -> list[Block]:
         """On the thread. Removals go first, so that the folder stays within its limit."""
@@ -150,6 +171,8 @@ class DiskTier(LowerTier):
             return wanted() and self.files.write(block.key, block.size_bytes, self._arena, block.extents, wanted)
 
         for key in removals:
+            if self._stopped:
+                return []
             self.files.remove(key)
         for key, used_ns in stamps.items():
             self.files.stamp(key, used_ns)
@@ -171,9 +194,10 @@ class DiskTier(LowerTier):
             self.forget(key)
         self._settled.set()
 
-    def _evict(self) -> None:
-        while self.used_bytes > self.limit_bytes:
+    def _evict(self, most: float = math.inf) -> None:
+        while most and self.used_bytes > self.limit_bytes:
             self.forget(next(iter(self._sizes)))
+            most -= 1
 
     def _wake(self) -> None:
         if not self.state.startswith("off"):

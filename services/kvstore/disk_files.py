@@ -1,9 +1,11 @@
 """The disk tier's folder and its files, as docs/kv-store.md describes them. Every call here blocks."""
 
 import fcntl
+import heapq
 import os
 import re
 import secrets
+import stat
 import struct
 import threading
 import time
@@ -43,28 +45,33 @@ def footprint_bytes(block_bytes: int) -> int:
 class BlockFiles:
     """Touches only the one subfolder that is its own. Any thread may read, and one at a time may do the rest."""
 
-    def __init__(self, folder: Path) -> None:
-        """Holds the folder until the process ends. Raises ConfigError if another store does, or else OSError."""
-        with suppress(FileExistsError):
-            folder.mkdir(0o700, parents=True)
-        _lock(folder)
+    def __init__(self, root: Path, numbers: Sequence[int] = (1,)) -> None:
+        """Holds the first free one of these stores' folders until the process ends. Raises ConfigError or OSError."""
+        folder = _claim(root, numbers)
         self.home = _find_home(folder) or folder / f"splitfire-kv-v{FORMAT}-{secrets.token_hex(8)}"
         self.home.mkdir(0o700, exist_ok=True)
         self.home.chmod(0o700)
         self.store_id = int(self.home.name.rpartition("-")[2], 16)
         self._local = threading.local()
 
-    def scan(self) -> list[tuple[int, bytes, int]]:
-        """Each block's time of last use, key and size, oldest first. No file is opened."""
+    def scan(self, stopped: Callable[[], bool]) -> Iterator[tuple[bytes, int]]:
+        """Each block's key and size, the least recently used first. No file is opened."""
         (self.home / _INCOMING).unlink(missing_ok=True)
+        # A sort holds the GIL, and one of millions of files would silence the store.
+        shelves = [sorted(self._list(shelf)) for shelf in range(256) if not stopped()]
+        for _, key, size_bytes in heapq.merge(*shelves):
+            if stopped():
+                return
+            yield key, size_bytes
+
+    def find(self, keys: Sequence[bytes]) -> list[tuple[bytes, int]]:
+        """Those that have a file, with their sizes."""
         found = []
-        for shelf in range(256):
-            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.home / f"{shelf:02x}") as entries:
-                for entry in entries:
-                    if _KEY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                        status = entry.stat()
-                        found.append((status.st_mtime_ns, bytes.fromhex(entry.name), status.st_size - _FRAME_BYTES))
-        return sorted(found)
+        for key in filter(None, keys):
+            with suppress(OSError):
+                if stat.S_ISREG((status := self._path(key).lstat()).st_mode):
+                    found.append((key, status.st_size - _FRAME_BYTES))
+        return found
 
     def write(self, key: bytes, size_bytes: int, arena: Arena, extents: Sequence[Span], ok: Callable[[], bool]) -> bool:
         """The file appears whole or not at all, and only if `ok` says afterwards that the extents were the block's."""
@@ -111,6 +118,13 @@ class BlockFiles:
         with suppress(FileNotFoundError):
             os.utime(self._path(key), ns=(used_ns, used_ns), follow_symlinks=False)
 
+    def _list(self, shelf: int) -> Iterator[tuple[int, bytes, int]]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.home / f"{shelf:02x}") as entries:
+            for entry in entries:
+                if _KEY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    yield status.st_mtime_ns, bytes.fromhex(entry.name), status.st_size - _FRAME_BYTES
+
     def _path(self, key: bytes) -> Path:
         return self.home / f"{key[0]:02x}/{key.hex()}"
 
@@ -127,15 +141,32 @@ def _open(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def _lock(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _claim(root: Path, numbers: Sequence[int]) -> Path:
+    """The first store keeps the folder itself, so that its blocks are still found when the number changes."""
+    folders = [root if number == 1 else root / f"store-{number}" for number in numbers]
+    with suppress(FileExistsError):
+        root.mkdir(0o700, parents=True)
     deadline = time.monotonic() + LOCK_WAIT_S
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    while not (folder := next(filter(_lock, folders), None)):
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"--kv-dir {folders[0]} is in use by another store: "
+                "give each store a folder of its own, or say how many share it with --kv-stores"
+            )
         time.sleep(0.02)
-    os.close(fd)
-    raise ConfigError(f"--kv-dir {folder} is in use by another store: give each store a folder of its own")
+    return folder
+
+
+def _lock(folder: Path) -> bool:
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return False
+    return True
 
 
 def _find_home(folder: Path) -> Path | None:

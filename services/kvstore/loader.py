@@ -31,6 +31,10 @@ class Loader:
         self._stalled = False  # a wait ran out, and no read has ended since
         self._threads = ThreadPoolExecutor(_THREADS, "disk-reads")
 
+    async def discover(self, keys: Sequence[bytes]) -> None:
+        """Returns once the catalog can tell which of these are on disk."""
+        await self._disk.discover(keys)
+
     def read_ahead(self, keys: Sequence[bytes]) -> None:
         """For a reader that is still to come."""
         for key in self._within_reach(keys):
@@ -41,6 +45,7 @@ class Loader:
 
     async def wait_for_first(self, keys: Sequence[bytes]) -> None:
         """Puts these first in the queue, and returns once a reader can begin, or it is clear that it cannot."""
+        await self.discover(keys)
         try:
             async with asyncio.timeout(0 if self._stalled else WAIT_S):
                 while True:

@@ -99,8 +99,9 @@ def _open_folder(config: StoreConfig) -> tuple[BlockFiles | None, str]:
     """The files, or else the state of a tier that has none."""
     if config.disk_folder is None:
         return None, ""
+    numbers = [config.number] if config.number else range(1, config.host_stores + 1)
     try:
-        return BlockFiles(Path(config.disk_folder)), ""
+        return BlockFiles(Path(config.disk_folder), numbers), ""
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise ConfigError(f"cannot use --kv-dir {config.disk_folder}: {error.strerror}") from None

@@ -26,6 +26,8 @@ class StoreServicer(KvStoreServiceServicer):
 
     async def Lookup(self, request: pb.LookupRequest, context: object) -> pb.LookupResponse:
         keys = list(request.keys)
+        if self._loader:
+            await self._loader.discover(keys)
         found = self._catalog.lookup(keys)
         present = list(map(self._catalog.has, keys))
         if self._loader:

@@ -7,6 +7,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LOOPBACK = "127.0.0.1"
 MIB = 1 << 20
 GIB = 1 << 30
+MAX_STORES = 64  # on one host
 DRAIN_TIMEOUT_S = 20.0  # how long requests may go on after SIGTERM
 SPECULATE_OFF, SPECULATE_NGRAM = "off", "ngram"
 DRAFT_ROWS = 32  # of logits, beyond one for each sequence; drafts also take those of sequences that are not there
@@ -136,4 +137,5 @@ class StoreConfig:
     disk_bytes: int | None = None  # None: sized from the free space
     mooncake: bool = False
     host_stores: int = 1  # how many share the free memory and space
+    number: int | None = 1  # among those, which chooses its part of the folder; None: the first that is free
     security: Security = Security()

@@ -46,6 +46,12 @@ def test_ports_are_on_loopback_and_what_is_mounted_exists():
         check_command(services[role]["command"], services[role]["environment"])
 
 
+def test_stores_are_told_how_many_share_their_volume():
+    store = read_project("compose.yaml", SPLITFIRE_KV_STORES="3")["kvstore"]
+    assert (store["scale"], store["environment"]["SPLITFIRE_KV_STORES"]) == (3, "3")
+    check_command(store["command"], store["environment"])
+
+
 def test_the_gpu_override_gives_each_role_its_own_device():
     services = read_project("compose.yaml", "compose.gpu.yaml")
     workers = [services["prefill"], services["decode"]]

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -150,11 +151,19 @@ def test_writers_never_wait_for_a_stuck_disk_and_nor_do_readers_for_long(tmp_pat
         assert read(client, flood) == 7
 
 
-def test_a_second_store_on_a_folder_is_refused(tmp_path):
-    with store_on(tmp_path):
-        second = run("kvstore", "--port=0", "--kv-store-memory=1MiB", "--kv-dir", tmp_path)
-    assert second.returncode == 1
-    assert f"{tmp_path} is in use by another store" in second.stderr
+def test_stores_share_a_folder_only_if_told_to_and_one_too_many_is_refused(tmp_path):
+    blocks, shared = made_up_chain("second", 2), {"host_stores": 2, "number": None}
+    with store_on(tmp_path, **shared), store_on(tmp_path, **shared) as (second, client):
+        save(second, client, blocks)
+        assert file_of(tmp_path / "store-2", blocks[0])
+        second.kill()
+        revive(second, client)
+        assert read(client, blocks) == 2
+        command = ("kvstore", "--port=0", "--kv-store-memory=1MiB", "--kv-dir", tmp_path)
+        with ThreadPoolExecutor(2) as threads:
+            refusals = list(threads.map(lambda flags: run(*command, *flags), [(), ("--kv-stores=2",)]))
+    for refused in refusals:
+        assert (refused.returncode, f"{tmp_path} is in use by another store" in refused.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("below", ["", "below"])

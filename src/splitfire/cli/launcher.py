@@ -94,7 +94,8 @@ def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayCon
 
 
 def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig, folder: Path) -> None:
-    stores = [replace(store, port=reserve_port(held, LOOPBACK)) for store in _stores(stack.store)]
+    numbers = range(1, stack.store.host_stores + 1)
+    stores = [replace(stack.store, number=number, port=reserve_port(held, LOOPBACK)) for number in numbers]
     kvstore = tuple(f"{LOOPBACK}:{store.port}" for store in stores)
     workers = [(role, replace(worker, port=reserve_port(held, LOOPBACK))) for role, worker in stack.workers]
     prefill, decode = (
@@ -114,9 +115,3 @@ def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig,
         seat += worker.shape.ranks
     for store in stores:
         supervisor.start("kvstore", store)
-
-
-def _stores(first: StoreConfig) -> list[StoreConfig]:
-    """The first keeps the folder itself, so that its blocks are still found when the number changes."""
-    folder, numbers = first.disk_folder, range(2, first.host_stores + 1)
-    return [first, *(replace(first, disk_folder=folder and f"{folder}/store-{number}") for number in numbers)]

@@ -9,7 +9,7 @@ from splitfire.cli import options
 from splitfire.cli.credentials import new_token
 from splitfire.cli.groups import with_groups
 from splitfire.cli.launcher import MAX_WORKERS, StackConfig, launch
-from splitfire.config import LOOPBACK, Security
+from splitfire.config import LOOPBACK, MAX_STORES, Security
 from splitfire.rpc.tls import check_mutual_tls
 
 
@@ -31,7 +31,7 @@ def serve(
         ),
     ] = None,
     decode_workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="Decode workers.")] = 1,
-    kv_stores: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, metavar="N", help="KV stores.")] = 1,
+    kv_stores: Annotated[int, typer.Option(min=1, max=MAX_STORES, metavar="N", help="KV stores.")] = 1,
     prefill_tp: options.RoleTp = None,
     prefill_pp: options.RolePp = None,
     decode_tp: options.RoleTp = None,

@@ -10,7 +10,7 @@ from splitfire.cli import options
 from splitfire.cli.child import run_role
 from splitfire.cli.credentials import users_token
 from splitfire.cli.groups import with_groups
-from splitfire.config import LOOPBACK, StoreConfig, Transport, WorkerConfig
+from splitfire.config import LOOPBACK, MAX_STORES, StoreConfig, Transport, WorkerConfig
 from splitfire.errors import ConfigError
 
 # Fixed, so that the four bare commands find each other on one host; below the range that systems lend out.
@@ -78,9 +78,13 @@ def kvstore(
     kv_transport: Annotated[
         Transport, typer.Option(help="With mooncake, workers may use that too. Its ports have no authentication.")
     ] = Transport.AUTO,
+    kv_stores: Annotated[
+        int, typer.Option(min=1, max=MAX_STORES, metavar="N", help="How many stores share this host and --kv-dir.")
+    ] = 1,
 ) -> None:
     """Run only the KV store, which workers pass KV through."""
-    run_role("kvstore", replace(flags.config(kv_transport, security.config(users_token)), host=host, port=port))
+    config = flags.config(kv_transport, security.config(users_token))
+    run_role("kvstore", replace(config, host=host, port=port, host_stores=kv_stores, number=None))
 
 
 def _addresses(flag: str, text: str) -> tuple[str, ...]:
