@@ -89,7 +89,7 @@ def main():
     LOGS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="splitfire-gpu-check-") as folder:
         env = environment(Path(folder, "packages")) | {"HF_HUB_OFFLINE": "1", "SPLITFIRE_CACHE_DIR": f"{folder}/cache"}
-        env |= {"TRITON_INTERPRET": "1"} if tiny else {"SPLITFIRE_TEST_FULL": "1"}
+        env |= {"TRITON_INTERPRET": "1"} if tiny else {"TRITON_INTERPRET": "0", "SPLITFIRE_TEST_FULL": "1"}
         model, size, slack = Path(folder, "model"), ["--tiny"] * tiny, 4 if tiny else 1
 
         def run(name, arguments, end_s):

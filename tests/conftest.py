@@ -1,13 +1,13 @@
 import os
 import tempfile
-from pathlib import Path
 
 import pytest
 
+from splitfire.devices import survey
 from splitfire.spec.source import resolve_model
 from support.stack import MODEL, serve
 
-if not Path("/dev/nvidiactl").exists():  # Triton looks when it is first imported
+if survey().obstacle:  # Triton looks when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 

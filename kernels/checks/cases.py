@@ -20,7 +20,7 @@ INT4, FP8 = Quantisation("int4", 32, scale_bits=16), Quantisation("fp8", 64, 64)
 GROUPED, WIDE = KvShape(2, 2, 32, 32, False), KvShape(2, 2, 128, 128, False)
 LATENT, WIDE_LATENT = KvShape(2, 1, 80, 64, True), KvShape(2, 1, 576, 512, True)
 ROUNDED = 0.04  # for operations that may round their inputs to bf16
-_SHORT_RUNS = (range(66, 70), range(8, 9))
+_SHORT_RUNS = (range(65, 70), range(8, 9))  # a GPU has one kernel for prompts, and another for streams
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ CHECKS = (
     Check("norm", _norm),
     Check("norm, wide", partial(_norm, width=7168), quick=False),
     Check("add", _add),
-    _product("linear", partial(_linear, _SMALL, 3)),
+    _product("linear", partial(_linear, replace(_SMALL, inputs=576), 3)),  # so long that a GPU splits its sums
     _product("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
     _product("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
     _product("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),

@@ -1,6 +1,6 @@
 """Cuts a step's attention into tiles of prompts and spans of lone rows, and launches both."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -20,6 +20,7 @@ from splitfire.spec.model import KvShape, Window
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
 _SPAN_PROGRAMS = 4096
 _MERGED_VALUES = 512
+_MAX_GRID_SIDE = 65535  # of every axis but the first
 _NO_WINDOW = Window(1 << 30, False)
 
 
@@ -77,6 +78,7 @@ class _Tiling:
 
 # Page numbers take half of the stages, so five keep two tiles of keys on their way. Wide keys leave no room for that.
 _NARROW, _WIDE = _Tiling(128, 8, 64, 4, 5), _Tiling(32, 8, 16, 4, 2)
+_PROMPT_SHARED_BYTES = 113 << 10  # that their prompts' tiles take. sm_86, sm_89 and sm_120 have 99 KiB
 
 
 class PagedAttention:
@@ -89,6 +91,8 @@ class PagedAttention:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
         widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
         tiling = _NARROW if max(widths.front, widths.value_width) <= 128 else _WIDE
+        if step.launcher.shared_bytes < _PROMPT_SHARED_BYTES:
+            tiling = replace(tiling, prompt_lines=tiling.span_lines, prompt_warps=tiling.span_warps)
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_width)
 
@@ -105,8 +109,9 @@ class PagedAttention:
         options = {"W": widths, "num_stages": tiling.stages}
         if step.prompts:
             cut = {"LINES": tiling.prompt_lines, "num_warps": tiling.prompt_warps}
-            grid = (shape.heads, most_tiles(rows))
-            step.launch(kernels.attend_prompts, grid, *shared, tiles, *strided(call.out), **options, **cut)
+            folds = ceil_div(most_tiles(rows), _MAX_GRID_SIDE)
+            folded = (shape.heads, ceil_div(most_tiles(rows), folds), folds)
+            step.launch(kernels.attend_prompts, folded, *shared, tiles, *strided(call.out), **options, **cut)
 
         sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_width, 2)]
         parts = shape.heads * ceil_div(group, tiling.span_lines)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from splitfire.errors import ConfigError
@@ -25,10 +26,13 @@ class Launch:
 
 class Launcher:
     def __init__(self, device: torch.device) -> None:
-        if device.type == "cpu" and not INTERPRETED.value:
-            raise ConfigError("the Triton kernels need a GPU, or TRITON_INTERPRET=1")
+        if device.type == "cpu":
+            _require_interpreter()
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.generation = torch.cuda.get_device_capability(device)[0] if self.on_gpu else 9  # 9 for sm_90
+        self.generation, self.shared_bytes = 9, 227 << 10  # sm_90, and the shared memory that it gives one program
+        if self.on_gpu:
+            found: Any = torch.cuda.get_device_properties(device)
+            self.generation, self.shared_bytes = found.major, found.shared_memory_per_block_optin
         self.recorded: list[Launch] = []  # on the meta device
         self._finished = 0
         self._pending: deque[torch.cuda.Event] = deque()
@@ -70,3 +74,12 @@ class Launcher:
                 self._pending.popleft()
                 self._finished += 1
             return self._finished
+
+
+def _require_interpreter() -> None:
+    if not INTERPRETED.value:
+        raise ConfigError("the Triton kernels need a GPU, or TRITON_INTERPRET=1")
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        raise ConfigError(
+            f"the interpreter of Triton {triton.__version__} fails on numpy {np.__version__}: pip install 'numpy<2.4'"
+        )

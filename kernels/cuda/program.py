@@ -1,6 +1,8 @@
 """A forward pass, ready to run for whatever the batch holds."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -24,7 +26,7 @@ class CudaGraphs:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # Other threads may copy pages or ask for progress meanwhile, which the default mode would not allow.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             launch()
         return graph.replay
 
@@ -65,6 +67,18 @@ class Program:
             self._launch()
             self.eager_steps += 1
         self._finish()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """CUDA fails a capture during which a dead cycle's graph is destroyed."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _bucket(rows: int) -> int:

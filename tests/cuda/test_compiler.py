@@ -11,24 +11,26 @@ from pathlib import Path
 import pytest
 
 from splitfire.kernels.cuda import jit
+from support.cluster import FULL
+from support.gpu import SHARED_BYTES
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}  # that one program may have
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MODELS = ["llama", "scout", "kimi", "llama-fp8", "llama:dense"]
-pytestmark = [pytest.mark.timeout(1200), pytest.mark.parametrize("arch", SHARED_BYTES)]
+pytestmark = pytest.mark.timeout(1200)
+each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
+
+
+def compile_for(arch, *arguments):
+    paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [sys.executable, "-P", "-m", "support.gpu_compiler", str(arch), *arguments]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-    def compile_for(arch):
-        command = [sys.executable, "-P", "-m", "support.gpu_compiler", str(arch), *MODELS]
-        return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-
-    with ThreadPoolExecutor(len(SHARED_BYTES)) as pool:
-        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+    with ThreadPoolExecutor(len(INSTRUCTIONS)) as pool:
+        return dict(zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS), INSTRUCTIONS), strict=True))
 
 
 def kernel_names():
@@ -38,12 +40,14 @@ def kernel_names():
     return {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - called
 
 
+@each_arch
 def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, arch):
     assert {each["kernel"] for each in compiled[arch]} == kernel_names()
     assert [each for each in compiled[arch] if each["shared_bytes"] > SHARED_BYTES[arch]] == []
     assert [each for each in compiled[arch] if each["compiled_while_serving"]] == []
 
 
+@each_arch
 def test_all_products_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
     products = [each for each in compiled[arch] if each["kernel"] == "product"]
@@ -52,6 +56,7 @@ def test_all_products_use_one_instruction_with_its_inputs_in_one_order(compiled,
     assert {width for each in products for width in each["k_widths"]} <= {"2"}
 
 
+@each_arch
 def test_prompts_and_lone_rows_attend_with_the_same_instruction(compiled, arch):
     kinds = {}
     for each in compiled[arch]:
@@ -60,7 +65,15 @@ def test_prompts_and_lone_rows_attend_with_the_same_instruction(compiled, arch):
     assert [len(each) for each in kinds.values()] == [1, 1], kinds
 
 
+@each_arch
 def test_weights_and_keys_come_by_wide_asynchronous_loads_and_little_spills(compiled, arch):
     heavy = [each for each in compiled[arch] if each["instructions"]]
     assert [each for each in heavy if not each["wide_async_loads"]] == []
     assert [each for each in compiled[arch] if each["spilled_bytes"] > (512 if each in heavy else 0)] == []
+
+
+@pytest.mark.parametrize("arch", [89, 120] if FULL else [89])
+def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
+    largest = compile_for(arch, "--largest", "llama", "kimi")
+    assert {each["kernel"] for each in largest} == {"attend_prompts", "attend_spans", "product"}
+    assert [each for each in largest if each["shared_bytes"] > SHARED_BYTES[arch]] == []

@@ -9,7 +9,7 @@ import torch
 from ml_dtypes import bfloat16
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.kernels.cuda import reductions
+from splitfire.kernels.cuda import attention, reductions
 from splitfire.kernels.draws import Draw, LogitEdits
 from splitfire.spec import gpu_layout
 from splitfire.spec.model import KvShape, Quantisation, Routing
@@ -56,6 +56,20 @@ def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch)
         results.append(out.data)
     assert results[0].all()
     assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_little_shared_memory_and_a_folded_grid_change_no_bit(monkeypatch):
+    kernels, shape, random = open_back_end("triton"), KvShape(1, 1, 16, 16, False), np.random.default_rng(0)
+    cache, queries = kernels.kv_cache(shape, 1), rows_of(kernels, random.normal(size=(30, 5 * 16))).heads(5)
+    cache.data.copy_(torch.from_numpy(random.normal(size=cache.data.shape)))
+    queries.row_set.positions[:] = range(30)
+    roomy, tight = (Rows(torch.zeros_like(queries.data), queries.row_set) for _ in range(2))
+    kernels.attend(cache, 0, queries, 0.3, roomy)
+    kernels.launcher.shared_bytes = 99 << 10
+    monkeypatch.setattr(attention, "_MAX_GRID_SIDE", 2)
+    kernels.attend(cache, 0, queries, 0.3, tight)
+    assert roomy.data.all()
+    assert torch.equal(roomy.data, tight.data)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Whole steps: at published sizes on meta tensors, and replayed from fixed launches as a graph is."""
 
+import gc
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,8 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from splitfire.kernels.batch import Rows
+from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.cuda.program import CudaGraphs
 from splitfire.spec import gpu_layout
+from splitfire.spec.model import KvShape
 from support.gpu import CONTEXT, DEVICE, PUBLISHED, SEQUENCES, STEPS, TOKENS, TritonKernels, meta_rank
 from support.models import random_tokens, save_random_model
 from support.shards import open_whole
@@ -68,6 +74,21 @@ def test_eight_ranks_receive_under_twice_a_prompts_rows_for_each_sum():
     rank.fill([(0, TOKENS)])
     rank.kernels.all_reduce(rank.decoder.hidden)
     assert sum(rank.peers.received) == 2 * 7 / 8 * rank.decoder.hidden.data.numel()
+
+
+def test_a_long_step_of_many_latent_heads_stays_within_the_grids_limits():
+    kernels, batch = TritonKernels("meta"), batch_of([range(16384)])
+    queries, out = (Rows(kernels.zeros(16384, 128 * width), batch.tokens).heads(128) for width in (576, 512))
+    kernels.attend(kernels.kv_cache(KvShape(1, 1, 576, 512, True), 512), 0, queries, 0.1, out)
+    grids = {launch.kernel.__name__: launch.grid for launch in kernels.launcher.recorded}
+    assert np.prod(grids["attend_prompts"]) >= 1 << 16 > max(grids["attend_prompts"][1:])
+
+
+def test_no_garbage_is_collected_while_a_graph_is_captured():
+    collecting = []
+    with mock.patch("torch.cuda"):
+        CudaGraphs().capture(lambda: collecting.append(gc.isenabled()))
+    assert (collecting, gc.isenabled()) == ([False], True)
 
 
 class FrozenLaunches:

@@ -2,19 +2,21 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from splitfire.config import Device, KernelChoice, WorkerConfig
-from splitfire.errors import SplitfireError
+from splitfire.errors import ConfigError, SplitfireError
 from splitfire.kernels.checks import quick
 from splitfire.kernels.checks.cases import CHECKS
 from splitfire.kernels.choice import ISA_VARIABLE, open_kernels
 from splitfire.kernels.cpu.abi import supported_instruction_sets
 from splitfire.kernels.cpu.backend import NativeKernels
+from splitfire.kernels.cuda.launcher import Launcher
 from support.cli import invoke
-from support.gpu import DEVICE
+from support.gpu import DEVICE, TritonKernels
 from support.models import servable_model
 from support.replies import generate, request_of
 from support.stack import FREE_PORTS, run, serve
@@ -82,9 +84,28 @@ def test_on_a_gpu_the_flags_that_it_names_beat_the_variables(show_gpus):
     assert outcome.status == 0 and "reference on the processor" in outcome.stdout and "Card 0, 80GiB" in outcome.stdout
 
 
-def test_the_triton_kernels_pass_the_quick_form():
+def test_the_triton_kernels_pass_the_quick_form_which_has_prompts_streams_and_split_sums(monkeypatch):
+    launch, grids = Launcher.__call__, []
+
+    def noting(self, kernel, grid, *arguments, **options):
+        grids.append((kernel.__name__, grid))
+        launch(self, kernel, grid, *arguments, **options)
+
+    monkeypatch.setattr(Launcher, "__call__", noting)
     config = WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
     quick.check_at_start(config, open_kernels(config))
+    assert {"attend_prompts", "attend_spans"} <= dict(grids).keys()
+    assert any(name == "product" and grid[2] > 1 for name, grid in grids)
+
+
+def test_an_interpreter_that_numpy_has_broken_is_refused(monkeypatch):
+    monkeypatch.setattr("splitfire.kernels.cuda.launcher.INTERPRETED", SimpleNamespace(value=True))
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    monkeypatch.setattr(np, "__version__", "2.3.5")
+    TritonKernels("cpu")
+    monkeypatch.setattr(np, "__version__", "2.4.0")
+    with pytest.raises(ConfigError, match=r"numpy<2\.4"):
+        TritonKernels("cpu")
 
 
 def test_the_quick_form_needs_no_torch():

@@ -23,6 +23,7 @@ from splitfire.weights.loader import Weights
 from support.published import KIMI, SCOUT, write_config
 
 DEVICE = "cpu" if INTERPRETED.value else "cuda:0"
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # that one program may have
 TOKENS, SEQUENCES, CONTEXT = 2048, 128, 8192
 LLAMA = {
     "model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 128256, "hidden_size": 4096,

@@ -2,7 +2,8 @@
 
     python -m support.gpu_compiler 90 llama scout kimi kimi:dense
 
-It needs a process of its own, in which Triton does not interpret.
+With `--largest`, it takes only the kernels that come near the limit of shared memory. It needs a process of its own,
+in which Triton does not interpret.
 """
 
 import json
@@ -18,14 +19,14 @@ from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
 from splitfire.kernels.cuda.sampling import launch_draws
 from splitfire.kernels.draws import Draw
-from support.gpu import STEPS, meta_rank
+from support.gpu import SHARED_BYTES, STEPS, meta_rank
 
 
 def launches_of(model, arch):
     """Those before serving, and those of real steps."""
     name, _, variant = model.partition(":")
     rank = meta_rank(name, packed=variant != "dense")
-    rank.kernels.launcher.generation = arch // 10
+    rank.kernels.launcher.generation, rank.kernels.launcher.shared_bytes = arch // 10, SHARED_BYTES[arch]
     step = rank.kernels.capture(rank.decoder.forward)
     launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
     recorded = rank.kernels.launcher.recorded
@@ -73,10 +74,13 @@ def describe(launch, compiled):
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     kernels, late = {}, set()
-    for model in sys.argv[2:]:
+    for model in (each for each in sys.argv[2:] if each != "--largest"):
         warmed, served = (specialised(launches, target) for launches in launches_of(model, target.arch))
         kernels |= warmed | served
         late |= served.keys() - warmed.keys()
     for key, (launch, source, options) in kernels.items():
+        is_large = launch.kernel.__name__.startswith("attend") or launch.options.get("TOKENS") == 128
+        if "--largest" in sys.argv and not is_large:
+            continue
         compiled = triton.compile(source, target, options.__dict__)
         print(json.dumps(describe(launch, compiled) | {"compiled_while_serving": key in late}), flush=True)

@@ -97,8 +97,8 @@ def attend_prompts(
     group, window, chunked, tiles, out, out_row, out_head,
     W: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (KV heads, tiles). `tiles` is a count, then for each its first line and the end of its run's."""
-    kv_head, tile = tl.program_id(0), tl.program_id(1)
+    """The grid is KV heads, then tiles on two axes. `tiles` is a count, then each's first line and its run's end."""
+    kv_head, tile = tl.program_id(0), tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
     if tile >= tl.load(tiles):
         return
     first_line, end_line = tl.load(tiles + 1 + 2 * tile), tl.load(tiles + 2 + 2 * tile)
