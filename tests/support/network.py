@@ -38,7 +38,8 @@ class Network:
         (folder / "hosts").touch()
         self.name("localhost", Host("", "127.0.0.1", ""))
         self.switch = self._namespace("switch")
-        _ip("-n", self.switch, "link", "add", "name", "switch", "up", "type", "bridge")
+        # Left to itself, a bridge takes its lowest port's address, so cutting that host would cut the test off too.
+        _ip("-n", self.switch, "link", "add", "name", "switch", "address", "02:00:00:00:00:01", "up", "type", "bridge")
         _ip("-n", self.switch, "address", "add", "192.0.2.254/24", "dev", "switch")
 
     def add_host(self):
