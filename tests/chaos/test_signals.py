@@ -1,4 +1,4 @@
-"""Workers, ranks and the store are killed and stopped under load, and `serve` brings them back."""
+"""Workers, ranks and stores are killed and stopped under load, and `serve` brings them back."""
 
 import json
 import os
@@ -22,7 +22,7 @@ SEED = int(os.environ.get("CHAOS_SEED", "1"))
 REQUESTS, ROUNDS_OF_FAULTS, LEAST_MOVED = (500, 5, 50) if FULL else (64, 1, 4)
 AT_ONCE = 16
 # Stages change no bit, so the two roles can differ.
-FLAGS = ("--decode-workers=2", "--decode-pp=2", "--kv-cache-memory=256MiB", "--kv-store-memory=512MiB")
+FLAGS = ("--decode-workers=2", "--decode-pp=2", "--kv-stores=2", "--kv-cache-memory=256MiB", "--kv-store-memory=256MiB")
 FAULTS = [(part, number) for part in ("prefill", "decode", "rank", "kvstore") for number in ("SIGKILL", "SIGSTOP")]
 
 
@@ -50,6 +50,12 @@ def strike(stack, part, name, choice, pause_s):
             return victim
 
 
+def count_processes(stack):
+    """All but the gateway's grammar checkers, which start when they are needed."""
+    with suppress(psutil.NoSuchProcess):
+        return sum("splitfire.text.grammar_check" not in child.cmdline() for child in children_of(stack))
+
+
 def is_whole(stack):
     return all(service["state"] == "ready" for service in stack.status()["services"])
 
@@ -59,7 +65,7 @@ def test_no_request_is_lost_and_no_text_changes():
     draw, requests = random.Random(SEED), seeded_requests(REQUESTS, SEED)
     faults = [fault for _ in range(ROUNDS_OF_FAULTS) for fault in draw.sample(FAULTS, len(FAULTS))]
     with serve(*FLAGS, env={"SPLITFIRE_LOG_FORMAT": "json"}) as stack:
-        send, processes = partial(stream, stack.url), len(children_of(stack))
+        send, processes = partial(stream, stack.url), count_processes(stack)
         with Traffic(send, requests, AT_ONCE) as calm:
             pass
         assert stack.service("gateway")["failovers"] == 0
@@ -93,6 +99,6 @@ def test_no_request_is_lost_and_no_text_changes():
         print(f"{len(faults)} faults in {stormy_s:.0f} s, {len(moves)} moves, {len(in_mid_stream)} streams moved")
         assert len(in_mid_stream) >= LEAST_MOVED
 
-        wait_for(lambda: is_whole(stack) and len(children_of(stack)) == processes, START_LIMIT_S)
+        wait_for(lambda: is_whole(stack) and count_processes(stack) == processes, START_LIMIT_S)
         wait_until_idle(stack, 60)
     assert not any(map(is_alive, victims))

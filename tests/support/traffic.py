@@ -13,17 +13,20 @@ from support.replies import STORY
 from support.stack import wait_for
 
 PATIENCE_S = 240
+# By a request's number, in each eight. No reply is long enough to complete the pattern.
+_EXTRAS = {3: {"guided_regex": "( [a-z]+){200}"}, 6: {"echo": True, "logprobs": 1}}
 
 
 def seeded_requests(count, seed):
-    """Every second one is sampled. Some are too short for prefill, and many share a prefix."""
+    """Every second one is sampled. Some are too short for prefill, many share a prefix, a few have extras."""
     draw, words = random.Random(seed), STORY.split()
 
     def request(number):
         start = draw.randrange(0, 60, 5)
         sampling = {"temperature": 0.9, "top_p": 0.95, "seed": draw.getrandbits(32)} if number % 2 else {}
         prompt = " ".join(words[start : start + draw.randint(8, 75)])
-        return {"prompt": prompt, "max_tokens": draw.randint(24, 72), "ignore_eos": True, "temperature": 0} | sampling
+        body = {"prompt": prompt, "max_tokens": draw.randint(24, 72), "ignore_eos": True, "temperature": 0}
+        return body | sampling | _EXTRAS.get(number % 8, {})
 
     return [request(number) for number in range(count)]
 
