@@ -1,6 +1,5 @@
 import filecmp
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -17,7 +16,8 @@ from support.stack import MODEL
 MAIN = "from splitfire.cli.main import main; main()"
 # The real command, but it signals itself once some of the weights have been written.
 INTERRUPTED = f"""
-import os, rich.progress
+import os, rich.progress, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
 rich.progress.Progress.update = lambda *_, completed, total: completed > total / 2 and os.kill(os.getpid(), {{}})
 {MAIN}
 """
@@ -122,13 +122,7 @@ def test_the_wrong_kind_of_folder_is_refused(tmp_path, sources):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, sources, command, number):
     out = tmp_path / "out"
-    result = splitfire(
-        command,
-        sources[command],
-        out / "model",
-        program=INTERRUPTED.format(int(number)),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs inherit it ignored
-    )
+    result = splitfire(command, sources[command], out / "model", program=INTERRUPTED.format(int(number)))
     assert result.returncode != 0
     assert "Traceback" not in result.stderr
     if number == signal.SIGKILL:
@@ -144,10 +138,8 @@ def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, sources
 
 @pytest.mark.parametrize("command", ["pack", "unpack"])
 def test_a_disk_that_fills_up_is_reported_and_leaves_nothing(tmp_path, sources, command):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
-
-    result = splitfire(command, sources[command], tmp_path / "out/model", preexec_fn=limit)
+    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)); {MAIN}"
+    result = splitfire(command, sources[command], tmp_path / "out/model", program=limited)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1] == f"error: cannot write {tmp_path}/out/model: File too large"
     assert not list((tmp_path / "out").iterdir())
