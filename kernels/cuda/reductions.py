@@ -29,7 +29,7 @@ class RankSum:
         self._peers, self._width = peers, width
         self._exchanging = peers if isinstance(peers, Exchanging) and peers.size > 2 else None
         self._landing = torch.zeros(round_values(peers.size, max_rows, width), device=device)
-        self._share = torch.zeros(len(self._landing) // peers.size, device=device)
+        self._share = torch.zeros(len(self._landing) // peers.size if self._exchanging else 0, device=device)
         self.size_bytes = self._landing.nbytes + self._share.nbytes
 
     def __call__(self, step: Step, x: Rows) -> None:
@@ -47,7 +47,7 @@ class RankSum:
 
         # Whether it is used must not hang on the row count's factors, or a step could meet an uncompiled kernel.
         exchanging = self._exchanging if width % ranks == 0 and ranks * len(values) > _GATHERED_VALUES else None
-        round_size = len(self._landing if exchanging else self._share)
+        round_size = len(self._landing) // (1 if exchanging else ranks)
         for first in range(0, len(values), round_size):
             own = values[first : first + round_size]
             if exchanging:

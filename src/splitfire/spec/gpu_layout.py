@@ -76,7 +76,8 @@ def round_values(ranks: int, max_rows: int, width: int) -> int:
 
 
 def reduction_bytes(ranks: int, max_rows: int, width: int) -> int:
-    return 4 * round_values(ranks, max_rows, width) * (ranks + 1) // ranks if ranks > 1 else 0
+    """Over two ranks, each also holds its share of the sum."""
+    return 4 * round_values(ranks, max_rows, width) * (ranks + (ranks > 2)) // ranks if ranks > 1 else 0
 
 
 def scratch_bytes(shard: Shard, tokens: int, sequences: int, context_tokens: int) -> int:
