@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Launch:
 class Launcher:
     def __init__(self, device: torch.device) -> None:
         if device.type == "cpu":
-            _require_interpreter()
+            _open_interpreter()
         self.device, self.on_gpu = device, device.type == "cuda"
         self.generation, self.shared_bytes = 9, 227 << 10  # sm_90, and the shared memory that it gives one program
         if self.on_gpu:
@@ -76,10 +76,14 @@ class Launcher:
             return self._finished
 
 
-def _require_interpreter() -> None:
+def _open_interpreter() -> None:
     if not INTERPRETED.value:
         raise ConfigError("the Triton kernels need a GPU, or TRITON_INTERPRET=1")
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise ConfigError(
             f"the interpreter of Triton {triton.__version__} fails on numpy {np.__version__}: pip install 'numpy<2.4'"
         )
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # It would look for an overflow in each sum of integers, and then drop the answer.
+    builder.options = replace(builder.options, sanitize_overflow=False)

@@ -15,7 +15,10 @@ from support.cluster import FULL
 from support.gpu import SHARED_BYTES
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MODELS = ["llama", "scout", "kimi", "llama-fp8", "llama:dense"]
+# By default, only sm_90 also compiles FP8 and dense weights.
+MODELS = {
+    arch: ["llama", "scout", "kimi", *["llama-fp8", "llama:dense"] * (FULL or arch == 90)] for arch in INSTRUCTIONS
+}
 pytestmark = pytest.mark.timeout(1200)
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
 
@@ -23,6 +26,7 @@ each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
 def compile_for(arch, *arguments):
     paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # the same code, sooner
     command = [sys.executable, "-P", "-m", "support.gpu_compiler", str(arch), *arguments]
     return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
 
@@ -30,7 +34,9 @@ def compile_for(arch, *arguments):
 @pytest.fixture(scope="module")
 def compiled():
     with ThreadPoolExecutor(len(INSTRUCTIONS)) as pool:
-        return dict(zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS), INSTRUCTIONS), strict=True))
+        return dict(
+            zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS[arch]), INSTRUCTIONS), strict=True)
+        )
 
 
 def kernel_names():
@@ -51,7 +57,9 @@ def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, a
 def test_all_products_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
     products = [each for each in compiled[arch] if each["kernel"] == "product"]
-    assert {each["constants"]["FORMAT"] for each in products} == {0, 1, 2, 3}
+    assert {each["constants"]["FORMAT"] for each in products} == (
+        {0, 1, 2, 3} if "llama-fp8" in MODELS[arch] else {0, 1, 2}
+    )
     assert {tuple(each["instructions"]) for each in products} == {(INSTRUCTIONS[arch],)}
     assert {width for each in products for width in each["k_widths"]} <= {"2"}
 

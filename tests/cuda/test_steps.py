@@ -104,6 +104,7 @@ class FrozenLaunches:
 
 def test_replays_give_an_eager_steps_bits_and_padding_rows_touch_nothing(tmp_path):
     small = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "intermediate_size_mlp": 32}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 2}
     folder, tokens = save_random_model("llama4", tmp_path, torch.bfloat16, small), random_tokens(9)
     kernels = TritonKernels(DEVICE)
     kernels.open_graphs = kernels.open_graphs or FrozenLaunches

@@ -20,7 +20,21 @@ ON_GPU = DEVICE != "cpu"
 PROMPT_TOKENS, REPLY_TOKENS = 50, 40 if ON_GPU else 2  # beyond Mistral's window, and Llama 4's first chunk
 FLAGS = ("--kernels=triton", f"--device={'cuda' if ON_GPU else 'cpu'}", "--max-num-seqs=4", "--max-model-len=128")
 SMALL_POOL = "--kv-cache-memory=4MiB"
+# The interpreter's time goes by the tile, so there most matrices have only one.
+NARROW = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}
+SMALL = {
+    "mistral": NARROW | {"head_dim": 16, "num_key_value_heads": 1},
+    "kimi-int4": NARROW | {
+        "num_key_value_heads": 2, "moe_intermediate_size": 32, "kv_lora_rank": 32, "q_lora_rank": 24,
+        "qk_nope_head_dim": 16, "v_head_dim": 16, "num_experts_per_tok": 2,
+    },
+    "llama4-fp8": NARROW | {"intermediate_size": 64, "intermediate_size_mlp": 64, "num_local_experts": 2},
+}  # fmt: skip
 STAND_INS = Path(__file__).parents[1] / "support/stand_ins"
+
+
+def small_model(name, folder):
+    return servable_model(name, folder, None if ON_GPU else SMALL[name])
 
 
 def check_replies(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS):
@@ -42,7 +56,7 @@ def check_replies(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS)
 
 
 def test_grouped_sliding_dense_packed_from_prefill_to_decode(tmp_path, monkeypatch):
-    folder, flags = servable_model("mistral", tmp_path), (SMALL_POOL, "--prefill-workers=1")
+    folder, flags = small_model("mistral", tmp_path), (SMALL_POOL, "--prefill-workers=1")
     if not ON_GPU:
         monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep)
         flags += ("--attention-backend=flash-attn",)
@@ -54,7 +68,7 @@ def test_grouped_sliding_dense_packed_from_prefill_to_decode(tmp_path, monkeypat
 
 
 def test_latent_experts_int4(tmp_path):
-    folder = servable_model("kimi-int4", tmp_path)
+    folder = small_model("kimi-int4", tmp_path)
     # On a GPU, the pool is measured. Other tests may be running beside this one.
     pool = "--gpu-memory-utilization=0.2" if ON_GPU else SMALL_POOL
     with serve(*FLAGS, pool, "--prefill-workers=0", "--weight-cache-size=0", model=folder) as stack:
@@ -67,7 +81,7 @@ def test_latent_experts_int4(tmp_path):
 
 
 def test_sharded_chunked_experts_fp8_and_a_rank_that_dies(tmp_path):
-    folder, gpus = servable_model("llama4-fp8", tmp_path), torch.cuda.device_count() if ON_GPU else 4
+    folder, gpus = small_model("llama4-fp8", tmp_path), torch.cuda.device_count() if ON_GPU else 4
     tp, pp = min(gpus, 2), 2 if gpus >= 4 else 1
     with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", *shape_flags(tp, pp), model=folder) as stack:
         check_replies(stack, folder, temperatures=(0, 1))

@@ -10,39 +10,40 @@ from splitfire.spec.model import KvShape, Window
 from support.native import ROUNDING, each_back_end, each_own_back_end, interpreted, native, on_host, open_back_end
 
 TOKENS = 1100
+FEW_POSITIONS = range(477, 610, 3)  # for the interpreter: across the end of a span, and of each chunk and window
 
 
-def attend(kernels, shape, queries, keys, values, window=None, stale=0.0, last=TOKENS):
-    """Fills the pages with stale tokens first, then writes the real ones. Only the last queries run."""
-    pages = blocks_for(TOKENS)
-    cache, batch = kernels.kv_cache(shape, pages + 1), Batch(32 * pages, 1, 1, pages)
+def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0):
+    """Writes the tokens, and stale ones after them. Gives a function of positions, whose first must never go down."""
+    tokens, pages = len(keys), blocks_for(len(keys))
+    cache, batch = kernels.kv_cache(shape, pages + 1), Batch(tokens, 1, 1, pages)
     batch.page_tables[0, 0] = np.random.default_rng(0).permutation(pages)
 
-    def rows(tensor):
-        buffer = Rows(kernels.zeros(32 * pages, tensor[0].numel()), batch.tokens).heads(tensor.shape[1])
+    def rows(tensor, positions):
+        batch.tokens.count[0], batch.tokens.positions[: len(tensor)] = len(tensor), positions
+        buffer = Rows(kernels.zeros(tokens, tensor[0].numel()), batch.tokens).heads(tensor.shape[1])
         buffer.data[: len(tensor)] = kernels.constant(tensor.numpy())
         return buffer
 
-    batch.tokens.positions[:] = np.arange(32 * pages)
-    batch.tokens.count[0] = 32 * pages
-    kernels.write_kv(cache, 0, *(rows(torch.full((32 * pages, *each.shape[1:]), stale)) for each in (keys, values)))
-    batch.tokens.count[0] = TOKENS
-    kernels.write_kv(cache, 0, rows(keys), rows(values))
+    last_page = range(32 * pages - 32, 32 * pages)
+    kernels.write_kv(cache, 0, *(rows(torch.full_like(each[:32], stale), last_page) for each in (keys, values)))
+    kernels.write_kv(cache, 0, rows(keys, range(tokens)), rows(values, range(tokens)))
 
-    batch.tokens.count[0] = last
-    batch.tokens.positions[:last] = np.arange(TOKENS - last, TOKENS)
-    out = rows(torch.zeros(last, queries.shape[1], shape.value_width))
-    if window:  # the pages before it now belong to someone else
-        cache.data[pages] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
-        batch.page_tables[0, 0, : window.first_visible(TOKENS - last) // 32] = pages
-    kernels.attend(cache, 0, rows(queries[-last:]), shape.key_width**-0.5, out, window)
-    return on_host(out.data[:last])
+    def attend(positions):
+        out = rows(torch.zeros(len(positions), queries.shape[1], shape.value_width), positions)
+        if window:  # the pages before it now belong to someone else
+            cache.data[pages] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
+            batch.page_tables[0, 0, : window.first_visible(positions[0]) // 32] = pages
+        kernels.attend(cache, 0, rows(queries[list(positions)], positions), shape.key_width**-0.5, out, window)
+        return on_host(out.data[: len(positions)])
+
+    return attend
 
 
-def random_inputs(shape, heads):
+def random_inputs(shape, heads, tokens):
     torch.manual_seed(0)
     sizes = ((heads, shape.key_width), (shape.heads, shape.key_width), (shape.heads, shape.value_width))
-    queries, keys, values = (torch.randn(TOKENS, *size).bfloat16().float() for size in sizes)
+    queries, keys, values = (torch.randn(tokens, *size).bfloat16().float() for size in sizes)
     return 2 * queries, keys, keys[..., : shape.value_width] if shape.values_in_keys else values
 
 
@@ -60,7 +61,8 @@ def random_inputs(shape, heads):
     ],
 )
 def test_prefill_is_right_and_any_chunk_gives_the_same_bits(back_end, shape, heads, window):
-    inputs, positions = random_inputs(shape, heads), torch.arange(TOKENS)
+    rows, chunk_rows = (FEW_POSITIONS, 7) if interpreted(back_end) else (range(TOKENS), 83)
+    inputs, positions = random_inputs(shape, heads, rows.stop), torch.arange(rows.stop)
     mask = positions[:, None] >= positions
     if window and window.chunked:
         mask &= positions[:, None] // window.tokens == positions // window.tokens
@@ -69,13 +71,12 @@ def test_prefill_is_right_and_any_chunk_gives_the_same_bits(back_end, shape, hea
     by_head = (each.transpose(0, 1) for each in inputs)
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, mask, enable_gqa=True).transpose(0, 1)
 
-    kernels = open_back_end(back_end)
-    rows = 90 if interpreted(back_end) else TOKENS
-    prefill = attend(kernels, shape, *inputs, window, last=rows)
+    attend = attention_over(open_back_end(back_end), shape, *inputs, window)
+    prefill = attend(rows)
     # The bf16 instruction takes the softmax's weights rounded to 8 bits.
-    np.testing.assert_allclose(prefill, expected[-rows:], atol=1e-2 if back_end in ROUNDING else 2e-5)
-    for last in (1, 83):
-        chunk = attend(kernels, shape, *inputs, window, last=last)
+    np.testing.assert_allclose(prefill, expected[list(rows)], atol=1e-2 if back_end in ROUNDING else 2e-5)
+    for last in (chunk_rows, 1):
+        chunk = attend(rows[-last:])
         np.testing.assert_allclose(chunk, prefill[-last:], rtol=0, atol=2e-5 if back_end == "reference" else 0)
 
 
@@ -87,7 +88,8 @@ def test_a_page_holds_the_latent_once():
 @pytest.mark.parametrize("stale", [float("nan"), float("inf"), -3.4e38])
 def test_what_an_earlier_request_left_in_a_page_changes_no_bit(back_end, stale):
     shape = KvShape(1, 1, 64, 64, False)
-    inputs, kernels = random_inputs(shape, 2), open_back_end(back_end)
-    clean = attend(kernels, shape, *inputs, last=3)
+    tokens, kernels = 76 if interpreted(back_end) else TOKENS, open_back_end(back_end)
+    inputs, rows = random_inputs(shape, 2, tokens), range(tokens - 3, tokens)
+    clean = attention_over(kernels, shape, *inputs)(rows)
     assert np.isfinite(clean).all()
-    np.testing.assert_array_equal(attend(kernels, shape, *inputs, stale=stale, last=3), clean)
+    np.testing.assert_array_equal(attention_over(kernels, shape, *inputs, stale=stale)(rows), clean)

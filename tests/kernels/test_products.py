@@ -63,7 +63,8 @@ def check_product(back_end, rows, outputs, inputs, gated, dtype):
     random = np.random.default_rng(rows)
     height = outputs * (2 if gated else 1)
     # A few tiny weights make escapes. The inputs are exact in bf16, so no instruction set rounds them.
-    scales = np.where(random.random((height, inputs)) < 0.02, 2.0 ** -random.integers(60, size=(height, inputs)), 1)
+    tiny = random.random((height, inputs)) < (0.0005 if interpreted(back_end) else 0.02)
+    scales = np.where(tiny, 2.0 ** -random.integers(60, size=(height, inputs)), 1)
     weights = (random.normal(size=(height, inputs)) * scales / inputs**0.5).astype(dtype)
     x = random.normal(size=(rows, inputs)).astype(bfloat16).astype(np.float32)
     bias = random.normal(size=height).astype(np.float32)

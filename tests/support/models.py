@@ -107,8 +107,8 @@ NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]
 def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving):
     """Weights large enough that attention is sharp and every term matters."""
     if name in QUANTISED:
-        plain, changes, config, modules = QUANTISED[name]
-        quantise(save_random_model(plain, folder, dtype, changes), config, modules)
+        plain, sizes, config, modules = QUANTISED[name]
+        quantise(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
         return folder
     wrapper, text, outer = WRAPPED.get(name, (None, name, None))
     family, settings = CONFIGS[text]
@@ -124,9 +124,9 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
     return folder
 
 
-def servable_model(name, folder):
+def servable_model(name, folder, changes=None):
     """In bf16, with a tokeniser."""
-    save_random_model(name, folder, torch.bfloat16)
+    save_random_model(name, folder, torch.bfloat16, changes)
     words = {f"w{token_id}": token_id for token_id in range(COMMON["vocab_size"])}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
     return folder
