@@ -16,8 +16,7 @@ from support.stack import MODEL
 MAIN = "from splitfire.cli.main import main; main()"
 # The real command, but it signals itself once some of the weights have been written.
 INTERRUPTED = f"""
-import os, rich.progress, signal
-signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
+import os, rich.progress
 rich.progress.Progress.update = lambda *_, completed, total: completed > total / 2 and os.kill(os.getpid(), {{}})
 {MAIN}
 """
