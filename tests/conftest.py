@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -9,6 +10,9 @@ from support.stack import MODEL, serve
 
 if survey().obstacle:  # Triton looks when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A background job starts with SIGINT ignored, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
