@@ -10,6 +10,8 @@ from support.stack import MODEL, serve
 
 if survey().obstacle:  # Triton looks when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Tests run side by side, and PyTorch's threads spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A background job starts with SIGINT ignored, and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -19,19 +19,19 @@ class _ProductsInFp32(torch.overrides.TorchFunctionMode):
 class Oracle:
     def __init__(self, folder):
         self._models = [oracle_model(folder, dtype) for dtype in (torch.float32, torch.bfloat16)]
+        self._known = {}  # shapes that give the same bits give the same replies
 
-    @torch.no_grad()
     def distances(self, requests, replies):
         """The mean distance from `transformers` in fp32: of the replies, and of `transformers` in bf16."""
-
-        def teacher_forced(model, request, reply):
-            with _ProductsInFp32():
-                logits = model(torch.tensor([[*request.token_ids, *reply.token_ids]])).logits[0]
-            return chosen_logprobs(logits.float().log_softmax(-1).numpy(), request, reply)
-
-        exact, rounded = (
-            np.concatenate([teacher_forced(model, *pair) for pair in zip(requests, replies, strict=True)])
-            for model in self._models
-        )
+        exact, rounded = np.hstack([self._teacher_forced(*pair) for pair in zip(requests, replies, strict=True)])
         ours = np.concatenate([reply.logprobs for reply in replies])
         return np.abs(ours - exact).mean(), np.abs(rounded - exact).mean()
+
+    @torch.no_grad()
+    def _teacher_forced(self, request, reply):
+        key = (tuple(request.token_ids), tuple(reply.token_ids))
+        if key not in self._known:
+            with _ProductsInFp32():
+                logits = [model(torch.tensor([sum(key, ())])).logits[0].float() for model in self._models]
+            self._known[key] = [chosen_logprobs(each.log_softmax(-1).numpy(), request, reply) for each in logits]
+        return self._known[key]
