@@ -17,7 +17,9 @@ from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
-from splitfire.services.gateway.reply import Reply, ReplyPlan
+from splitfire.services.gateway.reply import Reply
+from splitfire.services.gateway.reply_plan import ReplyPlan
+from splitfire.services.gateway.reply_text import ReplyText
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
 from splitfire.services.gateway.routing.router import hash_word
 from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply_tokens
@@ -187,24 +189,24 @@ class Gateway:
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         grammar = await self._grammars.check(request.constraint, namespace) if request.constraint else ""
         echoes = await self._echoes(request, prompts, sampling, limits)
-        marker_ids = frozenset(form.special_ids.values() if form else ())
-        stops, skip_special_tokens = tuple(sampling.stop), request.skip_special_tokens is not False
         session = hash_word(namespace, request.session.encode()) if request.session else None
         prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))
         for prompt_ids, most_tokens, prefix in zip(prompts, max_tokens, prefixes, strict=True):
             replies = []
             for choice in range(sampling.n):
                 own_sampling = for_choice(sampling, choice, most_tokens)
-                index = generation.choices + choice
-                plan = ReplyPlan(
-                    index, prompt_ids, own_sampling, stops, namespace, prefix, session, request.deadline_s, grammar
-                )
-                detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skip_special_tokens, kept_ids=marker_ids)
-                parser = form.new_parser() if form else None
-                replies.append(
-                    Reply(plan, detokenizer, parser, echoes.get(index), self.fleet, generation, trace.new_reply())
-                )
+                plan = ReplyPlan(prompt_ids, own_sampling, namespace, prefix, session, request.deadline_s, grammar)
+                echo = echoes.get(index := generation.choices + choice)
+                text = self._new_text(index, request, form, echo)
+                replies.append(Reply(plan, text, echo, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)
+
+    def _new_text(self, choice: int, request: Request, form: ReplyForm | None, echo: Echo | None) -> ReplyText:
+        marker_ids = frozenset(form.special_ids.values() if form else ())
+        skips = request.skip_special_tokens is not False
+        detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skips, kept_ids=marker_ids)
+        parser = form.new_parser() if form else None
+        return ReplyText(choice, detokenizer, tuple(request.sampling.stop), parser, len(echo.text) if echo else 0)
 
     async def _echoes(
         self, request: Request, prompts: list[list[int]], sampling: Sampling, limits: Limits

@@ -1,9 +1,8 @@
-"""One reply, from worker to worker and from tokens to text."""
+"""One reply, from worker to worker."""
 
 import asyncio
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import structlog
@@ -12,27 +11,16 @@ from structlog.typing import FilteringBoundLogger
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.echo import Echo
-from splitfire.services.gateway.fleet import USUAL_REPLY_TOKENS, Fleet
+from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.link import Loss, WorkerLink
-from splitfire.services.gateway.prefixes import Prefix
+from splitfire.services.gateway.reply_plan import ReplyPlan
+from splitfire.services.gateway.reply_text import ReplyText
 from splitfire.services.gateway.request import Delta
-from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
 from splitfire.services.gateway.routing.router import Booking
 from splitfire.services.gateway.traces import ReplyTrace
 from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.reply_parser import ReplyParser
-from splitfire.text.stops import StopMatcher
-from splitfire.text.tools.calls import ToolCall
-from splitfire.v1.sampling_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    FINISH_REASON_TOOL_CALLS,
-    FINISH_REASON_UNSPECIFIED,
-    FinishReason,
-    Sampling,
-)
+from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
 log: FilteringBoundLogger = structlog.get_logger()
@@ -49,45 +37,22 @@ class Sink(Protocol):
     def fail(self, error: Exception) -> None: ...
 
 
-@dataclass(frozen=True)
-class ReplyPlan:
-    choice: int
-    prompt_ids: Sequence[int]
-    sampling: Sampling
-    stops: Sequence[str]
-    cache_namespace: bytes
-    prefix: Prefix
-    session: int | None
-    deadline_s: float | None  # on time.monotonic's clock
-    grammar: str
-
-
 class Reply:
     """Holds the reply's whole state, so that any worker can take it up at any token."""
 
     def __init__(
-        self,
-        plan: ReplyPlan,
-        detokenizer: Detokenizer,
-        parser: ReplyParser | None,
-        echo: Echo | None,
-        fleet: Fleet,
-        sink: Sink,
-        trace: ReplyTrace,
+        self, plan: ReplyPlan, text: ReplyText, echo: Echo | None, fleet: Fleet, sink: Sink, trace: ReplyTrace
     ) -> None:
         self.request_id = sink.request_id
         self.token_ids: list[int] = []
         self.cached_tokens = 0
         self._plan = plan
-        self._detokenizer = detokenizer
-        self._parser = parser
+        self._text = text
         self._echo = echo
-        self._stops = StopMatcher(plan.stops) if plan.stops else None
         self._fleet = fleet
         self._sink = sink
         self._trace = trace
         self._stored_tokens = plan.prefix.stored_tokens
-        self._chars = len(echo.text) if echo else 0
         self._link: WorkerLink | None = None
         self._job_id = 0
         self._booking: Booking[WorkerLink] | None = None
@@ -120,7 +85,7 @@ class Reply:
         fleet, prompt_tokens = self._fleet, len(self._plan.prompt_ids)
         total_tokens = prompt_tokens + self._plan.sampling.max_tokens
         self._leave_worker()
-        demand = self._demand()
+        demand = self._plan.demand(len(self.token_ids), self._likely_stored_tokens())
         # Once it has a token, a job belongs on a decode worker.
         link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids)
         if link is None:
@@ -174,18 +139,11 @@ class Reply:
         self._sink.fail(error)
 
     def write_job(self, job: Job) -> None:
-        job.request_id = self.request_id
-        job.token_ids.extend(self._plan.prompt_ids)
-        job.token_ids.extend(self.token_ids)
-        job.prompt_tokens = len(self._plan.prompt_ids)
-        job.sampling.CopyFrom(self._plan.sampling)
-        job.cache_namespace = self._plan.cache_namespace
-        job.grammar, job.score_from = self._plan.grammar, self._score_from
+        self._plan.write_job(job, self.token_ids)
+        job.request_id, job.score_from = self.request_id, self._score_from
         job.stored_tokens = self._likely_stored_tokens()
         job.traceparent = self._trace.place.traceparent
         job.alone = self._blame is not None and self._blame.suspect
-        if self._plan.deadline_s is not None:
-            job.timeout_seconds = self._plan.deadline_s - time.monotonic()
 
     def on_alone(self) -> None:
         self._alone = not self._sink.paused
@@ -257,12 +215,6 @@ class Reply:
         if self._link and self._link.role == "decode":
             self._leave_backlog()
 
-    def _demand(self) -> Demand:
-        plan, tokens = self._plan, len(self._plan.prompt_ids) + len(self.token_ids)
-        held_tokens = tokens + min(plan.sampling.max_tokens - len(self.token_ids), USUAL_REPLY_TOKENS)
-        stored_tokens = max(self._likely_stored_tokens() - (0 if self.token_ids else plan.prefix.hole_tokens), 0)
-        return Demand(plan.prefix.marks, tokens, stored_tokens, held_tokens, plan.session)
-
     def _leave_blocks(self) -> list[Mark]:
         """Those that stay on its worker, which also publishes them. The last token has no KV."""
         keys = self._plan.prefix.keys_with(self._plan.prompt_ids, self.token_ids[:-1])
@@ -299,28 +251,10 @@ class Reply:
             self._fleet.backlog.leave(self)
 
     def _emit(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> None:
-        text = ""
         if token_id is not None:
             self.token_ids.append(token_id)
-            if reason != FINISH_REASON_STOP:  # an end token counts, but is no part of the text
-                text = self._detokenizer.push(token_id)
-        if reason:
-            text += self._detokenizer.flush()
-        offset = self._chars
-        self._chars += len(text)
-        stop = reasoning = ""
-        calls: Sequence[ToolCall] = ()
-        if stops := self._stops:
-            text = stops.push(text)
-            if stop := stops.stopped:
-                reason = FINISH_REASON_STOP
-            elif reason:
-                text += stops.flush()
-        if parser := self._parser:
-            reasoning, text, calls = parser.push(text, last=bool(reason))
-            if parser.complete or (parser.called and reason == FINISH_REASON_STOP):
-                reason = FINISH_REASON_TOOL_CALLS
-        if reason:
-            self._trace.finish(reason, len(self.token_ids))
+        delta = self._text.push(token_id, scores, reason)
+        if delta.finish_reason:
+            self._trace.finish(delta.finish_reason, len(self.token_ids))
             self.end()
-        self._sink.put(Delta(self._plan.choice, token_id, text, offset, scores, reason, stop, reasoning, calls))
+        self._sink.put(delta)
