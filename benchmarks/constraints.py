@@ -60,6 +60,8 @@ def chat(question, schema, **fields):
 
 
 def outcomes(stack, replies, max_tokens):
+    assert "time" in Draft202012Validator.FORMAT_CHECKER.checkers, "install rfc3339-validator, or any time would pass"
+
     def ask(seed):
         """Whether it ended on its own, and whether it validates."""
         question, schema = list(TASKS.items())[seed % len(TASKS)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from splitfire.errors import RequestError
+from splitfire.text.real_dates import with_real_dates
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_COMPILE_CPU_S = 2.0
@@ -46,8 +47,10 @@ class Constraint:
                 schema = json.loads(schema)
             if not isinstance(schema, dict):
                 raise RequestError(f"{field} must be a JSON schema, which is an object", field=field)
-            schema = schema | {"x-guidance": _JSON_OPTIONS}
-            return cls("%json " + json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":")), field)
+            constraint = cls(_json_expression(schema), field)  # its size is checked before it is walked
+            if '"format":' in constraint.expression:
+                return cls(_json_expression(with_real_dates(schema)), field)
+            return constraint
         except RecursionError:
             raise RequestError(f"{field} is nested too deeply", field=field) from None
         except ValueError as error:
@@ -81,6 +84,11 @@ class Constraint:
 def literal(text: str) -> str:
     """As a string in a grammar."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _json_expression(schema: dict[str, Any]) -> str:
+    schema = schema | {"x-guidance": _JSON_OPTIONS}
+    return "%json " + json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def _too_large(field: str) -> RequestError:
