@@ -81,6 +81,16 @@ def test_others_run_while_a_grammar_compiles(folder):
     assert rig.updates[2][-1].finish == Finish.STOP
 
 
+def test_a_prepared_worker_loads_nothing_more_and_may_lack_a_tokeniser(folder, tmp_path):
+    folders = [folder]
+    prepared = Grammars(folders.pop, VOCAB_SIZE)
+    prepared.prepare()
+    assert not folders and prepared.start(GRAMMAR, []).result().allowed.any()
+    lacking = Grammars(lambda: tmp_path, VOCAB_SIZE)
+    lacking.prepare()
+    assert "tokenizer.json is missing" in str(lacking.start(GRAMMAR, []).exception())
+
+
 def test_a_matcher_that_stops_fails_only_its_job(grammars):
     # After four tokens, the parser has more alternatives before it than its limit.
     alternatives = " | ".join(f'"a" "b{number}"' for number in range(2100))

@@ -24,7 +24,7 @@ _THREADS = 2  # so that one slow grammar does not hold up the next
 
 
 class Grammars:
-    """Nothing is imported or read until the first grammar, since most workers never see one."""
+    """Nothing is imported or read until the first grammar or `prepare`, since most workers never see one."""
 
     def __init__(self, find_folder: Callable[[], Path], vocab_size: int) -> None:
         self._find_folder = find_folder
@@ -33,6 +33,10 @@ class Grammars:
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def prepare(self) -> None:
+        """Loads the tokeniser now, which holds the GIL at length. A fault is left for the first job that it hinders."""
+        self.start('start: "a"', []).exception()
 
     def start(self, grammar: str, reply_ids: list[int]) -> Future["Matcher"]:
         """A matcher that has accepted the reply so far. The future fails only with RequestError."""

@@ -1,5 +1,6 @@
 """A checkpoint's tokeniser as llguidance wants it. Its own adapter would import `transformers`."""
 
+import time
 from collections.abc import Collection
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -8,6 +9,8 @@ from splitfire.text.tokenizer import Tokenizer
 
 # Some tokenisers put a space before a text. Behind this character, which merges with nothing, they do not.
 _ANCHOR = "\x02"
+# Between offers of the GIL. A step needs it several times, and would otherwise wait a whole switch interval for each.
+_TOKENS_PER_TURN = 256
 
 
 class _Adapter:
@@ -21,8 +24,7 @@ class _Adapter:
         self._anchor_tokens = len(tokenizer.encode(_ANCHOR, add_special_tokens=False))
         self.eos_token_id = end_token_ids[0]
         self.special_token_ids = sorted(self._special_ids)
-        # An id that only the model has gets no bytes, and is never allowed.
-        self.tokens = [tokenizer.pieces[token_id] for token_id in range(vocab_size)]
+        self.tokens = _all_pieces(tokenizer, vocab_size)
         self._id_of_byte = {
             piece[0]: token_id
             for token_id, piece in enumerate(self.tokens)
@@ -42,6 +44,16 @@ class _Adapter:
         if max(token_ids, default=0) >= len(self.tokens) or not self._special_ids.isdisjoint(token_ids):
             return False
         return b"".join(self.tokens[token_id] for token_id in token_ids) == data
+
+
+def _all_pieces(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
+    """An id that only the model has gets no bytes, and is never allowed."""
+    pieces = []
+    for token_id in range(vocab_size):
+        if not token_id % _TOKENS_PER_TURN:
+            time.sleep(0)
+        pieces.append(tokenizer.pieces[token_id])
+    return pieces
 
 
 def grammar_tokenizer(tokenizer: Tokenizer, vocab_size: int, end_token_ids: Collection[int]) -> LLTokenizer:

@@ -23,6 +23,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
+_LETTERS, _TO_LATIN_1 = frozenset(_BYTE_OF_LETTER), str.maketrans(_BYTE_OF_LETTER)
 
 
 class JsonVocabulary:
@@ -64,8 +65,8 @@ class JsonVocabulary:
         if token is None:
             return b""
         # The decoder returns text, so tokens that can hold part of a character are read here.
-        if self._byte_level and all(letter in _BYTE_OF_LETTER for letter in token):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._byte_level and _LETTERS.issuperset(token):
+            return token.translate(_TO_LATIN_1).encode("latin-1")
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         return self._text_of(token).encode()

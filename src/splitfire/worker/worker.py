@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from splitfire.config import WorkerConfig
+from splitfire.config import Device, WorkerConfig
 from splitfire.engine.engine import Engine
 from splitfire.engine.grammars import Grammars
 from splitfire.rpc.store_cluster import StoreCluster
@@ -31,6 +31,8 @@ class Worker:
         self._store = store
         self._mover = StoreMover(runner, store, other_ranks) if store else None
         grammars = Grammars(partial(resolve_model, config.model, config.revision, weights=False), runner.vocab_size)
+        if config.device is Device.CUDA:  # its start is long anyway, and its many streams have short steps
+            grammars.prepare()
         speculator = load_speculator(config, policy, runner)
         self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars, speculator)
 
