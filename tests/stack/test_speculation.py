@@ -1,8 +1,10 @@
 """Speculation changes no bit of a reply."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -17,13 +19,19 @@ from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import MODEL, fetch, run, serve, wait_for
 
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.5, "top_p": 0.95, "frequency_penalty": 0.1, "seed": 1}]
+UNTIMED = str(Path(__file__).parents[1] / "support/untimed")
+
+
+def speculating(proposer, *flags, **options):
+    path = os.pathsep.join(filter(None, (UNTIMED, os.environ.get("PYTHONPATH"))))
+    return serve(f"--speculate={proposer}", SMALL_POOL, *flags, env={"PYTHONPATH": path}, **options)
 
 
 def assert_some_drafts_were_right(stack):
     wait_until_idle(stack)
     decode = stack.service("decode")
     assert 0 < decode["draft_tokens_accepted"] < decode["draft_tokens"]
-    assert decode["prompt_tokens_computed"] == stack.service("prefill")["draft_tokens"] == 0
+    assert decode["kv_tokens_received"] > stack.service("prefill")["draft_tokens"] == 0
     return decode
 
 
@@ -32,13 +40,23 @@ def copying_requests(stack, reply_tokens):
     return [request_of(story[:30] + story[:30] + story[:8], reply_tokens, **sampling) for sampling in SAMPLINGS]
 
 
+def stopped_at(stack, request, stop):
+    body = {"prompt": list(request.token_ids), "max_tokens": 48, "temperature": 0, "logprobs": 0, "stop": stop}
+    answer = json.loads(fetch(f"{stack.url}/v1/completions", body)[1])
+    return answer["choices"][0], answer["usage"]["completion_tokens"]
+
+
 def test_ngram_lookup_on_a_real_model(stack):
     requests = copying_requests(stack, 48)
-    with serve("--speculate=ngram", "--max-num-seqs=1", SMALL_POOL) as drafting:
+    with speculating("ngram", "--max-num-seqs=1") as drafting:
         assert generate(drafting, requests) == generate(stack, requests)
         decode = assert_some_drafts_were_right(drafting)
         metric = f'draft_tokens_accepted_total{{address="{decode["address"]}",role="decode"}}'
         assert f"{metric} {decode['draft_tokens_accepted']}.0" in fetch(f"{drafting.url}/metrics")[1].decode()
+
+        choice, tokens = stopped_at(drafting, requests[0], "looking for")
+        assert (choice, tokens) == stopped_at(stack, requests[0], "looking for") and choice["finish_reason"] == "stop"
+        assert assert_some_drafts_were_right(drafting)["draft_tokens_accepted"] > decode["draft_tokens_accepted"]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +84,7 @@ def test_a_draft_model(pair, shape):
     requests = [request_of(random_tokens(40, at), 150, **sampling) for at, sampling in enumerate(SAMPLINGS)]
     with serve(SMALL_POOL, *shape, model=target) as plain:
         right, weight_bytes = generate(plain, requests), plain.service("decode")["weight_bytes"]
-    with serve(f"--speculate={draft}", SMALL_POOL, *shape, model=target) as drafting:
+    with speculating(draft, *shape, model=target) as drafting:
         assert generate(drafting, requests, at_once=1) == right
         assert assert_some_drafts_were_right(drafting)["weight_bytes"] > weight_bytes
 
@@ -74,7 +92,7 @@ def test_a_draft_model(pair, shape):
 @pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
 def test_a_reply_moves_between_drafting_workers(stack):
     requests = copying_requests(stack, 300)[1:]
-    with serve("--speculate=ngram", "--decode-workers=2", SMALL_POOL) as drafting, ThreadPoolExecutor(1) as thread:
+    with speculating("ngram", "--decode-workers=2") as drafting, ThreadPoolExecutor(1) as thread:
         replies = thread.submit(generate, drafting, requests)
         busy = wait_for(lambda: [each for each in drafting.status()["services"] if each["draft_tokens_accepted"]])
         os.kill(busy[0]["pid"], signal.SIGKILL)
