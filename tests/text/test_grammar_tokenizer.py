@@ -48,7 +48,7 @@ def test_any_text_allows_no_token_without_text_but_the_ends(tokenizer):
     assert [each for each in allowed(matcher) if each in tokenizer.special_ids or not tokenizer.pieces[each]] == ends
 
 
-@pytest.mark.parametrize(("gap", "fits"), [(" ", True), ("\n    ", True), ("  ", False), ("\n\n", False)])
+@pytest.mark.parametrize(("gap", "fits"), [(" ", True), ("", True), ("  ", False), ("\n", False)])
 def test_whitespace_in_json_is_bounded(tokenizer, gap, fits):
     matcher, _ = matcher_of(tokenizer, Constraint.json_object(""))
     bytes_ids = {tokenizer.pieces[token_id]: token_id for token_id in range(259)}

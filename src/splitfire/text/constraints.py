@@ -10,8 +10,9 @@ from splitfire.text.real_dates import with_real_dates
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_COMPILE_CPU_S = 2.0
-# Between two JSON tokens: one space, or one line break and its indent. Left unbounded, small models loop on it.
-_JSON_OPTIONS = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
+# Between two JSON tokens: at most one space. Small models loop on unbounded whitespace, and an indent misleads them:
+# after most of one, the likeliest allowed token is often " -", which starts a number that they never meant.
+_JSON_OPTIONS = {"whitespace_pattern": " "}
 
 
 @dataclass(frozen=True)
