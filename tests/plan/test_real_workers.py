@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from splitfire.cli.placement import RUNTIME_BYTES
 from splitfire.config import MIB
+from splitfire.spec.memory import RUNTIME_BYTES
 from support.cli import invoke
 from support.models import servable_model
 from support.stack import fetch, serve
