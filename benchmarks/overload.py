@@ -153,7 +153,7 @@ def main():
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10, help="how long each throughput is measured")
+    parser.add_argument("--seconds", type=float, default=20, help="of each measurement, after half as long to settle")
     parser.add_argument("--requests", type=int, default=10_000)
     options = parser.parse_args()
     chosen = [parts[options.only]] if options.only else parts.values()
