@@ -76,7 +76,7 @@ def test_gateway_and_store_settings_arrive(config_of):
     flags = ["some/model", "--revision=v2", "--served-model-name=name", "--chat-template=text", "--host=::1"]
     flags += ["--port=1", "--grpc-port=2", "--min-prefill-tokens=0"]
     flags += ["--max-queued-requests=0", "--queue-timeout=2.5", "--drain-timeout=0"]
-    gateway = GatewayConfig("some/model", "v2", "name", "text", "::1", 1, 2, min_prefill_tokens=0)
+    gateway = GatewayConfig("some/model", "v2", "name", "text", host="::1", port=1, grpc_port=2, min_prefill_tokens=0)
     gateway = dataclasses.replace(gateway, max_queued_requests=0, queue_timeout_s=2.5, drain_timeout_s=0)
     stack = config_of("serve", *flags, "--kv-store-memory=1.5GB", "--prefill-workers=0", "--decode-workers=3")
     assert (stack.gateway, [role for role, _ in stack.workers]) == (gateway, ["decode"] * 3)
