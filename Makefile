@@ -13,7 +13,7 @@ serve: $(VENV)/installed
 	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
 
 test: lint
-	$(BIN)/python -P -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -P -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # The benchmarks start stacks the way the tests do.
 bench: export PYTHONPATH := tests

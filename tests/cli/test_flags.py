@@ -83,7 +83,8 @@ def test_gateway_and_store_settings_arrive(config_of):
     assert stack.store == StoreConfig(memory_bytes=1_500_000_000)
     alone = config_of("gateway", *flags, "--prefill=none", "--decode=[::1]:3, localhost:4", "--kvstore=localhost:5")
     assert alone == dataclasses.replace(gateway, decode=("[::1]:3", "localhost:4"), kvstore=("localhost:5",))
-    assert config_of("kvstore", "--host=::1", "--port=6", "--kv-store-memory=1KiB") == StoreConfig("::1", 6, 1024)
+    store = config_of("kvstore", "--host=::1", "--port=6", "--kv-store-memory=1KiB")
+    assert store == StoreConfig("::1", 6, 1024, number=None)
 
 
 def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(config_of):

@@ -4,12 +4,15 @@ import ctypes
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from splitfire.cli import placement
 from splitfire.config import MIB
 from splitfire.spec.memory import RUNTIME_BYTES
+from splitfire.spec.storage import Backend
 from support.cli import invoke
 from support.models import servable_model
 from support.stack import fetch, serve
@@ -33,6 +36,12 @@ def _small_pages():
     prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
+@pytest.fixture(autouse=True)
+def _plan_for_these_kernels(monkeypatch):
+    """The workers here are on a processor, whose kernels have other scratch memory and padding than a GPU's."""
+    monkeypatch.setattr(placement, "Backend", SimpleNamespace(GPU=Backend.NATIVE))
+
+
 def planned(folder, tp, pp):
     """On GPUs that have just the room for one context."""
 
@@ -52,7 +61,7 @@ def resident_bytes(pid):
 
 def held(folder, plan):
     """Each rank's status and resident bytes, once a request has filled the context."""
-    pool_bytes = max(int(plan["kv_bytes_total"] * 1.025), MIB)  # a CPU's pages are padded
+    pool_bytes = max(plan["kv_bytes_total"], MIB)
     with serve(*plan["flags"], f"--kv-cache-memory={pool_bytes}", model=folder, env=RETURN_FREED_MEMORY) as stack:
         body = {"model": stack.model, "prompt": [5] * (CONTEXT - 2), "max_tokens": 2, "ignore_eos": True}
         status, reply = fetch(f"{stack.url}/v1/completions", body)

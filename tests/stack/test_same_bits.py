@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from splitfire.spec.keys import BLOCK_TOKENS
+from support.cluster import FULL
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import run, serve
 
@@ -43,6 +44,13 @@ def alone(stack):
     return Baseline(requests, replies, prompt_tokens)
 
 
+@pytest.fixture(scope="module")
+def few(alone):
+    """One for each kind of sampling, where a crowd is not the point."""
+    requests = alone.requests if FULL else alone.requests[: len(SAMPLINGS)]
+    return Baseline(requests, alone.replies[: len(requests)], sum(len(request.token_ids) for request in requests))
+
+
 def assert_handed_over(stack, prompt_tokens, before=None):
     """Decode received the KV of every prompt, computed none, and preempted nothing."""
     after = stack.service("decode")
@@ -67,17 +75,17 @@ def test_cached(stack, alone):
         assert reply.cached_tokens >= (len(request.token_ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS > 0
 
 
-def test_with_no_prefill_worker_and_odd_chunks(alone):
+def test_with_no_prefill_worker_and_odd_chunks(few):
     with serve("--prefill-workers=0", "--max-num-batched-tokens=37") as stack:
-        alone.check(stack)
+        few.check(stack)
         decode = stack.service("decode")
-    assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (0, alone.prompt_tokens)
+    assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (0, few.prompt_tokens)
 
 
-def test_over_grpc(alone):
+def test_over_grpc(few):
     with serve("--kv-transport=grpc") as stack:
-        alone.check(stack)
-        assert_handed_over(stack, alone.prompt_tokens)
+        few.check(stack)
+        assert_handed_over(stack, few.prompt_tokens)
         assert stack.service("prefill")["transport"] == stack.service("decode")["transport"] == "grpc"
 
 
@@ -95,9 +103,9 @@ def test_preempted_and_recomputed(alone):
     assert decode["preemptions"] > 0 and decode["prompt_tokens_computed"] > alone.prompt_tokens
 
 
-def test_dense_weights_which_are_larger(stack, alone):
+def test_dense_weights_which_are_larger(stack, few):
     with serve("--weights=dense") as dense:
-        alone.check(dense)
+        few.check(dense)
         assert stack.service("decode")["weight_bytes"] <= 0.76 * dense.service("decode")["weight_bytes"]
 
 
@@ -110,11 +118,11 @@ def test_on_one_thread(alone):
     assert used_s[-2] < used_s[-1] / 4
 
 
-def test_from_a_packed_folder(alone, model_folder, tmp_path):
+def test_from_a_packed_folder(few, model_folder, tmp_path):
     packed = run("pack", model_folder, tmp_path / "packed")
     assert packed.returncode == 0, packed.stderr
     # An empty cache, or the entry made from the original checkpoint would serve.
     with serve(model=tmp_path / "packed", env={"SPLITFIRE_CACHE_DIR": str(tmp_path)}) as stack:
-        alone.check(stack)
-        assert_handed_over(stack, alone.prompt_tokens)
+        few.check(stack)
+        assert_handed_over(stack, few.prompt_tokens)
     assert len(list(tmp_path.glob("weights/*.blobs"))) == 1
