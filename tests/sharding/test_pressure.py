@@ -1,5 +1,6 @@
 """Real pipeline stages under cancels, preemption and the store's death."""
 
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.cluster import FULL, SMALL_POOL
 from support.models import random_tokens, servable_model
 from support.replies import generate, request_of, wait_until_idle
-from support.stack import serve, wait_for
+from support.stack import fetch, serve, wait_for
 
 SHARED = random_tokens(96)
 REQUESTS = [
@@ -29,6 +30,13 @@ def hang_up_on_each(stack):
             call.cancel()
 
 
+def outgrow_the_pool(stack):
+    """Whether REQUESTS preempt each other depends on when each arrives. Replies that each fill the pool must."""
+    capacity = json.loads(fetch(f"{stack.url}/v1/models")[1])["data"][0]["max_model_len"]
+    pair = [request_of(random_tokens(33, seed), capacity - 40, temperature=1, seed=seed) for seed in (100, 101)]
+    assert generate(stack, pair, "together") == generate(stack, pair, "alone", at_once=1)
+
+
 @pytest.mark.parametrize(("name", "tp", "prefill_pp", "decode_pp", "pool"), CASES if FULL else CASES[:1])
 def test_no_bit_changes_and_no_page_leaks(tmp_path, name, tp, prefill_pp, decode_pp, pool):
     model, shape = servable_model(name, tmp_path), f"--tensor-parallel-size={tp}"
@@ -39,6 +47,7 @@ def test_no_bit_changes_and_no_page_leaks(tmp_path, name, tp, prefill_pp, decode
         hanging_up = threads.submit(hang_up_on_each, stack)
         assert generate(stack, REQUESTS) == expected
         hanging_up.result()
+        outgrow_the_pool(stack)
         before = stack.service("decode")
         assert before["preemptions"] and before["kv_tokens_received"]
 
