@@ -15,7 +15,7 @@ from support.stack import serve
 REQUESTS = [request_of(random_tokens(n, n), 40, temperature=n % 2, seed=n) for n in (42, 75)]
 
 
-def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None):
+def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None, ranks=4):
     if any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers):
         flags = (*flags, "--enable-expert-parallel")
     with serve(SMALL_POOL, *flags, model=folder, env=env) as stack:
@@ -24,7 +24,7 @@ def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None):
         wait_until_idle(stack)
         decode = stack.service("decode")
     # Blocks that lie before every window are never moved.
-    assert len(decode["ranks"]) == 4 and decode["prompt_tokens_computed"] == 0 < decode["kv_tokens_received"]
+    assert len(decode["ranks"]) == ranks and decode["prompt_tokens_computed"] == 0 < decode["kv_tokens_received"]
     ours, theirs = Oracle(folder).distances(requests, replies)
     assert ours <= theirs
 
@@ -46,9 +46,11 @@ def test_the_reference_kernels_can_be_sharded(tmp_path, env):
 
 @pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
 @pytest.mark.timeout(900)
-def test_the_real_granite_agrees_with_transformers():
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_real_granite_agrees_with_transformers(size):
     def requests_for(stack):
         story = story_tokens(stack)
         return [request_of(story[10 * n :][:45], 48, temperature=n % 2, seed=n) for n in range(4)]
 
-    check(resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct"), shape_flags(2, 2), requests_for)
+    folder = resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+    check(folder, shape_flags(size, size), requests_for, ranks=size * size)
