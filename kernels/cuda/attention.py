@@ -14,7 +14,7 @@ from splitfire.kernels.cuda.jit import attention as kernels
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
 from splitfire.kernels.interface import KvCache
-from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, span_capacity
+from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, common_span_capacity, span_capacity
 from splitfire.spec.model import KvShape, Window
 
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
@@ -101,7 +101,9 @@ class PagedAttention:
 
         key = (identity(row_set.count), group, window, tiling, capacity)
         sizes = (1 + 2 * most_tiles(row_set.capacity), 1 + 2 * capacity, 1 + 3 * min(row_set.capacity, capacity))
-        tiles, spans, lone = step.derived(key, sizes, partial(_plan, row_set, group, window, tiling.prompt_lines))
+        common_spans = common_span_capacity(row_set.capacity, blocks, shape.value_width)
+        plan = partial(_plan, row_set, group, window, tiling.prompt_lines, common_spans)
+        tiles, spans, lone = step.derived(key, sizes, plan)
         shared = (
             *strided(call.queries), *paging(step, call.cache, call.layer, call.queries),
             call.position_scales, float(call.scale), group, window.tokens, int(window.chunked),
@@ -124,9 +126,19 @@ class PagedAttention:
 
 
 def _plan(
-    row_set: RowSet, group: int, window: Window, tile_lines: int, tiles: Integers, spans: Integers, lone: Integers
+    row_set: RowSet,
+    group: int,
+    window: Window,
+    tile_lines: int,
+    common_spans: int,
+    tiles: Integers,
+    spans: Integers,
+    lone: Integers,
 ) -> bool:
-    """Fills the lists that the kernels describe."""
+    """Fills the lists that the kernels describe, and says whether this rank or a peer may have tiles.
+
+    That answer chooses the graph, and NCCL needs all ranks to replay graphs that were captured together.
+    """
     count = row_set.count[0]
     starts = np.flatnonzero(np.diff(row_set.sequences[:count], prepend=-1))
     lengths = np.diff(starts, append=count)
@@ -148,7 +160,7 @@ def _plan(
     owners, places = _spread(-(-line_counts // tile_lines))
     # A prompt's last tiles take longest, so they go first.
     _write(tiles, (first_lines[owners] + places * tile_lines)[::-1], (first_lines + line_counts)[owners][::-1])
-    return bool(len(owners))
+    return bool(len(owners) or spans[0] > common_spans)
 
 
 def _spread(counts: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
