@@ -38,6 +38,10 @@ class Backlog:
         """Gives up its room, or its place in the queue."""
         self._waiting.pop(entrant, None)
         self._held_blocks -= self._held.pop(entrant, 0)
+        self.admit()
+
+    def admit(self) -> None:
+        """Lets in those that now fit, as they may after a store has come or gone."""
         if self._admitting:  # from within on_room: a long queue of failures must not recurse
             return
         self._admitting = True

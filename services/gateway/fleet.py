@@ -31,6 +31,8 @@ log = structlog.get_logger()
 START_GRACE_S = 15.0
 # A worker whose KV pool has less than this for each of its max_num_seqs will seldom run that many.
 USUAL_REPLY_TOKENS = 256
+# A long prompt skips prefill if decode would compute at most this share of what prefill would.
+DECODE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,11 @@ class Fleet:
         if len(keys) <= self._store_blocks():
             self._prefixes.expect(keys[-1])
 
-    def choose(self, demand: Demand, total_tokens: int, may_prefill: bool) -> WorkerLink | None:
-        """The cheapest worker for a job that may grow to `total_tokens`. None if no decode worker has room."""
+    def choose(self, demand: Demand, total_tokens: int, may_prefill: bool, scored: bool) -> WorkerLink | None:
+        """The cheapest worker for a job that may grow to `total_tokens`. None if no decode worker has room.
+
+        A prompt that is to be `scored` is computed whatever is cached.
+        """
 
         def usable(link: WorkerLink) -> bool:
             return link.has_room and _fits(
@@ -128,9 +133,14 @@ class Fleet:
         decode = self._routers["decode"].choose(demand, usable)
         is_long = demand.tokens - demand.stored_tokens >= max(1, self._min_prefill_tokens)
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
-        if decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks():
-            return self._routers["prefill"].choose(demand, usable) or decode
-        return decode
+        if not (decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks()):
+            return decode
+        prefill = self._routers["prefill"].choose(demand, usable)
+        if not prefill:
+            return decode
+        # Decode may still have a prefix that the store has lost. Its streams pay for the rest, so that must be short.
+        on_decode, on_prefill = (link.router.computed_tokens(link, demand) for link in (decode, prefill))
+        return decode if on_decode <= DECODE_SHARE * on_prefill and not scored else prefill
 
     async def statuses(self) -> list[ServiceStatus]:
         return await asyncio.gather(*(peer.status() for peer in self._peers()))
@@ -154,6 +164,7 @@ class Fleet:
 
     def _wake(self) -> None:
         self._wake_due = False
+        self.backlog.admit()
         self.waiting.wake()
 
     def _health_is(self, healthy: bool) -> bool:

@@ -87,7 +87,7 @@ class Reply:
         self._leave_worker()
         demand = self._plan.demand(len(self.token_ids), self._likely_stored_tokens())
         # Once it has a token, a job belongs on a decode worker.
-        link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids)
+        link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids, scored=bool(self._score_from))
         if link is None:
             self._trace.wait()
             fleet.waiting.enter(self, has_worker=fleet.can_decode(total_tokens))

@@ -1,6 +1,7 @@
 """Routing, and workers that come, go and differ."""
 
 import asyncio
+import itertools
 import json
 import shutil
 import socket
@@ -42,23 +43,32 @@ def test_routing_between_prefill_and_decode():
             jobs = ([(len(job.token_ids), job.stored_tokens) for job in one.submitted] for one in (prefill, decode))
             return usage["prompt_tokens_details"]["cached_tokens"], *jobs
 
-        prompt = list(range(200, 300))
-        assert route(prompt[:31]) == (0, [], [(31, 0)])
-        assert route(prompt * 2) == (0, [], [(200, 0)])
-        assert route(prompt, max_tokens=1) == (0, [(100, 0)], [])
-        assert route(prompt) == (0, [(100, 0)], [(101, 100)])
+        def fresh(stored_blocks=0):
+            prompt = [next(marks), *range(201, 300)]
+            start = chain_start(decode.description.cache_root, namespace)
+            store.keys.update(full_block_keys(start, prompt)[:stored_blocks])
+            return prompt
+
+        marks = itertools.count(1000)
+        assert route([7] * 31) == (0, [], [(31, 0)])
+        namespace = decode.submitted[0].cache_namespace
+        assert route(fresh() * 2) == (0, [], [(200, 0)])
+        assert route(fresh(), max_tokens=1) == (0, [(100, 0)], [])
+        assert route(prompt := fresh()) == (0, [(100, 0)], [(101, 100)])
         assert decode.submitted[0].token_ids == [*prompt, SCRIPT[0]]
         assert decode.submitted[0].sampling == prefill.submitted[0].sampling
 
-        keys = full_block_keys(chain_start(decode.description.cache_root, decode.submitted[0].cache_namespace), prompt)
-        store.keys = set(keys[:2])
-        assert route(prompt) == (64, [(100, 64)], [(101, 100)])
-        store.keys = set(keys)
-        assert route(prompt) == (96, [], [(100, 96)])
+        assert route(fresh(2)) == (64, [(100, 64)], [(101, 100)])
+        assert route(prompt := fresh(3)) == (96, [], [(100, 96)])
         assert route(prompt, cache_salt="mine") == (0, [(100, 0)], [(101, 100)])
 
+        store.keys.clear()  # only decode has it now
+        assert route(prompt[:64] + fresh()[:30])[1:] == ([], [(94, 0)])
+        assert route(prompt[:32] + fresh()[:62])[1:] == ([(94, 0)], [(95, 94)])
+        assert route(prompt, echo=True, logprobs=0, max_tokens=1)[1:] == ([(100, 0)], [])
+
         store.stop()
-        assert route(prompt) == (0, [], [(100, 0)])
+        assert route(fresh()) == (0, [], [(100, 0)])
         prefill.stop()
         assert gateway.health() == 200
         assert [service["state"] for service in gateway.services()] == ["ready", "unreachable", "ready", "unreachable"]
@@ -170,6 +180,23 @@ def test_prefill_stays_within_half_of_the_store():
         prefill.stop()
         wait_for(lambda: {7, 8} <= set(seen(decode)))
         assert "Traceback" not in gateway.log()
+
+
+def test_prompts_that_wait_for_room_in_the_store_go_on_when_it_is_lost():
+    with (
+        FakeWorker("prefill") as prefill,
+        FakeWorker() as decode,
+        FakeStore(blocks=4) as store,
+        gateway_for(prefill, decode, store) as gateway,
+        grpc.insecure_channel(gateway.grpc_address) as channel,
+    ):
+        stub = GatewayServiceStub(channel)
+        calls = [stub.Generate(GenerateRequest(token_ids=[mark] * 64), timeout=30) for mark in range(2)]
+        wait_for(lambda: gateway.services()[0]["requests"] == len(calls) and prefill.submitted)
+        assert (len(prefill.submitted), decode.submitted) == (1, [])
+        store.stop()
+        wait_for(lambda: decode.submitted, 15)
+        assert len(prefill.running) == 1
 
 
 def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):

@@ -32,10 +32,12 @@ class Demand:
     held_tokens: int = 0  # the KV that it will hold while it decodes; 0 if it only passes through prefill
     session: int | None = None
 
-    def work(self, cached_tokens: int) -> float:
+    def computed_tokens(self, cached_tokens: int) -> int:
         """On a worker that has that much of it."""
-        fetched = max(0, self.stored_tokens - cached_tokens)
-        return max(1, self.tokens - cached_tokens - fetched) + FETCH_COST * fetched
+        return max(1, self.tokens - max(cached_tokens, self.stored_tokens))
+
+    def work(self, cached_tokens: int) -> float:
+        return self.computed_tokens(cached_tokens) + FETCH_COST * max(0, self.stored_tokens - cached_tokens)
 
     def saving(self, start: int, end: int, recent_uses: int) -> float:
         """Of having these tokens at hand. Another copy of a popular prefix is paid for by all who will use it."""

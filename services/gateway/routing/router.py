@@ -103,6 +103,10 @@ class Router(Generic[W]):
             return home.worker
         return best.worker
 
+    def computed_tokens(self, worker: W, demand: Demand) -> int:
+        """Those that neither its cache nor the store would spare it."""
+        return demand.computed_tokens(self.estimate.cached_tokens(self._seats[worker], demand.marks))
+
     def book(self, worker: W, demand: Demand) -> Booking[W]:
         """The prompt counts as cached there from now on, so that others with its prefix follow it and wait."""
         seat = self._seats[worker]
