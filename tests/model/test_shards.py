@@ -29,8 +29,8 @@ def saved(tmp_path_factory):
     return save
 
 
-def logprobs(folder, kernels, **shape):
-    return log_softmax(logits_in_chunks(open_sharded(folder, kernels, **shape), TOKENS, CHUNKS))
+def logprobs(folder, kernels, tokens=TOKENS, **shape):
+    return log_softmax(logits_in_chunks(open_sharded(folder, kernels, **shape), tokens, CHUNKS))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,11 +62,13 @@ def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, e
 
 @pytest.mark.parametrize("name", NAMES)
 def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved, name):
-    folder, truth = saved(name)
-    allowed = np.abs(oracle_logprobs(folder, TOKENS, torch.bfloat16) - truth).mean()
+    """Over many tokens, since on either side one rounding can send a token to another expert."""
+    (folder, _), tokens = saved(name), random_tokens(600)
+    truth = oracle_logprobs(folder, tokens)
+    allowed = np.abs(oracle_logprobs(folder, tokens, torch.bfloat16) - truth).mean()
     experts = any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers)
     for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": experts}):
-        assert np.abs(logprobs(folder, one_thread, **shape) - truth).mean() <= allowed, shape
+        assert np.abs(logprobs(folder, one_thread, tokens, **shape) - truth).mean() <= allowed, shape
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "granite-moe", "llama4", "kimi-int4"])

@@ -6,16 +6,13 @@ from splitfire.spec.families import read_spec
 from splitfire.spec.model import ExpertMlp
 from splitfire.spec.source import resolve_model
 from support.cluster import FULL, OVER_GLOO, SMALL_POOL, shape_flags
-from support.models import NAMES, random_tokens, servable_model
-from support.oracle import Oracle
+from support.models import NAMES, servable_model
+from support.oracle import TINY_REQUESTS, Oracle
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import serve
 
-# The prompts outgrow every window, and the longer one spans two of Llama 4's chunks.
-REQUESTS = [request_of(random_tokens(n, n), 40, temperature=n % 2, seed=n) for n in (42, 75)]
 
-
-def check(folder, flags, requests_for=lambda stack: REQUESTS, env=None, ranks=4):
+def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ranks=4):
     if any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers):
         flags = (*flags, "--enable-expert-parallel")
     with serve(SMALL_POOL, *flags, model=folder, env=env) as stack:

@@ -2,18 +2,16 @@
 
 import os
 
-import numpy as np
 import pytest
-import torch
 
-from support.models import NAMES, oracle_logprobs, random_tokens, servable_model
-from support.replies import chosen_logprobs, generate, request_of
+from support.models import NAMES, servable_model
+from support.oracle import TINY_REQUESTS, Oracle
+from support.replies import generate
 from support.stack import FREE_PORTS, run, running, serve
 
 SAMPLE = ["qwen2", "granite-moe", "llama4-fp8", "kimi-int4"]
 FAMILIES = NAMES if os.environ.get("SPLITFIRE_TEST_FULL") else SAMPLE
-# The longer prompt spans two of Llama 4's attention chunks, and both outgrow Qwen2's window.
-REQUESTS = [request_of(random_tokens(length, length), 40, temperature=1, seed=length) for length in (41, 75)]
+REQUESTS = TINY_REQUESTS[::4]
 
 
 def flip_a_bit(path):
@@ -25,18 +23,15 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(("name", "kernels"), [*((name, "native") for name in FAMILIES), ("llama3", "reference")])
 def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
     with serve(f"--kernels={kernels}", model=servable_model(name, tmp_path)) as stack:
-        replies = generate(stack, REQUESTS)
+        replies = generate(stack, TINY_REQUESTS)
         again = generate(stack, REQUESTS, at_once=1)
         decode = stack.service("decode")
-    assert decode["kernels"].startswith(kernels) and decode["kv_tokens_received"] >= 41 + 75
+    prompt_tokens = sum(len(request.token_ids) for request in REQUESTS)
+    assert decode["kernels"].startswith(kernels) and decode["kv_tokens_received"] >= prompt_tokens
     assert all(reply.cached_tokens for reply in again)
-    assert kernels == "reference" or again == replies
-    for request, reply in zip(REQUESTS, replies, strict=True):
-        exact, rounded = (
-            chosen_logprobs(oracle_logprobs(tmp_path, [*request.token_ids, *reply.token_ids], dtype), request, reply)
-            for dtype in (torch.float32, torch.bfloat16)
-        )
-        assert np.abs(reply.logprobs - exact).mean() <= np.abs(rounded - exact).mean()
+    assert kernels == "reference" or again == replies[::4]
+    ours, theirs = Oracle(tmp_path).distances(TINY_REQUESTS, replies)
+    assert ours <= theirs
 
 
 def test_a_damaged_cache_entry_is_rebuilt(tmp_path):

@@ -3,8 +3,15 @@
 import numpy as np
 import torch
 
-from support.models import oracle_model
-from support.replies import chosen_logprobs
+from support.models import oracle_model, random_tokens
+from support.replies import chosen_logprobs, request_of
+
+# For tiny models. The prompts outgrow every window, and the longer ones span two of Llama 4's chunks. One rounding can
+# send a token to another expert, on either side, so a mean says something only over hundreds of positions.
+TINY_REQUESTS = [
+    request_of(random_tokens(length, length), 100, temperature=int(length > 41), seed=length)
+    for length in (41, 42, 50, 64, 75, 90)
+]
 
 
 class _ProductsInFp32(torch.overrides.TorchFunctionMode):
