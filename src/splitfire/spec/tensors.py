@@ -1,7 +1,8 @@
 """A shard's weights, and the checkpoint tensors that each is cut from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from splitfire.spec.layout import Layout
 from splitfire.spec.model import DenseMlp, ExpertMlp, GroupedAttention, LatentAttention
@@ -11,7 +12,8 @@ from splitfire.spec.slices import EXPERT, MatrixShape, Slice, Weight
 __all__ = ["MatrixShape", "Weight", "list_weights"]
 
 
-def list_weights(shard: Shard) -> list[Weight]:
+@lru_cache(maxsize=64)  # planning asks for each rank's several times
+def list_weights(shard: Shard) -> Sequence[Weight]:
     """In the order of use, so that a step reads memory from one end to the other."""
     spec, layout, weights = shard.spec, shard.spec.layout, []
     outer, table = _Cutter(shard, None, ""), (spec.vocab_size, spec.hidden)
@@ -25,7 +27,7 @@ def list_weights(shard: Shard) -> list[Weight]:
         weights.append(replace(outer.norm("norm", layout.body + "norm", spec.hidden), factor=spec.logit_scale))
         if not spec.tied_head:
             weights.append(outer.matrix("head", outer.linear(layout.head, *table, rows=shard.tokens)))
-    return weights
+    return tuple(weights)
 
 
 @dataclass(frozen=True)
