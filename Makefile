@@ -38,10 +38,12 @@ lint: $(VENV)/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Bytecode is made here, on all cores and for our source too, since Python may have been told to write none.
 # Without the kernels no stamp is left, so that the next run tries the compiler again.
 $(VENV)/installed-dev: EXTRAS := [dev]
 $(VENV)/installed $(VENV)/installed-dev: $(INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.$(EXTRAS)'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.$(EXTRAS)'
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib src services kernels || true  # some packages ship broken files
 	@if $(HAS_KERNELS); then touch $(VENV)/installed $@; else \
 		echo 'WARNING: the native kernels were not built, so Splitfire will be slow.' >&2; \
 		echo 'Install a C++ compiler. To see why it failed: $(BIN)/pip install --verbose --editable .' >&2; fi

@@ -80,7 +80,8 @@ def test_weights_and_keys_come_by_wide_asynchronous_loads_and_little_spills(comp
     assert [each for each in compiled[arch] if each["spilled_bytes"] > (512 if each in heavy else 0)] == []
 
 
-@pytest.mark.parametrize("arch", [89, 120] if FULL else [89])
+@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
     largest = compile_for(arch, "--largest", "llama", "kimi")
     assert {each["kernel"] for each in largest} == {"attend_prompts", "attend_spans", "product"}

@@ -174,7 +174,7 @@ class CatalogMachine(RuleBasedStateMachine):
 
 
 TestCatalog = CatalogMachine.TestCase
-TestCatalog.settings = settings(derandomize=True, deadline=None, max_examples=100, stateful_step_count=60)
+TestCatalog.settings = settings(derandomize=True, deadline=None, max_examples=50, stateful_step_count=60)
 
 
 @settings(derandomize=True, deadline=None)

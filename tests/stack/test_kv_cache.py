@@ -6,9 +6,10 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from support.cluster import FULL
 from support.stack import fetch, serve, wait_for
 
-PROMPT = [100 + index * 7919 % 40_000 for index in range(2000)]
+PROMPT = [100 + index * 7919 % 40_000 for index in range(2000 if FULL else 1000)]
 BLOCKS = len(PROMPT) // 32
 
 
