@@ -14,6 +14,7 @@ from splitfire.text.dialect import ReplyForm
 from splitfire.text.reasoning import Reasoning
 from splitfire.text.tools.calls import Tool, ToolUse
 from splitfire.text.tools.formats import PARSERS
+from splitfire.text.tools.writing import write_calls
 from support.tool_samples import SAMPLES, TOOLS, WEATHER_SCHEMA, parse
 
 THINK = Reasoning("<think>", "</think>")
@@ -25,6 +26,10 @@ VARIED = {
         "unit": {"type": "string", "enum": ["c", "cm", "7"]},
         "word": {"type": "string", "minLength": 1, "maxLength": 3},
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "size": {"type": ["string", "null"], "enum": ["7", "true", None]},
+        "kind": {"type": "string", "enum": ["a", None], "$comment": "never null"},
+        "either": {"anyOf": [{"type": "string", "maxLength": 1}, {"type": "integer", "minimum": 0, "maximum": 9}]},
+        "data": {"const": {"$ref": "#/x", "$id": "k"}},
         "on": {"type": "boolean"},
         "point": {"$ref": "#/$defs/point"},
         "count": {"type": "integer", "minimum": 1, "maximum": 30},
@@ -113,6 +118,49 @@ def test_a_strict_tool_leaves_text_free(model):
         assert "2" not in reply or not model.accepts(strict, reply.replace("2", "x"))
 
 
+def written(model, arguments):
+    return write_calls(model.format, [{"name": "f", "arguments": arguments}])
+
+
+def test_a_tool_that_is_not_strict_takes_any_arguments_beside_a_strict_one(model):
+    loose = Tool("f", parameters={"properties": {"path": {"type": "string"}, "text": {"type": "string"}}})
+    form = model.form([loose, Tool("g", strict=True)])
+    for arguments in ({}, {"text": "a\nb", "path": "c"}, {"other-key": [1], "on": True, "path": "c"}):
+        assert model.accepts(form.constrain(None), reply := written(model, arguments))
+        assert parse(form.new_parser(), [reply])[2] == [("f", arguments)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"$ref": "#n"}}, "$defs": {"b": {"$anchor": "n", "type": "integer"}}},
+        {"$id": "urn:x:y", "properties": {"a": {"$ref": "urn:x:y#/$defs/b"}}, "$defs": {"b": {"type": "integer"}}},
+        {"properties": {"a": {"type": "integer"}}, "required": ["unlisted"]},
+    ],
+)
+def test_a_schema_keeps_its_meaning_among_others(model, schema):
+    other = {"properties": {"a": {"$ref": "#n"}}, "$defs": {"b": {"$anchor": "n", "type": "array"}}}
+    tools = [Tool("e", parameters=other), Tool("f", parameters=schema), Tool("g", parameters=other)]
+    constraint = model.form(tools, choice="required").constrain(None)
+    rest = dict.fromkeys(schema.get("required", ()), "x")
+    assert [model.accepts(constraint, written(model, {"a": value} | rest)) for value in (1, [])] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}, '"use strict"', '"use strict"'),
+        ({"type": ["string", "null"], "minLength": 9}, "null", None),
+        ({"type": "string", "pattern": "x"}, '"x </parameter> y"', "x </parameter> y"),
+    ],
+)
+def test_xml_has_quotes_only_where_a_grammar_needs_them(schema, text, value):
+    model = Model("qwen3_coder", False)
+    form = model.form([Tool("f", parameters={"properties": {"a": schema}})], choice="required")
+    assert model.accepts(form.constrain(None), reply := written(model, {"a": text}))
+    assert parse(form.new_parser(), [reply])[2] == [("f", {"a": value})]
+
+
 def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
     schema = Constraint.json_schema(
         {"properties": {"name": {"enum": ["a"]}}, "required": ["name"], "type": "object"}, ""
@@ -132,6 +180,7 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
     ("schema", "cause"),
     [
         ({"anyOf": [{"required": ["a"]}]}, "anyOf at the top"),
+        ({"properties": {"a>b": {}}}, "cannot write"),
         ({"required": "a"}, "required list"),
         ({"properties": {"a": {"type": "string", "enum": [1]}}}, "enum"),
         ({"properties": {"a": {"type": "string", "maxLength": "1})/"}}}, "length"),

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from splitfire.errors import RequestError
-from splitfire.text.real_dates import with_real_dates
+from splitfire.text.narrowing import Inexact, narrow
+from splitfire.text.schemas import map_schemas
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_COMPILE_CPU_S = 2.0
@@ -48,10 +49,10 @@ class Constraint:
                 schema = json.loads(schema)
             if not isinstance(schema, dict):
                 raise RequestError(f"{field} must be a JSON schema, which is an object", field=field)
-            constraint = cls(_json_expression(schema), field)  # its size is checked before it is walked
-            if '"format":' in constraint.expression:
-                return cls(_json_expression(with_real_dates(schema)), field)
-            return constraint
+            cls(_json_expression(schema), field)  # its size is checked before it is walked
+            return cls(_json_expression(map_schemas(schema, narrow)), field)
+        except Inexact as error:
+            raise RequestError(f"{field} cannot be used: {error}", field=field) from None
         except RecursionError:
             raise RequestError(f"{field} is nested too deeply", field=field) from None
         except ValueError as error:

@@ -31,7 +31,7 @@ class ReplyParser:
         self._trims_start = False
         self._has_text = False
         tools = use.allowed()
-        reader = CallReader(self._cursor, format, tools, self._on_call) if tools else None
+        reader = CallReader(self._cursor, format, use, self._on_call) if tools else None
         self._steps = self._read(reasoning, format, reader)
 
     @property

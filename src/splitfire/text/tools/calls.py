@@ -61,7 +61,11 @@ class ToolUse:
             raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
 
     def needs_grammar(self) -> bool:
-        return self.choice == "required" or any(tool.strict for tool in self.allowed())
+        return any(map(self.holds, self.allowed()))
+
+    def holds(self, tool: Tool) -> bool:
+        """Whether its calls are held to its schema."""
+        return tool.strict or self.choice == "required"
 
     def allowed(self) -> list[Tool]:
         if self.choice == "none":

@@ -17,6 +17,8 @@ class Slot(Enum):
 
 
 Layout = tuple[str | Slot, ...]
+# What a parameter's name can be made of, where it has no quotes.
+KEY_CHARS = {Slot.KEYWORDS: r"[^\s=,()]", Slot.XML: r"[^>\n]"}
 
 
 @dataclass(frozen=True)

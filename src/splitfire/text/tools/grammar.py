@@ -1,5 +1,6 @@
 """Grammars that hold a reply to calls in the model's own format, and that leave its reasoning free."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from splitfire.errors import RequestError
 from splitfire.text.constraints import MAX_GRAMMAR_BYTES, Constraint, literal
 from splitfire.text.reasoning import Reasoning
+from splitfire.text.schemas import map_schemas
 from splitfire.text.tools.calls import Schema, Tool, ToolUse
-from splitfire.text.tools.formats import Format, Slot
-from splitfire.text.tools.values import is_plain_string, properties, resolve
+from splitfire.text.tools.formats import KEY_CHARS, Format, Slot
+from splitfire.text.tools.values import plain_string, properties, resolve
 
 _ANY = "/(?s:.*)/"
 _FIELD = "tools"
+_END_OF_PARAMETER = literal("\n</parameter>\n")
+_LOOSE: Schema = {"type": "object"}  # for a tool that is not strict, in a reply that is constrained for another reason
 # These tie parameters to each other, and the formats that are not JSON are constrained one parameter at a time.
 _JOINT_KEYWORDS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "minProperties", "maxProperties"),
@@ -81,10 +85,7 @@ class _Rules:
     def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
         """The ways to answer. With `text`, it may stand before the calls or in their place."""
         format = self._format
-        schemas = {
-            tool.name: _closed(tool) if tool.strict or use.choice == "required" else _loosened(tool)
-            for tool in use.allowed()
-        }
+        schemas = {tool.name: _closed(tool) if use.holds(tool) else _LOOSE for tool in use.allowed()}
         if Slot.OBJECT in format.call:
             call = self.add(self._sequence(self._fill(format.call, {Slot.OBJECT: self._objects(schemas)})))
         else:
@@ -105,7 +106,8 @@ class _Rules:
             }
             for name in schemas
         ]
-        return self._json({"anyOf": options, "$defs": {name: _moved(each, name) for name, each in schemas.items()}})
+        definitions = {name: _moved(schema, schema, name) for name, schema in schemas.items()}
+        return self._json({"anyOf": options, "$defs": definitions})
 
     def _named_call(self, name: str, schema: Schema) -> str:
         slots: dict[Slot, str] = {Slot.NAME: name, Slot.NUMBER: _Symbol("/[0-9]{1,6}/"), Slot.CALL_ID: ""}
@@ -119,6 +121,9 @@ class _Rules:
 
     def _parameters(self, name: str, root: Schema, separator: str) -> str:
         """In the schema's order, each at most once."""
+        slot = Slot.XML if Slot.XML in self._format.call else Slot.KEYWORDS
+        if root is _LOOSE:
+            return self._any_parameters(slot)
         schema = resolve(root, root)
         if joint := _JOINT_KEYWORDS & schema.keys():
             message = f"in tools, {name} has {min(joint)} at the top of its schema"
@@ -130,7 +135,10 @@ class _Rules:
         # From the last parameter back: `first` is the rest if none has been written yet, and `later` if one has.
         first, later = "", ""
         for key in reversed(listed):
-            write = self._xml_parameter if Slot.XML in self._format.call else self._keyword
+            if not re.fullmatch(KEY_CHARS[slot] + "+", key):
+                message = f"in tools, {name} has the parameter {key[:140]!r}"
+                raise RequestError(f"{message}, which the {self._format.name} format cannot write", field=_FIELD)
+            write = self._xml_parameter if slot is Slot.XML else self._keyword
             own = self.add(write(key, listed[key], root))
             skipped = first
             first = self.add(f"{own} {later}" + (f" | {skipped}" if skipped and key not in required else ""))
@@ -138,32 +146,44 @@ class _Rules:
             later = self.add(f"({self._sequence([separator, own])}){'?' * (key not in required)} {later}")
         return first
 
+    def _any_parameters(self, slot: Slot) -> str:
+        key = f"/{KEY_CHARS[slot]}+/"
+        if slot is Slot.XML:
+            text = _without(["</parameter>"])
+            return self.add(rf'"<parameter=" {key} ">\n" ({text}) {_END_OF_PARAMETER}', terminal=True) + "*"
+        start = self.add(f'{key} "="', terminal=True)
+        one = self.add(f'{start} ("True" | "False" | "None" | {self._json({})})')
+        return f'({one} (", " {one})*)?'
+
     def _keyword(self, key: str, schema: Any, root: Schema) -> str:
         value = '("True" | "False")' if _is_any_boolean(schema) else self._part(schema, root)
         return f"{literal(key + '=')} {value}"
 
     def _xml_parameter(self, key: str, schema: Any, root: Schema) -> str:
-        opening, closing = literal(f"<parameter={key}>\n"), literal("\n</parameter>\n")
-        own = resolve(schema, root)
-        if schema and not is_plain_string(own):
-            return f"{opening} {self._part(schema, root)} {closing}"
+        opening = literal(f"<parameter={key}>\n")
+        if not (plain := plain_string(schema, root)):
+            return f"{opening} {self._part(schema, root)} {_END_OF_PARAMETER}"
+        own = plain.schema
         lengths = (own.get("minLength", 0), own.get("maxLength", ""))
-        options = [own["const"]] if "const" in own else own.get("enum", [""])
-        if not (isinstance(options, list) and options and all(isinstance(option, str) for option in options)):
-            raise RequestError(f"in tools, the string {key[:140]} has an enum that is not of strings", field=_FIELD)
+        listed = [own["const"]] if "const" in own else own.get("enum", [""])
+        options = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+        if not options:
+            raise RequestError(f"in tools, the string {key[:140]} has an enum with no string", field=_FIELD)
         if not all(type(length) is int or length == "" for length in lengths):
             raise RequestError(f"in tools, the string {key[:140]} has a length that is no integer", field=_FIELD)
         text = (
             f"({' | '.join(map(literal, options))})" if own.keys() & {"const", "enum"} else _without(["</parameter>"])
         )
+        text = f"({text} & /(?s:.{{{lengths[0]},{lengths[1]}}})/)" + ' | "null"' * plain.nullable
         # One terminal with its end: the lexer is greedy, and would not give back the start of the closing tag.
-        value = self.add(f"({text} & /(?s:.{{{lengths[0]},{lengths[1]}}})/) {closing}", terminal=True)
+        value = self.add(f"({text}) {_END_OF_PARAMETER}", terminal=True)
         return f"{opening} {value}"
 
     def _part(self, schema: Any, root: Schema) -> _Symbol:
         """One property's value. Its references still lead into the whole."""
-        moved = _moved(schema, "root")
-        return self._json({"allOf": [moved]} | ({"$defs": {"root": _moved(root, "root")}} if moved != schema else {}))
+        moved = _moved(schema, root, "root")
+        whole = {"$defs": {"root": _moved(root, root, "root")}} if moved != schema else {}
+        return self._json({"allOf": [moved]} | whole)
 
     def _json(self, schema: Schema) -> _Symbol:
         return self.add(Constraint.json_schema(schema, _FIELD).expression)
@@ -194,22 +214,27 @@ def _is_any_boolean(schema: Any) -> bool:
 
 def _closed(tool: Tool) -> Schema:
     """JSON Schema allows unlisted properties by default, but the function behind a tool does not."""
-    closes = "properties" in tool.schema and not _JOINT_KEYWORDS & tool.schema.keys()
-    return {"type": "object", **({"additionalProperties": False} if closes else {}), **tool.schema}
-
-
-def _loosened(tool: Tool) -> Schema:
-    """For a tool that is not strict, in a reply that is constrained for another reason."""
-    return {"type": "object", "properties": {key: {} for key in properties(tool.schema)}}
-
-
-def _moved(schema: Any, name: str) -> Any:
-    """As it must read once its root is `$defs[name]` of another schema."""
-    if isinstance(schema, list):
-        return [_moved(item, name) for item in schema]
-    if not isinstance(schema, dict):
+    schema = {"type": "object", **tool.schema}
+    listed, required = schema.get("properties"), schema.get("required")
+    if not isinstance(listed, dict) or schema.keys() & {*_JOINT_KEYWORDS, "additionalProperties"}:
         return schema
-    moved = {key: _moved(value, name) for key, value in schema.items() if key != "$id" or not isinstance(value, str)}
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = f"#/$defs/{name}{reference[1:]}"
-    return moved
+    names = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    unlisted: dict[str, Schema] = {key: {} for key in names if key not in listed}
+    return schema | {"properties": listed | unlisted, "additionalProperties": False}
+
+
+def _moved(part: Any, root: Schema, name: str) -> Any:
+    """As it must read once `root` is `$defs[name]` of another schema."""
+    own_id = root["$id"].rstrip("#") if isinstance(root.get("$id"), str) else ""
+
+    def move(schema: dict[str, Any]) -> None:
+        if isinstance(schema.get("$id"), str):
+            del schema["$id"]
+        if isinstance(anchor := schema.get("$anchor"), str):
+            schema["$anchor"] = f"_{name}.{anchor}"
+        if isinstance(reference := schema.get("$ref"), str):
+            document, _, place = reference.partition("#")
+            if document in ("", own_id):
+                schema["$ref"] = f"#/$defs/{name}{place}" if place[:1] in ("", "/") else f"#_{name}.{place}"
+
+    return map_schemas(part, move)

@@ -3,17 +3,16 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from splitfire.text.cursor import Cursor, Step
-from splitfire.text.tools.calls import NAME_CHAR, Tool, ToolCall
-from splitfire.text.tools.formats import CALL_ID, Format, Slot
+from splitfire.text.tools.calls import NAME_CHAR, Tool, ToolCall, ToolUse
+from splitfire.text.tools.formats import CALL_ID, KEY_CHARS, Format, Slot
 from splitfire.text.tools.values import from_literal, from_text
 
 _NAME = re.compile(NAME_CHAR + "*")
-_KEYWORD = re.compile(r"[^\s=,()]*")
-_XML_KEY = re.compile(r"[^>\n]*")
+_KEYWORD, _XML_KEY = (re.compile(KEY_CHARS[slot] + "*") for slot in (Slot.KEYWORDS, Slot.XML))
 _OUTSIDE_STRINGS = re.compile(r"""[^][(){}"',<]*""")
 _INSIDE_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _END_OF_PARAMETER = "</parameter>"
@@ -24,12 +23,11 @@ class Malformed(ValueError):
 
 
 class CallReader:
-    def __init__(
-        self, cursor: Cursor, format: Format, tools: Sequence[Tool], on_call: Callable[[ToolCall], None]
-    ) -> None:
+    def __init__(self, cursor: Cursor, format: Format, use: ToolUse, on_call: Callable[[ToolCall], None]) -> None:
         self._cursor = cursor
         self._format = format
-        self._tools = {tool.name: tool for tool in tools}
+        self._use = use
+        self._tools = {tool.name: tool for tool in use.allowed()}
         self._on_call = on_call
 
     def read_calls(self) -> Step[None]:
@@ -108,19 +106,21 @@ class CallReader:
         return arguments
 
     def _parameters(self, tool: Tool) -> Step[dict[str, Any]]:
-        cursor, arguments = self._cursor, {}
+        cursor, held, arguments = self._cursor, self._use.holds(tool), {}
+        # A grammar puts the tag on its own line, and may put its text in a JSON string.
+        end = "\n" * held + _END_OF_PARAMETER
         while not (yield from self._accept("</function>")):
             yield from self._expect("<parameter=")
             key = yield from cursor.span(_XML_KEY)
             yield from self._expect(">")
             start = cursor.at
-            while not cursor.seek([_END_OF_PARAMETER]):
+            while not cursor.seek([end]):
                 if cursor.ended:
                     raise Malformed
                 yield
-            text = cursor.text[start : cursor.at].removeprefix("\n").removesuffix("\n")
-            arguments[key] = from_text(text, key, tool.schema)
-            cursor.at += len(_END_OF_PARAMETER)
+            cursor.at += len(end)
+            text = cursor.text[start : cursor.at - len(_END_OF_PARAMETER)].removeprefix("\n").removesuffix("\n")
+            arguments[key] = from_text(text, key, tool.schema, held=held)
         return arguments
 
     def _bracketed(self, brackets: str) -> Step[Any]:

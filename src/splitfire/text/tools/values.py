@@ -4,7 +4,7 @@ import ast
 import json
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from splitfire.text.tools.calls import Schema
 
@@ -19,8 +19,10 @@ _TYPE_NAMES = {
 }
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MAX_REFERENCES = 8
-# What leaves a string free to be written without quotes.
-_PLAIN_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", "title", "description", "default", "examples"}
+_UNIONS = ("anyOf", "oneOf")
+# A grammar can apply these only to JSON, so it writes such a string in quotes.
+_QUOTING_KEYWORDS = {"pattern", "format", "allOf", "not", "if", *_UNIONS}
+_STRING_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", *_QUOTING_KEYWORDS}
 
 
 def resolve(schema: Any, root: Schema) -> Schema:
@@ -31,9 +33,10 @@ def resolve(schema: Any, root: Schema) -> Schema:
         if not isinstance(reference := schema.get("$ref"), str):
             return schema
         target: Any = root
-        for key in reference.split("/")[1:]:
+        document, _, place = reference.partition("#")
+        for key in place.split("/")[1:]:
             target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        if not isinstance(target, Mapping) or not reference.startswith("#"):
+        if not isinstance(target, Mapping) or document not in ("", root.get("$id")) or place[:1] not in ("", "/"):
             break
         schema = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
     return {}
@@ -44,23 +47,44 @@ def properties(root: Schema) -> Mapping[str, Any]:
     return listed if isinstance(listed, Mapping) else {}
 
 
-def is_plain_string(schema: Schema) -> bool:
-    return schema.get("type") == "string" and schema.keys() <= _PLAIN_KEYWORDS
+class PlainString(NamedTuple):
+    """A parameter that a grammar writes as XML's models do, without quotes."""
+
+    schema: Schema
+    nullable: bool
 
 
-def from_text(text: str, key: str, root: Schema) -> Any:
-    """XML has no quotes, so only the schema can tell 7 from "7"."""
-    schema = resolve(properties(root).get(key), root)
-    if is_plain_string(schema):
+def plain_string(schema: Any, root: Schema) -> PlainString | None:
+    if not schema:
+        return PlainString({}, nullable=False)
+    own = resolve(schema, root)
+    options = _options(own, root)
+    others = [option for option in options if _declared(option) != {"null"}]
+    nullable = len(others) < len(options)
+    if len(others) == 1 and len(own.keys() & _STRING_KEYWORDS) == 1:  # a union, and nothing beside it
+        own = others[0]
+    if _declared(own) - {"null"} != {"string"} or own.keys() & _QUOTING_KEYWORDS:
+        return None
+    listed = [own["const"]] if "const" in own else own.get("enum")
+    return PlainString(own, nullable or ("null" in _declared(own) and (not isinstance(listed, list) or None in listed)))
+
+
+def from_text(text: str, key: str, root: Schema, *, held: bool) -> Any:
+    """XML has no quotes, so only the schema can tell 7 from "7". `held` says that a grammar wrote the text."""
+    schema = properties(root).get(key)
+    own = resolve(schema, root)
+    types = _types(own).union(*(_types(option) or {"any"} for option in _options(own, root))) or {"any"}
+    plain = plain_string(schema, root)
+    if plain and schema and not plain.nullable:
         return text
     try:
         value = from_literal(text)
     except ValueError:
         return text
-    types = _types(schema)
-    for keyword in ("anyOf", "oneOf"):
-        if isinstance(options := schema.get(keyword), list):
-            types.update(*(_types(resolve(option, root)) or {"any"} for option in options))
+    if held and not plain:
+        return value
+    if isinstance(value, str):  # its quotes, escapes and comments are a part of it
+        return text if types & {"string", "any"} else value
     return text if "string" in types and not types & {"any", *_TYPE_NAMES[type(value)]} else value
 
 
@@ -83,9 +107,16 @@ class _JsonNames(ast.NodeTransformer):
         return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
 
 
-def _types(schema: Schema) -> set[str]:
+def _options(schema: Schema, root: Schema) -> list[Schema]:
+    unions = [schema[keyword] for keyword in _UNIONS if isinstance(schema.get(keyword), list)]
+    return [resolve(option, root) for union in unions for option in union]
+
+
+def _declared(schema: Schema) -> set[str]:
     declared = schema.get("type")
-    types = {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
-    if isinstance(values := schema.get("enum"), list):
-        types.update(*(_TYPE_NAMES[type(value)] for value in values))
-    return types
+    return {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
+
+
+def _types(schema: Schema) -> set[str]:
+    values = listed if isinstance(listed := schema.get("enum"), list) else []
+    return _declared(schema).union(*(_TYPE_NAMES[type(value)] for value in values))

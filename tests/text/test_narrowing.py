@@ -1,4 +1,4 @@
-"""A schema's dates and times are those that a validator takes."""
+"""A schema's dates, times and numbers are those that a validator takes."""
 
 import json
 
@@ -33,3 +33,12 @@ def test_formats_agree_with_a_validator(name):
 
 def test_data_that_looks_like_a_schema_stays_as_it_is():
     assert allowed({"const": {"format": "date"}}, [{"format": "date"}])
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_bounds_beyond_a_doubles_integers_move_inward(kind):
+    edge = (1 << 53) - 1
+    values = [-edge - 2, -edge, 0, edge, edge + 2]
+    assert allowed({"type": kind, "minimum": -(1 << 63), "maximum": 1e20}, values) == allowed(
+        {"enum": values[1:4]}, values
+    )
