@@ -7,11 +7,14 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 from structlog.testing import capture_logs
 
 from splitfire.engine.grammars import Grammars
 from splitfire.engine.jobs import Failure, Finish
+from splitfire.engine.matcher import Compiled
 from splitfire.engine.sampling import SamplingParams
+from splitfire.text import grammar_check
 from splitfire.text.constraints import Constraint
 from splitfire.text.tokenizer import Tokenizer
 from support.engine_rig import Rig, make_job, prompt, right_reply
@@ -114,3 +117,16 @@ def test_masks_along_a_draft_leave_the_matcher_where_it_was(folder, grammars):
     for token_id, mask in zip(ids, expected[1:], strict=True):
         matcher.accept(token_id)
         np.testing.assert_array_equal(matcher.allowed, mask)
+
+
+def test_a_lexer_that_fills_up_fails_neither_a_long_reply_nor_the_next(folder, monkeypatch):
+    monkeypatch.setattr(grammar_check, "LIMITS", LLParserLimits(max_lexer_states=1500))
+    renewals, renew = [], Compiled.renew
+    monkeypatch.setattr(Compiled, "renew", lambda self: renewals.append(renew(self)))
+    grammars, text = Grammars(lambda: folder, VOCAB_SIZE), Tokenizer(folder).encode('"' + "xy " * 200)
+    grammar = Constraint.json_schema({"type": "string", "maxLength": 9000, "pattern": r"\S"}, "schema").grammar
+    for matcher in [grammars.start(grammar, []).result() for _ in range(2)]:
+        for token_id in text:
+            matcher.accept(token_id)
+    assert len(renewals) > 1
+    assert (grammars.start(grammar, text).result().allowed == matcher.allowed).all()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,9 @@ from splitfire.errors import Code, RequestError, SplitfireError
 from splitfire.telemetry.logs import describe_failure
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
-    from splitfire.engine.matcher import Matcher
+    from splitfire.engine.matcher import Compiled, Matcher
 
 log = structlog.get_logger()
 
@@ -55,12 +55,13 @@ class Grammars:
             log.error("a grammar could not be compiled", exception=describe_failure(error))
             raise RequestError("the constraint could not be compiled", Code.INTERNAL) from None
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, grammar: str) -> "Compiled":
         from llguidance import LLMatcher
 
+        from splitfire.engine.matcher import Compiled
         from splitfire.text.grammar_check import LIMITS
 
-        return LLMatcher(self._load(), grammar, log_level=0, limits=LIMITS)
+        return Compiled(partial(LLMatcher, self._load(), grammar, log_level=0, limits=LIMITS))
 
     def _load(self) -> "LLTokenizer":
         from splitfire.text.generation_config import read_generation_config

@@ -1,6 +1,6 @@
 """Where one reply stands in its grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llguidance import LLMatcher
@@ -10,17 +10,28 @@ from splitfire.kernels.draws import TokenMask
 from splitfire.text.grammar_check import cause_of
 
 
+class Compiled:
+    """A grammar. Its matchers share one lexer, which keeps every state that they reach, and at a limit breaks."""
+
+    def __init__(self, compile: Callable[[], LLMatcher]) -> None:
+        self._compile = compile
+        self.renew()
+
+    def renew(self) -> None:
+        self.start = self._compile()
+
+
 class Matcher:
     """Its state follows from the reply's tokens alone. Every method may raise RequestError, and it is then of no use.
 
     llguidance reports a fault by stopping, which would pass for the end of the reply, so each call is checked.
     """
 
-    def __init__(self, compiled: LLMatcher, end_token_ids: frozenset[int], reply_ids: list[int]) -> None:
+    def __init__(self, compiled: Compiled, end_token_ids: frozenset[int], reply_ids: list[int]) -> None:
         self.end_token_ids = end_token_ids  # allowed once the text is complete, and never to be accepted
         self._compiled, self._reply_ids = compiled, list(reply_ids)
         self._restart()
-        self.allowed = self._mask()
+        self.allowed = self._mask_despite("lexer error")
         self._ahead: list[tuple[int, TokenMask]] = []  # the last draft's tokens, each with the mask after it
         self._takes_drafts = True
 
@@ -31,7 +42,8 @@ class Matcher:
             self.allowed = self._ahead.pop(0)[1]
         else:
             self._ahead.clear()
-            self.allowed = self._mask()
+            # This is the step loop, which can afford to compile only for a fault that takes long to come about.
+            self.allowed = self._mask_despite("too many states")
 
     def allowed_along(self, draft_ids: Sequence[int]) -> list[TokenMask]:
         """`allowed`, then what it would be after each drafted token, up to the first that is forbidden or an end.
@@ -64,8 +76,19 @@ class Matcher:
         return len(masks) == 1 or self._matcher.rollback(len(masks) - 1)
 
     def _restart(self) -> None:
-        self._matcher = self._compiled.deep_copy()
+        self._matcher = self._compiled.start.deep_copy()
         self._matcher.consume_tokens(self._reply_ids)
+
+    def _mask_despite(self, fault: str) -> TokenMask:
+        """One that a new lexer may cure."""
+        try:
+            return self._mask()
+        except RequestError:
+            if fault not in self._matcher.get_error():
+                raise
+        self._compiled.renew()
+        self._restart()
+        return self._mask()
 
     def _mask(self) -> TokenMask:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
