@@ -123,8 +123,11 @@ class Kernels(Protocol):
 
     # Running.
 
-    def join(self, peers: Peers, max_rows: int, width: int) -> None:
-        """Prepares `all_reduce` for rows up to this wide. All peers call it together, once, before `capture`."""
+    def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
+        """Prepares `all_reduce` for rows up to this wide. All peers call it together, once, before `capture`.
+
+        `most_heads` is the most that any of them attends with, so that all can cut a step's work alike.
+        """
 
     def progress(self) -> int:
         """Grows while a step computes, but not while it waits for a peer. Any thread may ask."""

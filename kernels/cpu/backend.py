@@ -137,7 +137,7 @@ class NativeKernels:
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         self._library.sf_take_rows(self._engine, _rows(x), _address(indices), _rows(out))
 
-    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+    def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         if peers.size == 1:
             return
         self._reduced_width, layout = width, (peers.size, round_rows(max_rows, width), width)

@@ -14,7 +14,7 @@ from splitfire.kernels.cuda.jit import attention as kernels
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
 from splitfire.kernels.interface import KvCache
-from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, common_span_capacity, span_capacity
+from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, span_capacity
 from splitfire.spec.model import KvShape, Window
 
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
@@ -101,7 +101,7 @@ class PagedAttention:
 
         key = (identity(row_set.count), group, window, tiling, capacity)
         sizes = (1 + 2 * most_tiles(row_set.capacity), 1 + 2 * capacity, 1 + 3 * min(row_set.capacity, capacity))
-        common_spans = common_span_capacity(row_set.capacity, blocks, shape.value_width)
+        common_spans = span_capacity(row_set.capacity, blocks, max(heads, step.most_heads), shape.value_width)
         plan = partial(_plan, row_set, group, window, tiling.prompt_lines, common_spans)
         tiles, spans, lone = step.derived(key, sizes, plan)
         shared = (

@@ -64,6 +64,7 @@ class TritonKernels:
         self.open_graphs: Callable[[], Graphs] | None = CudaGraphs if graphs and self.launcher.on_gpu else None
         self._attention = attention or PagedAttention()
         self._rank_sum: RankSum | None = None
+        self._most_heads = 0
         self._current = threading.local()  # `.run` is the pass that this thread is launching
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -143,7 +144,8 @@ class TritonKernels:
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         self._run(rowwise.take_rows, x, indices, out)
 
-    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+    def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
+        self._most_heads = most_heads
         if peers.size > 1:
             self._rank_sum = RankSum(peers, max_rows, width, self.device)
             self.reductions = "nccl" if self.launcher.on_gpu else "gloo"
@@ -188,7 +190,7 @@ class TritonKernels:
             self._program(lambda: self._run(operation, *args, **kwargs))()
 
     def _program(self, forward: Callable[[], None]) -> Program:
-        run = _Pass(Step(self.launcher))
+        run = _Pass(Step(self.launcher, self._most_heads))
 
         def launch() -> None:
             self._current.run = run

@@ -36,8 +36,9 @@ class _Table:
 
 
 class Step:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, most_heads: int) -> None:
         self.launcher, self.surveying = launcher, True
+        self.most_heads = most_heads  # on any peer
         self.rows = 1 << 30  # that launches cover
         self.prompts = True  # whether the kernels for prompts are launched
         self.row_sets: dict[Hashable, RowSet] = {}

@@ -191,7 +191,7 @@ class ReferenceKernels:
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         _live(out).copy_(x.data[_indices(indices, out)])
 
-    def join(self, peers: Peers, max_rows: int, width: int) -> None:
+    def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         if peers.size > 1:
             self._gathered = GatheredSum(peers, max_rows, width, self.zeros)
             self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes

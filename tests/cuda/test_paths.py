@@ -61,10 +61,10 @@ def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch)
 
 @pytest.mark.parametrize(("last_position", "prompts"), [(511, False), (512, True), (2000, True)])
 def test_ranks_with_uneven_heads_choose_the_same_graph(monkeypatch, last_position, prompts):
-    monkeypatch.setattr(gpu_layout, "_MOST_HEADS", 4)
     monkeypatch.setattr(gpu_layout, "_SPANS_BYTES", 2 * 4 * 4 * 18)  # two spans of four heads, or four of two
     for heads in (2, 4):
         kernels, batch = TritonKernels(DEVICE, graphs=False), Batch(2, 1, 2, 64)
+        kernels.join(GatheringPeers(0, None, [None] * 2), 2, 64, most_heads=4)
         cache = kernels.kv_cache(KvShape(1, 1, 16, 16, False), 1)
         batch.tokens.count[0], batch.tokens.sequences[:], batch.tokens.positions[:] = 2, (0, 1), (3, last_position)
         queries, out = (Rows(kernels.zeros(2, 16 * heads), batch.tokens).heads(heads) for _ in range(2))

@@ -17,7 +17,6 @@ MAX_UNPACKED_BYTES = 512 << 20
 
 _MAX_SPANS = 8192
 _SPANS_BYTES = 128 << 20
-_MOST_HEADS = 128  # DeepSeek-V3's, unsharded
 _ROUND_VALUES = 8 << 20
 _ESCAPED_SHARE = 0.00015  # of trained weights
 _SMALL_BUFFERS_BYTES = 1 << 20  # lists of work, and alignment
@@ -69,11 +68,6 @@ def span_capacity(rows: int, blocks: int, heads: int, value_width: int) -> int:
     """How many spans a step can attend to side by side. Rows beyond that go through theirs one after another."""
     wanted = rows * ceil_div(blocks * BLOCK_TOKENS, SPAN_TOKENS)
     return min(wanted, _MAX_SPANS, _SPANS_BYTES // (4 * heads * (value_width + 2)))
-
-
-def common_span_capacity(rows: int, blocks: int, value_width: int) -> int:
-    """What every rank has room for, however unevenly the heads are split."""
-    return span_capacity(rows, blocks, _MOST_HEADS, value_width)
 
 
 def round_values(ranks: int, max_rows: int, width: int) -> int:

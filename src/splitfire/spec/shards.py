@@ -1,6 +1,6 @@
 """The part of a model that one rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from splitfire.config import Shape
@@ -44,6 +44,11 @@ class Shard:
     @property
     def heads(self) -> range:
         return self._attention[0]
+
+    @property
+    def most_heads(self) -> int:
+        """Of any rank in its stage."""
+        return max(len(replace(self, rank=rank).heads) for rank in range(self.shape.tp))
 
     @property
     def kv_heads(self) -> range:

@@ -31,7 +31,7 @@ class StageRunner(Runner):
     def __init__(self, fit: Fit, weights: Weights, num_pages: int, team: Team, wiring: Wiring) -> None:
         shard, kernels, peers = fit.shard, fit.kernels, wiring.peers
         if peers:
-            kernels.join(peers, fit.limits.tokens, shard.spec.hidden)
+            kernels.join(peers, fit.limits.tokens, shard.spec.hidden, shard.most_heads)
         self.team, self._wiring = team, wiring
         self._sampler: SpreadSampler | None = None
         super().__init__(fit, weights, num_pages)
