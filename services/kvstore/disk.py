@@ -143,11 +143,13 @@ class DiskTier(LowerTier):
                 self._wake()
 
     async def _open(self) -> None:
-        def survey() -> tuple[OrderedDict[bytes, int], int, int]:
+        def survey() -> tuple[OrderedDict[bytes, int], list[bytes], int, int]:
             sizes = OrderedDict(self.files.scan(lambda: self._stopped))
-            return sizes, sum(map(footprint_bytes, sizes.values())), shutil.disk_usage(self.files.home).free
+            oversized = [key for key, size_bytes in sizes.items() if size_bytes > (self.limit_bytes or math.inf)]
+            return sizes, oversized, sum(map(footprint_bytes, sizes.values())), shutil.disk_usage(self.files.home).free
 
-        sizes, used_bytes, free_bytes = await asyncio.get_running_loop().run_in_executor(self._thread, survey)
+        loop = asyncio.get_running_loop()
+        sizes, oversized, used_bytes, free_bytes = await loop.run_in_executor(self._thread, survey)
         self.limit_bytes = self.limit_bytes or min(_MAX_DEFAULT_BYTES, (free_bytes // self._sharers + used_bytes) // 2)
         # What has been used, added or found damaged meanwhile is newer than the listing.
         for key in (*self._removals, *self._sizes):
@@ -155,6 +157,9 @@ class DiskTier(LowerTier):
                 used_bytes -= footprint_bytes(sizes.pop(key))
         sizes.update(self._sizes)
         self._sizes = sizes
+        for key in oversized:  # or it would push out all that is older, and then go itself
+            if key in sizes:
+                sizes.move_to_end(key, last=False)
         self.used_bytes += used_bytes
         while self.used_bytes > self.limit_bytes:  # a lowered limit may cost millions of blocks
             self._evict(_EVICTIONS_AT_ONCE)

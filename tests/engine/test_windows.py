@@ -1,6 +1,7 @@
 """KV groups: what windows free, and what caches and the store then need to hold."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -84,6 +85,7 @@ def test_the_hand_over_fetches_only_what_is_inside_each_window(windows, fetched)
         ((None,), 0, 5, 160, 32 + 20),  # the hole, and the partial block
         (SLIDING, 0, 2, 500, 0),
         (SLIDING, 0, 14, 448, 32 + 20),
+        (SLIDING, 0, 13, 416, 32 + 20),  # the first that is fetched
         (LLAMA4, 2, 12, 384, 32 + 20),
         (LLAMA4, 0, 5, 160, 384 - 160 + 20),  # up to the last chunk, whose windows were fetched
         (MIXED, 1, 13, 416, 32 + 20),
@@ -98,6 +100,14 @@ def test_a_lost_block_is_computed_again_from_the_last_position_whose_windows_are
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=windows)
     assert (rig.runner.plans[0].starts, rig.counters.tokens_recomputed) == ([start], tokens)
+
+
+def test_a_store_that_has_lost_everything_is_asked_only_a_few_times():
+    job, rig = handed_over(SLIDING, make_job(1, prompt(1500)))[1], Rig(store={}, windows=SLIDING)
+    fetched = rig.mover.fetch = mock.Mock(wraps=rig.mover.fetch)
+    rig.run(job)
+    assert rig.tokens(1) == right_reply(job, windows=SLIDING)
+    assert (fetched.call_count, rig.runner.plans[0].starts) == (4, [0])
 
 
 def test_a_prefix_hit_needs_only_the_last_window():

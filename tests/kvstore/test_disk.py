@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -106,6 +107,19 @@ def test_the_least_recently_used_go_first_across_restarts(tmp_path):
         revive(store, client, disk_bytes=5 * FILE_BYTES)
         assert [store.lookup(chain) for chain in (old, new, used)] == [0, 1, 4]
         wait_for(lambda: len(list(tmp_path.glob("*/*/*"))) == 5)
+
+
+def test_a_file_that_has_grown_beyond_the_limit_costs_only_itself(tmp_path):
+    chain, newest = made_up_chain("good", 3), made_up_chain("bad", 1)
+    with store_on(tmp_path, disk_bytes=10 * FILE_BYTES) as (store, client):
+        save(store, client, chain)
+        save(store, client, newest)
+        store.kill()
+        os.truncate(path := file_of(tmp_path, newest[0]), 11 * FILE_BYTES)
+        os.utime(path, (time.time() + 60,) * 2)
+        revive(store, client)
+        wait_for(lambda: not path.exists())
+        assert store.lookup(chain) == 3
 
 
 def test_format_1_is_read_and_nothing_else_in_the_folder_is_touched(tmp_path):

@@ -17,6 +17,8 @@ from splitfire.scheduling.step import Fetch, Step
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.kv_groups import KvGroup
 
+_BLIND_FETCHES = 3
+
 _by_age = attrgetter("arrival")
 
 
@@ -111,7 +113,12 @@ class Residents:
                 sequence.computed = sequence.scheduled = sequence.stored_position
             else:
                 # To go on from the missing block takes the windows before it, which are worth another fetch.
-                sequence.published_blocks = blocks[missing[0]].index if missing[0] else 0
+                # If even the first is missing, the store may have nothing, so that is tried only a few times.
+                sequence.blind_fetches += not missing[0]
+                index = blocks[missing[0]].index
+                skipped_ahead = index * BLOCK_TOKENS > sequence.computed
+                goes_on = missing[0] or (skipped_ahead and sequence.blind_fetches <= _BLIND_FETCHES)
+                sequence.published_blocks = index if goes_on else 0
                 sequence.stored_tokens = sequence.published_blocks * BLOCK_TOKENS
         self._incoming.difference_update(block.page for block in blocks)
         self.unpin(blocks)

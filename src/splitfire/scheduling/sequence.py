@@ -51,6 +51,7 @@ class Sequence:
     scheduled: int = 0  # the same, once its steps in flight have ended
     steps: int = 0  # how many those are
     fetching: list[Block] | None = None
+    blind_fetches: int = 0  # those that lacked even their first block
     _keys: list[bytes] = field(default_factory=list)
 
     @property
