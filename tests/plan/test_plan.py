@@ -121,7 +121,7 @@ def test_bad_flags_are_named(model_folder, arguments, status, cause):
 
 
 def test_a_missing_config_is_named(tmp_path):
-    assert "config.json is missing" in invoke("plan", tmp_path, "--gpus", "1xL4").error()
+    assert f"{tmp_path}/config.json is missing" in invoke("plan", tmp_path, "--gpus", "1xL4").error()
     assert "does not exist" in invoke("plan", "absent/config.json", "--gpus", "1xL4").error()
 
 

@@ -28,7 +28,7 @@ _DTYPES = {"float16": "F16", "float32": "F32"}
 
 def read_spec(path: Path) -> ModelSpec:
     """From a model's folder, or from its config.json."""
-    path = path if path.is_file() else path / "config.json"
+    path = path / "config.json" if path.is_dir() else path
     outer = Settings(read_json(path), str(path))
     kind, known = outer.values.get("model_type"), [*_READERS, *_ALIASES, *_WRAPPERS]
     if kind not in known:
