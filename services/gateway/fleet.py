@@ -18,6 +18,7 @@ from splitfire.services.gateway.prefixes import Prefix, Prefixes
 from splitfire.services.gateway.request import Limits
 from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.routing.costs import Demand
+from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
 from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
@@ -31,8 +32,9 @@ log = structlog.get_logger()
 START_GRACE_S = 15.0
 # A worker whose KV pool has less than this for each of its max_num_seqs will seldom run that many.
 USUAL_REPLY_TOKENS = 256
-# A long prompt skips prefill if decode would compute at most this share of what prefill would.
+# A long prompt skips prefill if decode would compute at most this share of what prefill would, and about one turn.
 DECODE_SHARE = 0.5
+TURN_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Counters:
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig, config_digest: str) -> None:
+    def __init__(self, config: GatewayConfig, config_digest: str, *, windowed: bool = False) -> None:
         self.backlog = Backlog(self._store_blocks)
         self.waiting = WaitingRoom(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
@@ -63,6 +65,7 @@ class Fleet:
         self._limits: Limits | None = None
         self._model_name, self._config_digest = config.model, config_digest
         self._min_prefill_tokens = config.min_prefill_tokens
+        self._windowed = windowed
         self._changed = asyncio.Event()
         self._wake_due = False
         link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
@@ -136,11 +139,13 @@ class Fleet:
         if not (decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks()):
             return decode
         prefill = self._routers["prefill"].choose(demand, usable)
-        if not prefill:
-            return decode
+        # Of a prefix, layers with a window keep only the end, which the estimate does not know.
+        if not prefill or scored or self._windowed:
+            return prefill or decode
         # Decode may still have a prefix that the store has lost. Its streams pay for the rest, so that must be short.
         on_decode, on_prefill = (link.router.computed_tokens(link, demand) for link in (decode, prefill))
-        return decode if on_decode <= DECODE_SHARE * on_prefill and not scored else prefill
+        most = min(DECODE_SHARE * on_prefill, TURN_TOKENS + MOST_UNSEEN_SHARE * demand.tokens)
+        return decode if on_decode <= most else prefill
 
     async def statuses(self) -> list[ServiceStatus]:
         return await asyncio.gather(*(peer.status() for peer in self._peers()))

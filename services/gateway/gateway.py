@@ -26,6 +26,7 @@ from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply
 from splitfire.services.gateway.traces import RequestTrace
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import digest
+from splitfire.spec.kv_groups import kv_groups
 from splitfire.spec.source import resolve_model
 from splitfire.text.chat_template import load_chat_template
 from splitfire.text.detokenizer import Detokenizer
@@ -53,7 +54,8 @@ class Gateway:
     def __init__(self, config: GatewayConfig) -> None:
         self.model_name = config.served_model_name or config.model
         folder = resolve_model(config.model, config.revision, weights=False)
-        self.fleet = Fleet(config, read_spec(folder).digest())
+        spec = read_spec(folder)
+        self.fleet = Fleet(config, spec.digest(), windowed=any(group.window for group in kv_groups(spec)))
         self.tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
@@ -187,7 +189,11 @@ class Gateway:
         max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
         request, form = await self._shape_reply(request, prompts[0])
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
-        grammar = await self._grammars.check(request.constraint, namespace) if request.constraint else ""
+        grammar = ""
+        if request.constraint:
+            grammar = await generation.unless_failed(
+                self._grammars.check(request.constraint, namespace, request.tenant)
+            )
         echoes = await self._echoes(request, prompts, sampling, limits)
         session = hash_word(namespace, request.session.encode()) if request.session else None
         prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))

@@ -1,8 +1,8 @@
 """One request in flight: the buffer between its replies and the front door that sends them."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Coroutine
+from typing import Any, Self, TypeVar
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.reply import Reply
@@ -13,6 +13,8 @@ PAUSE_TOKENS = 256
 # A client that has taken nothing for this long loses its request.
 STALL_S = 60.0
 _STALL_CHECKS = 6
+
+T = TypeVar("T")
 
 
 class Generation:
@@ -70,6 +72,17 @@ class Generation:
             await self._waiter
         if self._error:
             raise self._error
+
+    async def unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
+        """Before it has started: `fail` cancels the work, and raises."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._wake())
+        try:
+            while not task.done():
+                await self.wait()
+            return task.result()
+        finally:
+            task.cancel()
 
     def retry(self) -> None:
         self._wake()

@@ -7,6 +7,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from collections import OrderedDict
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import structlog
 
@@ -33,15 +34,17 @@ class GrammarChecker:
     def __init__(self) -> None:
         self._faults: OrderedDict[bytes, str] = OrderedDict()  # least recently used first; empty for a good grammar
         self._turns = asyncio.Semaphore(_CHILDREN)
+        # A tenant's long queue waits here, so that others pass it.
+        self._tenants_turns: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
         self._idle: list[Process] = []
 
-    async def check(self, constraint: Constraint, cache_namespace: bytes) -> str:
+    async def check(self, constraint: Constraint, cache_namespace: bytes, tenant: bytes = b"") -> str:
         """The grammar for workers. Raises RequestError."""
         # Here and in workers, grammars are cached by their text. A quick answer must not show who else has a schema.
         grammar = f"{constraint.grammar}// {cache_namespace.hex()}\n"
         key = digest(grammar.encode())
         if key not in self._faults:
-            async with self._turns:
+            async with self._tenants_turns.setdefault(tenant, asyncio.Semaphore(_CHILDREN)), self._turns:
                 if key not in self._faults:
                     self._faults[key] = await self._ask(grammar)
         self._faults.move_to_end(key)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from splitfire.errors import RequestError
+from splitfire.errors import ContextExceeded
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
 from splitfire.text.dialect import Chat, Dialect
@@ -36,10 +36,12 @@ class PromptEncoder:
         token_ids = prompt.token_ids if isinstance(prompt, Tokens) else self._tokenize(prompt, max_tokens)
         if token_ids is None or len(token_ids) > max_tokens:
             size = "far too many" if token_ids is None else len(token_ids)
-            raise RequestError(
+            raise ContextExceeded(
                 f"{field} has {size} tokens, but {limits.context_source} is {limits.context_tokens} tokens"
                 + (", the reply included" if spare_tokens else ""),
-                field=field,
+                field,
+                None if token_ids is None else len(token_ids),
+                max_tokens,
             )
         checked = list(token_ids)
         # Text too: a tokeniser may have added tokens that the model lacks.
@@ -63,4 +65,4 @@ class PromptEncoder:
 def field_of(prompt: Prompt) -> str:
     if isinstance(prompt, Tokens):
         return prompt.field
-    return "prompt" if isinstance(prompt, Text) else "messages"
+    return "prompt" if isinstance(prompt, Text) else prompt.messages_field

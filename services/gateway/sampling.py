@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection, Sized
 
-from splitfire.errors import CheckpointError, RequestError
+from splitfire.errors import CheckpointError, ContextExceeded, RequestError
 from splitfire.services.gateway.request import Limits, Request
 from splitfire.spec.keys import digest
 from splitfire.text.generation_config import GenerationConfig
@@ -89,10 +89,12 @@ def reply_tokens(request: Request, prompt_tokens: int, limits: Limits) -> int:
         return room if request.default_max_tokens is None else min(room, request.default_max_tokens)
     asked, field = request.sampling.max_tokens, request.max_tokens_field
     if asked > room:
-        raise RequestError(
+        raise ContextExceeded(
             f"the prompt has {prompt_tokens} tokens and {field} is {asked}, but {limits.context_source} is "
             f"{limits.context_tokens} tokens: {field} can be at most {room}",
-            field=field,
+            field,
+            prompt_tokens + asked,
+            limits.context_tokens,
         )
     return asked
 

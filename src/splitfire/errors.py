@@ -36,5 +36,14 @@ class RequestError(SplitfireError):
         self.field = field
 
 
+class ContextExceeded(RequestError):
+    """Agents shorten their history at this error, and know it by each API's own code or words."""
+
+    def __init__(self, message: str, field: str, tokens: int | None, max_tokens: int) -> None:
+        super().__init__(message, field=field)
+        self.tokens = tokens  # None if there were too many to count
+        self.max_tokens = max_tokens
+
+
 class HungUp(Exception):
     """The client has gone, so there is nobody to answer."""

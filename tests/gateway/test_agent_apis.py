@@ -1,6 +1,7 @@
 """Tools and reasoning through every door, from a scripted model whose markers are special tokens."""
 
 import json
+import re
 import shutil
 
 import anthropic
@@ -197,7 +198,7 @@ def test_what_claude_code_sends(rig):
     rig.say("one two three")
     system = [
         {"type": "text", "text": "x-anthropic-billing-header: cch=1;"},
-        {"type": "text", "text": "A", "cache_control": {"type": "ephemeral"}},
+        {"type": "text", "text": "x-anthropic-billing-header: cch=2;\nA", "cache_control": {"type": "ephemeral"}},
     ]
     result = {"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": [{"type": "text", "text": "no"}]}
     turns = [
@@ -239,6 +240,9 @@ def test_a_failure_in_a_stream_is_raised(rig):
     with pytest.raises(openai.APIError, match="broken"):
         kinds.extend(event.type for event in rig.openai.responses.create(**RESPONSE, stream=True))
     assert kinds[-1] == "response.failed"
+    rig.say("a", JobError(code=Code.INVALID_ARGUMENT, message="not worth a retry"))
+    events = fetch(f"{rig.gateway.url}/v1/responses", RESPONSE | {"stream": True}, {"x-api-key": "key"})[1]
+    assert b'"code":"invalid_prompt"' in events
 
 
 def test_grpc(rig):
@@ -266,6 +270,8 @@ def test_grpc(rig):
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
+PREFILLED = [*HI, {"role": "assistant", "content": "{"}]
+ANY_JSON = {"type": "json_schema", "schema": {}}
 BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "nothing"}}}
 
 
@@ -282,6 +288,8 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "nothing"}}}
         ("responses", RESPONSE | {"tool_choice": {"type": "web_search"}}, "web_search"),
         ("messages", MESSAGE | {"messages": IMAGE}, "messages[0].content[0].type is 'image'"),
         ("messages", MESSAGE | {"tools": [{"name": "f", "input_schema": BAD_SCHEMA, "strict": True}]}, "nothing"),
+        ("responses", RESPONSE | {"input": [{"role": "wizard", "content": "a"}]}, "input[0].role"),
+        ("messages", MESSAGE | {"messages": PREFILLED, "output_format": ANY_JSON}, "cannot be the assistant's"),
         ("messages/count_tokens", MESSAGE | {"messages": []}, "must not be empty"),
     ],
 )
@@ -289,6 +297,19 @@ def test_a_bad_request_is_told_why(rig, route, body, said):
     status, answer = rig.post(f"/v1/{route}", body)
     assert (status, answer["error"]["type"]) == (400, "invalid_request_error") and said in answer["error"]["message"]
     assert answer.get("type") == ("error" if route.startswith("messages") else None)
+
+
+def test_a_full_context_is_told_as_each_apis_agents_expect(rig):
+    long = [{"role": "user", "content": "a " * CONTEXT}]
+    for route, body, param in (
+        ("chat/completions", CHAT | {"messages": long}, "messages"),
+        ("chat/completions", CHAT | {"max_tokens": CONTEXT}, "max_tokens"),
+        ("responses", RESPONSE | {"input": long}, "input"),
+    ):
+        error = rig.post(f"/v1/{route}", body)[1]["error"]
+        assert (error["code"], error["param"]) == ("context_length_exceeded", param)
+    message = rig.post("/v1/messages", MESSAGE | {"messages": long})[1]["error"]["message"]
+    assert re.match(rf"prompt is too long: \d+ tokens > {CONTEXT - 1} maximum", message)
 
 
 def test_anthropics_errors(rig):

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from collections import defaultdict
 
 import grpc
 import pytest
 
-from splitfire.errors import RequestError
+from splitfire.errors import HungUp, RequestError
+from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.text.constraints import Constraint
 from splitfire.v1.gateway_pb2 import GenerateRequest
@@ -23,6 +25,7 @@ def nested(depth):
 
 
 SCHEMA_FIELD = "response_format.json_schema.schema"
+MANY_OPTIONAL = {"type": "object", "description": "<[", "properties": {f"p{at}": {} for at in range(600)}}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +36,11 @@ SCHEMA_FIELD = "response_format.json_schema.schema"
         (with_schema({"not": {}, "x-guidance": {"lenient": True}}), SCHEMA_FIELD, '"not"'),
         (with_schema({"type": "integer", "minimum": 3, "maximum": 1}), SCHEMA_FIELD, "Unsatisfiable"),
         (with_schema({"$ref": "#/$defs/absent"}), SCHEMA_FIELD, "absent"),
-        (with_schema({"$ref": "#"}), SCHEMA_FIELD, "cannot be used"),
+        (with_schema({"$ref": "#"}), SCHEMA_FIELD, "allows no text"),
+        (with_schema({"enum": [1234567890123456789]}), SCHEMA_FIELD, "enum has a number beyond"),
+        (with_schema({"items": {"const": {"a": [-(1 << 53) - 1]}}}), SCHEMA_FIELD, "const has a number beyond"),
+        (with_schema({"type": "integer", "minimum": 1 << 60}), SCHEMA_FIELD, "minimum has a number beyond"),
+        (with_schema(MANY_OPTIONAL), SCHEMA_FIELD, "too many alternatives"),
         (with_schema({"enum": list(range(60_000))}), SCHEMA_FIELD, "256 KiB"),
         (with_schema(nested(200)), SCHEMA_FIELD, "recursion"),
         (with_schema(None), SCHEMA_FIELD, "required"),
@@ -93,4 +100,37 @@ def test_a_grammar_that_takes_too_long_is_refused_once_and_holds_up_no_other():
         finally:
             await checker.close()
 
+    asyncio.run(check())
+
+
+def test_a_tenants_queue_of_grammars_holds_up_no_other_and_ends_with_its_requests(monkeypatch):
+    asked, gates = [], defaultdict(asyncio.Event)
+
+    async def ask(_, grammar):
+        asked.append(name := grammar.split("/")[1])
+        await gates[name].wait()
+        return ""
+
+    async def settle():
+        for _ in range(10):
+            await asyncio.sleep(0)
+
+    async def check():
+        checker, generations = GrammarChecker(), {name: Generation(name) for name in ("a1", "a2", "a3", "a4", "b1")}
+        tasks = [
+            asyncio.create_task(each.unless_failed(checker.check(Constraint.regex(name, ""), b"", name[0].encode())))
+            for name, each in generations.items()
+        ]
+        await settle()
+        generations["a3"].fail(HungUp())
+        gates["a1"].set()
+        await settle()
+        assert asked == ["a1", "a2", "b1"]
+        generations["a2"].fail(HungUp())
+        for name in ("a4", "b1"):
+            gates[name].set()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        assert asked[3:] == ["a4"] and list(map(type, outcomes)) == [str, HungUp, HungUp, str, str]
+
+    monkeypatch.setattr(GrammarChecker, "_ask", ask)
     asyncio.run(check())

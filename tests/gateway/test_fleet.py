@@ -11,6 +11,7 @@ import pytest
 
 from splitfire.config import GatewayConfig
 from splitfire.services.gateway import fleet
+from splitfire.spec.families import read_spec
 from splitfire.spec.keys import chain_start, full_block_keys
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
@@ -72,6 +73,23 @@ def test_routing_between_prefill_and_decode():
         prefill.stop()
         assert gateway.health() == 200
         assert [service["state"] for service in gateway.services()] == ["ready", "unreachable", "ready", "unreachable"]
+
+
+@pytest.mark.parametrize(("window", "new_tokens", "skips"), [(None, 500, True), (None, 1500, False), (64, 500, False)])
+def test_decode_takes_only_a_short_turn_on_a_prefix_that_it_surely_has(
+    model_folder, tmp_path, window, new_tokens, skips
+):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(model_folder / name, tmp_path)
+    config = json.loads((model_folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "mistral", "sliding_window": window}))
+    with FakeWorker("prefill", kv_capacity_tokens=6000) as prefill, FakeWorker() as decode, FakeStore() as store:
+        for worker in (prefill, decode):
+            worker.script, worker.description.config_digest = SCRIPT, read_spec(tmp_path).digest()
+        with gateway_for(prefill, decode, store, model=tmp_path) as gateway:
+            for prompt in ([5] * 4096, [6] * 5900, [5] * 4096 + [7] * new_tokens):  # the second fills prefill's pool
+                assert complete(gateway, prompt)[0] == 200
+    assert len(prefill.submitted) == 3 - skips
 
 
 def test_a_lost_workers_jobs_move_or_else_fail():

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from splitfire.config import MIB
-from splitfire.errors import Code, HungUp, RequestError
+from splitfire.errors import Code, ContextExceeded, HungUp, RequestError
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 
 MAX_BODY_BYTES = 32 * MIB
@@ -45,7 +45,8 @@ class HttpError(RequestError):
 
 
 def _openai_error(error: RequestError, status: HTTPStatus) -> Json:
-    kind, code = _STATUSES[error.code][1], _ERROR_CODES.get(error.code)
+    kind = _STATUSES[error.code][1]
+    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else _ERROR_CODES.get(error.code)
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
 
 

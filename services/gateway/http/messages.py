@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from splitfire.errors import RequestError
+from splitfire.errors import ContextExceeded, RequestError
 from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
 from splitfire.services.gateway.http.chat import (
     Turn,
@@ -51,7 +51,10 @@ class MessagesCall(Call):
 
 def parse_messages(body: Fields, request_id: str) -> MessagesCall:
     stops = body.items("stop_sequences", str, MAX_STOPS)
-    request = agent_request(body, request_id, read_chat(body), _constraint(body), "max_tokens", stops)
+    chat, constraint = read_chat(body), _constraint(body)
+    if constraint and chat.continue_final_message:
+        raise RequestError(f"with {constraint.field}, the last message cannot be the assistant's", field="messages")
+    request = agent_request(body, request_id, chat, constraint, "max_tokens", stops)
     return MessagesCall(request, bool(body.get("stream", bool)), True, reports_cache=_has_cache_control(body))
 
 
@@ -63,8 +66,8 @@ def read_chat(body: Fields) -> Chat:
     if not turns:
         raise RequestError("messages must not be empty", field="messages")
     system = [part_text(block, ["text"]) for block in _blocks(body, "system")]
-    system = [text for text in system if text and not text.startswith(_BILLING_LINE)]
-    turns = join_turns([*({"role": "system", "content": text} for text in system), *turns])
+    system = [text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in system]
+    turns = join_turns([*({"role": "system", "content": text} for text in system if text), *turns])
     thinks = body.child("thinking").get("type", str) not in (None, "disabled")
     return Chat(
         turns,
@@ -75,8 +78,11 @@ def read_chat(body: Fields) -> Chat:
 
 
 def error_body(error: RequestError, status: HTTPStatus) -> Json:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    kind, message = _ERROR_TYPES.get(status, "invalid_request_error"), str(error)
+    if isinstance(error, ContextExceeded):
+        sizes = f"{error.tokens} tokens > {error.max_tokens} maximum. " if error.tokens else ""
+        message = f"prompt is too long: {sizes}{message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _blocks(fields: Fields, name: str) -> list[Fields]:

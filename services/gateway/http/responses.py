@@ -33,6 +33,7 @@ _REFUSED = {
     "background": "this server stores nothing: wait for the response, or stream it",
     "top_logprobs": "use /v1/chat/completions for log-probabilities",
 }
+_ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 # A custom tool takes free text. No open model has a form for that, so it is shown as a function of one string.
 CUSTOM_KEY = "input"
@@ -82,6 +83,7 @@ def parse_responses(body: Fields, request_id: str) -> ResponsesCall:
         join_turns(turns),
         tool_use=read_tool_use(body, [tool for tool, _ in tools], _shown_name),
         template_variables=template_variables(body, effort_variables(body.child("reasoning").get("effort", str))),
+        messages_field="input",
     )
     return ResponsesCall(
         agent_request(body, request_id, chat, _constraint(body.child("text").child("format")), "max_output_tokens"),
@@ -128,7 +130,10 @@ def _shown_name(fields: Fields) -> str:
 def _turns(item: Fields) -> Iterator[Turn]:
     match kind := item.get("type", str) or ("item_reference" if item.raw.keys() == {"id"} else "message"):
         case "message":
-            yield {"role": item.require("role", str), "content": read_text(item, "content", _TEXT_PARTS)}
+            if (role := item.require("role", str)) not in _ROLES:
+                field = item.path("role")
+                raise RequestError(f"{field} must be one of {', '.join(_ROLES)}, not {role[:40]!r}", field=field)
+            yield {"role": role, "content": read_text(item, "content", _TEXT_PARTS)}
         case "function_call" | "custom_tool_call":
             is_custom = kind == "custom_tool_call"
             arguments = {CUSTOM_KEY: item.require("input", str)} if is_custom else item.require("arguments", str)

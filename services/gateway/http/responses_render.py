@@ -12,6 +12,9 @@ from splitfire.services.gateway.request import Usage
 from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH
 
+# By the type of the error. Clients retry a server_error.
+_FAILURE_CODES = {"invalid_request_error": "invalid_prompt", "rate_limit_error": "rate_limit_exceeded"}
+
 
 class ResponsesRenderer(BlockRenderer):
     def __init__(self, call: ResponsesCall, model: str) -> None:
@@ -52,7 +55,7 @@ class ResponsesRenderer(BlockRenderer):
     def failure_events(self, body: Json) -> bytes:
         """Codex looks for the first event. The openai client raises only at the `error` key of the second."""
         error = body["error"]
-        cause = {"code": "server_error", "message": error["message"]}
+        cause = {"code": _FAILURE_CODES.get(error["type"], "server_error"), "message": error["message"]}
         self.send("failed", response=self._unfinished | {"status": "failed", "error": cause})
         super().send("error", sequence_number=next(self._numbers), **cause, param=error["param"], error=error)
         return self._take_events()

@@ -10,6 +10,7 @@ W = TypeVar("W", bound=Hashable)
 
 # A key stands for the whole prefix that it ends, so a few will do: this many each time that the length doubles.
 _MARKS_PER_DOUBLING = 8
+MOST_UNSEEN_SHARE = 1 / _MARKS_PER_DOUBLING  # of a cached prefix: what lies beyond its last mark
 # Shared equally among the workers.
 MAX_MARKS = 1 << 19
 _PERIOD_JOBS = 64

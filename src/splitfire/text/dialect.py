@@ -28,6 +28,7 @@ class Chat:
     tool_use: ToolUse = field(default_factory=ToolUse)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+    messages_field: str = "messages"  # what the front door calls them
 
 
 @dataclass(frozen=True)
