@@ -29,6 +29,8 @@ WINDOWS = [
 SEEDS = 2400 if os.environ.get("SPLITFIRE_TEST_FULL") else 48
 DRAFTS = {"right": 0, "mixed": 0.2, "wrong": 1, "model": 0.2}  # the share of wrong guesses
 DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 6 + seed // 24) % 4]) for seed in range(SEEDS // 2)]
+# A suspect that needs an older prompt's pages; a fetch of a page that a cancelled job's step still reads.
+RARE = [(1237, None), (667, "mixed")]
 
 
 @cache
@@ -140,7 +142,7 @@ def play(seed, drafts):
     return world
 
 
-@pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED])
+@pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED, *RARE])
 def test_every_job_gets_its_own_tokens(seed, drafts):
     world = play(seed, drafts)
     for job in world.jobs.values():

@@ -78,9 +78,10 @@ class Residents:
         return True
 
     def writers(self) -> dict[int, Sequence | None]:
-        """Who is writing to each page that others may hold too. None is a fetch."""
+        """Who is writing to each page that others may hold too. None is a fetch, or a stopped sequence's step."""
         writers: dict[int, Sequence | None] = dict.fromkeys(self._incoming)
         for step in self.flights:
+            writers.update(dict.fromkeys(page for page in step.pinned if not self._pool.is_filled(page)))
             writers.update(step.writers)
         return writers
 

@@ -81,7 +81,10 @@ class Scheduler:
         return streams, prompts, loners
 
     def _isolate(self, streams: list[Sequence], prompts: list[Sequence], loners: list[Sequence], step: Step) -> None:
-        """Empties the pipeline for the oldest loner. Streams get every other step, and other prompts wait."""
+        """Empties the pipeline for the oldest loner. Streams and older prompts get every other step.
+
+        Younger prompts wait. An older one may hold pages that the loner needs, and cannot be preempted for it.
+        """
         ready = [sequence for sequence in loners[:1] if sequence in streams or sequence in prompts]
         streams, prompts = ([sequence for sequence in kind if not sequence.alone] for kind in (streams, prompts))
         if self._flights and (ready or self._last_alone):
@@ -89,11 +92,14 @@ class Scheduler:
         if not ready:
             self._fill(streams, prompts, self._stages, step)
             return
-        if not (streams and self._last_alone):
+        elders = [sequence for sequence in prompts if sequence.arrival < ready[0].arrival]
+        if (streams or elders) and self._last_alone:
+            self._fill(streams, elders, 1, step)
+        if not step.sequences:
             self._fill([], ready, 1, step)
             step.alone = bool(step.sequences)
-        if not step.alone:
-            self._fill(streams, [], 1, step)
+        if not step.sequences:
+            self._fill(streams, elders, 1, step)
 
     def _fill(self, streams: list[Sequence], prompts: list[Sequence], stages: int, step: Step) -> None:
         streams = streams[: self._stream_share(len(streams), stages)] if stages > 1 else streams
