@@ -12,12 +12,12 @@ from functools import partial
 import psutil
 import pytest
 
+from support.cluster import FULL
 from support.processes import children_of, is_alive
 from support.replies import wait_until_idle
 from support.stack import START_LIMIT_S, serve, wait_for
 from support.traffic import Traffic, seeded_requests, stream
 
-FULL = os.environ.get("SPLITFIRE_TEST_FULL") == "1"
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 REQUESTS, ROUNDS_OF_FAULTS, LEAST_MOVED = (500, 5, 50) if FULL else (64, 1, 4)
 AT_ONCE = 16

@@ -1,6 +1,5 @@
 """Whatever happens around a job, it gets the tokens that it would get alone, and leaves nothing behind."""
 
-import os
 import random
 from dataclasses import replace
 from functools import cache
@@ -13,6 +12,7 @@ from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.kv_groups import KvGroup, capacity_tokens, pages_for
 from splitfire.spec.model import Window
+from support.cluster import FULL
 from support.drafts import OUTPUTS, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
@@ -26,7 +26,7 @@ WINDOWS = [
     (None, Window(33, False)),
     (Window(7, False), Window(100, True)),
 ]
-SEEDS = 2400 if os.environ.get("SPLITFIRE_TEST_FULL") else 48
+SEEDS = 2400 if FULL else 48
 DRAFTS = {"right": 0, "mixed": 0.2, "wrong": 1, "model": 0.2}  # the share of wrong guesses
 DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 6 + seed // 24) % 4]) for seed in range(SEEDS // 2)]
 # A suspect that needs an older prompt's pages; a fetch of a page that a cancelled job's step still reads.

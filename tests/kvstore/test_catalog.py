@@ -11,6 +11,7 @@ from splitfire.errors import Code, RequestError
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import Allocator, locate, merged
 from splitfire.services.kvstore.records import Part
+from support.cluster import FULL
 
 GRANULE, CAPACITY, LEASE_S = 4, 40, 10
 SIZES = {bytes([key]): size for key, size in enumerate([1, 4, 5, 8, 11, 13, 16, 23, 41])}
@@ -174,7 +175,9 @@ class CatalogMachine(RuleBasedStateMachine):
 
 
 TestCatalog = CatalogMachine.TestCase
-TestCatalog.settings = settings(derandomize=True, deadline=None, max_examples=50, stateful_step_count=60)
+TestCatalog.settings = settings(
+    derandomize=True, deadline=None, max_examples=100 if FULL else 50, stateful_step_count=60
+)
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,19 +1,18 @@
 """The real Granite-MoE checkpoint, against `transformers`."""
 
 import json
-import os
 
 import numpy as np
 import tokenizers
 import torch
 
 from splitfire.spec.source import resolve_model
+from support.cluster import FULL
 from support.models import log_softmax, oracle_logprobs
 from support.native import native
 from support.shards import logits_in_chunks, open_sharded
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FULL = bool(os.environ.get("SPLITFIRE_TEST_FULL"))
 SHARDED = {"tp": 2, "pp": 2, "expert_parallel": True}
 TEXT = (
     "The lighthouse keeper counted the ships that passed each night, and wrote their names in a green book. "

@@ -1,16 +1,15 @@
 """Other families, the reference kernels and damaged files, through the whole stack. The models are tiny."""
 
-import os
-
 import pytest
 
+from support.cluster import FULL
 from support.models import NAMES, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
 from support.replies import generate
 from support.stack import FREE_PORTS, run, running, serve
 
 SAMPLE = ["qwen2", "granite-moe", "llama4-fp8", "kimi-int4"]
-FAMILIES = NAMES if os.environ.get("SPLITFIRE_TEST_FULL") else SAMPLE
+FAMILIES = NAMES if FULL else SAMPLE
 REQUESTS = TINY_REQUESTS[::4]
 
 
