@@ -63,6 +63,7 @@ class Gateway:
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._admission = Admission(self.fleet, config.max_queued_requests)
         self._grammars = GrammarChecker()
+        self._stopped = False
 
     @property
     def requests(self) -> int:
@@ -70,11 +71,12 @@ class Gateway:
 
     def check_room(self) -> None:
         """Lets a front door turn a request away before it has read it."""
-        self._check_not_draining()
+        self._check_not_stopped()
         self._admission.check()
 
     def check_health(self) -> None:
-        self._check_not_draining()
+        if self.fleet.draining:
+            raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
         if not self.fleet.healthy:
             raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
 
@@ -82,7 +84,7 @@ class Gateway:
     async def generate(self, request: Request, watching: Watching = nullcontext) -> AsyncIterator[Generation]:
         """A bad request raises on entry. Leaving cancels whatever still runs."""
         self.check_model(request.model)
-        self._check_not_draining()
+        self._check_not_stopped()
         generation = Generation(request.id)
         self._admission.hold(generation, replies=1)
         trace = RequestTrace(request, self.model_name)
@@ -144,14 +146,16 @@ class Gateway:
         return [own, *others]
 
     def fail_all(self) -> None:
+        """Ends the drain: requests in flight fail, and so do later ones."""
+        self._stopped = True
         for generation in self._admission:
             generation.fail(RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE))
 
     async def close(self) -> None:
         await self._grammars.close()
 
-    def _check_not_draining(self) -> None:
-        if self.fleet.draining:
+    def _check_not_stopped(self) -> None:
+        if self._stopped:
             raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
 
     def _set_deadline(self, generation: Generation, deadline_s: float | None) -> asyncio.TimerHandle | None:
