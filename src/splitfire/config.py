@@ -85,6 +85,10 @@ class GatewayConfig:
     queue_timeout_s: float = 60.0  # how long a request waits while there is no decode worker
     drain_timeout_s: float = DRAIN_TIMEOUT_S
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()  # lower-case scheme://host[:port] with no default port, or "*"
+    # Lower-case names with no port, or "*". With no API keys, the Host header must be one of them, localhost or an IP
+    # address. With none, that check applies only on loopback.
+    allowed_hosts: tuple[str, ...] = ()
     security: Security = Security()
 
 
@@ -135,6 +139,7 @@ class StoreConfig:
     lease_s: float = 10.0  # how long a dead client can keep blocks from eviction
     disk_folder: str | None = None
     disk_bytes: int | None = None  # None: sized from the free space
+    disk_expiry_s: float = 7 * 24 * 3600.0  # a block that is unused for this long is deleted from disk
     mooncake: bool = False
     host_stores: int = 1  # how many share the free memory and space
     number: int | None = 1  # among those, which chooses its part of the folder; None: the first that is free

@@ -87,6 +87,19 @@ def test_gateway_and_store_settings_arrive(config_of):
     assert store == StoreConfig("::1", 6, 1024, number=None)
 
 
+def test_origins_and_hosts_arrive_as_browsers_send_them(config_of):
+    origins = ["HTTPS://Chat.Example.com:443/", "http://localhost:3000", "http://[0::1]:80", "app://obsidian.md", "*"]
+    env = {"SPLITFIRE_ALLOWED_ORIGINS": json.dumps(origins), "SPLITFIRE_ALLOWED_HOSTS": "LLM.example.com., my_box,*"}
+    for config in (config_of("gateway", env=env), config_of("serve", env=env).gateway):
+        assert config.allowed_origins == ("https://chat.example.com", origins[1], "http://[::1]", *origins[3:])
+        assert config.allowed_hosts == ("llm.example.com", "my_box", "*")
+
+
+def test_the_disk_tiers_expiry_arrives(config_of):
+    assert config_of("serve").store.disk_expiry_s == 604_800
+    assert config_of("kvstore", "--kv-dir-expiry=1.5").disk_expiry_s == 1.5
+
+
 def test_a_flag_beats_its_variable_and_an_empty_variable_is_unset(config_of):
     env = {"SPLITFIRE_PORT": "1", "SPLITFIRE_GRPC_PORT": "", "SPLITFIRE_MODEL": "", "SPLITFIRE_KV_CACHE_MEMORY": ""}
     assert config_of("serve", "--port", "2", env=env) == config_of("serve", "--port", "2")
@@ -120,6 +133,13 @@ def test_the_bare_commands_name_each_other(config_of):
         ("decode --kvstore localhost:1,localhost", 1, "HOST:PORT"),
         ("kvstore --kv-dir-size 1GiB", 1, "needs --kv-dir"),
         ("kvstore --kv-dir x --kv-dir-size 0", 1, "above 0"),
+        ("kvstore --kv-dir-expiry 0", 2, "above 0"),
+        ("serve --allowed-origins https://a.example", 2, "JSON list"),
+        ('serve --allowed-origins ["a.example"]', 2, "scheme://host"),
+        ('serve --allowed-origins ["https://a.example/chat"]', 2, "no path"),
+        ('serve --allowed-origins ["https://*.example"]', 2, "one whole name"),
+        ("serve --allowed-hosts a.example:8000", 2, "no scheme or port"),
+        ("serve --allowed-hosts ,", 2, "no host"),
     ],
 )
 def test_a_bad_flag_gets_one_line(arguments, status, named):

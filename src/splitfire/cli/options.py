@@ -1,7 +1,7 @@
 """The flags that several commands share. Their defaults are in `splitfire.config`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from splitfire.cli.credentials import chosen_token, read_api_keys
+from splitfire.cli.origins import parse_hosts, parse_origins
 from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import (
     DEFAULT_MODEL,
@@ -42,6 +43,16 @@ def _size_option(help_text: str, default_text: str) -> Any:
     return typer.Option(parser=_size, metavar="SIZE", help=help_text, show_default=default_text)
 
 
+def _list_option(parse: Callable[[str], Sequence[str]], metavar: str, help_text: str) -> Any:
+    def parser(text: str) -> Sequence[str]:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return typer.Option(parser=parser, metavar=metavar, help=help_text)
+
+
 def _count_option(help_text: str, default_text: str | bool = True) -> Any:
     return typer.Option(min=1, metavar="N", help=help_text, show_default=default_text)
 
@@ -53,6 +64,12 @@ def _port_option(help_text: str) -> Any:
 def _check_seconds(value: float) -> float:
     if not 0 <= value < math.inf:
         raise typer.BadParameter(f"{value:g} is not a finite number of seconds, from 0 up")
+    return value
+
+
+def _check_lifetime(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a finite number of seconds above 0")
     return value
 
 
@@ -141,6 +158,12 @@ class GatewayFlags:
     )
     api_key: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="Callers must send one of these.")] = None
     api_key_file: Annotated[Path | None, _file_option("More keys, one to a line.")] = None
+    allowed_origins: Annotated[
+        Sequence[str] | None, _list_option(parse_origins, "JSON", "The origins of the web pages that may call, or *.")
+    ] = None
+    allowed_hosts: Annotated[
+        Sequence[str] | None, _list_option(parse_hosts, "NAME,...", "With no keys, the names that callers may use.")
+    ] = None
 
     def config(self, shared: ModelFlags, security: Security) -> GatewayConfig:
         return GatewayConfig(
@@ -157,6 +180,8 @@ class GatewayFlags:
             queue_timeout_s=self.queue_timeout,
             drain_timeout_s=shared.drain_timeout,
             api_keys=read_api_keys(self.api_key or (), self.api_key_file),
+            allowed_origins=tuple(self.allowed_origins or ()),
+            allowed_hosts=tuple(self.allowed_hosts or ()),
             security=security,
         )
 
@@ -216,6 +241,9 @@ class StoreFlags:
     kv_dir_size: Annotated[int | None, _size_option("The most that each store keeps there.", "from the free space")] = (
         None
     )
+    kv_dir_expiry: Annotated[
+        float, typer.Option(callback=_check_lifetime, metavar="SECONDS", help="How long an unused block stays there.")
+    ] = StoreConfig.disk_expiry_s
 
     def config(self, transport: Transport, security: Security) -> StoreConfig:
         if self.kv_dir_size is not None and not self.kv_dir:
@@ -226,6 +254,7 @@ class StoreFlags:
             memory_bytes=self.kv_store_memory,
             disk_folder=str(Path(self.kv_dir).expanduser().absolute()) if self.kv_dir else None,
             disk_bytes=self.kv_dir_size,
+            disk_expiry_s=self.kv_dir_expiry,
             mooncake=transport is Transport.MOONCAKE,
             security=security,
         )
