@@ -1,0 +1,54 @@
+"""A hash of what each token id means, by which two services learn whether they share a vocabulary."""
+
+from pathlib import Path
+
+import orjson
+
+from splitfire.spec.files import TIKTOKEN, TOKENIZER, damaged, reading
+from splitfire.spec.keys import digest
+from splitfire.text.files import TOKENIZER_CONFIG, added_tokens, read_optional_json
+
+
+def vocabulary_digest(folder: Path) -> str:
+    """Returns a hash of every id's token, added ones included, or "" if the folder has no tokeniser.
+
+    It builds no tokeniser, so it is quick. The files' formatting, the merges and the chat template do not enter it.
+    """
+    if (folder / TOKENIZER).is_file():
+        tokens = _json_tokens(folder / TOKENIZER)
+    elif (folder / TIKTOKEN).is_file():
+        tokens = _tiktoken_tokens(folder / TIKTOKEN)
+    else:
+        return ""
+    known = set(tokens.values())
+    for token_id, token in added_tokens(folder, read_optional_json(folder / TOKENIZER_CONFIG)).items():
+        if token["content"] not in known:
+            tokens[token_id] = token["content"]
+    ids = sorted(tokens)
+    return digest(orjson.dumps(ids), orjson.dumps([tokens[token_id] for token_id in ids])).hex()
+
+
+def _json_tokens(path: Path) -> dict[int, str]:
+    with reading(path):
+        data = path.read_bytes()
+    try:
+        file = orjson.loads(data)
+        vocab = file["model"]["vocab"]
+        if isinstance(vocab, list):  # Unigram: a token and its score, in order of id
+            vocab = {token: token_id for token_id, (token, _) in enumerate(vocab)}
+        tokens = dict(zip(map(int, vocab.values()), vocab, strict=True))
+        return tokens | {int(token["id"]): token["content"] for token in file.get("added_tokens") or ()}
+    except orjson.JSONDecodeError as error:
+        raise damaged(path, f"invalid JSON ({error})") from None
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise damaged(path, "model.vocab and added_tokens must give each token an id") from None
+
+
+def _tiktoken_tokens(path: Path) -> dict[int, str]:
+    with reading(path):
+        data = path.read_bytes()
+    try:
+        words = data.decode("ascii").split()
+        return dict(zip(map(int, words[1::2]), words[::2], strict=True))
+    except ValueError:
+        raise damaged(path, "each line must be a token in base64 and its rank") from None
