@@ -53,7 +53,7 @@ def test_keys_from_a_variable_stay_out_of_a_configs_repr(config_of):
         b"a#1\nb==",
         b"\xef\xbb\xbfa#1\r\n\r\nb==\r\n",
         b"a#1\rb==\r",
-        b"# caf\xe9\n  a#1\t# one\n\n#old\nb==\xc2\xa0\na#1\n",
+        b"# caf\xc3\xa9\n  a#1\t# one\n\n#old\nb==\xc2\xa0\na#1\n",
     ],
 )
 def test_a_key_file_as_people_write_it(config_of, tmp_path, content):
@@ -72,6 +72,8 @@ def test_a_key_file_as_people_write_it(config_of, tmp_path, content):
         (b"secret,other\n", "commas"),
         ("secret\u200b".encode(), "ASCII"),
         ("secret".encode("utf-16"), "UTF-8"),
+        (b"# caf\xe9\nsecret", "UTF-8"),
+        ("secret".encode("utf-16-le"), "ASCII"),
     ],
 )
 def test_a_bad_key_file_is_never_an_open_server(tmp_path, content, named):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from splitfire.cli import serve, standalone
 from splitfire.cli.child import decode_config, encode_orders
-from splitfire.cli.main import COMMANDS
+from splitfire.cli.commands import COMMANDS
 from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import GatewayConfig, KernelChoice, StoreConfig, Transport, WeightFormat, WorkerConfig
 from support.cli import invoke

@@ -11,6 +11,7 @@ import os
 import sys
 from typing import Any
 
+from splitfire.cli.credentials import forget_secrets
 from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig
 from splitfire.errors import SplitfireError
 from splitfire.host import exit_with_parent
@@ -28,6 +29,7 @@ _CONFIGS: dict[str, type[ServiceConfig]] = {
 
 
 def run_role(role: str, config: ServiceConfig) -> None:
+    forget_secrets()
     importlib.import_module(f"splitfire.services.{role}.main").run(config)
 
 

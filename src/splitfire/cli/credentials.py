@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,9 @@ from splitfire.errors import ConfigError
 
 KEY_FLAG = "--api-key"
 TOKEN_VARIABLE = "SPLITFIRE_CLUSTER_TOKEN"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+# Other servers' variables for the key, each with its separator. A deployment that moves here must stay closed.
+_OTHER_KEY_VARIABLES = {VLLM_KEY_VARIABLE: None, "LLAMA_API_KEY": ","}
 
 _MAX_SECRET_CHARS = 1024  # well within gRPC's limit on metadata
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -45,10 +49,31 @@ def check_secret(secret: str, source: str) -> str:
 
 
 def read_api_keys(given: Sequence[str], file: Path | None) -> tuple[str, ...]:
-    if not given and os.environ.get("SPLITFIRE_API_KEY", "").isspace():
-        raise ConfigError("SPLITFIRE_API_KEY has only spaces")
+    """Returns the keys of our own settings or, if there are none, those of another server's variables."""
     keys = [check_secret(key, f"a key of {KEY_FLAG}") for key in given]
-    return tuple(dict.fromkeys(keys + (_read_secrets("--api-key-file", file) if file else [])))
+    keys += _read_secrets("--api-key-file", file) if file else []
+    return tuple(dict.fromkeys(keys or _other_servers_keys()))
+
+
+def _other_servers_keys() -> list[str]:
+    for name, separator in _OTHER_KEY_VARIABLES.items():
+        if (value := os.environ.get(name)) is not None:
+            keys = [check_secret(key.strip(), name) for key in (value.split(separator) if separator else [value])]
+            print(f"Callers must send the API key in {name}, since SPLITFIRE_API_KEY is not set", file=sys.stderr)
+            return keys
+    refuse_llama_cpp_variable("LLAMA_ARG_API_KEY_FILE", "SPLITFIRE_API_KEY_FILE")
+    return []
+
+
+def refuse_llama_cpp_variable(name: str, ours: str) -> None:
+    if name in os.environ:
+        raise ConfigError(f"{name} is llama.cpp's variable, and would be ignored: set {ours} instead")
+
+
+def forget_secrets() -> None:
+    """Removes keys and the cluster token from the environment, so that no child process inherits them."""
+    for name in ("SPLITFIRE_API_KEY", TOKEN_VARIABLE, *_OTHER_KEY_VARIABLES):
+        os.environ.pop(name, None)
 
 
 def key_to_send(given: str | None) -> str | None:
@@ -109,11 +134,11 @@ def _create_token(file: Path) -> None:
 
 def _read_secrets(flag: str, file: Path) -> list[str]:
     try:
-        text = file.read_text("utf-8-sig", errors="replace")  # comments may be in any encoding
+        text = file.read_text("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"cannot read {flag} {file}: {error.strerror}") from None
-    if "\0" in text:
-        raise ConfigError(f"{flag} {file} is not UTF-8 text: save it as UTF-8")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{flag} {file} is not UTF-8 text: save it as UTF-8") from None
     lines = enumerate((_COMMENT.sub("", line).strip() for line in text.split("\n")), 1)
     found = [check_secret(line, f"line {number} of {flag} {file}") for number, line in lines if line]
     if not found:

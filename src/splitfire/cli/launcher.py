@@ -8,6 +8,7 @@ from pathlib import Path
 
 from splitfire import host
 from splitfire.cli.assignment import Workers, assign_gpus
+from splitfire.cli.credentials import forget_secrets
 from splitfire.cli.memory import check_memory
 from splitfire.cli.ports import reserve_port
 from splitfire.cli.readiness import announce, wait_until_ready
@@ -42,6 +43,7 @@ def launch(stack: StackConfig) -> None:
         raise ConfigError(
             f"--prefill-workers and --decode-workers add up to {ranks} ranks, and the most is {MAX_WORKERS}"
         )
+    forget_secrets()
     with ExitStack() as held:
         gateway = _reserve_public_ports(held, stack.gateway)
         spec = read_spec(described := resolve_model(gateway.model, gateway.revision, weights=False))  # a short download

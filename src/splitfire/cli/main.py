@@ -1,70 +1,30 @@
 """The `splitfire` command."""
 
-import importlib
 import os
 import sys
-from collections.abc import Iterable
-from typing import Annotated
+from itertools import pairwise
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperGroup, TyperOption
 
+from splitfire.cli.commands import COMMANDS, build_cli
 from splitfire.cli.credentials import spread_keys
+from splitfire.cli.environment import check_environment
 from splitfire.errors import SplitfireError
-
-# Each command is the function of its name in this module of `splitfire.cli`.
-COMMANDS = {
-    "serve": "serve",
-    "gateway": "standalone",
-    "prefill": "standalone",
-    "decode": "standalone",
-    "kvstore": "standalone",
-    "plan": "plan",
-    "doctor": "doctor",
-    "chat": "chat",
-    "bench": "bench",
-    "pack": "pack",
-    "unpack": "pack",
-}
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"splitfire {version('splitfire')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
-) -> None:
-    """Splitfire, a disaggregated LLM inference server. Start with `splitfire serve`."""
-
-
-def build_cli(names: Iterable[str] = COMMANDS) -> TyperGroup:
-    """The named commands, with a SPLITFIRE_* variable for each of their flags."""
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
-    app.callback()(_root)
-    for name in names:
-        app.command(name)(getattr(importlib.import_module(f"splitfire.cli.{COMMANDS[name]}"), name))
-    group = typer.main.get_group(app)
-    for command in group.commands.values():
-        for option in command.params:
-            if option.param_type_name == "option":
-                option.envvar = "SPLITFIRE_" + max(option.opts, key=len).lstrip("-").replace("-", "_").upper()
-    return group
 
 
 def main() -> None:
     # OpenBLAS starts a thread for each core when numpy is imported, and nothing here uses them. Children inherit this.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    _drop_service_links()
     arguments = sys.argv[1:] or ["--help"]
+    name = arguments[0]
     # Importing the other commands would only slow the start.
-    cli = build_cli(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
+    cli = build_cli([name] if name in COMMANDS else COMMANDS)
     try:
-        if arguments[0] in ("serve", "gateway"):
+        if name in COMMANDS and "--help" not in arguments:
+            _check_values_given(cli, name, arguments)
+            check_environment(cli, name, arguments)
+        if name in ("serve", "gateway"):
             arguments = spread_keys(arguments)
         status = cli.main(arguments, prog_name="splitfire", standalone_mode=False)
     except SplitfireError as error:
@@ -76,11 +36,16 @@ def main() -> None:
     sys.exit(status)
 
 
-def _drop_service_links() -> None:
-    """For a Service named splitfire, Kubernetes sets SPLITFIRE_PORT=tcp://… in every pod. That is no setting."""
-    for name, value in list(os.environ.items()):
-        if name.startswith("SPLITFIRE_") and value.startswith("tcp://"):
-            del os.environ[name]
+def _check_values_given(cli: TyperGroup, name: str, arguments: list[str]) -> None:
+    """Refuses a flag whose value is another flag, as an unset shell variable leaves it.
+
+    The parser would take `--api-key $KEY --port 80` to give the keys `--port` and `80`.
+    """
+    options = [each for each in cli.commands[name].params if isinstance(each, TyperOption)]
+    takes_value = {flag: not option.is_flag for option in options for flag in option.opts}
+    for word, following in pairwise(arguments):
+        if takes_value.get(word) and (flag := following.partition("=")[0]) in takes_value:
+            raise typer.BadParameter(f"it has none, since {flag} follows it", param_hint=word)
 
 
 def _fail(message: str, status: int) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from splitfire.cli.credentials import chosen_token, read_api_keys
+from splitfire.cli.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.cli.origins import parse_hosts, parse_origins
 from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import (
@@ -166,6 +166,8 @@ class GatewayFlags:
     ] = None
 
     def config(self, shared: ModelFlags, security: Security) -> GatewayConfig:
+        if not security.tls_cert:
+            refuse_llama_cpp_variable("LLAMA_ARG_SSL_CERT_FILE", "SPLITFIRE_TLS_CERT and SPLITFIRE_TLS_KEY")
         return GatewayConfig(
             model=shared.model,
             revision=shared.revision,
