@@ -158,7 +158,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what each block adds
     logit_scale: float = 1.0
-    layout: Layout = field(default=Layout(), repr=False)  # left out of the digest
+    layout: Layout = field(default_factory=Layout)  # left out of the digest
 
     @property
     def dtype(self) -> str:
@@ -166,4 +166,7 @@ class ModelSpec:
         return self.layout.dtype
 
     def digest(self) -> str:
-        return digest(repr(self).encode()).hex()
+        """The config digest, which the key of every KV block covers."""
+        from splitfire.spec.config_text import config_text  # which imports this module
+
+        return digest(config_text(self).encode()).hex()
