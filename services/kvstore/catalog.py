@@ -3,7 +3,8 @@
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.kvstore.extents import Allocator, locate, merged, total_bytes
@@ -90,6 +91,32 @@ class Catalog:
             self._blocks[block.key] = block
         self._let_go(block)
 
+    def drop(self, key: bytes) -> None:
+        """Evicts a block from memory, unless a lease holds it."""
+        if key in self._idle:
+            self._free(self._idle.pop(key))
+
+    @contextmanager
+    def erasing(self) -> Iterator[list[Block]]:
+        """Forgets every block in memory. Gives those that readers hold, and holds them until the context ends.
+
+        Open leases keep their room, since a client may still be writing to it, but can add and read nothing.
+        """
+        self._expire()
+        for key in list(self._idle):
+            self.drop(key)
+        self._blocks.clear()
+        for lease in self._leases.values():
+            lease.erased = True
+        being_read = list({hold.block for lease in self._leases.values() if not lease.writes for hold in lease.holds})
+        for block in being_read:
+            self._hold(block)
+        try:
+            yield being_read
+        finally:
+            for block in being_read:
+                self._let_go(block)
+
     def lease(self, lease_id: int, writes: bool | None = None) -> Lease:
         self._expire()
         lease = self._leases.get(lease_id)
@@ -98,6 +125,13 @@ class Catalog:
         if writes not in (None, lease.writes):
             raise RequestError(f"the lease is for {'writing' if lease.writes else 'reading'}")
         return lease
+
+    def readable(self, lease_id: int) -> list[Hold]:
+        """Returns the holds of a reader's lease, if it may still read them."""
+        lease = self.lease(lease_id, writes=False)
+        if lease.erased:
+            raise RequestError("the lease's blocks have been erased", Code.NOT_FOUND)
+        return lease.holds
 
     def usage(self) -> Usage:
         self._expire()
@@ -109,7 +143,7 @@ class Catalog:
         lease = self.lease(lease_id, writes) if lease_id else Lease(secrets.randbits(63) + 1, writes)
         before = len(lease.holds)
         self._commit(lease, before)
-        for part in parts:
+        for part in () if lease.erased else parts:
             hold = self._for_writing(part) if writes else self._for_reading(part)
             if hold is None:
                 break

@@ -1,10 +1,9 @@
-"""The disk tier's folder and its files, as docs/kv-store.md describes them. Every call here blocks."""
+"""The block files of one store, as docs/kv-store.md describes them. Every call here blocks."""
 
-import fcntl
+import errno
 import heapq
 import os
 import re
-import secrets
 import stat
 import struct
 import threading
@@ -12,25 +11,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import structlog
 from xxhash import xxh3_128
 
-from splitfire.errors import ConfigError
 from splitfire.rpc.arena import CHUNK_BYTES, Arena, Span
 from splitfire.services.kvstore.extents import locate
 
-log = structlog.get_logger()
-
 FORMAT = 1
-LOCK_WAIT_S = 3.0  # a store that was killed keeps its lock until the system has freed its memory
+STAMP_STEP_NS = 1000  # between the times of use of blocks that were used together, which keeps their order
 
-# The format and the identity are in a name, where damage to the contents of files cannot reach them.
-_HOME = re.compile(r"splitfire-kv-v([0-9]+)-(.+)")
-_STORE_ID = re.compile(r"[0-9a-f]{16}")
+Stopped = Callable[[], bool]  # whether long work should end early
+
 _KEY = re.compile(r"(?:[0-9a-f]{2}){1,64}")
 _INCOMING = "incoming"
+_EXPIRING = "expiring"  # an empty folder in each home whose files' times count towards the expiry
+_SHELVES = [f"{shelf:02x}" for shelf in range(256)]
 _MAGIC = b"SFKV"
 _HEADER = struct.Struct("<4sIQ")  # the magic, the format and the block's size
 _CHECKSUM_BYTES = 16
@@ -42,41 +39,74 @@ def footprint_bytes(block_bytes: int) -> int:
     return -(-(block_bytes + _FRAME_BYTES) // _SECTOR_BYTES) * _SECTOR_BYTES
 
 
-class BlockFiles:
-    """Touches only the one subfolder that is its own. Any thread may read, and one at a time may do the rest."""
+class Entry(NamedTuple):
+    used_ns: int
+    size_bytes: int
 
-    def __init__(self, root: Path, numbers: Sequence[int] = (1,)) -> None:
-        """Holds the first free one of these stores' folders until the process ends. Raises ConfigError or OSError."""
-        folder = _claim(root, numbers)
-        self.home = _find_home(folder) or folder / f"splitfire-kv-v{FORMAT}-{secrets.token_hex(8)}"
-        self.home.mkdir(0o700, exist_ok=True)
-        self.home.chmod(0o700)
-        self.store_id = int(self.home.name.rpartition("-")[2], 16)
+
+class BlockFiles:
+    """The files in a home, `splitfire-kv-v1-ID/`. Any thread may read, and one at a time may do the rest.
+
+    A file is ours only if its name is a key's. No other is touched.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.store_id = int(home.name.rpartition("-")[2], 16)
         self._local = threading.local()
 
-    def scan(self, stopped: Callable[[], bool]) -> Iterator[tuple[bytes, int]]:
-        """Each block's key and size, the least recently used first. No file is opened."""
-        (self.home / _INCOMING).unlink(missing_ok=True)
-        # A sort holds the GIL, and one of millions of files would silence the store.
-        shelves = [sorted(self._list(shelf)) for shelf in range(256) if not stopped()]
-        for _, key, size_bytes in heapq.merge(*shelves):
-            if stopped():
-                return
-            yield key, size_bytes
+    def create(self) -> None:
+        """Makes the home if there is none, and closes it to other users."""
+        if not self.home.exists():
+            self.home.mkdir(0o700, parents=True)
+            (self.home / _EXPIRING).mkdir(0o700)
+        elif (mode := self.home.stat().st_mode) & 0o077:
+            self.home.chmod(mode & 0o700)
 
-    def find(self, keys: Sequence[bytes]) -> list[tuple[bytes, int]]:
-        """Those that have a file, with their sizes."""
-        found = []
+    def check_writable(self) -> None:
+        """Raises OSError if the disk is read-only or full. It also removes what a crash left half written."""
+        incoming = self.home / _INCOMING
+        incoming.unlink(missing_ok=True)
+        try:
+            with open(incoming, "wb", opener=_open) as file:
+                file.write(bytes(_SECTOR_BYTES))
+        finally:
+            incoming.unlink(missing_ok=True)
+
+    def scan(self, stopped: Stopped) -> Iterator[tuple[bytes, Entry]]:
+        """Lists the blocks, the least recently used first. No file is opened.
+
+        Blocks that were stored with no expiry start their time now, in the same order, as do those dated in the future.
+        """
+        # A sort holds the GIL, and one of millions of files would silence the store.
+        shelves = [sorted(self._list(shelf)) for shelf in _SHELVES if not stopped()]
+        expiring, now_ns = self._is_expiring(), time.time_ns()
+        first_ns = now_ns - sum(map(len, shelves)) * STAMP_STEP_NS
+        for index, (entry, key) in enumerate(heapq.merge(*shelves)):
+            if index % 1024 == 0 and stopped():
+                return
+            if not expiring or entry.used_ns > now_ns:
+                entry = entry._replace(used_ns=first_ns + index * STAMP_STEP_NS)
+                with suppress(OSError):  # a read-only disk is still read
+                    self.stamp(key, entry.used_ns)
+            yield key, entry
+        if not stopped():
+            self._mark_expiring()
+
+    def find(self, keys: Sequence[bytes], since_ns: int) -> list[tuple[bytes, int]]:
+        """Returns the keys that have a file which has not expired, with their blocks' sizes."""
+        found, expiring = [], self._is_expiring()
         for key in filter(None, keys):
             with suppress(OSError):
-                if stat.S_ISREG((status := self._path(key).lstat()).st_mode):
+                status = self._path(key).lstat()
+                if stat.S_ISREG(status.st_mode) and (status.st_mtime_ns >= since_ns or not expiring):
                     found.append((key, status.st_size - _FRAME_BYTES))
         return found
 
     def write(self, key: bytes, size_bytes: int, arena: Arena, extents: Sequence[Span], ok: Callable[[], bool]) -> bool:
         """The file appears whole or not at all, and only if `ok` says afterwards that the extents were the block's."""
         incoming, path = self.home / _INCOMING, self._path(key)
-        self.home.mkdir(0o700, parents=True, exist_ok=True)  # someone may have cleared the cache
+        self.create()  # someone may have cleared the cache
         path.parent.mkdir(0o700, exist_ok=True)
         header = _HEADER.pack(_MAGIC, FORMAT, size_bytes)
         checksum = xxh3_128(key + header)
@@ -118,12 +148,85 @@ class BlockFiles:
         with suppress(FileNotFoundError):
             os.utime(self._path(key), ns=(used_ns, used_ns), follow_symlinks=False)
 
-    def _list(self, shelf: int) -> Iterator[tuple[int, bytes, int]]:
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.home / f"{shelf:02x}") as entries:
-            for entry in entries:
-                if _KEY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                    status = entry.stat()
-                    yield status.st_mtime_ns, bytes.fromhex(entry.name), status.st_size - _FRAME_BYTES
+    def adopt(self, orphan: "BlockFiles", stopped: Stopped) -> None:
+        """Moves another home's blocks into this one, with their times of use."""
+        for key, _ in orphan.scan(stopped):
+            path = self._path(key)
+            path.parent.mkdir(0o700, exist_ok=True)
+            try:
+                if not path.exists():
+                    orphan._path(key).rename(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.EXDEV):  # another store took it; it is on another disk
+                    raise
+            orphan.remove(key)
+
+    def expire(self, before_ns: int, stopped: Stopped) -> None:
+        """Removes the blocks that were last used before that time."""
+        for key, entry in self.scan(stopped):
+            if entry.used_ns < before_ns:
+                self.remove(key)
+
+    def clear(self, stopped: Stopped) -> list[OSError]:
+        """Removes every block that it can, so that a power cut brings none back. Returns what went wrong."""
+        failures = []
+        for shelf in _SHELVES:
+            if stopped():
+                break
+            try:
+                for entry in self._files(shelf):
+                    try:
+                        Path(entry).unlink(missing_ok=True)
+                    except OSError as error:
+                        failures.append(error)
+            except OSError as error:
+                failures.append(error)
+            with suppress(OSError):
+                (self.home / shelf).rmdir()
+        try:
+            if not stopped() and (self.home / _INCOMING).exists():
+                (self.home / _INCOMING).unlink(missing_ok=True)
+        except OSError as error:
+            failures.append(error)
+        if not failures:
+            self._mark_expiring()
+            self._sync()
+        return failures
+
+    def remove_if_empty(self) -> None:
+        """Removes the home once it has no block. Files that are not ours keep the folders that they are in."""
+        if not any(self._files(shelf) for shelf in _SHELVES):
+            with suppress(OSError):
+                (self.home / _INCOMING).unlink()
+            for path in (*(self.home / name for name in (*_SHELVES, _EXPIRING)), self.home):
+                with suppress(OSError):
+                    path.rmdir()
+
+    def _is_expiring(self) -> bool:
+        return os.path.isdir(self.home / _EXPIRING)  # noqa: PTH112 - unlike Path.is_dir, it never raises
+
+    def _mark_expiring(self) -> None:
+        with suppress(OSError):
+            (self.home / _EXPIRING).mkdir(0o700)
+
+    def _sync(self) -> None:
+        with suppress(OSError):  # not every file system can sync a folder
+            fd = os.open(self.home, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def _files(self, shelf: str) -> list[os.DirEntry[str]]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.home / shelf) as entries:
+            return [entry for entry in entries if _KEY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)]
+        return []
+
+    def _list(self, shelf: str) -> Iterator[tuple[Entry, bytes]]:
+        for file in self._files(shelf):
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                yield Entry(status.st_mtime_ns, status.st_size - _FRAME_BYTES), bytes.fromhex(file.name)
 
     def _path(self, key: bytes) -> Path:
         return self.home / f"{key[0]:02x}/{key.hex()}"
@@ -139,47 +242,3 @@ class BlockFiles:
 
 def _open(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
-
-def _claim(root: Path, numbers: Sequence[int]) -> Path:
-    """The first store keeps the folder itself, so that its blocks are still found when the number changes."""
-    folders = [root if number == 1 else root / f"store-{number}" for number in numbers]
-    with suppress(FileExistsError):
-        root.mkdir(0o700, parents=True)
-    deadline = time.monotonic() + LOCK_WAIT_S
-    while not (folder := next(filter(_lock, folders), None)):
-        if time.monotonic() > deadline:
-            raise ConfigError(
-                f"--kv-dir {folders[0]} is in use by another store: "
-                "give each store a folder of its own, or say how many share it with --kv-stores"
-            )
-        time.sleep(0.02)
-    return folder
-
-
-def _lock(folder: Path) -> bool:
-    with suppress(FileExistsError):
-        folder.mkdir(0o700)
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        return False
-    return True
-
-
-def _find_home(folder: Path) -> Path | None:
-    homes = []
-    for path in sorted(folder.iterdir()):
-        if not (match := _HOME.fullmatch(path.name)):
-            continue
-        if int(match[1]) != FORMAT:
-            log.warning("blocks of another format are left alone, and not used", folder=str(path))
-        elif _STORE_ID.fullmatch(match[2]) and _is_own_folder(path):
-            homes.append(path)
-    return homes[0] if homes else None
-
-
-def _is_own_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.geteuid()

@@ -27,6 +27,7 @@ class Loader:
         self._queued_bytes = 0
         self._ahead_bytes = catalog.capacity_bytes * _AHEAD_SHARE
         self._loading: set[bytes] = set()
+        self._erased: set[bytes] = set()  # those of `_loading` whose reads no longer count
         self._progress = asyncio.Event()
         self._stalled = False  # a wait ran out, and no read has ended since
         self._threads = ThreadPoolExecutor(_THREADS, "disk-reads")
@@ -63,6 +64,14 @@ class Loader:
                 log.warning("the disk is too slow, so its blocks are misses for now")
             self._stalled = True
 
+    def erase(self) -> asyncio.Future[list[OSError]]:
+        """Erases the disk tier, with the blocks that are on their way up from it."""
+        self._queue.clear()
+        self._queued_bytes = 0
+        self._erased |= self._loading
+        self._progress.set()
+        return self._disk.erase()
+
     def _within_reach(self, keys: Sequence[bytes]) -> Sequence[bytes]:
         size_bytes = 0
         for index, key in enumerate(keys):
@@ -95,10 +104,12 @@ class Loader:
 
         def ended(outcome: asyncio.Future[bool]) -> None:
             self._loading.remove(key)
-            self._catalog.return_room(block, filled=outcome.result())
+            counts = key not in self._erased
+            self._erased.discard(key)
+            self._catalog.return_room(block, filled=counts and outcome.result())
             if outcome.result():
                 self._disk.counters.disk_blocks_read += 1
-            else:
+            elif counts:
                 self._reject(key)
             self._stalled = False
             self._progress.set()

@@ -1,7 +1,6 @@
 """The KV store's process."""
 
 import asyncio
-import errno
 import os
 import secrets
 import socket
@@ -21,8 +20,8 @@ from splitfire.rpc.arena import TICKET_BYTES, Arena, socket_address
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier
-from splitfire.services.kvstore.disk_files import BlockFiles
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
+from splitfire.services.kvstore.folders import StoreFolder
 from splitfire.services.kvstore.loader import Loader
 from splitfire.services.kvstore.servicer import StoreServicer
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc
@@ -53,10 +52,12 @@ def arena_bytes(requested_bytes: int | None, available_bytes: int, sharers: int 
 
 async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
     allocator = Allocator(arena_bytes(config.memory_bytes, host.available_memory_bytes(), config.host_stores))
-    files, disk_state = _open_folder(config)
+    folder = StoreFolder(Path(config.disk_folder), config.number, config.host_stores) if config.disk_folder else None
     arena = _new_arena(allocator.capacity_bytes)
-    disk = DiskTier(files, arena, config.disk_bytes, config.host_stores) if files else None
+    disk = DiskTier(folder, arena, config.disk_bytes, config.disk_expiry_s) if folder else None
     catalog = Catalog(allocator, config.lease_s, lower=disk)
+    if disk:
+        disk.on_expired = catalog.drop
 
     async def status() -> list[ServiceStatus]:
         usage = catalog.usage()
@@ -68,12 +69,13 @@ async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
             blocks_cached=usage.blocks_cached,
             kv_bytes=allocator.capacity_bytes,
         )
-        own.MergeFrom(disk.status() if disk else ServiceStatus(disk_state=disk_state))
+        if disk:
+            own.MergeFrom(disk.status())
         return [own]
 
     server = RpcServer(config.host, config.port, status)
     identity = kvstore_pb2.GetArenaResponse(
-        arena_id=arena.id, store_id=files.store_id if files else secrets.randbits(64)
+        arena_id=arena.id, store_id=disk.files.store_id if disk else secrets.randbits(64)
     )
     servicer = StoreServicer(catalog, arena, identity, Loader(catalog, disk, arena) if disk else None)
     kvstore_pb2_grpc.add_KvStoreServiceServicer_to_server(servicer, server.server)
@@ -93,20 +95,6 @@ async def _serve(config: StoreConfig, stopping: asyncio.Event) -> None:
         log.info("ready", address=server.address, memory_mib=allocator.capacity_bytes // MIB)
         await stopping.wait()
         await server.stop()
-
-
-def _open_folder(config: StoreConfig) -> tuple[BlockFiles | None, str]:
-    """The files, or else the state of a tier that has none."""
-    if config.disk_folder is None:
-        return None, ""
-    numbers = [config.number] if config.number else range(1, config.host_stores + 1)
-    try:
-        return BlockFiles(Path(config.disk_folder), numbers), ""
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise ConfigError(f"cannot use --kv-dir {config.disk_folder}: {error.strerror}") from None
-        log.warning("the disk tier is off", folder=config.disk_folder, cause=error.strerror)
-        return None, f"off: {error.strerror}"
 
 
 @contextmanager

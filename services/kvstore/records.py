@@ -76,6 +76,7 @@ class Lease:
     expires_at: float = 0.0
     holds: list[Hold] = field(default_factory=list)
     committed: int = 0  # leading holds whose ranges count as written
+    erased: bool = False  # its blocks are gone, and it only keeps their room from being used again
 
 
 @dataclass(frozen=True)

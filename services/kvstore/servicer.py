@@ -1,8 +1,11 @@
 """KvStoreService: translates between protobuf and the catalog, and moves bytes for clients with no shared memory."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable
 
-from splitfire.errors import RequestError
+import structlog
+
+from splitfire.errors import Code, RequestError
 from splitfire.rpc.arena import CHUNK_BYTES, Arena
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, locate, total_bytes
@@ -10,6 +13,8 @@ from splitfire.services.kvstore.loader import Loader
 from splitfire.services.kvstore.records import Hold, Part
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceServicer
+
+log = structlog.get_logger()
 
 
 class StoreServicer(KvStoreServiceServicer):
@@ -68,13 +73,31 @@ class StoreServicer(KvStoreServiceServicer):
 
     async def Get(self, request: pb.GetRequest, context: object) -> AsyncIterator[pb.GetResponse]:
         buffer = memoryview(bytearray(CHUNK_BYTES))
-        for hold in self._catalog.lease(request.lease_id, writes=False).holds[request.first_block :]:
+        for hold in self._catalog.readable(request.lease_id)[request.first_block :]:
             size_bytes = total_bytes(hold.spans)
             for offset in range(0, size_bytes, CHUNK_BYTES):
-                self._catalog.lease(request.lease_id)  # it may have expired while the client was slow to read
+                self._catalog.readable(request.lease_id)  # that may have ended while the client was slow to read
                 chunk = buffer[: size_bytes - offset]
                 self._arena.read(locate(hold.spans, [(offset, len(chunk))]), chunk)
                 yield pb.GetResponse(data=bytes(chunk))
+
+    async def Erase(self, request: pb.EraseRequest, context: object) -> pb.EraseResponse:
+        if failures := await asyncio.shield(self._erase()):  # it goes on if the caller stops waiting
+            first, more = failures[0], f", and {len(failures) - 1:,} more" if len(failures) > 1 else ""
+            raise RequestError(f"cannot remove {first.filename}: {first.strerror}{more}", Code.INTERNAL)
+        return pb.EraseResponse()
+
+    async def _erase(self) -> list[OSError]:
+        removing = self._loader.erase() if self._loader else None
+        with self._catalog.erasing() as being_read:
+            # A reader with shared memory needs no further call, so its blocks become zeros, which fail its checksum.
+            await asyncio.to_thread(self._arena.zero, [span for block in being_read for span in block.extents])
+        failures = await removing if removing else []
+        if failures:
+            log.warning("the cache was erased, but files are left", count=len(failures), first=str(failures[0]))
+        else:
+            log.info("the cache was erased")
+        return failures
 
     def _grant(self, lease_id: int, holds: Iterable[Hold]) -> pb.Grant:
         return pb.Grant(

@@ -6,44 +6,16 @@ import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 
-from splitfire.config import MIB, Transport
-from splitfire.rpc.store_client import BlockSlice, StoreClient
+from splitfire.config import MIB
+from splitfire.rpc.store_client import BlockSlice
 from splitfire.v1.kvstore_pb2 import GetArenaRequest
 from support.stack import run, wait_for
-from support.store import made_up_chain, read, running_store, write
+from support.store import FORMAT_1, file_of, made_up_chain, read, revive, save, store_on, write
 
-FORMAT_1 = Path(__file__).parent / "format_1"
 FILE_BYTES = 12_288  # what a made-up block takes
-
-
-@contextmanager
-def store_on(folder, **settings):
-    with (
-        running_store(**{"memory_bytes": 8 * MIB, "disk_folder": str(folder)} | settings) as store,
-        closing(StoreClient(store.address, Transport.SHM)) as client,
-    ):
-        yield store, client
-
-
-def save(store, client, blocks):
-    total = store.status().disk_blocks_written + len(blocks)
-    assert len(write(client, blocks).written) == len(blocks)
-    wait_for(lambda: store.status().disk_blocks_written == total)
-
-
-def revive(store, client, **settings):
-    store.restart(**settings)
-    assert client.connect(30)
-
-
-def file_of(folder, block):
-    [path] = folder.glob(f"*/*/{block.key.hex()}")
-    return path
 
 
 def test_blocks_outlast_a_kill_and_a_small_memory_and_are_private(tmp_path):

@@ -20,7 +20,7 @@ def test_a_file_is_written_as_the_fixture_and_the_docs_have_it(tmp_path):
     [fixture] = Path(__file__).parent.glob("format_1/*/6b/6b6579")
     framed = b"SFKV" + struct.pack("<IQ", 1, 7) + b"a block"
     assert fixture.read_bytes() == framed + xxh3_128_digest(b"key" + framed)
-    files, arena = BlockFiles(tmp_path), Arena(b"arena", host.anonymous_memory(4096, "test"))
+    files, arena = BlockFiles(tmp_path / fixture.parts[-3]), Arena(b"arena", host.anonymous_memory(4096, "test"))
     arena.write([(0, 7)], memoryview(b"a block"))
     assert files.write(b"key", 7, arena, [(0, 7)], lambda: True)
     assert (files.home / "6b/6b6579").read_bytes() == fixture.read_bytes()

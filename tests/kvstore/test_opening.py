@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 
 import pytest
 
@@ -14,6 +15,7 @@ from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier
 from splitfire.services.kvstore.disk_files import BlockFiles
 from splitfire.services.kvstore.extents import Allocator
+from splitfire.services.kvstore.folders import StoreFolder
 from splitfire.services.kvstore.loader import Loader
 from splitfire.services.kvstore.records import Part
 from splitfire.services.kvstore.servicer import StoreServicer
@@ -24,12 +26,13 @@ KEYS = [bytes([250 - number]) for number in range(8)]  # the least recently used
 
 class SlowFiles(BlockFiles):
     def __init__(self, folder):
-        super().__init__(folder)
+        super().__init__(folder.files.home)
+        self.folder, folder.files = folder, self
         self.listing, self.may_list, self.shelves = threading.Event(), threading.Event(), 0
         self.arena = Arena(b"arena", host.anonymous_memory(MIB, "test"))
         for used_s, key in enumerate(KEYS):
             self.write(key, 7, self.arena, [(0, 7)], lambda: True)
-            self.stamp(key, used_s * 10**9)
+            self.stamp(key, time.time_ns() - (100 - used_s) * 10**9)
 
     def _list(self, shelf):
         self.listing.set()
@@ -40,7 +43,7 @@ class SlowFiles(BlockFiles):
 
 @pytest.fixture
 def files(tmp_path):
-    files = SlowFiles(tmp_path)
+    files = SlowFiles(StoreFolder(tmp_path))
     yield files
     files.may_list.set()
 
@@ -51,7 +54,7 @@ def test_blocks_are_served_meanwhile_and_what_happened_to_them_counts(files, mon
     os.truncate(files._path(KEYS[7]), 36)
 
     async def check():
-        disk = DiskTier(files, files.arena, limit_bytes=5 * 4096)
+        disk = DiskTier(files.folder, files.arena, limit_bytes=5 * 4096, expiry_s=3600)
         catalog = Catalog(Allocator(MIB), lease_s=60, lower=disk)
         loader = Loader(catalog, disk, files.arena)
         store = StoreServicer(catalog, files.arena, pb.GetArenaResponse(), loader)
@@ -76,7 +79,7 @@ def test_blocks_are_served_meanwhile_and_what_happened_to_them_counts(files, mon
 
 def test_a_stop_does_not_wait_for_the_listing(files):
     async def stop():
-        disk = DiskTier(files, files.arena, limit_bytes=None)
+        disk = DiskTier(files.folder, files.arena, limit_bytes=None, expiry_s=3600)
         running = asyncio.create_task(disk.run())
         assert await asyncio.to_thread(files.listing.wait, 30)
         running.cancel()
@@ -86,3 +89,41 @@ def test_a_stop_does_not_wait_for_the_listing(files):
 
     asyncio.run(stop())
     assert files.shelves == 1
+
+
+def test_erasing_meanwhile_takes_the_blocks_that_are_not_listed_yet_and_those_being_read(files, monkeypatch):
+    monkeypatch.setattr(disk_module, "_DISCOVER_S", 30)
+    was_read, may_end, plain_read = threading.Event(), threading.Event(), files.read
+
+    def slow_read(*arguments):
+        good = plain_read(*arguments)
+        was_read.set()
+        return may_end.wait(30) and good
+
+    files.read = slow_read
+
+    async def check():
+        disk = DiskTier(files.folder, files.arena, limit_bytes=None, expiry_s=3600)
+        catalog = Catalog(Allocator(MIB), lease_s=60, lower=disk)
+        store = StoreServicer(catalog, files.arena, pb.GetArenaResponse(), Loader(catalog, disk, files.arena))
+        running = asyncio.create_task(disk.run())
+        assert (await store.Lookup(pb.LookupRequest(keys=KEYS[:1]), None)).found == 1
+        assert await asyncio.to_thread(lambda: was_read.wait(30) and files.listing.wait(30))
+        catalog.release(catalog.reserve(0, [Part(b"before", 7, ((0, 7),))])[0], 1)
+        erasing = asyncio.create_task(store.Erase(pb.EraseRequest(), None))
+        while catalog.has(b"before"):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        catalog.release(catalog.reserve(0, [Part(b"after", 7, ((0, 7),))])[0], 1)
+        assert not any((await store.Lookup(pb.LookupRequest(keys=KEYS), None)).present)
+        files.may_list.set()
+        await erasing
+        may_end.set()
+        while catalog.usage().blocks_in_use:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await disk.settle(30)
+        assert not any(map(catalog.has, [*KEYS, b"before"]))
+        assert (disk.state, disk.used_bytes) == ("on", 4096)
+        running.cancel()
+
+    asyncio.run(asyncio.wait_for(check(), 60))
+    assert [bytes.fromhex(path.name) for path in files.home.glob("*/*")] == [b"after"]

@@ -6,14 +6,17 @@ import random
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 
-from splitfire.config import MIB
+from splitfire.config import MIB, Transport
 from splitfire.rpc.channels import channel
-from splitfire.rpc.store_client import BlockSlice
+from splitfire.rpc.store_client import BlockSlice, StoreClient
 from splitfire.spec.stripes import stripe_start
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc
+from support.stack import wait_for
 
+FORMAT_1 = Path(__file__).parents[1] / "kvstore/format_1"
 _MAIN = """
 from splitfire import host
 from splitfire.config import StoreConfig
@@ -47,14 +50,15 @@ def read(client, blocks):
 
 
 class Store:
-    def __init__(self, **settings):
+    def __init__(self, prefix=(), **settings):
+        self.prefix = prefix  # a command that runs the store's
         self._settings = {"memory_bytes": 128 * MIB, **settings}
         self._placeholder = None
         self._start()
 
     def _start(self):
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _MAIN.format(parent=os.getpid(), settings=self._settings)],
+            [*self.prefix, sys.executable, "-P", "-c", _MAIN.format(parent=os.getpid(), settings=self._settings)],
             env={**os.environ, "SPLITFIRE_LOG_FORMAT": "json"},
             stderr=subprocess.PIPE,
             text=True,
@@ -94,6 +98,9 @@ class Store:
         stub = status_pb2_grpc.StatusServiceStub(self.channel)
         return stub.GetStatus(status_pb2.GetStatusRequest(), timeout=30, wait_for_ready=True).services[0]
 
+    def erase(self):
+        self.stub.Erase(kvstore_pb2.EraseRequest(), timeout=30, wait_for_ready=True)
+
     def lookup(self, blocks):
         request = kvstore_pb2.LookupRequest(keys=[block.key for block in blocks])
         return self.stub.Lookup(request, timeout=30, wait_for_ready=True).found
@@ -106,3 +113,28 @@ def running_store(**settings):
         yield store
     finally:
         store.close()
+
+
+@contextmanager
+def store_on(folder, **settings):
+    with (
+        running_store(**{"memory_bytes": 8 * MIB, "disk_folder": str(folder)} | settings) as store,
+        closing(StoreClient(store.address, Transport.SHM)) as client,
+    ):
+        yield store, client
+
+
+def save(store, client, blocks):
+    total = store.status().disk_blocks_written + len(blocks)
+    assert len(write(client, blocks).written) == len(blocks)
+    wait_for(lambda: store.status().disk_blocks_written == total)
+
+
+def revive(store, client, **settings):
+    store.restart(**settings)
+    assert client.connect(30)
+
+
+def file_of(folder, block):
+    [path] = folder.glob(f"*/*/{block.key.hex()}")
+    return path

@@ -44,6 +44,12 @@ class Arena:
                     raise OSError(f"bytes {offset} to {offset + length} are outside the arena")
                 rest = rest[count:]
 
+    def zero(self, spans: Iterable[Span]) -> None:
+        zeros = memoryview(bytes(CHUNK_BYTES))
+        for offset, length in spans:
+            for start in range(offset, offset + length, CHUNK_BYTES):
+                self.write([(start, min(CHUNK_BYTES, offset + length - start))], zeros)
+
     def mapped(self) -> mmap.mmap:
         """For a transport that works on addresses."""
         return mmap.mmap(self._fd, 0)
