@@ -29,4 +29,4 @@ def test_a_unit_is_each_tokens_key_and_then_its_value(back_end, shape):
     block = np.zeros((shape.layers * shape.heads, stored[0, 0].size * kernels.kv_value_bytes), np.uint8)
     kernels.export_page(cache, 0, TOKENS, block)
     expected = stored if kernels.kv_value_bytes == 4 else (stored.view(np.uint32) >> 16).astype("<u2")
-    assert block.tobytes() == expected.tobytes(), "another layout needs a NUMERICS_VERSION"
+    assert block.tobytes() == expected.tobytes(), "another layout needs new numerics"

@@ -32,15 +32,14 @@ def test_a_block_is_laid_out_as_the_docs_have_it():
     units = [struct.pack("<2Q", first, first + 1) for first in (0, 2, 4)]
     seed = xxh3_64_intdigest(b"key")
     expected = b"".join(unit + xxh3_64_digest(unit, seed ^ number) for number, unit in enumerate(units))
-    assert bytes(BlockCodec(runner).encode(Block(b"key", 0, 2))) == expected, "another layout needs a NUMERICS_VERSION"
+    assert bytes(BlockCodec(runner).encode(Block(b"key", 0, 2))) == expected, "another layout needs new numerics"
 
 
-def test_keys_stay_the_same_until_the_numerics_version_changes(monkeypatch):
+def test_keys_stay_the_same_until_the_numerics_version_changes():
     def hashed(*fields):
         return blake3(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
 
-    monkeypatch.setattr(keys, "NUMERICS_VERSION", 7)
-    start = keys.chain_start(keys.cache_root("weights", "config", "bf16"), b"salt")
+    start = keys.chain_start(keys.cache_root("weights", "config", "bf16", "7"), b"salt")
     assert start == hashed(b"namespace", hashed(b"weights", b"config", b"bf16", b"7"), b"salt")
     first = hashed(b"block", start, np.arange(32, dtype="<i4").tobytes())
     assert keys.full_block_keys(start, range(40)) == [first]

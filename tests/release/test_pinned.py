@@ -5,8 +5,13 @@ import shutil
 
 import pytest
 
+from splitfire.config import Device, KernelChoice, WorkerConfig
+from splitfire.engine.engine import Engine
+from splitfire.engine.fit import fit_shard
+from splitfire.engine.runner import Runner
 from splitfire.kernels.cpu import abi
 from splitfire.rpc.auth import tenant_of
+from splitfire.scheduling.policy import DECODE
 from splitfire.spec import keys
 from splitfire.spec.families import read_spec
 from support import pinned
@@ -43,6 +48,16 @@ def test_digests_keys_and_results_are_those_of_the_release(name, tmp_path):
         assert identity == released["identity"]
         assert_as_released(name, instruction_set, result["tokens"], result["logprobs"])
         assert result["kv"] == released[instruction_set]["kv"] or not SAME_ARITHMETIC
+
+
+def test_the_gpu_kernels_do_not_reuse_kv_from_the_release_whose_kernels_had_a_data_race(tmp_path):
+    pytest.importorskip("triton")
+    folder = pinned.pinned_model("qwen3", tmp_path)
+    fit = fit_shard(WorkerConfig(str(folder), device=Device.CPU, kernels=KernelChoice.TRITON), 16)
+    runner, released = Runner(fit, fit.load_weights(), 4), EXPECTED["models"]["qwen3"]["identity"]
+    assert (runner.config_digest, runner.weights_digest) == (released["config_digest"], released["weights_digest"])
+    assert runner.kv_dtype == "bfloat16"  # as on a CPU, so that release gave both the same root
+    assert Engine(runner, DECODE, 1, None).cache_root.hex() != released["cache_root"]
 
 
 @pytest.mark.skipif(not FULL, reason="a stack for each checkpoint; set SPLITFIRE_TEST_FULL=1")

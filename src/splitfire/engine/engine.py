@@ -60,7 +60,7 @@ class Engine:
         grammars: Grammars | None = None,
         speculator: Speculator | None = None,
     ) -> None:
-        self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype)
+        self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype, runner.numerics)
         capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
         self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
         self.pool = BlockPool(runner.num_pages)

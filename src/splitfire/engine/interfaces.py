@@ -14,6 +14,7 @@ class ModelRunner(Protocol):
     """A loaded model and its pages of KV memory."""
 
     kv_dtype: str
+    numerics: str  # the version of its kernels' arithmetic, which the keys of its blocks cover
     weights_digest: str
     config_digest: str
     vocab_size: int

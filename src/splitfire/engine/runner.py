@@ -17,9 +17,10 @@ from splitfire.kernels.draws import Draw, Drawn
 from splitfire.kernels.interface import Bytes
 from splitfire.model.decoder import Decoder
 from splitfire.scheduling.plan import StepPlan
-from splitfire.spec.keys import blocks_for
+from splitfire.spec.keys import CPU_NUMERICS, GPU_NUMERICS, blocks_for
 from splitfire.spec.kv_groups import kv_groups
 from splitfire.spec.memory import StepLimits
+from splitfire.spec.storage import Backend
 from splitfire.v1.status_pb2 import RankStatus
 from splitfire.weights.loader import Weights
 
@@ -30,6 +31,7 @@ class Runner:
         self.shard, self.kernels = shard, kernels
         self._fit, self._weights, self._device = fit, weights, fit.device
         self.kernels_name, self.kv_dtype, self.reductions = kernels.name, kernels.kv_dtype, kernels.reductions
+        self.numerics = GPU_NUMERICS if kernels.storage.backend is Backend.GPU else CPU_NUMERICS
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, limits.context_tokens
         self.kv_groups, self.stages = kv_groups(shard.spec), shard.shape.pp

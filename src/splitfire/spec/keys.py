@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from blake3 import blake3
 
 BLOCK_TOKENS = 32
-# Raise this with any change to a kernel's results or to the layout of a stored block.
-NUMERICS_VERSION = 2
+# CPU and GPU kernels version their numerics apart. A new version orphans every block that its kind of kernels stored,
+# so it changes only to correct a wrong result, or with the layout of a stored block, which changes both.
+CPU_NUMERICS = "2"
+GPU_NUMERICS = "gpu 3"
 
 
 def digest(*fields: bytes) -> bytes:
@@ -15,9 +17,9 @@ def digest(*fields: bytes) -> bytes:
     return blake3(b"".join(struct.pack("<Q", len(field)) + field for field in fields)).digest()
 
 
-def cache_root(weights_digest: str, config_digest: str, kv_dtype: str) -> bytes:
+def cache_root(weights_digest: str, config_digest: str, kv_dtype: str, numerics: str = CPU_NUMERICS) -> bytes:
     """Covers all that decides a block's bytes, but its tokens."""
-    return digest(*(str(field).encode() for field in (weights_digest, config_digest, kv_dtype, NUMERICS_VERSION)))
+    return digest(*(field.encode() for field in (weights_digest, config_digest, kv_dtype, numerics)))
 
 
 def chain_start(root: bytes, namespace: bytes) -> bytes:
