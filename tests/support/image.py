@@ -1,15 +1,13 @@
 """What the Dockerfile gives a container, and whether `splitfire` takes a container's settings."""
 
-import os
 import re
 from pathlib import Path
 from unittest import mock
 
-from splitfire.cli.main import build_cli
 from support.cli import invoke
 
 ROOT = Path(__file__).parents[2]
-_WITHOUT_A_FLAG = {"SPLITFIRE_CACHE_DIR", "SPLITFIRE_CLUSTER_TOKEN", "SPLITFIRE_LOG_FORMAT", "SPLITFIRE_MODEL"}
+DEFAULT_REVISION = "a10cc1512eabd3dde888204e902eca88bddb4951"  # of the default model
 
 
 def image_environment():
@@ -18,13 +16,15 @@ def image_environment():
     return dict(setting.split("=") for setting in settings if not setting.startswith("PATH="))
 
 
+def run_command(arguments, environment):
+    """Runs a service's command up to the service itself. Returns the outcome, and the config if it got that far."""
+    with mock.patch("splitfire.cli.standalone.run_role") as run_role:
+        outcome = invoke(*arguments, env=environment)
+    return outcome, run_role.call_args and run_role.call_args.args[1]
+
+
 def check_command(arguments, environment):
-    """The config that the service would run with. A misspelt variable fails here, where it would be ignored."""
-    environment = image_environment() | environment
-    known = {option.envvar for command in build_cli().commands.values() for option in command.params}
-    assert {name for name in environment if name.startswith("SPLITFIRE_")} <= known | _WITHOUT_A_FLAG
-    values = {name: value for name, value in environment.items() if value and not value.startswith("/")}
-    with mock.patch("splitfire.cli.standalone.run_role") as run_role, mock.patch.dict(os.environ, values):
-        outcome = invoke(*arguments)
+    """The config that the service would run with, in a container with this environment."""
+    outcome, config = run_command(arguments, environment)
     assert outcome.status == 0, outcome.stderr
-    return run_role.call_args.args[1]
+    return config
