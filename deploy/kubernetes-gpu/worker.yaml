@@ -3,12 +3,10 @@
 - op: replace
   path: /spec/template/spec/containers/0/resources
   value:
-    requests: {cpu: "4", memory: 16Gi}
+    requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 40Gi} # twice the checkpoint, or more
     limits: {memory: 16Gi, nvidia.com/gpu: "1"}
 # Empty counts as unset, so the pool takes the GPU's free memory.
 - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: SPLITFIRE_KV_CACHE_MEMORY, value: ""}}
 # For NCCL.
 - {op: add, path: /spec/template/spec/containers/0/volumeMounts/-, value: {name: shm, mountPath: /dev/shm}}
 - {op: add, path: /spec/template/spec/volumes/-, value: {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}}
-# A rollout that started a new pod first would wait for a spare GPU.
-- {op: replace, path: /spec/strategy/rollingUpdate, value: {maxSurge: 0, maxUnavailable: 1}}

@@ -14,7 +14,8 @@ metadata:
   name: splitfire-gateway
 spec:
   replicas: 2
-  minReadySeconds: 10 # time for the other services to find a new pod before an old one goes
+  minReadySeconds: 10 # time for load balancers to find a new pod before an old one goes
+  progressDeadlineSeconds: 2700 # it is not ready until a decode worker has loaded
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -27,6 +28,12 @@ spec:
       terminationGracePeriodSeconds: 35
       enableServiceLinks: false # they would set variables that begin with SPLITFIRE_
       automountServiceAccountToken: false
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: gateway}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -53,13 +60,13 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
           # /health also fails for lack of a decode worker, which restarting the gateway would not mend.
-          startupProbe: {httpGet: {path: /metrics, port: 8000}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
+          startupProbe: {httpGet: {path: /metrics, port: 8000}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
           readinessProbe: {httpGet: {path: /health, port: 8000}, periodSeconds: 5, timeoutSeconds: 3}
           livenessProbe: {httpGet: {path: /metrics, port: 8000}, periodSeconds: 10, timeoutSeconds: 5}
           lifecycle:
             preStop: {sleep: {seconds: 5}} # requests still arrive until every node has dropped the endpoint
           resources:
-            requests: {cpu: "1", memory: 1Gi}
+            requests: {cpu: "1", memory: 1Gi, ephemeral-storage: 1Gi} # it downloads no weights
             limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -77,5 +84,6 @@ metadata:
   name: splitfire-gateway
 spec:
   minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow # or a pod that is never ready could block a node's drain
   selector:
     matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: gateway}

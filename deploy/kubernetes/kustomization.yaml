@@ -1,4 +1,4 @@
-# kubectl apply -k deploy/kubernetes, once the image and the Secret exist. See docs/operations.md.
+# kubectl apply -k deploy/kubernetes, once the image and the Secret exist. See docs/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

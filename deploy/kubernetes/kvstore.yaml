@@ -9,13 +9,13 @@ spec:
     - {name: grpc, port: 8103}
 ---
 apiVersion: apps/v1
-kind: StatefulSet
+kind: StatefulSet # so that ../kubernetes-disk can give each store a volume
 metadata:
   name: splitfire-kvstore
 spec:
   serviceName: splitfire-kvstore
-  replicas: 2 # a store's identity is on its volume, so a pod that comes back has the same share
-  minReadySeconds: 10 # time for the other services to find a new pod before the next one goes
+  replicas: 2
+  minReadySeconds: 40 # time for the other services to find a new pod before the next one goes
   selector:
     matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}
   template:
@@ -30,12 +30,11 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch # or each start would open every block to the group
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: kvstore
           image: splitfire
-          args: [kvstore, --kv-dir, /kv, --kv-dir-size, 28GiB]
+          args: [kvstore]
           envFrom:
             - configMapRef: {name: splitfire}
           env:
@@ -48,7 +47,7 @@ spec:
           readinessProbe: {grpc: {port: 8103}, periodSeconds: 5, timeoutSeconds: 3}
           livenessProbe: {grpc: {port: 8103}, periodSeconds: 5, timeoutSeconds: 3}
           resources:
-            requests: {cpu: "1", memory: 2560Mi}
+            requests: {cpu: "1", memory: 2560Mi, ephemeral-storage: 256Mi}
             limits: {memory: 2560Mi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -57,12 +56,15 @@ spec:
           volumeMounts:
             - {name: scratch, mountPath: /cache, subPath: cache}
             - {name: scratch, mountPath: /tmp, subPath: tmp}
-            - {name: kv, mountPath: /kv}
       volumes:
         - {name: scratch, emptyDir: {}}
-  volumeClaimTemplates:
-    - metadata: {name: kv}
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: {storage: 32Gi} # keep it above --kv-dir-size
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: splitfire-kvstore
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: kvstore}

@@ -16,6 +16,7 @@ metadata:
 spec:
   serviceName: splitfire-ranks
   replicas: 1
+  minReadySeconds: 60
   selector:
     matchLabels:
       app.kubernetes.io/name: splitfire
@@ -65,11 +66,19 @@ spec:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
           ports:
             - {name: grpc, containerPort: 8102}
-          startupProbe: {grpc: {port: 8102}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 900} # 30 minutes to load
+          # gRPC health also fails while gateways refuse the worker, which a restart would not mend.
+          startupProbe:
+            exec: {command: [python, -m, splitfire.cli.probe, --live, "8102"]}
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 360 # 30 minutes to load
           readinessProbe: {grpc: {port: 8102}, periodSeconds: 5, timeoutSeconds: 3}
-          livenessProbe: {grpc: {port: 8102}, periodSeconds: 5, timeoutSeconds: 3}
+          livenessProbe:
+            exec: {command: [python, -m, splitfire.cli.probe, --live, "8102"]}
+            periodSeconds: 20
+            timeoutSeconds: 10
           resources:
-            requests: {cpu: "4", memory: 5Gi}
+            requests: {cpu: "4", memory: 5Gi, ephemeral-storage: 8Gi} # twice the checkpoint, or more
             limits: {cpu: "4", memory: 5Gi} # the CPU limit sets the number of threads
           securityContext:
             allowPrivilegeEscalation: false
@@ -138,7 +147,7 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
           resources:
-            requests: {cpu: "4", memory: 5Gi}
+            requests: {cpu: "4", memory: 5Gi, ephemeral-storage: 8Gi} # twice the checkpoint, or more
             limits: {cpu: "4", memory: 5Gi} # the CPU limit sets the number of threads
           securityContext:
             allowPrivilegeEscalation: false

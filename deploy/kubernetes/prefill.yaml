@@ -3,7 +3,8 @@ kind: Service
 metadata:
   name: splitfire-prefill
 spec:
-  clusterIP: None # the name resolves to each ready pod
+  clusterIP: None # the name resolves to each pod
+  publishNotReadyAddresses: true # a refused worker stays unready only while gateways keep finding it
   selector: {app.kubernetes.io/name: splitfire, app.kubernetes.io/component: prefill}
   ports:
     - {name: grpc, port: 8101}
@@ -14,7 +15,8 @@ metadata:
   name: splitfire-prefill
 spec:
   replicas: 1
-  minReadySeconds: 10 # time for the other services to find a new pod before an old one goes
+  minReadySeconds: 60 # time for gateways to find a new pod, and to refuse it, before an old one goes
+  progressDeadlineSeconds: 2700 # to pull the image, and 30 minutes to load
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -47,11 +49,19 @@ spec:
                 secretKeyRef: {name: splitfire, key: hf-token, optional: true}
           ports:
             - {name: grpc, containerPort: 8101}
-          startupProbe: {grpc: {port: 8101}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 900} # 30 minutes to load
+          # gRPC health also fails while gateways refuse the worker, which a restart would not mend.
+          startupProbe:
+            exec: {command: [python, -m, splitfire.cli.probe, --live, "8101"]}
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 360 # 30 minutes to load
           readinessProbe: {grpc: {port: 8101}, periodSeconds: 5, timeoutSeconds: 3}
-          livenessProbe: {grpc: {port: 8101}, periodSeconds: 5, timeoutSeconds: 3}
+          livenessProbe:
+            exec: {command: [python, -m, splitfire.cli.probe, --live, "8101"]}
+            periodSeconds: 20
+            timeoutSeconds: 10
           resources:
-            requests: {cpu: "4", memory: 5Gi}
+            requests: {cpu: "4", memory: 5Gi, ephemeral-storage: 8Gi} # twice the checkpoint, or more
             limits: {cpu: "4", memory: 5Gi} # the CPU limit sets the number of threads
           securityContext:
             allowPrivilegeEscalation: false

@@ -5,6 +5,8 @@ metadata:
   name: splitfire
 data:
   SPLITFIRE_MODEL: HuggingFaceTB/SmolLM2-360M-Instruct
+  # A commit of that model: change the two together. On a branch, pods that start on different days could differ.
+  SPLITFIRE_REVISION: a10cc1512eabd3dde888204e902eca88bddb4951
   SPLITFIRE_PREFILL: splitfire-prefill:8101
   SPLITFIRE_DECODE: splitfire-decode:8102
   SPLITFIRE_KVSTORE: splitfire-kvstore:8103

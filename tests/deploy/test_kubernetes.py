@@ -1,16 +1,18 @@
 """The manifests, against Kubernetes' schema, our own commands and each other."""
 
-import copy
 import re
-from functools import reduce
-from operator import getitem
+import shutil
+import subprocess
+from functools import cache
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from splitfire.config import DRAIN_TIMEOUT_S
-from support.image import ROOT, check_command
+from splitfire.cli.sizes import parse_size
+from splitfire.config import DEFAULT_MODEL, DRAIN_TIMEOUT_S
+from splitfire.rpc.discovery import REFRESH_S
+from support.image import DEFAULT_REVISION, ROOT, check_command, image_environment
 
 FOLDER = ROOT / "deploy/kubernetes"
 FILES = sorted(path.name for path in FOLDER.iterdir() if path.name != "kustomization.yaml")
@@ -18,10 +20,34 @@ OBJECTS = [found for name in FILES for found in yaml.safe_load_all((FOLDER / nam
 WORKLOADS = {found["metadata"]["name"]: found["spec"] for found in OBJECTS if "template" in found.get("spec", {})}
 SERVICES = {found["metadata"]["name"]: found["spec"] for found in OBJECTS if found["kind"] == "Service"}
 [SETTINGS] = [found["data"] for found in OBJECTS if found["kind"] == "ConfigMap"]
+DNS_CACHE_S = 30  # CoreDNS's, as clusters set it up
+PULL_S = 600
+DEFAULT_MODEL_BYTES = 724_000_000
 
 
-def container_of(name):
-    return WORKLOADS[name]["template"]["spec"]["containers"][0]
+def container_of(name, workloads=WORKLOADS):
+    return workloads[name]["template"]["spec"]["containers"][0]
+
+
+def port_of(probe):
+    return int(probe["exec"]["command"][-1]) if "exec" in probe else (probe.get("grpc") or probe["httpGet"])["port"]
+
+
+def scratch_bytes(container):
+    return parse_size(container["resources"]["requests"].get("ephemeral-storage", "0") + "B")
+
+
+@cache
+def workloads_of(overlay):
+    """The workloads that kustomize makes of an overlay, each of which must meet the schema."""
+    if not shutil.which("kubectl"):
+        pytest.skip("needs kubectl, which conda-forge has as kubernetes-client")
+    built = subprocess.run(["kubectl", "kustomize", ROOT / "deploy" / overlay], stdout=subprocess.PIPE, check=True)
+    objects = yaml.safe_load_all(built.stdout)
+    workloads = [found for found in objects if "template" in found.get("spec", {})]
+    for found in workloads:
+        kubernetes_validate.validate(found, kubernetes_validate.utils.latest_version(), strict=True)
+    return {found["metadata"]["name"]: found["spec"] for found in workloads}
 
 
 def selected_by(labels):
@@ -30,9 +56,10 @@ def selected_by(labels):
     }
 
 
-def config_of(name):
-    container = container_of(name)
-    environment = SETTINGS | {variable["name"]: variable.get("value", "1") for variable in container["env"]}
+def config_of(name, workloads=WORKLOADS):
+    container = container_of(name, workloads)
+    environment = image_environment() | SETTINGS
+    environment |= {variable["name"]: variable.get("value", "1") for variable in container["env"]}
     arguments = [re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word) for word in container["args"]]
     if "torchrun" not in container.get("command", ()):
         return check_command(arguments, environment)
@@ -67,7 +94,7 @@ def test_a_pod_starts_is_probed_where_it_listens_and_has_time_to_drain(name):
     assert pod["terminationGracePeriodSeconds"] > sleep_s + getattr(config, "drain_timeout_s", DRAIN_TIMEOUT_S)
     if name != "splitfire-follower":  # it has no port
         for probe in (container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")):
-            assert (probe.get("grpc") or probe["httpGet"])["port"] == config.port
+            assert port_of(probe) == config.port
 
 
 def test_each_address_is_a_headless_service_that_policies_let_through():
@@ -84,26 +111,60 @@ def test_each_address_is_a_headless_service_that_policies_let_through():
     assert reached == [{"splitfire-prefill"}, {"splitfire-decode", "splitfire-leader"}, {"splitfire-kvstore"}]
 
 
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_the_gpu_patch_applies_to_each_worker(role):
-    overlay, name = ROOT / "deploy/kubernetes-gpu", f"splitfire-{role}"
-    [patch] = yaml.safe_load((overlay / "kustomization.yaml").read_text())["patches"]
-    [found] = [each for each in OBJECTS if (each["kind"], each["metadata"]["name"]) == (patch["target"]["kind"], name)]
-    assert re.fullmatch(patch["target"]["name"], name)
-    patched = copy.deepcopy(found)
-    for change in yaml.safe_load((overlay / patch["path"]).read_text()):
-        *way, last = (int(step) if step.isdecimal() else step for step in change["path"].split("/")[1:])
-        parent = reduce(getitem, way, patched)
-        if change["op"] == "add":
-            parent.append(change["value"])
-        else:
-            assert last in parent
-            parent[last] = change["value"]
-    kubernetes_validate.validate(patched, kubernetes_validate.utils.latest_version(), strict=True)
-    [container] = patched["spec"]["template"]["spec"]["containers"]
-    environment = SETTINGS | {variable["name"]: variable.get("value", "1") for variable in container["env"]}
-    config = check_command(container["args"], environment)
-    assert (config.kv_cache_bytes, config.shape.ranks) == (
-        None,
-        int(container["resources"]["limits"]["nvidia.com/gpu"]),
+@pytest.mark.parametrize("name", ["splitfire-prefill", "splitfire-decode", "splitfire-leader"])
+def test_a_refused_worker_is_unready_and_is_not_killed(name):
+    container, spec = container_of(name), WORKLOADS[name]
+    readiness = container["readinessProbe"]
+    assert readiness["grpc"].get("service", "") == ""
+    for kind in ("startupProbe", "livenessProbe"):
+        assert container[kind].get("exec", {}).get("command", [])[2:4] == ["splitfire.cli.probe", "--live"]
+    # A refusal lapses unless gateways can still find the worker.
+    assert SERVICES[f"splitfire-{spec['selector']['matchLabels']['app.kubernetes.io/component']}"].get(
+        "publishNotReadyAddresses"
     )
+    unready_s = DNS_CACHE_S + REFRESH_S + readiness["periodSeconds"] * readiness.get("failureThreshold", 3)
+    assert spec["minReadySeconds"] > unready_s
+
+
+def test_every_pod_gets_the_same_weights():
+    for name in WORKLOADS.keys() - {"splitfire-kvstore"}:
+        assert (config_of(name).model, config_of(name).revision) == (DEFAULT_MODEL, DEFAULT_REVISION)
+
+
+@pytest.mark.parametrize("overlay", [None, "kubernetes-gpu"])
+def test_a_rollout_keeps_the_old_pods_and_outwaits_the_slowest_start(overlay):
+    workloads = workloads_of(overlay) if overlay else WORKLOADS
+    startup = container_of("splitfire-decode", workloads)["startupProbe"]
+    load_s = startup["periodSeconds"] * startup["failureThreshold"]
+    for role in ("gateway", "prefill", "decode"):  # a gateway waits for decode
+        spec = workloads[f"splitfire-{role}"]
+        assert spec.get("progressDeadlineSeconds", 600) >= PULL_S + load_s + spec["minReadySeconds"]
+        assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
+@pytest.mark.parametrize("overlay", [None, "kubernetes-gpu"])
+def test_every_pod_asks_for_the_disk_that_it_downloads_to(overlay):
+    workloads = workloads_of(overlay) if overlay else WORKLOADS
+    for name in workloads:
+        is_worker = name not in ("splitfire-gateway", "splitfire-kvstore")
+        assert scratch_bytes(container_of(name, workloads)) > is_worker * 2 * DEFAULT_MODEL_BYTES
+
+
+def test_the_disk_tier_is_off_until_its_overlay_is_applied():
+    name = "splitfire-kvstore"
+    assert config_of(name).disk_folder is None and "volumeClaimTemplates" not in WORKLOADS[name]
+    workloads = workloads_of("kubernetes-disk")
+    config, [claim] = config_of(name, workloads), workloads[name]["volumeClaimTemplates"]
+    assert {"name": claim["metadata"]["name"], "mountPath": config.disk_folder} in (
+        container_of(name, workloads)["volumeMounts"]
+    )
+    assert config.disk_bytes < parse_size(claim["spec"]["resources"]["requests"]["storage"] + "B")
+    assert workloads[name]["persistentVolumeClaimRetentionPolicy"] == {"whenScaled": "Delete", "whenDeleted": "Delete"}
+
+
+def test_the_gpu_overlay_gives_each_rank_a_gpu():
+    workloads = workloads_of("kubernetes-gpu")
+    for name in ("splitfire-prefill", "splitfire-decode"):
+        container, config = container_of(name, workloads), config_of(name, workloads)
+        assert container["image"].endswith("-cuda") and config.kv_cache_bytes is None
+        assert config.shape.ranks == int(container["resources"]["limits"]["nvidia.com/gpu"])
