@@ -1,12 +1,14 @@
 """The files of a model's folder: their names, and which of them hold the weights."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from splitfire.errors import CheckpointError
+
+Join = Callable[[list[tuple[str, Any]]], dict[str, Any]]  # makes a JSON object of its keys and values
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -45,9 +47,9 @@ def damaged(path: Path, cause: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {cause}")
 
 
-def parse_json(path: Path, text: bytes) -> dict[str, Any]:
+def parse_json(path: Path, text: bytes, join: Join | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=join)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"invalid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -55,9 +57,9 @@ def parse_json(path: Path, text: bytes) -> dict[str, Any]:
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, join: Join | None = None) -> dict[str, Any]:
     with reading(path):
-        return parse_json(path, path.read_bytes())
+        return parse_json(path, path.read_bytes(), join)
 
 
 def is_member_name(name: object) -> bool:

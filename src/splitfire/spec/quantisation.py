@@ -11,6 +11,25 @@ from splitfire.spec.settings import Settings
 WHOLE = 1 << 31  # as a block's side: all of that axis
 INT4_PER_WORD = 8
 
+_FP8_KEYS = (
+    "quant_method", "fmt", "scale_fmt", "expert_dtype", "weight_block_size", "weight_per_tensor",
+    "modules_to_not_convert", "ignored_layers",
+)  # fmt: skip
+_COMPRESSED_TENSORS_KEYS = (
+    "quant_method", "format", "quantization_status", "config_groups", "ignore", "sparsity_config", "transform_config",
+)  # fmt: skip
+_WEIGHTS_KEYS = (
+    "type", "num_bits", "strategy", "group_size", "block_structure", "symmetric", "dynamic", "actorder",
+    "observer", "observer_kwargs", "scale_dtype", "zp_dtype",
+)  # fmt: skip
+# These concern activations and KV, which keep their precision here, or how other programs made and load the weights.
+# A list of modules can be left unread, since each tensor's dtype is checked.
+_HARMLESS_KEYS = (
+    "activation_scheme", "act_per_tensor", "kv_cache_scheme", "global_compression_ratio", "version", "producer",
+    "dequantize", "run_compressed", "use_optimized_inference", "is_checkpoint_fp8_serialized",
+    "packed_modules_mapping", "modules_to_convert", "modules_to_not_convert", "ignored_layers", "ignore",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -67,7 +86,11 @@ def read_rules(config: Settings) -> Rules | None:
 
 
 def _block_fp8(section: Settings) -> Rules:
-    section.require("fmt", "e4m3")
+    section.require("fmt", "e4m3", "float8_e4m3fn")
+    section.require("scale_fmt", "float", "ue8m0")  # powers of two, which are stored as floats all the same
+    section.require("expert_dtype", "fp8")
+    section.require("weight_per_tensor", False)
+    section.refuse_unknown(*_FP8_KEYS, *_HARMLESS_KEYS)
     scheme = Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv")
     skipped = [*_names(section, "modules_to_not_convert"), *_names(section, "ignored_layers"), "lm_head"]
     # An entry names a module, one of its parents, or the end of its name.
@@ -79,8 +102,10 @@ def _compressed_tensors(section: Settings) -> Rules:
     section.require("quantization_status", "compressed", "frozen")
     section.require("transform_config", {})
     section.section("sparsity_config").require("format", "dense")
+    section.refuse_unknown(*_COMPRESSED_TENSORS_KEYS, *_HARMLESS_KEYS)
     groups, targets = section.section("config_groups"), []
     for group in map(groups.section, groups.values):
+        group.refuse_unknown("targets", "weights", "format", "input_activations", "output_activations")
         if group.has("weights"):
             scheme = _scheme(group.section("weights"), group if group.has("format") else section)
             targets += [(target, scheme) for target in _names(group, "targets")]
@@ -96,6 +121,7 @@ def _scheme(weights: Settings, holder: Settings) -> Scheme:
     weights.require("symmetric", True)
     weights.require("dynamic", False)
     weights.require("actorder", False, "weight", "static")  # the others store the columns' groups out of order
+    weights.refuse_unknown(*_WEIGHTS_KEYS)
     kind: Literal["int4", "fp8"]
     match weights.values.get("type", "int"), weights.count("num_bits", 8):
         case "int", 4:

@@ -9,7 +9,7 @@ from splitfire.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as unset. A setting with no default is required."""
+    """A null counts as unset, except in a flag. A setting with no default is required."""
 
     values: dict[str, Any]
     source: str
@@ -30,7 +30,8 @@ class Settings:
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:
-        value = self._get(name, default)
+        """A null is false, as it is to `transformers`."""
+        value = self._get(name, default and name not in self.values)
         if not isinstance(value, int):
             raise self.error(f"{name} must be true or false, not {value!r}")
         return bool(value)
@@ -51,6 +52,12 @@ class Settings:
         """Refuses a setting that would change the arithmetic in a way that is not implemented."""
         if self.has(name) and self.values[name] not in supported:
             raise self.error(f"{name} = {self.values[name]!r} is not supported")
+
+    def refuse_unknown(self, *known: str) -> None:
+        """Refuses any other setting. It is for sections in which any key may change the arithmetic."""
+        for name, value in self.values.items():
+            if name not in known and not name.startswith("_") and value not in (None, [], {}):
+                raise self.error(f"the setting {name!r} is not supported: remove it only if it changes no result")
 
     def error(self, message: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: {message}")

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from splitfire.spec.families import deepseek, llama, llama4, qwen
+from splitfire.spec.families.foreign import refuse_foreign_settings
 from splitfire.spec.layout import WRAPPED, Layout
 from splitfire.spec.model import ModelSpec
 from splitfire.spec.quantisation import read_rules
@@ -23,13 +25,29 @@ _READERS: dict[str, Callable[[Settings], ModelSpec]] = {
 }
 _ALIASES = {"kimi_k2": "deepseek_v3"}
 _WRAPPERS = {"llama4": "llama4_text", "kimi_k25": "deepseek_v3"}  # with a vision tower, around this text model
+_ON_EITHER_LEVEL = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
 _DTYPES = {"float16": "F16", "float32": "F32"}
 
 
 def read_spec(path: Path) -> ModelSpec:
     """From a model's folder, or from its config.json."""
     path = path / "config.json" if path.is_dir() else path
-    outer = Settings(read_json(path), str(path))
+    repeated: list[str] = []
+
+    def first_wins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        first, last = {name: value for name, value in reversed(pairs) if value is not None}, dict(pairs)
+        repeated.extend(name for name in first if first[name] != last[name])
+        return last | first
+
+    config, other = (Settings(read_json(path, join), str(path)) for join in (None, first_wins))
+    spec = _read_model(config)
+    # In JSON the last of two equal keys wins, which would drop a `rope_scaling` that was added above a null one.
+    if repeated and _read_model(other) != spec:
+        raise config.error(f"{repeated[0]} is given twice, with different values: remove one")
+    return spec
+
+
+def _read_model(outer: Settings) -> ModelSpec:
     kind, known = outer.values.get("model_type"), [*_READERS, *_ALIASES, *_WRAPPERS]
     if kind not in known:
         raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(sorted(known))}")
@@ -37,20 +55,33 @@ def read_spec(path: Path) -> ModelSpec:
     for name in outer.items("architectures"):
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration") if wrapped else "ForCausalLM"):
             raise outer.error(f"the architecture {name!r} is not supported: it does not generate text")
-    config = _text_config(outer, _WRAPPERS[kind]) if wrapped else outer
-    config.require("hidden_act", "silu", "swish")
-    config.require("dual_chunk_attention_config")
-    family = _WRAPPERS.get(kind) or _ALIASES.get(kind, kind)
+    if not wrapped:
+        return _read_text_model(outer, _ALIASES.get(kind, kind), "")
+    text = _text_config(outer, family := _WRAPPERS[kind])
+    spec = _read_text_model(text, family, WRAPPED)
+    read_rules(outer)  # for its refusals, where both levels have a quantization_config
+    # A wrapper may have sizes of its own, and the text model's are checked against its tensors.
+    own = {"model_type", "hidden_size", "vocab_size", *_ON_EITHER_LEVEL}
+    for name in filter(outer.has, sorted(outer.values.keys() - own)):
+        moved = replace(outer, values=text.values | {name: outer.values[name]})
+        if _read_text_model(moved, family, WRAPPED) != spec:
+            raise outer.error(f"{name} is a setting of the text model: move it into text_config")
+    return spec
+
+
+def _read_text_model(config: Settings, family: str, prefix: str) -> ModelSpec:
     spec = _READERS[family](config)
-    return replace(spec, family=family, layout=_stored(spec.layout, config, WRAPPED if wrapped else ""))
+    spec = replace(spec, family=family, layout=_stored(spec.layout, config, prefix))
+    refuse_foreign_settings(config, spec)
+    return spec
 
 
 def _text_config(outer: Settings, family: str) -> Settings:
     """With the settings that may be given on either level."""
     text = outer.section("text_config")
     text.require("model_type", family, *(alias for alias in _ALIASES if _ALIASES[alias] == family))
-    either = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
-    return replace(text, values=text.values | {name: outer.values.get(name) for name in either if not text.has(name)})
+    inherited = {name: outer.values.get(name) for name in _ON_EITHER_LEVEL if not text.has(name)}
+    return replace(text, values=text.values | inherited)
 
 
 def _stored(layout: Layout, config: Settings, prefix: str) -> Layout:
