@@ -11,7 +11,7 @@ from splitfire.spec.files import CONFIG, INDEX, MANIFEST, PACKED_SUFFIX, TEMPLAT
 from splitfire.spec.manifest import Manifest, Member, PackedMember, file_chunks, is_packed, verified_manifest
 from splitfire.weights.checkpoint import Checkpoint, open_ordinary_files
 from splitfire.weights.packed_file import PackedFile, write_packed_file
-from splitfire.weights.staging import staged_folder
+from splitfire.weights.staging import copy_permissions, staged_folder
 from splitfire.weights.tiles import TileSize
 
 Progress = Callable[[int, int], None]  # bytes of the original weight files: done, and in all
@@ -42,11 +42,12 @@ def pack_folder(source: Path, target: Path, progress: Progress, size: TileSize =
     copied, left_out = _other_files(source, {file.path.name for file in files})
     advance = _counter(progress, sum(file.header.file_bytes for file in files))
     members, file_savings, tensor_savings = [], [], []
-    with staged_folder(target) as staging:
+    with staged_folder(target, source) as staging:
         for file in files:
             path = staging / (file.path.name.removesuffix(".safetensors") + PACKED_SUFFIX)
             with path.open("xb") as output:
                 original_hash, head_hash, packed_bytes = write_packed_file(file, output, size, advance)
+            copy_permissions(file.path, path)
             members.append(PackedMember(path.name, file.path.name, original_hash, head_hash))
             file_savings.append(Saving(file.path.name, file.header.file_bytes, path.stat().st_size))
             tensor_savings += [Saving(n, info.size_bytes, packed_bytes[n]) for n, info in file.header.tensors.items()]
@@ -55,7 +56,9 @@ def pack_folder(source: Path, target: Path, progress: Progress, size: TileSize =
             # Under its own name, the index would tell other programs that there are ordinary weights here.
             stored = f"{name}.original" if name == INDEX else name
             copies.append(Member(stored, name, _write(staging / stored, file_chunks(source / name))))
+            copy_permissions(source / name, staging / stored)
         _write(staging / MANIFEST, [Manifest(tuple(members), tuple(copies)).to_bytes()])
+        copy_permissions(files[0].path, staging / MANIFEST)
     return Report(tuple(file_savings), tuple(tensor_savings), left_out)
 
 
@@ -76,8 +79,9 @@ def unpack_folder(source: Path, target: Path, progress: Progress) -> Report:
     def restore(member: Member, chunks: Iterable[bytes | memoryview]) -> None:
         if _write(staging / member.original_name, chunks) != member.original_blake3:
             raise damaged(source / member.name, f"it does not restore the file that {MANIFEST} records")
+        copy_permissions(source / member.name, staging / member.original_name)
 
-    with staged_folder(target) as staging:
+    with staged_folder(target, source) as staging:
         for member, file in files.items():
             restore(member, counted(file.original_bytes()))
         # The config goes last: without it, no program takes what a killed run left for a model.
