@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
     """`compute()`, or what it gave before for files of the same identity. The memo is only ever a short cut."""
     identities = (f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}".encode() for s in files)
-    key = digest(b"weights digest 1", *identities)
+    key = digest(b"weights survey 1", *identities)
     path = cache_folder() / "digests" / key.hex()
     if value := _recall(path, key):
         return value
@@ -41,8 +41,8 @@ def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes])
 def _recall(path: Path, key: bytes) -> bytes | None:
     with suppress(OSError):
         memo = path.read_bytes()
-        if memo[_DIGEST_BYTES:] == digest(key, memo[:_DIGEST_BYTES]):
-            return memo[:_DIGEST_BYTES]
+        if memo[-_DIGEST_BYTES:] == digest(key, memo[:-_DIGEST_BYTES]):
+            return memo[:-_DIGEST_BYTES]
     return None
 
 

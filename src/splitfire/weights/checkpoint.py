@@ -1,6 +1,8 @@
 """A model's tensors by name, whether in one file, in shards or packed."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,26 @@ from splitfire.spec.keys import digest
 from splitfire.spec.manifest import is_packed, verified_manifest
 from splitfire.weights.cache_folder import remembered_digest
 from splitfire.weights.packed_file import PackedFile
-from splitfire.weights.tensor_file import CHUNK_BYTES, DTYPES, TensorFile, TensorInfo, WeightFile, numpy_dtype
+from splitfire.weights.tensor_file import (
+    CHUNK_BYTES,
+    DTYPES,
+    TensorFile,
+    TensorInfo,
+    WeightFile,
+    all_finite,
+    numpy_dtype,
+)
 from splitfire.weights.threads import ordered_map
 
 __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over all of a checkpoint's tensors found. It is remembered, so a later start reads none."""
+
+    digest: str  # of the tensors' names, dtypes, shapes and bytes, however they are stored
+    not_finite: frozenset[str]  # the tensors that hold a NaN or an infinity
 
 
 class Checkpoint:
@@ -76,21 +94,27 @@ class Checkpoint:
         return True
 
     def digest(self) -> str:
-        """A hash of the tensors' names, dtypes, shapes and bytes, however they are stored.
+        return self.survey().digest
 
-        Files that are new or changed are read in full, which for packed ones also verifies every tile.
-        """
+    def survey(self) -> Survey:
+        """Reads files that are new or changed in full, which for packed ones also verifies every tile."""
 
         def compute() -> bytes:
-            return digest(*ordered_map(self._tensor_digest, sorted(self.tensors)))
+            names = sorted(self.tensors)
+            results = list(ordered_map(self._survey_tensor, names))
+            not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
+            return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
 
-        return remembered_digest([file.status for file in self.files], compute).hex()
+        content, not_finite = json.loads(remembered_digest([file.status for file in self.files], compute))
+        return Survey(content, frozenset(not_finite))
 
-    def _tensor_digest(self, name: str) -> bytes:
-        info, hasher = self.tensors[name], blake3()
+    def _survey_tensor(self, name: str) -> tuple[bytes, bool]:
+        """Returns the tensor's digest, which is a stored format, and whether all of its values are finite."""
+        info, hasher, finite = self.tensors[name], blake3(), True
         for chunk in self._file_of[name].chunks(name):
             hasher.update(chunk.data)
-        return digest(ascii((name, info.dtype, info.shape)).encode(), hasher.digest())
+            finite = finite and all_finite(chunk, info.dtype)
+        return digest(ascii((name, info.dtype, info.shape)).encode(), hasher.digest()), finite
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:

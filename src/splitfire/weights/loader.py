@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from splitfire.errors import CheckpointError
 from splitfire.kernels.batch import DeviceArray
 from splitfire.kernels.interface import Bytes, Kernels, Matrix
 from splitfire.spec.keys import digest
@@ -37,7 +38,10 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     def build() -> Iterator[tuple[str, Bytes]]:
         yield from ordered_map(encode, wanted)
 
-    content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
+    survey = checkpoint.survey()
+    if survey.not_finite:
+        _refuse_if_used(checkpoint, survey.not_finite, wanted)
+    content, recipe = survey.digest, repr([(each, each.matrix) for each in wanted])
     key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
     least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
     # On their way to a GPU, the weights need never be in the host's memory together.
@@ -51,3 +55,11 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
         else:
             vectors[name] = kernels.constant(blob.view(np.float32))
     return Weights(matrices, vectors, size_bytes, content)
+
+
+def _refuse_if_used(checkpoint: Checkpoint, not_finite: frozenset[str], wanted: Sequence[Weight]) -> None:
+    """Raises for a tensor with a NaN or an infinity, unless it is never read, as a vision tower's are not."""
+    for piece in (each for weight in wanted for member in weight.members for each in weight.slices_of(member)):
+        for name in (piece.tensor, piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")):
+            if name in not_finite:
+                raise CheckpointError(f"{checkpoint.folder} is damaged: the tensor {name} holds a NaN or an infinity")

@@ -29,6 +29,19 @@ DTYPES = {
     "F8_E5M2": (1, "float8_e5m2"),
     "F8_E8M0": (1, "float8_e8m0fnu"),
 }
+# For each float type that a weight or a scale can have: the least bits, without the sign, that are not a finite number.
+_LEAST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3": 0x7F}
+
+
+def all_finite(data: Bytes, dtype: str) -> bool:
+    """Whether these bytes of a tensor hold no NaN and no infinity. It is true of types that are not served."""
+    if not (least := _LEAST_NOT_FINITE.get(dtype)):
+        return True
+    # As integers, the largest signed value is the largest positive float, and the largest unsigned one is the most
+    # negative. Two maxima need no temporary array, and no conversion.
+    width = DTYPES[dtype][0]
+    positive, negative = (int(data.view(f"<{kind}{width}").max(initial=0)) for kind in "iu")
+    return positive < least and negative < (1 << 8 * width - 1) + least
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
