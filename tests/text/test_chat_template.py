@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from structlog.testing import capture_logs
 from transformers import AutoTokenizer
@@ -11,6 +13,7 @@ CHAT = [
     {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"z": "é", "a": 1}}}]},
     {"role": "user", "content": " two\nlines "},
 ]
+SHOWN = "{{ messages[0].content }}"
 TEMPLATES = {
     "the model's own": None,
     "tojson": "{{ messages | tojson }}{{ messages | tojson(indent=2, sort_keys=true) }}",
@@ -24,6 +27,7 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("source", TEMPLATES.values(), ids=TEMPLATES)
 def test_rendering_matches_transformers(model_folder, source):
+    source = source and SHOWN + source
     template = load_chat_template(model_folder, Tokenizer(model_folder).named_tokens, source)
     theirs = AutoTokenizer.from_pretrained(model_folder)
     for opening in (True, False):
@@ -33,20 +37,62 @@ def test_rendering_matches_transformers(model_folder, source):
 
 def test_where_the_template_comes_from(make_sentencepiece, tmp_path):
     def rendered(folder, override=None):
-        return load_chat_template(folder, {}, override).render(CHAT)
+        return load_chat_template(folder, {}, override).render(CHAT).removeprefix(CHAT[0]["content"])
 
     assert load_chat_template(make_sentencepiece(), {}, None) is None
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": SHOWN + "config"}]
     folder = make_sentencepiece(chat_template=named)
     assert rendered(folder) == "config"
-    (folder / "chat_template.jinja").write_text("file")
+    (folder / "chat_template.jinja").write_text(SHOWN + "file")
     assert rendered(folder) == "file"
-    (tmp_path / "mine.jinja").write_text("flag")
+    (tmp_path / "mine.jinja").write_text(SHOWN + "flag")
     assert rendered(folder, str(tmp_path / "mine.jinja")) == "flag"
 
 
+@pytest.mark.parametrize("name", ["chat_template.json", "tokenizer_config.JSON", "template.txt", None])
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_json_file_gives_the_template_inside_it(tmp_path, name, listed):
+    source = SHOWN + '\n"é"'
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": source}]
+    text = json.dumps({"bos_token": "<s>", "chat_template": named if listed else source}, indent=2)
+    if name:
+        (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    template = load_chat_template(tmp_path, {}, str(tmp_path / name) if name else text)
+    assert template.render(CHAT) == CHAT[0]["content"] + '\n"é"'
+    assert template.for_tools.source == ("tools" if listed else source)
+
+
 @pytest.mark.parametrize(
-    ("override", "cause"), [("absent.jinja", "cannot read"), ("{% if %}", "line 1"), ("", "empty")]
+    ("text", "cause"),
+    [
+        ('{"bos_token": "<s>"}', 'no "chat_template"'),
+        ("[1]", 'no "chat_template"'),
+        ('{"chat_template": "{{ messages }}",}', "invalid JSON"),
+        ('{"chat_template": "chatml"}', "never shows the messages"),
+    ],
+)
+def test_a_json_file_with_no_usable_template_is_refused(tmp_path, text, cause):
+    (tmp_path / "mine.json").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        load_chat_template(tmp_path, {}, str(tmp_path / "mine.json"))
+
+
+def test_a_template_that_wants_a_list_of_parts_gets_one(tmp_path):
+    source = "{% for m in messages %}{% for part in m.content %}{{ part.text }}|{% endfor %}{% endfor %}"
+    assert load_chat_template(tmp_path, {}, source).render(CHAT) == "".join(turn["content"] + "|" for turn in CHAT)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("absent.jinja", "cannot read"),
+        ("chatml", "cannot read"),
+        ("{% if %}", "line 1"),
+        ("", "empty"),
+        ("{{ .System }} {{ .Prompt }}", "line 1"),
+        ("USER: {{ prompt }}", "never shows the messages"),
+        ("{% for m in messages %}{{ m.role }}: {{ m.value }}{% endfor %}", "never shows the messages"),
+    ],
 )
 def test_a_bad_override_is_refused_at_once(tmp_path, override, cause):
     with pytest.raises(ConfigError, match=cause):
@@ -67,17 +113,24 @@ def test_a_failing_template_fails_the_request(source, cause):
         ChatTemplate(source, {}).render(CHAT)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_is_no_part_of_the_prompt(tmp_path, encoding):
+def test_a_byte_order_mark_is_no_part_of_the_prompt(tmp_path):
     path = tmp_path / "chat_template.jinja"
-    path.write_text("é\n{{ messages[0].role }}\n", encoding, newline="\r\n")
+    path.write_text("é\n{{ messages[-1].content }}\n", "utf-8-sig", newline="\r\n")
     for override in (None, str(path)):
-        assert load_chat_template(tmp_path, {}, override).render(CHAT) == "é\nuser"
+        assert load_chat_template(tmp_path, {}, override).render(CHAT) == "é\n two\nlines "
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "empty"), (b"\xef\xbb\xbf\n", "empty"), (b"{% if %}", "line 1"), (b"\xe9", "UTF-8"), (b"a\0", "UTF-8")],
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf\n", "empty"),
+        (b"{% if %}", "line 1"),
+        (b"\xe9", "UTF-8"),
+        (b"a\0", "UTF-8"),
+        (SHOWN.encode("utf-16"), "UTF-8"),
+        (b"chatml\n", "never shows the messages"),
+    ],
 )
 def test_a_bad_file_stops_the_start_or_if_it_is_the_models_only_chats(tmp_path, data, cause):
     path = tmp_path / "chat_template.jinja"

@@ -124,9 +124,9 @@ def test_a_template_that_knows_no_tools(render):
 
 
 def test_a_models_second_template_is_for_tools(make_sentencepiece, tokenizer):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": LISTS_TOOLS + "<tool_call>"}]
+    named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": LISTS_TOOLS + "<tool_call>"}]
     dialect = Dialect(load_chat_template(make_sentencepiece(chat_template=named), {}, None), tokenizer)
-    assert dialect.render(Chat([USER])) == "plain"
+    assert dialect.render(Chat([USER])) == "user:Hi|"
     assert dialect.render(Chat([USER], tool_use=ToolUse(TOOLS[:1]))) == "[weather]<tool_call>"
 
 

@@ -111,7 +111,7 @@ def test_cutting_a_long_text_changes_no_token(ours, theirs, text):
 def test_one_endless_word_is_encoded(ours, letter):
     text = letter * 1_100_000  # whole, a million spaces overflow the library's stack
     assert ours.decode(ours.encode(text)) == text
-    assert ours.encode_within(text, 100) is None
+    assert ours.is_far_over(text, 100)
 
 
 def test_a_cut_never_falls_inside_an_added_token(ours):

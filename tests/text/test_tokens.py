@@ -94,8 +94,8 @@ def test_truncation_saved_in_the_file_is_ignored(sentencepiece):
 def test_a_long_text_is_given_up_on_only_if_it_is_over_the_limit(ours):
     sparse = (" " * 64 + "a") * 200
     assert len(sparse) > 8 * (len(ours.encode(sparse)) + 256)
-    assert ours.encode_within(sparse, len(ours.encode(sparse))) == ours.encode(sparse)
-    assert ours.encode_within("word " * 1_000_000, 100) is None
+    assert not ours.is_far_over(sparse * 10, len(ours.encode(sparse * 10)))
+    assert ours.is_far_over("word " * 1_000_000, 100)
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "missing"), ('{"model": ', "damaged")])

@@ -1,6 +1,7 @@
 """Finds a model's chat template, and renders chats with it."""
 
-import codecs
+import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ import structlog
 from splitfire.errors import Code, ConfigError, RequestError
 from splitfire.text.files import TOKENIZER_CONFIG, read_optional_json
 from splitfire.text.sandbox import compile_template
+from splitfire.text.spellings import BREAK
 
 log = structlog.get_logger()
 
@@ -18,6 +20,7 @@ Message = Mapping[str, Any]
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # The last two are arguments in `transformers`, which a client could think that it had set.
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template", "continue_final_message")
+_PROBE = "8250417"  # a message's content that no change of case and no escaping alters
 
 
 class ChatTemplate:
@@ -32,6 +35,18 @@ class ChatTemplate:
         self._compiled = compile_template(self.source)
         self._reserved = {*_OWN_VARIABLES, *named_tokens, *self._compiled.globals}
         self.for_tools: ChatTemplate = ChatTemplate(tool_source, named_tokens) if tool_source else self
+        # The templates of some vision models show a message's content only if it is a list of parts.
+        self._wants_parts = not self._shows(_PROBE) and bool(self._shows(_as_parts(_PROBE)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tool_source = None if self.for_tools is self else self.for_tools.source
+        return ChatTemplate, (self.source, self._named_tokens, tool_source)
+
+    def check(self) -> "ChatTemplate":
+        """Returns this template, or raises ValueError if it renders a chat without showing its messages."""
+        if not self._wants_parts and self._shows(_PROBE) is False:
+            raise ValueError(f"it never shows the messages: it begins {self.source.strip()[:40]!r}")
+        return self
 
     def render(
         self,
@@ -44,15 +59,24 @@ class ChatTemplate:
         if taken := self._reserved.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs must not set {min(taken)}", field="chat_template_kwargs")
         turns = [{**message, "role": self._role(message["role"], index)} for index, message in enumerate(messages)]
+        if self._wants_parts:
+            turns = [turn | {"content": _as_parts(turn.get("content") or "")} for turn in turns]
         try:
-            return self._compiled.render(
-                {"documents": None, **(variables or {}), **self._named_tokens},
-                messages=turns,
-                add_generation_prompt=add_generation_prompt,
-                tools=tools or None,
-            )
+            return self._render(turns, add_generation_prompt, tools or None, variables or {})
         except Exception as error:  # a template can raise anything on messages that it does not expect
-            raise RequestError(f"the chat template failed on these messages: {error}", field="messages") from None
+            cause = str(error).replace(BREAK, "")
+            raise RequestError(f"the chat template failed on these messages: {cause}", field="messages") from None
+
+    def _render(self, turns: Sequence[Message], opens_reply: bool, tools: object, variables: Mapping[str, Any]) -> str:
+        values = {"documents": None, **variables, **self._named_tokens}
+        return self._compiled.render(values, messages=turns, add_generation_prompt=opens_reply, tools=tools)
+
+    def _shows(self, content: object) -> bool | None:
+        """Returns whether a user's message with this content reaches the prompt, or None if the template fails."""
+        try:
+            return _PROBE in self._render([{"role": "user", "content": content}], True, None, {})
+        except Exception:  # it may need a system message or a variable, and then says so to each request
+            return None
 
     def _role(self, role: str, index: int) -> str:
         if role == "developer" and not self._names(role):
@@ -64,6 +88,10 @@ class ChatTemplate:
 
     def _names(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}]
 
 
 class BrokenTemplate:
@@ -79,19 +107,24 @@ class BrokenTemplate:
 def load_chat_template(
     folder: Path, named_tokens: Mapping[str, str], override: str | None
 ) -> ChatTemplate | BrokenTemplate | None:
-    """`override` is a file's path or a template. None if the model has no template, as base models do not."""
+    """`override` is a template, or the path of one or of a JSON file that has one.
+
+    Returns None if the model has no template, as base models do not.
+    """
     if override is None:
         try:
             source = _model_source(folder, "chat_template.jinja", "default")
             tool_source = _model_source(folder, "additional_chat_templates/tool_use.jinja", "tool_use")
-            return None if source is None else ChatTemplate(source, named_tokens, tool_source)
+            return None if source is None else ChatTemplate(source, named_tokens, tool_source).check()
         except (OSError, ValueError) as error:
             broken = BrokenTemplate(str(error))
             log.warning("chats will fail", cause=broken.fault)
             return broken
     try:
         is_inline = "{{" in override or "{%" in override or not override.strip()
-        return ChatTemplate(override if is_inline else _read(Path(override)), named_tokens)
+        text = override if is_inline else _read(Path(override))
+        source, tool_source = _sources_in(text, must_be_json=not is_inline and override.lower().endswith(".json"))
+        return ChatTemplate(source, named_tokens, tool_source).check()
     except OSError as error:
         raise ConfigError(f"--chat-template: cannot read {override}: {error.strerror}") from None
     except ValueError as error:
@@ -99,24 +132,39 @@ def load_chat_template(
 
 
 def _read(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text") from None
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
 
 
-def _model_source(folder: Path, own_file: str, name_in_list: str) -> str | None:
+def _sources_in(text: str, *, must_be_json: bool) -> tuple[str, str | None]:
+    """Returns the template that `text` is, or that it holds as JSON, and the one for chats with tools."""
+    # A template may begin with a brace too, but hardly with a key.
+    if not must_be_json and not re.match(r'\s*\{\s*"', text):
+        return text, None
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"invalid JSON ({error})") from None
+    source = _source_in(config, "default") if isinstance(config, dict) else None
+    if source is None:
+        raise ValueError('it is JSON with no "chat_template", or none that is named "default"')
+    return source, _source_in(config, "tool_use")
+
+
+def _source_in(config: Mapping[str, Any], name: str) -> str | None:
+    """A config's `chat_template` is the default template, or several by name."""
+    value = config.get("chat_template")
+    if isinstance(value, list):
+        value = {entry.get("name"): entry.get("template") for entry in value if isinstance(entry, dict)}
+    source = (value if isinstance(value, dict) else {"default": value}).get(name)
+    return source if isinstance(source, str) else None
+
+
+def _model_source(folder: Path, own_file: str, name: str) -> str | None:
     path = folder / own_file
     if path.exists():
         return _read(path)
-    for name in (TOKENIZER_CONFIG, "chat_template.json"):
-        source = read_optional_json(folder / name).get("chat_template")
-        if isinstance(source, list):
-            named = {entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)}
-            source = named.get(name_in_list)
-        elif name_in_list != "default":
-            continue
-        if isinstance(source, str):
-            return source
-    return None
+    sources = (_source_in(read_optional_json(folder / file), name) for file in (TOKENIZER_CONFIG, "chat_template.json"))
+    return next((source for source in sources if source is not None), None)

@@ -1,12 +1,11 @@
 """Whether one model can draft for another."""
 
-import filecmp
 from pathlib import Path
 
 from splitfire.errors import CheckpointError, ConfigError
 from splitfire.spec.families import read_spec
-from splitfire.spec.files import TOKENIZER
 from splitfire.spec.source import resolve_model
+from splitfire.text.vocabulary_digest import vocabulary_digest
 
 
 def check_draft_model(draft_model: str, target: Path) -> None:
@@ -22,10 +21,9 @@ def check_draft_model(draft_model: str, target: Path) -> None:
 
 
 def _first_difference(draft: Path, target: Path, draft_size: int, target_size: int) -> str:
-    files = draft / TOKENIZER, target / TOKENIZER
-    if draft_size == target_size and all(map(Path.is_file, files)) and filecmp.cmp(*files, shallow=False):
+    if draft_size == target_size and vocabulary_digest(draft) == vocabulary_digest(target) != "":
         return ""
-    from splitfire.text.tokenizer import Tokenizer  # slow, and most pairs have the same file
+    from splitfire.text.tokenizer import Tokenizer  # slow, and most pairs have the same digest
 
     drafts, targets = Tokenizer(draft).pieces, Tokenizer(target).pieces
     for token_id in range(max(draft_size, target_size)):

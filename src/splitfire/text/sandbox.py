@@ -10,6 +10,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from splitfire.text.spellings import unescape_breaks
+
 
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
@@ -29,7 +31,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return unescape_breaks(text) if ensure_ascii else text
 
 
 def _refuse(message: str) -> NoReturn:

@@ -3,13 +3,14 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import tiktoken
 
-from splitfire.spec.files import damaged, reading
+from splitfire.spec.files import damaged
 from splitfire.text.files import TOKENIZER_CONFIG
+from splitfire.text.tokenizer_files import TokenizerFiles
 
 _RESERVED_TOKENS = 256  # they follow the file's own, whether the config names them or not
 
@@ -29,18 +30,26 @@ _UP_TO_LAST_BREAK = re.compile(r".*(?:\S(?= )|\n(?=\S))", re.DOTALL)
 
 
 class TiktokenVocabulary:
-    def __init__(self, path: Path, added: Mapping[int, Mapping[str, Any]]) -> None:
-        ranks = _read_ranks(path)
+    def __init__(self, files: TokenizerFiles) -> None:
+        path, added = files.path, files.added
+        ranks = _read_ranks(path, files.data)
         reserved = range(len(ranks), len(ranks) + _RESERVED_TOKENS)
         tokens = {token_id: {"content": f"<|reserved_token_{token_id}|>", "special": True} for token_id in reserved}
-        self._added_ids = {str(token["content"]): token_id for token_id, token in (tokens | dict(added)).items()}
-        if any(token_id not in reserved for token_id in added) or len(self._added_ids) < len(reserved):
+        self.added_ids: Mapping[str, int] = {
+            str(token["content"]): token_id for token_id, token in (tokens | dict(added)).items()
+        }
+        if any(token_id not in reserved for token_id in added) or len(self.added_ids) < len(reserved):
             cause = f"added tokens must differ, and have ids from {reserved[0]} to {reserved[-1]} to suit {path.name}"
             raise damaged(path.with_name(TOKENIZER_CONFIG), cause)
-        self.special_ids = frozenset(each for each in reserved if added.get(each, tokens[each]).get("special"))
+        named = {token["content"] for token in files.special}
+        self.special_ids = frozenset(
+            token_id
+            for content, token_id in self.added_ids.items()
+            if content in named or added.get(token_id, tokens[token_id]).get("special")
+        )
         self._size = reserved.stop
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=_WORD, mergeable_ranks=ranks, special_tokens=self._added_ids
+            path.name, pat_str=_WORD, mergeable_ranks=ranks, special_tokens=dict(self.added_ids)
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -50,11 +59,17 @@ class TiktokenVocabulary:
             token_ids += self._encoding.encode(part, allowed_special="all")
         return token_ids
 
+    def encode_parts(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
+        token_ids: list[int] = []
+        for at, part in enumerate(parts):
+            if at % 2:
+                token_ids.append(self.added_ids[part])
+            else:
+                token_ids += chain.from_iterable(map(self._encoding.encode_ordinary, self._parts(part)))
+        return token_ids
+
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._encoding.decode([token_id for token_id in token_ids if token_id < self._size])
-
-    def token_id(self, token: str) -> int | None:
-        return self._added_ids.get(token)
 
     def piece(self, token_id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token_id) if token_id < self._size else b""
@@ -64,7 +79,7 @@ class TiktokenVocabulary:
         while (end := start + _PART_CHARS) < len(text):
             if match := _UP_TO_LAST_BREAK.match(text, start, end + 1):
                 end = match.end()
-            for token in self._added_ids:  # which a cut must not fall inside
+            for token in self.added_ids:  # which a cut must not fall inside
                 if (found := text.find(token, max(end - len(token) + 1, start), end + len(token) - 1)) >= 0:
                     end = found + len(token)
                     break
@@ -73,10 +88,9 @@ class TiktokenVocabulary:
         yield text[start:]
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
+def _read_ranks(path: Path, data: bytes) -> dict[bytes, int]:
     """The library's own reader would keep a copy of the file in /tmp, by its path, and never look at it again."""
-    with reading(path):
-        lines = [line.split() for line in path.read_bytes().splitlines() if line]
+    lines = [line.split() for line in data.splitlines() if line]
     try:
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError:

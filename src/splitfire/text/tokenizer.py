@@ -1,93 +1,114 @@
 """A checkpoint's tokeniser."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from splitfire.errors import CheckpointError
 from splitfire.spec.files import TIKTOKEN, TOKENIZER
-from splitfire.text.files import TOKENIZER_CONFIG, added_tokens, read_optional_json
 from splitfire.text.json_vocabulary import JsonVocabulary
 from splitfire.text.pieces import Pieces
+from splitfire.text.spellings import BREAK, any_of
+from splitfire.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
-# Ordinary text has about 4 characters a token, so a text that fits is nearly always tokenised once.
-_FIRST_CHARS_PER_TOKEN = 8
+# A long text's tokens are first estimated in windows of this length, each of which takes little memory.
+_WINDOW_CHARS = 1 << 13
 # The most tokens that cutting a text in the middle of a word is taken to add.
-_CUT_TOKENS = 256
+_CUT_TOKENS = 64
 
 
 class Vocabulary(Protocol):
     """What differs between the formats of a tokeniser's file."""
 
+    added_ids: Mapping[str, int]
     special_ids: frozenset[int]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
-    def decode(self, token_ids: Sequence[int]) -> str: ...
+    def encode_parts(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
+        """Encodes ordinary text and added tokens, which alternate. No added token is matched in the ordinary text."""
 
-    def token_id(self, token: str) -> int | None: ...
+    def decode(self, token_ids: Sequence[int]) -> str: ...
 
     def piece(self, token_id: int) -> bytes: ...
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Turns text into token ids and back. It is safe to use from several threads, and can be pickled."""
 
     def __init__(self, folder: Path) -> None:
-        config = read_optional_json(folder / TOKENIZER_CONFIG)
-        self._vocabulary = _load_vocabulary(folder, config)
+        files = read_tokenizer_files(folder)
+        if files is None:
+            message = f"{folder / TOKENIZER} is missing: the model needs a tokeniser in this format, or {TIKTOKEN}"
+            raise CheckpointError(message)
+        self.__setstate__(files)
+
+    def __getstate__(self) -> TokenizerFiles:
+        return self._files
+
+    def __setstate__(self, files: TokenizerFiles) -> None:
+        self._files = files
+        self._vocabulary = _load_vocabulary(files)
         # By role, such as "bos_token". Chat templates see these as variables.
-        self.named_tokens = _named_tokens(read_optional_json(folder / "special_tokens_map.json")) | _named_tokens(
-            config
-        )
+        self.named_tokens: dict[str, str] = {role: token["content"] for role, token in files.named.items()}
         self.pieces = Pieces(self._vocabulary.piece)
+        self.added_ids = self._vocabulary.added_ids
         self.special_ids = self._vocabulary.special_ids
         self.eos_id = self._named_id("eos_token")
         bos_id = self._named_id("bos_token")
         self._bos = [] if bos_id is None else [bos_id]
         self._file_adds_bos = self._vocabulary.encode("", True)[:1] == self._bos
-        wanted = config.get("add_bos_token")
+        wanted = files.config.get("add_bos_token")
         self._adds_bos = self._file_adds_bos if wanted is None else bool(wanted)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        token_ids = self._vocabulary.encode(text, add_special_tokens)
+        """In a text that has a BREAK, only exact and unbroken spellings become added tokens."""
+        if BREAK in text:
+            parts = [part.replace(BREAK, "") for part in self._added_token.split(text)]
+            token_ids = self._vocabulary.encode_parts(parts, add_special_tokens)
+        else:
+            token_ids = self._vocabulary.encode(text, add_special_tokens)
         if not add_special_tokens or self._adds_bos == self._file_adds_bos:
             return token_ids
         return self._bos + token_ids if self._adds_bos else token_ids[len(self._bos) :]
 
-    def encode_within(self, text: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int] | None:
-        """None if the text's opening is already far over `max_tokens`. The work follows the limit, not the text."""
-        chars = (max_tokens + _CUT_TOKENS) * _FIRST_CHARS_PER_TOKEN
-        while chars < len(text):
-            if len(self.encode(text[:chars])) > max_tokens + _CUT_TOKENS:
-                return None
-            chars *= 2
-        return self.encode(text, add_special_tokens=add_special_tokens)
+    def is_far_over(self, text: str, max_tokens: int) -> bool:
+        """Returns True only if `text` has more than twice `max_tokens` tokens, and always at about four times.
+
+        The work follows the limit, not the text. Tokenising a text whole takes hundreds of bytes for each token.
+        """
+        tokens, bytes_left = 0, utf8_size(text)
+        for start in range(0, len(text), _WINDOW_CHARS):
+            if tokens + bytes_left <= 4 * max_tokens + _WINDOW_CHARS:  # a token has at least one byte
+                break
+            window = text[start : start + _WINDOW_CHARS]
+            tokens += len(self.encode(window, add_special_tokens=False)) - _CUT_TOKENS
+            if tokens > 2 * max_tokens:
+                return True
+            bytes_left -= utf8_size(window)
+        return False
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """A whole text, special tokens included. For a reply as it grows, see `Detokenizer`."""
         return self._vocabulary.decode(token_ids)
 
+    @cached_property
+    def _added_token(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of(self.added_ids)})")
+
     def _named_id(self, role: str) -> int | None:
-        token = self.named_tokens.get(role)
-        return None if token is None else self._vocabulary.token_id(token)
+        return self.added_ids.get(self.named_tokens.get(role, ""))
 
 
-def _load_vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
-    added = added_tokens(folder, config)
-    if (folder / TOKENIZER).is_file():
-        return JsonVocabulary(folder / TOKENIZER, added)
-    if (folder / TIKTOKEN).is_file():
-        from splitfire.text.tiktoken_vocabulary import TiktokenVocabulary  # few models need the library
-
-        return TiktokenVocabulary(folder / TIKTOKEN, added)
-    raise CheckpointError(f"{folder / TOKENIZER} is missing: the model needs a tokeniser in this format, or {TIKTOKEN}")
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="ignore"))
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    named = {}
-    for role, value in config.items():
-        token = value.get("content") if isinstance(value, dict) else value
-        if role.endswith("_token") and isinstance(token, str):
-            named[role] = token
-    return named
+def _load_vocabulary(files: TokenizerFiles) -> Vocabulary:
+    if files.path.name == TOKENIZER:
+        return JsonVocabulary(files)
+    from splitfire.text.tiktoken_vocabulary import TiktokenVocabulary  # few models need the library
+
+    return TiktokenVocabulary(files)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import orjson
 
-from splitfire.spec.files import TIKTOKEN, TOKENIZER, damaged, reading
+from splitfire.spec.files import TOKENIZER, damaged
 from splitfire.spec.keys import digest
-from splitfire.text.files import TOKENIZER_CONFIG, added_tokens, read_optional_json
+from splitfire.text.tokenizer_files import read_tokenizer_files
 
 
 def vocabulary_digest(folder: Path) -> str:
@@ -14,23 +14,23 @@ def vocabulary_digest(folder: Path) -> str:
 
     It builds no tokeniser, so it is quick. The files' formatting, the merges and the chat template do not enter it.
     """
-    if (folder / TOKENIZER).is_file():
-        tokens = _json_tokens(folder / TOKENIZER)
-    elif (folder / TIKTOKEN).is_file():
-        tokens = _tiktoken_tokens(folder / TIKTOKEN)
-    else:
+    files = read_tokenizer_files(folder)
+    if files is None:
         return ""
-    known = set(tokens.values())
-    for token_id, token in added_tokens(folder, read_optional_json(folder / TOKENIZER_CONFIG)).items():
-        if token["content"] not in known:
-            tokens[token_id] = token["content"]
+    if files.path.name == TOKENIZER:
+        tokens = _json_tokens(files.path, files.data)
+        # As in the library, a new token gets the next free id, whichever id is stated for it.
+        known = set(tokens.values())
+        listed = dict.fromkeys(token["content"] for token in (*files.added.values(), *files.special))
+        tokens |= enumerate((content for content in listed if content not in known), max(tokens, default=-1) + 1)
+    else:
+        tokens = _tiktoken_tokens(files.path, files.data)
+        tokens |= {token_id: token["content"] for token_id, token in files.added.items()}
     ids = sorted(tokens)
     return digest(orjson.dumps(ids), orjson.dumps([tokens[token_id] for token_id in ids])).hex()
 
 
-def _json_tokens(path: Path) -> dict[int, str]:
-    with reading(path):
-        data = path.read_bytes()
+def _json_tokens(path: Path, data: bytes) -> dict[int, str]:
     try:
         file = orjson.loads(data)
         vocab = file["model"]["vocab"]
@@ -44,9 +44,7 @@ def _json_tokens(path: Path) -> dict[int, str]:
         raise damaged(path, "model.vocab and added_tokens must give each token an id") from None
 
 
-def _tiktoken_tokens(path: Path) -> dict[int, str]:
-    with reading(path):
-        data = path.read_bytes()
+def _tiktoken_tokens(path: Path, data: bytes) -> dict[int, str]:
     try:
         words = data.decode("ascii").split()
         return dict(zip(map(int, words[1::2]), words[::2], strict=True))

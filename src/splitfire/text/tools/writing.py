@@ -7,6 +7,8 @@ from typing import Any
 from splitfire.text.tools.calls import Tool
 from splitfire.text.tools.formats import Format, Slot
 
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
+
 
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
@@ -33,7 +35,7 @@ def write_tools(format: Format, tools: Sequence[Tool]) -> str:
 
 
 def write_result(content: str) -> str:
-    return f"<tool_response>\n{content}\n</tool_response>"
+    return f"{RESULT_TAGS[0]}\n{content}\n{RESULT_TAGS[1]}"
 
 
 def _write(format: Format, part: str | Slot, name: str, arguments: Mapping[str, Any], number: int) -> str:

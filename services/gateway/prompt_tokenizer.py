@@ -1,0 +1,116 @@
+"""Turns any kind of prompt into token ids, within stated limits. Its calls block: `prompts.py` decides where."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from splitfire.errors import ContextExceeded, RequestError
+from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
+from splitfire.services.gateway.sampling import check_token_ids
+from splitfire.text.dialect import Chat, Dialect
+from splitfire.text.tokenizer import Tokenizer, utf8_size
+
+# One request's prompts may add up to this many tokens or to the context, whichever is more.
+MIN_REQUEST_TOKENS = 1 << 22
+# A text with more characters than this for each token allowed is refused on its length alone.
+_MAX_CHARS_PER_TOKEN = 128
+# The same for a text of over `_LONG_CHARS`, since tokenising takes about 75 bytes a character. Prose has about 4.
+_MAX_LONG_CHARS_PER_TOKEN = 16
+_LONG_CHARS = 1 << 21
+# A chat may be this many times a long text's size, as templates leave out parts, such as earlier reasoning.
+_CHAT_FACTOR = 4
+# Rendering one JSON value takes about as long as tokenising this many bytes.
+_VALUE_SIZE = 16
+_INDENT = 4  # some templates indent JSON, so a deep value is a long one
+_TOKEN_IDS_PER_BYTE = 8
+
+
+class PromptTokenizer:
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect) -> None:
+        self._tokenizer = tokenizer
+        self._dialect = dialect
+
+    def encode(self, prompts: Sequence[Prompt], limits: Limits, spare_tokens: int) -> list[list[int]]:
+        encoded, total, limit = [], 0, max(MIN_REQUEST_TOKENS, limits.context_tokens)
+        for prompt in prompts:
+            encoded.append(self._encode(prompt, limits, spare_tokens))
+            if (total := total + len(encoded[-1])) > limit:
+                field = field_of(prompt)
+                raise RequestError(f"{field} has {total} tokens or more in all, but the limit is {limit}", field=field)
+        return encoded
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(token_ids)
+
+    def _encode(self, prompt: Prompt, limits: Limits, spare_tokens: int) -> list[int]:
+        token_ids = prompt.token_ids if isinstance(prompt, Tokens) else self._tokenize(prompt, limits, spare_tokens)
+        if len(token_ids) > limits.context_tokens - spare_tokens:
+            raise _too_long(prompt, f"{len(token_ids)} tokens", limits, spare_tokens, len(token_ids))
+        checked = list(token_ids)
+        # Text too: a tokeniser may have added tokens that the model lacks.
+        check_token_ids(field_of(prompt), checked, limits.vocab_size)
+        return checked
+
+    def _tokenize(self, prompt: Text | Chat, limits: Limits, spare_tokens: int) -> list[int]:
+        if isinstance(prompt, Text):
+            text = prompt.text
+        else:
+            if work_size(prompt, limit := _CHAT_FACTOR * _max_long_chars(limits)) > limit:
+                raise _too_long(prompt, f"over {limit} bytes with its tools and calls", limits, spare_tokens)
+            text = self._dialect.render(prompt)
+        check_length(prompt, len(text), limits, spare_tokens)
+        if self._tokenizer.is_far_over(text, limits.context_tokens):
+            raise _too_long(prompt, "far too many tokens", limits, spare_tokens)
+        if isinstance(prompt, Text):
+            return self._tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens is not False)
+        return self._dialect.encode(text, add_special_tokens=prompt.add_special_tokens is True)
+
+
+def field_of(prompt: Prompt) -> str:
+    if isinstance(prompt, Tokens):
+        return prompt.field
+    return "prompt" if isinstance(prompt, Text) else prompt.messages_field
+
+
+def check_length(prompt: Prompt, chars: int, limits: Limits, spare_tokens: int) -> None:
+    """Refuses a prompt whose text has too many characters to be worth tokenising."""
+    if chars > (limit := min(limits.context_tokens * _MAX_CHARS_PER_TOKEN, _max_long_chars(limits))):
+        raise _too_long(prompt, f"over {limit} characters", limits, spare_tokens)
+
+
+def work_size(prompt: Prompt, enough: int) -> int:
+    """Estimates the work of encoding a prompt, in bytes of text. It stops counting once that is over `enough`."""
+    if isinstance(prompt, Tokens):
+        return len(prompt.token_ids) // _TOKEN_IDS_PER_BYTE
+    if isinstance(prompt, Text):
+        return _json_size([prompt.text], enough)
+    tools = [[tool.description, tool.parameters] for tool in prompt.tool_use.tools]
+    return _json_size([list(prompt.messages), tools, prompt.template_variables], enough)
+
+
+def _json_size(values: list[Any], enough: int) -> int:
+    size = depth = 0
+    while values:
+        depth += 1
+        inner: list[Any] = []
+        for value in values:
+            if isinstance(value, str):
+                size += len(value) if len(value) > enough else utf8_size(value)
+            elif isinstance(value, dict | list):
+                size += len(value) * max(_VALUE_SIZE, _INDENT * depth)
+                if size <= enough:
+                    inner += [*value, *value.values()] if isinstance(value, dict) else value
+            if size > enough:
+                return size
+        values = inner
+    return size
+
+
+def _max_long_chars(limits: Limits) -> int:
+    return max(_LONG_CHARS, limits.context_tokens * _MAX_LONG_CHARS_PER_TOKEN)
+
+
+def _too_long(prompt: Prompt, size: str, limits: Limits, spare: int, tokens: int | None = None) -> ContextExceeded:
+    field = field_of(prompt)
+    message = f"{field} has {size}, but {limits.context_source} is {limits.context_tokens} tokens"
+    message += ", the reply included" if spare else ""
+    return ContextExceeded(message, field, tokens, limits.context_tokens - spare)

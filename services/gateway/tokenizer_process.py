@@ -1,0 +1,97 @@
+"""A `PromptTokenizer` in a child process of low priority, for large prompts.
+
+A thread would not do: it cannot be stopped in the middle of a long word, and it renders a template with the GIL held.
+As a program, this module reads a pickled `PromptTokenizer`, and then answers each pickled call, until its input ends.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer
+from splitfire.text.dialect import nested_too_deeply
+
+# It gets a tenth of a core that another process wants. With less, CPU workers would starve it.
+_NICENESS = 10
+
+
+class TokenizerProcess:
+    """The gateway's end of the child. `kill` may be called from any thread, and the rest from one."""
+
+    def __init__(self, tokenizer: PromptTokenizer) -> None:
+        self._unsent = [tokenizer]
+        self._child = subprocess.Popen(
+            (sys.executable, "-P", "-m", __name__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
+        )
+        with suppress(OSError):  # some sandboxes refuse
+            os.setpriority(os.PRIO_PROCESS, self._child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+
+    @property
+    def alive(self) -> bool:
+        return self._child.poll() is None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Returns or raises what the tokeniser's method does. Pickling releases the GIL at every frame of 64 KiB."""
+        assert self._child.stdin and self._child.stdout
+        try:
+            while self._unsent:
+                pickle.dump(self._unsent.pop(), self._child.stdin)
+            pickle.dump((method, arguments), self._child.stdin)
+            self._child.stdin.flush()
+            kind, value = pickle.load(self._child.stdout)
+        except RecursionError:
+            self.close()
+            raise nested_too_deeply() from None
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise RequestError("the process that tokenises large prompts ended: try again", Code.UNAVAILABLE) from None
+        if kind is None:
+            return value
+        raise _rebuilt(kind, *value)
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._child.wait()
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            with suppress(OSError):
+                pipe.close()
+
+
+def _rebuilt(kind: type[RequestError], message: str, attributes: dict[str, Any]) -> RequestError:
+    """Pickle itself cannot rebuild an exception whose constructor needs more than a message."""
+    error = kind.__new__(kind, message)
+    vars(error).update(attributes)
+    return error
+
+
+def _answer(tokenizer: PromptTokenizer, method: str, arguments: tuple[object, ...]) -> tuple[type | None, object]:
+    try:
+        return None, getattr(tokenizer, method)(*arguments)
+    except RequestError as error:
+        return type(error), (str(error), vars(error))
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a draining gateway still needs it
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    with suppress(EOFError, pickle.UnpicklingError):
+        tokenizer = pickle.load(sys.stdin.buffer)
+        while True:
+            pickle.dump(_answer(tokenizer, *pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()
