@@ -10,6 +10,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
@@ -18,49 +19,70 @@ from splitfire.spec.source import read_json, resolve_model
 from support.checkpoints import bf16, contents, write_model
 
 COMMIT = "c0ffee" + "0" * 34
+NEWER = "beef" + "0" * 36
 TENSORS = {"a": bf16((4, 4)), "b": bf16((4,))}
 EXTRAS = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/model.onnx", "original/config.json"]
 # The client reads its settings when it is imported, so each call gets a process.
 RESOLVE = """
-import json, sys
+import json, sys, time
 from splitfire.errors import CheckpointError
 from splitfire.spec.source import resolve_config, resolve_model
-arguments = json.loads(sys.argv[1])
+arguments, waits = json.loads(sys.argv[1]), []
+time.sleep = waits.append
 resolve = resolve_config if arguments.pop("only_config", False) else resolve_model
 try:
     answer = {"folder": str(resolve(**arguments))}
 except CheckpointError as error:
     answer = {"error": str(error)}
+answer |= {"waits": waits} if waits else {}
 print(json.dumps(answer | {"heavy": sorted({"huggingface_hub", "numpy"} & set(sys.modules))}))
+"""
+FILL = """
+import json, sys, huggingface_hub
+arguments = json.loads(sys.argv[1])
+print(json.dumps(huggingface_hub.snapshot_download(arguments.pop("model"), **arguments)))
+"""
+MOVED_MEANWHILE = """
+import json, sys, huggingface_hub
+from splitfire.spec.source import resolve_model
+first = resolve_model("org/sharded")
+huggingface_hub.snapshot_download("org/sharded")
+print(json.dumps([first.name, resolve_model("org/sharded", weights=False).name]))
 """
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.requests += 1
-        parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/", 4)
+        hub = self.server
+        hub.requests += 1
+        parts = unquote(self.path).split("?")[0].removeprefix("/api/models").strip("/").split("/", 4)
         _, name, action, revision, path = parts + [""] * (5 - len(parts))
-        files = self.server.repositories.get(name)
-        if files is None:
+        self.commit = hub.main if revision in ("", "main", "v1") or path in hub.stale_files else revision
+        files = hub.repositories.get(name) if self.commit == COMMIT else hub.other_commits.get(self.commit)
+        hub.on_request(path)
+        if hub.rate_limits.pop((action, path), None):
+            self.answer(429)
+        elif name not in hub.repositories:
             self.answer(404, code="RepoNotFound")
-        elif revision not in ("", "main", "v1", COMMIT):
+        elif files is None or (action == "tree" and not hub.has_listing):
             self.answer(404, code="RevisionNotFound")
         elif action == "tree":
             tree = [{"type": "file", "path": p, "size": len(d), "oid": self.tag(d)} for p, d in files.items()]
             self.answer(200, json.dumps(tree).encode())
         elif action != "resolve":
-            info = {"id": f"org/{name}", "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
-            self.answer(200, json.dumps(info).encode())
-        elif name == "gated":
-            self.answer(401, code="GatedRepo")
+            info = {"id": f"org/{name}", "sha": hub.described or self.commit}
+            self.answer(200, json.dumps(info | {"siblings": [{"rfilename": path} for path in files]}).encode())
+        elif name in ("gated", "forbidden"):
+            self.answer(*((401, b"", "GatedRepo") if name == "gated" else (403,)))
         else:
-            self.answer(200, files[path])
+            self.answer(*((200, files[path]) if path in files else (404, b"", "EntryNotFound")))
 
     do_HEAD = do_GET
 
     def answer(self, status, body=b"", code=""):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": self.tag(body), "X-Repo-Commit": COMMIT, "X-Error-Code": code}
+        headers = {"Content-Length": len(body), "ETag": self.tag(body), "X-Repo-Commit": self.commit}
+        headers |= {"Retry-After": 7} if status == 429 else {"X-Error-Code": code}
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
@@ -76,24 +98,27 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    def resolve(model, environment=None, **arguments):
+    def resolve(model, environment=None, program=RESOLVE, **arguments):
         settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))}
         settings |= {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | (environment or {})
-        command = [sys.executable, "-P", "-c", RESOLVE, json.dumps({"model": model, **arguments})]
+        command = [sys.executable, "-P", "-c", program, json.dumps({"model": model, **arguments})]
         return json.loads(subprocess.run(command, env=settings, capture_output=True, check=True).stdout)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.needed = contents(write_model(tmp_path / "model", TENSORS, shards=2))
-        server.needed |= {"generation_config.json": b"{}", "additional_chat_templates/tools.jinja": b"{{ tools }}"}
+        server.needed |= {"generation_config.json": b"{}", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
         server.needed["tiktoken.model"] = b"YQ== 0"
         server.repositories = {
             "sharded": server.needed | dict.fromkeys(EXTRAS, b"not needed"),
             "gated": server.needed,
+            "forbidden": server.needed,
             "pickled": {"config.json": b"{}", "pytorch_model.bin": b"x"},
             "gguf": {"model.gguf": b"x"},
             "packed": contents(Path(__file__).parent / "version_1"),
         }
+        server.main, server.described, server.has_listing, server.on_request = COMMIT, None, True, lambda path: None
+        server.other_commits, server.rate_limits, server.stale_files = {}, {}, ()
         server.requests, server.resolve = 0, resolve
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -137,9 +162,55 @@ def test_a_plan_downloads_only_the_config(hub, no_network):
 def test_a_cache_without_a_listing_still_works_offline(hub, no_network):
     folder = Path(hub.resolve("org/sharded")["folder"])
     shutil.rmtree(folder.parents[1] / "trees")
-    assert hub.resolve("org/sharded", no_network)["folder"] == str(folder)
+    answer = hub.resolve("org/sharded", no_network)
+    assert (answer["folder"], answer.get("waits")) == (str(folder), None)
     (folder / "model-00001-of-00002.safetensors").unlink()
     assert "HF_HUB_OFFLINE" in hub.resolve("org/sharded", {"HF_HUB_OFFLINE": "1"})["error"]
+
+
+def test_a_rate_limit_is_waited_out(hub):
+    limited = [("", ""), ("tree", ""), ("resolve", "config.json"), ("resolve", "model-00002-of-00002.safetensors")]
+    hub.rate_limits = dict.fromkeys(limited, True)
+    answer = hub.resolve("org/sharded")
+    assert contents(Path(answer["folder"])) == hub.needed
+    assert not hub.rate_limits.keys() & limited[1:]
+    assert max(answer["waits"]) >= 7
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_mirror_may_describe_a_commit_that_it_does_not_serve(hub, no_network, has_listing):
+    hub.described, hub.has_listing = NEWER, has_listing
+    folder = Path(hub.resolve("org/sharded")["folder"])
+    assert (folder.name, contents(folder)) == (COMMIT, hub.needed)
+    assert hub.resolve("org/sharded", no_network) == {"folder": str(folder), "heavy": []}
+
+
+def test_all_files_come_from_one_commit_while_the_branch_moves(hub):
+    hub.other_commits[NEWER] = dict.fromkeys(hub.needed, b"newer")
+    hub.on_request = lambda path: path == "tokenizer.json" and setattr(hub, "main", NEWER)
+    assert contents(Path(hub.resolve("org/sharded")["folder"])) == hub.needed
+    assert hub.main == NEWER
+
+
+def test_a_file_from_another_commit_is_refused(hub):
+    hub.other_commits[NEWER], hub.main, hub.stale_files = hub.needed, NEWER, ["tokenizer.json"]
+    assert "tokenizer.json came from another commit" in hub.resolve("org/sharded", revision=COMMIT)["error"]
+
+
+def test_a_branch_that_another_program_moved_is_followed_from_the_next_start(hub, no_network, tmp_path):
+    assert Path(hub.resolve("org/sharded")["folder"]).name == COMMIT
+    hub.other_commits[NEWER], hub.main = hub.needed, NEWER
+    assert hub.resolve("org/sharded", program=MOVED_MEANWHILE) == [COMMIT, COMMIT]
+    assert Path(hub.resolve("org/sharded", no_network)["folder"]).name == NEWER
+    assert "error" in hub.resolve("org/sharded", {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"})
+
+
+def test_a_cache_that_lacks_what_transformers_does_not_read_works_offline(hub, no_network):
+    folder = hub.resolve("org/sharded", program=FILL, ignore_patterns=["tiktoken.model"])
+    answer = hub.resolve("org/sharded", no_network)
+    assert (answer["folder"], answer.get("waits")) == (folder, None)
+    assert hub.resolve("org/sharded")["folder"] == folder
+    assert hub.needed.items() <= contents(Path(folder)).items()
 
 
 def test_a_packed_model_can_come_from_the_hub(hub):
@@ -151,6 +222,7 @@ def test_a_packed_model_can_come_from_the_hub(hub):
     [
         ("org/unknown", None, "is neither a folder nor a model"),
         ("org/gated", None, "is gated"),
+        ("org/forbidden", None, "is not a folder and is not fully cached, and downloading it failed: the Hub answered"),
         ("org/sharded", "v9", "has no revision 'v9'"),
         ("org/pickled", None, "has no safetensors weights"),
         ("org/gguf", None, "has no config.json"),
@@ -165,6 +237,10 @@ def test_no_network_is_one_clear_line(hub, no_network):
     (line,) = hub.resolve("org/sharded", no_network)["error"].splitlines()
     assert "downloading it failed" in line
     assert "refused" in line
+
+
+def test_a_folder_costs_no_import_of_the_client(hub, tmp_path):
+    assert hub.resolve(str(tmp_path / "model")) == {"folder": str(tmp_path / "model"), "heavy": []}
 
 
 def test_folders(tmp_path):

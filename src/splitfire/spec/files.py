@@ -1,6 +1,7 @@
 """The files of a model's folder: their names, and which of them hold the weights."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,13 @@ SMALL_FILES = (  # all but the weights that serving may read
     "chat_template.json",
     f"{TEMPLATES}/*.jinja",
 )
+
+
+def cache_folder() -> Path:
+    """Where Splitfire keeps its own disposable files."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    # Unlike Path.expanduser, this does not raise for a user without a home.
+    return Path(os.path.expanduser(os.environ.get("SPLITFIRE_CACHE_DIR") or f"{home}/splitfire"))  # noqa: PTH111
 
 
 @contextmanager

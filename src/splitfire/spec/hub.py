@@ -1,139 +1,164 @@
-"""Models on the Hugging Face Hub. A cached one is found without the network, and without importing the client."""
+"""Models on the Hugging Face Hub, through its own client and in that client's cache.
 
-import os
-import re
+Importing this module takes about a third of a second, so only a hub id that `hub_memo` does not know leads here.
+"""
+
+import glob
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import huggingface_hub as client
+from huggingface_hub import constants, errors
+
 from splitfire.errors import CheckpointError
-from splitfire.spec.files import CONFIG, INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, WEIGHTS, read_json, weight_names
+from splitfire.spec.files import (
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    SMALL_FILES,
+    TEMPLATES,
+    TOKENIZERS,
+    WEIGHTS,
+    weight_names,
+)
+from splitfire.spec.hub_memo import Need, remember
 from splitfire.spec.manifest import read_manifest
 
+_PROBE_TIMEOUT_S = 10
+# These are asked for by name, so a mirror need not have a listing. The tokeniser comes last, so that an interrupted
+# download does not look usable.
+_SMALL_NAMES = sorted(
+    [*(name for name in SMALL_FILES if "*" not in name), f"{TEMPLATES}/tool_use.jinja", MANIFEST],
+    key=lambda name: name in TOKENIZERS,
+)
+# `transformers` leaves these out of its cache where a repository has the same in another form.
+_DISPENSABLE = (*TOKENIZERS, "chat_template.json")
 
-def is_hub_id(model: str) -> bool:
-    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII) is not None
 
-
-def fetch(model: str, revision: str | None, *, weights: bool) -> Path:
-    """The snapshot's folder, after downloading whichever of the files that serving needs it lacks."""
-    folder = _cached_snapshot(model, revision or "main")
-    listing = _cached_listing(folder) if folder else None
-    if folder and listing and not _missing(folder, listing, weights):
-        return folder
+def fetch(model: str, revision: str | None, need: Need) -> Path:
+    """Returns the folder of one commit's files, after downloading those that are needed and not yet cached."""
     try:
-        return _download(model, revision, weights)
-    except CheckpointError:
-        # Other tools leave snapshots without a listing. With the Hub out of reach, one that looks whole will do.
-        if folder and not listing and _looks_whole(folder, weights):
-            return folder
-        raise
-
-
-def fetch_config(model: str, revision: str | None) -> Path:
-    if (folder := _cached_snapshot(model, revision or "main")) and (folder / CONFIG).exists():
-        return folder / CONFIG
-    return _download(model, revision, weights=False, only_config=True) / CONFIG
-
-
-def _hub_cache() -> Path:
-    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(hub)).expanduser().resolve()
-
-
-def _cached_snapshot(model: str, revision: str) -> Path | None:
-    repository = _hub_cache() / f"models--{model.replace('/', '--')}"
-    try:
-        commit = revision if _is_commit(revision) else (repository / "refs" / revision).read_text().strip()
-    except (OSError, ValueError):
-        return None
-    folder = repository / "snapshots" / commit
-    return folder if _is_commit(commit) and folder.is_dir() else None
-
-
-def _is_commit(revision: str) -> bool:
-    return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
-
-
-def _cached_listing(folder: Path) -> Collection[str] | None:
-    """All of the commit's files, as huggingface_hub noted them. It tells an absent file from one not yet fetched."""
-    try:
-        files = read_json(folder.parents[1] / "trees" / f"{folder.name}.json").get("files")
-    except CheckpointError:
-        return None
-    return files if isinstance(files, dict) else None
-
-
-def _missing(folder: Path, listing: Collection[str], weights: bool) -> list[str]:
-    """An index or a manifest names further files, so the answer can grow once that has arrived."""
-    names = [name for name in listing if any(fnmatchcase(name, pattern) for pattern in SMALL_FILES)]
-    if MANIFEST in listing:
-        names.append(MANIFEST)
-        if (folder / MANIFEST).exists():
-            manifest = read_manifest(folder)
-            names += [member.name for member in manifest.copies + (manifest.weights if weights else ())]
-    elif weights and WEIGHTS in listing:
-        names.append(WEIGHTS)
-    elif weights and INDEX in listing:
-        names += weight_names(folder) if (folder / INDEX).exists() else [INDEX]
-    return [name for name in names if name in listing and not (folder / name).exists()]
-
-
-def _looks_whole(folder: Path, weights: bool) -> bool:
-    try:
-        names = [CONFIG, *(weight_names(folder) if weights and not (folder / MANIFEST).exists() else ())]
-    except CheckpointError:
-        return False
-    return all((folder / name).exists() for name in names) and any((folder / name).exists() for name in TOKENIZERS)
-
-
-def _download(model: str, revision: str | None, weights: bool, only_config: bool = False) -> Path:
-    import glob
-
-    from huggingface_hub import HfApi, snapshot_download
-
-    try:
-        # This comes first because snapshot_download hides a refusal or a dead network behind a partial snapshot.
-        info = HfApi().model_info(model, revision=revision, timeout=30)
-        listing = {file.rfilename for file in info.siblings or ()}
-        if CONFIG not in listing:
-            raise CheckpointError(f"{model} has no {CONFIG}: it is not a model in the transformers layout")
-        if weights and not listing & {WEIGHTS, INDEX, MANIFEST}:
-            raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
-        if only_config:
-            listing = {CONFIG}
-        folder = _hub_cache() / f"models--{model.replace('/', '--')}" / "snapshots" / str(info.sha)
-        asked: set[str] = set()
-        # At least one call, which records the revision and the listing for the next start.
-        names = _missing(folder, listing, weights) or [CONFIG]
-        while names:
-            if asked.issuperset(names):
-                raise CheckpointError(f"cannot download {names[0]} of {model}: the connection to the Hub failed")
-            asked.update(names)
-            patterns = [glob.escape(name) for name in names]
-            folder = Path(snapshot_download(model, revision=revision, cache_dir=_hub_cache(), allow_patterns=patterns))
-            names = _missing(folder, listing, weights)
+        config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
+        snapshot = _Snapshot(model, Path(config), need) if isinstance(config, str) else None
+        if snapshot and snapshot.lacking() and snapshot.looks_usable():
+            if not snapshot.try_to_complete():
+                return snapshot.folder
+        elif not snapshot or snapshot.lacking():
+            # The commit is the one that serves the config. A mirror's description of the model may name another.
+            snapshot = _Snapshot(model, Path(client.hf_hub_download(model, CONFIG, revision=revision)), need)
+            snapshot.complete()
     except CheckpointError:
         raise
     except Exception as error:  # the client passes on whatever its HTTP and Xet libraries raise
         raise CheckpointError(_explain(error, model, revision)) from None
-    return folder
+    if need is Need.WEIGHTS and not any(map(snapshot.has, (WEIGHTS, INDEX, MANIFEST))):
+        raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
+    remember(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
+    return snapshot.folder
 
 
-def _explain(error: Exception, model: str, revision: str | None) -> str:
-    from huggingface_hub import errors
+class _Snapshot:
+    """The cached files of one commit."""
 
+    def __init__(self, model: str, config: Path, need: Need) -> None:
+        self.folder, self._commit = config.parent.resolve(), config.parent.name
+        self._model, self._need = model, need
+        self._not_found: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def lacking(self) -> list[str]:
+        """Lists the needed files that are neither cached nor known to be absent from the commit.
+
+        An index or a manifest names further files, so the answer can grow once that has arrived.
+        """
+        if self._need is Need.CONFIG:
+            return []
+        listing = self._listing()
+
+        def may_exist(name: str) -> bool:
+            if name in self._not_found or (listing and name not in listing):
+                return False
+            return (
+                client.try_to_load_from_cache(self._model, name, revision=self._commit) is not client._CACHED_NO_EXIST
+            )
+
+        names = [*_SMALL_NAMES, *(name for name in listing if any(fnmatchcase(name, each) for each in SMALL_FILES))]
+        names += self._named_files() or ([WEIGHTS if may_exist(WEIGHTS) else INDEX] * (self._need is Need.WEIGHTS))
+        return [name for name in dict.fromkeys(names) if not self.has(name) and may_exist(name)]
+
+    def looks_usable(self) -> bool:
+        """Whether it can be served as it is. Other programs cache only the files that they read, and no listing."""
+        named, listing = self._named_files(), self._listing()
+        if (self._need is Need.WEIGHTS and not named) or not all(map(self.has, named)):
+            return False
+        return any(map(self.has, TOKENIZERS)) and all(
+            name in _DISPENSABLE or name not in listing for name in self.lacking()
+        )
+
+    def try_to_complete(self) -> bool:
+        """Gives up at once if the Hub does not answer, where the client would retry for a long time."""
+        try:
+            url = client.hf_hub_url(self._model, CONFIG, revision=self._commit)
+            client.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
+            self.complete()
+        except Exception:  # as in `fetch`
+            return False
+        return True
+
+    def complete(self) -> None:
+        while names := self.lacking():
+            # This downloads side by side, and caches the listing. What it leaves, or fails at, is asked for by name.
+            with suppress(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+                client.snapshot_download(self._model, revision=self._commit, allow_patterns=[*map(glob.escape, names)])
+            left = self.lacking()
+            for name in (name for name in names if name in left):
+                self._download(name)
+
+    def _download(self, name: str) -> None:
+        try:
+            client.hf_hub_download(self._model, name, revision=self._commit)
+        except errors.RemoteEntryNotFoundError:
+            self._not_found.add(name)
+            return
+        if not self.has(name):
+            raise CheckpointError(f"{self._model} cannot be downloaded: {name} came from another commit than {CONFIG}")
+
+    def _listing(self) -> Collection[str]:
+        """All of the commit's files, or none if the client has not cached their names."""
+        try:
+            return {file.path for file in client.get_cached_repo_tree(self._model, revision=self._commit)}
+        except errors.CachedRepoTreeNotFoundError:
+            return ()
+
+    def _named_files(self) -> list[str]:
+        """Those that the cached manifest or index calls for."""
+        weights = self._need is Need.WEIGHTS
+        if self.has(MANIFEST):
+            manifest = read_manifest(self.folder)
+            return [member.name for member in manifest.copies + (manifest.weights if weights else ())]
+        return weight_names(self.folder) if weights and (self.has(WEIGHTS) or self.has(INDEX)) else []
+
+
+def _explain(error: BaseException, model: str, revision: str | None) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated: accept its terms at https://huggingface.co/{model}, then set HF_TOKEN"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{model} has no revision {revision!r}"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{model} has no {CONFIG}: it is not a model in the transformers layout"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{model} is neither a folder nor a model on the Hugging Face Hub (for a private one, set HF_TOKEN)"
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{model} is not a folder and is not fully cached, and HF_HUB_OFFLINE forbids downloading it"
     if isinstance(error, errors.HfHubHTTPError):
         cause = f"the Hub answered with HTTP {error.response.status_code}"
+        cause += ": check that HF_TOKEN may read it" if error.response.status_code in (401, 403) else ""
     else:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return f"{model} is not a folder and is not fully cached, and downloading it failed: {cause}"

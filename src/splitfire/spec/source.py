@@ -1,13 +1,16 @@
 """From what a user calls a model to a folder on this machine."""
 
+import re
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
-from splitfire.spec import hub
 from splitfire.spec.files import CONFIG, read_json, reading, weight_names
+from splitfire.spec.hub_memo import Need, recall
 from splitfire.spec.manifest import is_packed, verified_manifest
 
 __all__ = ["read_json", "resolve_config", "resolve_model"]
+
+_RESOLVED: dict[tuple[str, str | None], tuple[Need, Path]] = {}
 
 
 def resolve_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -17,9 +20,9 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
         if not folder.is_dir():
             if folder.exists():
                 raise CheckpointError(f"{model} is a file: give the folder that holds {CONFIG} and the weights")
-            if not hub.is_hub_id(model):
+            if not _is_hub_id(model):
                 raise CheckpointError(f"the folder {model} does not exist")
-            folder = hub.fetch(model, revision, weights=weights)
+            folder = _from_hub(model, revision, Need.WEIGHTS if weights else Need.SMALL_FILES)
         _check_files(folder, weights)
     return folder
 
@@ -30,9 +33,26 @@ def resolve_config(model: str, revision: str | None = None) -> Path:
     with reading(path):
         if path.exists():
             return path / CONFIG if path.is_dir() else path
-    if not hub.is_hub_id(model) or model.endswith(".json"):
+    if not _is_hub_id(model) or model.endswith(".json"):
         raise CheckpointError(f"{model} does not exist")
-    return hub.fetch_config(model, revision)
+    return _from_hub(model, revision, Need.CONFIG) / CONFIG
+
+
+def _is_hub_id(model: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII) is not None
+
+
+def _from_hub(model: str, revision: str | None, need: Need) -> Path:
+    """Keeps a process to one commit: a tokeniser that it reads late belongs to the weights that it loaded."""
+    met, folder = _RESOLVED.get((model, revision), (need, None))
+    if folder and met >= need:
+        return folder
+    if not (folder := recall(model, revision, need)):
+        from splitfire.spec import hub  # slow to import
+
+        folder = hub.fetch(model, revision, need)
+    _RESOLVED[model, revision] = need, folder
+    return folder
 
 
 def _as_path(model: str) -> Path:

@@ -7,18 +7,15 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from splitfire.spec.files import cache_folder
 from splitfire.spec.keys import digest
 from splitfire.weights.locks import locked
+
+__all__ = ["cache_folder", "remembered_digest"]
 
 MAX_MEMOS = 4096
 _DIGEST_BYTES = 32
 _SECOND_NS = 10**9
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    # Unlike Path.expanduser, this does not raise for a user without a home.
-    return Path(os.path.expanduser(os.environ.get("SPLITFIRE_CACHE_DIR") or f"{home}/splitfire"))  # noqa: PTH111
 
 
 def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
