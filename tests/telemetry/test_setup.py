@@ -2,45 +2,18 @@
 
 import os
 import socket
-import subprocess
-import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from splitfire.errors import ConfigError
 from splitfire.telemetry import otel, tracing
 from splitfire.telemetry.logs import describe_failure
-from splitfire.telemetry.setup import choose_export
+from splitfire.telemetry.setup import choose_exports
+from splitfire.telemetry.variables import clean_variables
 from support.collector import Collector
-
-TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
-PROGRAM = f"""
-import sys, structlog
-import splitfire.services.gateway.main
-from splitfire.config import Security
-from splitfire.rpc.server import run_service
-from splitfire.telemetry import histograms, tracing
-
-async def main(stopping):
-    for _ in range(int(sys.argv[1])):
-        span = tracing.remote("00-{TRACE_ID}-00f067aa0ba902b7-01").child("work", server=True)
-        span.end()
-    histograms.DURATION.observe(1, {{}})
-    with span.active():
-        structlog.get_logger().info("done")
-    if otel := sys.modules.get("splitfire.telemetry.otel"):
-        otel._FLUSH_S = float(sys.argv[2])
-
-run_service("gateway", main, Security())
-print(any(name.startswith("opentelemetry") for name in sys.modules))
-"""
-
-
-def run_with(variables, spans=1, flush_s=60):
-    command = [sys.executable, "-P", "-c", PROGRAM, str(spans), str(flush_s)]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True, timeout=120)
+from support.traced import TRACE_ID, run_with
 
 
 def test_with_no_variable_the_sdk_is_not_imported_and_logs_still_carry_the_callers_trace():
@@ -81,29 +54,23 @@ def test_a_collector_that_failed_last_is_known_to_be_failing(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "traces", "metrics"),
     [
-        ("SERVICE_NAME=a EXPORTER_OTLP_ENDPOINT=", None, None),
+        ("SERVICE_NAME=a EXPORTER_OTLP_ENDPOINT=", "", ""),
         ("EXPORTER_OTLP_ENDPOINT=http://a:4318", "http/protobuf", "http/protobuf"),
         ("EXPORTER_OTLP_ENDPOINT=http://a:4317/", "grpc", "grpc"),
-        ("EXPORTER_OTLP_ENDPOINT=a:1 METRICS_EXPORTER=none", "grpc", None),
-        ("EXPORTER_OTLP_ENDPOINT=http://a SDK_DISABLED=TRUE", None, None),
-        ("EXPORTER_OTLP_TRACES_ENDPOINT=http://a/v1/traces", "http/protobuf", None),
-        ("EXPORTER_OTLP_ENDPOINT=http://a EXPORTER_OTLP_METRICS_PROTOCOL=grpc", "http/protobuf", "grpc"),
-        ("TRACES_EXPORTER=console METRICS_EXPORTER=prometheus", "console", None),
-        ("TRACES_EXPORTER=otlp EXPORTER_OTLP_PROTOCOL=grpc", "grpc", None),
+        ("EXPORTER_OTLP_ENDPOINT=a:1 METRICS_EXPORTER=None", "grpc", ""),
+        ("EXPORTER_OTLP_ENDPOINT=http://a SDK_DISABLED=TRUE", "", ""),
+        ("EXPORTER_OTLP_TRACES_ENDPOINT=http://a/v1/traces", "http/protobuf", ""),
+        ("EXPORTER_OTLP_ENDPOINT=http://a EXPORTER_OTLP_METRICS_PROTOCOL=gRPC", "http/protobuf", "grpc"),
+        ("TRACES_EXPORTER=console METRICS_EXPORTER=prometheus", "console", ""),
+        ("TRACES_EXPORTER=otlp EXPORTER_OTLP_PROTOCOL=grpc", "grpc", ""),
+        ("TRACES_EXPORTER=zipkin METRICS_EXPORTER=prometheus,OTLP,otlp,", "", "http/protobuf"),
+        ("EXPORTER_OTLP_ENDPOINT=a:1 EXPORTER_OTLP_PROTOCOL=udp TRACES_EXPORTER=jaeger", "grpc", "grpc"),
     ],
 )
-def test_variables_choose_the_exports(monkeypatch, variables, traces, metrics):
-    for pair in variables.split():
-        monkeypatch.setenv(*f"OTEL_{pair}".split("="))
-    assert (choose_export("TRACES"), choose_export("METRICS")) == (traces, metrics)
-
-
-@pytest.mark.parametrize("name", ["OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_PROTOCOL"])
-def test_a_bad_variable_is_named(monkeypatch, name):
-    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
-    monkeypatch.setenv(name, "zipkin")
-    with pytest.raises(ConfigError, match=f"{name} is 'zipkin'"):
-        choose_export("TRACES")
+def test_variables_choose_the_exports(variables, traces, metrics):
+    with mock.patch.dict(os.environ, [f"OTEL_{pair}".split("=") for pair in variables.split()]):
+        clean_variables()
+        assert (choose_exports("TRACES"), choose_exports("METRICS")) == (traces.split(), metrics.split())
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ import orjson
 from splitfire.bench.load import Run
 from splitfire.bench.replay import Replay
 from splitfire.bench.summary import Limits, Spread, Summary
+from splitfire.telemetry.escapes import escape_line
 
 _MAX_CAUSES = 10
 
 
 def describe(run: Run) -> str:
     workload = run.workload
-    return f"{run.model}: {workload.requests} requests, {workload.load}, seed {workload.seed}"
+    return f"{escape_line(run.model)}: {workload.requests} requests, {workload.load}, seed {workload.seed}"
 
 
 def as_table(run: Run, limits: Limits, summary: Summary) -> str:
@@ -37,7 +38,7 @@ def as_table(run: Run, limits: Limits, summary: Summary) -> str:
         "Failed": str(summary.failed),
     }
     lines += ["", *(f"{name:<14}{text}" for name, text in totals.items())]
-    causes = [f"{'':<14}{count} x {cause}" for cause, count in summary.failures.items()]
+    causes = [f"{'':<14}{count} x {escape_line(cause)}" for cause, count in summary.failures.items()]
     if len(causes) > _MAX_CAUSES:
         causes[_MAX_CAUSES:] = [f"{'':<14}and {len(causes) - _MAX_CAUSES} more causes, which --json lists"]
     return "\n".join(lines + causes)

@@ -11,6 +11,7 @@ import typer
 from splitfire.cli.credentials import VLLM_KEY_VARIABLE, key_to_send
 from splitfire.config import LOOPBACK, GatewayConfig
 from splitfire.errors import SplitfireError
+from splitfire.telemetry.escapes import escape_controls, escape_line
 
 if TYPE_CHECKING:
     from splitfire.v1.gateway_pb2 import GenerateRequest
@@ -58,7 +59,7 @@ def chat(
             ) from None
         interactive = sys.stdin.isatty()
         if interactive:
-            print(f"Chatting with {model}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+            print(f"Chatting with {escape_line(model)}. Ctrl-C stops a reply, and Ctrl-D leaves.")
         for line in _typed_lines() if interactive else sys.stdin:
             if not line.strip():
                 continue
@@ -68,7 +69,7 @@ def chat(
             except grpc.RpcError as error:
                 if not interactive:
                     raise SplitfireError(error.details()) from None
-                print(f"error: {error.details()}", file=sys.stderr)
+                print(f"error: {escape_line(error.details() or '')}", file=sys.stderr)
                 del request.messages[-1]
             else:
                 request.messages.add(role="assistant", content=reply)
@@ -86,14 +87,14 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _print_reply(stub: "GatewayServiceStub", request: "GenerateRequest") -> str:
-    """Returns what was shown, which after Ctrl-C is the reply so far."""
+    """Returns the completion as the model wrote it, which after Ctrl-C is the part so far."""
     pieces = []
     call = stub.Generate(request)
     try:
         with contextlib.suppress(KeyboardInterrupt):
             for response in call:
                 pieces.append(response.text)
-                print(response.text, end="", flush=True)
+                print(escape_controls(response.text), end="", flush=True)
     finally:
         call.cancel()
         print(flush=True)

@@ -22,6 +22,7 @@ COMMANDS = {
     "pack": "pack",
     "unpack": "pack",
 }
+SERVICES = {"serve", "gateway", "prefill", "decode", "kvstore"}
 
 
 def variable_of(flag: str) -> str:

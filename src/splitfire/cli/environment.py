@@ -8,19 +8,18 @@ from itertools import pairwise
 
 from typer.core import TyperGroup
 
-from splitfire.cli.commands import COMMANDS, PREFIX, build_cli, variable_of
+from splitfire.cli.commands import COMMANDS, PREFIX, SERVICES, build_cli, variable_of
 from splitfire.cli.credentials import TOKEN_VARIABLE
 from splitfire.errors import ConfigError
 
-_SERVICES = {"serve", "gateway", "prefill", "decode", "kvstore"}
 _WORKERS = {"serve", "prefill", "decode"}
 _WITHOUT_A_FLAG = {  # each with the commands that read it
-    "SPLITFIRE_CACHE_DIR": _SERVICES | {"doctor"},
-    TOKEN_VARIABLE: _SERVICES,
+    "SPLITFIRE_CACHE_DIR": SERVICES | {"doctor"},
+    TOKEN_VARIABLE: SERVICES,
     "SPLITFIRE_CPU_ISA": _WORKERS | {"doctor", "pack", "unpack"},
     "SPLITFIRE_RANK_TRANSPORT": _WORKERS,
-    "SPLITFIRE_LOG_LEVEL": _SERVICES,
-    "SPLITFIRE_LOG_FORMAT": _SERVICES,
+    "SPLITFIRE_LOG_LEVEL": SERVICES,
+    "SPLITFIRE_LOG_FORMAT": SERVICES,
 }
 # A service is less protected without one of these, so an empty value is a secret that failed to arrive, not "unset".
 _NEVER_EMPTY = (
@@ -52,7 +51,7 @@ def check_environment(cli: TyperGroup, command: str, arguments: Sequence[str]) -
             del os.environ[name]  # for a Service named splitfire, it would be taken for --port
     known = _variables(cli, command)
     _check_names(known)
-    if command in _SERVICES:
+    if command in SERVICES:
         _check_not_empty(known, arguments)
 
 

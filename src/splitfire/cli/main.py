@@ -7,10 +7,12 @@ from itertools import pairwise
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from splitfire.cli.commands import COMMANDS, build_cli
+from splitfire.cli.commands import COMMANDS, SERVICES, build_cli
 from splitfire.cli.credentials import spread_keys
 from splitfire.cli.environment import check_environment
 from splitfire.errors import SplitfireError
+from splitfire.telemetry.escapes import escape_controls
+from splitfire.telemetry.streams import guard_streams
 
 
 def main() -> None:
@@ -18,6 +20,8 @@ def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     arguments = sys.argv[1:] or ["--help"]
     name = arguments[0]
+    if name in SERVICES:
+        guard_streams()
     # Importing the other commands would only slow the start.
     cli = build_cli([name] if name in COMMANDS else COMMANDS)
     try:
@@ -49,5 +53,5 @@ def _check_values_given(cli: TyperGroup, name: str, arguments: list[str]) -> Non
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", *(line.strip() for line in message.splitlines()), file=sys.stderr)
+    print("error:", *(escape_controls(line.strip()) for line in message.splitlines()), file=sys.stderr)
     return status

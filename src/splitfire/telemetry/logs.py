@@ -10,6 +10,10 @@ from contextlib import contextmanager
 
 from splitfire.errors import ConfigError
 from splitfire.telemetry import tracing
+from splitfire.telemetry.escapes import escape_controls, escape_line
+from splitfire.telemetry.streams import dropped_lines, flush_streams, guard_streams, report_drops_with
+
+__all__ = ["configure_logging", "describe_failure", "dropped_lines", "flush_streams"]
 
 
 @contextmanager
@@ -37,6 +41,7 @@ _THROTTLE_S = 60.0
 
 def configure_logging(service: str) -> None:
     """Logs to stderr. What is bound with `structlog.contextvars`, such as a request id, goes on every line."""
+    guard_streams()
     level = logging.getLevelNamesMapping()[_choice("SPLITFIRE_LOG_LEVEL", _LEVELS, "info").upper()]
     as_json = _choice("SPLITFIRE_LOG_FORMAT", _FORMATS, "console") == "json"
 
@@ -55,10 +60,11 @@ def configure_logging(service: str) -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        # One write for each line, so that processes that share a terminal do not interleave.
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Logger(),
         cache_logger_on_first_use=True,
     )
+    renderer = structlog.wrap_logger(structlog.ReturnLogger(), processors[1:], structlog.BoundLogger).bind()
+    report_drops_with(lambda count: renderer.warning("log lines were dropped", count=count))
 
     handler = logging.StreamHandler(sys.stderr)
     handler.addFilter(_Throttle("opentelemetry"))
@@ -72,6 +78,24 @@ def configure_logging(service: str) -> None:
     library_level = level if level == logging.DEBUG else max(level, logging.WARNING)
     logging.basicConfig(handlers=[handler], level=library_level, force=True)
     logging.captureWarnings(True)
+
+
+class _Logger:
+    """Writes each line in one piece, so that processes that share a terminal do not interleave."""
+
+    def __init__(self) -> None:
+        self._file = sys.stderr
+
+    def info(self, line: str) -> None:
+        self._file.write(f"{line}\n")
+
+    def error(self, line: str) -> None:
+        """Waits briefly for the line to be written, since `os._exit` may follow."""
+        self.info(line)
+        flush_streams()
+
+    debug = warning = info
+    critical = exception = error
 
 
 def describe_failure(error: BaseException) -> str:
@@ -106,7 +130,14 @@ def _renderers(as_json: bool) -> list[Processor]:
         return [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     colors = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
     # A plain traceback shows no local variables, which may hold prompts.
-    return [structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=structlog.dev.plain_traceback)]
+    console = structlog.dev.ConsoleRenderer(colors=colors, exception_formatter=structlog.dev.plain_traceback)
+    return [structlog.processors.format_exc_info, _escape_text, console]
+
+
+def _escape_text(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+    """Keeps callers' text from acting on a terminal. The renderer itself quotes a field that has a line feed."""
+    fields = {key: escape_controls(value) if isinstance(value, str) else value for key, value in event.items()}
+    return fields | {"event": escape_line(str(event.get("event", "")))}
 
 
 def _choice(variable: str, choices: tuple[str, ...], default: str) -> str:

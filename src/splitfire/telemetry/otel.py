@@ -23,37 +23,39 @@ _SCOPE = "splitfire"
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
-def start(role: str, span_exporter: Any, metric_exporter: Any) -> Callable[[], None]:
+def start(role: str, span_exporters: list[Any], metric_exporters: list[Any]) -> Callable[[], None]:
     """Returns the function that stops it."""
     resource = Resource.create({"splitfire.role": role, "process.pid": os.getpid()})
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": f"splitfire-{role}"}))
-    pipelines = [
-        (_Watch(exporter), begin(resource, exporter))
-        for exporter, begin in ((span_exporter, _start_traces), (metric_exporter, _start_metrics))
-        if exporter
-    ]
-    return partial(_stop, pipelines)
+    watches = [_Watch(exporter) for exporter in (*span_exporters, *metric_exporters)]
+    shutdowns = _start_traces(resource, span_exporters) if span_exporters else []
+    shutdowns += _start_metrics(resource, metric_exporters) if metric_exporters else []
+    return partial(_stop, list(zip(watches, shutdowns, strict=True)))
 
 
-def _start_traces(resource: Resource, exporter: Any) -> Callable[[], object]:
+def _start_traces(resource: Resource, exporters: list[Any]) -> list[Callable[[], object]]:
+    """Returns each exporter's shutdown. Each has a queue of its own, so one that hangs does not hold up another."""
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(exporter))
+    processors = [BatchSpanProcessor(exporter) for exporter in exporters]
+    for processor in processors:
+        provider.add_span_processor(processor)
     tracing.record_with(partial(_RecordedSpan, provider.get_tracer(_SCOPE)))
-    return provider.shutdown
+    return [processor.shutdown for processor in processors]
 
 
-def _start_metrics(resource: Resource, exporter: Any) -> Callable[[], object]:
+def _start_metrics(resource: Resource, exporters: list[Any]) -> list[Callable[[], object]]:
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
-    provider = MeterProvider([PeriodicExportingMetricReader(exporter)], resource, shutdown_on_exit=False)
+    readers = [PeriodicExportingMetricReader(exporter) for exporter in exporters]
+    provider = MeterProvider(readers, resource, shutdown_on_exit=False)
     meter = provider.get_meter(_SCOPE)
     for histogram in histograms.ALL:
         histogram.export = meter.create_histogram(
             histogram.name, "s", histogram.meaning, explicit_bucket_boundaries_advisory=histogram.bounds_s
         ).record
-    return provider.shutdown
+    return [reader.shutdown for reader in readers]
 
 
 def _stop(pipelines: list[tuple["_Watch", Callable[[], object]]]) -> None:

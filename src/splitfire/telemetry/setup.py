@@ -1,14 +1,18 @@
 """Decides from the standard OTEL_* variables what is exported, and how."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
-from splitfire.errors import ConfigError
+import structlog
 
-GRPC, HTTP, CONSOLE = "grpc", "http/protobuf", "console"
+from splitfire.telemetry.variables import CONSOLE, GRPC, HTTP, OTLP, clean_variables
+
+log = structlog.get_logger()
+
 # By name, so that a process loads only the exporters that it uses.
 _EXPORTERS = {
     ("TRACES", GRPC): ("exporter.otlp.proto.grpc.trace_exporter", "OTLPSpanExporter"),
@@ -22,57 +26,49 @@ _EXPORTERS = {
 
 @contextmanager
 def exporting(role: str) -> Iterator[None]:
-    traces = choose_export("TRACES")
-    metrics = choose_export("METRICS") if role == "gateway" else None
-    if not (traces or metrics):
+    """Exports for as long as it is open. What cannot be set up is left out, with a warning."""
+    clean_variables()
+    traces = choose_exports("TRACES")
+    metrics = choose_exports("METRICS") if role == "gateway" else []
+    with ExitStack() as running:
+        if traces or metrics:
+            with _optional("OpenTelemetry"):
+                from splitfire.telemetry import otel
+
+                running.callback(otel.start(role, _exporters("TRACES", traces), _exporters("METRICS", metrics)))
         yield
-        return
-    from splitfire.telemetry import otel
 
-    try:
-        stop = otel.start(role, _exporter("TRACES", traces), _exporter("METRICS", metrics))
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"an OTEL_* variable is wrong: {error}") from None
+
+def choose_exports(signal: str) -> list[str]:
+    """Lists the ways to export a signal. Unlike the SDK, which would send to localhost, it has none by default."""
+    endpoint = _otlp_setting(signal, "ENDPOINT")
+    exporters = os.environ.get(f"OTEL_{signal}_EXPORTER", OTLP if endpoint else "none").split(",")
+    if os.environ.get("OTEL_SDK_DISABLED") == "true" or "none" in exporters:
+        return []
+    # SDKs differ in their default protocol, so users often leave it to the endpoint to say.
+    looks_like_grpc = endpoint and ("://" not in endpoint or endpoint.rstrip("/").endswith(":4317"))
+    ways = {OTLP: _otlp_setting(signal, "PROTOCOL") or (GRPC if looks_like_grpc else HTTP), CONSOLE: CONSOLE}
+    return [ways[exporter] for exporter in exporters if exporter in ways]
+
+
+def _exporters(signal: str, ways: list[str]) -> list[Any]:
+    exporters = []
+    for way in ways:
+        module, name = _EXPORTERS[signal, way]
+        with _optional(f"the {way} exporter of {signal.lower()}"):
+            kind = getattr(import_module(f"opentelemetry.{module}"), name)
+            exporters.append(kind(out=sys.stdout) if way == CONSOLE else kind())
+    return exporters
+
+
+@contextmanager
+def _optional(part: str) -> Iterator[None]:
     try:
         yield
-    finally:
-        stop()
+    except Exception as error:  # the SDK has no common type for a missing certificate, a bad URL or an absent plug-in
+        log.warning(f"{part} is off, since an OTEL_* variable is wrong", cause=f"{type(error).__name__}: {error}")
 
 
-def choose_export(signal: str) -> str | None:
-    """Unlike the SDK, which would send to localhost, this exports nothing unless a variable asks for it."""
-    exporter = _variable(f"OTEL_{signal}_EXPORTER")
-    _, endpoint = _otlp_setting(signal, "ENDPOINT")
-    if _variable("OTEL_SDK_DISABLED") == "true" or exporter == "none" or not (exporter or endpoint):
-        return None
-    if exporter == "console":
-        return CONSOLE
-    if exporter == "prometheus" and signal == "METRICS":  # /metrics is always there
-        return None
-    if exporter not in ("", "otlp"):
-        raise ConfigError(f"OTEL_{signal}_EXPORTER is {exporter!r}, but must be otlp, console or none")
-    name, protocol = _otlp_setting(signal, "PROTOCOL")
-    if not protocol:  # SDKs differ in their default, so users often leave it to the endpoint to say
-        looks_like_grpc = endpoint and ("://" not in endpoint or endpoint.rstrip("/").endswith(":4317"))
-        return GRPC if looks_like_grpc else HTTP
-    if protocol not in (GRPC, HTTP):
-        raise ConfigError(f"{name} is {protocol!r}, but must be {GRPC} or {HTTP}")
-    return protocol
-
-
-def _exporter(signal: str, way: str | None) -> Any:
-    if not way:
-        return None
-    module, name = _EXPORTERS[signal, way]
-    return getattr(import_module(f"opentelemetry.{module}"), name)()
-
-
-def _otlp_setting(signal: str, setting: str) -> tuple[str, str]:
-    """The variable that decides it, and its value."""
-    name = f"OTEL_EXPORTER_OTLP_{signal}_{setting}"
-    name = name if _variable(name) else f"OTEL_EXPORTER_OTLP_{setting}"
-    return name, _variable(name)
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip().lower()
+def _otlp_setting(signal: str, setting: str) -> str:
+    general = os.environ.get(f"OTEL_EXPORTER_OTLP_{setting}", "")
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{setting}", general)
