@@ -21,15 +21,17 @@ def serve_on(show_gpus, monkeypatch, model_folder):
     """Runs `serve` until it would start the services. Gives the outcome, and each worker's role, GPU and share."""
     started = []
     monkeypatch.setattr(launcher, "resolve_model", lambda model, *_, **__: launcher.Path(model))
-    monkeypatch.setattr(launcher, "_start_services", lambda _, __, stack, ___: started.extend(stack.workers))
+    monkeypatch.setattr(launcher.Service, "spawn", lambda _: None)
+    monkeypatch.setattr(launcher.Supervisor, "start", lambda _, service, config: started.append((service.role, config)))
     monkeypatch.setattr(launcher, "wait_until_ready", lambda *_: False)
 
     def serve(gpus, *flags, model=model_folder):
         show_gpus(",".join("0" * gpus))
         started.clear()
         outcome = invoke("serve", model, *FREE_PORTS, *flags)
-        assert all((each.device, each.kernels) == ("cuda", "triton") for _, each in started)
-        return outcome, [(role, each.gpu, each.gpu_memory_utilization) for role, each in started]
+        workers = [(role, each) for role, each in started if isinstance(each, WorkerConfig)]
+        assert all((each.device, each.kernels) == ("cuda", "triton") for _, each in workers)
+        return outcome, [(role, each.gpu, each.gpu_memory_utilization) for role, each in workers]
 
     return serve
 

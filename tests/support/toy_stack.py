@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from splitfire.cli import child, silence, supervised, supervisor
+from splitfire.cli.model_files import ModelFiles
 from splitfire.config import GatewayConfig, WorkerConfig
 from splitfire.errors import ConfigError, SplitfireError
 from splitfire.rpc import pulse
@@ -50,10 +52,10 @@ async def behave(behaviour):
 
 def supervise(behaviours):
     supervised.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
-    with supervisor.Supervisor() as boss:
+    with supervisor.Supervisor(ModelFiles(Path(os.environ.get("MODEL", os.devnull)))) as boss:
         for behaviour in behaviours:
             role, config = ("gateway", GatewayConfig) if behaviour == "gateway" else ("decode", WorkerConfig)
-            boss.start(role, config(model=behaviour))
+            boss.start(supervised.Service(role), config(model=behaviour))
         boss.serve(drain_timeout_s=float(os.environ.get("DRAIN_S", "600")))
 
 

@@ -1,7 +1,7 @@
 """Runs one service. The launcher starts this as `python -m splitfire.cli.child ROLE`.
 
 A child takes its whole config from standard input, and parses no flag or variable: those meant for `serve` cannot reach
-it, and it imports only its own service.
+it, and it imports only its own service. It does that first, while the launcher is still finding the model.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from splitfire.cli.credentials import forget_secrets
@@ -17,6 +18,7 @@ from splitfire.errors import SplitfireError
 from splitfire.host import exit_with_parent
 from splitfire.rpc import pulse
 from splitfire.rpc.configs import config_from_json
+from splitfire.telemetry.streams import guard_streams
 
 ServiceConfig = GatewayConfig | WorkerConfig | StoreConfig
 
@@ -30,7 +32,11 @@ _CONFIGS: dict[str, type[ServiceConfig]] = {
 
 def run_role(role: str, config: ServiceConfig) -> None:
     forget_secrets()
-    importlib.import_module(f"splitfire.services.{role}.main").run(config)
+    _import_service(role).run(config)
+
+
+def _import_service(role: str) -> ModuleType:
+    return importlib.import_module(f"splitfire.services.{role}.main")
 
 
 def encode_orders(config: ServiceConfig, report_fd: int) -> bytes:
@@ -56,4 +62,6 @@ def _main(role: str) -> None:
 
 
 if __name__ == "__main__":
+    guard_streams()
+    _import_service(sys.argv[1])
     _main(sys.argv[1])

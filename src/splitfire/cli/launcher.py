@@ -1,17 +1,22 @@
 """Checks that a stack can run here, starts all of its services at once, and stays until it ends."""
 
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from splitfire import host
 from splitfire.cli.assignment import Workers, assign_gpus
+from splitfire.cli.child import ServiceConfig
 from splitfire.cli.credentials import forget_secrets
 from splitfire.cli.memory import check_memory
+from splitfire.cli.model_files import ModelFiles
 from splitfire.cli.ports import reserve_port
 from splitfire.cli.readiness import announce, wait_until_ready
+from splitfire.cli.supervised import Service
 from splitfire.cli.supervisor import Supervisor
 from splitfire.config import LOOPBACK, SPECULATE_OFF, Device, GatewayConfig, StoreConfig
 from splitfire.devices import settle_device
@@ -46,18 +51,56 @@ def launch(stack: StackConfig) -> None:
     forget_secrets()
     with ExitStack() as held:
         gateway = _reserve_public_ports(held, stack.gateway)
-        spec = read_spec(described := resolve_model(gateway.model, gateway.revision, weights=False))  # a short download
-        for shape in {worker.shape for _, worker in stack.workers}:
-            cut_model(spec, shape)
-        stack = replace(stack, workers=_with_draft_folder(_placed(spec, stack), described))
-        folder = resolve_model(gateway.model, gateway.revision).absolute()
-        check_memory(folder, [worker for _, worker in stack.workers], stack.store)
+        stack = replace(stack, gateway=gateway)
+        board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
+        held.callback(os.close, board_fd)
+        # The children import their code while the model is found. The gateway goes first, since it takes longest.
+        services = [
+            Service("gateway"),
+            *(Service(role, [board_fd]) for role, _ in stack.workers),
+            *(Service("kvstore") for _ in range(stack.store.host_stores)),
+        ]
+        for number in (signal.SIGINT, signal.SIGTERM):
+            held.callback(signal.signal, number, signal.signal(number, _exit_at_once))
+        for service in services:
+            service.spawn()
+            held.callback(service.discard)
+        stack, model = _with_model(stack)
+        configs = list(_configs(held, stack, model.folder, board_fd))
+        for unwanted in [each for each in services if each.role not in dict(configs)]:  # prefill, with too few GPUs
+            unwanted.discard()
+            services.remove(unwanted)
 
-        supervisor = held.enter_context(Supervisor())
-        _start_services(held, supervisor, replace(stack, gateway=gateway), folder)
+        supervisor = held.enter_context(Supervisor(model))
+        for service, (_, config) in zip(services, configs, strict=True):
+            supervisor.start(service, config)
         if wait_until_ready(supervisor, gateway):
             announce(gateway)
             supervisor.serve(gateway.drain_timeout_s)
+
+
+def _exit_at_once(*_: object) -> None:
+    """Handles a signal that comes before the services start. An ordinary exit would wait for a download's threads."""
+    os._exit(0)  # the children end when they find their standard input closed
+
+
+def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
+    """Fetches the model and fits the workers to it. Children get its folder, so a moved branch cannot split them."""
+    name, revision = stack.gateway.model, stack.gateway.revision
+    described = resolve_model(name, revision, weights=False)  # a short download
+    workers = _fitted_workers(stack, described)
+    if (folder := resolve_model(name, revision)) != described:  # the branch has just moved
+        workers = _fitted_workers(stack, folder)
+    check_memory(folder, [worker for _, worker in workers], stack.store)
+    draft = workers[-1][1].draft_model
+    return replace(stack, workers=workers), ModelFiles(folder.absolute(), Path(draft) if draft else None)
+
+
+def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
+    spec = read_spec(folder)
+    for shape in {worker.shape for _, worker in stack.workers}:
+        cut_model(spec, shape)
+    return _with_draft_folder(_placed(spec, stack), folder)
 
 
 def _with_draft_folder(workers: Workers, target: Path) -> Workers:
@@ -95,7 +138,8 @@ def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayCon
     )
 
 
-def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig, folder: Path) -> None:
+def _configs(held: ExitStack, stack: StackConfig, folder: Path, board_fd: int) -> Iterator[tuple[str, ServiceConfig]]:
+    """Yields the role and the config of the gateway, of each worker and of each store, in that order."""
     numbers = range(1, stack.store.host_stores + 1)
     stores = [replace(stack.store, number=number, port=reserve_port(held, LOOPBACK)) for number in numbers]
     kvstore = tuple(f"{LOOPBACK}:{store.port}" for store in stores)
@@ -104,16 +148,12 @@ def _start_services(held: ExitStack, supervisor: Supervisor, stack: StackConfig,
         tuple(f"{LOOPBACK}:{worker.port}" for role, worker in workers if role == wanted)
         for wanted in ("prefill", "decode")
     )
-    board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
-    held.callback(os.close, board_fd)
-
-    # The gateway goes first, since its imports take longest.
     gateway = replace(stack.gateway, model=str(folder), revision=None, prefill=prefill, decode=decode, kvstore=kvstore)
-    supervisor.start("gateway", gateway)
+    yield "gateway", gateway
     seat = 0
     for role, worker in workers:
         worker = replace(worker, model=str(folder), kvstore=kvstore, host_workers=len(workers))
-        supervisor.start(role, replace(worker, core_board_fd=board_fd, core_board_seat=seat), [board_fd])
+        yield role, replace(worker, core_board_fd=board_fd, core_board_seat=seat)
         seat += worker.shape.ranks
     for store in stores:
-        supervisor.start("kvstore", store)
+        yield "kvstore", store

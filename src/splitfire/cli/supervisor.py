@@ -1,4 +1,8 @@
-"""The launcher's children: starting them, restarting those that die or hang, and ending them."""
+"""The launcher's children: starting them, restarting those that die or hang, and ending them.
+
+A gateway keeps to the model that it started with, and refuses workers that have another. So if the model's files have
+changed by the time that a service loads them, every service that loaded the old ones is replaced.
+"""
 
 import contextlib
 import math
@@ -6,12 +10,14 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from splitfire import host
 from splitfire.cli.child import ServiceConfig
+from splitfire.cli.model_files import ModelFiles, describe_change
 from splitfire.cli.supervised import Death, Service
+from splitfire.config import GatewayConfig
 from splitfire.errors import SplitfireError
 
 TICK_S = 1.0
@@ -22,7 +28,10 @@ INTERRUPT_GRACE_S = 1.0
 class Supervisor:
     """Signals wake it, SIGCHLD among them. Otherwise it reads its children's pulses once a tick."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: ModelFiles) -> None:
+        self._model = model
+        self._stamp = model.stamp()  # of the files that the stack is to serve
+        self._model_fault = ""  # why changed files cannot be loaded yet
         self._services: list[Service] = []
         self._kept: list[Service] = []  # those to restart
         self._signals: set[int] = set()
@@ -46,9 +55,8 @@ class Supervisor:
             self._run(STOP_GRACE_S, lambda: _ended(self._services))
             self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
 
-    def start(self, role: str, config: ServiceConfig, shared_fds: Sequence[int] = ()) -> None:
-        service = Service(role, config, shared_fds)
-        service.start()
+    def start(self, service: Service, config: ServiceConfig) -> None:
+        service.start(config, self._stamp)
         self._services.append(service)
         self._kept.append(service)
 
@@ -84,18 +92,28 @@ class Supervisor:
     def _run(self, timeout_s: float, done: Callable[[], bool]) -> None:
         deadline_s = time.monotonic() + timeout_s
         while not done() and (now_s := time.monotonic()) < deadline_s:
-            restarts_s = [service.restart_at_s for service in self._kept if not service.process]
+            restarts_s = [service.restart_at_s for service in self._restartable()]
             wait_s = max(min(deadline_s, self._tick_at_s, *restarts_s) - now_s, 0)
-            if select.select([self._signalled_fd], [], [], wait_s)[0]:
+            loading = [service for service in self._kept if service.is_loading and _reads_model(service)]
+            sources: list[int | Service] = [self._signalled_fd, *loading]
+            readable = select.select(sources, [], [], wait_s)[0]
+            if self._signalled_fd in readable:
                 self._signals |= set(os.read(self._signalled_fd, 4096)) - {signal.SIGCHLD}
+            reports = [service.read_report() for service in loading]
             self._bury_the_dead()
+            # The files may change under a service that is loading, up to the moment when it reports that it is ready.
+            model_in_doubt = any(reports)
             if time.monotonic() >= self._tick_at_s:
                 # A late tick counts as one. Whatever held the launcher up, such as Ctrl-Z, held its children too.
                 self._tick_at_s = time.monotonic() + TICK_S
+                model_in_doubt |= bool(loading or self._model_fault)
                 for service in self._services:
                     service.check(TICK_S)
+            if model_in_doubt:
+                self._check_model()
             if not done():
                 self._restart_those_due()
+                self._retire_the_outdated()
 
     def _bury_the_dead(self) -> None:
         for pid, status in _reap():
@@ -109,6 +127,9 @@ class Supervisor:
         if self._signals and (death.status == 0 or not self._serving):  # the signal went to the whole group
             service.back_off()
             return
+        if service.retire_by_s is not None:
+            self._kill_orphans()
+            return
         # The stack may serve before its slowest service has loaded. That one's refusal is still a failed start.
         if not self._serving or (death.last_words and not service.ever_ready):
             raise SplitfireError(
@@ -117,13 +138,48 @@ class Supervisor:
         self._kill_orphans()
         _warn_of_restart(service, death.last_words or death.cause, pid=death.pid)
 
+    def _restartable(self) -> list[Service]:
+        """Lists the services that lack a process. A gateway waits out the outdated workers, or it would adopt one."""
+        return [each for each in self._kept if not each.process and not (each.role == "gateway" and self._outdated())]
+
     def _restart_those_due(self) -> None:
-        for service in self._kept:
-            if not service.process and service.restart_at_s <= time.monotonic():
-                try:
-                    service.start()
-                except OSError as error:  # such as a lack of memory, which may pass
-                    _warn_of_restart(service, f"could not be started: {error.strerror}")
+        if any(_reads_model(each) and each.restart_at_s <= time.monotonic() for each in self._restartable()):
+            self._check_model()
+        for service in self._restartable():
+            if service.restart_at_s > time.monotonic():
+                continue
+            if self._model_fault and _reads_model(service):
+                _warn_of_restart(service, f"the model's files have changed, and cannot be loaded: {self._model_fault}")
+                continue
+            try:
+                service.start(service.config, self._stamp)
+            except OSError as error:  # such as a lack of memory, which may pass
+                _warn_of_restart(service, f"could not be started: {error.strerror}")
+
+    def _check_model(self) -> None:
+        """Moves the stack on to the model's files if they have changed. Until they are whole, what runs carries on."""
+        self._model_fault = ""
+        if self._signals or (stamp := self._model.stamp()) == self._stamp:
+            return
+        try:
+            self._model.check_whole()
+        except (SplitfireError, OSError) as error:
+            self._model_fault = str(error)
+            return
+        changed, self._stamp = describe_change(self._stamp, stamp), stamp
+        _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
+
+    def _outdated(self) -> list[Service]:
+        return [each for each in self._kept if each.process and _reads_model(each) and each.stamp != self._stamp]
+
+    def _retire_the_outdated(self) -> None:
+        """Ends the gateway first, since the requests that it drains need their workers."""
+        draining = any(each.process and each.role == "gateway" and each.stamp != self._stamp for each in self._services)
+        for service in self._outdated():
+            if isinstance(service.config, GatewayConfig):
+                service.retire(service.config.drain_timeout_s + STOP_GRACE_S)
+            elif not draining:
+                service.retire(STOP_GRACE_S)
 
     def _kill_orphans(self) -> bool:
         """True if there were any. A rank dies with its worker, unless it was stopped before it could arrange that."""
@@ -142,6 +198,10 @@ class Supervisor:
         return found
 
 
+def _reads_model(service: Service) -> bool:
+    return service.role != "kvstore"
+
+
 def _ended(services: list[Service]) -> bool:
     return not any(service.process for service in services)
 
@@ -154,9 +214,13 @@ def _reap() -> Iterator[tuple[int, int]]:
 
 
 def _warn_of_restart(service: Service, cause: str, **fields: int) -> None:
+    _warn("restarting", role=service.role, **fields, cause=cause, wait_s=service.back_off())
+
+
+def _warn(event: str, **fields: object) -> None:
     import structlog  # slow to import, and seldom needed
 
     from splitfire.telemetry.logs import configure_logging
 
     configure_logging("serve")
-    structlog.get_logger().warning("restarting", role=service.role, **fields, cause=cause, wait_s=service.back_off())
+    structlog.get_logger().warning(event, **fields)
