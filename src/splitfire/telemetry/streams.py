@@ -10,10 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TextIO
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
+from typing import Any, TextIO
 
 MAX_WAITING_BYTES = 4 << 20  # for each stream
 FLUSH_S = 0.5  # the longest that an exit or an error line waits for a reader
@@ -79,7 +76,7 @@ class _Sink:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.dropped = 0
-        self.describe_drops = _describe_drops if fd == 2 else None
+        self.describe_drops: Callable[[int], str] | None = _describe_drops if fd == 2 else None
         self._reported = 0
         self._torn = False  # a failed write left half of a line
         self._changed = threading.Condition()  # reentrant, since a finaliser or a signal handler may log
@@ -175,7 +172,7 @@ class _Lines(io.RawIOBase):
     def isatty(self) -> bool:
         return os.isatty(self._sink.fd)
 
-    def write(self, data: "ReadableBuffer") -> int:
+    def write(self, data: Any) -> int:
         if chunk := bytes(data):
             self._sink.put(chunk)
         return len(chunk)
