@@ -14,7 +14,7 @@ _MIN_SCORES = 1 << 20
 
 
 def check_scores(prompt_tokens: int, sampling: Sampling, limits: Limits) -> None:
-    """A response that is not streamed is held whole."""
+    """Bounds the scores that one request can have in the gateway at once: a step may bring those of a whole prompt."""
     if sampling.HasField("logprobs"):
         limit = max(_MIN_SCORES // (sampling.logprobs + 1), limits.context_tokens)
         if (tokens := sampling.n * prompt_tokens) > limit:

@@ -19,10 +19,11 @@ from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.reply_plan import ReplyPlan
-from splitfire.services.gateway.reply_text import ReplyText
+from splitfire.services.gateway.reply_text import ReplyText, Stops
 from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.response_budget import ResponseBudget, ResponseSize
 from splitfire.services.gateway.routing.router import hash_word
-from splitfire.services.gateway.sampling import SamplingRules, for_choice, reply_tokens
+from splitfire.services.gateway.sampling import SamplingRules
 from splitfire.services.gateway.traces import RequestTrace
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import digest
@@ -63,6 +64,7 @@ class Gateway:
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._admission = Admission(self.fleet, config.max_queued_requests)
         self._grammars = GrammarChecker()
+        self._responses = ResponseBudget()
         self._stopped = False
 
     @property
@@ -182,7 +184,7 @@ class Gateway:
 
     async def _start(self, generation: Generation, request: Request, trace: RequestTrace) -> None:
         limits = self.fleet.limits()
-        sampling = self._rules.resolve(request.sampling, limits.vocab_size)
+        sampling = self._rules.resolve(request, limits.vocab_size)
         if (jobs := len(request.prompts) * sampling.n) > MAX_REQUEST_JOBS:
             message = f"the prompts times n make {jobs} replies, but the limit is {MAX_REQUEST_JOBS}"
             raise RequestError(message, field="n")
@@ -190,7 +192,12 @@ class Gateway:
             self._admission.hold(generation, jobs)
         prompts = await self._encode(request, sampling.n, limits)
         self._admission.add_tokens(generation, sum(map(len, prompts)))
-        max_tokens = [reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
+        max_tokens = [self._rules.reply_tokens(request, len(prompt_ids), limits) for prompt_ids in prompts]
+        echoes = await self._echoes(request, prompts, sampling, limits)
+        if request.gathered:
+            size = generation.size = ResponseSize(self._responses, sampling, limits.context_tokens, generation.fail)
+            echo_bytes = sum(size.echo_bytes(echo.text, len(prompts[at // sampling.n])) for at, echo in echoes.items())
+            size.open(jobs, echo_bytes, jobs * sampling.max_tokens, request.max_tokens_field)
         request, form = await self._shape_reply(request, prompts[0])
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         grammar = ""
@@ -198,25 +205,23 @@ class Gateway:
             grammar = await generation.unless_failed(
                 self._grammars.check(request.constraint, namespace, request.tenant)
             )
-        echoes = await self._echoes(request, prompts, sampling, limits)
         session = hash_word(namespace, request.session.encode()) if request.session else None
         prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))
+        marker_ids = frozenset(form.special_ids.values() if form else ())
+        stops = Stops(sampling.stop, self.tokenizer, marker_ids) if sampling.stop else None
+        sampling.ClearField("stop")  # workers have no use for them
+        skips = request.skip_special_tokens is not False
         for prompt_ids, most_tokens, prefix in zip(prompts, max_tokens, prefixes, strict=True):
-            replies = []
+            replies, fills = [], most_tokens != self._rules.token_limit(request)
             for choice in range(sampling.n):
-                own_sampling = for_choice(sampling, choice, most_tokens)
-                plan = ReplyPlan(prompt_ids, own_sampling, namespace, prefix, session, request.deadline_s, grammar)
+                own = self._rules.for_choice(request, sampling, choice, len(prompt_ids), most_tokens)
+                plan = ReplyPlan(prompt_ids, own, namespace, prefix, session, request.deadline_s, grammar, fills)
                 echo = echoes.get(index := generation.choices + choice)
-                text = self._new_text(index, request, form, echo)
+                detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skips, kept_ids=marker_ids)
+                parser = form.new_parser() if form else None
+                text = ReplyText(index, detokenizer, stops, parser, len(echo.text) if echo else 0)
                 replies.append(Reply(plan, text, echo, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)
-
-    def _new_text(self, choice: int, request: Request, form: ReplyForm | None, echo: Echo | None) -> ReplyText:
-        marker_ids = frozenset(form.special_ids.values() if form else ())
-        skips = request.skip_special_tokens is not False
-        detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skips, kept_ids=marker_ids)
-        parser = form.new_parser() if form else None
-        return ReplyText(choice, detokenizer, tuple(request.sampling.stop), parser, len(echo.text) if echo else 0)
 
     async def _echoes(
         self, request: Request, prompts: list[list[int]], sampling: Sampling, limits: Limits

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.request import Delta, Usage
+from splitfire.services.gateway.response_budget import ResponseSize
 
 # With this many tokens unsent, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256
@@ -24,6 +25,7 @@ class Generation:
         self.request_id = request_id
         self.paused = False
         self.choices = 0
+        self.size: ResponseSize | None = None  # if the front door gathers the response
         self._prompt_tokens = 0
         self._replies_by_prompt: list[list[Reply]] = []
         self._unsent: list[Delta] = []
@@ -82,7 +84,9 @@ class Generation:
                 await self.wait()
             return task.result()
         finally:
-            task.cancel()
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log one that `fail` has overtaken
+            del task  # its exception's traceback has this frame
 
     def retry(self) -> None:
         self._wake()
@@ -96,6 +100,10 @@ class Generation:
         )
 
     def put(self, delta: Delta) -> None:
+        if self.size:
+            self.size.count(delta)
+            if self._error:  # it must not pass for finished
+                return
         self._unsent.append(delta)
         if delta.finish_reason:
             self._unfinished -= 1
@@ -118,7 +126,9 @@ class Generation:
             reply.end()
         # Replies point back here, and the cycle would keep their tokens until a full collection.
         self._replies_by_prompt.clear()
-        self._error = None
+        if self.size:
+            self.size.release()
+        self._error = self.size = None
 
     def __aiter__(self) -> Self:
         return self

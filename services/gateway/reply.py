@@ -1,6 +1,7 @@
 """One reply, from worker to worker."""
 
 import asyncio
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -44,7 +45,7 @@ class Reply:
         self, plan: ReplyPlan, text: ReplyText, echo: Echo | None, fleet: Fleet, sink: Sink, trace: ReplyTrace
     ) -> None:
         self.request_id = sink.request_id
-        self.token_ids: list[int] = []
+        self.token_ids = array("i")
         self.cached_tokens = 0
         self._plan = plan
         self._text = text
@@ -128,6 +129,7 @@ class Reply:
     def end(self) -> None:
         """Cancels the job, if it is still running."""
         self._ended = True
+        self._text.close()
         self._trace.end()
         if self._link:
             self._link.cancel(self._job_id)
@@ -255,6 +257,8 @@ class Reply:
             self.token_ids.append(token_id)
         delta = self._text.push(token_id, scores, reason)
         if delta.finish_reason:
+            if delta.finish_reason == FINISH_REASON_LENGTH and self._plan.may_fill_context:
+                delta = delta._replace(context_full=True)
             self._trace.finish(delta.finish_reason, len(self.token_ids))
             self.end()
         self._sink.put(delta)

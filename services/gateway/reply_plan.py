@@ -20,6 +20,7 @@ class ReplyPlan:
     session: int | None
     deadline_s: float | None  # on time.monotonic's clock
     grammar: str
+    may_fill_context: bool  # its max_tokens is the rest of the context, for want of a lower limit
 
     def write_job(self, job: Job, reply_ids: Sequence[int]) -> None:
         job.token_ids.extend(self.prompt_ids)

@@ -1,48 +1,82 @@
 """One reply, from tokens to what its client is sent."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from splitfire.services.gateway.request import Delta
 from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.reply_parser import ReplyParser
-from splitfire.text.stops import StopMatcher
+from splitfire.text.stops import StopMatcher, StopStrings
+from splitfire.text.tokenizer import Tokenizer
 from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason
 from splitfire.v1.worker_pb2 import TokenScores
+
+
+class Stops:
+    """One request's stop strings, and the special tokens that they spell out. Its replies share this."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: Tokenizer, marker_ids: Set[int]) -> None:
+        """`marker_ids` are the special tokens that the reply's parser looks for."""
+        self.automaton = StopStrings(strings)
+        self.special_ids = tokenizer.special_ids - marker_ids if marker_ids else tokenizer.special_ids
+        self._pieces = tokenizer.pieces
+        self._spellings: dict[int, str] = {}
+
+    def spelling(self, token_id: int) -> str:
+        """Returns a special token's text if a stop string contains it, and else nothing."""
+        if token_id not in self._spellings:
+            text = self._pieces[token_id].decode(errors="replace")
+            self._spellings[token_id] = text if any(text in stop for stop in self.automaton.strings) else ""
+        return self._spellings[token_id]
 
 
 class ReplyText:
     """It knows nothing of workers, so a reply's moves cannot show in its text."""
 
     def __init__(
-        self, choice: int, detokenizer: Detokenizer, stops: Sequence[str], parser: ReplyParser | None, start_chars: int
+        self, choice: int, detokenizer: Detokenizer, stops: Stops | None, parser: ReplyParser | None, start_chars: int
     ) -> None:
         """`start_chars` is the length of the prompt, if that is echoed."""
         self._choice = choice
         self._detokenizer = detokenizer
-        self._stops = StopMatcher(stops) if stops else None
+        self._stops = stops
+        self._matcher = StopMatcher(stops.automaton) if stops else None
         self._parser = parser
         self._chars = start_chars
+        if parser:
+            parser.stops = self._matcher
 
     def push(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> Delta:
         """`reason` is the worker's. A stop string or a call may end the reply sooner, and the delta then says so."""
-        text = ""
+        text = stop = reasoning = skipped = ""
+        stops, matcher, parser = self._stops, self._matcher, self._parser
         if token_id is not None and reason != FINISH_REASON_STOP:  # an end token counts, but is no part of the text
-            text = self._detokenizer.push(token_id)
+            if stops and token_id in stops.special_ids and (spelling := stops.spelling(token_id)):
+                if spelling in stops.automaton.strings:  # it acts as an end token does, wherever it comes
+                    stop, reason = spelling, FINISH_REASON_STOP
+                if stop or self._detokenizer.skips(token_id):
+                    skipped = spelling
+            if not skipped:
+                text = self._detokenizer.push(token_id)
         if reason:
             text += self._detokenizer.flush()
         offset = self._chars
         self._chars += len(text)
-        stop = reasoning = ""
+        if skipped and matcher and not (parser and (stop or parser.in_reasoning_or_call)):
+            text += matcher.placeholder(skipped)
         calls: Sequence[ToolCall] = ()
-        if stops := self._stops:
-            text = stops.push(text)
-            if stop := stops.stopped:
-                reason = FINISH_REASON_STOP
-            elif reason:
-                text += stops.flush()
-        if parser := self._parser:
+        if parser:
             reasoning, text, calls = parser.push(text, last=bool(reason))
-            if parser.complete or (parser.called and reason == FINISH_REASON_STOP):
-                reason = FINISH_REASON_TOOL_CALLS
+        elif matcher:
+            text = matcher.push(text)
+            if reason:
+                text += matcher.flush()
+        if matcher and matcher.stopped:
+            stop, reason = matcher.stopped, FINISH_REASON_STOP
+        if parser and (parser.complete or (parser.called and reason == FINISH_REASON_STOP)):
+            reason = FINISH_REASON_TOOL_CALLS
         return Delta(self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
+
+    def close(self) -> None:
+        if self._parser:
+            self._parser.close()

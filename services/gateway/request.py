@@ -50,13 +50,19 @@ class Request:
     sampling: Sampling
     cache_salt: str | None = None
     skip_special_tokens: bool | None = None  # None: yes
-    default_max_tokens: int | None = None  # None: the rest of the context
+    # Without sampling.max_tokens, the limit is the first that is set of this, the checkpoint's, and the API's default.
+    # None of the three is an error if it is beyond the context.
+    soft_max_tokens: int | None = None
+    default_max_tokens: int | None = None
     max_tokens_field: str = "max_tokens"  # what the client called it
     tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
     session: str | None = None  # requests with the same one lean towards the same workers
     deadline_s: float | None = None  # on time.monotonic's clock
     constraint: Constraint | None = None
     echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
+    # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
+    cleared: frozenset[str] = frozenset()
+    gathered: bool = False  # the front door keeps the whole response until its end
 
 
 class Echoed(NamedTuple):
@@ -80,6 +86,7 @@ class Delta(NamedTuple):
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()  # each is whole
     echoed: Sequence[Echoed] = ()  # in the deltas before the first token
+    context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended the reply, and not a limit on its tokens
 
 
 @dataclass(frozen=True)

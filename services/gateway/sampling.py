@@ -1,13 +1,19 @@
 """Checks a request's sampling, and fills in its defaults. What leaves here is safe in any worker."""
 
+import math
 import secrets
-from collections.abc import Collection, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
+
+import structlog
 
 from splitfire.errors import CheckpointError, ContextExceeded, RequestError
 from splitfire.services.gateway.request import Limits, Request
 from splitfire.spec.keys import digest
+from splitfire.text.dialect import Chat
 from splitfire.text.generation_config import GenerationConfig
-from splitfire.v1.sampling_pb2 import Sampling
+from splitfire.v1.sampling_pb2 import Sampling, TokenRules
+
+log = structlog.get_logger()
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -52,8 +58,10 @@ def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> 
 
 
 class SamplingRules:
+    """Fills in what a request leaves unset from the checkpoint's generation_config.json."""
+
     def __init__(self, config: GenerationConfig) -> None:
-        self._end_token_ids = config.end_token_ids
+        self._config = config
         self._defaults = Sampling(
             temperature=1, top_p=1, top_k=0, min_p=0, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, n=1
         )
@@ -62,11 +70,17 @@ class SamplingRules:
                 check_range(name, value, RANGES[name])
                 setattr(self._defaults, name, int(value) if name == "top_k" else value)
             _check_top_p(self._defaults)
+            _check_stops("stop_strings", config.stop_strings)
         except RequestError as error:
             raise CheckpointError(f"generation_config.json: {error}") from None
+        if config.unsupported:
+            log.warning(
+                "these settings in generation_config.json are not applied", fields=", ".join(config.unsupported)
+            )
 
-    def resolve(self, asked: Sampling, vocab_size: int) -> Sampling:
+    def resolve(self, request: Request, vocab_size: int) -> Sampling:
         """Sets all but max_tokens and the seed, which `for_choice` does."""
+        asked = request.sampling
         _check(asked, vocab_size)
         sampling = Sampling()
         sampling.CopyFrom(self._defaults)
@@ -77,41 +91,87 @@ class SamplingRules:
             sampling.temperature, sampling.top_p = 0, 1
         if not 0 < sampling.top_k < vocab_size:
             sampling.top_k = 0
+        if _is_constrained(request):  # only the grammar knows where the text may end
+            sampling.ClearField("stop")
+            sampling.ClearField("stop_token_ids")
+        elif not asked.stop and "stop" not in request.cleared:
+            sampling.stop.extend(self._config.stop_strings)
         if not sampling.ignore_eos:
-            sampling.stop_token_ids.extend(sorted(end for end in self._end_token_ids if 0 <= end < vocab_size))
+            sampling.stop_token_ids.extend(sorted(_known(self._config.end_token_ids, vocab_size)))
+        self._add_token_rules(sampling, request, vocab_size)
         return sampling
 
+    def reply_tokens(self, request: Request, prompt_tokens: int, limits: Limits) -> int:
+        """Returns the most tokens in a reply to a prompt that fits the context."""
+        room, asked, field = limits.context_tokens - prompt_tokens, self.token_limit(request), request.max_tokens_field
+        if asked is None:
+            return room
+        if asked > room and request.sampling.HasField("max_tokens"):
+            raise ContextExceeded(
+                f"the prompt has {prompt_tokens} tokens and {field} is {asked}, but {limits.context_source} is "
+                f"{limits.context_tokens} tokens: {field} can be at most {room}",
+                field,
+                prompt_tokens + asked,
+                limits.context_tokens,
+            )
+        return min(asked, room)
 
-def reply_tokens(request: Request, prompt_tokens: int, limits: Limits) -> int:
-    """The most tokens in a reply to a prompt that fits the context."""
-    room = limits.context_tokens - prompt_tokens
-    if not request.sampling.HasField("max_tokens"):
-        return room if request.default_max_tokens is None else min(room, request.default_max_tokens)
-    asked, field = request.sampling.max_tokens, request.max_tokens_field
-    if asked > room:
-        raise ContextExceeded(
-            f"the prompt has {prompt_tokens} tokens and {field} is {asked}, but {limits.context_source} is "
-            f"{limits.context_tokens} tokens: {field} can be at most {room}",
-            field,
-            prompt_tokens + asked,
-            limits.context_tokens,
+    def token_limit(self, request: Request) -> int | None:
+        """Returns the limit on a reply's tokens that holds beside the context, if there is one."""
+        if request.sampling.HasField("max_tokens"):
+            return request.sampling.max_tokens
+        limits = (request.soft_max_tokens, self._config.max_new_tokens, request.default_max_tokens)
+        return next((limit for limit in limits if limit is not None), None)
+
+    def for_choice(
+        self, request: Request, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
+    ) -> Sampling:
+        """Returns what a worker needs for one of a prompt's n replies. The first is the reply that n = 1 gives."""
+        sampling, config = Sampling(), self._config
+        sampling.CopyFrom(resolved)
+        for name in ("n", "ignore_eos"):
+            sampling.ClearField(name)
+        sampling.max_tokens = max_tokens
+        least = config.min_length - prompt_tokens if config.min_new_tokens is None else config.min_new_tokens
+        if least > 0 and "min_tokens" not in request.cleared:
+            sampling.token_rules.min_tokens = min(least, max_tokens)
+        if not resolved.HasField("seed"):
+            sampling.seed = secrets.randbits(63)
+        elif choice:
+            # Not seed + choice, which would repeat the replies of a caller who counts seeds up.
+            sampling.seed = int.from_bytes(digest(b"%d" % resolved.seed, b"%d" % choice)[:8], signed=True)
+        return sampling
+
+    def _add_token_rules(self, sampling: Sampling, request: Request, vocab_size: int) -> None:
+        """Adds the checkpoint's bans and biases, but for the tokens that the request's logit_bias names."""
+        config, own_ids = self._config, set(request.sampling.logit_bias)
+        suppressed, biases = list(config.suppress_tokens), dict(config.sequence_bias)
+        for word in () if "bad_words" in request.cleared else config.bad_words_ids:
+            if len(word) > 1:
+                biases[tuple(word)] = -math.inf
+            elif word[0] not in config.end_token_ids:  # as in transformers
+                suppressed.append(word[0])
+        for token_id in _known(suppressed, vocab_size) - own_ids:
+            sampling.logit_bias[token_id] = -math.inf
+        rules = TokenRules(
+            begin_suppress_token_ids=_known(config.begin_suppress_tokens, vocab_size) - own_ids,
+            no_repeat_ngram_size=min(config.no_repeat_ngram_size, INT32_MAX),
         )
-    return asked
+        for token_ids, bias in biases.items():
+            if token_ids[-1] not in own_ids and _known(token_ids, vocab_size) == set(token_ids):
+                rules.sequence_biases.add(token_ids=token_ids, bias=bias)
+        if rules.ByteSize():
+            sampling.token_rules.CopyFrom(rules)
 
 
-def for_choice(resolved: Sampling, choice: int, max_tokens: int) -> Sampling:
-    """What a worker needs for one of a prompt's n replies. The first is the reply that n = 1 gives."""
-    sampling = Sampling()
-    sampling.CopyFrom(resolved)
-    for name in ("n", "stop", "ignore_eos"):
-        sampling.ClearField(name)
-    sampling.max_tokens = max_tokens
-    if not resolved.HasField("seed"):
-        sampling.seed = secrets.randbits(63)
-    elif choice:
-        # Not seed + choice, which would repeat the replies of a caller who counts seeds up.
-        sampling.seed = int.from_bytes(digest(b"%d" % resolved.seed, b"%d" % choice)[:8], signed=True)
-    return sampling
+def _is_constrained(request: Request) -> bool:
+    """Whether a grammar holds the whole answer. With strict tools under `auto`, it holds only the calls."""
+    prompt = request.prompts[0]
+    return request.constraint is not None or (isinstance(prompt, Chat) and prompt.tool_use.choice == "required")
+
+
+def _known(token_ids: Iterable[int], vocab_size: int) -> set[int]:
+    return {token_id for token_id in token_ids if 0 <= token_id < vocab_size}
 
 
 def _check(sampling: Sampling, vocab_size: int) -> None:
@@ -124,9 +184,15 @@ def _check(sampling: Sampling, vocab_size: int) -> None:
         check_token_ids(field, list(token_ids), vocab_size)
     for bias in sampling.logit_bias.values():
         check_range("logit_bias", bias, (-MAX_BIAS, MAX_BIAS))
-    check_count("stop", sampling.stop, MAX_STOPS)
-    if not all(0 < len(stop) <= MAX_STOP_CHARS for stop in sampling.stop):
-        raise RequestError(f"each string in stop must have from 1 to {MAX_STOP_CHARS} characters", field="stop")
+    _check_stops("stop", sampling.stop)
+    if sampling.HasField("token_rules"):
+        raise RequestError("token_rules is for the gateway to set, and not for a request", field="token_rules")
+
+
+def _check_stops(field: str, stops: Sequence[str]) -> None:
+    check_count(field, stops, MAX_STOPS)
+    if not all(0 < len(stop) <= MAX_STOP_CHARS for stop in stops):
+        raise RequestError(f"each string in {field} must have from 1 to {MAX_STOP_CHARS} characters", field=field)
 
 
 def _check_top_p(sampling: Sampling) -> None:

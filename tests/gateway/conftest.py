@@ -5,6 +5,7 @@ import tokenizers
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.fake_worker import FakeWorker, gateway_for
+from support.scripted import scripted_rig
 from support.stack import wait_for
 
 
@@ -52,3 +53,16 @@ def client(gateway):
 def stub(gateway):
     with grpc.insecure_channel(gateway.grpc_address) as channel:
         yield GatewayServiceStub(channel)
+
+
+@pytest.fixture(scope="session")
+def _rig(model_folder, tmp_path_factory):
+    with scripted_rig(model_folder, tmp_path_factory.mktemp("marked")) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(_rig):
+    """A gateway whose scripted model reasons and calls tools."""
+    yield _rig
+    assert "Traceback" not in _rig.gateway.log()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import anthropic
 import grpc
@@ -12,27 +11,20 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from splitfire.errors import Code
-from splitfire.text.tokenizer import Tokenizer
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from splitfire.v1.sampling_pb2 import FINISH_REASON_TOOL_CALLS
 from splitfire.v1.worker_pb2 import JobError
-from support.fake_worker import CONTEXT, END_TOKEN, FakeWorker, gateway_for
+from support.fake_worker import CONTEXT
+from support.scripted import HI
 from support.stack import fetch
 from support.tool_samples import CALLS, SAMPLES, WEATHER_SCHEMA
 
-TEMPLATE = (
-    "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}"
-    "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}/{{ m.content }}{% for c in m.tool_calls %}"
-    "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}|{% endfor %}"
-    "<think>{{ '</think>' if enable_thinking is false }}"
-)
 REPLY = f"Hm.</think>Wait.{SAMPLES['mistral_args']}"
 SECOND_PROMPT = (
     f"(weather)(weather-now)user:/Hi|assistant:Hm./Wait.{SAMPLES['mistral_args']}|tool:/rain|tool:/sun|<think>"
 )
 RESULTS = ("rain", "sun")
-HI = [{"role": "user", "content": "Hi"}]
 FUNCTIONS = [{"name": "weather", "parameters": WEATHER_SCHEMA}, {"name": "weather-now", "parameters": {}}]
 CHAT = {"model": "m", "messages": HI, "tools": [{"type": "function", "function": each} for each in FUNCTIONS]}
 RESPONSE = {"model": "m", "input": HI, "tools": [{"type": "function", **each} for each in FUNCTIONS]}
@@ -44,42 +36,10 @@ MESSAGE = {
 }
 
 
-class Rig:
-    def __init__(self, worker, gateway, tokenizer):
-        self.worker, self.gateway, self._tokenizer = worker, gateway, tokenizer
-        self.openai = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="key", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=gateway.url, api_key="key", max_retries=0)
-
-    def say(self, text, end=END_TOKEN):
-        self.worker.script = [*self._tokenizer.encode(text), end]
-
-    def prompt(self):
-        return self._tokenizer.decode(self.worker.submitted[-1].token_ids)
-
-    def post(self, route, body, key="key"):
-        status, answer = fetch(self.gateway.url + route, body, {"x-api-key": key})
-        return status, json.loads(answer)
-
-
-@pytest.fixture(scope="module")
-def _rig(model_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("marked")
-    for name in ("config.json", "tokenizer.json"):
-        shutil.copy(model_folder / name, folder)
-    markers = ("<think>", "</think>", "[TOOL_CALLS]", "[ARGS]")
-    added = {49152 + at: {"content": marker, "special": True} for at, marker in enumerate(markers)}
-    config = {"added_tokens_decoder": added, "chat_template": TEMPLATE, "eos_token": "<|im_end|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    flags = ("--served-model-name=m", "--api-key=key")
-    with FakeWorker() as worker, gateway_for(worker, model=folder, flags=flags) as gateway:
-        yield Rig(worker, gateway, Tokenizer(folder))
-
-
 @pytest.fixture
-def rig(_rig):
-    _rig.say(REPLY)
-    yield _rig
-    assert "Traceback" not in _rig.gateway.log()
+def rig(rig):
+    rig.say(REPLY)
+    return rig
 
 
 def named(calls):
@@ -284,6 +244,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "nothing"}}}
         ("responses", RESPONSE | {"previous_response_id": "r"}, "stores nothing"),
         ("responses", RESPONSE | {"input": [{"id": "r"}]}, "stores nothing"),
         ("responses", RESPONSE | {"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
+        ("responses", RESPONSE | {"metadata": {"a": "b" * (1 << 18)}}, "metadata is too large"),
         ("responses", RESPONSE | {"input": IMAGE}, "input[0].content[0].type is 'image'"),
         ("responses", RESPONSE | {"tool_choice": {"type": "web_search"}}, "web_search"),
         ("messages", MESSAGE | {"messages": IMAGE}, "messages[0].content[0].type is 'image'"),
@@ -342,3 +303,54 @@ def test_no_part_of_a_body_causes_a_server_error(rig):
     }
     for route, body in bodies.items():
         assert {rig.post(f"/v1/{route}", wrong)[0] for wrong in mutations(body)} == {200, 400}
+
+
+HOSTED = {"type": "file_search", "vector_store_ids": ["v"]}
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_shows_what_the_model_was_not_given(rig, stream):
+    rig.say("Hm.</think>No.")
+    function = RESPONSE["tools"][0]
+    space = {"type": "namespace", "name": "n", "description": ""}
+    tools = [HOSTED, function, space | {"tools": [{"type": "mcp"}, function]}]
+    settings = {"reasoning": {"effort": "low", "summary": "auto"}, "text": {"verbosity": "low"}}
+    reply = rig.openai.responses.create(**RESPONSE | {"tools": tools}, **settings, stream=stream)
+    for response in [event.response for event in reply if hasattr(event, "response")] if stream else [reply]:
+        assert [tool.to_dict() for tool in response.tools] == [function, space | {"tools": [function]}]
+        assert (response.reasoning.effort, response.reasoning.summary, response.text.verbosity) == ("low", None, None)
+        named = [entry["param"] for entry in response.ignored]
+        assert named == ["tools[0].type", "tools[2].tools[0].type", "text.verbosity", "reasoning.summary"]
+        assert "file_search tool was not offered" in response.ignored[0]["message"]
+    assert rig.prompt().startswith("(weather)(n.weather)user")
+
+    reply = rig.anthropic.messages.create(**MESSAGE | {"tools": [WEB_SEARCH]}, max_tokens=9, stream=stream)
+    message = list(reply)[0].message if stream else reply  # noqa: RUF015
+    assert [entry["param"] for entry in message.ignored] == ["tools[0].type"]
+    assert "ignored" not in rig.post("/v1/messages", MESSAGE)[1] | rig.post("/v1/responses", RESPONSE)[1]
+
+
+@pytest.mark.parametrize(
+    ("route", "tools", "choice"),
+    [
+        ("responses", [HOSTED], "required"),
+        ("responses", [HOSTED, *RESPONSE["tools"]], {"type": "file_search"}),
+        ("responses", [HOSTED], {"type": "allowed_tools", "mode": "required", "tools": [{"type": "file_search"}]}),
+        ("chat/completions", [HOSTED], "auto"),
+        ("messages", [WEB_SEARCH], {"type": "any"}),
+        ("messages", [WEB_SEARCH, *MESSAGE["tools"]], {"type": "tool", "name": "web_search"}),
+    ],
+)
+def test_a_hosted_tool_that_is_required_is_refused_by_name(rig, route, tools, choice):
+    status, answer = rig.post(f"/v1/{route}", {"input": HI, "messages": HI, "tools": tools, "tool_choice": choice})
+    assert status == 400 and re.search(r"'(file|web)_search'(?!, which is not in)", answer["error"]["message"])
+
+
+@pytest.mark.parametrize(("route", "body"), [("/v1/responses", RESPONSE), ("/v1/messages", MESSAGE)])
+def test_the_other_routes_fields_are_applied_or_refused(rig, route, body):
+    assert rig.post(route, body | {"logit_bias": {"7": 3}, "stop_token_ids": [9], "ignore_eos": False})[0] == 200
+    sampling = rig.worker.submitted[-1].sampling
+    assert dict(sampling.logit_bias) == {7: 3} and 9 in sampling.stop_token_ids
+    for field, value in (("n", 2), ("bad_words", ["a"]), ("guided_grammar", "a")):
+        assert rig.post(route, body | {field: value})[1]["error"]["message"].startswith(field)

@@ -1,4 +1,5 @@
 import re
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from splitfire.text.reasoning import Reasoning
 from splitfire.text.reply_parser import ReplyParser
+from splitfire.text.stops import StopMatcher, StopStrings
 from splitfire.text.tools.calls import Tool, ToolUse
 from splitfire.text.tools.formats import PARSERS
 from splitfire.text.tools.writing import write_calls
@@ -16,8 +18,10 @@ THINK = Reasoning("<think>", "</think>")
 each_format = pytest.mark.parametrize("name", SAMPLES)
 
 
-def read(name, pieces, reasoning=THINK, tools=TOOLS, **use):
-    return parse(ReplyParser(reasoning, PARSERS[name], ToolUse(tools, **use)), pieces)
+def read(name, pieces, reasoning=THINK, tools=TOOLS, stops=(), **use):
+    parser = ReplyParser(reasoning, PARSERS[name], ToolUse(tools, **use))
+    parser.stops = StopMatcher(StopStrings(stops)) if stops else None
+    return parse(parser, pieces)
 
 
 @each_format
@@ -123,11 +127,49 @@ def test_any_split_gives_the_same_result(name, data):
     reply = "".join(data.draw(st.lists(st.just(sample) | starts | slices | st.sampled_from(words), max_size=6)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)), max_size=8)))
     options = {"reasoning": THINK.after(data.draw(st.sampled_from(["", "", "<think>"]))), "parallel": len(cuts) != 1}
+    options["stops"] = data.draw(st.lists(st.sampled_from(words), max_size=2)) if len(cuts) % 2 else ()
     whole = read(name, [reply], **options)
     assert read(name, reply, **options) == whole
     assert read(name, [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])], **options) == whole
-    if not whole[2] and "think>" not in reply and not options["reasoning"].opened:
+    if not whole[2] and "think>" not in reply and not options["reasoning"].opened and not options["stops"]:
         assert whole == ("", reply, [])
+
+
+@each_format
+def test_stop_strings_cut_only_the_text(name):
+    stops, sample = ["\n", '"', ",", "weather", "city"], SAMPLES[name]
+    assert read(name, f"<think>a,\nb</think>\n\n{sample}\nSo, no", stops=stops) == ("a,\nb", "So", CALLS)
+    assert read(name, f"So, {sample}", stops=stops) == ("", "So", [])
+    malformed = sample.replace("weather", "other")
+    assert read(name, malformed + sample, stops=["other"]) == ("", malformed.partition("other")[0], [])
+
+
+def test_text_that_was_held_for_a_stop_string_comes_before_the_call():
+    assert read("hermes", f"So{SAMPLES['hermes']}on", stops=["Soon"]) == ("", "Soon", CALLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "piece"),
+    [
+        ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "', "word "),
+        ("qwen3_coder", "<tool_call><function=weather><parameter=city>", "word "),
+        ("hermes", "", " \n"),
+        ("hermes", "a", " \n"),
+        ("hermes", "<think>a", " \n"),
+    ],
+)
+def test_a_piece_does_not_copy_the_text_that_is_held(name, opening, piece):
+    parser = ReplyParser(THINK, PARSERS[name], ToolUse(TOOLS))
+    parser.push(opening + piece * 50_000, last=False)
+    allocated = []
+    tracemalloc.start()
+    for _ in range(21):
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        parser.push(piece, last=False)
+        allocated.append(tracemalloc.get_traced_memory()[1] - before)
+    tracemalloc.stop()
+    assert sorted(allocated)[10] < 5000
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(-1e9, 1e9) | st.text(max_size=6)

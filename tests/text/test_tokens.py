@@ -1,14 +1,17 @@
 import json
+import re
+from itertools import filterfalse
+from random import Random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from splitfire.errors import CheckpointError
 from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.generation_config import read_generation_config
-from splitfire.text.stops import StopMatcher
+from splitfire.text.stops import StopMatcher, StopStrings
 from splitfire.text.tokenizer import Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -109,7 +112,7 @@ def test_a_bad_tokeniser_file_is_named(tmp_path, content, cause):
 @settings(seeded, max_examples=600)
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5), min_size=1, max_size=3))
 def test_stop_strings_cut_the_text_wherever_its_pieces_fall(pieces, stops):
-    matcher, seen, sent = StopMatcher(stops), "", ""
+    matcher, seen, sent = StopMatcher(StopStrings(stops)), "", ""
     for piece in pieces:
         sent += matcher.push(piece)
         for letter in piece:
@@ -124,6 +127,27 @@ def test_stop_strings_cut_the_text_wherever_its_pieces_fall(pieces, stops):
     assert sent + matcher.flush() == seen
 
 
+def test_replies_that_share_stop_strings_agree_with_a_naive_search():
+    """An upper-case piece stands for a special token that is matched but not sent."""
+    random = Random(0)
+
+    def word(least, most):
+        return "".join(random.choices("ab", k=random.randint(least, most)))
+
+    for _ in range(300):
+        stops = [word(4, 10) for _ in range(random.randint(1, 12))]
+        shared = StopStrings(stops)
+        for _ in range(4):
+            pieces = [word(1, 3).upper() if random.random() < 0.2 else word(0, 4) for _ in range(12)]
+            text, matcher, sent = "".join(pieces), StopMatcher(shared), ""
+            found = [(at + len(stop), at, stop) for stop in stops if (at := text.lower().find(stop)) >= 0]
+            _, cut, stop = min(found, default=(0, len(text), ""))
+            for piece in pieces:
+                if not matcher.stopped:
+                    sent += matcher.push(matcher.placeholder(piece.lower()) if piece.isupper() else piece)
+            assert (sent + matcher.flush(), matcher.stopped) == ("".join(filter(str.islower, text[:cut])), stop)
+
+
 def test_end_tokens_come_from_every_file(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 5, "text_config": {"eos_token_id": [6]}}))
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 8], "top_p": 0.9, "top_k": None}))
@@ -132,8 +156,35 @@ def test_end_tokens_come_from_every_file(tmp_path):
     assert config.sampling == {"top_p": 0.9}
 
 
-@pytest.mark.parametrize("name", ["eos_token_id", "temperature"])
+@pytest.mark.parametrize(
+    "name",
+    ["eos_token_id", "temperature", "do_sample", "max_new_tokens", "suppress_tokens", "bad_words_ids", "sequence_bias"],
+)
 def test_a_wrong_type_in_the_generation_config_is_named(tmp_path, name):
     (tmp_path / "generation_config.json").write_text(json.dumps({name: "x"}))
     with pytest.raises(CheckpointError, match=f"generation_config.json: {name}"):
         read_generation_config(tmp_path, None)
+
+
+# These choose how transformers computes or returns an answer, or tune a mode that another field turns on.
+WITHOUT_EFFECT = re.compile(
+    r"_.*|transformers_version|(pad|bos|decoder_start)_token_id|output_.*|return_dict_in_generate|.*cache.*|.*compile.*|"
+    r".*assistant.*|.*lookbehind|use_mtp|speculation_type|prompt_lookup_num_tokens|max_matching_ngram_size|low_memory|"
+    r"continuous_batching_config|prefill_chunk_size|renormalize_logits|remove_invalid_values|"
+    r"early_stopping|length_penalty|diversity_penalty|num_beam_groups"
+)
+
+
+def test_no_field_of_transformers_generation_config_is_dropped_in_silence(tmp_path):
+    values = {"do_sample": False, "stop_strings": "a", "bad_words_ids": [[2]], "sequence_bias": [[[2], 1.0]]}
+    default = read_generation_config(tmp_path, None)
+    for name in filterfalse(WITHOUT_EFFECT.fullmatch, vars(GenerationConfig())):
+        value = values.get(name, [2] if name.endswith("suppress_tokens") else 2)
+        (tmp_path / "generation_config.json").write_text(json.dumps({name: value}))
+        assert read_generation_config(tmp_path, None) != default, name
+
+
+def test_a_file_of_transformers_old_defaults_asks_for_nothing_but_greedy_sampling(tmp_path):
+    (tmp_path / "generation_config.json").write_text(json.dumps(GenerationConfig._get_default_generation_params()))
+    config = read_generation_config(tmp_path, None)
+    assert (config.sampling["temperature"], config.max_new_tokens, config.unsupported) == (0, None, ["max_length"])

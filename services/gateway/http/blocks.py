@@ -29,11 +29,12 @@ class BlockRenderer(ABC):
         self.blocks: list[Json] = []
         self.finish_reason = FINISH_REASON_UNSPECIFIED
         self.stop_string = ""
+        self.context_full = False
         self.reasoning_tokens = 0
         self._stream = stream
         self._events: list[bytes] = []
         self._kind: Kind | None = None  # of the last block, while it is open
-        self._pieces: list[str] = []
+        self._text = bytearray()  # of that block
         self._tokens = self._silent_tokens = 0
 
     def first_events(self, usage: Usage) -> bytes:
@@ -62,6 +63,7 @@ class BlockRenderer(ABC):
                 self._close_block()
                 self._call(call)
             if delta.finish_reason:
+                self.context_full = delta.context_full
                 if not self.blocks:  # clients look at the first block without asking whether there is one
                     self._write(Kind.TEXT, "")
                 self._close_block()
@@ -82,13 +84,13 @@ class BlockRenderer(ABC):
             self._close_block()
             self._kind = kind
             self._open(kind)
-        self._pieces.append(text)
+        self._text += text.encode()
         self._grow(kind, text)
 
     def _close_block(self) -> None:
         if self._kind:
-            self._close(self._kind, "".join(self._pieces))
-            self._kind, self._pieces = None, []
+            self._close(self._kind, self._text.decode())
+            self._kind, self._text = None, bytearray()
 
     @abstractmethod
     def _begin(self, usage: Usage) -> None: ...

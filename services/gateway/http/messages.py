@@ -18,9 +18,9 @@ from splitfire.services.gateway.http.chat import (
     wrong_type,
 )
 from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.http.ignored import Ignored
 from splitfire.services.gateway.http.parse import Call, agent_request
 from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS, Usage
-from splitfire.services.gateway.sampling import MAX_STOPS
 from splitfire.text.constraints import Constraint
 from splitfire.text.dialect import Chat
 from splitfire.text.reasoning import thinking_variables
@@ -47,18 +47,24 @@ _ERROR_TYPES = {
 @dataclass(frozen=True)
 class MessagesCall(Call):
     reports_cache: bool  # as at Anthropic: without cache_control, input_tokens is the whole prompt
+    ignored: Ignored
 
 
 def parse_messages(body: Fields, request_id: str) -> MessagesCall:
-    stops = body.items("stop_sequences", str, MAX_STOPS)
-    chat, constraint = read_chat(body), _constraint(body)
-    if constraint and chat.continue_final_message:
+    ignored = Ignored()
+    chat = read_chat(body, ignored)
+    stop_field = "stop" if body.raw.get("stop_sequences") is None else "stop_sequences"
+    if stop_field != "stop":
+        ignored.setting(body, "stop", "stop_sequences is set")
+    ignored.setting(body.child("thinking"), "budget_tokens", "only max_tokens limits the thinking")
+    ignored.setting(body.child("output_config"), "effort", "it does not reach the chat template")
+    request = agent_request(body, request_id, chat, _constraint(body), "max_tokens", ignored, stop_field)
+    if (constraint := request.constraint) and chat.continue_final_message:
         raise RequestError(f"with {constraint.field}, the last message cannot be the assistant's", field="messages")
-    request = agent_request(body, request_id, chat, constraint, "max_tokens", stops)
-    return MessagesCall(request, bool(body.get("stream", bool)), True, reports_cache=_has_cache_control(body))
+    return MessagesCall(request, bool(body.get("stream", bool)), True, _has_cache_control(body), ignored)
 
 
-def read_chat(body: Fields) -> Chat:
+def read_chat(body: Fields, ignored: Ignored | None = None) -> Chat:
     if body.raw.get("mcp_servers"):
         raise RequestError("mcp_servers is not supported: the client must run its tools", field="mcp_servers")
     body.require("messages", list)
@@ -71,7 +77,7 @@ def read_chat(body: Fields) -> Chat:
     thinks = body.child("thinking").get("type", str) not in (None, "disabled")
     return Chat(
         turns,
-        tool_use=_tool_use(body),
+        tool_use=_tool_use(body, ignored or Ignored()),
         template_variables=template_variables(body, thinking_variables(thinks)),
         continue_final_message=turns[-1]["role"] == "assistant",
     )
@@ -122,16 +128,23 @@ def _result_text(block: Fields) -> str:
     return block.require("tool_name", str) if block.raw.get("type") == "tool_reference" else part_text(block, ["text"])
 
 
-def _tool_use(body: Fields) -> ToolUse:
+def _tool_use(body: Fields, ignored: Ignored) -> ToolUse:
     # Anthropic's own tools have a type and no schema. They run on its servers, or only its models know them.
-    listed = [tool for tool in body.objects("tools", MAX_TOOLS) if tool.get("type", str) in (None, "custom")]
+    tools = []
+    for tool in body.objects("tools", MAX_TOOLS):
+        if tool.get("type", str) in (None, "custom"):
+            tools.append(read_tool(tool, "input_schema"))
+        else:
+            ignored.tool(tool)
     choice = body.child("tool_choice")
     kind = choice.get("type", str) or "auto"
     if kind not in _CHOICES:
         raise wrong_type(choice, ", ".join(_CHOICES))
     only = [choice.require("name", str)] if kind == "tool" else None
     parallel = not only and not choice.get("disable_parallel_tool_use", bool)
-    return ToolUse([read_tool(tool, "input_schema") for tool in listed], _CHOICES[kind], only, parallel)
+    use = ToolUse(tools, _CHOICES[kind], only, parallel)
+    ignored.check_not_required(use)
+    return use
 
 
 def _constraint(body: Fields) -> Constraint | None:
@@ -153,10 +166,11 @@ class MessagesRenderer(BlockRenderer):
     def __init__(self, call: MessagesCall, model: str) -> None:
         super().__init__(stream=call.stream)
         self._asked = call
-        self._head = {"id": f"msg_{call.request.id}", "type": "message", "role": "assistant", "model": model}
+        self._head: Json = {"id": f"msg_{call.request.id}", "type": "message", "role": "assistant", "model": model}
+        self._head |= call.ignored.as_field()
 
     def whole(self, usage: Usage) -> Json:
-        return {**self._head, "content": self.blocks, **self._ending(usage), "usage": self._usage(usage)}
+        return {**self._head, "content": self.blocks, **self._ending(), "usage": self._usage(usage)}
 
     def failure_events(self, body: Json) -> bytes:
         self.send("error", error=body["error"])
@@ -193,7 +207,7 @@ class MessagesRenderer(BlockRenderer):
         self.send("ping")
 
     def _end(self, usage: Usage) -> None:
-        self.send("message_delta", delta=self._ending(usage), usage=self._usage(usage))
+        self.send("message_delta", delta=self._ending(), usage=self._usage(usage))
         self.send("message_stop")
 
     def _start(self, block: Json) -> None:
@@ -206,12 +220,11 @@ class MessagesRenderer(BlockRenderer):
     def _stop(self) -> None:
         self.send("content_block_stop", index=len(self.blocks) - 1)
 
-    def _ending(self, usage: Usage) -> Json:
+    def _ending(self) -> Json:
         if self.finish_reason == FINISH_REASON_TOOL_CALLS:
             reason = "tool_use"
         elif self.finish_reason == FINISH_REASON_LENGTH:
-            reached = usage.completion_tokens == self._asked.request.default_max_tokens
-            reason = "max_tokens" if reached else "model_context_window_exceeded"
+            reason = "model_context_window_exceeded" if self.context_full else "max_tokens"
         else:
             reason = "stop_sequence" if self.stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": self.stop_string if reason == "stop_sequence" else None}

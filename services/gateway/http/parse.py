@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitfire.errors import RequestError
 from splitfire.services.gateway.http.chat import read_chat
 from splitfire.services.gateway.http.fields import Fields, expect, expect_items
+from splitfire.services.gateway.http.ignored import Ignored
 from splitfire.services.gateway.http.structured import read_constraint
 from splitfire.services.gateway.http.unsupported import refuse_unsupported
 from splitfire.services.gateway.request import Prompt, Request, Text, Tokens
@@ -64,57 +64,61 @@ def agent_request(
     chat: Chat,
     constraint: Constraint | None,
     length_field: str,
-    stop: Sequence[str] = (),
+    ignored: Ignored,
+    stop_field: str = "stop",
 ) -> Request:
     """For the Responses and Messages APIs. Agents ask for more tokens than most contexts have, so that is no error."""
-    sampling = Sampling(
-        **{name: body.number(name, float, RANGES[name]) for name in _NUMBERS},
-        **{name: body.number(name, int, RANGES[name]) for name in ("top_k", "seed")},
-        stop=stop,
-    )
-    return Request(
-        id=request_id,
-        model=body.get("model", str),
-        prompts=[chat],
-        sampling=sampling,
-        cache_salt=body.get("cache_salt", str),
-        default_max_tokens=body.number(length_field, int, RANGES["max_tokens"]),
-        constraint=constraint,
-    )
+    request = _request(body, request_id, [chat], stop_field, constraint)
+    if request.sampling.n > 1:
+        raise RequestError("n must be 1 on this route: use /v1/chat/completions for more", field="n")
+    for name in sorted({"max_tokens", "max_completion_tokens", "max_output_tokens"} - {length_field}):
+        ignored.setting(body, name, f"this route's limit is {length_field}")
+    for name in ("logprobs", "top_logprobs"):
+        ignored.setting(body, name, "use /v1/chat/completions for log-probabilities")
+    return replace(request, soft_max_tokens=body.number(length_field, int, RANGES["max_tokens"]), gathered=True)
 
 
 def _call(
     body: Fields, request_id: str, prompts: list[Prompt], logprobs: int | None, default_tokens: int | None
 ) -> Call:
-    refuse_unsupported(body)
+    request, stream = _request(body, request_id, prompts), bool(body.get("stream", bool))
     length_field = "max_tokens" if body.raw.get("max_completion_tokens") is None else "max_completion_tokens"
+    max_tokens = body.number(length_field, int, RANGES["max_tokens"])
+    request.sampling.MergeFrom(Sampling(max_tokens=max_tokens, logprobs=logprobs))
+    request = replace(request, default_max_tokens=default_tokens, max_tokens_field=length_field, gathered=not stream)
+    options = body.child("stream_options")
+    include, continuous = options.get("include_usage", bool), options.get("continuous_usage_stats", bool)
+    return Call(request, stream, bool(include), continuous_usage=bool(include and continuous))
+
+
+def _request(
+    body: Fields, request_id: str, prompts: list[Prompt], stop_field: str = "stop", constraint: Constraint | None = None
+) -> Request:
+    """Reads the fields that every route takes. `constraint` is one that was asked for in the route's own way."""
+    refuse_unsupported(body)
+    stop = body.raw.get(stop_field)
     sampling = Sampling(
         **{name: body.number(name, float, RANGES[name]) for name in _NUMBERS},
         **{name: body.number(name, int, RANGES[name]) for name in _INTEGERS},
-        max_tokens=body.number(length_field, int, RANGES["max_tokens"]),
-        logprobs=logprobs,
         logit_bias=_logit_bias(body),
-        stop=[stop] if isinstance(stop := body.raw.get("stop"), str) else body.items("stop", str, MAX_STOPS),
+        stop=[stop] if isinstance(stop, str) else body.items(stop_field, str, MAX_STOPS),
         stop_token_ids=[
             _token_id(id_, "stop_token_ids") for id_ in body.items("stop_token_ids", int, MAX_LISTED_TOKENS)
         ],
         ignore_eos=body.get("ignore_eos", bool),
     )
-    request = Request(
+    own_values = {"stop": stop, "bad_words": body.raw.get("bad_words"), "min_tokens": body.raw.get("min_tokens")}
+    return Request(
         id=request_id,
         model=body.get("model", str),
         prompts=prompts,
         sampling=sampling,
         cache_salt=body.get("cache_salt", str),
         skip_special_tokens=body.get("skip_special_tokens", bool),
-        default_max_tokens=default_tokens,
-        max_tokens_field=length_field,
-        constraint=read_constraint(body),
+        constraint=read_constraint(body, constraint),
         echo=bool(body.get("echo", bool)),
+        cleared=frozenset(name for name, value in own_values.items() if value in ([], 0)),
     )
-    options = body.child("stream_options")
-    include, continuous = options.get("include_usage", bool), options.get("continuous_usage_stats", bool)
-    return Call(request, bool(body.get("stream", bool)), bool(include), continuous_usage=bool(include and continuous))
 
 
 def _logit_bias(body: Fields) -> dict[int, float]:

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from orjson import dumps
 
+from splitfire.services.gateway.http.gathered import JsonArray
 from splitfire.services.gateway.request import Delta, Echoed, Usage
 from splitfire.text.pieces import Pieces
 from splitfire.text.tools.calls import ToolCall
@@ -54,10 +55,11 @@ class Renderer(ABC):
         self._parts_event = opening + b'"delta":%b,"logprobs":%b,"finish_reason":%b}]}\n\n'
         self._opening_event = self.OPENING and opening + self.OPENING + b',"logprobs":null,"finish_reason":null}]}\n\n'
         self._opened: set[int] = set()
-        self._texts: dict[int, list[str]] = defaultdict(list)
-        self._thoughts: dict[int, list[str]] = defaultdict(list)
+        self._sent_calls: Counter[int] = Counter()
+        self._texts: dict[int, bytearray] = defaultdict(bytearray)
+        self._thoughts: dict[int, bytearray] = defaultdict(bytearray)
         self._calls: dict[int, list[ToolCall]] = defaultdict(list)
-        self._logprobs_of_choice: dict[int, dict[str, list[Any]]] = {}
+        self._logprobs_of_choice: dict[int, dict[str, JsonArray]] = defaultdict(lambda: defaultdict(JsonArray))
         self._reasons: dict[int, str] = {}
 
     def first_events(self, usage: Usage) -> bytes:
@@ -98,14 +100,14 @@ class Renderer(ABC):
     def gather(self, deltas: Sequence[Delta]) -> None:
         """Adds to `whole`, so that the work is spread over the reply's time."""
         for delta in deltas:
-            self._texts[delta.choice].append(delta.text)
+            self._texts[delta.choice] += delta.text.encode()
             if delta.reasoning or delta.tool_calls:
-                self._thoughts[delta.choice].append(delta.reasoning)
+                self._thoughts[delta.choice] += delta.reasoning.encode()
                 self._calls[delta.choice] += delta.tool_calls
             if self._wants_logprobs:
-                columns = self._logprobs_of_choice.setdefault(delta.choice, {})
+                columns = self._logprobs_of_choice[delta.choice]
                 for name, values in self._logprobs(delta).items():
-                    columns.setdefault(name, []).extend(values)
+                    columns[name].extend(values)
             if delta.finish_reason:
                 self._reasons[delta.choice] = _REASONS[delta.finish_reason]
 
@@ -113,8 +115,8 @@ class Renderer(ABC):
         choices = [
             {
                 "index": choice,
-                **self._whole_text(choice, "".join(self._texts[choice])),
-                "logprobs": self._logprobs_of_choice.get(choice),
+                **self._whole_text(choice, self._texts[choice].decode()),
+                "logprobs": {name: column.value() for name, column in self._logprobs_of_choice[choice].items()} or None,
                 "finish_reason": reason,
             }
             for choice, reason in sorted(self._reasons.items())
@@ -127,9 +129,9 @@ class Renderer(ABC):
 
     def _parts(self, delta: Delta) -> Json:
         """A streamed piece of a chat that is more than text."""
-        calls = self._calls[delta.choice]
-        new = [{"index": index, **_tool_call(call)} for index, call in enumerate(delta.tool_calls, len(calls))]
-        calls += delta.tool_calls
+        calls = enumerate(delta.tool_calls, self._sent_calls[delta.choice])
+        new = [{"index": index, **_tool_call(call)} for index, call in calls]
+        self._sent_calls[delta.choice] += len(new)
         return ({"content": delta.text} if delta.text else {}) | _beside_text(delta.reasoning, new)
 
     @abstractmethod
@@ -184,7 +186,7 @@ class ChatRenderer(Renderer):
     def _whole_text(self, choice: int, text: str) -> Json:
         calls = list(map(_tool_call, self._calls[choice]))
         message = {"role": "assistant", "content": None if calls and not text else text, "refusal": None}
-        return {"message": message | _beside_text("".join(self._thoughts[choice]), calls)}
+        return {"message": message | _beside_text(self._thoughts[choice].decode(), calls)}
 
     def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
         if delta.token_id is None or delta.scores is None:

@@ -1,6 +1,6 @@
 """A request to OpenAI's /v1/responses. Nothing is stored, so each request has the whole conversation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from splitfire.services.gateway.http.chat import (
     wrong_type,
 )
 from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.http.ignored import Ignored
 from splitfire.services.gateway.http.parse import Call, agent_request
 from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
 from splitfire.text.constraints import Constraint
@@ -33,6 +34,8 @@ _REFUSED = {
     "background": "this server stores nothing: wait for the response, or stream it",
     "top_logprobs": "use /v1/chat/completions for log-probabilities",
 }
+_CLIENT_TOOLS = ("function", "custom")
+_MAX_METADATA_BYTES = 256 << 10  # OpenAI allows 16 short pairs. A stream repeats them in many events
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 # A custom tool takes free text. No open model has a form for that, so it is shown as a function of one string.
@@ -59,6 +62,7 @@ class ClientTool:
 @dataclass(frozen=True)
 class ResponsesCall(Call):
     echoed: Mapping[str, orjson.Fragment]
+    ignored: Ignored
     tools: Mapping[str, ClientTool]  # by the name that the model sees
 
 
@@ -73,7 +77,8 @@ def parse_responses(body: Fields, request_id: str) -> ResponsesCall:
     else:
         items = [Fields({"role": "user", "content": body.require("input", str)})]
     holders = [body, *(item for item in items if item.raw.get("type") == "additional_tools")]
-    tools = [each for holder in holders for each in _tools(holder, None)]
+    ignored = Ignored()
+    tools = [each for holder in holders for each in _tools(holder, None, ignored)]
     instructions = body.get("instructions", str)
     turns = [{"role": "system", "content": instructions}] if instructions else []
     turns += [turn for item in items for turn in _turns(item)]
@@ -85,36 +90,67 @@ def parse_responses(body: Fields, request_id: str) -> ResponsesCall:
         template_variables=template_variables(body, effort_variables(body.child("reasoning").get("effort", str))),
         messages_field="input",
     )
+    ignored.check_not_required(chat.tool_use)
+    constraint, applied = _constraint(body.child("text").child("format")), _as_applied(body, ignored)
     return ResponsesCall(
-        agent_request(body, request_id, chat, _constraint(body.child("text").child("format")), "max_output_tokens"),
+        agent_request(body, request_id, chat, constraint, "max_output_tokens", ignored),
         bool(body.get("stream", bool)),
         True,
-        echoed={name: _echo(body, name) for name in _ECHOED},
+        echoed={name: _echo(name, applied.get(name)) for name in _ECHOED},
+        ignored=ignored,
         tools={tool.name: own for tool, own in tools},
     )
 
 
-def _echo(body: Fields, name: str) -> orjson.Fragment:
+def _as_applied(body: Fields, ignored: Ignored) -> dict[str, Any]:
+    """Returns the body without the tools and settings that have no effect, which a response must not repeat."""
+    text, reasoning = body.child("text"), body.child("reasoning")
+    ignored.setting(text, "verbosity", "it does not reach the chat template")
+    for name in ("summary", "generate_summary"):
+        ignored.setting(reasoning, name, "the reasoning comes whole, in its item's content")
+    return body.raw | {
+        "tools": _offered(body.raw.get("tools") or [], ("namespace", *_CLIENT_TOOLS)),
+        "text": {"format": format} if (format := text.raw.get("format")) else None,
+        "reasoning": {"effort": reasoning.raw.get("effort"), "summary": None} if reasoning.raw else None,
+    }
+
+
+def _offered(tools: list[dict[str, Any]], kinds: Sequence[str]) -> list[dict[str, Any]]:
+    """`_tools` has checked the types."""
+    return [
+        tool | {"tools": _offered(tool.get("tools") or [], _CLIENT_TOOLS)} if tool["type"] == "namespace" else tool
+        for tool in tools
+        if tool["type"] in kinds
+    ]
+
+
+def _echo(name: str, value: Any) -> orjson.Fragment:
     try:
-        return orjson.Fragment(orjson.dumps(_ECHOED[name] if body.raw.get(name) is None else body.raw[name]))
+        text = orjson.dumps(_ECHOED[name] if value is None else value)
     except TypeError:
         raise RequestError(f"{name} is nested too deeply", field=name) from None
+    if name == "metadata" and len(text) > _MAX_METADATA_BYTES:
+        raise RequestError(f"metadata is too large: the limit is {_MAX_METADATA_BYTES >> 10} KiB", field=name)
+    return orjson.Fragment(text)
 
 
-def _tools(holder: Fields, namespace: str | None) -> Iterator[tuple[Tool, ClientTool]]:
+def _tools(holder: Fields, namespace: str | None, ignored: Ignored) -> Iterator[tuple[Tool, ClientTool]]:
     """Those that OpenAI would run itself, such as web_search, are left out. Codex offers them unasked."""
     for fields in holder.objects("tools", MAX_TOOLS):
         kind = fields.require("type", str)
         if kind == "namespace" and namespace is None:
-            yield from _tools(fields, fields.require("name", str))
-        elif kind in ("function", "custom"):
+            yield from _tools(fields, fields.require("name", str), ignored)
+        elif kind in _CLIENT_TOOLS:
             tool = read_tool(fields, "parameters")
             own = ClientTool(tool.name, namespace, kind == "custom")
             if own.custom:
                 grammar = fields.child("format").get("definition", str)
+                ignored.setting(fields.child("format"), "definition", "the model is shown it, but is not held to it")
                 parts = (tool.description, grammar and f"The {CUSTOM_KEY} must follow this grammar:\n{grammar}")
                 tool = Tool(tool.name, "\n".join(filter(None, parts)), _CUSTOM_SCHEMA)
             yield replace(tool, name=_qualified(namespace, tool.name)), own
+        else:
+            ignored.tool(fields)
 
 
 def _qualified(namespace: str | None, name: str) -> str:

@@ -27,6 +27,7 @@ class ResponsesRenderer(BlockRenderer):
             "created_at": int(time.time()),
             "model": model,
             **call.echoed,
+            **call.ignored.as_field(),
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
             "store": False,
             "truncation": "disabled",

@@ -7,9 +7,10 @@ from splitfire.services.gateway.http.fields import Fields
 from splitfire.text.constraints import MAX_GRAMMAR_BYTES, Constraint
 
 
-def read_constraint(body: Fields) -> Constraint | None:
+def read_constraint(body: Fields, own: Constraint | None = None) -> Constraint | None:
+    """Returns the request's one constraint. `own` is what it asks for in a field that only its route has."""
     outputs = body.child("structured_outputs")
-    asked = [_response_format(body.child("response_format"))]
+    asked = [own, _response_format(body.child("response_format"))]
     for kind, read in _READERS.items():
         for fields, name in ((outputs, kind), (body, f"guided_{kind}")):
             if fields.raw.get(name) is not None:

@@ -96,7 +96,12 @@ class Limits:
                 f"the request needs {needed} tokens of KV cache, and the worker has {self.kv_capacity_tokens}: "
                 "shorten the prompt or max_tokens, or raise --kv-cache-memory"
             )
-        for name, token_ids in (("token_ids", job.token_ids), ("logit_bias", job.sampling.logit_bias)):
+        ruled_ids = job.sampling.rules.token_ids() if job.sampling.rules else []
+        for name, token_ids in (
+            ("token_ids", job.token_ids),
+            ("logit_bias", job.sampling.logit_bias),
+            ("token_rules", ruled_ids),
+        ):
             if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
                 raise RequestError(f"{name} must have only token ids from 0 to {self.vocab_size - 1}")
         job.sampling.check()

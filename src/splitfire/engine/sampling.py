@@ -3,6 +3,7 @@
 A draw depends on nothing else, so a job that moves to another worker goes on with the same text.
 """
 
+import math
 import struct
 import sys
 from collections import Counter
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from splitfire.engine.token_rules import BAN, RuleState, TokenRules
 from splitfire.errors import RequestError
 from splitfire.kernels.draws import MAX_TOP_LOGPROBS, Draw, LogitEdits, TokenMask
 
@@ -30,9 +32,10 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     seed: int = 0
     logprobs: int | None = None
+    rules: TokenRules | None = None
 
     def check(self) -> None:
         """Raises RequestError. Each comparison is false for NaN."""
@@ -44,7 +47,12 @@ class SamplingParams:
             ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
             ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
             ("repetition_penalty", 0 < self.repetition_penalty <= sys.float_info.max, "finite and above 0"),
-            ("logit_bias", all(-100 <= bias <= 100 for bias in self.logit_bias.values()), "from -100 to 100"),
+            (
+                "logit_bias",
+                all(abs(bias) <= 100 for bias in set(self.logit_bias.values()) - {-math.inf}),
+                "from -100 to 100",
+            ),
+            ("token_rules", not self.rules or self.rules.is_valid(), "free of empty sequences, NaN and negative sizes"),
             ("seed", -(1 << 63) <= self.seed < 1 << 63, "a signed 64-bit integer"),
             ("logprobs", 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
         ):
@@ -68,6 +76,7 @@ class Sampler:
         self._position = prompt_tokens
         penalises = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         self._edits = _Edits(params, token_ids[:prompt_tokens]) if penalises or params.logit_bias else None
+        self._rules = RuleState(params.rules, token_ids[:prompt_tokens]) if params.rules else None
         for token_id in token_ids[prompt_tokens:]:
             self.accept(token_id)
 
@@ -76,17 +85,33 @@ class Sampler:
         self._position += 1
         if self._edits:
             self._edits.count(token_id)
+        if self._rules:
+            self._rules.accept(token_id)
 
     def draw(self, allowed: TokenMask | None = None, draft: Sequence[int] = ()) -> Draw:
         """What it would be once `draft` had been accepted. Valid until the next `accept`."""
         params = self._params
         edits = self._edits.view(draft) if self._edits else None
+        if self._rules and (shifts := self._rules.shifts(draft)):
+            edits = _shifted(edits, shifts)
         if self._greedy:
             if edits is None and allowed is None:
                 return self._greedy_draw
             return Draw(top_logprobs=params.logprobs, edits=edits, allowed=allowed)
         number = uniform(params.seed, self._position + len(draft))
         return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits, allowed)
+
+
+def _shifted(edits: LogitEdits | None, shifts: Mapping[int, float]) -> LogitEdits:
+    """Returns `edits` with more shifts added, and still one row for each token."""
+    token_ids = np.fromiter(shifts, np.int32)
+    all_ids = np.union1d(edits.token_ids, token_ids) if edits else np.sort(token_ids)
+    merged = LogitEdits(all_ids, np.ones(len(all_ids), np.float32), np.zeros(len(all_ids), np.float32))
+    if edits:
+        rows = np.searchsorted(all_ids, edits.token_ids)
+        merged.penalties[rows], merged.shifts[rows] = edits.penalties, edits.shifts
+    merged.shifts[np.searchsorted(all_ids, token_ids)] += np.fromiter(shifts.values(), np.float32)
+    return merged
 
 
 class _Edits:
@@ -101,7 +126,7 @@ class _Edits:
         self._rows = {token_id: row for row, token_id in enumerate(token_ids)}
         self._token_ids = np.array(token_ids, np.int32)
         self._penalties = np.array([self._penalty if token in penalised else 1 for token in token_ids], np.float32)
-        self._shifts = np.array([params.logit_bias.get(token, 0) for token in token_ids], np.float32)
+        self._shifts = np.array([max(params.logit_bias.get(token, 0), BAN) for token in token_ids], np.float32)
 
     def count(self, token_id: int) -> None:
         row = self._rows.setdefault(token_id, len(self._rows))
@@ -131,4 +156,6 @@ class _Edits:
 
     def _shift(self, token_id: int, count: int) -> float:
         params = self._params
-        return params.logit_bias.get(token_id, 0) - (params.presence_penalty + params.frequency_penalty * count)
+        return max(params.logit_bias.get(token_id, 0), BAN) - (
+            params.presence_penalty + params.frequency_penalty * count
+        )

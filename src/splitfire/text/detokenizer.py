@@ -32,6 +32,9 @@ class Detokenizer:
         self._partial = data[used_bytes:]
         return text
 
+    def skips(self, token_id: int) -> bool:
+        return token_id in self._skipped_ids
+
     def flush(self) -> str:
         """What is left when the reply ends in the middle of a character."""
         data, self._partial = self._partial, b""

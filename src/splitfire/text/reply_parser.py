@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from splitfire.text.cursor import Cursor, Step
 from splitfire.text.reasoning import Reasoning
+from splitfire.text.stops import StopMatcher
 from splitfire.text.tools.calls import ToolCall, ToolUse
 from splitfire.text.tools.formats import Format
 from splitfire.text.tools.reading import CallReader
@@ -18,42 +19,53 @@ class Parsed(NamedTuple):
 class ReplyParser:
     """A call is given only once it is whole, since until then it may turn out malformed, and so be text.
 
-    White space around the reasoning, and between calls and the ends of the reply, is dropped.
+    White space around the reasoning, and between calls and the ends of the reply, is dropped. Stop strings are looked
+    for only in the text, so they cut neither the reasoning nor a call.
     """
 
     def __init__(self, reasoning: Reasoning | None, format: Format, use: ToolUse) -> None:
         self.called = False
+        self.stops: StopMatcher | None = None  # may be set before the first piece
         self._parallel = use.parallel
         self._cursor = Cursor()
         self._reasoning = self._text = ""
         self._calls: list[ToolCall] = []
-        self._space = ""  # held until text follows it
+        self._space = _TrailingSpace()
         self._trims_start = False
         self._has_text = False
-        tools = use.allowed()
-        reader = CallReader(self._cursor, format, use, self._on_call) if tools else None
-        self._steps = self._read(reasoning, format, reader)
+        self._thinking = bool(reasoning and reasoning.opened)
+        self._reader = CallReader(self._cursor, format, use, self._on_call) if use.allowed() else None
+        self._steps = self._read(reasoning, format, self._reader)
 
     @property
     def complete(self) -> bool:
         """The one call that was allowed has been made."""
         return self.called and not self._parallel
 
+    @property
+    def in_reasoning_or_call(self) -> bool:
+        """Whether the next piece would become a part of the reasoning, or of a call's name or arguments."""
+        return self._thinking or bool(self._reader and self._reader.in_slot)
+
     def push(self, piece: str, *, last: bool) -> Parsed:
         """What is now certain."""
-        self._cursor.text += piece
-        self._cursor.ended = last
+        self._cursor.feed(piece, last=last)
         next(self._steps, None)
         parsed = Parsed(self._reasoning, self._text, tuple(self._calls))
         self._reasoning = self._text = ""
         self._calls.clear()
         return parsed
 
+    def close(self) -> None:
+        """Breaks the reference cycles that would keep the request's tools in memory until a full collection."""
+        self._steps.close()
+        self._reader = None
+
     def _read(self, reasoning: Reasoning | None, format: Format, reader: CallReader | None) -> Step[None]:
-        cursor = self._cursor
+        cursor, stops = self._cursor, self.stops
         if reasoning:
             yield from self._read_reasoning(reasoning)
-        if reader and format.bare_start:
+        if reader and format.bare_start and not (stops and stops.stopped):
             yield from cursor.skip_space()
             self._add_text(cursor.take())
             if (yield from cursor.peek()) == format.bare_start:
@@ -62,6 +74,10 @@ class ReplyParser:
         while True:
             marker = cursor.seek(markers)
             self._add_text(cursor.take())
+            if marker:
+                self._stop_at(marker)
+            if stops and stops.stopped:
+                break
             if reader and marker:
                 cursor.at += len(marker)
                 yield from reader.read_calls()
@@ -69,40 +85,73 @@ class ReplyParser:
                 break
             else:
                 yield
-        if not self.called and (self._has_text or not self._trims_start):
-            self._text += self._space
+        if stops:
+            self._give(stops.flush())
+        if not self.called:
+            self._text += self._space.take()
 
     def _read_reasoning(self, reasoning: Reasoning) -> Step[None]:
         cursor = self._cursor
         yield from cursor.skip_space()
         if not (yield from cursor.accept(reasoning.opening)) and not reasoning.opened:
             return
-        self._trims_start = True
+        self._trims_start = self._thinking = True
         yield from cursor.skip_space()
         cursor.take()
-        space = ""
+        space = _TrailingSpace()
         while True:
             closed = cursor.seek([reasoning.closing])
-            thought = space + cursor.take()
-            self._reasoning += (kept := thought.rstrip())
-            space = thought[len(kept) :]
+            self._reasoning += space.hold_from(cursor.take())
             if closed or cursor.ended:
                 break
             yield
-        yield from cursor.accept(reasoning.closing)
+        if (yield from cursor.accept(reasoning.closing)):
+            self._stop_at(reasoning.closing)
         cursor.take()
+        self._thinking = False
+
+    def _stop_at(self, marker: str) -> None:
+        """Obeys a stop string that is the marker after the reasoning or before a call, since it cuts neither."""
+        if (stops := self.stops) and not stops.stopped and marker in stops.stops.strings:
+            stops.stopped = marker
 
     def _add_text(self, text: str) -> None:
-        if self.complete:
-            return
-        text = self._space + text
-        kept = text.rstrip()
-        self._space = text[len(kept) :]
-        if kept:
-            self._text += kept.lstrip() if self._trims_start and not self._has_text else kept
-            self._has_text = True
+        if self._trims_start and not self._has_text:
+            text = text.lstrip()
+        if text and not self.complete:
+            self._has_text = self._has_text or not text.isspace()
+            if stops := self.stops:
+                text = "" if stops.stopped else stops.push(text)
+            self._give(text)
+
+    def _give(self, text: str) -> None:
+        self._text += self._space.hold_from(text)
 
     def _on_call(self, call: ToolCall) -> None:
-        if not self.complete:
-            self._calls.append(call)
-            self.called = self._trims_start = True
+        if self.complete or (self.stops and self.stops.stopped):
+            return
+        if self.stops:
+            self._give(self.stops.flush())
+        if not self._has_text:
+            self._space.take()
+        self._calls.append(call)
+        self.called = self._trims_start = True
+
+
+class _TrailingSpace:
+    """White space that is held until text follows it."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def hold_from(self, text: str) -> str:
+        """Returns what was held and `text`, up to the last character that is not white space."""
+        kept = text.rstrip()
+        certain = self.take() + kept if kept and self._pieces else kept
+        if len(kept) < len(text):
+            self._pieces.append(text[len(kept) :])
+        return certain
+
+    def take(self) -> str:
+        pieces, self._pieces = self._pieces, []
+        return "".join(pieces)

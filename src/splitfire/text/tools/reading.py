@@ -29,6 +29,7 @@ class CallReader:
         self._use = use
         self._tools = {tool.name: tool for tool in use.allowed()}
         self._on_call = on_call
+        self.in_slot = False  # it is in the middle of a name or of arguments
 
     def read_calls(self) -> Step[None]:
         """Takes from the cursor all that belongs to well-formed calls. What it has passed beyond that is text."""
@@ -45,7 +46,7 @@ class CallReader:
                 for literal in format.between:
                     yield from self._accept(literal)
         except (ValueError, RecursionError):
-            return
+            self.in_slot = False
 
     def _closing(self) -> Step[bool]:
         closed = False
@@ -64,6 +65,7 @@ class CallReader:
                 yield from self._expect(part, or_cut_short=bool(calls))
                 continue
             yield from cursor.skip_space()
+            self.in_slot = True
             if part is Slot.NAME:
                 name = self._tool((yield from cursor.span(_NAME))).name
             elif part is Slot.NUMBER or (part is Slot.CALL_ID and (yield from cursor.accept(CALL_ID))):
@@ -78,6 +80,7 @@ class CallReader:
                 calls = [_new_call(name, (yield from self._keywords()))]
             elif part is Slot.XML:
                 calls = [_new_call(name, (yield from self._parameters(self._tools[name])))]
+            self.in_slot = False
         return calls
 
     def _from_object(self, value: Any) -> ToolCall:
@@ -113,13 +116,13 @@ class CallReader:
             yield from self._expect("<parameter=")
             key = yield from cursor.span(_XML_KEY)
             yield from self._expect(">")
-            start = cursor.at
+            start = cursor.position
             while not cursor.seek([end]):
                 if cursor.ended:
                     raise Malformed
                 yield
             cursor.at += len(end)
-            text = cursor.text[start : cursor.at - len(_END_OF_PARAMETER)].removeprefix("\n").removesuffix("\n")
+            text = cursor.since(start).removesuffix(_END_OF_PARAMETER).removeprefix("\n").removesuffix("\n")
             arguments[key] = from_text(text, key, tool.schema, held=held)
         return arguments
 
@@ -131,7 +134,7 @@ class CallReader:
     def _literal(self, *, bracketed: bool) -> Step[str]:
         """Passes one value of JSON or Python. Unless it is in brackets, a comma or a parenthesis follows it."""
         cursor, depth = self._cursor, 0
-        start = cursor.at
+        start = cursor.position
         while True:
             yield from cursor.span(_OUTSIDE_STRINGS)
             character = yield from cursor.peek()
@@ -145,7 +148,7 @@ class CallReader:
             depth += (character in "([{") - (character in ")]}")
             if bracketed and not depth:
                 break
-        return cursor.text[start : cursor.at]
+        return cursor.since(start)
 
     def _rest_of_string(self, quote: str) -> Step[None]:
         cursor = self._cursor

@@ -1,0 +1,43 @@
+"""What a request to the Responses or Messages API asks for and does not get.
+
+Agents send hosted tools and such settings unasked, so refusing them would refuse the agent. The response lists them.
+"""
+
+from splitfire.errors import RequestError
+from splitfire.services.gateway.http.fields import Fields
+from splitfire.text.tools.calls import MAX_TOOLS, ToolUse
+
+
+class Ignored:
+    def __init__(self) -> None:
+        self._entries: list[dict[str, str]] = []
+        self._tool_names: list[str] = []
+
+    def setting(self, fields: Fields, name: str, why: str) -> None:
+        """Lists a field, if the request sets it."""
+        if fields.raw.get(name):
+            self._add(fields.path(name), f"not applied: {why}")
+
+    def tool(self, tool: Fields) -> None:
+        """Lists a tool that its vendor defines or runs."""
+        kind, name = tool.require("type", str)[:140], tool.raw.get("name")
+        self._tool_names.append(name[:140] if isinstance(name, str) else kind)
+        message = f"the {kind} tool was not offered to the model: this server has no built-in tools"
+        self._add(tool.path("type"), message)
+
+    def check_not_required(self, use: ToolUse) -> None:
+        """Raises RequestError if `tool_choice` cannot be met without a tool that is left out."""
+        named = set(use.only or ()) - {tool.name for tool in use.tools}
+        for name in self._tool_names:
+            if name in named or (use.choice == "required" and not use.tools):
+                message = f"tool_choice requires the tool {name!r}, but this server has no built-in tools"
+                raise RequestError(message, field="tool_choice")
+
+    def as_field(self) -> dict[str, list[dict[str, str]]]:
+        """Returns the response's `ignored` field, which is there only if it has entries."""
+        return {"ignored": self._entries} if self._entries else {}
+
+    def _add(self, param: str, message: str) -> None:
+        if len(self._entries) >= 2 * MAX_TOOLS:  # namespaces can hold far more than a request's limit
+            raise RequestError(f"tools has too many entries: the limit is {MAX_TOOLS}", field="tools")
+        self._entries.append({"param": param, "message": message})
