@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from splitfire.engine.sampling import Sampler
 from splitfire.kernels.draws import Drawn
-from splitfire.spec.keys import BLOCK_TOKENS, CPU_NUMERICS, blocks_for
+from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.spec.kv_groups import KvGroup
 
 VOCAB_SIZE = 1000
@@ -70,7 +70,7 @@ class FakeRunner:
 
     kernels_name = "fake"
     kv_dtype = "uint64"
-    numerics = CPU_NUMERICS
+    numerics = "fake"
     config_digest = "config"
     vocab_size = VOCAB_SIZE
     kv_units = UNITS
