@@ -11,7 +11,7 @@ import structlog
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.backlog import Backlog
-from splitfire.services.gateway.identity import objection
+from splitfire.services.gateway.identity import ModelIdentity, incompatibility
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.prefixes import Prefix, Prefixes
@@ -23,6 +23,8 @@ from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.spec.keys import blocks_for, chain_start
+from splitfire.spec.source import resolve_model
+from splitfire.text.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -63,7 +65,8 @@ class Fleet:
         # While there is no decode worker, the room and the limits stay those of the last ones.
         self.room = Room()
         self._limits: Limits | None = None
-        self._model_name, self._config_digest = config.model, config_digest
+        folder = resolve_model(config.model, config.revision, weights=False)
+        self._identity = ModelIdentity(config.model, config_digest, vocabulary_digest(folder))
         self._min_prefill_tokens = config.min_prefill_tokens
         self._windowed = windowed
         self._changed = asyncio.Event()
@@ -150,6 +153,16 @@ class Fleet:
     async def statuses(self) -> list[ServiceStatus]:
         return await asyncio.gather(*(peer.status() for peer in self._peers()))
 
+    async def reset_prefix_cache(self) -> None:
+        """Erases the cached KV of every worker, and then of every store, so that no worker writes it back."""
+        failures = await asyncio.gather(*(link.erase_cache() for link in (*self._prefill, *self._decode)))
+        failures += await asyncio.gather(*(store.erase_cache() for store in self._stores))
+        for router in self._routers.values():
+            router.estimate.clear()
+        if any(failures):
+            raise RequestError(f"the cache was not erased at {'; '.join(filter(None, failures))}", Code.UNAVAILABLE)
+        log.info("the prefix cache was erased")
+
     def _peers(self) -> list[Peer]:
         return [*self._prefill, *self._decode, *self._stores]
 
@@ -193,7 +206,7 @@ class Fleet:
             await self._changed.wait()
 
     def _objection(self, role: str, worker: DescribeResponse) -> str | None:
-        if refusal := objection(worker, role, self._model_name, self._config_digest, self._model):
+        if refusal := incompatibility(worker, role, self._identity, self._model):
             return refusal
         if worker.instance_id in self.living_workers():
             return "it is already in use at another address"

@@ -1,6 +1,7 @@
 """The gateway's connection to one worker: a single stream that carries all of its jobs."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -18,7 +19,16 @@ from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.routing.costs import Load
 from splitfire.services.gateway.routing.router import Router
 from splitfire.telemetry.logs import describe_failure
-from splitfire.v1.worker_pb2 import DescribeRequest, DescribeResponse, Job, JobUpdate, RunRequest, RunResponse
+from splitfire.v1.worker_pb2 import (
+    DescribeRequest,
+    DescribeResponse,
+    Job,
+    JobUpdate,
+    RefuseRequest,
+    ResetCacheRequest,
+    RunRequest,
+    RunResponse,
+)
 from splitfire.v1.worker_pb2_grpc import WorkerServiceStub
 
 log = structlog.get_logger()
@@ -122,10 +132,18 @@ class WorkerLink(Peer):
             self._max_jobs = math.inf if self.has_room else self._max_jobs + _PROBE_JOBS
             self._on_change()
 
+    async def request_erasure(self, timeout_s: float) -> None:
+        await self._stub.ResetCache(ResetCacheRequest(), timeout=timeout_s)
+
+    async def report_refusal(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            await self._stub.Refuse(RefuseRequest(reason=self.refusal or ""), timeout=self.CALL_TIMEOUT_S)
+
     async def attend(self) -> None:
         self.description = await self._stub.Describe(DescribeRequest(), timeout=self.CALL_TIMEOUT_S)
         if refusal := self._objection(self.role, self.description):
             self.set_refused(refusal)
+            await self.report_refusal()
             return
         call = self._stub.Run()
         reading = asyncio.create_task(self._read(call))

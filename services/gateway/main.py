@@ -12,47 +12,66 @@ from splitfire.config import GatewayConfig
 from splitfire.rpc.channels import join_address
 from splitfire.rpc.draining import drain
 from splitfire.rpc.listening import listen
-from splitfire.rpc.server import RpcServer, run_service
+from splitfire.rpc.server import run_service
+from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.services.gateway.grpc_door import SERVICE_NAME, GrpcDoor
+from splitfire.services.gateway.grpc_api.interceptor import SERVICE
+from splitfire.services.gateway.grpc_api.server import GrpcServer
+from splitfire.services.gateway.grpc_api.servicer import GatewayServicer
 from splitfire.services.gateway.http.door import HttpDoor
-from splitfire.services.gateway.http.server import BACKLOG, HttpServer
+from splitfire.services.gateway.http.server import HttpServer
+from splitfire.services.gateway.limits import BACKLOG, BodyBudget
+from splitfire.services.gateway.memory import return_freed_memory
 from splitfire.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from splitfire.v1.status_pb2 import ServiceStatus
 
 log = structlog.get_logger()
 
+# In a drain, HTTP takes new connections for this long, in which a load balancer sees /health fail.
+LAME_DUCK_S = 5.0
+
 
 def run(config: GatewayConfig) -> None:
     # Texts are tokenised one at a time, so the library's thread pool would only take cores from the model.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with listen(config.host, config.port, BACKLOG) as listener:
-        run_service("gateway", partial(_serve, config, listener), config.security)
+    with listen(config.host, config.port, BACKLOG) as http, listen(config.host, config.grpc_port, BACKLOG) as rpc:
+        run_service("gateway", partial(_serve, config, http, rpc), config.security)
 
 
-async def _serve(config: GatewayConfig, listener: socket.socket, stopping: asyncio.Event) -> None:
+async def _serve(
+    config: GatewayConfig, http_listener: socket.socket, grpc_listener: socket.socket, stopping: asyncio.Event
+) -> None:
     async def statuses() -> list[ServiceStatus]:
         services = await gateway.statuses()
-        services[0].pid, services[0].address = os.getpid(), rpc.address
+        rpc.identify(services[0])
+        services[0].rejected_requests += bodies.rejected
         return services
 
-    rpc = RpcServer(config.host, config.grpc_port, statuses, api_keys=config.api_keys)
+    access, bodies = Access(config), BodyBudget()
     gateway = Gateway(config)
-    add_GatewayServiceServicer_to_server(GrpcDoor(gateway), rpc.server)
-    await rpc.start(SERVICE_NAME)
-    drained = asyncio.Event()
-    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, config.api_keys), drained)
+    rpc = GrpcServer(config.host, grpc_listener, statuses, access, bodies)
+    add_GatewayServiceServicer_to_server(GatewayServicer(gateway), rpc.server)
+    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, access, bodies), http_listener)
+    await rpc.start(SERVICE.full_name)
+    await http.start()
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.
     gc.freeze()
-    log.info("listening", http=join_address(config.host, listener.getsockname()[1]), grpc=rpc.address)
+    log.info("listening", http=join_address(config.host, http_listener.getsockname()[1]), grpc=rpc.address)
     async with asyncio.TaskGroup() as tasks:
-        fleet = tasks.create_task(gateway.fleet.run(rpc.set_ready))
-        tasks.create_task(http.serve([listener]))
+        background = [tasks.create_task(gateway.fleet.run(rpc.set_ready)), tasks.create_task(return_freed_memory())]
         await stopping.wait()
         gateway.fleet.start_draining()
-        await drain(lambda: gateway.requests, config.drain_timeout_s)
+        await _drain(http, rpc, config.drain_timeout_s)
         gateway.fail_all()
-        drained.set()
-        fleet.cancel()
-        await rpc.stop()
+        for task in background:
+            task.cancel()
+        await asyncio.gather(http.stop(), rpc.stop())
         await gateway.close()
+
+
+async def _drain(http: HttpServer, rpc: GrpcServer, timeout_s: float) -> None:
+    """Sends clients elsewhere, and serves whatever they send until they have gone."""
+    rpc.start_draining()
+    http.start_draining()
+    asyncio.get_running_loop().call_later(min(LAME_DUCK_S, timeout_s / 2), http.stop_accepting)
+    await drain(lambda: http.requests + rpc.requests, timeout_s, lambda: http.expects_requests or rpc.expects_requests)

@@ -12,6 +12,7 @@ import structlog
 
 from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
 from splitfire.rpc.discovery import Endpoint
+from splitfire.rpc.protocol import protocol_mismatch
 from splitfire.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
 
@@ -22,6 +23,7 @@ _QUICK_POLL_S = 0.025
 _QUICK_PHASE_S = 10.0
 _SLOW_POLL_S = 0.5
 _STATUS_TIMEOUT_S = 1.0
+_ERASE_TIMEOUT_S = 120.0
 # A failure that may or may not be a refusal is taken for one after this many attempts in a row.
 _DOUBTFUL_ATTEMPTS = 10
 
@@ -64,13 +66,33 @@ class Peer(ABC):
     async def ping(self) -> None:
         """Returns when the service answers. May raise grpc.RpcError."""
 
+    @abstractmethod
+    async def request_erasure(self, timeout_s: float) -> None:
+        """Has the service drop its cached KV. May raise grpc.RpcError."""
+
+    @abstractmethod
+    async def report_refusal(self) -> None:
+        """Tells the service why it is refused, if it has a use for that."""
+
+    async def erase_cache(self) -> str | None:
+        """Returns the service's name and the cause, if its cache could not be erased."""
+        try:
+            await self.request_erasure(_ERASE_TIMEOUT_S)
+        except grpc.RpcError as error:
+            return f"{self.role} {self.address} ({error.details()})"
+        return None
+
     async def keep_connected(self) -> None:
         """For as long as it is listed."""
         doubts = 0
         # grpc.aio loses a cancellation that arrives just as a call fails.
         while self.listed and not _cancelling():
             try:
-                await self.attend()
+                if mismatch := await self._protocol_mismatch():
+                    self.set_refused(mismatch)
+                    await self.report_refusal()
+                else:
+                    await self.attend()
                 doubts = 0
             except grpc.RpcError as error:
                 doubts = doubts + 1 if (doubt := doubt_of(error)) else 0
@@ -132,6 +154,11 @@ class Peer(ABC):
         elif status.state == "ready" and not self.ready:
             status.state = "draining" if self.connected or not self.listed else "starting"
         return status
+
+    async def _protocol_mismatch(self) -> str | None:
+        call = self._status_stub.GetStatus(GetStatusRequest(), timeout=self.CALL_TIMEOUT_S)
+        await call
+        return protocol_mismatch(await call.trailing_metadata(), f"the {self.role} service", "the gateway")
 
 
 def _cancelling() -> bool:

@@ -14,7 +14,7 @@ from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.roster import Roster
 from splitfire.spec.stripes import STRIPE_BLOCKS, ranking
-from splitfire.v1.kvstore_pb2 import LookupRequest, LookupResponse
+from splitfire.v1.kvstore_pb2 import EraseRequest, LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
 _LOOKUP_TIMEOUT_S = 0.5
@@ -51,6 +51,12 @@ class StoreLink(Peer):
 
     async def ping(self) -> None:
         await self._look_up(LookupRequest(), None)
+
+    async def request_erasure(self, timeout_s: float) -> None:
+        await self._stub.Erase(EraseRequest(), timeout=timeout_s)
+
+    async def report_refusal(self) -> None:
+        """A store is only a cache, so its readiness does not depend on gateways."""
 
     def capacity_blocks(self, block_bytes: int) -> int:
         granule_bytes = self._latest.granule_bytes

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+RETRY_AFTER_S = 1
+
 
 class SplitfireError(Exception):
     """A command prints this without a traceback, and exits with status 1."""
@@ -21,6 +23,7 @@ class Code(IntEnum):
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5
+    PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
     INTERNAL = 13
     UNAVAILABLE = 14
@@ -35,6 +38,34 @@ class RequestError(SplitfireError):
         self.code = code
         self.field = field
 
+    @property
+    def retryable(self) -> bool:
+        """Whether the same request may succeed after `RETRY_AFTER_S`."""
+        return self.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE)
+
+    @property
+    def kind(self) -> str:
+        """The error's `type` in OpenAI's API."""
+        if self.code in (Code.DEADLINE_EXCEEDED, Code.INTERNAL, Code.UNAVAILABLE):
+            return "server_error"
+        return "rate_limit_error" if self.retryable else "invalid_request_error"
+
+    @property
+    def reason(self) -> str | None:
+        """The error's `code` in OpenAI's API."""
+        return {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}.get(self.code)
+
+
+class TooLarge(RequestError):
+    """A request is over a limit on its size, so no retry can help."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message, Code.RESOURCE_EXHAUSTED, field)
+
+    @property
+    def retryable(self) -> bool:
+        return False
+
 
 class ContextExceeded(RequestError):
     """Agents shorten their history at this error, and know it by each API's own code or words."""
@@ -43,6 +74,10 @@ class ContextExceeded(RequestError):
         super().__init__(message, field=field)
         self.tokens = tokens  # None if there were too many to count
         self.max_tokens = max_tokens
+
+    @property
+    def reason(self) -> str:
+        return "context_length_exceeded"
 
 
 class HungUp(Exception):

@@ -9,12 +9,13 @@ import grpc
 import pytest
 from structlog.testing import capture_logs
 
-from splitfire.config import Security
+from splitfire.config import GatewayConfig, Security
 from splitfire.rpc import own
 from splitfire.rpc.auth import tenant_of
 from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
 from splitfire.rpc.listening import is_loopback
 from splitfire.rpc.server import RpcServer
+from splitfire.services.gateway.access import Access
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from support.certificates import Authority, tls_flags
 from support.cluster import address_of
@@ -84,14 +85,10 @@ def test_a_wrong_token_is_named_in_the_status_and_once_in_each_log():
 
 
 @pytest.mark.parametrize(("keys", "warnings"), [((), 1), (("key",), 0)])
-def test_an_open_door_beyond_loopback_is_warned_of(monkeypatch, keys, warnings):
-    async def main():
-        await RpcServer("127.0.0.1", 0, status, api_keys=keys).stop()
-
+def test_an_open_door_beyond_loopback_is_warned_of(keys, warnings):
     assert [is_loopback(host) for host in ("localhost", "127.0.0.2", "0.0.0.0", "[::]")] == [True, True, False, False]
-    monkeypatch.setattr("splitfire.rpc.server.is_loopback", lambda host: False)
     with capture_logs() as lines:
-        asyncio.run(main())
+        Access(GatewayConfig(host="0.0.0.0", api_keys=keys))
     assert sum("--api-key" in line["event"] for line in lines) == warnings
 
 

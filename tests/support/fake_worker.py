@@ -33,6 +33,7 @@ def config_digest():
 class FakeService(status_pb2_grpc.StatusServiceServicer):
     def __init__(self, role, port):
         self.role = role
+        self.protocol = [("splitfire-protocol", "2")]
         self.server = grpc.server(ThreadPoolExecutor(8))
         self.port = self.server.add_insecure_port(f"127.0.0.1:{port}")
         self.address = f"127.0.0.1:{self.port}"
@@ -40,6 +41,7 @@ class FakeService(status_pb2_grpc.StatusServiceServicer):
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self.server)
 
     def GetStatus(self, request, context):
+        context.set_trailing_metadata(self.protocol)
         status = status_pb2.ServiceStatus(role=self.role, state="ready", weight_bytes=2**40)
         return status_pb2.GetStatusResponse(services=[status])
 
@@ -182,13 +184,13 @@ class RunningGateway(Command):
 
 
 @contextmanager
-def gateway_for(*services, flags=(), model=MODEL, wait=True):
+def gateway_for(*services, flags=(), model=MODEL, wait=True, **options):
     """A real `splitfire gateway` in front of fake services."""
     places = []
     for role in ("prefill", "decode", "kvstore"):
         places += [f"--{role}", ",".join(service.address for service in services if service.role == role) or "none"]
     arguments = ("gateway", str(model), *FREE_PORTS, *places, "--drain-timeout", "0", *flags)
-    with running(*arguments, env={"SPLITFIRE_LOG_FORMAT": "json"}, kind=RunningGateway) as gateway:
+    with running(*arguments, env={"SPLITFIRE_LOG_FORMAT": "json"}, kind=RunningGateway, **options) as gateway:
         if wait:
             wait_for(lambda: gateway.health() == 200)
         yield gateway

@@ -14,7 +14,7 @@ from splitfire.config import WorkerConfig
 from splitfire.scheduling.policy import DECODE
 from splitfire.worker import service, watch
 from support.fake_worker import config_digest
-from support.stack import wait_for
+from support.stack import MODEL, wait_for
 from support.worker_process import FakeModel, WorkerProcess
 
 KILLS = 990  # a prompt that starts with two of these kills its worker
@@ -92,7 +92,7 @@ def _main(parent, config_digest, folder, settings):
 
     host.exit_with_parent(parent)
     service.RpcServer, watch.LOOK_S = AnnouncingServer, 0.2
-    service.run_worker(WorkerConfig(**settings), DECODE, lambda *_: _Runner(config_digest, folder))
+    service.run_worker(WorkerConfig(MODEL, **settings), DECODE, lambda *_: _Runner(config_digest, folder))
 
 
 if __name__ == "__main__":

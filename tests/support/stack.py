@@ -78,11 +78,11 @@ class Stack(Command):
 
 
 @contextmanager
-def running(*arguments, env=None, kind=Command):
-    """`splitfire ARGUMENTS`, as the leader of its own process group."""
+def running(*arguments, env=None, kind=Command, under=()):
+    """`splitfire ARGUMENTS`, as the leader of its own process group. `under` is a wrapper, such as `prlimit`."""
     with tempfile.NamedTemporaryFile("ab", prefix="splitfire-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*COMMAND, *arguments],
+            [*under, *COMMAND, *arguments],
             env=ON_CPU | os.environ | (env or {}),
             stdin=subprocess.DEVNULL,
             stdout=log,

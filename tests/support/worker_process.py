@@ -20,7 +20,7 @@ from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.v1 import status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
 from splitfire.worker import service
 from support.fake_runner import FakeRunner
-from support.stack import wait_for
+from support.stack import MODEL, wait_for
 
 TIMEOUT_S = 60
 
@@ -128,7 +128,7 @@ def _main(parent, role, store_address, transport, fault, runner_settings):
 
     host.exit_with_parent(parent)
     service.RpcServer = AnnouncingServer
-    config = WorkerConfig(kvstore=(store_address,) if store_address else (), kv_transport=Transport(transport))
+    config = WorkerConfig(MODEL, kvstore=(store_address,) if store_address else (), kv_transport=Transport(transport))
     service.run_worker(config, {"prefill": PREFILL, "decode": DECODE}[role], load)
 
 

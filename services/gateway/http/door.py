@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -12,15 +12,16 @@ import structlog
 from google.protobuf.message import Message
 
 from splitfire.errors import Code, HungUp, RequestError
-from splitfire.rpc.auth import Guard
+from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.services.gateway.http import messages, parse
+from splitfire.services.gateway.http import cors, messages, parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
 from splitfire.services.gateway.http.responses import parse_responses
 from splitfire.services.gateway.http.responses_render import ResponsesRenderer
-from splitfire.services.gateway.request import SESSION_HEADER
+from splitfire.services.gateway.limits import BodyBudget, BodyShare
+from splitfire.services.gateway.request import SESSION_HEADER, Request
 from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
@@ -33,6 +34,7 @@ Handler = Callable[[Exchange], Awaitable[None]]
 AnyRenderer = Renderer | ResponsesRenderer | messages.MessagesRenderer
 
 _OPEN_ROUTES = ("/health", "/metrics")
+_RESET_ROUTE = "/reset_prefix_cache"
 _MODEL_PREFIX = "/v1/models/"
 # Larger bodies are checked in a thread, which the event loop can interrupt.
 _INLINE_BODY_BYTES = 64 << 10
@@ -46,9 +48,11 @@ class HttpDoor:
         gateway: Gateway,
         statuses: Callable[[], Awaitable[list[ServiceStatus]]],
         grpc_port: int,
-        api_keys: Sequence[str] = (),
+        access: Access,
+        bodies: BodyBudget,
     ) -> None:
-        self._guard = Guard.for_api_keys(api_keys)
+        self._access = access
+        self._bodies = bodies
         self._gateway = gateway
         self._statuses = statuses
         self._grpc_port = grpc_port
@@ -63,13 +67,15 @@ class HttpDoor:
             _MODEL_PREFIX: ("GET", self._model),
             "/tokenize": ("POST", self._tokenize),
             "/detokenize": ("POST", self._detokenize),
+            _RESET_ROUTE: ("POST", self._reset_prefix_cache),
             "/health": ("GET", self._health),
             "/status": ("GET", self._status),
             "/metrics": ("GET", self._metrics),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, BodyShare(self._bodies))
+        exchange.cors_headers = cors.cors_headers(exchange, self._access)
         if exchange.path.startswith(messages.ROUTE):
             exchange.error_body = messages.error_body
         try:
@@ -92,8 +98,13 @@ class HttpDoor:
     def _route(self, exchange: Exchange) -> tuple[str, Handler]:
         """The key comes first, so that a stranger learns nothing and no route can be left open by an oversight."""
         path = exchange.path.rstrip("/")
-        if path not in _OPEN_ROUTES:
-            exchange.tenant = self._guard.admit(exchange.header)
+        self._access.check_browser(exchange.header)
+        if cors.is_preflight(exchange):
+            return path, cors.answer_preflight
+        if path == _RESET_ROUTE:
+            self._access.check_operator(exchange.header)
+        elif path not in _OPEN_ROUTES:
+            exchange.tenant = self._access.keys.admit(exchange.header)
         route = _MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path
         if route not in self.routes:
             raise HttpError(HTTPStatus.NOT_FOUND, f"there is no route {exchange.path[:200]!r}")
@@ -131,8 +142,13 @@ class HttpDoor:
 
     async def _generate(self, call: parse.Call, renderer: AnyRenderer, exchange: Exchange) -> None:
         request = replace(call.request, tenant=exchange.tenant, session=exchange.header(SESSION_HEADER))
-        async with self._gateway.generate(request, exchange.watching) as generation:
-            if call.stream:
+        with exchange.until_hang_up():
+            await self._send_generation(request, call.stream, renderer, exchange)
+
+    async def _send_generation(self, request: Request, stream: bool, renderer: AnyRenderer, exchange: Exchange) -> None:
+        async with self._gateway.generate(request) as generation:
+            exchange.body_share.admitted()
+            if stream:
                 await exchange.start_events(renderer.failure_events, renderer.first_events(generation.usage()))
                 send, events = exchange.send, renderer.events
                 async for deltas in generation:
@@ -145,17 +161,26 @@ class HttpDoor:
 
     async def _tokenize(self, exchange: Exchange) -> None:
         model, prompt = await _read(exchange, lambda body: (body.get("model", str), parse.parse_tokenize(body)))
-        tokens = await self._gateway.tokenize(model, prompt)
+        with exchange.until_hang_up():
+            tokens = await self._gateway.tokenize(model, prompt)
         context_tokens = self._gateway.context_tokens()
         await exchange.respond_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens})
 
     async def _count_tokens(self, exchange: Exchange) -> None:
         model, chat = await _read(exchange, lambda body: (body.get("model", str), messages.read_chat(body)))
-        await exchange.respond_json({"input_tokens": len(await self._gateway.tokenize(model, chat))})
+        with exchange.until_hang_up():
+            tokens = await self._gateway.tokenize(model, chat)
+        await exchange.respond_json({"input_tokens": len(tokens)})
 
     async def _detokenize(self, exchange: Exchange) -> None:
         model, tokens = await _read(exchange, lambda body: (body.get("model", str), parse.parse_detokenize(body)))
-        await exchange.respond_json({"prompt": await self._gateway.detokenize(model, tokens)})
+        with exchange.until_hang_up():
+            text = await self._gateway.detokenize(model, tokens)
+        await exchange.respond_json({"prompt": text})
+
+    async def _reset_prefix_cache(self, exchange: Exchange) -> None:
+        await self._gateway.fleet.reset_prefix_cache()
+        await exchange.respond_json({"success": True})
 
     async def _models(self, exchange: Exchange) -> None:
         await exchange.respond_json({"object": "list", "data": [self._model_card()]})
@@ -197,16 +222,20 @@ def _as_json(value: Any) -> Any:
 
 async def _answer(handler: Handler, exchange: Exchange) -> None:
     try:
-        await handler(exchange)
+        with exchange.body_share:
+            await handler(exchange)
+        return
     except HungUp:
-        pass
+        return
     except RequestError as error:
         if exchange.method == "POST":  # not the health probes
             log_failure(error)
-        await exchange.respond_error(error)
+        # The answer may wait for the rest of the body, and the traceback's frames hold what has been read of it.
+        failure = error.with_traceback(None)
     except Exception as error:
         log.error("request failed", exception=describe_failure(error))
-        await exchange.respond_error(RequestError("internal error; the server's log has the cause", Code.INTERNAL))
+        failure = RequestError("internal error; the server's log has the cause", Code.INTERNAL)
+    await exchange.respond_error(failure)
 
 
 async def _read(exchange: Exchange, parser: Callable[[Fields], T]) -> T:

@@ -9,24 +9,25 @@ from typing import Any
 import orjson
 
 from splitfire.config import MIB
-from splitfire.errors import Code, ContextExceeded, HungUp, RequestError
+from splitfire.errors import RETRY_AFTER_S, Code, HungUp, RequestError, TooLarge
+from splitfire.rpc.server import MAX_MESSAGE_BYTES
+from splitfire.services.gateway.limits import BodyShare
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 
-MAX_BODY_BYTES = 32 * MIB
 # Parsing holds the GIL for a time that follows the number of values, far more than the number of bytes.
 MAX_BODY_VALUES = 1 << 20
-_LINGER_S = 5.0
+LINGER_S = 5.0
 _JSON = b"application/json"
 _STATUSES = {
-    Code.INVALID_ARGUMENT: (HTTPStatus.BAD_REQUEST, "invalid_request_error"),
-    Code.DEADLINE_EXCEEDED: (HTTPStatus.GATEWAY_TIMEOUT, "server_error"),
-    Code.NOT_FOUND: (HTTPStatus.NOT_FOUND, "invalid_request_error"),
-    Code.RESOURCE_EXHAUSTED: (HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_error"),
-    Code.INTERNAL: (HTTPStatus.INTERNAL_SERVER_ERROR, "server_error"),
-    Code.UNAVAILABLE: (HTTPStatus.SERVICE_UNAVAILABLE, "server_error"),
-    Code.UNAUTHENTICATED: (HTTPStatus.UNAUTHORIZED, "invalid_request_error"),
+    Code.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    Code.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
+    Code.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    Code.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
+    Code.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
 }
-_ERROR_CODES = {Code.NOT_FOUND: "model_not_found", Code.UNAUTHENTICATED: "invalid_api_key"}
 
 Json = dict[str, Any]
 Scope = Mapping[str, Any]
@@ -44,14 +45,18 @@ class HttpError(RequestError):
         self.headers = headers
 
 
-def _openai_error(error: RequestError, status: HTTPStatus) -> Json:
-    kind = _STATUSES[error.code][1]
-    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else _ERROR_CODES.get(error.code)
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": code}}
+def openai_error(error: RequestError, status: HTTPStatus) -> Json:
+    return {"error": {"message": str(error), "type": error.kind, "param": error.field, "code": error.reason}}
+
+
+def _status_of(error: RequestError) -> HTTPStatus:
+    if isinstance(error, HttpError):
+        return error.status
+    return HTTPStatus.REQUEST_ENTITY_TOO_LARGE if isinstance(error, TooLarge) else _STATUSES[error.code]
 
 
 class Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, body_share: BodyShare) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.send = send
@@ -59,9 +64,11 @@ class Exchange:
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self.request_id = choose_request_id(self.header(REQUEST_ID_HEADER))
         self.tenant = b""
+        self.body_share = body_share
+        self.cors_headers: Headers = ()
         self.status: HTTPStatus | None = None  # once it has been sent
         self._body_read = False
-        self.error_body: Callable[[RequestError, HTTPStatus], Json] = _openai_error
+        self.error_body: Callable[[RequestError, HTTPStatus], Json] = openai_error
         self._failure_events: Callable[[Json], bytes] | None = None  # once a stream has begun
 
     def header(self, name: str) -> str | None:
@@ -71,39 +78,50 @@ class Exchange:
     async def read_body(self) -> bytearray:
         size_bytes = int(self._headers.get(b"content-length", 0))
         body, values = bytearray(), 0
-        while size_bytes <= MAX_BODY_BYTES and values <= MAX_BODY_VALUES and not self._body_read:
+        while size_bytes <= MAX_MESSAGE_BYTES:
+            if self._body_read:
+                return body
             chunk = await self._next_chunk()
+            size_bytes = max(size_bytes, len(body) + len(chunk))
+            self.body_share.grow(len(chunk), size_bytes)
             body += chunk
-            size_bytes = max(size_bytes, len(body))
             # No fewer than the values, and found without parsing.
             values += len(chunk) - len(chunk.translate(None, b",[{"))
-        if size_bytes > MAX_BODY_BYTES:
-            message = f"the request's body is over the limit of {MAX_BODY_BYTES // MIB} MiB"
-        elif values > MAX_BODY_VALUES:
-            message = (
-                f"the prompt or another field is too long: the body has over {MAX_BODY_VALUES} commas and brackets"
-            )
-        else:
-            return body
-        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+            if values > MAX_BODY_VALUES:
+                cause = f"the body has over {MAX_BODY_VALUES} commas and brackets"
+                raise TooLarge(f"the prompt or another field is too long: {cause}")
+        raise TooLarge(f"the request's body is over the limit of {MAX_MESSAGE_BYTES // MIB} MiB")
 
     @contextlib.contextmanager
-    def watching(self, on_hang_up: Callable[[Exception], None]) -> Iterator[None]:
-        """For use once the body has been read. A write to a closed connection fails in silence, so we must listen."""
+    def until_hang_up(self) -> Iterator[None]:
+        """Cancels its block and raises HungUp if the client goes. For use once the body has been read.
+
+        A write to a closed connection fails in silence, so we must listen.
+        """
+        handler = asyncio.current_task()
+        assert handler
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            on_hang_up(HungUp())
+            handler.cancel()
 
-        task = asyncio.create_task(watch())
+        watcher = asyncio.create_task(watch())
         try:
             yield
+        except asyncio.CancelledError:
+            if watcher.done() and not handler.uncancel():
+                raise HungUp from None
+            raise
         finally:
-            task.cancel()
+            watcher.cancel()
+
+    async def respond_empty(self, headers: Headers) -> None:
+        await self._start(HTTPStatus.NO_CONTENT, headers)
+        await self.send({"type": "http.response.body"})
 
     async def respond(self, body: bytes, content_type: bytes) -> None:
-        await self._start(HTTPStatus.OK, content_type, [(b"content-length", b"%d" % len(body))])
+        await self._start(HTTPStatus.OK, [(b"content-type", content_type), (b"content-length", b"%d" % len(body))])
         await self.send({"type": "http.response.body", "body": body})
 
     async def respond_json(self, value: object) -> None:
@@ -112,34 +130,34 @@ class Exchange:
     async def start_events(self, failure_events: Callable[[Json], bytes], first_events: bytes) -> None:
         self._failure_events = failure_events
         headers = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-        await self._start(HTTPStatus.OK, b"text/event-stream; charset=utf-8", headers)
+        await self._start(HTTPStatus.OK, [(b"content-type", b"text/event-stream; charset=utf-8"), *headers])
         if first_events:
             await self.send({"type": "http.response.body", "body": first_events, "more_body": True})
 
     async def respond_error(self, error: RequestError) -> None:
         """As the response, or as the end of a stream."""
-        status = error.status if isinstance(error, HttpError) else _STATUSES[error.code][0]
+        status = _status_of(error)
         described = self.error_body(error, status)
         if self._failure_events:
             await self.send({"type": "http.response.body", "body": self._failure_events(described)})
             return
         body = orjson.dumps(described)
-        headers = [(b"content-length", b"%d" % len(body))]
+        headers = [(b"content-type", _JSON), (b"content-length", b"%d" % len(body))]
         if isinstance(error, HttpError):
             headers += error.headers
-        elif error.code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE):
-            headers.append((b"retry-after", b"1"))
+        elif error.retryable:
+            headers.append((b"retry-after", b"%d" % RETRY_AFTER_S))
         elif error.code == Code.UNAUTHENTICATED:
             headers.append((b"www-authenticate", b"Bearer"))
-        await self._start(status, _JSON, headers)
+        await self._start(status, headers)
         await self.send({"type": "http.response.body", "body": body, "more_body": True})
         await self._discard_body()
         await self.send({"type": "http.response.body"})
 
-    async def _start(self, status: HTTPStatus, content_type: bytes, headers: Headers) -> None:
+    async def _start(self, status: HTTPStatus, headers: Headers) -> None:
         self.status = status
-        common = [(b"content-type", content_type), (REQUEST_ID_HEADER.encode(), self.request_id.encode())]
-        await self.send({"type": "http.response.start", "status": status.value, "headers": [*common, *headers]})
+        headers = [*headers, (REQUEST_ID_HEADER.encode(), self.request_id.encode()), *self.cors_headers]
+        await self.send({"type": "http.response.start", "status": status.value, "headers": headers})
 
     async def _next_chunk(self) -> bytes:
         message = await self._receive()
@@ -152,6 +170,6 @@ class Exchange:
     async def _discard_body(self) -> None:
         """Closing on a client that is still sending would reset the connection before it had read the answer."""
         with contextlib.suppress(TimeoutError, HungUp):
-            async with asyncio.timeout(_LINGER_S):
+            async with asyncio.timeout(LINGER_S):
                 while not self._body_read:
                     await self._next_chunk()

@@ -71,6 +71,11 @@ class CacheEstimate(Generic[W]):
         for key in self._caches.pop(worker).spans:
             self._drop_holder(key, worker)
 
+    def clear(self) -> None:
+        for worker, cache in self._caches.items():
+            for key in list(cache.spans):
+                self._evict(worker, key)
+
     def cached_tokens(self, worker: W, marks: Sequence[Mark]) -> int:
         spans, tokens = self._caches[worker].spans, 0
         for key, end_tokens in marks:

@@ -2,12 +2,9 @@
 
 import hmac
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextvars import ContextVar
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
-import grpc
 import structlog
 
 from splitfire.errors import Code, RequestError
@@ -15,10 +12,6 @@ from splitfire.spec.keys import digest
 
 log = structlog.get_logger()
 
-# Of the gRPC call that this task serves.
-TENANT: ContextVar[bytes] = ContextVar("tenant")
-
-_OPEN_PREFIX = "/grpc.health.v1.Health/"
 _LOG_INTERVAL_S = 60.0
 _SHARE_TOKEN = "give every service the same --cluster-token-file or SPLITFIRE_CLUSTER_TOKEN"
 
@@ -46,6 +39,13 @@ class Guard:
         missing, wrong = f"no cluster token was sent: {_SHARE_TOKEN}", f"the cluster token is wrong: {_SHARE_TOKEN}"
         return cls([token] if token else [], missing, wrong)
 
+    def knows(self, header: Callable[[str], str | None]) -> bool:
+        """Whether the caller has sent one of the secrets."""
+        try:
+            return bool(self.admit(header))
+        except RequestError:
+            return False
+
     def admit(self, header: Callable[[str], str | None]) -> bytes:
         """The caller's tenant. Hashes are compared, all of them, so the time shows nothing of a secret."""
         if self.is_open:
@@ -59,28 +59,13 @@ class Guard:
         raise RequestError(self._if_wrong if any(offers) else self._if_missing, Code.UNAUTHENTICATED)
 
 
-class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Guards every method but health's, known or not, before any of its messages is read."""
+class RefusalLog:
+    """Logs refused callers, at most one a minute."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self) -> None:
         self._quiet_until_s = 0.0
 
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        if not handler_call_details.method.startswith(_OPEN_PREFIX):
-            metadata: dict[str, Any] = dict(handler_call_details.invocation_metadata or ())
-            try:
-                TENANT.set(self._guard.admit(metadata.get))
-            except RequestError as error:
-                return grpc.stream_stream_rpc_method_handler(partial(self._refuse, str(error)))
-        return await continuation(handler_call_details)
-
-    async def _refuse(self, cause: str, _requests: Any, context: Any) -> Any:
+    def note(self, caller: str, error: RequestError) -> None:
         if (now_s := time.monotonic()) >= self._quiet_until_s:
             self._quiet_until_s = now_s + _LOG_INTERVAL_S
-            log.warning("refused a call", caller=context.peer(), cause=cause)
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, cause)
+            log.warning("refused a call", caller=caller, cause=str(error))

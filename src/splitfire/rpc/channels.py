@@ -9,6 +9,7 @@ import grpc
 
 from splitfire.errors import ConfigError
 from splitfire.rpc import own
+from splitfire.rpc.protocol import PROTOCOL_METADATA
 from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry import tracing
 
@@ -21,7 +22,6 @@ KEEPALIVE_OPTIONS = (
 )
 
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     # Services start together, so the first attempts fail, and the wait after the last one delays readiness.
@@ -62,7 +62,7 @@ def front_door_channel(address: str, api_key: str | None, tls: bool) -> grpc.Cha
 
 
 def refusal_of(error: grpc.RpcError) -> str | None:
-    """The cause, if a call failed over credentials, which no retry will mend."""
+    """The cause, if a call failed over credentials or the protocol's version, which no retry will mend."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return details
@@ -90,13 +90,13 @@ def doubt_of(error: grpc.RpcError) -> str | None:
 
 def _open(api: Any, address: str, server_name: str | None) -> Any:
     security = own.security()
-    credentials, options = None, list[tuple[str, Any]](_OPTIONS)
+    credentials, options = None, list[tuple[str, Any]]((*_OPTIONS, *KEEPALIVE_OPTIONS))
     if security.tls_cert and security.inner_tls:
         key, chain = read_identity(security) if security.tls_ca else (None, None)
         credentials = grpc.ssl_channel_credentials(read_roots(security.tls_ca, security.tls_cert), key, chain)
         if server_name:
             options.append(("grpc.ssl_target_name_override", server_name.rstrip(".")))
-    return _signed(_connect(api, address, credentials, options), security.cluster_token)
+    return _signed(_connect(api, address, credentials, options), security.cluster_token, PROTOCOL_METADATA)
 
 
 def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> Any:
@@ -106,9 +106,10 @@ def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None
     return api.insecure_channel(target, options)
 
 
-def _signed(link: Any, secret: str | None) -> Any:
+def _signed(link: Any, secret: str | None, metadata: tuple[tuple[str, str], ...] = ()) -> Any:
     """gRPC's call credentials need TLS, and its client interceptors would wrap every message of a stream."""
-    metadata = (("authorization", f"Bearer {secret}"),) if secret else ()
+    if secret:
+        metadata += (("authorization", f"Bearer {secret}"),)
 
     def method(make: Callable[..., Any], *arguments: Any, **options: Any) -> _SignedMethod:
         return _SignedMethod(make(*arguments, **options), metadata)
@@ -119,7 +120,7 @@ def _signed(link: Any, secret: str | None) -> Any:
 
 
 class _SignedMethod:
-    """Sends the secret and the current trace context with each call."""
+    """Sends the channel's metadata and the current trace context with each call."""
 
     def __init__(self, method: Any, metadata: tuple[tuple[str, str], ...]) -> None:
         self._method = method

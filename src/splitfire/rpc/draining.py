@@ -12,8 +12,10 @@ log = structlog.get_logger()
 _POLL_S = 0.02
 
 
-async def drain(in_flight: Callable[[], int], timeout_s: float) -> None:
-    """Returns when nothing is in flight, when the time is up, or at a second signal."""
+async def drain(
+    in_flight: Callable[[], int], timeout_s: float, expects_more: Callable[[], bool] = lambda: False
+) -> None:
+    """Returns when nothing is in flight or expected, when the time is up, or at a second signal."""
     hurry = asyncio.Event()
     # The launcher starts its children with SIGINT blocked. They hurry only on that, since a SIGTERM to the whole
     # process group reaches them twice.
@@ -24,8 +26,9 @@ async def drain(in_flight: Callable[[], int], timeout_s: float) -> None:
     if in_flight():
         log.info("draining", requests=in_flight(), timeout_s=timeout_s)
     deadline_s = time.monotonic() + timeout_s
-    while in_flight():
+    while in_flight() or expects_more():
         if hurry.is_set() or time.monotonic() >= deadline_s:
-            log.warning("the drain is cut short", requests=in_flight())
+            if in_flight():
+                log.warning("the drain is cut short", requests=in_flight())
             return
         await asyncio.sleep(_POLL_S)

@@ -1,21 +1,28 @@
-"""Turns a handler's exceptions into gRPC statuses, and gives its call a span."""
+"""What surrounds each call to a worker or a store: the checks of its caller, its span, and its status on a failure."""
 
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 
 from splitfire.errors import Code, RequestError
+from splitfire.rpc import health
+from splitfire.rpc.auth import Guard, RefusalLog
+from splitfire.rpc.messages import malformed
+from splitfire.rpc.protocol import protocol_mismatch
+from splitfire.rpc.statuses import set_status, status_code
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
 
 log = structlog.get_logger()
 
-_FRONT_DOOR = "/splitfire.v1.GatewayService/"
-_STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
+# The others, status and reflection, are for operators' tools too, whatever the version.
+_VERSIONED = ("/splitfire.v1.WorkerService/", "/splitfire.v1.KvStoreService/")
 # By whether the request and the response stream.
 _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
     (False, False): ("unary_unary", grpc.unary_unary_rpc_method_handler),
@@ -25,35 +32,92 @@ _KINDS: dict[tuple[bool, bool], tuple[str, Callable[..., Any]]] = {
 }
 
 
-class ErrorInterceptor(grpc.aio.ServerInterceptor):
-    """A RequestError becomes its own status. Any other exception is logged, and the caller sees only INTERNAL."""
+class ClusterInterceptor(grpc.aio.ServerInterceptor):
+    """Admits holders of the cluster token that speak our protocol, before any of their messages is read."""
 
-    def __init__(self) -> None:
-        self._guarded: dict[str, Any] = {}
+    def __init__(self, guard: Guard, on_mismatch: Callable[[str], None]) -> None:
+        self._guard = guard
+        self._on_mismatch = on_mismatch
+        self._refusals = RefusalLog()
+        self._wrapped: dict[str, Any] = {}
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        method = handler_call_details.method
-        if method not in self._guarded:
-            handler = await continuation(handler_call_details)
-            if handler is None:
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
+        if method.startswith(health.METHOD_PREFIX):
+            return await continuation(handler_call_details)
+        try:
+            self._guard.admit(headers_of(metadata).get)
+            if method.startswith(_VERSIONED) and (cause := protocol_mismatch(metadata, "the caller", "the service")):
+                self._on_mismatch(cause)
+                # With this code, a caller of any version shows the cause and does not retry.
+                raise RequestError(cause, Code.UNAUTHENTICATED)
+        except RequestError as error:
+            return grpc.stream_stream_rpc_method_handler(partial(self._refuse, error.with_traceback(None)))
+        if method not in self._wrapped:
+            if (handler := await continuation(handler_call_details)) is None:
                 return None
-            kind, make_handler = _KINDS[handler.request_streaming, handler.response_streaming]
-            self._guarded[method] = make_handler(
-                _guard(method, getattr(handler, kind)), handler.request_deserializer, handler.response_serializer
-            )
-        return self._guarded[method]
+            self._wrapped[method] = _wrap(method, handler)
+        return self._wrapped[method]
+
+    async def _refuse(self, error: RequestError, _requests: object, context: Any) -> None:
+        self._refusals.note(context.peer(), error)
+        set_status(context, error)
 
 
-def _guard(method: str, behavior: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    async def guarded(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
-        span = _server_span(method, context)
-        with span.active():
-            try:
-                result = behavior(request, context)
+def headers_of(metadata: Any) -> dict[str, Any]:
+    return dict(metadata or ())
+
+
+def behavior_of(handler: Any) -> Callable[..., Any]:
+    behavior: Callable[..., Any] = getattr(handler, _KINDS[handler.request_streaming, handler.response_streaming][0])
+    return behavior
+
+
+@contextmanager
+def traced(method: str, caller: tracing.Span, *, begins_trace: bool) -> Iterator[None]:
+    """Gives a call its span, and lets only a RequestError out of it. Any other failure is logged, and is INTERNAL.
+
+    Probes and polls should begin no trace, or each would make its own.
+    """
+    name, span = method.removeprefix("/"), caller
+    if begins_trace or caller.traceparent:
+        span = caller.child(name, {"rpc.system.name": "grpc", "rpc.method": name}, server=True)
+    with span.active():
+        try:
+            yield
+        except grpc.aio.BaseError:  # the handler aborted, or the caller has gone
+            raise
+        except RequestError as error:
+            span.end(error.code.name)
+            raise
+        except DecodeError:
+            span.end(Code.INVALID_ARGUMENT.name)
+            raise malformed() from None
+        except Exception as error:
+            log.error("call failed", method=method, exception=describe_failure(error))
+            span.end(Code.INTERNAL.name)
+            raise RequestError("internal error; the server's log has the cause", Code.INTERNAL) from None
+        finally:
+            span.end()
+
+
+def caller_span(headers: dict[str, Any]) -> tracing.Span:
+    return tracing.remote(headers.get("traceparent"), headers.get("tracestate"))
+
+
+def _wrap(method: str, handler: Any) -> Any:
+    behavior = behavior_of(handler)
+    # gRPC would parse a single request outside the handler, and log a traceback for a malformed one.
+    parse = None if handler.request_streaming else handler.request_deserializer
+
+    async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        try:
+            with traced(method, caller_span(headers_of(context.invocation_metadata())), begins_trace=False):
+                result = behavior(parse(request) if parse else request, context)
                 if not inspect.isasyncgen(result):
                     return await result
                 # This loop replaces gRPC's own, so a message costs no more. Unlike gRPC's, it runs the generator's
@@ -61,26 +125,8 @@ def _guard(method: str, behavior: Callable[..., Any]) -> Callable[..., Awaitable
                 async with aclosing(result):
                     async for response in result:
                         await context.write(response)
-            except grpc.aio.BaseError:  # the handler aborted, or the caller has gone
-                raise
-            except RequestError as error:
-                span.end(error.code.name)
-                await context.abort(_STATUS_CODES[error.code], str(error))
-            except Exception as error:
-                log.error("call failed", method=method, exception=describe_failure(error))
-                span.end(Code.INTERNAL.name)
-                await context.abort(grpc.StatusCode.INTERNAL, "internal error; the server's log has the cause")
-            finally:
-                span.end()
+        except RequestError as error:
+            await context.abort(status_code(error), str(error))
 
-    return guarded
-
-
-def _server_span(method: str, context: grpc.aio.ServicerContext[Any, Any]) -> tracing.Span:
-    """Only the front door begins traces. Probes and polls would each make their own."""
-    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    caller = tracing.remote(metadata.get("traceparent"), metadata.get("tracestate"))
-    if not (caller.traceparent or method.startswith(_FRONT_DOOR)):
-        return caller
-    name = method.removeprefix("/")
-    return caller.child(name, {"rpc.system.name": "grpc", "rpc.method": name}, server=True)
+    _, make_handler = _KINDS[handler.request_streaming, handler.response_streaming]
+    return make_handler(handle, None if parse else handler.request_deserializer, handler.response_serializer)

@@ -52,6 +52,15 @@ def check_mutual_tls(security: Security, server_name: str) -> None:
         )
 
 
+def server_context(security: Security, protocol: str) -> ssl.SSLContext | None:
+    """Returns the TLS context of a gateway's port, if it has a certificate. Clients have keys, not certificates."""
+    if not security.tls_cert:
+        return None
+    context = _identify(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), security)
+    context.set_alpn_protocols([protocol])
+    return context
+
+
 def own_certificate_context(cert: str) -> ssl.SSLContext:
     """For calling a server that we started: it must have this very certificate, whatever names that has."""
     context = _trusting("--tls-cert", cert)

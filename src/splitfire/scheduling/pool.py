@@ -42,6 +42,17 @@ class BlockPool:
         """Whether some page will come free as soon as the copies and steps in flight end."""
         return any(pins == self._holders[page] for page, pins in self._pins.items())
 
+    def draining_pages(self) -> set[int]:
+        """Returns the pages that only copies and steps in flight hold."""
+        return {page for page, pins in self._pins.items() if pins == self._holders[page]}
+
+    def drop_cached(self) -> None:
+        """Forgets the content of every page that nobody holds."""
+        for page in self._cached:
+            self._forget(page)
+            heapq.heappush(self._blank, page)
+        self._cached.clear()
+
     def is_filled(self, page: int) -> bool:
         return page in self._filled
 

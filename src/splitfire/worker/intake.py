@@ -77,6 +77,10 @@ class Intake:
     def held(self) -> int:
         return len(self._held)
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._callers)
+
     def connect(self) -> Caller:
         self._callers.add(caller := Caller(self))
         if not self._reporting:

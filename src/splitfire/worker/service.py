@@ -16,6 +16,7 @@ import structlog
 
 from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
 from splitfire.devices import settle_device
+from splitfire.rpc import pulse
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.scheduling.policy import Policy
 from splitfire.spec.source import resolve_model
@@ -76,7 +77,7 @@ async def _serve(
     if warning:
         log.warning(warning)
     servicer = WorkerServicer(policy.role)
-    server = RpcServer(config.host, config.port, servicer.status)
+    server = RpcServer(config.host, config.port, servicer.status, servicer.readiness.refuse)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(servicer, server.server)
     await server.start(SERVICE_NAME)
     stopped = asyncio.create_task(stopping.wait())
@@ -89,7 +90,8 @@ async def _serve(
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
         stepping = _in_thread("steps", worker.run, Future[None]())
-        await server.set_ready(True)
+        pulse.start()
+        await server.set_ready(not servicer.readiness.refused)
         log.info("ready", address=server.address, kv_tokens=worker.engine.limits.kv_capacity_tokens)
         await watch(servicer, server, stepping, stopped, config.drain_timeout_s)
         worker.engine.post(worker.engine.stop)

@@ -11,15 +11,26 @@ import grpc
 
 from splitfire.errors import Code, RequestError
 from splitfire.v1.status_pb2 import ServiceStatus
-from splitfire.v1.worker_pb2 import DescribeRequest, DescribeResponse, RunRequest, RunResponse
+from splitfire.v1.worker_pb2 import (
+    DescribeRequest,
+    DescribeResponse,
+    RefuseRequest,
+    RefuseResponse,
+    ResetCacheRequest,
+    ResetCacheResponse,
+    RunRequest,
+    RunResponse,
+)
 from splitfire.v1.worker_pb2_grpc import WorkerServiceServicer
 from splitfire.worker.intake import Caller, Intake
+from splitfire.worker.readiness import Readiness
 from splitfire.worker.worker import Worker
 
 
 class WorkerServicer(WorkerServiceServicer):
     def __init__(self, role: str) -> None:
         self.worker: Worker | None = None  # set once the model is loaded
+        self.readiness = Readiness()
         self._role = role
         self._instance_id = secrets.token_bytes(16)
 
@@ -59,6 +70,17 @@ class WorkerServicer(WorkerServiceServicer):
         finally:
             listener.cancel()
             self.intake.disconnect(caller)
+
+    async def Refuse(self, request: RefuseRequest, context: grpc.aio.ServicerContext[Any, Any]) -> RefuseResponse:
+        self.readiness.refuse(request.reason)
+        return RefuseResponse()
+
+    async def ResetCache(
+        self, request: ResetCacheRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> ResetCacheResponse:
+        if self.worker:
+            await self.worker.reset_cache()
+        return ResetCacheResponse()
 
     async def _listen(self, requests: AsyncIterator[RunRequest], caller: Caller) -> None:
         try:

@@ -28,9 +28,11 @@ async def watch(
     """Returns, with every stream ended, after the drain or once `stepping` is done. A hang ends the process."""
     assert servicer.worker
     intake = servicer.intake
+    reporting = asyncio.create_task(servicer.readiness.report(lambda: intake.in_use, server.set_ready))
 
     async def drain_when_told() -> None:
         await stopped
+        reporting.cancel()
         intake.start_draining()
         await server.set_ready(False)
         await drain(lambda: intake.jobs, drain_timeout_s)
@@ -38,8 +40,8 @@ async def watch(
     drained = asyncio.create_task(drain_when_told())
     hung = asyncio.create_task(until_stuck(servicer.worker.engine.progress))
     done, _ = await asyncio.wait((stepping, drained, hung), return_when=asyncio.FIRST_COMPLETED)
-    drained.cancel()
-    hung.cancel()
+    for task in (drained, hung, reporting):
+        task.cancel()
     await server.set_ready(False)
     intake.close(None if drained in done else RequestError("the worker's step loop has failed", Code.INTERNAL))
     if hung in done:

@@ -1,7 +1,10 @@
 """A loaded worker: the runner, the engine over it, and its way to the store."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
 
 from splitfire.config import Device, WorkerConfig
 from splitfire.engine.engine import Engine
@@ -10,11 +13,16 @@ from splitfire.rpc.store_cluster import StoreCluster
 from splitfire.scheduling.policy import Policy
 from splitfire.spec.keys import BLOCK_TOKENS
 from splitfire.spec.source import resolve_model
+from splitfire.text.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.mover import Copier, StoreMover
 from splitfire.worker.speculation import load_speculator
+
+_RESET_POLL_S = 0.01
+
+T = TypeVar("T")
 
 
 class Worker:
@@ -30,6 +38,7 @@ class Worker:
         self._runner = runner
         self._store = store
         self._mover = StoreMover(runner, store, other_ranks) if store else None
+        self._vocabulary_digest = vocabulary_digest(resolve_model(config.model, config.revision, weights=False))
         grammars = Grammars(partial(resolve_model, config.model, config.revision, weights=False), runner.vocab_size)
         if config.device is Device.CUDA:  # its start is long anyway, and its many streams have short steps
             grammars.prepare()
@@ -45,6 +54,21 @@ class Worker:
             self._store.close()
         self._runner.close()
 
+    async def reset_cache(self) -> None:
+        """Drops the prefix cache. Pages that finished jobs are still publishing are waited for, and dropped too."""
+        pool = self.engine.pool
+        pinned = await self._on_engine(pool.draining_pages)
+        while pinned:
+            await asyncio.sleep(_RESET_POLL_S)
+            pinned &= await self._on_engine(pool.draining_pages)
+        await self._on_engine(pool.drop_cached)
+
+    async def _on_engine(self, action: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+        self.engine.post(lambda: result.set_result(action()))
+        return await asyncio.wrap_future(result)
+
     def describe(self) -> DescribeResponse:
         runner, engine = self._runner, self.engine
         return DescribeResponse(
@@ -52,6 +76,7 @@ class Worker:
             cache_root=engine.cache_root,
             weights_digest=runner.weights_digest,
             config_digest=runner.config_digest,
+            vocabulary_digest=self._vocabulary_digest,
             kv_dtype=runner.kv_dtype,
             vocab_size=runner.vocab_size,
             max_model_len=runner.max_model_len,

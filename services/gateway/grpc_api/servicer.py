@@ -1,74 +1,53 @@
-"""The gRPC front door. The server's interceptor turns a RequestError into a status."""
+"""GatewayService: translates between its messages and the gateway's own types."""
 
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-import structlog
 
 from splitfire.errors import RequestError
-from splitfire.rpc.auth import TENANT
 from splitfire.services.gateway.gateway import MAX_REQUEST_JOBS, Gateway
-from splitfire.services.gateway.grpc_chat import read_chat
-from splitfire.services.gateway.request import (
-    REQUEST_ID_HEADER,
-    SESSION_HEADER,
-    Delta,
-    Prompt,
-    Request,
-    Text,
-    Tokens,
-    choose_request_id,
-)
+from splitfire.services.gateway.grpc_api.chat import read_chat
+from splitfire.services.gateway.grpc_api.interceptor import CALL
+from splitfire.services.gateway.request import SESSION_HEADER, Delta, Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import check_count
-from splitfire.services.gateway.traces import log_failure
 from splitfire.text.constraints import Constraint
 from splitfire.text.dialect import Chat
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
 from splitfire.v1.worker_pb2 import TokenScores
 
-SERVICE_NAME = api.DESCRIPTOR.services_by_name["GatewayService"].full_name
 
-
-class GrpcDoor(GatewayServiceServicer):
+class GatewayServicer(GatewayServiceServicer):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
     async def Generate(self, request: api.GenerateRequest, context: Any) -> AsyncIterator[api.GenerateResponse]:
-        request_id = await _identify(context)
-        try:
-            async with self._gateway.generate(_translate(request, request_id, context)) as generation:
-                prompt_tokens, sent_tokens = generation.usage().prompt_tokens, 0
-                async for deltas in generation:
-                    last = deltas[-1] if generation.finished else None
-                    for delta in deltas:
-                        response = self._response(delta)
-                        if delta is last:
-                            response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
-                        elif request.continuous_usage:
-                            sent_tokens += len(response.token_ids)
-                            response.usage.prompt_tokens, response.usage.completion_tokens = prompt_tokens, sent_tokens
-                        yield response
-        except RequestError as error:
-            log_failure(error)
-            raise
+        async with self._gateway.generate(_translate(request, context)) as generation:
+            prompt_tokens, sent_tokens = generation.usage().prompt_tokens, 0
+            async for deltas in generation:
+                last = deltas[-1] if generation.finished else None
+                for delta in deltas:
+                    response = self._response(delta)
+                    if delta is last:
+                        response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
+                    elif request.continuous_usage:
+                        sent_tokens += len(response.token_ids)
+                        response.usage.prompt_tokens, response.usage.completion_tokens = prompt_tokens, sent_tokens
+                    yield response
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Any) -> api.TokenizeResponse:
-        await _identify(context)
         if request.prompt and request.messages:
             raise RequestError("set only one of prompt and messages", field="prompt")
         token_ids = await self._gateway.tokenize(request.model, _text_or_chat(request))
         return api.TokenizeResponse(token_ids=token_ids, max_model_len=self._gateway.context_tokens() or 0)
 
     async def Detokenize(self, request: api.DetokenizeRequest, context: Any) -> api.DetokenizeResponse:
-        await _identify(context)
         text = await self._gateway.detokenize(request.model, Tokens(request.token_ids, "token_ids"))
         return api.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: api.ListModelsRequest, context: Any) -> api.ListModelsResponse:
-        await _identify(context)
         model = api.Model(id=self._gateway.model_name, max_model_len=self._gateway.context_tokens() or 0)
         return api.ListModelsResponse(models=[model])
 
@@ -95,32 +74,20 @@ class GrpcDoor(GatewayServiceServicer):
         return api.TokenLogprob(token_id=token_id, token_bytes=token_bytes, logprob=logprob)
 
 
-def _header(context: grpc.aio.ServicerContext[Any, Any], name: str) -> str | None:
-    value = next((value for key, value in context.invocation_metadata() or () if key == name), None)
-    return value if isinstance(value, str) else None
-
-
-async def _identify(context: grpc.aio.ServicerContext[Any, Any]) -> str:
-    request_id = choose_request_id(_header(context, REQUEST_ID_HEADER))
-    structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task, and so its own context
-    await context.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
-    return request_id
-
-
-def _translate(request: api.GenerateRequest, request_id: str, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
+def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
     if sum(map(bool, (request.prompt, request.messages, request.token_ids, request.prompts))) != 1:
         message = "exactly one of prompt, messages, token_ids and prompts must be set and not empty"
         raise RequestError(message, field="prompt")
-    time_left_s = context.time_remaining()
+    call, time_left_s = CALL.get(), context.time_remaining()
     return Request(
-        id=request_id,
+        id=call.request_id,
         model=request.model,
         prompts=_prompts(request),
         sampling=request.sampling,
         cache_salt=request.cache_salt,
         skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
-        tenant=TENANT.get(),
-        session=_header(context, SESSION_HEADER),
+        tenant=call.tenant,
+        session=call.headers.get(SESSION_HEADER),
         deadline_s=None if time_left_s is None else time.monotonic() + time_left_s,
         constraint=_constraint(request.constraint),
         echo=request.echo,

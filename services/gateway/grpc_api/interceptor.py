@@ -1,0 +1,170 @@
+"""What surrounds each call to the gateway's gRPC port: its key, its limits, its request id, its span and its status."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
+import structlog
+
+from splitfire.errors import RequestError
+from splitfire.rpc import health
+from splitfire.rpc.auth import RefusalLog
+from splitfire.rpc.interceptors import behavior_of, caller_span, headers_of, traced
+from splitfire.rpc.messages import MessageReader, check_small
+from splitfire.rpc.statuses import set_status
+from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.grpc_api.wire import check_wire
+from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, BodyBudget, BodyShare
+from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
+from splitfire.services.gateway.traces import log_failure
+from splitfire.v1 import gateway_pb2
+
+SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"]
+# The messages that are being received at once, each of which may be as large as the limit allows.
+READ_SLOTS = 4
+
+
+@dataclass(frozen=True)
+class Call:
+    request_id: str
+    tenant: bytes
+    headers: dict[str, Any]
+
+
+# The call that this task serves.
+CALL: ContextVar[Call] = ContextVar("call")
+
+
+class GatewayInterceptor(grpc.aio.ServerInterceptor):
+    """Runs every method but health's as a bidirectional stream, to decide when its request is read.
+
+    No header is sent before the first response, so a refusal is trailers-only and a client's retry policy applies.
+    """
+
+    def __init__(self, access: Access, bodies: BodyBudget, client_of: Callable[[str], str]) -> None:
+        self.calls: Counter[str] = Counter()  # GatewayService's calls in flight, by peer
+        self._access = access
+        self._bodies = bodies
+        self._client_of = client_of
+        self._reader = MessageReader(READ_SLOTS, max_waiting=4096, patience_s=1, deadline_s=BODY_TIMEOUT_S)
+        self._refusals = RefusalLog()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        method, handler = handler_call_details.method, await continuation(handler_call_details)
+        if method.startswith(health.METHOD_PREFIX):
+            return handler
+        serialise = handler.response_serializer if handler else None
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle, method, handler), None, serialise)
+
+    async def _handle(self, method: str, handler: Any, _requests: object, context: Any) -> None:
+        headers = headers_of(context.invocation_metadata())
+        request_id = choose_request_id(headers.get(REQUEST_ID_HEADER))
+        id_metadata = ((REQUEST_ID_HEADER, request_id),)
+        try:
+            self._access.check_browser(headers.get)
+            CALL.set(Call(request_id, self._access.keys.admit(headers.get), headers))
+        except RequestError as error:
+            self._refusals.note(self._client_of(context.peer()), error)
+            set_status(context, error, id_metadata)
+            return
+        if handler is None:
+            context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+            context.set_details(f"there is no method {method[:200]!r}")
+            return
+        structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task and context
+        is_api = method.startswith(f"/{SERVICE.full_name}/")
+        try:
+            with traced(method, caller_span(headers), begins_trace=is_api), BodyShare(self._bodies) as body:
+                if not is_api:
+                    requests = self._small_requests(handler, context)
+                    request = requests if handler.request_streaming else await anext(requests, None)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
+                    return
+                with self._counting(context.peer()):
+                    request = await self._api_request(method, handler, context, body)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
+        except RequestError as error:
+            log_failure(error)
+            set_status(context, error, id_metadata)
+
+    async def _api_request(self, method: str, handler: Any, context: Any, body: BodyShare) -> Any:
+        if (message := await self._read(context)) is None:
+            raise RequestError("the call has no request message")
+        body.grow(len(message))
+        await check_wire(message, SERVICE.methods_by_name[method.rpartition("/")[2]].input_type)
+        return handler.request_deserializer(message)
+
+    async def _small_requests(self, handler: Any, context: Any) -> AsyncIterator[Any]:
+        while (message := await self._read(context)) is not None:
+            yield handler.request_deserializer(check_small(message))
+
+    async def _read(self, context: Any) -> bytes | None:
+        try:
+            return await self._reader.read(context)
+        except RequestError as error:
+            self._bodies.rejected += error.retryable
+            raise
+
+    @contextmanager
+    def _counting(self, peer: str) -> Iterator[None]:
+        self.calls[peer] += 1
+        try:
+            yield
+        finally:
+            self.calls[peer] -= 1
+            if not self.calls[peer]:
+                del self.calls[peer]
+
+
+async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...], body: BodyShare) -> None:
+    """Sends what a servicer's method gives: one response, or a stream of them."""
+    responses = result if inspect.isasyncgen(result) else _only(result)
+    watchdog, begun = _WriteWatchdog(), False
+    # Unlike gRPC's own loop, this runs the generator's `finally` as soon as the caller hangs up.
+    async with aclosing(responses):
+        with closing(watchdog):
+            async for response in responses:
+                if not begun:
+                    begun = True
+                    body.admitted()
+                    await context.send_initial_metadata(metadata)
+                watchdog.stalled_checks = 0
+                await context.write(response)
+                watchdog.stalled_checks = None
+
+
+class _WriteWatchdog:
+    """Cancels a call whose client has stopped reading, since no error reaches a handler that is stuck in a write."""
+
+    _CHECKS = 5
+
+    def __init__(self) -> None:
+        self.stalled_checks: int | None = None  # during the current write, if there is one
+        self._handler = asyncio.current_task()
+        self._check()
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        assert self._handler
+        if self.stalled_checks is not None:
+            self.stalled_checks += 1
+            if self.stalled_checks > self._CHECKS:
+                self._handler.cancel()
+        self._timer = self._handler.get_loop().call_later(WRITE_TIMEOUT_S / self._CHECKS, self._check)
+
+
+async def _only(response: Awaitable[Any]) -> Any:
+    yield await response

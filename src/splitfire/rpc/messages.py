@@ -1,0 +1,102 @@
+"""Receives the messages of callers that may not be trusted with the server's memory."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from splitfire.errors import Code, RequestError, TooLarge
+
+# Health checks and reflection requests hold one name.
+MAX_SMALL_MESSAGE_BYTES = 4096
+
+M = TypeVar("M", bound=Message)
+
+
+class MessageReader:
+    """Limits how many messages are being received at once.
+
+    gRPC tells a message's size only once it has all of it, so each read may take the server's whole message limit.
+    A call that is not being read holds at most its flow-control window. A message within that window has already
+    arrived when its read begins, so only large or stalled ones keep a slot for long.
+    """
+
+    def __init__(self, slots: int, max_waiting: int, patience_s: float, deadline_s: float) -> None:
+        """A read fails after `patience_s` if other calls are waiting for its slot, and after `deadline_s` anyway."""
+        self._slots = self._free = slots
+        self._max_waiting = max_waiting
+        self._patience_s = patience_s
+        self._deadline_s = deadline_s
+        self._waiting: deque[asyncio.Future[bool]] = deque()
+
+    async def read(self, context: Any) -> bytes | None:
+        """Returns the call's next message, or None if it has no more. The handler must have no deserialiser."""
+        await self._acquire()
+        deadline_s = time.monotonic() + self._deadline_s
+        # It is never cancelled: gRPC would go on receiving. It ends with the call.
+        reading = asyncio.ensure_future(context.read())
+        reading.add_done_callback(self._release)
+        while not (await asyncio.wait((reading,), timeout=self._patience_s))[0]:
+            if self._waiting:
+                raise self._busy()
+            if time.monotonic() >= deadline_s:
+                raise RequestError(f"the request did not arrive within {self._deadline_s:g} s", Code.DEADLINE_EXCEEDED)
+        message = reading.result()
+        return None if message is grpc.aio.EOF else message
+
+    async def _acquire(self) -> None:
+        if self._free:
+            self._free -= 1
+            return
+        if len(self._waiting) >= self._max_waiting:
+            self._waiting.popleft().set_result(False)
+        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        try:
+            granted = await asyncio.shield(turn)
+        except asyncio.CancelledError:
+            if not turn.done():
+                self._waiting.remove(turn)
+            elif turn.result():
+                self._pass_on()
+            raise
+        if not granted:
+            raise self._busy()
+
+    def _release(self, reading: asyncio.Future[Any]) -> None:
+        if not reading.cancelled():
+            reading.exception()  # its call may have gone, and asyncio logs an exception that nobody took
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Gives a slot to the newest waiter, so that a fresh call does not wait behind a flood of stalled ones."""
+        if self._waiting:
+            self._waiting.pop().set_result(True)
+        else:
+            self._free += 1
+
+    def _busy(self) -> RequestError:
+        message = f"the server is already receiving {self._slots} large or slow messages, its limit: try again"
+        return RequestError(message, Code.RESOURCE_EXHAUSTED)
+
+
+def check_small(message: bytes | None) -> bytes:
+    """Returns the message of a health check or a reflection request, if it is there and within their limit."""
+    if message is None:
+        raise RequestError("the call has no request message")
+    if len(message) > MAX_SMALL_MESSAGE_BYTES:
+        raise TooLarge(f"the message has {len(message)} bytes, but this method's limit is {MAX_SMALL_MESSAGE_BYTES}")
+    return message
+
+
+def parse(kind: type[M], message: bytes) -> M:
+    try:
+        return kind.FromString(message)
+    except DecodeError:
+        raise malformed() from None
+
+
+def malformed() -> RequestError:
+    return RequestError("the request is not a valid protobuf message of this method's type")
