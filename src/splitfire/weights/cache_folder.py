@@ -1,4 +1,4 @@
-"""Where disposable files live, and the digests that are remembered there."""
+"""What a pass over a checkpoint found, remembered in the cache folder."""
 
 import os
 import time
