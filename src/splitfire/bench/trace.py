@@ -25,7 +25,7 @@ def read_trace(path: Path) -> list[TracedRequest]:
     """In order of arrival."""
     rows = []
     try:
-        with path.open(encoding="utf-8-sig") as lines:
+        with path.open(encoding="utf-8-sig", errors="replace") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     if line.strip():
@@ -34,8 +34,6 @@ def read_trace(path: Path) -> list[TracedRequest]:
                     raise ConfigError(f"{path}, line {number}: {error}") from None
     except OSError as error:
         raise ConfigError(f"cannot read the trace {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"the trace {path} is not UTF-8 text: save it as UTF-8") from None
     if not rows:
         raise ConfigError(f"the trace {path} has no requests")
     rows.sort(key=lambda row: row[0])
