@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -39,7 +38,6 @@ def test_it_starts_answers_restarts_a_worker_and_stops(kind, stages):
 
         first = wait_for(lambda: decode_other_than(None), START_LIMIT_S)
         assert fetch(f"{url}/v1/completions", {"prompt": "Hi", "max_tokens": -1})[0] == 400
-        time.sleep(1)  # there is no banner to say that the launcher has seen the stack ready
         os.kill(first, signal.SIGKILL)
         wait_for(lambda: decode_other_than(first), START_LIMIT_S)
         assert fetch(f"{url}/v1/completions", {"prompt": "Hi", "max_tokens": 2})[0] == 200

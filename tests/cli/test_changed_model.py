@@ -98,7 +98,6 @@ def test_a_swapped_link_to_an_unfinished_copy_waits_until_it_is_whole(folder, tm
     os.truncate(second / "model.safetensors", 1 << 20)
     secrets = {"SPLITFIRE_CLUSTER_TOKEN": "sesame", "HF_TOKEN": "sesame"}
     with serve(*FLAGS, model=link, env=secrets) as stack:
-        assert not any("sesame" in child.environ().values() for child in children_of(stack))
         old, before = logprobs(stack), pids(stack)
         link.unlink()
         link.symlink_to(second)
@@ -109,6 +108,7 @@ def test_a_swapped_link_to_an_unfinished_copy_waits_until_it_is_whole(folder, tm
         shutil.copyfile(folder / "model.safetensors", second / "model.safetensors")
         wait_for_replacement(stack, before)
         assert logprobs(stack) != old
+        assert not any("sesame" in child.environ().values() for child in children_of(stack))
 
 
 @full_only

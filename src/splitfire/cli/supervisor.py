@@ -131,7 +131,7 @@ class Supervisor:
             self._kill_orphans()
             return
         # The stack may serve before its slowest service has loaded. That one's refusal is still a failed start.
-        if not self._serving or (death.last_words and not service.ever_ready):
+        if not service.ever_ready and (death.last_words or not self._serving):
             raise SplitfireError(
                 death.last_words or f"{service.role} (pid {death.pid}) {death.cause}, so the others were stopped"
             )
