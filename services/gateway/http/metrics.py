@@ -33,6 +33,7 @@ _COUNTERS = {
     "prompt_tokens_cached": (_GATEWAY, "Prompt tokens that came from a cache."),
     "failovers": (_GATEWAY, "Replies that moved because their worker was lost."),
     "rejected_requests": (_GATEWAY, "Requests turned away for lack of room."),
+    "log_lines_dropped": (_GATEWAY + _WORKERS + _STORE, "Log lines that the log did not take."),
     "prompt_tokens_computed": (_WORKERS, "Prompt tokens run through the model, recomputed ones too."),
     "tokens_generated": (_WORKERS, "Tokens sampled."),
     "tokens_recomputed": (_WORKERS, "Tokens computed again, after a preemption, a failover or a loss in the store."),

@@ -24,6 +24,7 @@ from splitfire.rpc.protocol import PROTOCOL_METADATA
 from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry.logs import configure_logging
 from splitfire.telemetry.setup import exporting
+from splitfire.telemetry.streams import dropped_lines
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
 
@@ -71,7 +72,7 @@ class BaseServer:
 
     def identify(self, status: ServiceStatus) -> None:
         """Fills in the fields of this process's status that every role has."""
-        status.pid, status.address = os.getpid(), self.address
+        status.pid, status.address, status.log_lines_dropped = os.getpid(), self.address, dropped_lines()
 
     async def set_ready(self, ready: bool) -> None:
         if ready:
