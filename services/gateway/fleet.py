@@ -23,8 +23,6 @@ from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.spec.keys import blocks_for, chain_start
-from splitfire.spec.source import resolve_model
-from splitfire.text.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -55,7 +53,7 @@ class Counters:
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig, config_digest: str, *, windowed: bool = False) -> None:
+    def __init__(self, config: GatewayConfig, identity: ModelIdentity, *, windowed: bool = False) -> None:
         self.backlog = Backlog(self._store_blocks)
         self.waiting = WaitingRoom(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
@@ -65,8 +63,7 @@ class Fleet:
         # While there is no decode worker, the room and the limits stay those of the last ones.
         self.room = Room()
         self._limits: Limits | None = None
-        folder = resolve_model(config.model, config.revision, weights=False)
-        self._identity = ModelIdentity(config.model, config_digest, vocabulary_digest(folder))
+        self._identity = identity
         self._min_prefill_tokens = config.min_prefill_tokens
         self._windowed = windowed
         self._changed = asyncio.Event()

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from splitfire.services.gateway.echo import Echo, check_scores, echo_texts
 from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
+from splitfire.services.gateway.identity import ModelIdentity
 from splitfire.services.gateway.prompts import PromptEncoder, field_of
 from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.reply_plan import ReplyPlan
@@ -34,6 +35,7 @@ from splitfire.text.detokenizer import Detokenizer
 from splitfire.text.dialect import Chat, Dialect, ReplyForm
 from splitfire.text.generation_config import read_generation_config
 from splitfire.text.tokenizer import Tokenizer
+from splitfire.text.vocabulary_digest import vocabulary_digest
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -47,16 +49,14 @@ _MIN_TOKENIZE_TOKENS = 1 << 17
 _MIN_REQUEST_TOKENS = 1 << 22
 _SHUTTING_DOWN = "the gateway is shutting down"
 
-# For as long as it is entered, it calls its argument if the client hangs up.
-Watching = Callable[[Callable[[Exception], None]], AbstractContextManager[object]]
-
 
 class Gateway:
     def __init__(self, config: GatewayConfig) -> None:
         self.model_name = config.served_model_name or config.model
         folder = resolve_model(config.model, config.revision, weights=False)
         spec = read_spec(folder)
-        self.fleet = Fleet(config, spec.digest(), windowed=any(group.window for group in kv_groups(spec)))
+        identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(folder))
+        self.fleet = Fleet(config, identity, windowed=any(group.window for group in kv_groups(spec)))
         self.tokenizer = Tokenizer(folder)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
@@ -83,14 +83,14 @@ class Gateway:
             raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
 
     @asynccontextmanager
-    async def generate(self, request: Request, watching: Watching = nullcontext) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request) -> AsyncIterator[Generation]:
         """A bad request raises on entry. Leaving cancels whatever still runs."""
         self.check_model(request.model)
         self._check_not_stopped()
         generation = Generation(request.id)
         self._admission.hold(generation, replies=1)
         trace = RequestTrace(request, self.model_name)
-        with trace.running(), watching(generation.fail):
+        with trace.running():
             expiry = self._set_deadline(generation, request.deadline_s)
             try:
                 if not self.fleet.can_decode():
@@ -118,7 +118,7 @@ class Gateway:
             return (await self._encoder.encode([prompt], limits))[0]
 
     async def detokenize(self, model: str | None, tokens: Tokens) -> str:
-        return await asyncio.to_thread(self.tokenizer.decode, await self.tokenize(model, tokens))
+        return await self._encoder.decode(await self.tokenize(model, tokens))
 
     def check_model(self, model: str | None) -> None:
         if model and model != self.model_name:
@@ -154,6 +154,7 @@ class Gateway:
             generation.fail(RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE))
 
     async def close(self) -> None:
+        self._encoder.close()
         await self._grammars.close()
 
     def _check_not_stopped(self) -> None:

@@ -22,6 +22,7 @@ PROMPT, TOKENS, ROUNDS = "The capital of France is", 6, 3
 HERE = Path(__file__).parent
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"),  # openai marks /v1/completions so
     pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1"),
     pytest.mark.skipif(not shutil.which("npm"), reason="needs Node"),
 ]
@@ -43,9 +44,8 @@ def test_no_request_fails(tmp_path):
 
         gateways = [start(), start()]
         target = "ipv4:" + ",".join(gateway.grpc_address for gateway in gateways)
-        stub = GatewayServiceStub(
-            held.enter_context(grpc.insecure_channel(target, [("grpc.service_config", RETRYING)]))
-        )
+        channel = held.enter_context(grpc.insecure_channel(target, [("grpc.service_config", RETRYING)]))
+        stub = GatewayServiceStub(channel)
         url, healthy = held.enter_context(balancing([gateway.url for gateway in gateways]))
         client = held.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="none"))
 

@@ -220,7 +220,9 @@ def test_prompts_that_wait_for_room_in_the_store_go_on_when_it_is_lost():
 def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
     async def first_report(config):
         reports = asyncio.Queue()
-        task = asyncio.create_task(fleet.Fleet(config, config_digest()).run(reports.put))
+        task = asyncio.create_task(
+            fleet.Fleet(config, fleet.ModelIdentity("model", config_digest(), "")).run(reports.put)
+        )
         try:
             return await asyncio.wait_for(reports.get(), 20)
         finally:

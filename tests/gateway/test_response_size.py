@@ -20,7 +20,7 @@ from splitfire.v1.worker_pb2 import JobError, TokenScores
 from support.cluster import FULL
 from support.fake_worker import CONTEXT, END_TOKEN, FakeWorker
 from support.scripted import HI, gateway_in_process
-from support.stack import fetch, wait_for
+from support.stack import MODEL, fetch, wait_for
 
 SCORED = {"messages": HI, "logprobs": True, "top_logprobs": 20}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -42,6 +42,12 @@ def test_a_response_that_grows_past_the_limit_is_refused(gateway, worker):
     worker.script = [*[500] * 1300, END_TOKEN]
     status, answer = fetch(f"{gateway.url}/v1/chat/completions", SCORED | {"n": 128})
     assert status == 400 and b"256 MiB" in answer
+
+
+def test_a_large_response_is_sent_in_pieces(client, worker):
+    reply = client.chat.completions.with_raw_response.create(model=MODEL, **SCORED, n=4, max_tokens=100)
+    assert reply.headers["transfer-encoding"] == "chunked"
+    assert [len(choice["logprobs"]["content"]) for choice in orjson.loads(reply.content)["choices"]] == [100] * 4
 
 
 def test_gathered_log_probabilities_take_about_their_size_as_json():

@@ -17,6 +17,7 @@ from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.http import cors, messages, parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
 from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.http.gathered import json_pieces
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
 from splitfire.services.gateway.http.responses import parse_responses
 from splitfire.services.gateway.http.responses_render import ResponsesRenderer
@@ -157,7 +158,7 @@ class HttpDoor:
             else:
                 async for deltas in generation:
                     renderer.gather(deltas)
-                await exchange.respond_json(renderer.whole(generation.usage()))
+                await exchange.respond_pieces(json_pieces(renderer.whole(generation.usage())))
 
     async def _tokenize(self, exchange: Exchange) -> None:
         model, prompt = await _read(exchange, lambda body: (body.get("model", str), parse.parse_tokenize(body)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
@@ -126,6 +127,18 @@ class Exchange:
 
     async def respond_json(self, value: object) -> None:
         await self.respond(orjson.dumps(value), _JSON)
+
+    async def respond_pieces(self, pieces: Iterator[bytes]) -> None:
+        """Sends JSON that may be large. Other requests run between its pieces, and a slow reader buffers only one."""
+        piece, following = next(pieces), next(pieces, None)
+        if following is None:
+            await self.respond(piece, _JSON)
+            return
+        await self._start(HTTPStatus.OK, [(b"content-type", _JSON)])
+        for each in itertools.chain((piece, following), pieces):
+            await self.send({"type": "http.response.body", "body": each, "more_body": True})
+            await asyncio.sleep(0)
+        await self.send({"type": "http.response.body"})
 
     async def start_events(self, failure_events: Callable[[Json], bytes], first_events: bytes) -> None:
         self._failure_events = failure_events

@@ -35,6 +35,7 @@ _CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required
 _BILLING_LINE = "x-anthropic-billing-header:"
 _ERROR_TYPES = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
     HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",

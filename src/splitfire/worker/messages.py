@@ -4,6 +4,7 @@ import secrets
 
 from splitfire.engine.jobs import Failure, Finish, Job, PromptScores, Token, Update
 from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.token_rules import read_token_rules
 from splitfire.errors import RequestError
 from splitfire.kernels.draws import Drawn
 from splitfire.v1 import sampling_pb2, worker_pb2
@@ -28,6 +29,7 @@ def read_job(message: worker_pb2.Job) -> Job:
         logit_bias=dict(sampling.logit_bias),
         seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
         logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        rules=read_token_rules(sampling),
     )
     return Job(
         id=message.id,
