@@ -7,6 +7,7 @@ from splitfire.errors import ContextExceeded, RequestError
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
 from splitfire.text.dialect import Chat, Dialect
+from splitfire.text.spellings import BREAK
 from splitfire.text.tokenizer import Tokenizer, utf8_size
 
 # One request's prompts may add up to this many tokens or to the context, whichever is more.
@@ -17,7 +18,7 @@ _MAX_CHARS_PER_TOKEN = 128
 _MAX_LONG_CHARS_PER_TOKEN = 16
 _LONG_CHARS = 1 << 21
 # A chat may be this many times a long text's size, as templates leave out parts, such as earlier reasoning.
-_CHAT_FACTOR = 4
+_CHAT_FACTOR = 2
 # Rendering one JSON value takes about as long as tokenising this many bytes.
 _VALUE_SIZE = 16
 _INDENT = 4  # some templates indent JSON, so a deep value is a long one
@@ -57,7 +58,7 @@ class PromptTokenizer:
             if work_size(prompt, limit := _CHAT_FACTOR * _max_long_chars(limits)) > limit:
                 raise _too_long(prompt, f"over {limit} bytes with its tools and calls", limits, spare_tokens)
             text = self._dialect.render(prompt)
-        check_length(prompt, len(text), limits, spare_tokens)
+        check_length(prompt, len(text) - text.count(BREAK), limits, spare_tokens)
         if self._tokenizer.is_far_over(text, limits.context_tokens):
             raise _too_long(prompt, "far too many tokens", limits, spare_tokens)
         if isinstance(prompt, Text):

@@ -2,6 +2,8 @@
 
 import asyncio
 import heapq
+import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ from typing import Any, TypeVar
 
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, field_of, work_size
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
-from splitfire.services.gateway.tokenizer_process import TokenizerProcess
+from splitfire.services.gateway.tokenizer_process import TokenizerProcess, lower_priority
 from splitfire.text.dialect import Chat, Dialect
 from splitfire.text.tokenizer import Tokenizer
 
@@ -22,23 +24,25 @@ T = TypeVar("T")
 
 # Up to this size, the work takes about as long as handing it to a thread would.
 _INLINE_CHARS = 1024
-# Up to this size, the work takes tens of milliseconds at most, so there is no need to stop it.
-_SMALL_BYTES = 1 << 16
+# Up to this size, a prompt has a thread that no larger one uses.
+_SMALL_BYTES = 1 << 14
+# Up to this size, the work takes about a tenth of a second at most, so it need not be stopped, and stays in a thread.
+_MEDIUM_BYTES = 1 << 16
 # A waiting job is passed by smaller ones that come within this time for each byte of the difference.
 _PASSING_S_PER_BYTE = 1e-4
 # The child process ends when it has been idle this long, which returns its memory.
 _IDLE_S = 60.0
-# After a job of this size it has grown by tens of megabytes, and ends sooner.
-_HUGE_BYTES = 1 << 20
-_IDLE_AFTER_HUGE_S = 1.0
+_BLOATED_IDLE_S = 1.0
 
 
 class PromptEncoder:
-    """Encodes small prompts in a thread, and large ones in a child process. Cancelling a call stops its work."""
+    """Encodes prompts in one of two threads or, if they are large, in a child process that a cancellation kills."""
 
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect) -> None:
         self._tokenizer = PromptTokenizer(tokenizer, dialect)
-        self._small, self._large = _Queue("small-prompts"), _Queue("large-prompts")
+        self._small = _Queue("small-prompts")
+        self._medium = _Queue("medium-prompts", _lower_thread_priority)
+        self._large = _Queue("large-prompts")  # its thread only talks to the child
         self._process: TokenizerProcess | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
 
@@ -47,22 +51,19 @@ class PromptEncoder:
         size = 0
         for prompt in prompts:
             check_length(prompt, chars := _content_chars(prompt), limits, spare_tokens)
-            size += max(chars, work_size(prompt, _SMALL_BYTES - size))
+            size += max(chars, work_size(prompt, _MEDIUM_BYTES - size))
         if len(prompts) == 1 and isinstance(prompts[0], Text) and len(prompts[0].text) <= _INLINE_CHARS:
             return self._tokenizer.encode(prompts, limits, spare_tokens)
         # Token ids are only checked, which is less work than sending them to the child.
-        if size <= _SMALL_BYTES or all(isinstance(prompt, Tokens) for prompt in prompts):
-            queue = self._small if size <= _SMALL_BYTES else self._large
-            async with queue.turn(size):
-                return await queue.run(self._tokenizer.encode, prompts, limits, spare_tokens)
+        if size <= _MEDIUM_BYTES or all(isinstance(prompt, Tokens) for prompt in prompts):
+            return await self._in_thread(size, self._tokenizer.encode, prompts, limits, spare_tokens)
         encoded: list[list[int]] = await self._in_child(size, "encode", [*map(_plain, prompts)], limits, spare_tokens)
         return encoded
 
     async def decode(self, token_ids: list[int]) -> str:
-        if (size := len(token_ids)) > _SMALL_BYTES:
+        if (size := len(token_ids)) > _MEDIUM_BYTES:
             return str(await self._in_child(size, "decode", token_ids))
-        async with self._small.turn(size):
-            return await self._small.run(self._tokenizer.decode, token_ids)
+        return await self._in_thread(size, self._tokenizer.decode, token_ids)
 
     def close(self) -> None:
         """Ends the child process, if there is one. It also ends by itself when the gateway does."""
@@ -70,6 +71,11 @@ class PromptEncoder:
             self._process.kill()
             self._large.thread.submit(self._process.close)
             self._process = None
+
+    async def _in_thread(self, size: int, work: Callable[..., T], *arguments: object) -> T:
+        queue = self._small if size <= _SMALL_BYTES else self._medium if size <= _MEDIUM_BYTES else self._large
+        async with queue.turn(size):
+            return await queue.run(work, *arguments)
 
     async def _in_child(self, size: int, method: str, *arguments: object) -> Any:
         async with self._large.turn(size):
@@ -84,15 +90,15 @@ class PromptEncoder:
                 self.close()
                 raise
             finally:
-                idle_s = _IDLE_AFTER_HUGE_S if size > _HUGE_BYTES else _IDLE_S
+                idle_s = _BLOATED_IDLE_S if self._process and self._process.bloated else _IDLE_S
                 self._idle_timer = asyncio.get_running_loop().call_later(idle_s, self.close)
 
 
 class _Queue:
     """A thread that takes one job at a time. Smaller jobs pass larger ones, but not for ever."""
 
-    def __init__(self, name: str) -> None:
-        self.thread = ThreadPoolExecutor(1, name)
+    def __init__(self, name: str, on_start: Callable[[], None] | None = None) -> None:
+        self.thread = ThreadPoolExecutor(1, name, on_start)
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
         self._arrivals = count()
         self._busy = False
@@ -126,6 +132,11 @@ class _Queue:
                 granted.set_result(None)
                 return
         self._busy = False
+
+
+def _lower_thread_priority() -> None:
+    if sys.platform == "linux":
+        lower_priority(threading.get_native_id())
 
 
 def _content_chars(prompt: Prompt) -> int:

@@ -16,14 +16,22 @@ from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer
 from splitfire.text.dialect import nested_too_deeply
 
-# It gets a tenth of a core that another process wants. With less, CPU workers would starve it.
+# Such a task gets a tenth of a core that another wants. With less, CPU workers would starve it.
 _NICENESS = 10
+_BLOATED_BYTES = 48 << 20
+
+
+def lower_priority(task_id: int) -> None:
+    """`task_id` is a process's id or, on Linux, a thread's."""
+    with suppress(OSError):  # some sandboxes refuse
+        os.setpriority(os.PRIO_PROCESS, task_id, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
 
 
 class TokenizerProcess:
     """The gateway's end of the child. `kill` may be called from any thread, and the rest from one."""
 
     def __init__(self, tokenizer: PromptTokenizer) -> None:
+        self.bloated = False  # whether it still holds much of the memory that its calls took
         self._unsent = [tokenizer]
         self._child = subprocess.Popen(
             (sys.executable, "-P", "-m", __name__),
@@ -31,8 +39,7 @@ class TokenizerProcess:
             stdout=subprocess.PIPE,
             env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
         )
-        with suppress(OSError):  # some sandboxes refuse
-            os.setpriority(os.PRIO_PROCESS, self._child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+        lower_priority(self._child.pid)
 
     @property
     def alive(self) -> bool:
@@ -46,7 +53,7 @@ class TokenizerProcess:
                 pickle.dump(self._unsent.pop(), self._child.stdin)
             pickle.dump((method, arguments), self._child.stdin)
             self._child.stdin.flush()
-            kind, value = pickle.load(self._child.stdout)
+            (kind, value), self.bloated = pickle.load(self._child.stdout)
         except RecursionError:
             self.close()
             raise nested_too_deeply() from None
@@ -83,13 +90,19 @@ def _answer(tokenizer: PromptTokenizer, method: str, arguments: tuple[object, ..
 
 
 def main() -> None:
+    import psutil  # the gateway itself does not need it
+
     for number in (signal.SIGINT, signal.SIGTERM):  # a draining gateway still needs it
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     with suppress(EOFError, pickle.UnpicklingError):
         tokenizer = pickle.load(sys.stdin.buffer)
+        memory = psutil.Process().memory_info
+        most_bytes = memory().rss + _BLOATED_BYTES
         while True:
-            pickle.dump(_answer(tokenizer, *pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            pickle.dump(
+                (_answer(tokenizer, *pickle.load(sys.stdin.buffer)), memory().rss > most_bytes), sys.stdout.buffer
+            )
             sys.stdout.buffer.flush()
 
 

@@ -67,6 +67,12 @@ def test_tokens_match_transformers(folder):
         assert ours.decode(token_ids) == theirs.decode(token_ids)
 
 
+def test_llamas_class_names_the_tokens_that_its_config_does_not(make_sentencepiece):
+    folder = make_sentencepiece()
+    (folder / CONFIG).write_text(json.dumps(LLAMA | {"unk_token": None}))
+    assert Tokenizer(folder).named_tokens == AutoTokenizer.from_pretrained(folder).special_tokens_map != {}
+
+
 @pytest.mark.parametrize("folder", ["additional", "map", "named, in the vocabulary"], indirect=True)
 def test_a_grammar_allows_no_special_token_as_text(folder):
     theirs = AutoTokenizer.from_pretrained(folder)

@@ -39,10 +39,9 @@ class ControlTokens:
         self.ids = frozenset(control.values())
         self._markers = frozenset(control.keys() & markers)
         self._any = re.compile(any_of(control))
-        openers = {token[0] for token in control if not token[0].isalnum()}
-        self._opener = re.compile(any_of(openers))
-        self._marker_or_opener = re.compile(any_of(openers | self._markers))
-        self._first_word = re.compile(rf"[^\w{re.escape(''.join(openers))}]*+(\w++)")
+        self._marker = re.compile(f"({any_of(self._markers)})")
+        self._openers = "".join({token[0] for token in control if not token[0].isalnum()})
+        self._first_word = re.compile(rf"[^\w{re.escape(self._openers)}]*+(\w++)")
         self._first_words = {word[0] for token in control if (word := re.search(r"\w+", token))}
 
     def count(self, text: str) -> Counter[str]:
@@ -51,29 +50,42 @@ class ControlTokens:
 
     def escape(self, text: str) -> str:
         """Breaks every control token."""
-        return self._break(self._any, text, ())
+        return self._break_tokens(text, ())
 
     def escape_but_markers(self, text: str) -> str:
-        return self._break(self._any, text, self._markers)
+        return self._break_tokens(text, self._markers)
 
     def isolate(self, text: str) -> str:
         """Breaks all that could become part of a control token, whatever a template joins to it or cuts out of it."""
-        return self._break_first_word(self._break(self._opener, text, ()))
+        return _changed(text, self._break_first_word(self._break_openers(text)))
 
     def isolate_but_markers(self, text: str) -> str:
-        return self._break_first_word(self._break(self._marker_or_opener, text, self._markers))
+        parts = self._marker.split(text)
+        parts[::2] = map(self._break_openers, parts[::2])
+        return _changed(text, self._break_first_word("".join(parts)))
+
+    def _break_tokens(self, text: str, kept: Collection[str]) -> str:
+        return _changed(
+            text, self._any.sub(lambda token: token[0] if token[0] in kept else _break_at(token[0], 1), text)
+        )
+
+    def _break_openers(self, text: str) -> str:
+        for opener in self._openers:
+            text = text.replace(opener, opener + BREAK)
+        return text
 
     def _break_first_word(self, text: str) -> str:
         """A template may write a token's opening bracket itself, as one does that puts a schema's keys in tags."""
         match = self._first_word.match(text)
-        if match and match[1] in self._first_words:
-            return _Broken(text[: match.start(1) + 1] + BREAK + text[match.start(1) + 1 :])
-        return text
+        return _break_at(text, match.start(1) + 1) if match and match[1] in self._first_words else text
 
-    @staticmethod
-    def _break(pattern: re.Pattern[str], text: str, kept: Collection[str]) -> str:
-        broken = pattern.sub(lambda match: match[0] if match[0] in kept else match[0][0] + BREAK + match[0][1:], text)
-        return text if len(broken) == len(text) else _Broken(broken)
+
+def _break_at(text: str, position: int) -> str:
+    return text[:position] + BREAK + text[position:]
+
+
+def _changed(text: str, broken: str) -> str:
+    return text if len(broken) == len(text) else _Broken(broken)
 
 
 class _Broken(str):

@@ -17,6 +17,8 @@ from splitfire.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 _WINDOW_CHARS = 1 << 13
 # The most tokens that cutting a text in the middle of a word is taken to add.
 _CUT_TOKENS = 64
+# What LlamaTokenizer assumes where the config names none.
+_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 class Vocabulary(Protocol):
@@ -51,11 +53,15 @@ class Tokenizer:
     def __setstate__(self, files: TokenizerFiles) -> None:
         self._files = files
         self._vocabulary = _load_vocabulary(files)
-        # By role, such as "bos_token". Chat templates see these as variables.
-        self.named_tokens: dict[str, str] = {role: token["content"] for role, token in files.named.items()}
         self.pieces = Pieces(self._vocabulary.piece)
         self.added_ids = self._vocabulary.added_ids
         self.special_ids = self._vocabulary.special_ids
+        defaults = _LLAMA_TOKENS.items() if files.has_llama_class else ()
+        # By role, such as "bos_token". Chat templates see these as variables.
+        self.named_tokens = {
+            role: token for role, token in defaults if role not in files.config and token in self.added_ids
+        }
+        self.named_tokens |= {role: token["content"] for role, token in files.named.items()}
         self.eos_id = self._named_id("eos_token")
         bos_id = self._named_id("bos_token")
         self._bos = [] if bos_id is None else [bos_id]
