@@ -12,6 +12,9 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, TypeVar
 
+import structlog
+
+from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, field_of, work_size
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.tokenizer_process import TokenizerProcess, lower_priority
@@ -19,6 +22,8 @@ from splitfire.text.dialect import Chat, Dialect
 from splitfire.text.tokenizer import Tokenizer
 
 __all__ = ["PromptEncoder", "field_of"]
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 
@@ -81,17 +86,25 @@ class PromptEncoder:
         async with self._large.turn(size):
             if self._idle_timer:
                 self._idle_timer.cancel()
-            if not (self._process and self._process.alive):
-                self.close()
-                self._process = TokenizerProcess(self._tokenizer)
             try:
-                return await self._large.run(self._process.call, method, *arguments)
+                return await self._call_child(method, *arguments)
             except asyncio.CancelledError:
                 self.close()
                 raise
             finally:
                 idle_s = _BLOATED_IDLE_S if self._process and self._process.bloated else _IDLE_S
                 self._idle_timer = asyncio.get_running_loop().call_later(idle_s, self.close)
+
+    async def _call_child(self, method: str, *arguments: object) -> Any:
+        """Tries twice, since the child may have ended while it was idle."""
+        for _ in range(2):
+            self._process = self._process or TokenizerProcess(self._tokenizer)
+            try:
+                return await self._large.run(self._process.call, method, *arguments)
+            except ChildProcessError as error:
+                log.warning("the process that tokenises large prompts failed", cause=str(error))
+                self.close()
+        raise RequestError("the prompt could not be tokenised: try again", Code.UNAVAILABLE)
 
 
 class _Queue:

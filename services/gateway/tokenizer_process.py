@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from splitfire.errors import Code, RequestError
+from splitfire.errors import RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer
 from splitfire.text.dialect import nested_too_deeply
 
@@ -41,12 +41,11 @@ class TokenizerProcess:
         )
         lower_priority(self._child.pid)
 
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
-
     def call(self, method: str, *arguments: object) -> Any:
-        """Returns or raises what the tokeniser's method does. Pickling releases the GIL at every frame of 64 KiB."""
+        """Returns or raises what the tokeniser's method does, or raises ChildProcessError if the child has ended.
+
+        Pickling releases the GIL at every frame of 64 KiB.
+        """
         assert self._child.stdin and self._child.stdout
         try:
             while self._unsent:
@@ -55,11 +54,11 @@ class TokenizerProcess:
             self._child.stdin.flush()
             (kind, value), self.bloated = pickle.load(self._child.stdout)
         except RecursionError:
-            self.close()
+            self.close()  # it has half a call
             raise nested_too_deeply() from None
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except (OSError, ValueError, EOFError, pickle.UnpicklingError):
             self.close()
-            raise RequestError("the process that tokenises large prompts ended: try again", Code.UNAVAILABLE) from None
+            raise ChildProcessError(f"it ended with status {self._child.returncode}") from None
         if kind is None:
             return value
         raise _rebuilt(kind, *value)
