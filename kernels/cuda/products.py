@@ -54,6 +54,11 @@ class Stack:
         splits = min(ceil_div(BUSY_PROGRAMS, self.panels), MAX_SPLITS)
         return ceil_div(stretches(self.shape), splits) * STRETCH_TILES
 
+    @property
+    def is_plain_bf16(self) -> bool:
+        """Whether the tensor cores take its weights as they are stored. All others are unpacked in registers."""
+        return self.parts[0] is not None and self.parts[0].dtype == torch.bfloat16
+
     def arguments(self) -> tuple[Any, ...]:
         sizes = (self.shape.outputs, int(self.shape.gated), self.panels, self.tiles, self.group_rows)
         return *self.parts, *sizes, *gpu_layout.scale_grid(self.shape)
@@ -105,8 +110,7 @@ def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) ->
         grid = (stack.panels, stretches(shape))
         step.launch(weight_kernels.unpack, grid, *stack.arguments(), plain, **stack.constants())
         stack = Stack(replace(shape, quantisation=None), Format.PLAIN, (plain, None, None, None, None))
-    is_bf16 = stack.parts[0] is not None and stack.parts[0].dtype == torch.bfloat16
-    tiling = _FEW if rows <= _FEW.tokens else _MANY if is_bf16 and rows > gpu_layout.UNPACK_ROWS else _SOME
+    tiling = _FEW if rows <= _FEW.tokens else _MANY if stack.is_plain_bf16 and rows > gpu_layout.UNPACK_ROWS else _SOME
     work = _Work(tiling, ceil_div(rows, tiling.tokens), _partials(step), step.count(x.row_set))
     # For a few rows, another launch would cost more than rounding them in each program.
     _multiply(step, x.data if tiling is _FEW else _staged(step, x, shape.inputs), stack, out.data, work, bias)
@@ -169,5 +173,5 @@ def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bia
         product_kernels.product, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
         work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
         **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
-        OPAQUE=opaque,
+        OPAQUE=opaque, AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16,
     )  # fmt: skip

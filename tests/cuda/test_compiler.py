@@ -5,26 +5,39 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from splitfire.kernels.cuda import jit
+from splitfire.kernels.cuda.encoding import Format
 from support.cluster import FULL
-from support.gpu import SHARED_BYTES
+from support.gpu import SHARED_BYTES, VARIANTS
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-# By default, only sm_90 also compiles FP8 and dense weights.
-MODELS = {
-    arch: ["llama", "scout", "kimi", *["llama-fp8", "llama:dense"] * (FULL or arch == 90)] for arch in INSTRUCTIONS
-}
-pytestmark = pytest.mark.timeout(1200)
+MODELS = ["llama", "scout", "kimi", "llama-fp8", "llama:bfloat16"]
+USERS_TRITONS = ["3.6.0", "3.7.1"]  # those that come with PyTorch 2.11 and 2.13
+pytestmark = [pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1"), pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
 
 
-def compile_for(arch, *arguments):
+def triton_folder(version):
+    """Returns a folder for PYTHONPATH with that version of Triton, which is installed there the first time."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "splitfire-tests")
+    if not (folder := cache / f"triton-{version}").exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as partial:
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", f"{partial}/whole"]
+            subprocess.run([*pip, f"triton=={version}"], check=True)
+            Path(partial, "whole").rename(folder)
+    return str(folder)
+
+
+def compile_for(arch, *arguments, triton=None):
     paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [triton_folder(triton), *paths] if triton else paths
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # the same code, sooner
     command = [sys.executable, "-P", "-m", "support.gpu_compiler", str(arch), *arguments]
@@ -34,9 +47,7 @@ def compile_for(arch, *arguments):
 @pytest.fixture(scope="module")
 def compiled():
     with ThreadPoolExecutor(len(INSTRUCTIONS)) as pool:
-        return dict(
-            zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS[arch]), INSTRUCTIONS), strict=True)
-        )
+        return dict(zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS), INSTRUCTIONS), strict=True))
 
 
 def kernel_names():
@@ -57,9 +68,7 @@ def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, a
 def test_all_products_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
     products = [each for each in compiled[arch] if each["kernel"] == "product"]
-    assert {each["constants"]["FORMAT"] for each in products} == (
-        {0, 1, 2, 3} if "llama-fp8" in MODELS[arch] else {0, 1, 2}
-    )
+    assert {each["constants"]["FORMAT"] for each in products} == {0, 1, 2, 3}
     assert {tuple(each["instructions"]) for each in products} == {(INSTRUCTIONS[arch],)}
     assert {width for each in products for width in each["k_widths"]} <= {"2"}
 
@@ -80,7 +89,40 @@ def test_weights_and_keys_come_by_wide_asynchronous_loads_and_little_spills(comp
     assert [each for each in compiled[arch] if each["spilled_bytes"] > (512 if each in heavy else 0)] == []
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+def assert_no_race(kernels):
+    products = [each for each in kernels if each["kernel"] == "product"]
+    assert products
+    assert [each for each in products if not each["wgmmas_in_loops"]] == [], "the scan would prove nothing"
+    racing = [each for each in kernels if each["register_races"] or each["shared_memory_races"]]
+    assert [(each["file"], *each["register_races"][:1], *each["shared_memory_races"][:1]) for each in racing] == []
+
+
+def test_nothing_races_with_a_wgmma(compiled):
+    assert_no_race(compiled[90])
+
+
+@pytest.mark.parametrize("version", USERS_TRITONS)
+def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
+    plain = [f"scout:{dtype}" for dtype in ("bfloat16", "float16", "float32")]
+    kernels = compile_for(90, "--multiplying", "llama", "scout", "kimi", "llama-fp8", *plain, *VARIANTS, triton=version)
+    assert {each["triton"] for each in kernels} == {version}
+    assert_no_race(kernels)
+
+    def kind(each):
+        return each["constants"]["FORMAT"], each["weights"], each["for_experts"], each["constants"]["TOKENS"]
+
+    formats = [(Format.PLAIN.value, f"torch.{dtype}") for dtype in ("bfloat16", "float16", "float32")]
+    formats += [(each.value, "torch.int32") for each in Format if each != Format.PLAIN]
+    kinds = {(*each, for_experts, tokens) for each in formats for for_experts in (False, True) for tokens in (16, 64)}
+    widest = (*formats[0], False, 128)
+    assert {kind(each) for each in kernels if each["kernel"] == "product"} == {*kinds, widest}
+    narrow = [each for each in kernels if "W" in each["constants"] and each["constants"]["W"][0] <= 128]
+    assert {(each["kernel"], each["wgmmas_in_loops"] > 0) for each in narrow} == {
+        ("attend_prompts", True),
+        ("attend_spans", True),
+    }
+
+
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
     largest = compile_for(arch, "--largest", "llama", "kimi")

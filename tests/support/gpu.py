@@ -38,6 +38,16 @@ PUBLISHED = {
     "scout": (SCOUT, 4, Shape(2)),
     "kimi": (KIMI, 3, Shape(8)),
 }
+# With these, every kind of product and attention is launched.
+VARIANTS = {
+    "llama-int4": (
+        LLAMA | {"quantization_config": KIMI["text_config"]["quantization_config"] | {"ignore": []}},
+        2,
+        Shape(),
+    ),
+    "scout-fp8": (SCOUT | {"quantization_config": FP8}, 4, Shape(2)),
+    **{f"heads-of-{width}": (LLAMA | {"head_dim": width}, 2, Shape()) for width in (64, 96)},
+}
 # Each is a start and a length for every sequence.
 STEPS = [
     [(700, 1)],
@@ -92,18 +102,18 @@ class MetaRank:
         batch.outputs.sequences[: len(runs)] = range(len(runs))
 
 
-def meta_rank(name, packed=True):
-    """The first rank of a published model, with fewer layers."""
-    config, layers, shape = PUBLISHED[name]
+def meta_rank(name, encoding="packed"):
+    """The first rank of a published model, with fewer layers. `encoding` is that of its unquantised matrices."""
+    config, layers, shape = (PUBLISHED | VARIANTS)[name]
     with tempfile.TemporaryDirectory() as folder:
         shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), shape)[0]
-    kernels, peers, matrices, vectors = TritonKernels("meta", packed), AbsentPeers(shape.tp), {}, {}
+    kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(shape.tp), {}, {}
     for weight in list_weights(shard):
         if weight.matrix is None:
             vectors[weight.name] = torch.empty(weight.width, device="meta")
         else:
             rule = weight.matrix.quantisation
-            plain = "float32" if weight.dtype == "F32" else "packed" if packed else "bfloat16"
+            plain = "float32" if weight.dtype == "F32" else encoding
             matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))

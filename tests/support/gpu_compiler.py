@@ -1,16 +1,18 @@
 """Compiles what published models launch, for a GPU that need not be here, and prints a line of JSON for each kernel.
 
-    python -m support.gpu_compiler 90 llama scout kimi kimi:dense
+    python -m support.gpu_compiler 90 llama scout kimi kimi:bfloat16
 
-With `--largest`, it takes only the kernels that come near the limit of shared memory. It needs a process of its own,
-in which Triton does not interpret.
+With `--largest`, it takes only the kernels that come near the limit of shared memory, and with `--multiplying` only
+those that use the tensor cores. It needs a process of its own, in which Triton does not interpret.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -20,12 +22,13 @@ from triton.runtime.jit import compute_cache_key, create_function_from_signature
 from splitfire.kernels.cuda.sampling import launch_draws
 from splitfire.kernels.draws import Draw
 from support.gpu import SHARED_BYTES, STEPS, meta_rank
+from support.wgmma import Listing
 
 
 def launches_of(model, arch):
     """Those before serving, and those of real steps."""
-    name, _, variant = model.partition(":")
-    rank = meta_rank(name, packed=variant != "dense")
+    name, _, encoding = model.partition(":")
+    rank = meta_rank(name, encoding or "packed")
     rank.kernels.launcher.generation, rank.kernels.launcher.shared_bytes = arch // 10, SHARED_BYTES[arch]
     step = rank.kernels.capture(rank.decoder.forward)
     launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
@@ -52,21 +55,37 @@ def specialised(launches, target):
     return found
 
 
-def describe(launch, compiled):
+def dump(cubin, option):
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.run(
+            [tool, option, file.name], capture_output=True, text=True, env=environment, check=True
+        ).stdout
+
+
+def describe(launch, compiled):
+    usage = dump(compiled.asm["cubin"], "-res-usage")
+    listing = Listing(dump(compiled.asm["cubin"], "-sass") if "wgmma" in compiled.asm["ptx"] else "")
+    arguments = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
     ptx, layouts = compiled.asm["ptx"], compiled.asm["ttgir"]
     return {
         "kernel": compiled.name,
         "constants": {name: value for name, value in launch.options.items() if name.isupper()},
+        "triton": triton.__version__,
+        "weights": str(getattr(arguments.get("values"), "dtype", "")),
+        "for_experts": arguments.get("work") is not None,
         "shared_bytes": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "instructions": sorted(set(re.findall(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx))),
         "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", layouts))),
         "wide_async_loads": len(re.findall(r"cp\.async\.c[ag]\.shared\.global.*0x10", ptx)),
+        "wgmmas_in_loops": len(listing.wgmmas_in_loops()),
+        "register_races": listing.register_races(),
+        "shared_memory_races": listing.shared_memory_races() if compiled.metadata.num_warps > 4 else [],
         "file": compiled.metadata_group[f"{compiled.name}.ptx"],
     }
 
@@ -74,13 +93,14 @@ def describe(launch, compiled):
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     kernels, late = {}, set()
-    for model in (each for each in sys.argv[2:] if each != "--largest"):
+    for model in (each for each in sys.argv[2:] if not each.startswith("--")):
         warmed, served = (specialised(launches, target) for launches in launches_of(model, target.arch))
         kernels |= warmed | served
         late |= served.keys() - warmed.keys()
     for key, (launch, source, options) in kernels.items():
         is_large = launch.kernel.__name__.startswith("attend") or launch.options.get("TOKENS") == 128
-        if "--largest" in sys.argv and not is_large:
+        multiplies = launch.kernel.__name__.startswith(("attend", "product"))
+        if ("--largest" in sys.argv and not is_large) or ("--multiplying" in sys.argv and not multiplies):
             continue
         compiled = triton.compile(source, target, options.__dict__)
         print(json.dumps(describe(launch, compiled) | {"compiled_while_serving": key in late}), flush=True)

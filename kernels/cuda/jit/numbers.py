@@ -34,6 +34,20 @@ def opaque(values):
 
 
 @triton.jit
+def awaited(total):
+    """Returns the same fp32 sums, once the `dot` that makes them has ended. It is for loops on sm_90.
+
+    There a `dot` runs in the background, and may read its left factor from registers. Triton 3.6 and 3.7 let it run on
+    into the loop's next turn, which overwrites those registers (github.com/triton-lang/triton/issues/9433).
+    Using its result makes the compiler wait.
+    """
+    if INTERPRETED:
+        return total
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
 def dot(a, b, total):
     """`total + a @ b`, for bf16 factors."""
     if INTERPRETED:  # in fp64, where the order in which numpy adds does not show

@@ -9,7 +9,7 @@ decides the splits. Whether they run side by side or one after another changes n
 import triton
 import triton.language as tl
 
-from splitfire.kernels.cuda.jit.numbers import dot, narrow, opaque, widen
+from splitfire.kernels.cuda.jit.numbers import awaited, dot, narrow, opaque, widen
 from splitfire.kernels.cuda.jit.weights import PLAIN, TILE, load_tile, open_panel
 
 
@@ -44,7 +44,7 @@ def product(
     x, x_row, x_head, out, out_row, out_head, inputs, bias, biased, count, work, order, sharers,
     split_tiles, sweep, partials, arrivals,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
-    HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OPAQUE: tl.constexpr,
+    HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OPAQUE: tl.constexpr, AWAITS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
 
@@ -98,6 +98,8 @@ def product(
                 wide = tl.load(plain_at + tile * TILE).to(tl.float32)
                 high = narrow(wide)
                 part = dot(narrow(wide - widen(high)), factor, dot(high, factor, part))
+            if AWAITS:
+                part = awaited(part)
         total += part
 
     if HEIGHT == TILE:  # noqa: SIM102
