@@ -17,7 +17,8 @@ from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.identity import ModelIdentity
-from splitfire.services.gateway.prompts import PromptEncoder, field_of
+from splitfire.services.gateway.prompt_tokenizer import MIN_REQUEST_TOKENS, field_of
+from splitfire.services.gateway.prompts import PromptEncoder
 from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.reply_plan import ReplyPlan
 from splitfire.services.gateway.reply_text import ReplyText, Stops
@@ -45,8 +46,6 @@ log = structlog.get_logger()
 MAX_REQUEST_JOBS = 256
 # Clients tokenise a text to learn whether it fits, so this may be more than the context.
 _MIN_TOKENIZE_TOKENS = 1 << 17
-# One request's prompts, counted once for each reply, may add up to this or to the context, whichever is more.
-_MIN_REQUEST_TOKENS = 1 << 22
 _SHUTTING_DOWN = "the gateway is shutting down"
 
 
@@ -255,7 +254,7 @@ class Gateway:
         # A start token alone is no prompt.
         if not all(prompts) or any(isinstance(prompt, Text) and not prompt.text for prompt in request.prompts):
             raise RequestError(f"{field} must not be empty", field=field)
-        tokens, limit = n * sum(map(len, prompts)), max(_MIN_REQUEST_TOKENS, limits.context_tokens)
+        tokens, limit = n * sum(map(len, prompts)), max(MIN_REQUEST_TOKENS, limits.context_tokens)
         if tokens > limit:
             raise RequestError(f"{field} times n makes {tokens} tokens, but the limit is {limit}", field=field)
         return prompts

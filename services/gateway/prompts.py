@@ -15,13 +15,11 @@ from typing import Any, TypeVar
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, field_of, work_size
+from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, work_size
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.tokenizer_process import TokenizerProcess, lower_priority
 from splitfire.text.dialect import Chat, Dialect
 from splitfire.text.tokenizer import Tokenizer
-
-__all__ = ["PromptEncoder", "field_of"]
 
 log = structlog.get_logger()
 
