@@ -32,7 +32,7 @@ INT4, FP8 = Quantisation("int4", 32, 1, 16), Quantisation("fp8", 128, 128)
 ISA = instruction_set()
 KERNELS, DENSE = (NativeKernels(ISA, usable_cores(), packed) for packed in (True, False))
 # PyTorch's bf16 is slower than its fp32 without the bf16 instruction.
-TORCH_DTYPE = torch.bfloat16 if ISA == "avx512bf16" else torch.float32
+TORCH_DTYPE = torch.bfloat16 if ISA in ("amx", "avx512bf16") else torch.float32
 
 
 @dataclass
@@ -89,7 +89,7 @@ def products():
     formats = ("packed", KERNELS, None), ("dense", DENSE, None), ("int4", KERNELS, INT4), ("FP8", KERNELS, FP8)
     for name, kernels, rule in formats:
         matrices = random_stacks(kernels, replace(shape, quantisation=rule), copies)
-        for count in (1, 4, 16, 512):
+        for count in (1, 4, 16, 64, 512):
             batch = full_batch(count, 1, 1)
             x, out, x_torch = random_rows(batch, 1, HIDDEN), random_rows(batch, 1, MLP), torch.randn(count, HIDDEN)
             yield Case(

@@ -9,7 +9,7 @@ from typing import Any
 from splitfire.kernels.cpu.build import LIBRARY_NAME
 from splitfire.kernels.draws import MAX_TOP_LOGPROBS
 
-INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
 FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3, "int4": 4, "fp8": 5}
 LIBRARY_PATH = Path(__file__).with_name(LIBRARY_NAME)
 

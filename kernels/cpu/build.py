@@ -16,11 +16,21 @@ SOURCES = Path(__file__).with_name("src")
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_AVX512_BF16 = [*_AVX512, "-mavx512bf16"]
 _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
-    "x86_64": {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2},
+    "x86_64": {"amx": [*_AVX512_BF16, "-mprfchw"], "avx512bf16": _AVX512_BF16, "avx512": _AVX512, "avx2": _AVX2},
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }
+# AMX is built only where this compiles: on Linux, with an assembler that knows the tiles (binutils 2.36, Clang 11).
+_AMX_PROBE = """
+#include "amx/tiles.h"
+#ifdef __linux__
+void probe() { splitfire::multiply_tiles<0, 1, 2>(); }
+#else
+#error
+#endif
+"""
 
 
 class BuildError(Exception):
@@ -32,8 +42,11 @@ def build(output: Path, compiler: Sequence[str] = ()) -> None:
     compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
     target = _run([*compiler, "-dumpmachine"]).split("-")[0]
     instruction_sets = {**_INSTRUCTION_SETS.get(target, {}), "portable": []}
+    if "amx" in instruction_sets and not _compiles(compiler, _AMX_PROBE):
+        del instruction_sets["amx"]
+    shared_flags = ["-O3", "-DSF_WITH_AMX"] if "amx" in instruction_sets else ["-O3"]
     units = {SOURCES / "isa" / f"{name}.cpp": flags for name, flags in instruction_sets.items()}
-    units |= {source: ["-O3"] for source in sorted(SOURCES.glob("*.cpp"))}
+    units |= dict.fromkeys(sorted(SOURCES.glob("*.cpp")), shared_flags)
     # Linked beside the output and then renamed, since a running server may have the old library mapped.
     with tempfile.TemporaryDirectory(dir=output.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
 
@@ -45,6 +58,11 @@ def build(output: Path, compiler: Sequence[str] = ()) -> None:
         library = Path(folder, output.name)
         _run([*compiler, "-shared", "-pthread", *pool.map(compile_unit, units), "-o", str(library)])
         library.replace(output)
+
+
+def _compiles(compiler: Sequence[str], source: str) -> bool:
+    command = [*compiler, *_FLAGS, f"-I{SOURCES}", "-x", "c++", "-c", "-", "-o", os.devnull]
+    return subprocess.run(command, input=source, check=False, capture_output=True, text=True).returncode == 0
 
 
 def _run(command: list[str]) -> str:

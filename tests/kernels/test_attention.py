@@ -7,7 +7,16 @@ import torch
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.spec.keys import blocks_for
 from splitfire.spec.model import KvShape, Window
-from support.native import ROUNDING, each_back_end, each_own_back_end, interpreted, native, on_host, open_back_end
+from support.native import (
+    ROUNDING,
+    each_back_end,
+    each_isa,
+    each_own_back_end,
+    interpreted,
+    native,
+    on_host,
+    open_back_end,
+)
 
 TOKENS = 1100
 FEW_POSITIONS = range(477, 610, 3)  # for the interpreter: across the end of a span, and of each chunk and window
@@ -32,8 +41,9 @@ def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0
     def attend(positions):
         out = rows(torch.zeros(len(positions), queries.shape[1], shape.value_width), positions)
         if window:  # the pages before it now belong to someone else
-            cache.data[pages] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
-            batch.page_tables[0, 0, : window.first_visible(positions[0]) // 32] = pages
+            passed = batch.page_tables[0, 0, : window.first_visible(positions[0]) // 32]
+            cache.data[[pages, *passed.tolist()]] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
+            passed[:] = pages
         kernels.attend(cache, 0, rows(queries[list(positions)], positions), shape.key_width**-0.5, out, window)
         return on_host(out.data[: len(positions)])
 
@@ -93,3 +103,17 @@ def test_what_an_earlier_request_left_in_a_page_changes_no_bit(back_end, stale):
     clean = attention_over(kernels, shape, *inputs)(rows)
     assert np.isfinite(clean).all()
     np.testing.assert_array_equal(attention_over(kernels, shape, *inputs, stale=stale)(rows), clean)
+
+
+@each_isa
+@pytest.mark.parametrize(
+    "shape", [KvShape(1, 1, 26, 18, True), KvShape(1, 1, 80, 80, False), KvShape(1, 1, 104, 160, False)]
+)
+def test_widths_that_end_inside_a_tile_read_nothing_of_the_next_page(isa, shape):
+    inputs, window = random_inputs(shape, 3, 200), Window(40, False)
+    queries, keys, values = (each.transpose(0, 1) for each in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries[:, -1:], keys[:, -40:], values[:, -40:], enable_gqa=True
+    )
+    attended = attention_over(native(isa), shape, *inputs, window)([199])
+    np.testing.assert_allclose(attended[0], expected[:, 0], atol=1e-2 if isa in ROUNDING else 2e-5)

@@ -1,7 +1,9 @@
 """Instruction sets that this host lacks, against its portable kernels, which other tests hold to outside truth."""
 
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 from splitfire.kernels.cpu import abi, build
 from support.cluster import FULL
+from support.native import STAND_INS, needs_avx2
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
@@ -44,13 +47,50 @@ def test_neon_under_an_emulator(tmp_path):
     assert_matches_portable_and_is_batch_invariant(neon, tmp_path)
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
-@pytest.mark.skipif(abi.supported_instruction_sets()[0] != "avx2", reason="is for a processor with AVX2 alone")
-def test_avx512_on_stand_ins_for_its_intrinsics(tmp_path, monkeypatch):
-    library, flags = tmp_path / build.LIBRARY_NAME, [*build._AVX2, f"-I{Path(__file__).with_name('stand_in')}"]
-    sets = {"avx512bf16": flags, "avx512": flags, "avx2": build._AVX2}
-    monkeypatch.setitem(build._INSTRUCTION_SETS, "x86_64", sets)
-    build.build(library, ["c++", "-D__builtin_cpu_supports(feature)=1"])
-    for isa, tolerance in (("avx512", 2e-5), ("avx512bf16", 0.03)):
-        results = exercise("c++", library, tmp_path / isa, isa)
-        assert_matches_portable_and_is_batch_invariant(results, tmp_path, tolerance)
+@pytest.fixture(scope="module")
+def stand_in_library(tmp_path_factory):
+    """The library with stand-ins for AVX-512 and AMX, which runs on AVX2."""
+    if not FULL:
+        pytest.skip("set SPLITFIRE_TEST_FULL=1")
+    library, flags = tmp_path_factory.mktemp("stand_in") / build.LIBRARY_NAME, [*build._AVX2, f"-I{STAND_INS}"]
+    sets = {"amx": flags, "avx512bf16": flags, "avx512": flags, "avx2": build._AVX2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(build._INSTRUCTION_SETS, "x86_64", sets)
+        build.build(library, ["c++", "-D__builtin_cpu_supports(feature)=1", "-include", str(STAND_INS / "tiles.h")])
+    return library
+
+
+def python_on(library, code, **variables):
+    """Returns what the code prints in a new process that has this library in place of the installed one."""
+    prelude = f"""
+import functools
+from splitfire.kernels.cpu import abi
+abi.library = functools.partial(abi.library, {str(library)!r})
+"""
+    command = [sys.executable, "-P", "-c", prelude + code]
+    return subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=False).stdout
+
+
+@needs_avx2
+@pytest.mark.parametrize(("isa", "tolerance"), [("avx512", 2e-5), ("avx512bf16", 0.03), ("amx", 0.03)])
+def test_avx512_and_amx_on_stand_ins(stand_in_library, tmp_path, isa, tolerance):
+    results = exercise("c++", stand_in_library, tmp_path / isa, isa)
+    assert_matches_portable_and_is_batch_invariant(results, tmp_path, tolerance)
+    if isa in abi.supported_instruction_sets():
+        for name, lines in exercise("c++", abi.LIBRARY_PATH, tmp_path / "real", isa).items():
+            np.testing.assert_array_equal(np.concatenate(results[name]), np.concatenate(lines), err_msg=name)
+
+
+@needs_avx2
+def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("products", "attention", "experts")]
+    arguments = [*files, "-q", "-k", "amx] or amx-", "-p", "no:cacheprovider"]
+    output = python_on(stand_in_library, f"import pytest; print(repr(pytest.main({arguments})))")
+    assert "ExitCode.OK" in output, output
+
+
+@needs_avx2
+def test_tiles_that_add_in_another_order_are_not_used(stand_in_library):
+    best = "print(abi.supported_instruction_sets()[0])"
+    assert python_on(stand_in_library, best) == "amx\n"
+    assert python_on(stand_in_library, best, STAND_IN_OTHER_ORDER="1") == "avx512bf16\n"

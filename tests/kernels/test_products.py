@@ -32,7 +32,7 @@ def read_back(kernels, matrix):
 @each_isa
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(
-    rows=st.integers(1, 30) | st.sampled_from([264, 265, 600]),
+    rows=st.integers(1, 70) | st.sampled_from([256, 257, 264, 265, 600]),
     outputs=st.integers(1, 100),
     inputs=st.integers(1, 70) | st.sampled_from([511, 512, 513, 1100]),
     gated=st.booleans(),
@@ -80,6 +80,23 @@ def check_product(back_end, rows, outputs, inputs, gated, dtype):
         np.testing.assert_array_equal(
             multiply(kernels, x[-1:], matrix_of(kernels, weights, gated), bias), together[-1:]
         )
+
+
+@each_isa
+@pytest.mark.parametrize("inputs", [5, 33, 420, 1100])
+def test_neither_the_other_rows_nor_an_earlier_matmul_changes_a_bit(isa, inputs):
+    """The batches end in each kind of tile, and NaN fills the other rows and whatever the scratch memory has left."""
+    random, kernels, bias = np.random.default_rng(0), native(isa, 1), np.zeros(40, np.float32)
+    matrix = matrix_of(kernels, random.normal(size=(40, inputs)).astype(bfloat16))
+    poison = matrix_of(kernels, np.full((40, 1200), np.nan, bfloat16))
+    x = random.normal(size=(300, inputs)).astype(np.float32)
+    alone = np.concatenate([multiply(kernels, row[None], matrix, bias) for row in x[:70]])
+    assert np.isfinite(alone).all()
+    for rows in (2, 15, 16, 17, 32, 33, 48, 49, 64, 65, 300):
+        multiply(kernels, np.full((300, 1200), np.nan), poison, bias)
+        batch = np.where(np.arange(rows)[:, None] % 3 == 1, np.nan, x[:rows])
+        kept = np.flatnonzero(np.arange(min(rows, 70)) % 3 != 1)
+        np.testing.assert_array_equal(multiply(kernels, batch, matrix, bias)[kept], alone[kept])
 
 
 @each_own_back_end

@@ -1,6 +1,7 @@
 """Each back end, the native one on each instruction set that this processor has, and buffers for any of them."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from splitfire.kernels.matrices import Quantised
 
 BEST = abi.supported_instruction_sets()[0]
 BACK_ENDS = ["reference", *abi.supported_instruction_sets(), "triton"]
-ROUNDING = ("avx512bf16", "triton")  # these multiply in bf16
+ROUNDING = ("amx", "avx512bf16", "triton")  # these multiply in bf16
+STAND_INS = Path(__file__).parents[1] / "kernels" / "stand_in"  # for AVX-512 and AMX
+needs_avx2 = pytest.mark.skipif("avx2" not in BACK_ENDS, reason="needs a CPU with AVX2")
 each_isa = pytest.mark.parametrize("isa", abi.supported_instruction_sets())
 each_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
 each_own_back_end = pytest.mark.parametrize("back_end", BACK_ENDS[1:])

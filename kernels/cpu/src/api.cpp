@@ -47,7 +47,11 @@ const Isa* supported_isa(const char* name) {
     const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
-    if (is("avx512bf16") && avx512 && __builtin_cpu_supports("avx512bf16")) return &kAvx512Bf16;
+    const bool avx512bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+#ifdef SF_WITH_AMX
+    if (is("amx") && avx512bf16) return amx_isa();
+#endif
+    if (is("avx512bf16") && avx512bf16) return &kAvx512Bf16;
     if (is("avx512") && avx512) return &kAvx512;
     if (is("avx2") && avx2) return &kAvx2;
 #elif defined(__aarch64__)

@@ -66,7 +66,7 @@ void experts(Context& context, const Rows& x, const Rows& choices, const Experts
     const Choice* sorted = sort_choices(context, choices, experts.first, count, ends);
     for (int first = 0, end = 0; first < ends[count - 1]; first = end) {
         while (end < ends[count - 1]) {
-            const int block_end = least(ends[sorted[end].expert], end + kBlockRows);
+            const int block_end = least(ends[sorted[end].expert], end + context.isa.block_rows);
             if (block_end - first > kWaveRows) break;
             end = block_end;
         }

@@ -4,14 +4,25 @@
 
 namespace splitfire {
 
-constexpr int kMaxTileRows = 12;
-constexpr int kBlockRows = 264;  // rows that share one unpacking of a panel, and stay in the L2 cache
+constexpr int kMaxTileRows = 16;
+constexpr int kBlockRows = 264;  // the most rows that share one unpacking of a panel, and stay in the L2 cache
 constexpr int kStreamAheadBytes = 8192;
+
+// One of a block's rows, and where its copy goes. A row takes its inputs, rounded up to whole spans, of that memory.
+struct StagingTask {
+    const float* values;
+    int width;
+    float scale;
+    bool bf16;
+    uint8_t* staged;  // the block's
+    int row, rows;
+};
+constexpr int kStagedSlackBytes = 1024;  // after the last block: AMX reads whole tiles, and ignores the extra rows
 
 // Up to kBlockRows rows times one panel.
 struct PanelTask {
     Panel panel;
-    const uint8_t* staged;  // [span][row][kSpan], as stage_row wrote it
+    const uint8_t* staged;  // as stage_input wrote it
     int rows;
     bool gated;
     const float *left_bias, *right_bias;  // for each half of the panel, or null
@@ -35,6 +46,7 @@ struct AttentionTask {
     const uint8_t* pages;  // the head's page 0
     int64_t page_stride;
     const int32_t* page_table;
+    const uint8_t* next_task_page;  // the first that the next task reads, to prefetch
     PageLayout layout;
     int key_width, value_width;
 };
@@ -53,10 +65,11 @@ static constexpr int64_t sampling_scratch_bytes(int64_t vocabulary) {
 }
 
 struct Isa {
-    int tile_rows;
+    int tile_rows, latent_tile_rows;  // the most queries in an AttentionTask; the second is for MLA
+    int block_rows;                   // up to kBlockRows
     bool bf16_inputs;  // a product with bf16 weights rounds its inputs to bf16
 
-    void (*stage_row)(const float* x, int width, float scale, bool bf16, uint8_t* staged, int64_t span_bytes);
+    void (*stage_input)(const StagingTask& task);
     void (*multiply_panel)(const PanelTask& task, uint8_t* scratch);
     void (*read_output)(const Panel& panel, int output, int width, float* out);
 
@@ -78,5 +91,8 @@ struct Isa {
 };
 
 extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
+
+// Returns the AMX kernels, or null if this process cannot use them. Call it only on a CPU that has AVX-512 BF16.
+const Isa* amx_isa();
 
 }  // namespace splitfire

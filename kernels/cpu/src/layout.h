@@ -1,7 +1,8 @@
 // How matrices and KV pages lie in memory. It is the same for every instruction set.
 //
 // A panel holds 32 outputs of a product, as a run of groups of 4 inputs. One output's sum never leaves its panel,
-// and always runs through the inputs in ascending order: that is why no batch or thread count changes a bit.
+// and always runs through the inputs in ascending order (on AMX, 32 at a time): that is why no batch or thread count
+// changes a bit.
 #pragma once
 #include "types.h"
 

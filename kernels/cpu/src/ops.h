@@ -35,6 +35,8 @@ struct Context;
 // Rows, anywhere in memory, each to be multiplied by one matrix of a stack. Its lists keep their memory.
 class Product {
 public:
+    explicit Product(int block_rows) : block_rows_(block_rows) {}
+
     void clear();
     // Rows of one matrix should be added together.
     void add(int matrix, const float* input, float scale, float* output);
@@ -51,6 +53,7 @@ private:
     };
     void place_blocks();
 
+    int block_rows_;
     std::vector<Block> blocks_;
     std::vector<Input> inputs_;
     std::vector<float*> outputs_;
@@ -80,7 +83,7 @@ struct AttentionPlan {
 };
 
 struct Context {
-    Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board) {}
+    Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board), product(isa.block_rows) {}
 
     // Calls work(task, scratch), where the scratch memory is the thread's own.
     template <class Work>

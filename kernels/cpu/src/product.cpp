@@ -20,7 +20,7 @@ void Product::clear() {
 }
 
 void Product::add(int matrix, const float* input, float scale, float* output) {
-    if (blocks_.empty() || blocks_.back().matrix != matrix || blocks_.back().rows == kBlockRows) {
+    if (blocks_.empty() || blocks_.back().matrix != matrix || blocks_.back().rows == block_rows_) {
         blocks_.push_back({matrix, int(inputs_.size()), 0, 0});
     }
     ++blocks_.back().rows;
@@ -48,14 +48,14 @@ void Product::run(Context& context, const Stack& stack, const float* bias) {
     const Matrix& shape = matrix_at(stack, blocks_[0].matrix);
     const bool bf16 = isa.bf16_inputs && (shape.format == Format::kBf16 || shape.format == Format::kPacked);
     const int64_t row_bytes = kSpan * (bf16 ? 2 : 4), spans = ceil_div(shape.inputs, kSpan);
-    uint8_t* staged = context.staged.reserve(inputs_.size() * spans * row_bytes);
+    uint8_t* staged = context.staged.reserve(inputs_.size() * spans * row_bytes + kStagedSlackBytes);
     place_blocks();
     context.each_row(inputs_.size(), [&](int row) {
         const Input& input = inputs_[row];
         const Block& block = blocks_[input.block];
         if (block.first_staged != block.first) return;
-        uint8_t* out = staged + (block.first * spans + row - block.first) * row_bytes;
-        isa.stage_row(input.values, shape.inputs, input.scale, bf16, out, block.rows * row_bytes);
+        uint8_t* out = staged + block.first * spans * row_bytes;
+        isa.stage_input({input.values, shape.inputs, input.scale, bf16, out, row - block.first, block.rows});
     });
 
     const int width = shape.gated ? kHalfPanel : kPanel;

@@ -48,6 +48,10 @@ STAND_IN __v16hu cvtneps(__v16su bits) {
     return result;
 }
 
+STAND_IN __v8di cvtne2ps(__v16su high, __v16su low) {
+    return Halves<__v8di, __v16hu>{.half = {cvtneps(low), cvtneps(high)}}.whole;
+}
+
 STAND_IN __v16sf cvtph(__m256i values) {
     Floats result;
     result.half[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(values));
@@ -76,3 +80,4 @@ STAND_IN __v8di broadcast(__m128i bytes) {
 #define _mm512_broadcast_i32x4 stand_in::broadcast
 #define _mm512_dpbf16_ps(sum, a, b) stand_in::dpbf16(sum, __v16su(a), __v16su(b))
 #define _mm512_cvtneps_pbh(values) stand_in::cvtneps(__v16su(values))
+#define _mm512_cvtne2ps_pbh(high, low) stand_in::cvtne2ps(__v16su(high), __v16su(low))

@@ -9,6 +9,7 @@ namespace {
 constexpr int kSpanPages = kSpan / kPanel;
 constexpr int kQueryBytes = kRowBytes<Format::kBf16>;
 constexpr int kSumsOffset = kHalfPanel;  // in a partial, after the maxima
+static_assert(kMaxTileRows <= kSumsOffset);
 
 struct AttentionScratch {
     float* scores;     // [page][row][kPanel]
@@ -23,13 +24,6 @@ struct AttentionScratch {
         queries = reinterpret_cast<uint8_t*>(partials + 2 * partial_floats(task.layout));
     }
 };
-
-void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
-    for (int row = 0; row < task.rows; ++row) {
-        uint8_t* staged = scratch.queries + row * kQueryBytes;
-        stage_row(task.queries[row].vector, task.key_width, 1, kBf16Dot, staged, kMaxTileRows * kQueryBytes);
-    }
-}
 
 // Turns one query's scores, from position `start` on, into weights. Both results are in powers of two.
 SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride, float* scores, uint8_t* weights,
@@ -65,41 +59,74 @@ SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride
     sum = sum_lanes(total);
 }
 
-void compute_span(const AttentionTask& task, int span, float* partial, const AttentionScratch& scratch) {
-    constexpr int kGroupBytes = group_bytes(Format::kBf16);
-    const PageLayout& layout = task.layout;
-    const int rows = task.rows, last_page = task.queries[rows - 1].last / kPanel;
-    const int first_page = most(span * kSpanPages, task.queries[0].first / kPanel);
-    const int page_count = least((span + 1) * kSpanPages, last_page + 1) - first_page;
-    constexpr int kPagesAhead = 2;
-    const uint8_t* pages[kSpanPages + kPagesAhead];
-    for (int page = 0; page < page_count + kPagesAhead; ++page) {
-        pages[page] = task.pages + task.page_table[least(first_page + page, last_page)] * task.page_stride;
-    }
+// The pages of a span that a task's queries see, followed by the next few, to prefetch.
+struct SpanPages {
+    static constexpr int kAhead = 4;
+    int first, count;
+    bool is_last;  // of the task's spans
+    const uint8_t* pages[kSpanPages + kAhead];
 
-    for (int page = 0; page < page_count; ++page) {
-        for (int group = 0; group < layout.key_groups; group += kSpanGroups) {
-            using Ahead = Prefetcher<kGroupBytes / kLine, 3>;
-            const int groups = least(layout.key_groups - group, kSpanGroups), offset = group * kGroupBytes;
-            const Run<Format::kBf16, Ahead> keys{pages[page] + offset, groups, {pages[page + 1] + offset, kGroupBytes}};
-            const uint8_t* queries = scratch.queries + group / kSpanGroups * kMaxTileRows * kQueryBytes;
-            tile_of<kTileRows>(rows, keys, queries, scratch.scores + page * rows * kPanel, group > 0);
+    SpanPages(const AttentionTask& task, int span) {
+        const int last = task.queries[task.rows - 1].last / kPanel;
+        first = most(span * kSpanPages, task.queries[0].first / kPanel);
+        count = least((span + 1) * kSpanPages, last + 1) - first;
+        is_last = span == task.last_span;
+        for (int page = 0; page < count + kAhead; ++page) {
+            pages[page] = task.pages + task.page_table[least(first + page, last)] * task.page_stride;
         }
     }
-    const bool bf16 = kBf16Dot && !layout.values_in_keys;
-    for (int row = 0; row < rows; ++row) {
-        softmax(task.queries[row], first_page * kPanel, page_count, rows * kPanel, scratch.scores + row * kPanel,
+};
+
+// Turns a span's scores into weights, staged as [row][kSpan], and writes the partial's maxima and sums.
+SF_INLINE void softmax_rows(const AttentionTask& task, const SpanPages& span, bool bf16, float* partial,
+                            const AttentionScratch& scratch) {
+    for (int row = 0; row < task.rows; ++row) {
+        softmax(task.queries[row], span.first * kPanel, span.count, task.rows * kPanel, scratch.scores + row * kPanel,
                 scratch.weights + row * kSpan * (bf16 ? 2 : 4), bf16, partial[row], partial[kSumsOffset + row]);
     }
-    if (layout.values_in_keys) {
-        const float* weights = reinterpret_cast<const float*>(scratch.weights);
-        return weigh_keys_of<kTileRows>(rows, pages, page_count, task.value_width, weights, partial + kPanel);
-    }
-    for (int panel = 0; panel < layout.value_panels; ++panel) {
-        const PagedRun values{pages, page_count, layout.values_offset + panel * kValuePanelBytes, pages + kPagesAhead};
-        tile_of<kTileRows>(rows, values, scratch.weights, partial + kPanel + panel * rows * kPanel, false);
-    }
 }
+
+// Finishes a span of MLA, whose scores are ready.
+inline void weigh_latent(const AttentionTask& task, const SpanPages& span, float* partial,
+                         const AttentionScratch& scratch) {
+    softmax_rows(task, span, false, partial, scratch);
+    const float* weights = reinterpret_cast<const float*>(scratch.weights);
+    weigh_keys_of<kTileRows>(task.rows, span.pages, span.count, task.value_width, weights, partial + kPanel);
+}
+
+// Computes one span's partial result on the register tile. amx/attention.h has the other way to do so.
+struct VectorAttention {
+    static void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
+        for (int row = 0; row < task.rows; ++row) {
+            uint8_t* staged = scratch.queries + row * kQueryBytes;
+            stage_row(task.queries[row].vector, task.key_width, 1, kBf16Dot, staged, kMaxTileRows * kQueryBytes);
+        }
+    }
+
+    static void compute_span(const AttentionTask& task, const SpanPages& span, float* partial,
+                             const AttentionScratch& scratch) {
+        constexpr int kBytes = group_bytes(Format::kBf16), kValuePagesAhead = 2;
+        const PageLayout& layout = task.layout;
+        const uint8_t* const* pages = span.pages;
+        const int rows = task.rows;
+        for (int page = 0; page < span.count; ++page) {
+            for (int group = 0; group < layout.key_groups; group += kSpanGroups) {
+                using Ahead = Prefetcher<kBytes / kLine, 3>;
+                const int groups = least(layout.key_groups - group, kSpanGroups), offset = group * kBytes;
+                const Run<Format::kBf16, Ahead> keys{pages[page] + offset, groups, {pages[page + 1] + offset, kBytes}};
+                const uint8_t* queries = scratch.queries + group / kSpanGroups * kMaxTileRows * kQueryBytes;
+                tile_of<kTileRows>(rows, keys, queries, scratch.scores + page * rows * kPanel, group > 0);
+            }
+        }
+        if (layout.values_in_keys) return weigh_latent(task, span, partial, scratch);
+        softmax_rows(task, span, kBf16Dot, partial, scratch);
+        for (int panel = 0; panel < layout.value_panels; ++panel) {
+            const int64_t offset = layout.values_offset + panel * kValuePanelBytes;
+            const PagedRun values{pages, span.count, offset, pages + kValuePagesAhead};
+            tile_of<kTileRows>(rows, values, scratch.weights, partial + kPanel + panel * rows * kPanel, false);
+        }
+    }
+};
 
 void merge(const AttentionTask& task, float* total, const float* next) {
     for (int row = 0; row < task.rows; ++row) {
@@ -127,25 +154,27 @@ void write_attended(const AttentionTask& task, const float* total) {
     }
 }
 
+template <class Method>
 void attend(const AttentionTask& task, uint8_t* memory) {
     const AttentionScratch scratch(task, memory);
     float *total = scratch.partials, *next = total + partial_floats(task.layout);
-    stage_queries(task, scratch);
-    compute_span(task, task.first_span, total, scratch);
+    Method::stage_queries(task, scratch);
+    Method::compute_span(task, SpanPages(task, task.first_span), total, scratch);
     for (int span = task.first_span + 1; span <= task.last_span; ++span) {
-        compute_span(task, span, next, scratch);
+        Method::compute_span(task, SpanPages(task, span), next, scratch);
         merge(task, total, next);
     }
     write_attended(task, total);
 }
 
+template <class Method>
 void attend_span(const AttentionTask& task, int span, float* partial, uint8_t* memory) {
     const AttentionScratch scratch(task, memory);
-    stage_queries(task, scratch);
-    compute_span(task, span, partial, scratch);
+    Method::stage_queries(task, scratch);
+    Method::compute_span(task, SpanPages(task, span), partial, scratch);
 }
 
-void merge_spans(const AttentionTask& task, float* partials) {
+inline void merge_spans(const AttentionTask& task, float* partials) {
     for (int span = 1; span <= task.last_span - task.first_span; ++span) {
         merge(task, partials, partials + span * partial_floats(task.layout));
     }

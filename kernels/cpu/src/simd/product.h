@@ -1,10 +1,18 @@
 // Rows times one panel. The including file has defined kDirectRows.
 #pragma once
+#include "outputs.h"
 #include "quantised.h"
 #include "tile.h"
 
 namespace splitfire {
 namespace {
+
+// Stages a block as [span][row][kSpan].
+void stage_input(const StagingTask& task) {
+    const int64_t row_bytes = kSpan * (task.bf16 ? 2 : 4);
+    uint8_t* row = task.staged + task.row * row_bytes;
+    stage_row(task.values, task.width, task.scale, task.bf16, row, task.rows * row_bytes);
+}
 
 // Calls visit(first group, source) for each span of a panel.
 template <Format format, class Ahead, class Visit>
@@ -70,21 +78,6 @@ void multiply(const PanelTask& task, float* sums, uint8_t* unpacked) {
     }
 }
 
-void write_outputs(const PanelTask& task, const float* sums) {
-    for (int i = 0; i < kHalfPanel; i += kLanes) {
-        const int left_count = task.output_count - i, right_count = left_count - (task.gated ? 0 : kHalfPanel);
-        const Vec left_bias = task.left_bias ? load_some(task.left_bias + i, left_count) : Vec{};
-        const Vec right_bias = task.right_bias ? load_some(task.right_bias + i, right_count) : Vec{};
-        for (int row = 0; row < task.rows; ++row) {
-            const Vec left = load(sums + row * kPanel + i) + left_bias;
-            const Vec right = load(sums + row * kPanel + kHalfPanel + i) + right_bias;
-            float* out = task.outputs[row] + task.first_output + i;
-            store_some(out, task.gated ? silu(left) * right : left, left_count);
-            if (!task.gated) store_some(out + kHalfPanel, right, right_count);
-        }
-    }
-}
-
 template <Format format>
 struct FormatTag {
     static constexpr Format kFormat = format;
@@ -107,7 +100,7 @@ void multiply_panel(const PanelTask& task, uint8_t* scratch) {
     with_format(task.panel.format, [&](auto tag) {
         multiply<decltype(tag)::kFormat>(task, sums, scratch + kBlockRows * kPanel * sizeof(float));
     });
-    write_outputs(task, sums);
+    write_outputs(task, sums, 0, task.rows);
 }
 
 // One output's weights: a row of the embedding table.

@@ -1,4 +1,4 @@
-// Included last by each file under isa/, which has supplied:
+// Included last by each file under isa/ but amx.cpp, which has supplied:
 //   kLanes, kAccumulators   floats in a vector, and vectors of sums that the registers have room for
 //   kDirectRows             the most rows for which the registers also have room to unpack
 //   fused(a, b, sum)        sum + a * b; with SF_BF16_DOT also for Bits, as pairs of bf16, and round_to_bf16
@@ -13,8 +13,9 @@
 namespace splitfire {
 namespace {
 
-constexpr Isa kTable{kTileRows, kBf16Dot, stage_row, multiply_panel, read_output, attend, attend_span, merge_spans,
-                     norm,      add,      rope,      to_finite_bf16, sample,      burn,   stream};
+constexpr Isa kTable{kTileRows, kTileRows, kBlockRows, kBf16Dot, stage_input, multiply_panel, read_output,
+                     attend<VectorAttention>, attend_span<VectorAttention>, merge_spans,
+                     norm, add, rope, to_finite_bf16, sample, burn, stream};
 
 }  // namespace
 }  // namespace splitfire

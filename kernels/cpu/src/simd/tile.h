@@ -1,4 +1,4 @@
-// The register tile that every product and all attention run on. The including file has defined kAccumulators.
+// The register tile that products and attention run on without AMX. The including file has defined kAccumulators.
 #pragma once
 #include "sources.h"
 
@@ -20,7 +20,7 @@ SF_INLINE void stage(uint8_t* row, int index, Vec values, bool bf16) {
 }
 
 // Lays a row out as tiles read it: in spans, and padded with zeros to whole groups.
-void stage_row(const float* x, int width, float scale, bool bf16, uint8_t* staged, int64_t span_bytes) {
+inline void stage_row(const float* x, int width, float scale, bool bf16, uint8_t* staged, int64_t span_bytes) {
     for (int first = 0; first < width; first += kSpan, staged += span_bytes) {
         const int count = least(width - first, kSpan);
         for (int i = 0; i < count; i += kLanes) stage(staged, i, load_some(x + first + i, count - i) * scale, bf16);

@@ -1,0 +1,25 @@
+// The end of a matmul: adds the bias, applies SwiGLU, and writes the outputs.
+#pragma once
+#include "math.h"
+
+namespace splitfire {
+namespace {
+
+// `sums` is [row][kPanel], from the task's row 0 on.
+SF_INLINE void write_outputs(const PanelTask& task, const float* sums, int first_row, int end_row) {
+    for (int i = 0; i < kHalfPanel; i += kLanes) {
+        const int left_count = task.output_count - i, right_count = left_count - (task.gated ? 0 : kHalfPanel);
+        const Vec left_bias = task.left_bias ? load_some(task.left_bias + i, left_count) : Vec{};
+        const Vec right_bias = task.right_bias ? load_some(task.right_bias + i, right_count) : Vec{};
+        for (int row = first_row; row < end_row; ++row) {
+            const Vec left = load(sums + row * kPanel + i) + left_bias;
+            const Vec right = load(sums + row * kPanel + kHalfPanel + i) + right_bias;
+            float* out = task.outputs[row] + task.first_output + i;
+            store_some(out, task.gated ? silu(left) * right : left, left_count);
+            if (!task.gated) store_some(out + kHalfPanel, right, right_count);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace splitfire
