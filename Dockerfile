@@ -1,34 +1,28 @@
 # `--target cpu` (the default) or `--target cuda`. The kernels choose their instruction set at run time.
-ARG BASE=python:3.12-slim-trixie
+# The base has the Python and the compiler that constraints.txt is tested with.
+ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS tools
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
-RUN python -m venv /opt/splitfire
 ENV PATH=/opt/splitfire/bin:$PATH PIP_NO_CACHE_DIR=1
-COPY constraints.txt /
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+    && python -m venv /opt/splitfire
 
-FROM tools AS wheel
+# The dependencies are installed apart from the source, so that a change in it does not download them again.
+FROM tools AS requirements
+COPY pyproject.toml constraints.txt /project/
+RUN cd /project && python -c \
+    "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+    > requirements.txt && rm pyproject.toml
+
+FROM tools AS package
 COPY . /source
-RUN pip wheel --no-deps --wheel-dir /wheel /source
 # Without its kernels the package still builds, and an image would then be slow with no sign of why.
-RUN python -m zipfile --list /wheel/*.whl > /contents && grep -q libsplitfire.so /contents
-
-# PyTorch comes before the wheel, so that a change in the source does not download it again.
-FROM tools AS cpu-packages
-RUN pip install --constraint /constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
-COPY --from=wheel /wheel /wheel
-RUN pip install --constraint /constraints.txt /wheel/*.whl
-
-# PyPI's PyTorch brings the CUDA libraries, NCCL and Triton. The driver comes from the host.
-FROM tools AS cuda-packages
-RUN pip install --constraint /constraints.txt torch
-COPY --from=wheel /wheel /wheel
-RUN pip install --constraint /constraints.txt /wheel/*.whl
+RUN pip install --no-deps --prefix /package /source && find /package -name libsplitfire.so | grep .
 
 FROM ${BASE} AS runtime
-RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
 # A new volume takes the owner and the mode of the folder that it is mounted on.
-RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home splitfire \
+RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --user-group --home-dir /cache --no-create-home splitfire \
     && install -d -o splitfire -g splitfire -m 700 /cache /secrets /kv
 ENV PATH=/opt/splitfire/bin:$PATH \
     HF_HOME=/cache/huggingface \
@@ -38,15 +32,23 @@ EXPOSE 8000 50051
 # As PID 1, Python would ignore SIGTERM until it had set its handlers, such as all through a download.
 ENTRYPOINT ["tini", "--", "splitfire"]
 CMD ["serve"]
+COPY --from=tools /opt/splitfire /opt/splitfire
+COPY --from=requirements /project /opt/splitfire/
 
 FROM runtime AS cuda
 # Triton compiles a launcher for each kernel at run time.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# PyPI's PyTorch brings the CUDA libraries, NCCL and Triton. The driver comes from the host.
+RUN cd /opt/splitfire && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 # A container that was given no GPU should say so, rather than serve slowly.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility SPLITFIRE_DEVICE=cuda TRITON_CACHE_DIR=/cache/triton
-COPY --from=cuda-packages /opt/splitfire /opt/splitfire
 USER 10001:10001
+COPY --from=package /package /opt/splitfire
 
 FROM runtime AS cpu
-COPY --from=cpu-packages /opt/splitfire /opt/splitfire
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
+RUN cd /opt/splitfire \
+    && pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 USER 10001:10001
+COPY --from=package /package /opt/splitfire

@@ -2,16 +2,14 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from splitfire.v1 import status_pb2, status_pb2_grpc
+from splitfire.v1 import worker_pb2
 from support.cluster import address_of
 from support.compose import tls_settings
-from support.stack import running
+from support.stack import running, wait_for
+from support.worker_process import fake_worker
 
 
 def probe(*arguments, env):
@@ -31,24 +29,19 @@ def test_it_works_under_tls_whatever_the_certificate_names(tmp_path, name, mutua
     assert (status, complaint.count("\n")) == (1, 0) and "refused" in complaint
 
 
-class Worker(status_pb2_grpc.StatusServiceServicer):
-    state = "starting"
-
-    def GetStatus(self, request, context):
-        return status_pb2.GetStatusResponse(services=[status_pb2.ServiceStatus(role="decode", state=self.state)])
-
-
-def test_a_worker_that_has_loaded_but_does_not_serve_is_live():
-    server = grpc.server(ThreadPoolExecutor(1))
-    status_pb2_grpc.add_StatusServiceServicer_to_server(worker := Worker(), server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks := health.HealthServicer(), server)
-    checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    try:
+def test_a_worker_that_is_loading_is_not_live():
+    with fake_worker("decode", fault="endless load") as worker:
+        port = worker.status().address.rpartition(":")[2]
         assert probe("--live", port, env={}) == (1, f"port {port} is still starting")
-        worker.state = "refused: it serves another model"
+
+
+def test_a_refused_worker_is_live_but_not_healthy():
+    with fake_worker("decode") as worker:
+        port = worker.status().address.rpartition(":")[2]
+
+        def is_unhealthy():  # a refusal lapses, so it is repeated as a gateway would
+            worker.stub.Refuse(worker_pb2.RefuseRequest(reason="it serves another model"))
+            return probe(port, env={}) == (1, f"port {port} is not serving")
+
+        wait_for(is_unhealthy)
         assert probe("--live", port, env={}) == (0, "")
-        assert probe(port, env={}) == (1, f"port {port} is not serving")
-    finally:
-        server.stop(0).wait()
