@@ -17,11 +17,10 @@ BACKLOG = 2048
 BODY_TIMEOUT_S = 60.0
 # A client that takes nothing for this long is cut off. By then its generation has failed, and is freed.
 WRITE_TIMEOUT_S = 75.0
-# A drain waits this long after a connection's last use, since the client's next request may be on its way.
-REUSE_S = 1.0
 MAX_CONNECTIONS = 8192
 # Files for everything but clients' connections.
 _SPARE_FILES = 256
+_REUSE_S = 1.0
 _SMALL_BODY_BYTES = MIB
 # A body of up to the first size may take the total to the second, so large bodies cannot crowd out small ones.
 _BODY_CEILINGS = ((64 << 10, 288 * MIB), (_SMALL_BODY_BYTES, 256 * MIB), (float("inf"), 128 * MIB))
@@ -33,6 +32,12 @@ async def accept(
     return await asyncio.get_running_loop().create_server(
         protocol, sock=listener, backlog=BACKLOG, ssl=tls, ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S if tls else None
     )
+
+
+async def let_streams_run(size_bytes: int) -> None:
+    """Pauses between two steps that each copy a large request, so that a token waits for at most one of them."""
+    if size_bytes > _SMALL_BODY_BYTES:
+        await asyncio.sleep(0.003)  # a token takes several turns of the event loop to reach its client
 
 
 class Connection(Protocol):
@@ -49,6 +54,7 @@ class Connections:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.received_bytes = 0
         self._last_used_s: OrderedDict[Connection, float] = OrderedDict()  # least recently used first
 
     @classmethod
@@ -73,8 +79,9 @@ class Connections:
     def discard(self, connection: Connection) -> None:
         self._last_used_s.pop(connection, None)
 
-    def used_within(self, seconds: float) -> bool:
-        return bool(self._last_used_s) and time.monotonic() - next(reversed(self._last_used_s.values())) < seconds
+    def expects_requests(self) -> bool:
+        """Whether a client may be about to send on a connection that it has just used."""
+        return bool(self._last_used_s) and time.monotonic() - next(reversed(self._last_used_s.values())) < _REUSE_S
 
     def _evict_one(self) -> bool:
         for _ in range(len(self._last_used_s)):

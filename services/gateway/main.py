@@ -21,7 +21,7 @@ from splitfire.services.gateway.grpc_api.servicer import GatewayServicer
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.services.gateway.http.server import HttpServer
 from splitfire.services.gateway.limits import BACKLOG, BodyBudget
-from splitfire.services.gateway.memory import return_freed_memory
+from splitfire.services.gateway.memory import keep_freed_memory, return_freed_memory
 from splitfire.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -34,6 +34,7 @@ LAME_DUCK_S = 5.0
 def run(config: GatewayConfig) -> None:
     # Texts are tokenised one at a time, so the library's thread pool would only take cores from the model.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    keep_freed_memory()
     with listen(config.host, config.port, BACKLOG) as http, listen(config.host, config.grpc_port, BACKLOG) as rpc:
         run_service("gateway", partial(_serve, config, http, rpc), config.security)
 
@@ -58,7 +59,8 @@ async def _serve(
     gc.freeze()
     log.info("listening", http=join_address(config.host, http_listener.getsockname()[1]), grpc=rpc.address)
     async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(gateway.fleet.run(rpc.set_ready)), tasks.create_task(return_freed_memory())]
+        trimming = return_freed_memory(lambda: http.connections.received_bytes + rpc.connections.received_bytes)
+        background = [tasks.create_task(gateway.fleet.run(rpc.set_ready)), tasks.create_task(trimming)]
         await stopping.wait()
         gateway.fleet.start_draining()
         await _drain(http, rpc, config.drain_timeout_s)
@@ -74,4 +76,9 @@ async def _drain(http: HttpServer, rpc: GrpcServer, timeout_s: float) -> None:
     rpc.start_draining()
     http.start_draining()
     asyncio.get_running_loop().call_later(min(LAME_DUCK_S, timeout_s / 2), http.stop_accepting)
-    await drain(lambda: http.requests + rpc.requests, timeout_s, lambda: http.expects_requests or rpc.expects_requests)
+    ports = (http, rpc)
+    await drain(
+        lambda: sum(port.requests for port in ports),
+        timeout_s,
+        lambda: any(port.connections.expects_requests() for port in ports),
+    )

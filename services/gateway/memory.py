@@ -1,33 +1,46 @@
-"""Returns freed memory to the operating system, which glibc does not do by itself after a burst of large requests."""
+"""Tunes glibc's allocator for bursts of large requests: memory is reused while one lasts, and returned after it."""
 
 import asyncio
 import ctypes
 import gc
 import mmap
-import sys
+import platform
+from collections.abc import Callable
 from pathlib import Path
 
 from splitfire.config import MIB
 
 _INTERVAL_S = 2.0
-_GROWTH_BYTES = 32 * MIB
+_GROWTH_BYTES = 16 * MIB
+_BURST_BYTES = 8 * MIB  # received in one interval
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-async def return_freed_memory() -> None:
+def keep_freed_memory() -> None:
+    """Call it before any thread starts. Copying a large message into fresh pages takes several times as long."""
+    if _glibc:
+        _glibc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        _glibc.mallopt(_M_TRIM_THRESHOLD, 256 * MIB)
+        _glibc.mallopt(_M_ARENA_MAX, 1)  # malloc_trim cannot shrink the top of any other arena
+
+
+async def return_freed_memory(received_bytes: Callable[[], int]) -> None:
     """Runs until cancelled, and does no work while the process stays near its smallest size."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim is None or sys.platform != "linux":
+    if not _glibc:
         return
     smallest_bytes = collected_bytes = _resident_bytes()
     while True:
+        received_before = received_bytes()
+        await asyncio.sleep(_INTERVAL_S)
         size_bytes = _resident_bytes()
         smallest_bytes, collected_bytes = min(smallest_bytes, size_bytes), min(collected_bytes, size_bytes)
-        if size_bytes > collected_bytes + _GROWTH_BYTES:
+        if size_bytes > collected_bytes + 4 * _GROWTH_BYTES:
             gc.collect()  # the collector counts objects, not bytes, so a few large ones in a cycle never set it off
             collected_bytes = size_bytes
-        if size_bytes > smallest_bytes + _GROWTH_BYTES:
-            await asyncio.to_thread(trim, 0)
-        await asyncio.sleep(_INTERVAL_S)
+        if size_bytes > smallest_bytes + _GROWTH_BYTES and received_bytes() < received_before + _BURST_BYTES:
+            await asyncio.to_thread(_glibc.malloc_trim, 0)
 
 
 def _resident_bytes() -> int:

@@ -21,7 +21,7 @@ from splitfire.rpc.messages import MessageReader, check_small
 from splitfire.rpc.statuses import set_status
 from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.grpc_api.wire import check_wire
-from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, BodyBudget, BodyShare
+from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 from splitfire.services.gateway.traces import log_failure
 from splitfire.v1 import gateway_pb2
@@ -102,8 +102,12 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         if (message := await self._read(context)) is None:
             raise RequestError("the call has no request message")
         body.grow(len(message))
+        await let_streams_run(len(message))
         await check_wire(message, SERVICE.methods_by_name[method.rpartition("/")[2]].input_type)
-        return handler.request_deserializer(message)
+        request, size_bytes = handler.request_deserializer(message), len(message)
+        del message
+        await let_streams_run(size_bytes)
+        return request
 
     async def _small_requests(self, handler: Any, context: Any) -> AsyncIterator[Any]:
         while (message := await self._read(context)) is not None:

@@ -152,6 +152,7 @@ class Relay(_End):
 
     def data_received(self, data: bytes) -> None:
         self._relays.connections.touch(self)
+        self._relays.connections.received_bytes += len(data)
         if self.other:
             self.forward(data)
         else:

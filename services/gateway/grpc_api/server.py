@@ -12,7 +12,7 @@ from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.grpc_api.interceptor import GatewayInterceptor
 from splitfire.services.gateway.grpc_api.relay import Relay, Relays
-from splitfire.services.gateway.limits import REUSE_S, WRITE_TIMEOUT_S, BodyBudget, accept
+from splitfire.services.gateway.limits import WRITE_TIMEOUT_S, BodyBudget, accept
 
 MAX_CONNECTION_CALLS = 4096
 IDLE_TIMEOUT_S = 300
@@ -39,6 +39,7 @@ class GrpcServer(BaseServer):
         self._interceptor = GatewayInterceptor(access, bodies, lambda peer: self._relays.client_of(peer))
         super().__init__(status, self._interceptor, _OPTIONS)
         self._relays = Relays(self.server.add_insecure_port(f"{LOOPBACK}:0"), self._interceptor.calls.__contains__)
+        self.connections = self._relays.connections
         self._listener = listener
         self.port = listener.getsockname()[1]
         self.address = join_address(host, self.port)
@@ -46,11 +47,6 @@ class GrpcServer(BaseServer):
     @property
     def requests(self) -> int:
         return self._interceptor.calls.total()
-
-    @property
-    def expects_requests(self) -> bool:
-        """Whether a call may still be on its way. Clients close a connection after its GOAWAY and its last call."""
-        return self._relays.connections.used_within(REUSE_S)
 
     async def start(self, *service_names: str) -> None:
         await super().start(*service_names)

@@ -38,9 +38,9 @@ class GatewayServicer(GatewayServiceServicer):
                     yield response
 
     async def Tokenize(self, request: api.TokenizeRequest, context: Any) -> api.TokenizeResponse:
-        if request.prompt and request.messages:
+        if (text := request.prompt) and request.messages:
             raise RequestError("set only one of prompt and messages", field="prompt")
-        token_ids = await self._gateway.tokenize(request.model, _text_or_chat(request))
+        token_ids = await self._gateway.tokenize(request.model, _text_or_chat(request, text))
         return api.TokenizeResponse(token_ids=token_ids, max_model_len=self._gateway.context_tokens() or 0)
 
     async def Detokenize(self, request: api.DetokenizeRequest, context: Any) -> api.DetokenizeResponse:
@@ -75,14 +75,15 @@ class GatewayServicer(GatewayServiceServicer):
 
 
 def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
-    if sum(map(bool, (request.prompt, request.messages, request.token_ids, request.prompts))) != 1:
+    text = request.prompt  # each read of a string field copies it
+    if sum(map(bool, (text, request.messages, request.token_ids, request.prompts))) != 1:
         message = "exactly one of prompt, messages, token_ids and prompts must be set and not empty"
         raise RequestError(message, field="prompt")
     call, time_left_s = CALL.get(), context.time_remaining()
     return Request(
         id=call.request_id,
         model=request.model,
-        prompts=_prompts(request),
+        prompts=_prompts(request, text),
         sampling=request.sampling,
         cache_salt=request.cache_salt,
         skip_special_tokens=request.skip_special_tokens if request.HasField("skip_special_tokens") else None,
@@ -94,15 +95,15 @@ def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[A
     )
 
 
-def _prompts(request: api.GenerateRequest) -> list[Prompt]:
+def _prompts(request: api.GenerateRequest, text: str) -> list[Prompt]:
     if not request.prompts:
-        return [Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request)]
+        return [Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request, text)]
     check_count("prompts", request.prompts, MAX_REQUEST_JOBS)
-    if any(each.text and each.token_ids for each in request.prompts):
+    if any(each.token_ids and each.text for each in request.prompts):
         raise RequestError("each of prompts must have only one of text and token_ids", field="prompts")
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     return [
-        Text(each.text, add_special_tokens) if each.text else Tokens(each.token_ids, f"prompts[{index}]")
+        Text(text, add_special_tokens) if (text := each.text) else Tokens(each.token_ids, f"prompts[{index}]")
         for index, each in enumerate(request.prompts)
     ]
 
@@ -118,8 +119,8 @@ def _constraint(asked: api.Constraint) -> Constraint | None:
     return Constraint.json_object(field) if asked.json_object else None
 
 
-def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest) -> Text | Chat:
+def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest, text: str) -> Text | Chat:
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None
     if not request.messages:
-        return Text(request.prompt, add_special_tokens)
+        return Text(text, add_special_tokens)
     return read_chat(request, add_special_tokens)

@@ -21,7 +21,7 @@ from splitfire.services.gateway.http.gathered import json_pieces
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
 from splitfire.services.gateway.http.responses import parse_responses
 from splitfire.services.gateway.http.responses_render import ResponsesRenderer
-from splitfire.services.gateway.limits import BodyBudget, BodyShare
+from splitfire.services.gateway.limits import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.request import SESSION_HEADER, Request
 from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing
@@ -243,4 +243,5 @@ async def _read(exchange: Exchange, parser: Callable[[Fields], T]) -> T:
     body = await exchange.read_body()
     if len(body) <= _INLINE_BODY_BYTES:
         return parser(Fields.parse(body))
+    await let_streams_run(len(body))
     return await asyncio.to_thread(lambda: parser(Fields.parse(body)))

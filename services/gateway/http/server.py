@@ -17,7 +17,7 @@ from splitfire.rpc import own
 from splitfire.rpc.server import MAX_HEADER_BYTES
 from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.http.exchange import LINGER_S, openai_error
-from splitfire.services.gateway.limits import BODY_TIMEOUT_S, REUSE_S, WRITE_TIMEOUT_S, Connections, accept
+from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, Connections, accept
 
 HEADER_TIMEOUT_S = 30.0
 # Longer than clients and proxies keep an idle connection, so that they never send into one that is closing.
@@ -53,11 +53,6 @@ class HttpServer:
     def requests(self) -> int:
         """Counts the requests that are being read or answered, and the responses that are not yet sent."""
         return len(self.state.tasks) + sum(bool(each.transport.get_write_buffer_size()) for each in self._open())
-
-    @property
-    def expects_requests(self) -> bool:
-        """Whether a client may be about to send on a connection that it has just used."""
-        return self.connections.used_within(REUSE_S)
 
     async def start(self) -> None:
         tls = server_context(own.security(), "http/1.1")
@@ -122,6 +117,7 @@ class _Connection(HttpToolsProtocol):
         self._server.large_heads.discard(self)
 
     def data_received(self, data: bytes) -> None:
+        self._server.connections.received_bytes += len(data)
         position = 0
         while position < len(data) and not self._refused and not self.transport.is_closing():
             piece = data[position : position + MAX_HEADER_BYTES - self._unparsed_bytes]
