@@ -106,3 +106,15 @@ def test_a_gateway_refuses_services_of_another_protocol_version():
         with gateway_for(worker, store, wait=False) as gateway:
             assert state_of(gateway, 1).startswith("refused: the decode service speaks version 1 of the inner protocol")
             assert state_of(gateway, 2).startswith("refused: the kvstore service speaks version 3")
+
+
+def test_a_worker_does_not_start_on_a_store_of_another_protocol_version(model):
+    class OlderStore(FakeStore):
+        def GetArena(self, request, context):
+            return kvstore_pb2.GetArenaResponse(arena_id=b"id")
+
+    with OlderStore() as store:
+        store.protocol = []
+        with running("decode", str(model), "--port=0", f"--kvstore={store.address}", SMALL_POOL) as worker:
+            assert worker.process.wait(60) == 1
+            assert "the KV store speaks version 1 of the inner protocol, and this worker version 2" in worker.log()

@@ -12,10 +12,13 @@ import structlog
 from splitfire.config import MIB, Transport
 from splitfire.errors import ConfigError
 from splitfire.rpc.channels import channel, refusal_of
+from splitfire.rpc.protocol import protocol_mismatch
 from splitfire.rpc.store_negotiation import negotiate
 from splitfire.rpc.store_transports import Batch, ByteTransport, StoreError
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
+from splitfire.v1.status_pb2 import GetStatusRequest
+from splitfire.v1.status_pb2_grpc import StatusServiceStub
 
 log = structlog.get_logger()
 
@@ -78,7 +81,7 @@ class StoreClient:
     def connect(self, timeout_s: float) -> bool:
         """Waits for the store and picks the transport; a read or write would do so too, without waiting.
 
-        Raises ConfigError if the transport that was demanded cannot be had.
+        Raises ConfigError if the transport that was demanded cannot be had, or the store speaks another protocol.
         """
         try:
             with self._unless_closed():
@@ -232,6 +235,9 @@ class StoreClient:
                 identity = identity or self._stub.GetArena(pb.GetArenaRequest(), self._timeout_s())
                 if identity.arena_id != arena_id:
                     raise StoreError("the store has restarted")
+                _, call = StatusServiceStub(self._channel).GetStatus.with_call(GetStatusRequest(), self._timeout_s())
+                if mismatch := protocol_mismatch(call.trailing_metadata(), "the KV store", "this worker"):
+                    raise StoreError(mismatch)
                 attached = self._attached = (arena_id, negotiate(self._choice, identity, self._stub, self._address))
                 self.store_id, self.transport = identity.store_id, attached[1].name
             self.answering = True
