@@ -88,6 +88,7 @@ assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stac
 
 @needs_avx2
 @pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.timeout(1200)
 def test_a_compiler_without_amx_builds_the_other_instruction_sets(tmp_path):
     library = tmp_path / build.LIBRARY_NAME
     build.build(library, ["c++", "-Wa,-march=+noamx_tile"])

@@ -14,6 +14,7 @@ from support.cluster import FULL
 from support.native import STAND_INS, needs_avx2
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+pytestmark = pytest.mark.timeout(1200)  # each library takes minutes to build on a busy machine
 
 
 def exercise(compiler, library, program, isa, *launcher):
