@@ -42,6 +42,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev &
 RUN cd /opt/splitfire && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 # A container that was given no GPU should say so, rather than serve slowly.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility SPLITFIRE_DEVICE=cuda TRITON_CACHE_DIR=/cache/triton
+ENV SPLITFIRE_ALLOWED_HOSTS=localhost
 USER 10001:10001
 COPY --from=package /package /opt/splitfire
 
@@ -50,5 +51,7 @@ ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 RUN cd /opt/splitfire \
     && pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX_URL" torch \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
+# The gateway cannot tell that its port is published on loopback alone, where DNS rebinding would reach it.
+ENV SPLITFIRE_ALLOWED_HOSTS=localhost
 USER 10001:10001
 COPY --from=package /package /opt/splitfire

@@ -112,5 +112,7 @@ def test_the_default_command_serves(engine):
     models = {"type": "volume", "source": "models", "target": "/cache"}
     service = {"environment": SMALL, "volumes": [models], "tmpfs": ["/tmp"], "read_only": True}
     container = engine.start(service, engine.network.add_host())
-    assert check_serving([container], f"http://{container.host.address}:8000")["decode"]["transport"] == "shm"
+    url = f"http://{container.host.address}:8000"
+    assert check_serving([container], url)["decode"]["transport"] == "shm"
+    assert fetch(f"{url}/v1/models", headers={"Host": "rebound.example"})[0] == 403
     assert container.stop() == 0
