@@ -154,6 +154,8 @@ class Fleet:
         """Erases the cached KV of every worker, and then of every store, so that no worker writes it back."""
         failures = await asyncio.gather(*(link.erase_cache() for link in (*self._prefill, *self._decode)))
         failures += await asyncio.gather(*(store.erase_cache() for store in self._stores))
+        for roster in (self._prefill, self._decode, self._stores):
+            failures += [f"{name} (it has no address)" for name in roster.missing()]
         for router in self._routers.values():
             router.estimate.clear()
         if any(failures):

@@ -54,9 +54,9 @@ class Gateway:
         self.model_name = config.served_model_name or config.model
         folder = resolve_model(config.model, config.revision, weights=False)
         spec = read_spec(folder)
-        identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(folder))
-        self.fleet = Fleet(config, identity, windowed=any(group.window for group in kv_groups(spec)))
         self.tokenizer = Tokenizer(folder)
+        identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(self.tokenizer.files))
+        self.fleet = Fleet(config, identity, windowed=any(group.window for group in kv_groups(spec)))
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
         self._encoder = PromptEncoder(self.tokenizer, self._dialect)

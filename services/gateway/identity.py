@@ -28,7 +28,9 @@ def incompatibility(
     causes = []
     if worker.config_digest != model.config_digest:
         causes.append(f"it serves another model: its config differs from that of the gateway's {model.name}")
-    if worker.vocabulary_digest and worker.vocabulary_digest != model.vocabulary_digest:
+    if not worker.vocabulary_digest:
+        causes.append("its model's folder has no tokeniser, so its vocabulary cannot be compared with the gateway's")
+    elif worker.vocabulary_digest != model.vocabulary_digest:
         causes.append(f"its tokeniser's vocabulary differs from that of the gateway's {model.name}")
     differences = [
         f"{name} ({str(getattr(worker, field))[:16]}, not {str(getattr(accepted, field))[:16]})"

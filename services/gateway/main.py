@@ -14,13 +14,14 @@ from splitfire.rpc.draining import drain
 from splitfire.rpc.listening import listen
 from splitfire.rpc.server import run_service
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.body_budget import BodyBudget
+from splitfire.services.gateway.connections import BACKLOG
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.grpc_api.interceptor import SERVICE
 from splitfire.services.gateway.grpc_api.server import GrpcServer
 from splitfire.services.gateway.grpc_api.servicer import GatewayServicer
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.services.gateway.http.server import HttpServer
-from splitfire.services.gateway.limits import BACKLOG, BodyBudget
 from splitfire.services.gateway.memory import keep_freed_memory, return_freed_memory
 from splitfire.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -35,7 +36,9 @@ def run(config: GatewayConfig) -> None:
     # Texts are tokenised one at a time, so the library's thread pool would only take cores from the model.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     keep_freed_memory()
-    with listen(config.host, config.port, BACKLOG) as http, listen(config.host, config.grpc_port, BACKLOG) as rpc:
+    # As with any gRPC server, the wildcard address takes IPv6 too.
+    grpc_host = "::" if config.host == "0.0.0.0" and socket.has_dualstack_ipv6() else config.host
+    with listen(config.host, config.port, BACKLOG) as http, listen(grpc_host, config.grpc_port, BACKLOG) as rpc:
         run_service("gateway", partial(_serve, config, http, rpc), config.security)
 
 
@@ -80,5 +83,5 @@ async def _drain(http: HttpServer, rpc: GrpcServer, timeout_s: float) -> None:
     await drain(
         lambda: sum(port.requests for port in ports),
         timeout_s,
-        lambda: any(port.connections.expects_requests() for port in ports),
+        lambda: any(port.expects_requests() for port in ports),
     )

@@ -4,9 +4,9 @@ import asyncio
 import ctypes
 import gc
 import mmap
+import os
 import platform
 from collections.abc import Callable
-from pathlib import Path
 
 from splitfire.config import MIB
 
@@ -30,11 +30,12 @@ async def return_freed_memory(received_bytes: Callable[[], int]) -> None:
     """Runs until cancelled, and does no work while the process stays near its smallest size."""
     if not _glibc:
         return
-    smallest_bytes = collected_bytes = _resident_bytes()
+    statm = os.open("/proc/self/statm", os.O_RDONLY)  # kept, since a flood may leave no file to spare
+    smallest_bytes = collected_bytes = _resident_bytes(statm)
     while True:
         received_before = received_bytes()
         await asyncio.sleep(_INTERVAL_S)
-        size_bytes = _resident_bytes()
+        size_bytes = _resident_bytes(statm)
         smallest_bytes, collected_bytes = min(smallest_bytes, size_bytes), min(collected_bytes, size_bytes)
         if size_bytes > collected_bytes + 4 * _GROWTH_BYTES:
             gc.collect()  # the collector counts objects, not bytes, so a few large ones in a cycle never set it off
@@ -43,5 +44,5 @@ async def return_freed_memory(received_bytes: Callable[[], int]) -> None:
             await asyncio.to_thread(_glibc.malloc_trim, 0)
 
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+def _resident_bytes(statm: int) -> int:
+    return int(os.pread(statm, 256, 0).split()[1]) * mmap.PAGESIZE

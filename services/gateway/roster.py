@@ -15,12 +15,17 @@ class Roster(Generic[P]):
     def __init__(self, entries: Sequence[str], make: Callable[[Endpoint], P], on_change: Callable[[], None]) -> None:
         self.resolved = False
         self._discovery = Discovery(entries)
+        self._entries = entries
         self._make = make
         self._on_change = on_change
         self._peers: dict[Endpoint, P] = {}
 
     def __iter__(self) -> Iterator[P]:
         return iter(self._peers.values())
+
+    def missing(self) -> Sequence[str]:
+        """Returns the role's entries, if they have yet to lead to any service."""
+        return () if self._peers else self._entries
 
     def ready(self) -> list[P]:
         return [peer for peer in self._peers.values() if peer.ready]

@@ -111,6 +111,30 @@ def test_a_swapped_link_to_an_unfinished_copy_waits_until_it_is_whole(folder, tm
         assert not any("sesame" in child.environ().values() for child in children_of(stack))
 
 
+def test_touched_files_and_files_that_do_not_fit_together_restart_nothing_else(folder):
+    with serve(*FLAGS, model=folder) as stack:
+        old, before, launcher = logprobs(stack), pids(stack), psutil.Process(stack.process.pid)
+        wait_for(lambda: any("numpy" in each.path for each in launcher.memory_maps()))
+        wait_for(lambda: launcher.cpu_percent(0.5) == 0)  # it has hashed the files
+        config = (folder / "config.json").read_text()
+        edit_json(folder / "config.json", lambda config: config | {"num_hidden_layers": 3})
+        os.kill(before["prefill"], signal.SIGKILL)
+        wait_for(lambda: "cannot be loaded" in stack.log(), START_LIMIT_S)
+        assert logprobs(stack) == old
+
+        (folder / "model.safetensors").chmod(0o600)
+        (folder / "config.json").write_text(config)
+        wait_for_replacement(stack, before, ["prefill"])
+        assert RENEWAL not in stack.log()
+
+
+def test_a_constraint_keeps_to_the_tokeniser_that_the_stack_started_with(folder):
+    with serve(*FLAGS, model=folder) as stack:
+        change_tokeniser(folder)
+        body = {"prompt": "Count:", "guided_choice": ["One"], "temperature": 0}
+        assert json.loads(fetch(f"{stack.url}/v1/completions", body)[1])["choices"][0]["text"] == "One"
+
+
 @full_only
 def test_a_drafts_files_count_and_other_files_do_not(folder, tmp_path):
     draft = shutil.copytree(folder, tmp_path / "draft")

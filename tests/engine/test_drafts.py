@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from splitfire.engine.grammars import Grammars
+from splitfire.engine.grammars import GrammarFiles, Grammars
 from splitfire.engine.jobs import Failure, Finish
 from splitfire.engine.sampling import SamplingParams
 from splitfire.engine.speculation.costs import StepCosts
@@ -38,7 +38,7 @@ def updates_of(jobs, **settings):
 @pytest.fixture(scope="module")
 def grammars(tmp_path_factory):
     save_byte_tokenizer(folder := tmp_path_factory.mktemp("bytes"))
-    return Grammars(lambda: folder, VOCAB_SIZE)
+    return Grammars(lambda: GrammarFiles.read(folder), VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLParserLimits
 from structlog.testing import capture_logs
 
-from splitfire.engine.grammars import Grammars
+from splitfire.engine.grammars import GrammarFiles, Grammars
 from splitfire.engine.jobs import Failure, Finish
 from splitfire.engine.matcher import Compiled
 from splitfire.engine.sampling import SamplingParams
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grammars(folder):
-    return Grammars(lambda: folder, VOCAB_SIZE)
+    return Grammars(lambda: GrammarFiles.read(folder), VOCAB_SIZE)
 
 
 def constrained(job_id, grammar=GRAMMAR):
@@ -67,7 +67,7 @@ def test_replies_validate_and_go_on_the_same_from_any_token(folder, grammars, st
 
 def test_others_run_while_a_grammar_compiles(folder):
     may_load = threading.Event()
-    rig = Rig(grammars=Grammars(lambda: may_load.wait() and folder, VOCAB_SIZE))
+    rig = Rig(grammars=Grammars(lambda: may_load.wait() and GrammarFiles.read(folder), VOCAB_SIZE))
     rig.submit(constrained(0), constrained(1), constrained(2))
     rig.engine.cancel(rig.client, 1)
     rig.engine.pause(rig.client, 2)
@@ -85,11 +85,11 @@ def test_others_run_while_a_grammar_compiles(folder):
 
 
 def test_a_prepared_worker_loads_nothing_more_and_may_lack_a_tokeniser(folder, tmp_path):
-    folders = [folder]
+    folders = [GrammarFiles.read(folder)]
     prepared = Grammars(folders.pop, VOCAB_SIZE)
     prepared.prepare()
     assert not folders and prepared.start(GRAMMAR, []).result().allowed.any()
-    lacking = Grammars(lambda: tmp_path, VOCAB_SIZE)
+    lacking = Grammars(lambda: GrammarFiles.read(tmp_path), VOCAB_SIZE)
     lacking.prepare()
     assert "tokenizer.json is missing" in str(lacking.start(GRAMMAR, []).exception())
 
@@ -123,7 +123,10 @@ def test_a_lexer_that_fills_up_fails_neither_a_long_reply_nor_the_next(folder, m
     monkeypatch.setattr(grammar_check, "LIMITS", LLParserLimits(max_lexer_states=1500))
     renewals, renew = [], Compiled.renew
     monkeypatch.setattr(Compiled, "renew", lambda self: renewals.append(renew(self)))
-    grammars, text = Grammars(lambda: folder, VOCAB_SIZE), Tokenizer(folder).encode('"' + "xy " * 200)
+    grammars, text = (
+        Grammars(lambda: GrammarFiles.read(folder), VOCAB_SIZE),
+        Tokenizer(folder).encode('"' + "xy " * 200),
+    )
     grammar = Constraint.json_schema({"type": "string", "maxLength": 9000, "pattern": r"\S"}, "schema").grammar
     for matcher in [grammars.start(grammar, []).result() for _ in range(2)]:
         for token_id in text:

@@ -69,3 +69,17 @@ def test_a_request_that_is_still_arriving_is_waited_for(leaving):
         link.sendall(BODY[5:])
         assert status_on(link) == 200
     assert old.process.wait(30) == 0
+
+
+def test_new_connections_are_served_while_a_load_balancer_notices(leaving):
+    old, _ = leaving
+
+    def answer():
+        with connect(old.url) as link:
+            return post(link)
+
+    assert answer() == (200, None)
+    old.process.terminate()
+    wait_for(lambda: answer() == (200, "close"))
+    assert [answer() for _ in range(20)] == [(200, "close")] * 20
+    assert old.process.wait(30) == 0

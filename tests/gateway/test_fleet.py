@@ -15,7 +15,7 @@ from splitfire.spec.families import read_spec
 from splitfire.spec.keys import chain_start, full_block_keys
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_for
+from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_for, vocabulary_of
 from support.stack import MODEL, fetch, run, wait_for
 
 SCRIPT = list(range(100, 110))
@@ -221,7 +221,7 @@ def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
     async def first_report(config):
         reports = asyncio.Queue()
         task = asyncio.create_task(
-            fleet.Fleet(config, fleet.ModelIdentity("model", config_digest(), "")).run(reports.put)
+            fleet.Fleet(config, fleet.ModelIdentity("model", config_digest(), vocabulary_of(MODEL))).run(reports.put)
         )
         try:
             return await asyncio.wait_for(reports.get(), 20)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -17,6 +18,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support import floods
+from support.balancer import throttled
+from support.certificates import Authority, tls_flags
 from support.cluster import FULL
 from support.fake_worker import FakeWorker, gateway_for
 from support.floods import GENERATE, MB, WATCH, head_of, peak_mb, resident_mb, socket_to, status_on
@@ -76,15 +79,15 @@ def test_health_takes_only_small_messages(keyed):
 
 def test_health_takes_few_watches_and_answers_beside_stalled_calls(keyed):
     with grpc.insecure_channel(keyed.grpc_address) as channel, ExitStack() as held:
-        watches = [HealthStub(channel).Watch(HealthCheckRequest()) for _ in range(256)]
+        watches = [HealthStub(channel).Watch(HealthCheckRequest()) for _ in range(16)]
         assert all(next(watch).status == 1 for watch in watches)
-        with pytest.raises(grpc.RpcError, match="256 health watches"):
+        with pytest.raises(grpc.RpcError, match="16 on a connection"):
             next(HealthStub(channel).Watch(HealthCheckRequest()))
         silence = held.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         held.callback(silence.stdin.close)
         stalled = [
             channel.stream_stream(method)(iter(silence.stdout.readline, b""), metadata=metadata)
-            for method, metadata in [(WATCH, []), (GENERATE, SIGNED)] * 12
+            for method, metadata in [(WATCH, []), (GENERATE, SIGNED)] * 20
         ]
         assert HealthStub(channel).Check(HealthCheckRequest(), timeout=30).status == 1
         assert len(list(GatewayServiceStub(channel).Generate(SMALL, metadata=SIGNED, timeout=30))) == 1
@@ -177,6 +180,55 @@ def test_idle_connections_shut_nobody_out(keyed, _keyed, port):
         assert next(stream).token_ids == [5]
 
 
+@pytest.mark.parametrize("port", ["url", "grpc_address"])
+def test_unfinished_tls_handshakes_shut_nobody_out(tmp_path, port):
+    authority = Authority(tmp_path)
+    options = {"flags": tls_flags(authority.issue(mutual=False)), "under": ("prlimit", "--nofile=1024"), "wait": False}
+    with FakeWorker() as worker, gateway_for(worker, **options) as gateway, ExitStack() as held:
+        floods.idle_connections(getattr(gateway, port), held)
+        with authority.context().wrap_socket(socket_to(gateway.url), server_hostname="127.0.0.1") as link:
+            link.sendall(b"GET /v1/models HTTP/1.1\r\n\r\n")
+            assert status_on(link) == 200
+        assert psutil.Process(gateway.process.pid).num_fds() < 1000 and "Traceback" not in gateway.log()
+
+
+def test_an_idle_connection_keeps_nothing_of_its_last_request(keyed):
+    request = b"GET /health?%s HTTP/1.1\r\nContent-Length: 100000\r\n\r\n%s" % (b"a" * 60_000, b" " * 100_000)
+    with ExitStack() as held:
+        for link in floods.idle_connections(keyed.url, held, 350):
+            link.sendall(request)
+            assert status_on(link) == 200
+        assert growth_mb(keyed) < 15
+
+
+def test_large_prompts_that_arrive_slowly_are_all_served(keyed):
+    request = GenerateRequest(token_ids=[5], sampling={"max_tokens": 1}, cache_salt="s" * 400_000).SerializeToString()
+    with throttled(keyed.grpc_address, bytes_per_s=3 * MB) as address:
+        assert floods.calls(SimpleNamespace(grpc_address=address), GENERATE, request, 24, 24, KEY) == {"OK": 24}
+
+
+def test_unfinished_grpc_messages_share_the_budget(keyed):
+    request = GenerateRequest(prompt="a" * 30 * MB).SerializeToString()
+    with throttled(keyed.grpc_address, bytes_per_s=200 * MB) as address:
+        answers = floods.calls(SimpleNamespace(grpc_address=address), GENERATE, request, 16, 16, KEY)
+    assert set(answers) <= {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"} and growth_mb(keyed) < 350
+
+
+def test_a_hang_up_ends_a_request_that_another_is_pipelined_behind(keyed, _keyed):
+    _, worker = _keyed
+    body = b'{"prompt": [5], "stream": true, "max_tokens": 8100}'
+    with socket_to(keyed.url) as link:
+        link.sendall(head_of("/v1/completions", len(body), KEY) + body + b"GET /health HTTP/1.1\r\n\r\n")
+        assert status_on(link) == 200
+    wait_for(lambda: not worker.running)
+
+
+def test_http_1_0_gets_a_large_response_without_chunks(keyed):
+    body = b'{"prompt": [5], "max_tokens": 1000, "logprobs": 20}'
+    answer = answer_to(keyed, head_of("/v1/completions", len(body), KEY).replace(b"1.1", b"1.0") + body)
+    assert len(answer) > 300_000 and json.loads(answer.partition("\r\n\r\n")[2])["usage"]["completion_tokens"] == 1000
+
+
 def test_the_soft_limit_on_files_is_raised(keyed):
     with open(f"/proc/{keyed.process.pid}/limits") as limits:  # noqa: PTH123
         assert [line.split()[3] for line in limits if "open files" in line] == ["1024"]
@@ -188,7 +240,7 @@ def test_unfinished_bodies_share_a_budget(keyed, count, size_bytes, limit):
     with ExitStack() as held:
         links = floods.unfinished_bodies(keyed, held, KEY, count, size_bytes)
         wait_for(lambda: rejected(keyed) - before >= count - (limit << 20) // size_bytes, 10)
-        assert growth_mb(keyed) < 1.5 * limit
+        assert growth_mb(keyed) < 1.75 * limit  # a growing buffer has room to spare, and leaves gaps behind
         assert complete(keyed) == 200
         answers = b"".join(link.recv(4096) for link in select.select(links[-200:], [], [], 0)[0])
         assert b" 429 " in answers and f"{limit} MiB".encode() in answers

@@ -104,6 +104,7 @@ def test_a_setting_that_is_not_applied_is_refused_by_name(tmp_path, name, path, 
     [
         ({"rope_parameters.partial_rotary_factor": 0.5, "rope_scaling": YARN}, "partial_rotary_factor"),
         ({"rope_scaling": YARN | {"attn_factor": 0.5, "attention_factor": 1.0}}, "attn_factor"),
+        ({"rope_parameters": THETA, "rope_theta": 5e6}, "rope_theta"),
     ],
 )
 def test_settings_that_cannot_both_hold_are_refused(tmp_path, changes, cause):

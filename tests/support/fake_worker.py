@@ -7,6 +7,7 @@ import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -15,6 +16,8 @@ from splitfire.errors import Code
 from splitfire.spec.families import read_spec
 from splitfire.spec.keys import cache_root
 from splitfire.spec.source import resolve_model
+from splitfire.text.tokenizer_files import read_tokenizer_files
+from splitfire.text.vocabulary_digest import vocabulary_digest
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from support.stack import FREE_PORTS, MODEL, Command, fetch, running, wait_for
@@ -28,6 +31,11 @@ GRANULE_BYTES = 1024
 
 def config_digest():
     return read_spec(resolve_model(MODEL, weights=False)).digest()
+
+
+@cache
+def vocabulary_of(model):
+    return vocabulary_digest(read_tokenizer_files(resolve_model(str(model), weights=False)))
 
 
 class FakeService(status_pb2_grpc.StatusServiceServicer):
@@ -81,6 +89,7 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             cache_root=cache_root("w", "c", kv_dtype),
             weights_digest="w",
             config_digest=config_digest(),
+            vocabulary_digest=vocabulary_of(MODEL),
             kv_block_bytes=BLOCK_BYTES,
             kv_dtype=kv_dtype,
             vocab_size=VOCAB_SIZE,
@@ -187,6 +196,8 @@ class RunningGateway(Command):
 def gateway_for(*services, flags=(), model=MODEL, wait=True, **options):
     """A real `splitfire gateway` in front of fake services."""
     places = []
+    for worker in (service for service in services if isinstance(service, FakeWorker)):
+        worker.description.vocabulary_digest = vocabulary_of(model)
     for role in ("prefill", "decode", "kvstore"):
         places += [f"--{role}", ",".join(service.address for service in services if service.role == role) or "none"]
     arguments = ("gateway", str(model), *FREE_PORTS, *places, "--drain-timeout", "0", *flags)

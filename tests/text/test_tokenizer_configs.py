@@ -14,6 +14,7 @@ WORDS = ["the", " the", " ", "  ", "a", "\n", "é", "漢", "<s>", "</s>", "<|one
 ONE = {"content": "<|one|>", "lstrip": False, "rstrip": False, "normalized": False, "single_word": False}
 OWN = {at: ONE | {"content": token, "special": True} for at, token in enumerate(["<unk>", "<s>", "</s>"])}
 CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+NO_INFILLING = {f"{role}_token": None for role in ("prefix", "middle", "suffix", "eot", "fill")}
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "added_tokens_decoder": OWN}
 FOLDERS = {
     "named": {CONFIG: {"eos_token": "<|one|>", "pad_token": "<|two|>"}},
@@ -32,6 +33,7 @@ FOLDERS = {
     "not legacy": {CONFIG: LLAMA | {"legacy": False}},
     "legacy": {CONFIG: LLAMA | {"legacy": True}},
     "legacy unset": {CONFIG: {"tokenizer_class": "LlamaTokenizerFast"}},
+    "Code Llama": {CONFIG: LLAMA | {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True} | NO_INFILLING},
     "legacy null": {CONFIG: LLAMA | {"legacy": None}},
     "no prefix space": {CONFIG: LLAMA | {"add_prefix_space": False}},
     "normalised": {CONFIG: LLAMA | {"added_tokens_decoder": OWN | {2: OWN[2] | {"normalized": True}}}},

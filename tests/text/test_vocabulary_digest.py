@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from splitfire.errors import CheckpointError
+from splitfire.text.tokenizer_files import read_tokenizer_files
 from splitfire.text.vocabulary_digest import vocabulary_digest
 
 
@@ -15,10 +16,10 @@ def digest_after(make_sentencepiece, tmp_path):
     folder = shutil.copytree(make_sentencepiece(), tmp_path / "model")
 
     def digests(name, change):
-        before, values = vocabulary_digest(folder), json.loads((folder / name).read_text())
+        before, values = vocabulary_digest(read_tokenizer_files(folder)), json.loads((folder / name).read_text())
         change(values)
         (folder / name).write_text(json.dumps(values, sort_keys=True, indent=3))
-        return before, vocabulary_digest(folder)
+        return before, vocabulary_digest(read_tokenizer_files(folder))
 
     return digests
 
@@ -57,13 +58,13 @@ def test_formatting_and_settings_do_not(digest_after, name, values):
 def test_a_tiktoken_file_is_told_by_its_ranks(tmp_path):
     def digest(content):
         (tmp_path / "tiktoken.model").write_bytes(content)
-        return vocabulary_digest(tmp_path)
+        return vocabulary_digest(read_tokenizer_files(tmp_path))
 
     assert digest(b"YQ== 0\nYg== 1\n") == digest(b"Yg== 1\r\nYQ== 0") != digest(b"YQ== 1\nYg== 0\n")
 
 
 def test_a_folder_with_no_tokeniser_has_no_digest(tmp_path):
-    assert vocabulary_digest(tmp_path) == ""
+    assert vocabulary_digest(read_tokenizer_files(tmp_path)) == ""
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tiktoken.model"])
@@ -71,7 +72,7 @@ def test_a_folder_with_no_tokeniser_has_no_digest(tmp_path):
 def test_a_damaged_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     with pytest.raises(CheckpointError, match=f"{name} is damaged"):
-        vocabulary_digest(tmp_path)
+        vocabulary_digest(read_tokenizer_files(tmp_path))
 
 
 def test_no_tokeniser_library_is_imported():

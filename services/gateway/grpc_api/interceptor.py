@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -17,18 +18,23 @@ from splitfire.errors import RequestError
 from splitfire.rpc import health
 from splitfire.rpc.auth import RefusalLog
 from splitfire.rpc.interceptors import behavior_of, caller_span, headers_of, traced
-from splitfire.rpc.messages import MessageReader, check_small
+from splitfire.rpc.messages import MessageReader, ReaderBusy, check_small, counting
+from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.rpc.statuses import set_status
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
+from splitfire.services.gateway.connections import WRITE_TIMEOUT_S
+from splitfire.services.gateway.grpc_api.relay import Relays
 from splitfire.services.gateway.grpc_api.wire import check_wire
-from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 from splitfire.services.gateway.traces import log_failure
 from splitfire.v1 import gateway_pb2
 
 SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"]
-# The messages that are being received at once, each of which may be as large as the limit allows.
-READ_SLOTS = 4
+# The messages that are being received at once. Each may be compressed, and then grow to the limit on its size.
+READ_SLOTS = 16
+# A read that gains less than this between two checks counts as stalled.
+_PROGRESS_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,14 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
     No header is sent before the first response, so a refusal is trailers-only and a client's retry policy applies.
     """
 
-    def __init__(self, access: Access, bodies: BodyBudget, client_of: Callable[[str], str]) -> None:
-        self.calls: Counter[str] = Counter()  # GatewayService's calls in flight, by peer
+    def __init__(self, access: Access, bodies: BodyBudget, relays: Relays) -> None:
         self._access = access
         self._bodies = bodies
-        self._client_of = client_of
+        self._relays = relays
+        self._reads: Counter[str] = Counter()  # by peer
         self._reader = MessageReader(READ_SLOTS, max_waiting=4096, patience_s=1, deadline_s=BODY_TIMEOUT_S)
+        # Tools leave reflection's streams open, and those must not take the API's slots.
+        self._small_reader = MessageReader(slots=8, max_waiting=256, patience_s=1, deadline_s=math.inf)
         self._refusals = RefusalLog()
 
     async def intercept_service(
@@ -75,7 +83,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
             self._access.check_browser(headers.get)
             CALL.set(Call(request_id, self._access.keys.admit(headers.get), headers))
         except RequestError as error:
-            self._refusals.note(self._client_of(context.peer()), error)
+            self._refusals.note(self._relays.client_of(context.peer()), error)
             set_status(context, error, id_metadata)
             return
         if handler is None:
@@ -91,7 +99,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
                     request = requests if handler.request_streaming else await anext(requests, None)
                     await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
                     return
-                with self._counting(context.peer()):
+                with counting(self._relays.calls, context.peer()):
                     request = await self._api_request(method, handler, context, body)
                     await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
         except RequestError as error:
@@ -110,25 +118,27 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         return request
 
     async def _small_requests(self, handler: Any, context: Any) -> AsyncIterator[Any]:
-        while (message := await self._read(context)) is not None:
+        while (message := await self._small_reader.read(context)) is not None:
             yield handler.request_deserializer(check_small(message))
 
     async def _read(self, context: Any) -> bytes | None:
+        """Receives a message. Meanwhile, its share of what its connection receives counts against the budget."""
         try:
-            return await self._reader.read(context)
-        except RequestError as error:
-            self._bodies.rejected += error.retryable
+            with counting(self._reads, context.peer()), BodyShare(self._bodies) as estimate:
+                return await self._reader.read(context, self._progress(context.peer(), estimate))
+        except ReaderBusy:
+            self._bodies.rejected += 1
             raise
 
-    @contextmanager
-    def _counting(self, peer: str) -> Iterator[None]:
-        self.calls[peer] += 1
-        try:
-            yield
-        finally:
-            self.calls[peer] -= 1
-            if not self.calls[peer]:
-                del self.calls[peer]
+    def _progress(self, peer: str, estimate: BodyShare) -> Iterator[bool]:
+        """Says at each check of a read whether its message is arriving. The first check is at the read's start."""
+        seen_bytes, new_bytes, own_bytes = self._relays.received_bytes(peer), 0, 0
+        while True:
+            yield new_bytes >= _PROGRESS_BYTES
+            before_bytes, seen_bytes = seen_bytes, self._relays.received_bytes(peer)
+            new_bytes = max(0, seen_bytes - before_bytes) // min(self._reads[peer], READ_SLOTS)
+            estimate.grow(counted_bytes := min(new_bytes, MAX_MESSAGE_BYTES - own_bytes))
+            own_bytes += counted_bytes
 
 
 async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...], body: BodyShare) -> None:

@@ -6,11 +6,11 @@ and counts the connection against the gateway's limit.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter
 from typing import cast
 
 from splitfire.config import LOOPBACK
-from splitfire.services.gateway.limits import Connections
+from splitfire.services.gateway.connections import Connections
 
 _FRAME_HEADER_BYTES = 9
 _HEADER_FRAMES = (0x1, 0x9)  # HEADERS and CONTINUATION
@@ -103,10 +103,10 @@ class _ServerEnd(_End):
 class Relays:
     """The connections of the gateway's gRPC port."""
 
-    def __init__(self, server_port: int, has_calls: Callable[[str], bool]) -> None:
-        """`has_calls` says whether the peer, as the library names it, has a call in flight."""
-        self.server_port = server_port
-        self.has_calls = has_calls
+    def __init__(self) -> None:
+        self.server_port = 0  # of the library's server
+        # A peer is the library's name for a connection.
+        self.calls: Counter[str] = Counter()  # GatewayService's calls in flight, by peer
         self.connections = Connections.within_file_limit(files_each=3)
         self.by_peer: dict[str, Relay] = {}
         self.draining = False
@@ -115,6 +115,9 @@ class Relays:
         self.draining = True
         for relay in self.by_peer.values():
             relay.server_end.send_goaway()
+
+    def received_bytes(self, peer: str) -> int:
+        return relay.received_bytes if (relay := self.by_peer.get(peer)) else 0
 
     def client_of(self, peer: str) -> str:
         return relay.client if (relay := self.by_peer.get(peer)) else peer
@@ -125,12 +128,13 @@ class Relay(_End):
 
     def __init__(self, relays: Relays) -> None:
         self._relays = relays
+        self.received_bytes = 0
         self._peer = ""
         self._early = b""
 
     @property
     def busy(self) -> bool:
-        return self._relays.has_calls(self._peer)
+        return self._peer in self._relays.calls
 
     def evict(self) -> None:
         self.transport.abort()
@@ -152,6 +156,7 @@ class Relay(_End):
 
     def data_received(self, data: bytes) -> None:
         self._relays.connections.touch(self)
+        self.received_bytes += len(data)
         self._relays.connections.received_bytes += len(data)
         if self.other:
             self.forward(data)

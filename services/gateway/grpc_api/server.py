@@ -10,9 +10,10 @@ from splitfire.rpc.channels import join_address
 from splitfire.rpc.server import BaseServer, Statuses
 from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.body_budget import BodyBudget
+from splitfire.services.gateway.connections import WRITE_TIMEOUT_S, Acceptor
 from splitfire.services.gateway.grpc_api.interceptor import GatewayInterceptor
 from splitfire.services.gateway.grpc_api.relay import Relay, Relays
-from splitfire.services.gateway.limits import WRITE_TIMEOUT_S, BodyBudget, accept
 
 MAX_CONNECTION_CALLS = 4096
 IDLE_TIMEOUT_S = 300
@@ -36,9 +37,9 @@ _OPTIONS = (
 
 class GrpcServer(BaseServer):
     def __init__(self, host: str, listener: socket.socket, status: Statuses, access: Access, bodies: BodyBudget):
-        self._interceptor = GatewayInterceptor(access, bodies, lambda peer: self._relays.client_of(peer))
-        super().__init__(status, self._interceptor, _OPTIONS)
-        self._relays = Relays(self.server.add_insecure_port(f"{LOOPBACK}:0"), self._interceptor.calls.__contains__)
+        self._relays = Relays()
+        super().__init__(status, GatewayInterceptor(access, bodies, self._relays), _OPTIONS)
+        self._relays.server_port = self.server.add_insecure_port(f"{LOOPBACK}:0")
         self.connections = self._relays.connections
         self._listener = listener
         self.port = listener.getsockname()[1]
@@ -46,12 +47,16 @@ class GrpcServer(BaseServer):
 
     @property
     def requests(self) -> int:
-        return self._interceptor.calls.total()
+        return self._relays.calls.total()
+
+    def expects_requests(self) -> bool:
+        """Whether a call may still be on its way. Clients close a connection after its GOAWAY and its last call."""
+        return self.connections.recently_used()
 
     async def start(self, *service_names: str) -> None:
         await super().start(*service_names)
         tls = server_context(own.security(), "h2")
-        self._accepting = await accept(self._listener, partial(Relay, self._relays), tls)
+        self._accepting = Acceptor(self._listener, partial(Relay, self._relays), tls, self.connections)
 
     def start_draining(self) -> None:
         """Sends clients elsewhere. The port closes first, or they would connect to it again."""

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from splitfire.errors import Code, HungUp, RequestError
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.body_budget import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.http import cors, messages, parse
 from splitfire.services.gateway.http.exchange import Exchange, HttpError, Receive, Scope, Send
@@ -21,7 +22,6 @@ from splitfire.services.gateway.http.gathered import json_pieces
 from splitfire.services.gateway.http.render import ChatRenderer, CompletionRenderer, Renderer
 from splitfire.services.gateway.http.responses import parse_responses
 from splitfire.services.gateway.http.responses_render import ResponsesRenderer
-from splitfire.services.gateway.limits import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.request import SESSION_HEADER, Request
 from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing

@@ -12,7 +12,7 @@ import orjson
 from splitfire.config import MIB
 from splitfire.errors import RETRY_AFTER_S, Code, HungUp, RequestError, TooLarge
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
-from splitfire.services.gateway.limits import BodyShare
+from splitfire.services.gateway.body_budget import BodyShare
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 
 # Parsing holds the GIL for a time that follows the number of values, far more than the number of bytes.
@@ -61,6 +61,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.send = send
+        self._takes_chunks = scope["http_version"] != "1.0"
         self._receive = receive
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
         self.request_id = choose_request_id(self.header(REQUEST_ID_HEADER))
@@ -131,8 +132,8 @@ class Exchange:
     async def respond_pieces(self, pieces: Iterator[bytes]) -> None:
         """Sends JSON that may be large. Other requests run between its pieces, and a slow reader buffers only one."""
         piece, following = next(pieces), next(pieces, None)
-        if following is None:
-            await self.respond(piece, _JSON)
+        if following is None or not self._takes_chunks:
+            await self.respond(b"".join([piece, following or b"", *pieces]), _JSON)
             return
         await self._start(HTTPStatus.OK, [(b"content-type", _JSON)])
         for each in itertools.chain((piece, following), pieces):

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import socket
+import time
 from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import orjson
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from splitfire.errors import RequestError
+from splitfire.errors import RETRY_AFTER_S, RequestError
 from splitfire.rpc import own
 from splitfire.rpc.server import MAX_HEADER_BYTES
 from splitfire.rpc.tls import server_context
+from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S
+from splitfire.services.gateway.connections import REUSE_S, WRITE_TIMEOUT_S, Acceptor, Connections
 from splitfire.services.gateway.http.exchange import LINGER_S, openai_error
-from splitfire.services.gateway.limits import BODY_TIMEOUT_S, WRITE_TIMEOUT_S, Connections, accept
+from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
 
 HEADER_TIMEOUT_S = 30.0
 # Longer than clients and proxies keep an idle connection, so that they never send into one that is closing.
@@ -26,7 +29,7 @@ KEEP_ALIVE_S = 75
 MAX_HEADERS = 256
 MAX_PIPELINED = 32
 MAX_SMALL_CHUNKS, _SMALL_CHUNK_BYTES = 16_384, 256
-# Headers arrive before the key is checked, so few connections at a time may hold large unfinished ones.
+# Headers arrive before the key is checked, so few connections at a time may hold large ones that wait.
 _MAX_LARGE_HEADS, _LARGE_HEAD_BYTES = 256, 4096
 _STOP_GRACE_S = 1
 
@@ -47,6 +50,7 @@ class HttpServer:
         self.state = ServerState()
         self.connections = Connections.within_file_limit(files_each=1)
         self.large_heads = Connections(_MAX_LARGE_HEADS)
+        self.answered_s = -REUSE_S  # when a POST was last answered
         self._listener = listener
 
     @property
@@ -54,9 +58,13 @@ class HttpServer:
         """Counts the requests that are being read or answered, and the responses that are not yet sent."""
         return len(self.state.tasks) + sum(bool(each.transport.get_write_buffer_size()) for each in self._open())
 
+    def expects_requests(self) -> bool:
+        """Whether a client, or a load balancer that has yet to see /health fail, may be about to send one."""
+        return self.connections.recently_used() or time.monotonic() < self.answered_s + REUSE_S
+
     async def start(self) -> None:
         tls = server_context(own.security(), "http/1.1")
-        self._accepting = await accept(self._listener, partial(_Connection, self), tls)
+        self._accepting = Acceptor(self._listener, partial(_Connection, self), tls, self.connections)
 
     def start_draining(self) -> None:
         """Puts `Connection: close` on every response from now on, so that clients go back to their load balancer."""
@@ -89,6 +97,8 @@ class _Connection(HttpToolsProtocol):
         super().__init__(server.config, server.state, {})
         self._server = server
         self._unparsed_bytes = 0  # since the last end of headers or piece of a body; a bound on what the parser holds
+        self._head_bytes = 0  # of a request whose body is still arriving
+        self._running: RequestResponseCycle | None = None  # `cycle` is the latest, which may be pipelined behind it
         self._small_chunks = 0
         self._refused = False
         self._arrival: asyncio.TimerHandle | None = None
@@ -111,6 +121,9 @@ class _Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self._running:
+            self._running.disconnected = True
+            self._running.message_event.set()
         for timer in filter(None, (self._arrival, self._write_stall, self.timeout_keep_alive_task)):
             timer.cancel()
         self._server.connections.discard(self)
@@ -127,8 +140,10 @@ class _Connection(HttpToolsProtocol):
             if self._unparsed_bytes >= MAX_HEADER_BYTES:
                 message = f"the request's URL and headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB"
                 self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
-        if self._unparsed_bytes > _LARGE_HEAD_BYTES:
-            self._server.large_heads.add(self)
+        if self._unparsed_bytes + self._head_bytes <= _LARGE_HEAD_BYTES and not self.pipeline:
+            self._server.large_heads.discard(self)
+        elif not self._server.large_heads.add(self):
+            self.evict()
         if not (self._arrival or self.busy or self.timeout_keep_alive_task):  # blank lines, which begin no request
             self._expect("headers", HEADER_TIMEOUT_S)
 
@@ -147,9 +162,10 @@ class _Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
-        self._server.large_heads.discard(self)
+        self._head_bytes = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
         self._expect("body", BODY_TIMEOUT_S)
         super().on_headers_complete()
+        self.url = b""
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0
@@ -160,15 +176,26 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._unparsed_bytes = 0
+        self._unparsed_bytes = self._head_bytes = 0
         if self._arrival:
             self._arrival.cancel()
             self._arrival = None
         super().on_message_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
     def on_response_complete(self) -> None:
-        if self.cycle.scope["method"] == "POST":  # a probe's connection is no reason to hold up an exit
+        assert self._running
+        answered, self._running = self._running, None
+        if answered.scope["method"] == "POST":  # a probe is no reason to hold up an exit
+            self._server.answered_s = time.monotonic()
             self._server.connections.touch(self)
+        # An idle connection would keep these until its next request.
+        answered.body = bytearray()
+        answered.scope.update({"path": "", "raw_path": b"", "query_string": b""})
+        cast(list[object], answered.scope["headers"]).clear()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -213,8 +240,11 @@ class _Connection(HttpToolsProtocol):
             cycle.disconnected = True
             cycle.message_event.set()
         body = orjson.dumps(openai_error(RequestError(message), status))
-        head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\nconnection: close\r\n"
-        self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        head = [f"HTTP/1.1 {status.value} {status.phrase}", "content-type: application/json", "connection: close"]
+        head += [f"content-length: {len(body)}", f"{REQUEST_ID_HEADER}: {choose_request_id(None)}"]
+        if status == HTTPStatus.SERVICE_UNAVAILABLE:
+            head.append(f"retry-after: {RETRY_AFTER_S}")
+        self.transport.write("\r\n".join([*head, "", ""]).encode() + body)
         # Closing on a client that is still sending would reset the connection before it had read the answer.
         self.flow.resume_reading()
         if self.transport.can_write_eof():

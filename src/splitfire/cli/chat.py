@@ -1,14 +1,13 @@
 """`splitfire chat`: a terminal client for the gRPC API."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from splitfire.cli.credentials import VLLM_KEY_VARIABLE, key_to_send
+from splitfire.cli.credentials import key_to_send, other_servers_key
 from splitfire.config import LOOPBACK, GatewayConfig
 from splitfire.errors import SplitfireError
 from splitfire.telemetry.escapes import escape_controls, escape_line
@@ -45,7 +44,7 @@ def chat(
     request = GenerateRequest(sampling=Sampling(temperature=temperature, max_tokens=max_tokens))
     if system:
         request.messages.add(role="system", content=_valid(system))
-    with front_door_channel(address, key_to_send(api_key or os.environ.get(VLLM_KEY_VARIABLE)), tls) as link:
+    with front_door_channel(address, key_to_send(api_key or other_servers_key()), tls) as link:
         stub = GatewayServiceStub(link)
         try:
             model = stub.ListModels(ListModelsRequest(), timeout=_CONNECT_TIMEOUT_S).models[0].id

@@ -13,9 +13,8 @@ from splitfire.errors import ConfigError
 
 KEY_FLAG = "--api-key"
 TOKEN_VARIABLE = "SPLITFIRE_CLUSTER_TOKEN"
-VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 # Other servers' variables for the key, each with its separator. A deployment that moves here must stay closed.
-_OTHER_KEY_VARIABLES = {VLLM_KEY_VARIABLE: None, "LLAMA_API_KEY": ","}
+_OTHER_KEY_VARIABLES = {"VLLM_API_KEY": None, "LLAMA_API_KEY": ","}
 
 _MAX_SECRET_CHARS = 1024  # well within gRPC's limit on metadata
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -74,6 +73,12 @@ def forget_secrets() -> None:
     """Removes keys and the cluster token from the environment, so that no child process inherits them."""
     for name in ("SPLITFIRE_API_KEY", TOKEN_VARIABLE, *_OTHER_KEY_VARIABLES):
         os.environ.pop(name, None)
+
+
+def other_servers_key() -> str | None:
+    """Returns the first key in another server's variable, which a server in the same environment would take."""
+    keys = (key for name, separator in _OTHER_KEY_VARIABLES.items() for key in os.getenv(name, "").split(separator))
+    return next(filter(None, keys), None)
 
 
 def key_to_send(given: str | None) -> str | None:

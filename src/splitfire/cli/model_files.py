@@ -6,8 +6,11 @@ from pathlib import Path
 
 from splitfire.errors import CheckpointError
 from splitfire.spec.families import read_spec
-from splitfire.spec.files import INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, read_json
+from splitfire.spec.files import INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, parse_json
+from splitfire.spec.keys import digest
+from splitfire.spec.shards import Shard
 from splitfire.text.draft_check import check_draft_model
+from splitfire.text.generation_config import read_generation_config
 
 # Each file with its inode, size and times. Links are followed, and the change time shows a copy that kept the others.
 Stamp = frozenset[tuple[Path, int, int, int, int]]
@@ -31,20 +34,29 @@ class ModelFiles:
                         found.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return frozenset(found)
 
-    def check_whole(self) -> None:
-        """Raises SplitfireError for files that no service could load, such as those of an unfinished copy."""
-        from splitfire.weights.checkpoint import open_checkpoint  # imports numpy, which a start does without
+    def content(self) -> bytes:
+        """Hashes what the services would load. Raises SplitfireError if they could not, as during a copy.
 
+        Weights that no service has read yet are read in full, and the workers then reuse the result.
+        """
+        from splitfire.weights.checkpoint import open_checkpoint  # imports numpy, which a start does without
+        from splitfire.weights.loader import check_finite, match_weights
+
+        parts: list[bytes] = []
         for folder in filter(None, (self.folder, self.draft_folder)):
-            read_spec(folder)
-            open_checkpoint(folder)
+            spec, checkpoint = read_spec(folder), open_checkpoint(folder)
+            check_finite(checkpoint, match_weights(checkpoint, Shard.whole(spec)))
+            parts.append(checkpoint.digest().encode())
+            for path in sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern)):
+                parts += [path.name.encode(), data := path.read_bytes()]
+                if path.suffix == ".json":
+                    parse_json(path, data)
         if not any((self.folder / name).exists() for name in TOKENIZERS):
             raise CheckpointError(f"{self.folder} has no tokeniser")
-        for name in SMALL_FILES:
-            if name.endswith(".json") and (self.folder / name).exists():
-                read_json(self.folder / name)
+        read_generation_config(self.folder, None)
         if self.draft_folder:
             check_draft_model(str(self.draft_folder), self.folder)
+        return digest(*parts)
 
 
 def describe_change(old: Stamp, new: Stamp) -> str:

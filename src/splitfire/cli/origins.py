@@ -14,7 +14,7 @@ _HOST_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 def parse_origins(text: str) -> tuple[str, ...]:
     """Takes a JSON list, as vLLM does. Each origin becomes lower-case scheme://host[:port], with no default port."""
     try:
-        origins = json.loads(text)
+        origins = [ANY] if text.strip() == ANY else json.loads(text)
     except (ValueError, RecursionError):
         origins = None
     if not isinstance(origins, list) or not all(isinstance(origin, str) for origin in origins):

@@ -31,6 +31,8 @@ class Supervisor:
     def __init__(self, model: ModelFiles) -> None:
         self._model = model
         self._stamp = model.stamp()  # of the files that the stack is to serve
+        self._content: bytes | None = None  # their hash, once it is known
+        self._checked_stamp = self._stamp  # of the files as they were last looked at
         self._model_fault = ""  # why changed files cannot be loaded yet
         self._services: list[Service] = []
         self._kept: list[Service] = []  # those to restart
@@ -69,6 +71,9 @@ class Supervisor:
         """Keeps every service running until SIGINT or SIGTERM, and then ends them."""
         self._serving = True
         host.adopt_orphans()
+        self._run(TICK_S, lambda: bool(self._signals))  # the first requests come before the import of numpy
+        if not self._signals:
+            self._note_content()
         self._run(math.inf, lambda: bool(self._signals))
 
         def interrupted() -> bool:
@@ -157,17 +162,28 @@ class Supervisor:
                 _warn_of_restart(service, f"could not be started: {error.strerror}")
 
     def _check_model(self) -> None:
-        """Moves the stack on to the model's files if they have changed. Until they are whole, what runs carries on."""
-        self._model_fault = ""
-        if self._signals or (stamp := self._model.stamp()) == self._stamp:
+        """Moves the stack on to the model's files if their content has changed, and can be loaded.
+
+        Until it can, what runs carries on. A file that was only touched or copied over itself is no change.
+        """
+        if self._signals or (stamp := self._model.stamp()) == self._checked_stamp:
             return
+        changed, self._checked_stamp, self._model_fault = describe_change(self._checked_stamp, stamp), stamp, ""
         try:
-            self._model.check_whole()
+            content = self._model.content()
         except (SplitfireError, OSError) as error:
             self._model_fault = str(error)
             return
-        changed, self._stamp = describe_change(self._stamp, stamp), stamp
-        _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
+        if content != self._content:
+            self._stamp, self._content = stamp, content
+            _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
+
+    def _note_content(self) -> None:
+        """Records what the services have loaded, unless the files have changed since."""
+        with contextlib.suppress(SplitfireError, OSError):
+            content = self._model.content()
+            if self._model.stamp() == self._stamp:
+                self._content = content
 
     def _outdated(self) -> list[Service]:
         return [each for each in self._kept if each.process and _reads_model(each) and each.stamp != self._stamp]

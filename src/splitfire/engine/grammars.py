@@ -3,14 +3,18 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import structlog
 
-from splitfire.errors import Code, RequestError, SplitfireError
+from splitfire.errors import CheckpointError, Code, RequestError, SplitfireError
+from splitfire.spec.files import TOKENIZER
 from splitfire.telemetry.logs import describe_failure
+from splitfire.text.generation_config import read_generation_config
+from splitfire.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -23,11 +27,23 @@ CACHED_GRAMMARS = 32
 _THREADS = 2  # so that one slow grammar does not hold up the next
 
 
-class Grammars:
-    """Nothing is imported or read until the first grammar or `prepare`, since most workers never see one."""
+@dataclass(frozen=True)
+class GrammarFiles:
+    """What grammars need of a model's folder. It is read at the start, since the folder may change under a worker."""
 
-    def __init__(self, find_folder: Callable[[], Path], vocab_size: int) -> None:
-        self._find_folder = find_folder
+    tokenizer: TokenizerFiles | None
+    end_token_ids: frozenset[int]  # but for the tokeniser's own
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(read_tokenizer_files(folder), read_generation_config(folder, None).end_token_ids)
+
+
+class Grammars:
+    """No tokeniser is imported or built until the first grammar or `prepare`, since most workers never see one."""
+
+    def __init__(self, get_files: Callable[[], GrammarFiles], vocab_size: int) -> None:
+        self._get_files = get_files
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_THREADS, "grammars")
         self._loading = threading.Lock()
@@ -64,15 +80,16 @@ class Grammars:
         return Compiled(partial(LLMatcher, self._load(), grammar, log_level=0, limits=LIMITS))
 
     def _load(self) -> "LLTokenizer":
-        from splitfire.text.generation_config import read_generation_config
         from splitfire.text.grammar_tokenizer import grammar_tokenizer
         from splitfire.text.tokenizer import Tokenizer
 
         with self._loading:
             if self._tokenizer is None:
-                folder = self._find_folder()
-                tokenizer = Tokenizer(folder)
-                listed = read_generation_config(folder, tokenizer.eos_id).end_token_ids
+                files = self._get_files()
+                if not files.tokenizer:
+                    raise CheckpointError(f"{TOKENIZER} is missing from its model's folder")
+                tokenizer = Tokenizer(files.tokenizer)
+                listed = files.end_token_ids if tokenizer.eos_id is None else files.end_token_ids | {tokenizer.eos_id}
                 if not (ends := [token_id for token_id in listed if 0 <= token_id < self._vocab_size]):
                     raise RequestError("this model has no end token, which a constraint needs")
                 self._tokenizer = grammar_tokenizer(tokenizer, self._vocab_size, ends)

@@ -1,5 +1,6 @@
 """gRPC's health service. It needs no credential, so it takes only small messages, and few at a time."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -9,19 +10,20 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from splitfire.errors import Code, RequestError
-from splitfire.rpc.messages import MessageReader, check_small, parse
+from splitfire.rpc.messages import MessageReader, check_small, counting, parse
 from splitfire.rpc.statuses import set_status
 
 SERVICE_NAME = health.SERVICE_NAME
 METHOD_PREFIX = f"/{SERVICE_NAME}/"
-MAX_WATCHES = 256
+MAX_WATCHES, MAX_CONNECTION_WATCHES = 8192, 16
 
 
 class HealthService:
     def __init__(self, server: grpc.aio.Server) -> None:
         self._servicer: Any = health.aio.HealthServicer()
         self._reader = MessageReader(slots=2, max_waiting=256, patience_s=0.25, deadline_s=10)
-        self._watches = 0
+        self._watches: Counter[str] = Counter()  # by peer
+        self._all_watches = 0
         # As streams, so that a handler runs before its message is received.
         handlers: dict[str, Any] = {
             name: grpc.stream_stream_rpc_method_handler(
@@ -50,10 +52,13 @@ class HealthService:
         await context.write(await self._servicer.Check(request, context))
 
     async def _watch(self, request: HealthCheckRequest, context: Any) -> None:
-        if self._watches >= MAX_WATCHES:
-            raise RequestError(f"{MAX_WATCHES} health watches are open, which is the limit", Code.RESOURCE_EXHAUSTED)
-        self._watches += 1
+        peer = context.peer()
+        if self._watches[peer] >= MAX_CONNECTION_WATCHES or self._all_watches >= MAX_WATCHES:
+            limits = f"{MAX_CONNECTION_WATCHES} on a connection and {MAX_WATCHES} in all"
+            raise RequestError(f"too many health watches are open: the limits are {limits}", Code.RESOURCE_EXHAUSTED)
+        self._all_watches += 1
         try:
-            await self._servicer.Watch(request, context)
+            with counting(self._watches, peer):
+                await self._servicer.Watch(request, context)
         finally:
-            self._watches -= 1
+            self._all_watches -= 1

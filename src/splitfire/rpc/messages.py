@@ -1,8 +1,11 @@
 """Receives the messages of callers that may not be trusted with the server's memory."""
 
 import asyncio
+import itertools
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -12,8 +15,16 @@ from splitfire.errors import Code, RequestError, TooLarge
 
 # Health checks and reflection requests hold one name.
 MAX_SMALL_MESSAGE_BYTES = 4096
+_CHECK_S = 0.1
+_NEVER = itertools.repeat(False)
 
 M = TypeVar("M", bound=Message)
+
+
+class ReaderBusy(RequestError):
+    def __init__(self, slots: int) -> None:
+        message = f"the server is already receiving {slots} large or slow messages, its limit: try again"
+        super().__init__(message, Code.RESOURCE_EXHAUSTED)
 
 
 class MessageReader:
@@ -25,24 +36,31 @@ class MessageReader:
     """
 
     def __init__(self, slots: int, max_waiting: int, patience_s: float, deadline_s: float) -> None:
-        """A read fails after `patience_s` if other calls are waiting for its slot, and after `deadline_s` anyway."""
+        """A read fails once it has stalled for `patience_s` while other calls wait, and after `deadline_s` anyway."""
         self._slots = self._free = slots
         self._max_waiting = max_waiting
         self._patience_s = patience_s
         self._deadline_s = deadline_s
         self._waiting: deque[asyncio.Future[bool]] = deque()
 
-    async def read(self, context: Any) -> bytes | None:
-        """Returns the call's next message, or None if it has no more. The handler must have no deserialiser."""
+    async def read(self, context: Any, arriving: Iterator[bool] = _NEVER) -> bytes | None:
+        """Returns the call's next message, or None if it has no more. The handler must have no deserialiser.
+
+        `arriving` is asked at the start, and a few times a second, whether more of the message has come. It may raise.
+        """
         await self._acquire()
-        deadline_s = time.monotonic() + self._deadline_s
         # It is never cancelled: gRPC would go on receiving. It ends with the call.
         reading = asyncio.ensure_future(context.read())
         reading.add_done_callback(self._release)
-        while not (await asyncio.wait((reading,), timeout=self._patience_s))[0]:
-            if self._waiting:
-                raise self._busy()
-            if time.monotonic() >= deadline_s:
+        next(arriving)
+        started_s = progress_s = time.monotonic()
+        while not (await asyncio.wait((reading,), timeout=_CHECK_S))[0]:
+            now_s = time.monotonic()
+            if next(arriving):
+                progress_s = now_s
+            elif self._waiting and now_s >= progress_s + self._patience_s:
+                raise ReaderBusy(self._slots)
+            if now_s >= started_s + self._deadline_s:
                 raise RequestError(f"the request did not arrive within {self._deadline_s:g} s", Code.DEADLINE_EXCEEDED)
         message = reading.result()
         return None if message is grpc.aio.EOF else message
@@ -63,7 +81,7 @@ class MessageReader:
                 self._pass_on()
             raise
         if not granted:
-            raise self._busy()
+            raise ReaderBusy(self._slots)
 
     def _release(self, reading: asyncio.Future[Any]) -> None:
         if not reading.cancelled():
@@ -77,9 +95,17 @@ class MessageReader:
         else:
             self._free += 1
 
-    def _busy(self) -> RequestError:
-        message = f"the server is already receiving {self._slots} large or slow messages, its limit: try again"
-        return RequestError(message, Code.RESOURCE_EXHAUSTED)
+
+@contextmanager
+def counting(counts: Counter[str], peer: str) -> Iterator[None]:
+    """Counts one more for a peer while it is entered, and leaves no entry behind."""
+    counts[peer] += 1
+    try:
+        yield
+    finally:
+        counts[peer] -= 1
+        if not counts[peer]:
+            del counts[peer]
 
 
 def check_small(message: bytes | None) -> bytes:

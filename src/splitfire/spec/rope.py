@@ -43,6 +43,8 @@ def read_rope(config: Settings, width: int, default_theta: float, interleaved: b
     if width % 2:
         raise config.error(f"RoPE needs an even head width, not {width}")
     theta = section.number("rope_theta", config.number("rope_theta", default_theta))
+    if config.number("rope_theta", theta) != theta:
+        raise section.error(f"rope_theta is {theta:g}, but the top level's differs: remove one of them")
     scaling = _read_scaling(config, section)
     for name in ("rope_parameters", "rope_scaling"):
         config.section(name).refuse_unknown(*_TYPE_KEYS, *_SCALING_KEYS, *_OTHER_KEYS, *_HARMLESS_KEYS)

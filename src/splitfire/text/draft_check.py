@@ -5,6 +5,7 @@ from pathlib import Path
 from splitfire.errors import CheckpointError, ConfigError
 from splitfire.spec.families import read_spec
 from splitfire.spec.source import resolve_model
+from splitfire.text.tokenizer_files import read_tokenizer_files
 from splitfire.text.vocabulary_digest import vocabulary_digest
 
 
@@ -21,7 +22,8 @@ def check_draft_model(draft_model: str, target: Path) -> None:
 
 
 def _first_difference(draft: Path, target: Path, draft_size: int, target_size: int) -> str:
-    if draft_size == target_size and vocabulary_digest(draft) == vocabulary_digest(target) != "":
+    own_digest, target_digest = (vocabulary_digest(read_tokenizer_files(folder)) for folder in (draft, target))
+    if draft_size == target_size and own_digest == target_digest != "":
         return ""
     from splitfire.text.tokenizer import Tokenizer  # slow, and most pairs have the same digest
 

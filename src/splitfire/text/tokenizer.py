@@ -40,18 +40,13 @@ class Vocabulary(Protocol):
 class Tokenizer:
     """Turns text into token ids and back. It is safe to use from several threads, and can be pickled."""
 
-    def __init__(self, folder: Path) -> None:
-        files = read_tokenizer_files(folder)
+    def __init__(self, source: Path | TokenizerFiles) -> None:
+        """Takes a model's folder, or what was read from it earlier."""
+        files = read_tokenizer_files(source) if isinstance(source, Path) else source
         if files is None:
-            message = f"{folder / TOKENIZER} is missing: the model needs a tokeniser in this format, or {TIKTOKEN}"
+            message = f"{source}/{TOKENIZER} is missing: the model needs a tokeniser in this format, or {TIKTOKEN}"
             raise CheckpointError(message)
-        self.__setstate__(files)
-
-    def __getstate__(self) -> TokenizerFiles:
-        return self._files
-
-    def __setstate__(self, files: TokenizerFiles) -> None:
-        self._files = files
+        self.files = files
         self._vocabulary = _load_vocabulary(files)
         self.pieces = Pieces(self._vocabulary.piece)
         self.added_ids = self._vocabulary.added_ids
@@ -68,6 +63,9 @@ class Tokenizer:
         self._file_adds_bos = self._vocabulary.encode("", True)[:1] == self._bos
         wanted = files.config.get("add_bos_token")
         self._adds_bos = self._file_adds_bos if wanted is None else bool(wanted)
+
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[TokenizerFiles]]:
+        return Tokenizer, (self.files,)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """In a text that has a BREAK, only exact and unbroken spellings become added tokens."""

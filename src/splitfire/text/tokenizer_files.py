@@ -10,6 +10,7 @@ from splitfire.text.files import TOKENIZER_CONFIG, read_optional_json
 
 Token = Mapping[str, Any]  # its `content`, and flags such as `special` and `lstrip`
 
+_LLAMA_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 # For these, `transformers` disregards a `tokenizer_class` of LlamaTokenizer.
 _TYPES_WITH_OWN_CLASS = ("mistral", "granitemoe", "qwen2", "kimi_k25")
 
@@ -50,9 +51,10 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
         added = _listed_in_own_file(folder / "added_tokens.json")
     named, extra = _special_tokens(settings, config)
     declared = config.get("tokenizer_class") or model.get("tokenizer_class")
-    is_llama = (
-        declared in ("LlamaTokenizer", "LlamaTokenizerFast") and model.get("model_type") not in _TYPES_WITH_OWN_CLASS
-    )
+    kind = str(declared).removesuffix("Fast")
+    is_llama = kind in _LLAMA_CLASSES and model.get("model_type") not in _TYPES_WITH_OWN_CLASS
+    if is_llama and kind == "CodeLlamaTokenizer":  # which has no legacy mode
+        config = {**config, "legacy": False}
     return TokenizerFiles(path, data, config, added, named, extra, is_llama)
 
 

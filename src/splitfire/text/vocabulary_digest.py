@@ -6,15 +6,14 @@ import orjson
 
 from splitfire.spec.files import TOKENIZER, damaged
 from splitfire.spec.keys import digest
-from splitfire.text.tokenizer_files import read_tokenizer_files
+from splitfire.text.tokenizer_files import TokenizerFiles
 
 
-def vocabulary_digest(folder: Path) -> str:
-    """Returns a hash of every id's token, added ones included, or "" if the folder has no tokeniser.
+def vocabulary_digest(files: TokenizerFiles | None) -> str:
+    """Returns a hash of every id's token, added ones included, or "" if there is no tokeniser.
 
     It builds no tokeniser, so it is quick. The files' formatting, the merges and the chat template do not enter it.
     """
-    files = read_tokenizer_files(folder)
     if files is None:
         return ""
     if files.path.name == TOKENIZER:

@@ -40,6 +40,7 @@ class Survey:
 
 class Checkpoint:
     def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
+        self._survey: Survey | None = None
         self.folder = folder
         self.files = files
         self._file_of: dict[str, WeightFile] = {}
@@ -105,8 +106,10 @@ class Checkpoint:
             not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
             return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
 
-        content, not_finite = json.loads(remembered_digest([file.status for file in self.files], compute))
-        return Survey(content, frozenset(not_finite))
+        if self._survey is None:
+            content, not_finite = json.loads(remembered_digest([file.status for file in self.files], compute))
+            self._survey = Survey(content, frozenset(not_finite))
+        return self._survey
 
     def _survey_tensor(self, name: str) -> tuple[bytes, bool]:
         """Returns the tensor's digest, which is a stored format, and whether all of its values are finite."""

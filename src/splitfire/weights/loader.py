@@ -18,7 +18,7 @@ from splitfire.weights.matching import match_weights
 from splitfire.weights.reading import read_matrices, read_vector
 from splitfire.weights.threads import ordered_map
 
-__all__ = ["Weights", "load_weights", "match_weights"]
+__all__ = ["Weights", "check_finite", "load_weights", "match_weights"]
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,8 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     def build() -> Iterator[tuple[str, Bytes]]:
         yield from ordered_map(encode, wanted)
 
-    survey = checkpoint.survey()
-    if survey.not_finite:
-        _refuse_if_used(checkpoint, survey.not_finite, wanted)
-    content, recipe = survey.digest, repr([(each, each.matrix) for each in wanted])
+    check_finite(checkpoint, wanted)
+    content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
     key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
     least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
     # On their way to a GPU, the weights need never be in the host's memory together.
@@ -57,8 +55,10 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     return Weights(matrices, vectors, size_bytes, content)
 
 
-def _refuse_if_used(checkpoint: Checkpoint, not_finite: frozenset[str], wanted: Sequence[Weight]) -> None:
+def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:
     """Raises for a tensor with a NaN or an infinity, unless it is never read, as a vision tower's are not."""
+    if not (not_finite := checkpoint.survey().not_finite):
+        return
     for piece in (each for weight in wanted for member in weight.members for each in weight.slices_of(member)):
         for name in (piece.tensor, piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")):
             if name in not_finite:

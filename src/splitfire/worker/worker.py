@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import TypeVar
 
 from splitfire.config import Device, WorkerConfig
 from splitfire.engine.engine import Engine
-from splitfire.engine.grammars import Grammars
+from splitfire.engine.grammars import GrammarFiles, Grammars
 from splitfire.rpc.store_cluster import StoreCluster
 from splitfire.scheduling.policy import Policy
 from splitfire.spec.keys import BLOCK_TOKENS
@@ -38,8 +37,9 @@ class Worker:
         self._runner = runner
         self._store = store
         self._mover = StoreMover(runner, store, other_ranks) if store else None
-        self._vocabulary_digest = vocabulary_digest(resolve_model(config.model, config.revision, weights=False))
-        grammars = Grammars(partial(resolve_model, config.model, config.revision, weights=False), runner.vocab_size)
+        files = GrammarFiles.read(resolve_model(config.model, config.revision, weights=False))
+        self._vocabulary_digest = vocabulary_digest(files.tokenizer)
+        grammars = Grammars(lambda: files, runner.vocab_size)
         if config.device is Device.CUDA:  # its start is long anyway, and its many streams have short steps
             grammars.prepare()
         speculator = load_speculator(config, policy, runner)
