@@ -7,13 +7,31 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml setup.py constraints.txt kernels/cpu/build.py $(shell find protos kernels/cpu/src)
 HAS_KERNELS := find kernels/cpu -name '*.so' -o -name '*.dylib' | grep -q .
 
-.PHONY: serve test lint bench gpu-check gpu-wheels
+PYTEST := $(BIN)/python -P -m pytest --dist loadfile --no-loadscope-reorder
+# Each layer's own logic, with no real model's weights.
+QUICK := $(addprefix tests/,project scheduling engine routing host rpc/test_server.py kvstore/test_catalog.py \
+	kvstore/test_format.py kernels/test_stored_layout.py kernels/test_amx.py weights/test_checkpoint.py \
+	text/test_dialect.py text/test_reply_parser.py cli/test_flags.py release/test_pinned.py \
+	gateway/test_openai.py gateway/test_grpc.py gateway/test_wire.py gateway/test_browsers.py)
+
+.PHONY: serve quick test test-full image-check lint bench gpu-check gpu-wheels
 
 serve: $(VENV)/installed
 	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
 
+# The three tiers are in docs/development.md.
+quick: lint
+	$(PYTEST) --numprocesses 2 $(QUICK)
+
 test: lint
-	$(BIN)/python -P -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --numprocesses 3
+
+test-full: lint
+	SPLITFIRE_TEST_FULL=1 $(PYTEST) --numprocesses 3 -rs $(ARGS)
+
+# It needs root, buildah, debootstrap and Compose. See docs/deployment.md.
+image-check: $(VENV)/installed-dev
+	SPLITFIRE_TEST_FULL=1 $(BIN)/python -P -m pytest -rs tests/deploy/test_image.py
 
 # The benchmarks start stacks the way the tests do.
 bench: export PYTHONPATH := tests

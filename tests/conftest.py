@@ -6,6 +6,7 @@ import pytest
 
 from splitfire.devices import survey
 from splitfire.spec.source import resolve_model
+from support.cluster import FULL
 from support.stack import MODEL, serve
 
 if survey().obstacle:  # Triton looks when it is first imported
@@ -15,6 +16,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A background job starts with SIGINT ignored, and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not FULL:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -236,6 +236,7 @@ def test_a_bad_line_of_a_trace_is_named(server, tmp_path, line, named):
     assert server.calls == []
 
 
+@pytest.mark.full
 def test_a_trace_against_the_real_stack_finds_all_that_it_repeats(stack, bench, tmp_path):
     (tmp_path / "trace").write_text(trace_line() + trace_line(1, 1600, 40, [0, 1, 3, 4]))
     report = bench(stack.url, "--trace", tmp_path / "trace")

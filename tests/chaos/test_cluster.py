@@ -8,12 +8,11 @@ from functools import partial
 
 import pytest
 
-from support.cluster import FULL
 from support.network import Host, private_network
 from support.stack import COMMAND, START_LIMIT_S, Command, fetch, wait_for
 from support.traffic import PATIENCE_S, Refused, Traffic, seeded_requests, stream
 
-pytestmark = pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+pytestmark = pytest.mark.full
 
 ROLES = ("gateway", "gateway", "prefill", "decode", "decode", "kvstore")
 REQUESTS = seeded_requests(8, seed=2)

@@ -13,7 +13,7 @@ import pytest
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.balancer import balancing
-from support.cluster import FULL, SMALL_POOL, Gateway, address_of
+from support.cluster import SMALL_POOL, Gateway, address_of
 from support.retries import RETRYING
 from support.stack import MODEL, running, wait_for
 from support.traffic import Traffic
@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"),  # openai marks /v1/completions so
-    pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1"),
+    pytest.mark.full,
     pytest.mark.skipif(not shutil.which("npm"), reason="needs Node"),
 ]
 

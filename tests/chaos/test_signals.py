@@ -12,14 +12,13 @@ from functools import partial
 import psutil
 import pytest
 
-from support.cluster import FULL
 from support.processes import children_of, is_alive
 from support.replies import wait_until_idle
 from support.stack import START_LIMIT_S, serve, wait_for
 from support.traffic import Traffic, seeded_requests, stream
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
-REQUESTS, ROUNDS_OF_FAULTS, LEAST_MOVED = (500, 5, 50) if FULL else (64, 1, 4)
+REQUESTS, ROUNDS_OF_FAULTS, LEAST_MOVED = 500, 5, 50
 AT_ONCE = 16
 # Stages change no bit, so the two roles can differ.
 FLAGS = ("--decode-workers=2", "--decode-pp=2", "--kv-stores=2", "--kv-cache-memory=256MiB", "--kv-store-memory=256MiB")
@@ -60,7 +59,8 @@ def is_whole(stack):
     return all(service["state"] == "ready" for service in stack.status()["services"])
 
 
-@pytest.mark.timeout(1800 if FULL else 600)
+@pytest.mark.timeout(1800)
+@pytest.mark.full
 def test_no_request_is_lost_and_no_text_changes():
     draw, requests = random.Random(SEED), seeded_requests(REQUESTS, SEED)
     faults = [fault for _ in range(ROUNDS_OF_FAULTS) for fault in draw.sample(FAULTS, len(FAULTS))]

@@ -9,14 +9,13 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support.cluster import FULL, SMALL_POOL
+from support.cluster import SMALL_POOL
 from support.processes import children_of
 from support.stack import START_LIMIT_S, fetch, serve, wait_for
 from support.tiny_model import tiny_model
 
 FLAGS = (SMALL_POOL, "--kv-store-memory=16MiB", "--drain-timeout=1", "--served-model-name=tiny")
 RENEWAL = "the gateway and all workers restart"
-full_only = pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
 
 
 @pytest.fixture
@@ -77,8 +76,8 @@ def wait_for_replacement(stack, before, roles=("gateway", "prefill", "decode")):
     ("change", "victim"),
     [
         (change_weights, "decode"),
-        pytest.param(change_config, "gateway", marks=full_only),
-        pytest.param(change_tokeniser, "prefill", marks=full_only),
+        pytest.param(change_config, "gateway", marks=pytest.mark.full),
+        pytest.param(change_tokeniser, "prefill", marks=pytest.mark.full),
     ],
 )
 def test_the_whole_stack_moves_to_changed_files(folder, change, victim):
@@ -92,6 +91,7 @@ def test_the_whole_stack_moves_to_changed_files(folder, change, victim):
         assert str(folder) in line and len(children_of(stack)) == 4
 
 
+@pytest.mark.full
 def test_a_swapped_link_to_an_unfinished_copy_waits_until_it_is_whole(folder, tmp_path):
     (link := tmp_path / "current").symlink_to(folder)
     change_config(second := shutil.copytree(folder, tmp_path / "second"))
@@ -111,6 +111,7 @@ def test_a_swapped_link_to_an_unfinished_copy_waits_until_it_is_whole(folder, tm
         assert not any("sesame" in child.environ().values() for child in children_of(stack))
 
 
+@pytest.mark.full
 def test_touched_files_and_files_that_do_not_fit_together_restart_nothing_else(folder):
     with serve(*FLAGS, model=folder) as stack:
         old, before, launcher = logprobs(stack), pids(stack), psutil.Process(stack.process.pid)
@@ -135,7 +136,7 @@ def test_a_constraint_keeps_to_the_tokeniser_that_the_stack_started_with(folder)
         assert json.loads(fetch(f"{stack.url}/v1/completions", body)[1])["choices"][0]["text"] == "One"
 
 
-@full_only
+@pytest.mark.full
 def test_a_drafts_files_count_and_other_files_do_not(folder, tmp_path):
     draft = shutil.copytree(folder, tmp_path / "draft")
     with serve(*FLAGS, f"--speculate={draft}", model=folder) as stack:
@@ -151,7 +152,7 @@ def test_a_drafts_files_count_and_other_files_do_not(folder, tmp_path):
         assert logprobs(stack) == old
 
 
-@full_only
+@pytest.mark.full
 def test_files_that_change_while_a_worker_loads_are_noticed(folder):
     with serve(*FLAGS, model=folder) as stack:
         old, before = logprobs(stack), pids(stack)

@@ -44,7 +44,7 @@ def test_four_processes_listen_on_loopback_only(stack):
     assert sorted(service["role"] for service in services) == ["decode", "gateway", "kvstore", "prefill"]
     assert {service["pid"] for service in services} == {child.pid for child in children_of(stack)}
     listeners = [link for child in children_of(stack) for link in child.net_connections() if link.status == "LISTEN"]
-    assert len(listeners) == 5
+    assert len(listeners) == 6  # the gateway has HTTP, gRPC, and the server behind its gRPC relay
     assert all(link.laddr.ip.endswith(LOOPBACK) for link in listeners)
 
 
@@ -72,6 +72,7 @@ def test_the_launcher_wakes_about_once_a_second(stack):
     assert launcher.num_ctx_switches().voluntary - before <= time.monotonic() - started_s + 3
 
 
+@pytest.mark.full
 def test_variables_shape_the_stack_and_ctrl_c_ends_it(stack):
     env = {"SPLITFIRE_PREFILL_WORKERS": "0", "SPLITFIRE_DECODE_WORKERS": "2", "SPLITFIRE_SERVED_MODEL_NAME": "small"}
     env["SPLITFIRE_PORT"] = stack.url.rpartition(":")[2]  # in use: a child that obeyed it would fail
@@ -86,6 +87,7 @@ def test_variables_shape_the_stack_and_ctrl_c_ends_it(stack):
         assert "Traceback" not in other.log()
 
 
+@pytest.mark.full
 def test_sigterm_ends_even_a_frozen_child():
     with serve() as stack:
         children = children_of(stack)

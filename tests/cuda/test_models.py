@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from support.cluster import FULL
 from support.gpu import DEVICE
 from support.models import log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import open_back_end
@@ -13,10 +12,10 @@ from support.shards import logits_in_chunks, open_whole
 TOKENS = random_tokens(52 if DEVICE == "cpu" else 600)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "llama4", "deepseek"] if FULL else ["llama-biased"])
+@pytest.mark.parametrize("name", ["llama-biased", "llama4", "deepseek"])
+@pytest.mark.full
 def test_it_is_as_close_to_fp32_as_transformers_in_bf16_and_chunks_and_packing_change_no_bit(tmp_path, name):
-    small = None if FULL else {"num_hidden_layers": 1, "num_key_value_heads": 2}
-    folder = save_random_model(name, tmp_path, torch.bfloat16, small)
+    folder = save_random_model(name, tmp_path, torch.bfloat16)
     truth = oracle_logprobs(folder, TOKENS)
     whole = logits_in_chunks(open_whole(folder, open_back_end("triton"), 600), TOKENS, [600])
     theirs = oracle_logprobs(folder, TOKENS, torch.bfloat16)

@@ -204,6 +204,7 @@ def test_the_gpu_override_gives_each_role_its_own_device(tmp_path):
     assert {"cpu", "cuda"} <= set(re.findall(r"^FROM \S+ AS (\S+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
 
 
+@pytest.mark.full
 def test_its_commands_serve_with_two_decode_workers(tmp_path, model_folder):
     settings = {"SPLITFIRE_MODEL": str(model_folder), "SPLITFIRE_KV_CACHE_MEMORY": "64MiB", "SPLITFIRE_KV_DIR": "kv"}
     services = read_project(tmp_path, **settings)

@@ -9,7 +9,6 @@ import pytest
 
 from splitfire.config import DEFAULT_MODEL
 from splitfire.spec.source import resolve_model
-from support.cluster import FULL
 from support.compose import ROLES, read_project, tls_settings
 from support.containers import Engine
 from support.image import DEFAULT_REVISION
@@ -17,7 +16,7 @@ from support.image_build import built_image
 from support.network import private_network
 from support.stack import START_LIMIT_S, fetch, wait_for
 
-pytestmark = [pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1"), pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 
 QUESTION = "Answer in one short sentence, with no further remarks. " * 4 + "What is the capital of France?"
 CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 16, "temperature": 0}

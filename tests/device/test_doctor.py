@@ -66,6 +66,7 @@ def test_the_quick_form_sees_a_kernel_that_does_nothing(monkeypatch, operation):
         quick.check_at_start(WorkerConfig(), open_kernels(WorkerConfig()))
 
 
+@pytest.mark.full
 def test_a_broken_kernel_stops_a_worker_and_the_flag_that_it_names_works(tmp_path, monkeypatch):
     model = servable_model("llama", tmp_path / "model")
     (tmp_path / "sitecustomize.py").write_text(BREAKAGE)

@@ -55,6 +55,7 @@ def check_replies(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS)
     return requests, replies
 
 
+@pytest.mark.full
 def test_grouped_sliding_dense_packed_from_prefill_to_decode(tmp_path, monkeypatch):
     folder, flags = small_model("mistral", tmp_path), (SMALL_POOL, "--prefill-workers=1")
     if not ON_GPU:
@@ -67,6 +68,7 @@ def test_grouped_sliding_dense_packed_from_prefill_to_decode(tmp_path, monkeypat
     assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (PROMPT_TOKENS, 0)
 
 
+@pytest.mark.full
 def test_latent_experts_int4(tmp_path):
     folder = small_model("kimi-int4", tmp_path)
     # On a GPU, the pool is measured. Other tests may be running beside this one.
@@ -80,6 +82,7 @@ def test_latent_experts_int4(tmp_path):
     assert decode["kernels"] == "triton" and decode["tokens_generated"] >= REPLY_TOKENS
 
 
+@pytest.mark.full
 def test_sharded_chunked_experts_fp8_and_a_rank_that_dies(tmp_path):
     folder, gpus = small_model("llama4-fp8", tmp_path), torch.cuda.device_count() if ON_GPU else 4
     tp, pp = min(gpus, 2), 2 if gpus >= 4 else 1

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import FULL
-
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 COMMAND = (sys.executable, BENCHMARKS / "gpu_check.py")
 
@@ -33,7 +31,7 @@ def test_it_refuses_without_a_gpu():
     assert done.returncode == 1 and "needs a GPU" in done.stderr and "sees 0 GPUs" in done.stderr
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_the_rehearsal_passes():
     done = subprocess.run([*COMMAND, "--tiny"], capture_output=True, text=True)

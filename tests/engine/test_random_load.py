@@ -26,7 +26,7 @@ WINDOWS = [
     (None, Window(33, False)),
     (Window(7, False), Window(100, True)),
 ]
-SEEDS = 2400 if FULL else 48
+SEEDS = 2400 if FULL else 24
 DRAFTS = {"right": 0, "mixed": 0.2, "wrong": 1, "model": 0.2}  # the share of wrong guesses
 DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 6 + seed // 24) % 4]) for seed in range(SEEDS // 2)]
 # A suspect that needs an older prompt's pages; a fetch of a page that a cancelled job's step still reads.

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitfire.services.gateway.blame import Blame
-from splitfire.services.gateway.identity import objection
+from splitfire.services.gateway.identity import ModelIdentity, incompatibility
 from splitfire.services.gateway.link import Loss
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -47,9 +47,12 @@ def test_a_worker_that_lives_and_a_prompt_that_advances_acquit():
         ({"weights_digest": "x"}, "weights (x, not w)"),
         ({"role": "prefill"}, "listed as decode"),
         ({"cache_root": b"another release"}, None),
+        ({"vocabulary_digest": "other"}, "tokeniser"),
+        ({"vocabulary_digest": ""}, "no tokeniser"),
     ],
 )
 def test_a_worker_that_differs_is_refused_by_name(change, cause):
     fields = {"role": "decode", "config_digest": "c", "weights_digest": "w", "vocab_size": 8}
-    refusal = objection(DescribeResponse(**fields | change), "decode", "model", "c", DescribeResponse(**fields))
+    fields["vocabulary_digest"], model = "v", ModelIdentity("model", "c", "v")
+    refusal = incompatibility(DescribeResponse(**fields | change), "decode", model, DescribeResponse(**fields))
     assert cause in refusal if cause else refusal is None

@@ -130,6 +130,7 @@ def test_workers_join_and_leave_by_the_list_and_finish_their_work(tmp_path):
         assert it.gateway.process.wait(30) == 0
 
 
+@pytest.mark.full
 def test_a_poisonous_request_fails_and_its_neighbours_survive(tmp_path):
     with cluster(tmp_path, 1) as it, ThreadPoolExecutor(1) as pool:
         deaths, done = [], threading.Event()

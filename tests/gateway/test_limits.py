@@ -30,7 +30,6 @@ SIGNED = [("authorization", f"Bearer {KEY}")]
 SMALL = GenerateRequest(token_ids=[5], sampling={"max_tokens": 1})
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the gateway's memory from /proc")
-slow = pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
 
 
 @pytest.fixture(scope="module")
@@ -246,7 +245,7 @@ def test_unfinished_bodies_share_a_budget(keyed, count, size_bytes, limit):
         assert b" 429 " in answers and f"{limit} MiB".encode() in answers
 
 
-@slow
+@pytest.mark.full
 def test_a_request_has_a_deadline_to_arrive(keyed):
     with ExitStack() as held, grpc.insecure_channel(keyed.grpc_address) as channel:
         silent, blank, head, body = floods.idle_connections(keyed.url, held, 4)
@@ -279,7 +278,7 @@ print(1 + len(list(stream)))
 """
 
 
-@slow
+@pytest.mark.full
 def test_a_grpc_client_may_pause_for_most_of_a_minute(keyed):
     with subprocess.Popen([sys.executable, "-c", PAUSING_CLIENT, keyed.grpc_address], stdout=subprocess.PIPE) as client:
         wait_for(lambda: psutil.Process(client.pid).status() == "stopped")

@@ -17,7 +17,6 @@ from splitfire.services.gateway.http.render import ChatRenderer
 from splitfire.services.gateway.request import Delta, Usage
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP
 from splitfire.v1.worker_pb2 import JobError, TokenScores
-from support.cluster import FULL
 from support.fake_worker import CONTEXT, END_TOKEN, FakeWorker
 from support.scripted import HI, gateway_in_process
 from support.stack import MODEL, fetch, wait_for
@@ -37,7 +36,7 @@ def test_a_response_that_could_pass_the_limit_is_refused_before_any_work(gateway
         assert fetch(f"{gateway.url}/v1/chat/completions", body | {"n": 128})[0] == 200
 
 
-@pytest.mark.skipif(not FULL, reason="it takes 160,000 tokens")
+@pytest.mark.full
 def test_a_response_that_grows_past_the_limit_is_refused(gateway, worker):
     worker.script = [*[500] * 1300, END_TOKEN]
     status, answer = fetch(f"{gateway.url}/v1/chat/completions", SCORED | {"n": 128})

@@ -11,7 +11,6 @@ from xxhash import xxh3_64_hexdigest
 
 from splitfire.kernels.choice import ISA_VARIABLE
 from splitfire.kernels.cpu import abi, build
-from support.cluster import FULL
 from support.native import STAND_INS, needs_avx2
 
 needs_amx = pytest.mark.skipif("amx" not in abi.supported_instruction_sets(), reason="needs a CPU with AMX")
@@ -87,7 +86,7 @@ assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stac
 
 
 @needs_avx2
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 @pytest.mark.timeout(1200)
 def test_a_compiler_without_amx_builds_the_other_instruction_sets(tmp_path):
     library = tmp_path / build.LIBRARY_NAME

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from splitfire.kernels.cpu import abi, build
-from support.cluster import FULL
 from support.native import STAND_INS, needs_avx2
 
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-pytestmark = pytest.mark.timeout(1200)  # each library takes minutes to build on a busy machine
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]  # each library takes minutes to build on a busy machine
 
 
 def exercise(compiler, library, program, isa, *launcher):
@@ -51,8 +50,6 @@ def test_neon_under_an_emulator(tmp_path):
 @pytest.fixture(scope="module")
 def stand_in_library(tmp_path_factory):
     """The library with stand-ins for AVX-512 and AMX, which runs on AVX2."""
-    if not FULL:
-        pytest.skip("set SPLITFIRE_TEST_FULL=1")
     library, flags = tmp_path_factory.mktemp("stand_in") / build.LIBRARY_NAME, [*build._AVX2, f"-I{STAND_INS}"]
     sets = {"amx": flags, "avx512bf16": flags, "avx512": flags, "avx2": build._AVX2}
     with pytest.MonkeyPatch.context() as patch:

@@ -81,6 +81,7 @@ def test_blocks_cross_between_hosts_and_again_after_the_store_is_killed(network,
     assert (client.process.wait(30), store.process.wait(30)) == (0, 0)
 
 
+@pytest.mark.full
 def test_a_stack_hands_over_through_it(network):
     host = network.add_host()
     flags = (f"--host={host.address}", "--kv-transport=mooncake", "--kv-cache-memory=32MiB", "--kv-store-memory=32MiB")

@@ -61,6 +61,7 @@ def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, e
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.full
 def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved, name):
     """Over many tokens, since on either side one rounding can send a token to another expert."""
     (folder, _), tokens = saved(name), random_tokens(600)

@@ -132,6 +132,7 @@ def test_it_imports_none_of_the_tensor_layers(scout):
     assert not re.findall(r" (?:torch|numpy|splitfire\.(?:worker|engine|model|weights|kernels))\b", imports)
 
 
+@pytest.mark.full
 def test_the_docs_show_what_it_prints(scout, kimi):
     docs = DOCS.read_text()
     examples = re.findall(r"\$ splitfire plan (\S+) (.*)\n((?s:.*?))```", docs)

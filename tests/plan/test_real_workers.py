@@ -75,6 +75,7 @@ def total_bytes(rank):
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2)])
+@pytest.mark.full
 def test_the_plan_is_within_3_percent_of_real_workers(model_folder, tmp_path, tp, pp):
     plan = planned(model_folder, tp, pp)
     ranks, resident = held(model_folder, plan)

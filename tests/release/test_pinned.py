@@ -15,7 +15,6 @@ from splitfire.scheduling.policy import DECODE
 from splitfire.spec import keys
 from splitfire.spec.families import read_spec
 from support import pinned
-from support.cluster import FULL
 from support.stack import FREE_PORTS, Stack, running
 
 EXPECTED = json.loads((pinned.FOLDER / "expected.json").read_text())
@@ -60,7 +59,7 @@ def test_the_gpu_kernels_do_not_reuse_kv_from_the_release_whose_kernels_had_a_da
     assert Engine(runner, DECODE, 1, None).cache_root.hex() != released["cache_root"]
 
 
-@pytest.mark.skipif(not FULL, reason="a stack for each checkpoint; set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 @pytest.mark.parametrize("name", pinned.CHECKPOINTS)
 def test_a_whole_stack_answers_as_the_release_did(name, tmp_path):
     with serve(pinned.pinned_model(name, tmp_path)) as stack:

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.cluster import FULL, SMALL_POOL, gateway_of
+from support.cluster import SMALL_POOL, gateway_of
 from support.replies import generate, request_of, wait_until_idle
 from support.stack import fetch, serve
 
@@ -63,7 +63,8 @@ def sessions(cluster):
 
 
 @pytest.mark.parametrize("second", PAIRS)
-@pytest.mark.parametrize("first", PAIRS if FULL else [(0, 1)])
+@pytest.mark.parametrize("first", PAIRS)
+@pytest.mark.full
 def test_a_second_turn_is_cached_and_only_what_is_lacking_moves(cluster, sessions, first, second):
     def converse():
         reply, _ = turn(cluster, prompt, 36, sessions[first])

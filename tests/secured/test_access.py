@@ -20,12 +20,13 @@ from grpc_reflection.v1alpha import reflection_pb2
 import splitfire.v1
 from splitfire.config import Security
 from splitfire.rpc import arena, own
+from splitfire.rpc.protocol import PROTOCOL_METADATA
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
 from support.cli import invoke
 from support.stack import COMMAND, connect, wait_for
 
-ROUTES = {path: method for path, (method, _) in HttpDoor(None, None, 0).routes.items()}
+ROUTES = {path: method for path, (method, _) in HttpDoor(None, None, 0, None, None).routes.items()}
 OPEN_ROUTES = {"/health", "/metrics"}
 CONTRACTS = [
     importlib.import_module(f"splitfire.v1.{module.name}")
@@ -45,7 +46,7 @@ def bearer(secret):
 
 
 def code_of(channel, method, secret):
-    call = channel.stream_stream(method)(iter([b""]), metadata=bearer(secret), timeout=60)
+    call = channel.stream_stream(method)(iter([b""]), metadata=[*bearer(secret), *PROTOCOL_METADATA], timeout=60)
     try:
         list(call)
     except grpc.RpcError as error:
@@ -57,6 +58,10 @@ def test_every_route_but_health_and_metrics_needs_a_key(secured):
     assert set(ROUTES) > OPEN_ROUTES | {"/status", "/v1/completions"}
     for path, method in (ROUTES | {"/unknown": "GET", "/v1/models/health": "GET", "/health/../status": "GET"}).items():
         body = {} if method == "POST" else None
+        if path == "/reset_prefix_cache":  # an operator's route
+            secrets = (None, "wrong", secured.keys[0], secured.token)
+            assert [secured.fetch(path, body, secret)[0] for secret in secrets] == [401, 401, 403, 200]
+            continue
         for key in (None, "wrong", secured.keys[0][:-1], secured.keys[0] + "a", "\xe9", secured.token):
             assert secured.fetch(path, body, key)[0] == (200 if path in OPEN_ROUTES else 401), (path, key)
         for key in secured.keys:

@@ -177,6 +177,7 @@ def test_a_stopped_worker_is_left_out_of_a_scrape(secured):
     wait_for(lambda: secured.service("prefill")["state"] == "ready", 120)
 
 
+@pytest.mark.full
 def test_a_failover_shows_in_the_trace_and_the_metrics(secured, collector):
     trace_id, traceparent = new_trace()
     before = total(samples(secured), "splitfire_failovers_total")

@@ -26,22 +26,23 @@ def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ran
     assert ours <= theirs
 
 
-@pytest.mark.parametrize("name", NAMES if FULL else ["llama4", "kimi-int4"])
+@pytest.mark.parametrize("name", NAMES if FULL else ["kimi-int4"])
 def test_a_family_agrees_with_transformers(name, tmp_path):
     check(servable_model(name, tmp_path), shape_flags(2, 2))
 
 
+@pytest.mark.full
 def test_more_ranks_than_kv_heads_read_what_a_pipeline_wrote(tmp_path):
     check(servable_model("qwen2", tmp_path), ("--prefill-pp=2", "--decode-tp=4"))
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 @pytest.mark.parametrize("env", [None, OVER_GLOO], ids=["shm", "gloo"])
 def test_the_reference_kernels_can_be_sharded(tmp_path, env):
     check(servable_model("llama4", tmp_path), (*shape_flags(2, 2), "--kernels=reference"), env=env)
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_real_granite_agrees_with_transformers(size):

@@ -49,6 +49,7 @@ def test_a_rank_that_dies_in_a_step_ends_the_worker(model):
         assert "rank 3 has died" in worker.log() and "Traceback" not in worker.log()
 
 
+@pytest.mark.full
 def test_a_rank_that_is_stopped_while_idle_ends_the_worker_and_so_does_rank_0(model):
     with worker_of(model, 1, 2) as (first, first_ranks), worker_of(model, 1, 2) as (second, second_ranks):
         first_ranks[1].suspend()
@@ -59,6 +60,7 @@ def test_a_rank_that_is_stopped_while_idle_ends_the_worker_and_so_does_rank_0(mo
         assert ends(second, second_ranks) == 1 and "rank 0 is stopped or cut off" in second.log()
 
 
+@pytest.mark.full
 def test_not_even_a_stopped_rank_outlives_rank_0(model):
     with worker_of(model, 1, 2) as (worker, ranks):
         assert not any("torch" in region.path for rank in ranks for region in rank.memory_maps())
@@ -67,6 +69,7 @@ def test_not_even_a_stopped_rank_outlives_rank_0(model):
         assert ends(worker, ranks) == -signal.SIGKILL
 
 
+@pytest.mark.full
 def test_ranks_listen_on_loopback_only_show_no_secret_and_stop_together(model, tmp_path):
     (tmp_path / "token").write_text("open-sesame")
     env = OVER_GLOO | {"SPLITFIRE_CLUSTER_TOKEN_FILE": str(tmp_path / "token")}
@@ -99,6 +102,7 @@ def test_a_refusal_is_one_line(model, flags, env, cause):
 
 
 @pytest.mark.parametrize("fault", ["weights", "files"])
+@pytest.mark.full
 def test_a_rank_of_another_host_that_has_another_model_is_refused_by_name(model, tmp_path, fault):
     (weights,) = edited(model, tmp_path).glob("*.safetensors")
     data = weights.read_bytes()

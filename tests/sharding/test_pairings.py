@@ -6,13 +6,13 @@ from functools import cache
 
 import pytest
 
-from support.cluster import FULL, OVER_GLOO, SMALL_POOL, address_of, gateway_of, shape_flags
+from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, shape_flags
 from support.oracle import Oracle
 from support.replies import generate, request_of, story_tokens
 from support.stack import running
 
 WHOLE, TP2, TP3, PP2, BOTH = SHAPES = (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)
-PAIRINGS = list(itertools.product(SHAPES, SHAPES)) if FULL else [(TP3, BOTH), (PP2, TP3)]
+PAIRINGS = list(itertools.product(SHAPES, SHAPES))
 PROMPT_TOKENS = 45
 SALTS = map(str, itertools.count())
 
@@ -64,8 +64,9 @@ def mixed_requests(gateway):
 
 
 @pytest.mark.parametrize(("prefill", "decode"), PAIRINGS, ids=lambda shape: "tp{}pp{}".format(*shape))
+@pytest.mark.full
 def test_a_pairing_is_no_further_from_fp32_than_bf16_is(paired, oracle, prefill, decode):
-    count, tokens = (8, 128) if FULL else (4, 24)
+    count, tokens = 8, 128
     with paired(prefill, decode) as gateway:
         story = story_tokens(gateway)
         requests = [
@@ -83,6 +84,7 @@ def test_a_pairing_is_no_further_from_fp32_than_bf16_is(paired, oracle, prefill,
     assert ours <= theirs
 
 
+@pytest.mark.full
 def test_pipeline_stages_change_no_bit(paired):
     with paired(WHOLE, WHOLE) as gateway:
         requests = mixed_requests(gateway)
@@ -92,6 +94,7 @@ def test_pipeline_stages_change_no_bit(paired):
         assert all(rank["weight_bytes"] < 0.8 * whole_bytes for rank in gateway.service("decode")["ranks"])
 
 
+@pytest.mark.full
 def test_three_ranks_give_the_same_bits_alone_batched_and_over_gloo(paired):
     runs = []
     for gloo in (False, True):

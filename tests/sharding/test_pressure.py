@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.cluster import FULL, SMALL_POOL
+from support.cluster import SMALL_POOL
 from support.models import random_tokens, servable_model
 from support.replies import generate, request_of, wait_until_idle
 from support.stack import fetch, serve, wait_for
@@ -37,7 +37,8 @@ def outgrow_the_pool(stack):
     assert generate(stack, pair, "together") == generate(stack, pair, "alone", at_once=1)
 
 
-@pytest.mark.parametrize(("name", "tp", "prefill_pp", "decode_pp", "pool"), CASES if FULL else CASES[:1])
+@pytest.mark.parametrize(("name", "tp", "prefill_pp", "decode_pp", "pool"), CASES)
+@pytest.mark.full
 def test_no_bit_changes_and_no_page_leaks(tmp_path, name, tp, prefill_pp, decode_pp, pool):
     model, shape = servable_model(name, tmp_path), f"--tensor-parallel-size={tp}"
     with serve(shape, "--prefill-workers=0", SMALL_POOL, model=model) as stack:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.cluster import FULL, SMALL_POOL, Gateway, shape_flags
+from support.cluster import SMALL_POOL, Gateway, shape_flags
 from support.models import random_tokens, servable_model
 from support.network import private_network
 from support.oracle import Oracle
@@ -38,7 +38,8 @@ def complete(gateway, model, temperature):
 CASES = [(2, 2, "shm", "cut"), (2, 1, "gloo", "terminate"), (1, 2, "", "kill")]
 
 
-@pytest.mark.parametrize(("tp", "pp", "reductions", "ending"), CASES if FULL else CASES[:1])
+@pytest.mark.parametrize(("tp", "pp", "reductions", "ending"), CASES)
+@pytest.mark.full
 def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions, ending):
     model = servable_model("llama", tmp_path / "model")
     with private_network(tmp_path) as network:

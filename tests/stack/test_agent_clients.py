@@ -127,6 +127,7 @@ def test_the_node_example(stack):
     )
 
 
+@pytest.mark.full
 def test_a_call_survives_the_death_of_its_worker():
     days = {"type": "array", "items": {"enum": ["rain", "sun", "snow"]}, "minItems": 30, "maxItems": 30}
     schema = {"type": "object", "properties": {"days": days}, "required": ["days"]}

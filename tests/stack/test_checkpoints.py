@@ -8,7 +8,7 @@ from support.oracle import TINY_REQUESTS, Oracle
 from support.replies import generate
 from support.stack import FREE_PORTS, run, running, serve
 
-SAMPLE = ["qwen2", "granite-moe", "llama4-fp8", "kimi-int4"]
+SAMPLE = ["granite-moe", "llama4-fp8"]
 FAMILIES = NAMES if FULL else SAMPLE
 REQUESTS = TINY_REQUESTS[::4]
 
@@ -33,6 +33,7 @@ def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
     assert ours <= theirs
 
 
+@pytest.mark.full
 def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
     folder = servable_model("llama", tmp_path / "model")
 
@@ -49,6 +50,7 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
     assert entry.read_bytes() == sound
 
 
+@pytest.mark.full
 def test_a_flipped_bit_in_a_packed_folder_is_refused_even_with_its_weights_cached(tmp_path):
     packed = tmp_path / "packed"
     assert run("pack", servable_model("llama", tmp_path / "model"), packed).returncode == 0

@@ -175,6 +175,7 @@ def interrupted(stack, stub, request, role):
     return pieces
 
 
+@pytest.mark.full
 def test_a_grammar_goes_on_after_its_worker_is_killed(stack, stub):
     schema = {"type": "array", "items": {"enum": [1, "b", None]}, "minItems": 100, "maxItems": 100}
     request = GenerateRequest(prompt="a", constraint={"json_schema": json.dumps(schema)}, sampling={"seed": 5})
@@ -184,6 +185,7 @@ def test_a_grammar_goes_on_after_its_worker_is_killed(stack, stub):
     jsonschema.validate(json.loads("".join(piece.text for piece in pieces)), schema)
 
 
+@pytest.mark.full
 def test_a_whole_context_is_scored_once_though_its_worker_is_killed(folder, stack, stub):
     prompt = random_tokens(CONTEXT, seed=2)
     request = GenerateRequest(token_ids=prompt, echo=True, sampling={"max_tokens": 0, "logprobs": 20})

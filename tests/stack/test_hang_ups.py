@@ -13,7 +13,6 @@ import grpc
 import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.cluster import FULL
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import fetch, serve
 
@@ -64,7 +63,8 @@ def one_client(stack, story, seed):
     return "never", over_http
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"] if FULL else ["shm"])
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.full
 def test_200_requests_of_which_half_hang_up(transport):
     with serve(f"--kv-transport={transport}") as stack:
         story = story_tokens(stack)

@@ -2,14 +2,16 @@
 
 import json
 import os
+import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
 
-from support.cluster import FULL
+import pytest
+
 from support.stack import fetch, serve, wait_for
 
-PROMPT = [100 + index * 7919 % 40_000 for index in range(2000 if FULL else 1000)]
+PROMPT = [100 + index * 7919 % 40_000 for index in range(2000)]
 BLOCKS = len(PROMPT) // 32
 
 
@@ -36,13 +38,13 @@ def kill(stack):
             os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.full
 def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
     flags = (f"--kv-dir={tmp_path}", "--kv-cache-memory=64MiB", "--kv-store-memory=128MiB")
     with serve(*flags, "--kv-stores=3") as stack:
         reply, cached = complete(stack)
         assert (cached, total(stack, "prompt_tokens_computed", "decode")) == (0, 0)
         wait_for(lambda: total(stack, "disk_blocks", "kvstore") == BLOCKS + 1)
-        lost_tokens = 32 * min(services(stack, "kvstore")[2]["disk_blocks"], BLOCKS)
         assert b"splitfire_disk_blocks_written_total{" in fetch(f"{stack.url}/metrics")[1]
         kill(stack)
 
@@ -53,8 +55,18 @@ def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
 
     with serve(*flags, "--kv-stores=2", "--prefill-pp=2") as stack:
         answer, cached = complete(stack)
+        assert (answer, cached) == (reply, BLOCKS * 32)  # the two have taken over the third's blocks
+        assert not (tmp_path / "store-3").exists()
+        assert total(stack, "prompt_tokens_computed", "prefill", "decode") == len(PROMPT) - cached
+        kill(stack)
+
+    shutil.rmtree(tmp_path / "store-2")
+    with serve(*flags, "--kv-stores=2") as stack:
+        wait_for(lambda: {store["disk_state"] for store in services(stack, "kvstore")} == {"on"})
+        kept_tokens = 32 * total(stack, "disk_blocks", "kvstore")
+        answer, cached = complete(stack)
         assert answer == reply
-        assert 0 <= cached - (BLOCKS * 32 - lost_tokens) <= 32  # the partial block may have been among those lost
+        assert 0 <= kept_tokens - cached <= 32  # the partial block may be among those kept
         assert total(stack, "prompt_tokens_computed", "prefill", "decode") == len(PROMPT) - cached
         kill(stack)
 

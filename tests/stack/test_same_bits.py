@@ -82,6 +82,7 @@ def test_with_no_prefill_worker_and_odd_chunks(few):
     assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (0, few.prompt_tokens)
 
 
+@pytest.mark.full
 def test_over_grpc(few):
     with serve("--kv-transport=grpc") as stack:
         few.check(stack)
@@ -89,6 +90,7 @@ def test_over_grpc(few):
         assert stack.service("prefill")["transport"] == stack.service("decode")["transport"] == "grpc"
 
 
+@pytest.mark.full
 def test_preempted_and_fetched_again(alone):
     with serve("--kv-cache-memory=10MiB") as stack:
         alone.check(stack)
@@ -96,6 +98,7 @@ def test_preempted_and_fetched_again(alone):
     assert decode["preemptions"] > 0 and decode["kv_tokens_received"] > alone.prompt_tokens
 
 
+@pytest.mark.full
 def test_preempted_and_recomputed(alone):
     with serve("--kv-cache-memory=10MiB", "--kv-store-memory=1MiB", "--prefill-workers=0") as stack:
         alone.check(stack)
@@ -103,12 +106,14 @@ def test_preempted_and_recomputed(alone):
     assert decode["preemptions"] > 0 and decode["prompt_tokens_computed"] > alone.prompt_tokens
 
 
+@pytest.mark.full
 def test_dense_weights_which_are_larger(stack, few):
     with serve("--weights=dense") as dense:
         few.check(dense)
         assert stack.service("decode")["weight_bytes"] <= 0.76 * dense.service("decode")["weight_bytes"]
 
 
+@pytest.mark.full
 def test_on_one_thread(alone):
     with serve("--threads=1") as stack:
         worker = psutil.Process(stack.service("decode")["pid"])
@@ -118,6 +123,7 @@ def test_on_one_thread(alone):
     assert used_s[-2] < used_s[-1] / 4
 
 
+@pytest.mark.full
 def test_from_a_packed_folder(few, model_folder, tmp_path):
     packed = run("pack", model_folder, tmp_path / "packed")
     assert packed.returncode == 0, packed.stderr

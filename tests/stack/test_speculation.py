@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from splitfire.errors import ConfigError
 from splitfire.text.draft_check import check_draft_model
-from support.cluster import FULL, SMALL_POOL
+from support.cluster import SMALL_POOL
 from support.models import COMMON, random_tokens, save_random_model, servable_model
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import MODEL, fetch, run, serve, wait_for
@@ -78,7 +78,8 @@ def pair(tmp_path_factory):
     return draft, target
 
 
-@pytest.mark.parametrize("shape", [("--decode-tp=2", "--decode-pp=2"), ()][: 2 if FULL else 1])
+@pytest.mark.parametrize("shape", [("--decode-tp=2", "--decode-pp=2"), ()])
+@pytest.mark.full
 def test_a_draft_model(pair, shape):
     draft, target = pair
     requests = [request_of(random_tokens(40, at), 150, **sampling) for at, sampling in enumerate(SAMPLINGS)]
@@ -89,7 +90,7 @@ def test_a_draft_model(pair, shape):
         assert assert_some_drafts_were_right(drafting)["weight_bytes"] > weight_bytes
 
 
-@pytest.mark.skipif(not FULL, reason="set SPLITFIRE_TEST_FULL=1")
+@pytest.mark.full
 def test_a_reply_moves_between_drafting_workers(stack):
     requests = copying_requests(stack, 300)[1:]
     with speculating("ngram", "--decode-workers=2") as drafting, ThreadPoolExecutor(1) as thread:

@@ -41,6 +41,7 @@ def sources(tmp_path):
     return {"pack": original, "unpack": tmp_path / "packed"}
 
 
+@pytest.mark.full
 def test_the_real_model_shrinks_by_a_third_and_comes_back(tmp_path, model_folder):
     packed, restored = tmp_path / "packed", tmp_path / "restored"
     result = splitfire("pack", MODEL, packed)
@@ -119,6 +120,7 @@ def test_the_wrong_kind_of_folder_is_refused(tmp_path, sources):
 
 @pytest.mark.parametrize("command", ["pack", "unpack"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.full
 def test_an_interrupted_run_leaves_nothing_that_looks_finished(tmp_path, sources, command, number):
     out = tmp_path / "out"
     result = splitfire(command, sources[command], out / "model", program=INTERRUPTED.format(int(number)))
