@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from splitfire.config import Shape
 from splitfire.errors import CheckpointError
 from splitfire.spec.families import read_spec
+from splitfire.spec.memos import remembered_digest
 from splitfire.spec.shards import Shard
 from splitfire.spec.stages import cut_model
 from splitfire.spec.tensors import list_weights
 from splitfire.weights import checkpoint as checkpoint_module
-from splitfire.weights.cache_folder import remembered_digest
 from splitfire.weights.checkpoint import open_checkpoint
 from splitfire.weights.loader import load_weights, match_weights
 from splitfire.weights.tensor_file import TensorFile

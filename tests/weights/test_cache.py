@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
+from splitfire.spec.files import cache_folder
 from splitfire.weights import cache as cache_module
 from splitfire.weights.cache import cached_blobs
-from splitfire.weights.cache_folder import cache_folder
 from support.checkpoints import flip_bit
 
 ROOMY = 1 << 30

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from splitfire.errors import ConfigError
+from splitfire.spec.files import cache_folder
 
 KEY_FLAG = "--api-key"
 TOKEN_VARIABLE = "SPLITFIRE_CLUSTER_TOKEN"
@@ -103,8 +104,6 @@ def chosen_token(file: Path | None) -> str | None:
 
 def users_token() -> str:
     """What this user's services on this host share when they are told nothing."""
-    from splitfire.weights.cache_folder import cache_folder  # `plan` shares these flags, but no tensor layer
-
     file = cache_folder() / "cluster-token"
     token = _token_in(file)
     status = file.stat()

@@ -1,21 +1,29 @@
 """A hash of what each token id means, by which two services learn whether they share a vocabulary."""
 
+from functools import partial
 from pathlib import Path
 
 import orjson
 
 from splitfire.spec.files import TOKENIZER, damaged
 from splitfire.spec.keys import digest
+from splitfire.spec.memos import remembered
 from splitfire.text.tokenizer_files import TokenizerFiles
 
 
 def vocabulary_digest(files: TokenizerFiles | None) -> str:
     """Returns a hash of every id's token, added ones included, or "" if there is no tokeniser.
 
-    It builds no tokeniser, so it is quick. The files' formatting, the merges and the chat template do not enter it.
+    The files' formatting, the merges and the chat template do not enter it.
     """
     if files is None:
         return ""
+    listed = [(token_id, token["content"]) for token_id, token in files.added.items()]
+    others = orjson.dumps([files.path.name, listed, [token["content"] for token in files.special]])
+    return remembered(digest(b"vocabulary 1", files.data, others), partial(_compute, files)).hex()
+
+
+def _compute(files: TokenizerFiles) -> bytes:
     if files.path.name == TOKENIZER:
         tokens = _json_tokens(files.path, files.data)
         # As in the library, a new token gets the next free id, whichever id is stated for it.
@@ -26,7 +34,7 @@ def vocabulary_digest(files: TokenizerFiles | None) -> str:
         tokens = _tiktoken_tokens(files.path, files.data)
         tokens |= {token_id: token["content"] for token_id, token in files.added.items()}
     ids = sorted(tokens)
-    return digest(orjson.dumps(ids), orjson.dumps([tokens[token_id] for token_id in ids])).hex()
+    return digest(orjson.dumps(ids), orjson.dumps([tokens[token_id] for token_id in ids]))
 
 
 def _json_tokens(path: Path, data: bytes) -> dict[int, str]:

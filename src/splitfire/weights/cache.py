@@ -18,7 +18,7 @@ from xxhash import xxh3_64
 from splitfire.kernels.huge_pages import HUGE_PAGE_BYTES, map_file, private_memory
 from splitfire.spec.files import cache_folder
 from splitfire.spec.keys import digest
-from splitfire.weights.locks import locked
+from splitfire.spec.locks import locked
 from splitfire.weights.tensor_file import Bytes
 
 Build = Callable[[], Iterator[tuple[str, Bytes]]]

@@ -14,7 +14,7 @@ from splitfire.errors import CheckpointError
 from splitfire.spec.files import INDEX, read_index, weight_names
 from splitfire.spec.keys import digest
 from splitfire.spec.manifest import is_packed, verified_manifest
-from splitfire.weights.cache_folder import remembered_digest
+from splitfire.spec.memos import remembered_digest
 from splitfire.weights.packed_file import PackedFile
 from splitfire.weights.tensor_file import (
     CHUNK_BYTES,

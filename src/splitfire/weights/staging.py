@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from splitfire.errors import ConfigError
-from splitfire.weights.locks import locked
+from splitfire.spec.locks import locked
 
 _PRIVATE = 0o700
 _ACCESS_LIST = "system.posix_acl_access"

@@ -1,4 +1,4 @@
-"""What a pass over a checkpoint found, remembered in the cache folder."""
+"""Remembers in the cache folder what a pass over a checkpoint's files found. A memo is only ever a short cut."""
 
 import os
 import time
@@ -9,9 +9,7 @@ from pathlib import Path
 
 from splitfire.spec.files import cache_folder
 from splitfire.spec.keys import digest
-from splitfire.weights.locks import locked
-
-__all__ = ["cache_folder", "remembered_digest"]
+from splitfire.spec.locks import locked
 
 MAX_MEMOS = 4096
 _DIGEST_BYTES = 32
@@ -19,9 +17,13 @@ _SECOND_NS = 10**9
 
 
 def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
-    """`compute()`, or what it gave before for files of the same identity. The memo is only ever a short cut."""
+    """`compute()`, or what it gave before for files of the same identity."""
     identities = (f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}".encode() for s in files)
-    key = digest(b"weights survey 1", *identities)
+    return remembered(digest(b"weights survey 1", *identities), compute, lambda: all(map(_is_settled, files)))
+
+
+def remembered(key: bytes, compute: Callable[[], bytes], may_keep: Callable[[], bool] = lambda: True) -> bytes:
+    """`compute()`, or what it gave before for this key."""
     path = cache_folder() / "digests" / key.hex()
     if value := _recall(path, key):
         return value
@@ -32,7 +34,7 @@ def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes])
             lock = path.with_suffix(".lock")
             held.enter_context(locked(lock, partial(os.open, lock, os.O_RDWR | os.O_CREAT, 0o600), wait=True))
             held.callback(lock.unlink, missing_ok=True)
-        return _recall(path, key) or _memorised(path, key, files, compute)
+        return _recall(path, key) or _memorised(path, key, may_keep(), compute)
 
 
 def _recall(path: Path, key: bytes) -> bytes | None:
@@ -43,10 +45,9 @@ def _recall(path: Path, key: bytes) -> bytes | None:
     return None
 
 
-def _memorised(path: Path, key: bytes, files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
-    settled = all(map(_is_settled, files))
+def _memorised(path: Path, key: bytes, keep: bool, compute: Callable[[], bytes]) -> bytes:
     value = compute()
-    if settled:
+    if keep:
         with suppress(OSError):
             path.write_bytes(value + digest(key, value))  # a torn write fails its check
             for old in sorted(path.parent.iterdir(), key=lambda memo: memo.stat().st_mtime_ns)[:-MAX_MEMOS]:
