@@ -162,6 +162,7 @@ def test_a_fault_that_every_worker_meets_is_told_once():
     assert "Traceback" not in outcome.stderr
 
 
+@pytest.mark.full
 def test_services_started_alone_give_the_same_text(stack):
     with ExitStack() as held:
         http, store, prefill, decode = (str(reserve_port(held, LOOPBACK)) for _ in range(4))

@@ -59,6 +59,7 @@ def toys(tmp_path):
         yield lambda *behaviours, **env: held.enter_context(running(*behaviours, **env))
 
 
+@pytest.mark.full
 def test_what_is_stopped_blocked_or_spinning_is_replaced_and_a_slow_load_is_not(toys):
     stack = toys("calm", "blocking", "spinning", "loading")
     os.kill(stack.nth("calm ready"), signal.SIGSTOP)

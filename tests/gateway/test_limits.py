@@ -200,12 +200,14 @@ def test_an_idle_connection_keeps_nothing_of_its_last_request(keyed):
         assert growth_mb(keyed) < 15
 
 
+@pytest.mark.full
 def test_large_prompts_that_arrive_slowly_are_all_served(keyed):
     request = GenerateRequest(token_ids=[5], sampling={"max_tokens": 1}, cache_salt="s" * 400_000).SerializeToString()
     with throttled(keyed.grpc_address, bytes_per_s=3 * MB) as address:
         assert floods.calls(SimpleNamespace(grpc_address=address), GENERATE, request, 24, 24, KEY) == {"OK": 24}
 
 
+@pytest.mark.full
 def test_unfinished_grpc_messages_share_the_budget(keyed):
     request = GenerateRequest(prompt="a" * 30 * MB).SerializeToString()
     with throttled(keyed.grpc_address, bytes_per_s=200 * MB) as address:

@@ -173,7 +173,8 @@ def test_services_refuse_plain_text_and_callers_without_a_certificate(secured):
 def test_shared_memory_needs_the_token(secured, monkeypatch):
     with secured.channel(secured.service("kvstore")["address"], certified=True) as channel:
         stub = kvstore_pb2_grpc.KvStoreServiceStub(channel)
-        arena_id = stub.GetArena(kvstore_pb2.GetArenaRequest(), metadata=bearer(secured.token), timeout=60).arena_id
+        metadata = [*bearer(secured.token), *PROTOCOL_METADATA]
+        arena_id = stub.GetArena(kvstore_pb2.GetArenaRequest(), metadata=metadata, timeout=60).arena_id
     with socket.socket(socket.AF_UNIX) as silent:
         silent.connect(arena.socket_address(arena_id))  # it must not hold the others up
         for secret in (None, secured.keys[0]):

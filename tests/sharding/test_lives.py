@@ -95,6 +95,7 @@ def test_ranks_listen_on_loopback_only_show_no_secret_and_stop_together(model, t
         ),
     ],
 )
+@pytest.mark.full
 def test_a_refusal_is_one_line(model, flags, env, cause):
     result = run("decode", model, *ALONE, *flags, env=env)
     (line,) = result.stderr.splitlines()

@@ -7,10 +7,9 @@ from support.oracle import Oracle
 from support.replies import generate, request_of, story_tokens
 from support.stack import serve
 
-BEST, *OTHERS = supported_instruction_sets()
 
-
-@pytest.mark.parametrize("isa", [BEST, *(pytest.param(isa, marks=pytest.mark.full) for isa in OTHERS if isa == "avx2")])
+@pytest.mark.full
+@pytest.mark.parametrize("isa", sorted({supported_instruction_sets()[0], "avx2"} & {*supported_instruction_sets()}))
 def test_we_are_no_further_from_fp32_than_bf16_is(model_folder, isa):
     with serve(env={"SPLITFIRE_CPU_ISA": isa}) as stack:
         story = story_tokens(stack)

@@ -112,6 +112,7 @@ def test_grpcurl(stack):
     Weather.model_validate_json(last.tool_calls[0].arguments)
 
 
+@pytest.mark.full
 def test_the_python_examples(stack):
     printed = run(sys.executable, EXAMPLES / "grpc_client.py", stack.grpc_address)
     assert re.fullmatch(r'.*Paris.*\(\d+ tokens\)\ncall: get_weather \{"city": "\w+"\}\n', printed, re.DOTALL)

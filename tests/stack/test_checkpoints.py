@@ -8,7 +8,7 @@ from support.oracle import TINY_REQUESTS, Oracle
 from support.replies import generate
 from support.stack import FREE_PORTS, run, running, serve
 
-SAMPLE = ["granite-moe", "llama4-fp8"]
+SAMPLE = ["llama4-fp8"]
 FAMILIES = NAMES if FULL else SAMPLE
 REQUESTS = TINY_REQUESTS[::4]
 

@@ -67,6 +67,7 @@ def test_a_gateway_whose_tokeniser_swaps_two_ids_refuses_the_worker(model, decod
         wait_for(lambda: is_ready(decode))
 
 
+@pytest.mark.full
 def test_a_worker_with_other_weights_is_not_ready(model, decode, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     weights = bytearray((other / "model.safetensors").read_bytes())
@@ -108,6 +109,7 @@ def test_a_gateway_refuses_services_of_another_protocol_version():
             assert state_of(gateway, 2).startswith("refused: the kvstore service speaks version 3")
 
 
+@pytest.mark.full
 def test_a_worker_does_not_start_on_a_store_of_another_protocol_version(model):
     class OlderStore(FakeStore):
         def GetArena(self, request, context):

@@ -67,7 +67,7 @@ def test_a_cached_entry_from_before_the_check_does_not_hide_it(tmp_path, monkeyp
     folder = with_value("llama", tmp_path / "model", DOWN, np.nan)
     monkeypatch.setenv("SPLITFIRE_CACHE_DIR", str(tmp_path / "cache"))
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("splitfire.weights.loader._refuse_if_used", lambda *_: None, raising=False)
+        unchecked.setattr("splitfire.weights.loader.check_finite", lambda *_: None)
         load(folder)
     assert list(tmp_path.glob("cache/weights/*.blobs"))
     with pytest.raises(CheckpointError, match=DOWN):
