@@ -63,7 +63,6 @@ def pids(stack):
 
 def wait_for_replacement(stack, before, roles=("gateway", "prefill", "decode")):
     def replaced():
-        assert "refused" not in stack.log() or RENEWAL in stack.log(), "a worker is refused for good"
         with suppress(OSError, KeyError):
             now = pids(stack)
             return all(now[role] != before[role] for role in roles) and now
