@@ -18,12 +18,13 @@ from splitfire.host import usable_cores
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
-from splitfire.kernels.draws import Draw
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.matrices import Quantised
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.model import KvShape, Quantisation
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.sampling import Draw
+from splitfire.kv.keys import blocks_for
+from splitfire.kv.spec import KvShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 
 HIDDEN, MLP, HEADS, KV_HEADS, WIDTH, LAYERS, VOCABULARY = 960, 2560, 15, 5, 64, 32, 49152
 EXPERTS, TOP_K, EXPERT_HIDDEN, EXPERT_WIDTH = 32, 8, 1024, 512
@@ -140,19 +141,19 @@ def attention_case(name, shape, heads, sequences, tokens, context):
     batch, layers = full_batch(sequences, tokens, context), range(shape.layers)
     cache = KERNELS.kv_cache(shape, batch.page_tables.size)
     cache.data.view(bfloat16)[:] = np.random.default_rng(0).normal(size=cache.data.shape[1] // 2)
-    queries, out = random_rows(batch, heads, shape.key_width), random_rows(batch, heads, shape.value_width)
-    torch_queries = torch.randn(sequences, heads, tokens, shape.key_width, dtype=TORCH_DTYPE)
-    layer = torch.randn(sequences, shape.heads, context, shape.key_width, dtype=TORCH_DTYPE)
+    queries, out = random_rows(batch, heads, shape.key_dim), random_rows(batch, heads, shape.value_dim)
+    torch_queries = torch.randn(sequences, heads, tokens, shape.key_dim, dtype=TORCH_DTYPE)
+    layer = torch.randn(sequences, shape.heads, context, shape.key_dim, dtype=TORCH_DTYPE)
     keys = [layer.clone() for _ in layers]
     values = keys if shape.values_in_keys else [layer.clone() for _ in layers]  # its fast path needs equal widths
     sdpa = partial(functional.scaled_dot_product_attention, torch_queries, is_causal=tokens > 1, enable_gqa=True)
-    seen, scale = int((batch.tokens.positions + 1).sum()), shape.key_width**-0.5
+    seen, scale = int((batch.tokens.positions + 1).sum()), shape.key_dim**-0.5
     return Case(
         name,
         KERNELS.capture(repeated(lambda index: KERNELS.attend(cache, index, queries, scale, out), layers)),
         repeated(lambda index: sdpa(keys[index], values[index]), layers),
         cache.data.size,
-        2 * seen * heads * (shape.key_width + shape.value_width) * shape.layers,
+        2 * seen * heads * (shape.key_dim + shape.value_dim) * shape.layers,
     )
 
 

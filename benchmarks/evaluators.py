@@ -15,7 +15,7 @@ from pathlib import Path
 
 from measure import print_table
 
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.replies import STORY
 from support.stack import MODEL, serve
 

@@ -15,9 +15,9 @@ from measure import print_table
 from ml_dtypes import bfloat16
 from streams import arrivals
 
-from splitfire.spec.families import read_spec
-from splitfire.spec.shards import Shard
-from splitfire.spec.tensors import list_weights
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.models.tensors import list_weights
 from support.checkpoints import write_safetensors
 from support.stack import serve
 

@@ -14,10 +14,10 @@ from splitfire.config import DEFAULT_MODEL
 from splitfire.host import usable_cores
 from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
-from splitfire.spec.families import read_spec
-from splitfire.spec.shards import Shard
-from splitfire.spec.source import resolve_model
-from splitfire.spec.tensors import list_weights
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.models.tensors import list_weights
 
 
 def cpu_seconds(*pids):

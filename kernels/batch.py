@@ -10,6 +10,13 @@ Integers = NDArray[np.int32]
 DeviceArray = Any  # a back end's own array type: it has a shape, and can be sliced and reshaped
 
 
+# The columns of `Batch.state_pages`. A sequence's first row in a step starts from the recurrent state in its source
+# page, or from zeros if it has none. After any row, the state is written to that row's target and snapshot pages.
+# A target may be the sequence's own source. Rows after the last target are draft tokens, which leave no trace.
+STATE_SOURCE, STATE_TARGET, STATE_SNAPSHOT = range(3)
+NO_PAGE = -1
+
+
 @dataclass(frozen=True)
 class RowSet:
     """Some of a step's tokens. Those of one sequence are adjacent, and their positions ascend."""
@@ -32,6 +39,7 @@ class Batch:
         self.page_tables = zeros(groups, max_sequences, max_blocks)
         self.token_ids = zeros(max_tokens)
         self.tokens = RowSet(zeros(1), zeros(max_tokens), zeros(max_tokens), self.page_tables[0])
+        self.state_pages = np.full((max_tokens, 3), NO_PAGE, np.int32)  # [row, (STATE_SOURCE, ...)]
         self.output_rows = zeros(max_outputs)  # the tokens that need logits
         self.outputs = RowSet(zeros(1), zeros(max_outputs), zeros(max_outputs), self.page_tables[0])
 

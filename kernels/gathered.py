@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from splitfire.kernels.batch import DeviceArray, Rows
 from splitfire.kernels.peers import Peers
-from splitfire.spec.memory import round_rows
+from splitfire.planning.memory import round_rows
 
 
 class GatheredSum:

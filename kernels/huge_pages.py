@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from splitfire.kernels.interface import Bytes
+from splitfire.kernels.cache import Bytes
 
 HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED = 0x10

@@ -8,26 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.kernels.batch import DeviceArray, Integers, Rows
-from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.deltanet import DeltaNetCall
+from splitfire.kernels.formats import Storage
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.peers import Peers
-from splitfire.spec.model import KvShape, Routing, Window
-from splitfire.spec.storage import Storage
-from splitfire.spec.tensors import MatrixShape
-
-Bytes = NDArray[np.uint8]
+from splitfire.kernels.sampler import Sampler
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.spec import KvShape, StateShape, Window
+from splitfire.models.spec import Routing
+from splitfire.models.tensors import MatrixShape
 
 
 @dataclass(frozen=True)
 class Matrix:
     data: DeviceArray  # in the back end's own format
     shape: MatrixShape
-
-
-@dataclass(frozen=True)
-class KvCache:
-    data: DeviceArray  # in the back end's own layout
-    shape: KvShape
 
 
 class Kernels(Protocol):
@@ -54,6 +50,10 @@ class Kernels(Protocol):
     def page_bytes(self, shape: KvShape) -> int: ...
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache: ...
+
+    def state_cache(self, shape: StateShape, pages: int) -> StateCache: ...
+
+    def copier(self, cache: Cache) -> PageCopier: ...
 
     # The forward pass.
 
@@ -97,6 +97,11 @@ class Kernels(Protocol):
         Pages wholly before the window of a sequence's first query may hold anything.
         """
 
+    def gated_deltanet(self, call: DeltaNetCall) -> None: ...
+
+    def gate(self, x: Rows, gates: Rows) -> None:
+        """`x *= sigmoid(gates)`. `gates` has a value for each of a head's columns, or one for all of them."""
+
     def route(self, scores: Rows, routing: Routing, bias: DeviceArray | None, choices: Rows) -> None:
         """A row of `choices` is the top_k experts' numbers, then their weights."""
 
@@ -135,6 +140,8 @@ class Kernels(Protocol):
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """A function that does what `forward` does, for whatever the batch holds when it is called."""
 
+    def sampler(self, slots: int) -> Sampler: ...
+
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         """One draw for each row. It may overwrite the logits."""
 
@@ -143,10 +150,3 @@ class Kernels(Protocol):
 
     def announce(self, prompts: bool) -> bool:
         """Says whether the next step reads prompts. True if a worker that shares our cores is reading some."""
-
-    # A block is [layer and head, token and stored width], in kv_dtype, and may have fewer heads than a page:
-    # then only the first are moved. Both may be called during a step.
-
-    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...
-
-    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None: ...

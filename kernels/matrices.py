@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.tensors import MatrixShape
 
 _STORED_DTYPES = {"int4": "int8", "fp8": "float8_e4m3fn"}
 

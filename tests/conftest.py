@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from splitfire.devices import survey
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.cluster import FULL
 from support.stack import MODEL, serve
 

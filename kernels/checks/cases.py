@@ -9,12 +9,13 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from splitfire.kernels.batch import DeviceArray, RowSet
+from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
-from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.kernels.interface import KvCache
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.model import KvShape, Quantisation, Routing, Window
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.spec import KvShape, Window
+from splitfire.models.spec import Quantisation, Routing
+from splitfire.models.tensors import MatrixShape
 
 INT4, FP8 = Quantisation("int4", 32, scale_bits=16), Quantisation("fp8", 64, 64)
 GROUPED, WIDE = KvShape(2, 2, 32, 32, False), KvShape(2, 2, 128, 128, False)
@@ -75,24 +76,24 @@ def _rope(rig: Rig) -> Floats:
 
 def _written(rig: Rig, shape: KvShape, lengths: list[int]) -> KvCache:
     rows = batch_of([range(length) for length in lengths]).tokens
-    cache, keys = rig.kernels.kv_cache(shape, rows.page_tables.size), rig.noisy(1, rows, shape.key_width, shape.heads)
-    values = keys.columns(0, shape.value_width)
+    cache, keys = rig.kernels.kv_cache(shape, rows.page_tables.size), rig.noisy(1, rows, shape.key_dim, shape.heads)
+    values = keys.columns(0, shape.value_dim)
     if not shape.values_in_keys:
-        values = rig.noisy(2, rows, shape.value_width, shape.heads)
+        values = rig.noisy(2, rows, shape.value_dim, shape.heads)
     rig.kernels.write_kv(cache, shape.layers - 1, keys, values)
     return cache
 
 
 def _exported(rig: Rig, cache: KvCache, page: int, tokens: int) -> Floats:
     shape = cache.shape
-    block = np.zeros((shape.layers * shape.heads, tokens * shape.stored_width), rig.kernels.kv_dtype)
-    rig.kernels.export_page(cache, page, tokens, block.view(np.uint8))
+    block = np.zeros((shape.layers * shape.heads, tokens * shape.stored_dim), rig.kernels.kv_dtype)
+    rig.kernels.copier(cache).export_page(page, tokens, block.view(np.uint8))
     return block.astype(np.float32)
 
 
 def _copy_pages(rig: Rig) -> Floats:
     cache, block = rig.kernels.kv_cache(GROUPED, 2), noise(1, 4, 3 * 64).astype(rig.kernels.kv_dtype)
-    rig.kernels.import_page(cache, 1, 3, block.view(np.uint8))
+    rig.kernels.copier(cache).import_page(1, 3, block.view(np.uint8))
     return _exported(rig, cache, 1, 3)
 
 
@@ -102,9 +103,9 @@ def _write_kv(rig: Rig) -> Floats:
 
 def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, window: Window | None = None) -> Floats:
     cache, rows = _written(rig, shape, [run.stop for run in runs]), batch_of(runs).tokens
-    queries, out = rig.noisy(3, rows, shape.key_width, 4), rig.empty(rows, shape.value_width, 4)
+    queries, out = rig.noisy(3, rows, shape.key_dim, 4), rig.empty(rows, shape.value_dim, 4)
     scales = rig.constant(1 + noise(4, runs[0].stop) / 8) if window else None
-    rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_width**-0.5, out, window, scales)
+    rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_dim**-0.5, out, window, scales)
     return read(out)
 
 

@@ -13,8 +13,8 @@ from splitfire.kernels.checks.cases import CHECKS
 from splitfire.kernels.checks.rig import Floats, Rig
 from splitfire.kernels.checks.verdict import judge
 from splitfire.kernels.choice import open_alone
+from splitfire.kernels.formats import Backend
 from splitfire.kernels.interface import Kernels
-from splitfire.spec.storage import Backend
 
 ANSWERS = Path(__file__).with_name("answers.npz")
 QUICK = [check for check in CHECKS if check.quick]

@@ -9,11 +9,11 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 
 from splitfire.kernels.batch import Batch, DeviceArray, Rows, RowSet
+from splitfire.kernels.formats import FLOAT_BYTES
 from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kernels.matrices import Quantised, Unencoded
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.storage import FLOAT_BYTES
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kv.keys import blocks_for
+from splitfire.models.tensors import MatrixShape
 
 Floats = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from splitfire.kernels.cpu.build import LIBRARY_NAME
-from splitfire.kernels.draws import MAX_TOP_LOGPROBS
+from splitfire.kernels.sampling import MAX_TOP_LOGPROBS
 
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
 FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3, "int4": 4, "fp8": 5}
@@ -79,6 +79,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "embed": (c_bool, c_void_p, c_void_p, c_void_p, c_int32, c_float, Rows),
     "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows, c_float),
     "add": (c_bool, c_void_p, Rows, Rows, c_float),
+    "gate": (c_bool, c_void_p, Rows, Rows),
     "linear": (c_bool, c_void_p, Rows, c_void_p, Rows, c_void_p),
     "rope": (c_bool, c_void_p, Rows, c_void_p, c_int32, Rows),
     "write_kv": (c_bool, c_void_p, Cache, c_int32, Rows, Rows),
@@ -102,11 +103,17 @@ def library(path: Path = LIBRARY_PATH) -> ctypes.CDLL:
     """Raises OSError if it was not built. Every call releases the GIL."""
     loaded = ctypes.CDLL(str(path))
     for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(loaded, f"sf_{name}")
-        function.restype, function.argtypes = result, arguments
-        if result is c_bool:
-            function.errcheck = _check_memory
+        declare(loaded, name, result, *arguments)
     return loaded
+
+
+def declare(loaded: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
+    """Gives the function `sf_<name>` its types, and returns it."""
+    function = getattr(loaded, f"sf_{name}")
+    function.restype, function.argtypes = result, arguments
+    if result is c_bool:
+        function.errcheck = _check_memory
+    return function
 
 
 def supported_instruction_sets() -> list[str]:

@@ -1,28 +1,35 @@
 """The kernel interface on the native library. Buffers are numpy arrays; the library keeps only their addresses."""
 
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
 from splitfire.kernels.cpu import abi
+from splitfire.kernels.cpu.deltanet import gated_deltanet
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
-from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.cpu.pages import NativeCopier
+from splitfire.kernels.cpu.sampler import NativeSampler
+from splitfire.kernels.cpu.views import address, cache_of, rows_of
+from splitfire.kernels.deltanet import DeltaNetCall
+from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.huge_pages import private_memory
-from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.peers import Peers
-from splitfire.spec.memory import round_rows
-from splitfire.spec.model import KvShape, Routing, Window
-from splitfire.spec.storage import Backend, Storage
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.spec import KvShape, StateShape, Window
+from splitfire.models.spec import Routing
+from splitfire.models.tensors import MatrixShape
+from splitfire.planning.memory import round_rows
 
 Floats = NDArray[np.float32]
 
@@ -38,7 +45,7 @@ class NativeKernels:
         self.matrix_format = f"cpu-{LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
         self.storage, self._library = Storage(Backend.NATIVE, packed), abi.library()
         board = None if board_fd is None else np.frombuffer(mmap.mmap(board_fd, 0), np.uint8)
-        self._engine = self._library.sf_open(isa.encode(), threads, _address(board), seat)
+        self._engine = self._library.sf_open(isa.encode(), threads, address(board), seat)
         # Not at exit, when a step may still be running.
         weakref.finalize(self, _close, self._engine, board).atexit = False
         self.reductions, self.reduction_bytes = "", 0
@@ -62,31 +69,38 @@ class NativeKernels:
         return Matrix(encoded, shape)
 
     def page_bytes(self, shape: KvShape) -> int:
-        return int(self._library.sf_page_bytes(_cache(KvCache(np.empty((0, 0), np.uint8), shape))))
+        return int(self._library.sf_page_bytes(cache_of(KvCache(np.empty((0, 0), np.uint8), shape))))
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(_warm_memory(pages * self.page_bytes(shape)).reshape(pages, -1), shape)
 
+    def state_cache(self, shape: StateShape, pages: int) -> StateCache:
+        size = (pages, shape.layers, shape.heads, shape.values)
+        return StateCache(_warm_memory(4 * math.prod(size)).view(np.float32).reshape(size), shape)
+
+    def copier(self, cache: Cache) -> PageCopier:
+        return NativeCopier(cache)
+
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
-        self._library.sf_embed(self._engine, _address(table.data), _address(token_ids), first_token, scale, _rows(out))
+        self._library.sf_embed(self._engine, address(table.data), address(token_ids), first_token, scale, rows_of(out))
 
     def norm(
         self, x: Rows, weight: Floats | None, eps: float, out: Rows, add: Rows | None = None, add_scale: float = 1.0
     ) -> None:
-        added = abi.Rows() if add is None else _rows(add)
-        self._library.sf_norm(self._engine, _rows(x), _address(weight), eps, _rows(out), added, add_scale)
+        added = abi.Rows() if add is None else rows_of(add)
+        self._library.sf_norm(self._engine, rows_of(x), address(weight), eps, rows_of(out), added, add_scale)
 
     def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
-        self._library.sf_add(self._engine, _rows(x), _rows(delta), scale)
+        self._library.sf_add(self._engine, rows_of(x), rows_of(delta), scale)
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Floats | None = None) -> None:
-        self._library.sf_linear(self._engine, _rows(x), _address(matrix.data), _rows(out), _address(bias))
+        self._library.sf_linear(self._engine, rows_of(x), address(matrix.data), rows_of(out), address(bias))
 
     def rope(self, x: Rows, table: Floats, interleaved: bool, out: Rows) -> None:
-        self._library.sf_rope(self._engine, _rows(x), _address(table), interleaved, _rows(out))
+        self._library.sf_rope(self._engine, rows_of(x), address(table), interleaved, rows_of(out))
 
     def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
-        self._library.sf_write_kv(self._engine, _cache(cache), layer, _rows(keys), _rows(values))
+        self._library.sf_write_kv(self._engine, cache_of(cache), layer, rows_of(keys), rows_of(values))
 
     def attend(
         self,
@@ -98,14 +112,20 @@ class NativeKernels:
         window: Window | None = None,
         position_scales: Floats | None = None,
     ) -> None:
-        options = (abi.Window(window.tokens, window.chunked) if window else abi.Window(), _address(position_scales))
-        self._library.sf_attend(self._engine, _cache(cache), layer, _rows(queries), scale, _rows(out), *options)
+        options = (abi.Window(window.tokens, window.chunked) if window else abi.Window(), address(position_scales))
+        self._library.sf_attend(self._engine, cache_of(cache), layer, rows_of(queries), scale, rows_of(out), *options)
+
+    def gated_deltanet(self, call: DeltaNetCall) -> None:
+        gated_deltanet(self._engine, call)
+
+    def gate(self, x: Rows, gates: Rows) -> None:
+        self._library.sf_gate(self._engine, rows_of(x), rows_of(gates))
 
     def route(self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows) -> None:
         rule = abi.Routing(
             routing.top_k, routing.groups, routing.top_groups, routing.normalise, routing.softmax, routing.scale
         )
-        self._library.sf_route(self._engine, _rows(scores), rule, _address(bias), _rows(choices))
+        self._library.sf_route(self._engine, rows_of(scores), rule, address(bias), rows_of(choices))
 
     def experts(
         self,
@@ -118,8 +138,8 @@ class NativeKernels:
         first_expert: int = 0,
         adds: bool = True,
     ) -> None:
-        stacks = (_address(up.data), _address(down.data), first_expert, weighs_input)
-        self._library.sf_experts(self._engine, _rows(x), _rows(choices), *stacks, adds, _rows(out))
+        stacks = (address(up.data), address(down.data), first_expert, weighs_input)
+        self._library.sf_experts(self._engine, rows_of(x), rows_of(choices), *stacks, adds, rows_of(out))
 
     def all_reduce(self, x: Rows) -> None:
         if not self.reductions:
@@ -127,7 +147,7 @@ class NativeKernels:
         if x.data.shape[1] != 1 or x.data.shape[2] > self._reduced_width:
             raise ValueError(f"the ranks joined to add up one head of {self._reduced_width}, not {x.data.shape[1:]}")
         if self._gathered is None:
-            self._library.sf_all_reduce(self._engine, _rows(x))
+            self._library.sf_all_reduce(self._engine, rows_of(x))
         elif self._recording is None:
             self._gathered(x)
         else:  # the peers are reached from Python, between two native programs
@@ -135,7 +155,7 @@ class NativeKernels:
             self._library.sf_begin_recording(self._engine)
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
-        self._library.sf_take_rows(self._engine, _rows(x), _address(indices), _rows(out))
+        self._library.sf_take_rows(self._engine, rows_of(x), address(indices), rows_of(out))
 
     def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         if peers.size == 1:
@@ -147,7 +167,7 @@ class NativeKernels:
             self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes
         else:
             self._shared = np.frombuffer(memory, np.uint8, size_bytes)
-            self._library.sf_join(self._engine, _address(self._shared), peers.rank, *layout)
+            self._library.sf_join(self._engine, address(self._shared), peers.rank, *layout)
             self.reductions, self.reduction_bytes = "shm", size_bytes // peers.size
 
     def progress(self) -> int:
@@ -171,11 +191,14 @@ class NativeKernels:
         for part in parts:
             part()
 
+    def sampler(self, slots: int) -> NativeSampler:
+        return NativeSampler(self._engine, slots)
+
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         if len(draws) != logits.row_set.count[0]:
             raise ValueError("each row of logits needs one draw")
         wanted, results = (abi.Draw * len(draws))(*map(_draw, draws)), (abi.Drawn * len(draws))()
-        self._library.sf_sample(self._engine, _rows(logits), wanted, results)
+        self._library.sf_sample(self._engine, rows_of(logits), wanted, results)
         return [_drawn(draw, result, logits.data.shape[2]) for draw, result in zip(draws, results, strict=True)]
 
     def rest(self) -> None:
@@ -184,19 +207,13 @@ class NativeKernels:
     def announce(self, prompts: bool) -> bool:
         return bool(self._library.sf_announce(self._engine, prompts))
 
-    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        self._library.sf_export_page(_cache(cache), page, tokens, *_units(cache, block))
-
-    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        self._library.sf_import_page(_cache(cache), page, tokens, *_units(cache, block))
-
     def burn(self, rounds: int) -> float:
         """For benchmarks: multiplies on every thread, touching no memory. Returns the operations done."""
         return float(self._library.sf_burn(self._engine, rounds))
 
     def stream(self, memory: Bytes) -> None:
         """For benchmarks: reads the memory on every thread, and computes nothing."""
-        self._library.sf_stream(self._engine, _address(memory), memory.size)
+        self._library.sf_stream(self._engine, address(memory), memory.size)
 
 
 def _warm_memory(size_bytes: int) -> Bytes:
@@ -210,39 +227,16 @@ def _close(engine: int, _board: object) -> None:
     abi.library().sf_close(engine)
 
 
-def _address(array: NDArray[Any] | None) -> int | None:
-    return None if array is None else array.ctypes.data
-
-
-def _rows(rows: Rows) -> abi.Rows:
-    data, row_set = rows.data, rows.row_set
-    batch = map(_address, (row_set.count, row_set.positions, row_set.sequences, row_set.page_tables))
-    strides = (stride // data.itemsize for stride in data.strides[:2])
-    return abi.Rows(_address(data), *strides, *data.shape[1:], *batch, row_set.page_tables.shape[1])
-
-
-def _cache(cache: KvCache) -> abi.Cache:
-    shape = cache.shape
-    widths = (shape.key_width, shape.value_width, shape.values_in_keys)
-    return abi.Cache(_address(cache.data), shape.layers, shape.heads, *widths)
-
-
-def _units(cache: KvCache, block: Bytes) -> tuple[int | None, int, int]:
-    if len(block) > cache.shape.layers * cache.shape.heads:
-        raise ValueError(f"a block of {len(block)} heads does not fit a page of {cache.shape}")
-    return _address(block), len(block), block.strides[0]
-
-
 def _draw(draw: Draw) -> abi.Draw:
     top_logprobs = -1 if draw.top_logprobs is None else draw.top_logprobs
     result = abi.Draw(draw.temperature, draw.top_p, draw.min_p, draw.uniform, draw.top_k, top_logprobs)
     result.scored_token = -1 if draw.scored_token is None else draw.scored_token
     if draw.allowed is not None:
-        result.allowed = _address(draw.allowed)
+        result.allowed = address(draw.allowed)
     if edits := draw.edits:
         result.edits = len(edits.token_ids)
         result.edit_tokens, result.penalties, result.shifts = map(
-            _address, (edits.token_ids, edits.penalties, edits.shifts)
+            address, (edits.token_ids, edits.penalties, edits.shifts)
         )
     return result
 

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from splitfire.kernels.cache import Bytes
 from splitfire.kernels.cpu import abi
-from splitfire.kernels.interface import Bytes
+from splitfire.kernels.formats import shares_scales
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
-from splitfire.spec.storage import shares_scales
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.tensors import MatrixShape
 
 LAYOUT_VERSION = 3  # of src/layout.h: raising it makes the weight cache rebuild its entries
 _LINE_BYTES, _GROUP_INPUTS = 64, 4

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitfire.kernels.batch import Integers, Rows, RowSet
+from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cuda.jit import attention as kernels
+from splitfire.kernels.cuda.layout import SPAN_TOKENS, ceil_div, span_capacity
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
-from splitfire.kernels.interface import KvCache
-from splitfire.spec.gpu_layout import SPAN_TOKENS, ceil_div, span_capacity
-from splitfire.spec.model import KvShape, Window
+from splitfire.kv.spec import KvShape, Window
 
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
 _SPAN_PROGRAMS = 4096
@@ -58,11 +58,11 @@ class Widths(NamedTuple):
 
     @classmethod
     def of(cls, shape: KvShape) -> "Widths":
-        front = shape.value_width if shape.values_in_keys else shape.key_width
-        sizes = (front, shape.key_width - front, shape.value_width)
+        front = shape.value_dim if shape.values_in_keys else shape.key_dim
+        sizes = (front, shape.key_dim - front, shape.value_dim)
         front_block, back_block, value_block = map(block_for, sizes)
-        stored = (shape.stored_width, shape.values_in_keys)
-        return cls(front, front_block, sizes[1], back_block, shape.value_width, value_block, *stored)
+        stored = (shape.stored_dim, shape.values_in_keys)
+        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored)
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,14 @@ class PagedAttention:
         if step.launcher.shared_bytes < _PROMPT_SHARED_BYTES:
             tiling = replace(tiling, prompt_lines=tiling.span_lines, prompt_warps=tiling.span_warps)
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
-        capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_width)
+        capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_dim)
 
         def most_tiles(rows: int) -> int:
             return rows * group // tiling.prompt_lines + min(rows, sequences)
 
         key = (identity(row_set.count), group, window, tiling, capacity)
         sizes = (1 + 2 * most_tiles(row_set.capacity), 1 + 2 * capacity, 1 + 3 * min(row_set.capacity, capacity))
-        common_spans = span_capacity(row_set.capacity, blocks, max(heads, step.most_heads), shape.value_width)
+        common_spans = span_capacity(row_set.capacity, blocks, max(heads, step.most_heads), shape.value_dim)
         plan = partial(_plan, row_set, group, window, tiling.prompt_lines, common_spans)
         tiles, spans, lone = step.derived(key, sizes, plan)
         shared = (
@@ -115,9 +115,9 @@ class PagedAttention:
             folded = (shape.heads, ceil_div(most_tiles(rows), folds), folds)
             step.launch(kernels.attend_prompts, folded, *shared, tiles, *strided(call.out), **options, **cut)
 
-        sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_width, 2)]
+        sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_dim, 2)]
         parts = shape.heads * ceil_div(group, tiling.span_lines)
-        grid = (parts, min(span_capacity(rows, blocks, heads, shape.value_width), ceil_div(_SPAN_PROGRAMS, parts)))
+        grid = (parts, min(span_capacity(rows, blocks, heads, shape.value_dim), ceil_div(_SPAN_PROGRAMS, parts)))
         cut = {"LINES": tiling.span_lines, "num_warps": tiling.span_warps}
         step.launch(kernels.attend_spans, grid, *shared, spans, heads, *sums, **options, **cut)
         lines = max(1, _MERGED_VALUES // widths.value_block)

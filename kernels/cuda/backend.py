@@ -12,36 +12,34 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows, RowSet
-from splitfire.kernels.cuda import products, rowwise
+from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.cuda import deltanet, products, rowwise
 from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.kernels.cuda.pages import PageCopier
+from splitfire.kernels.cuda.pages import DeviceCopier, DeviceKvCache, DeviceStateCache, copier_of
 from splitfire.kernels.cuda.program import CudaGraphs, Graphs, Program
 from splitfire.kernels.cuda.reductions import RankSum
+from splitfire.kernels.cuda.sampler import TritonSampler
 from splitfire.kernels.cuda.sampling import launch_draws, read_draws
 from splitfire.kernels.cuda.step import Step, identity
-from splitfire.kernels.draws import Draw, Drawn
-from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.deltanet import DeltaNetCall
+from splitfire.kernels.formats import Backend, Storage
+from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.peers import Peers
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.model import KvShape, Routing, Window
-from splitfire.spec.storage import Backend, Storage
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.spec import KvShape, StateShape, Window
+from splitfire.models.spec import Routing
+from splitfire.models.tensors import MatrixShape
 
 _Arguments = ParamSpec("_Arguments")
 
 
 @dataclass(frozen=True)
-class _CopiedCache(KvCache):
-    copier: PageCopier
-
-
-@dataclass(frozen=True)
 class _Pass:
     step: Step
-    writes: dict[Hashable, tuple[PageCopier, RowSet]] = field(default_factory=dict)  # one for each KV group
+    writes: dict[Hashable, tuple[DeviceCopier, RowSet]] = field(default_factory=dict)  # one for each KV group
 
 
 class TritonKernels:
@@ -85,9 +83,13 @@ class TritonKernels:
         return self.storage.page_bytes(shape)
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
-        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width)
-        data = torch.empty(size, dtype=torch.bfloat16, device=self.device)
-        return _CopiedCache(data, shape, PageCopier(self.launcher, KvCache(data, shape)))
+        return DeviceKvCache.allocate(self.launcher, shape, pages)
+
+    def state_cache(self, shape: StateShape, pages: int) -> StateCache:
+        return DeviceStateCache.allocate(self.launcher, shape, pages)
+
+    def copier(self, cache: Cache) -> PageCopier:
+        return copier_of(cache)
 
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
         self._run(products.embed, table.data, token_ids, out, first_token, scale)
@@ -120,6 +122,12 @@ class TritonKernels:
         position_scales: Tensor | None = None,
     ) -> None:
         self._run(self._attend, AttentionCall(cache, layer, queries, scale, out, window, position_scales))
+
+    def gated_deltanet(self, call: DeltaNetCall) -> None:
+        self._run(deltanet.gated_deltanet, call)
+
+    def gate(self, x: Rows, gates: Rows) -> None:
+        self._run(rowwise.gate, x, gates)
 
     def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
         self._run(rowwise.route, scores, routing, bias, choices)
@@ -161,6 +169,9 @@ class TritonKernels:
             program.prepare(self.open_graphs() if self.open_graphs else None, self._attention.replayable)
         return program
 
+    def sampler(self, slots: int) -> TritonSampler:
+        return TritonSampler(self.launcher, self._run, slots)
+
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         return read_draws(launch_draws(self.launcher, logits, draws), draws, logits.data.shape[2])
 
@@ -169,12 +180,6 @@ class TritonKernels:
 
     def announce(self, prompts: bool) -> bool:
         return False  # it lends no cores
-
-    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        _copier(cache).export_page(page, tokens, block)
-
-    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        _copier(cache).import_page(page, tokens, block)
 
     def _run(
         self,
@@ -208,15 +213,10 @@ class TritonKernels:
 
     def _write_kv(self, step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
         if step.surveying:
-            self._current.run.writes[id(cache), identity(keys.row_set.page_tables)] = (_copier(cache), keys.row_set)
+            self._current.run.writes[id(cache), identity(keys.row_set.page_tables)] = (copier_of(cache), keys.row_set)
         rowwise.write_kv(step, cache, layer, keys, values)
 
     def _attend(self, step: Step, call: AttentionCall) -> None:
         self._attention(step, call)
         if self.launcher.on_gpu and not step.surveying and not torch.cuda.is_current_stream_capturing():
             self.launcher.mark()  # a long step shows progress layer by layer
-
-
-def _copier(cache: KvCache) -> PageCopier:
-    assert isinstance(cache, _CopiedCache)
-    return cache.copier

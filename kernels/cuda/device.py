@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from splitfire.errors import ConfigError
-from splitfire.spec.memory import GpuMemory
+from splitfire.planning.memory import GpuMemory
 
 COMPILE_LIMIT_S = 300.0
 _SLOW_CODE = tuple(f"/triton/{part}" for part in ("compiler/", "runtime/build.py", "runtime/interpreter.py"))

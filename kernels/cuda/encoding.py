@@ -23,10 +23,10 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from splitfire.kernels.interface import Bytes
+from splitfire.kernels.cache import Bytes
+from splitfire.kernels.cuda.layout import STRETCH_TILES, TILE, padded, section_bytes, stretches
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
-from splitfire.spec.gpu_layout import STRETCH_TILES, TILE, padded, section_bytes, stretches
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.tensors import MatrixShape
 
 LAYOUT_VERSION = 1  # raising it makes the weight cache rebuild its entries
 PLANE_WORDS = TILE * TILE // 8

@@ -16,10 +16,10 @@ from torch import Tensor
 from splitfire.errors import ConfigError
 from splitfire.kernels.batch import RowSet
 from splitfire.kernels.cuda.attention import LONE_ROWS, AttentionCall, PagedAttention
+from splitfire.kernels.cuda.layout import SPAN_TOKENS, span_capacity
 from splitfire.kernels.cuda.step import Step
-from splitfire.spec.gpu_layout import SPAN_TOKENS, span_capacity
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.model import Window
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.spec import Window
 
 MAX_COPIED_BYTES = 256 << 20  # taken from what --gpu-memory-utilization leaves
 _MAX_HEAD_WIDTH = 256
@@ -58,7 +58,7 @@ class FlashAttention:
         self._attend(step, call, segments)
 
     def _attend(self, step: Step, call: AttentionCall, segments: list[_Segment]) -> None:
-        row_set, width, window = call.queries.row_set, call.cache.shape.key_width, call.window
+        row_set, width, window = call.queries.row_set, call.cache.shape.key_dim, call.window
         row_counts, key_counts = [len(each.rows) for each in segments], [len(each.keys) for each in segments]
         own_rows = np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in segments])
         seen = np.concatenate([np.arange(each.keys.start, each.keys.stop) for each in segments])
@@ -94,8 +94,8 @@ class FlashAttention:
 def _segments_to_take(call: AttentionCall) -> list[_Segment]:
     """None at all, if our kernel has to do the whole step."""
     shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
-    width, count = shape.key_width, row_set.count[0]
-    if shape.values_in_keys or shape.value_width != width or width > _MAX_HEAD_WIDTH or width % _WIDTH_UNIT:
+    width, count = shape.key_dim, row_set.count[0]
+    if shape.values_in_keys or shape.value_dim != width or width > _MAX_HEAD_WIDTH or width % _WIDTH_UNIT:
         return []
     starts = np.flatnonzero(np.diff(row_set.sequences[:count], prepend=-1)).tolist()
     segments: list[_Segment] = []
@@ -107,7 +107,7 @@ def _segments_to_take(call: AttentionCall) -> list[_Segment]:
             lone_spans += (stop - start) * (int(row_set.positions[stop - 1]) // SPAN_TOKENS + 1)
     # Our kernel treats the lone rows that find no room for their spans as prompts.
     room = span_capacity(row_set.capacity, row_set.page_tables.shape[1], heads, width)
-    copied_bytes = sum(len(each.keys) for each in segments) * shape.heads * shape.stored_width * 2
+    copied_bytes = sum(len(each.keys) for each in segments) * shape.heads * shape.stored_dim * 2
     return segments if lone_spans <= room and copied_bytes <= MAX_COPIED_BYTES else []
 
 

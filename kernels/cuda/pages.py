@@ -3,17 +3,19 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import RowSet
+from splitfire.kernels.cache import Bytes, Cache, KvCache, StateCache
 from splitfire.kernels.cuda.jit.rowwise import move_block
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.kernels.interface import Bytes, KvCache
-from splitfire.spec.gpu_layout import ceil_div
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kernels.cuda.layout import ceil_div
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.spec import KvShape, StateShape
 
 _BLOCK = 4096
 
@@ -29,7 +31,7 @@ class _Lane:
         self.device = torch.empty(values, dtype=torch.int16, device=launcher.device)
 
 
-class PageCopier:
+class DeviceCopier:
     """A copy waits only for the last step that wrote to its page, and is over when it returns."""
 
     def __init__(self, launcher: Launcher, cache: KvCache) -> None:
@@ -65,7 +67,7 @@ class PageCopier:
         shape = self._shape
         if len(block) > shape.layers * shape.heads or tokens > BLOCK_TOKENS or not 0 <= page < len(self._pool):
             raise ValueError(f"a block of {len(block)} heads and {tokens} tokens does not fit page {page} of {shape}")
-        values = len(block) * tokens * shape.stored_width
+        values = len(block) * tokens * shape.stored_dim
         return lane.host[:values], lane.device[:values]
 
     @contextmanager
@@ -81,7 +83,30 @@ class PageCopier:
         lane.stream.synchronize()
 
     def _move(self, block: Tensor, page: int, units: int, tokens: int, gathers: bool) -> None:
-        width = self._shape.stored_width
+        width = self._shape.stored_dim
         grid = (units, max(1, ceil_div(tokens * width, _BLOCK)))
         arguments = (self._pool, self._pool.stride(0), int(page), block, int(tokens), int(gathers))
         self._launcher(move_block, grid, *arguments, STORED=width, BLOCK=_BLOCK)
+
+
+@dataclass(frozen=True)
+class DeviceKvCache(KvCache):
+    copier: DeviceCopier
+
+    @classmethod
+    def allocate(cls, launcher: Launcher, shape: KvShape, pages: int) -> "DeviceKvCache":
+        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim)
+        data = torch.empty(size, dtype=torch.bfloat16, device=launcher.device)
+        return cls(data, shape, DeviceCopier(launcher, KvCache(data, shape)))
+
+
+@dataclass(frozen=True)
+class DeviceStateCache(StateCache):
+    @classmethod
+    def allocate(cls, launcher: Launcher, shape: StateShape, pages: int) -> "DeviceStateCache":
+        return cls(torch.empty(pages, shape.layers, shape.heads, shape.values, device=launcher.device), shape)
+
+
+def copier_of(cache: Cache) -> DeviceCopier:
+    assert isinstance(cache, DeviceKvCache)
+    return cache.copier

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.encoding import Format, sections
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import product as product_kernels
 from splitfire.kernels.cuda.jit import weights as weight_kernels
+from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
 from splitfire.kernels.cuda.rowwise import cut_lines
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.spec import gpu_layout
-from splitfire.spec.gpu_layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.tensors import MatrixShape
 
 _FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8}
 _SWEEP_TILES = 16

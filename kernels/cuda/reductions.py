@@ -7,9 +7,9 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.cuda.jit.rowwise import add_ranks
+from splitfire.kernels.cuda.layout import ceil_div, round_values
 from splitfire.kernels.cuda.step import Step
 from splitfire.kernels.peers import Peers
-from splitfire.spec.gpu_layout import ceil_div, round_values
 
 _GATHERED_VALUES = 1 << 19  # up to this many from all ranks, a second exchange costs more than it saves
 _BLOCK = 1024

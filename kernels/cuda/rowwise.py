@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import rowwise as kernels
+from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.kernels.interface import KvCache
-from splitfire.spec.gpu_layout import ceil_div
-from splitfire.spec.model import Routing
+from splitfire.models.spec import Routing
 
 _PROGRAM_VALUES = 2048
 
@@ -33,6 +33,13 @@ def add_and_norm(
     grid, cut = cut_lines(step.bound(x.row_set) * heads, width)
     rows, numbers = (*strided(x), *strided(delta), *strided(out)), (float(delta_scale), float(eps))
     step.launch(kernels.add_and_norm, grid, *rows, weight, *numbers, width, heads, step.count(x.row_set), **cut)
+
+
+def gate(step: Step, x: Rows, gates: Rows) -> None:
+    _, heads, width = x.data.shape
+    grid, cut = cut_lines(step.bound(x.row_set) * heads, width, splits_lines=True)
+    sizes = (width, heads, step.count(x.row_set))
+    step.launch(kernels.gate, grid, *strided(x), *strided(gates), *sizes, SHARED=gates.data.shape[2] == 1, **cut)
 
 
 def rope(step: Step, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
@@ -60,9 +67,9 @@ def paging(step: Step, cache: KvCache, layer: int, rows: Rows) -> tuple[Tensor |
 
 def write_kv(step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
     shape = cache.shape
-    grid, cut = cut_lines(step.bound(keys.row_set) * shape.heads, max(shape.key_width, shape.value_width))
+    grid, cut = cut_lines(step.bound(keys.row_set) * shape.heads, max(shape.key_dim, shape.value_dim))
     arguments = (*strided(keys), *strided(values), *paging(step, cache, layer, keys))
-    options = {"KEY": shape.key_width, "STORED": shape.stored_width, **cut}
+    options = {"KEY": shape.key_dim, "STORED": shape.stored_dim, **cut}
     step.launch(kernels.write_kv, grid, *arguments, shape.heads, step.count(keys.row_set), **options)
 
 

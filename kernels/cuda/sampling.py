@@ -9,9 +9,9 @@ from torch import Tensor
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cuda.jit import sampling as kernels
 from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kernels.cuda.rowwise import block_for
-from splitfire.kernels.draws import MAX_TOP_LOGPROBS, Draw, Drawn
-from splitfire.spec.gpu_layout import ceil_div
+from splitfire.kernels.sampling import MAX_TOP_LOGPROBS, Draw, Drawn
 
 _MAX_BLOCK = 4096
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Integers, Rows, RowSet
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.spec.gpu_layout import BUSY_PROGRAMS, padded
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, padded
+from splitfire.kv.keys import BLOCK_TOKENS
 
 Fill = Callable[..., bool | None]  # fills its host arrays, and says whether they hold work for the prompts' kernels
 

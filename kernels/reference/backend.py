@@ -11,17 +11,23 @@ from torch.nn.functional import silu
 from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows
-from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.deltanet import DeltaNetCall
+from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.gathered import GatheredSum
-from splitfire.kernels.interface import Bytes, KvCache, Matrix
+from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded, checked
 from splitfire.kernels.peers import Peers
+from splitfire.kernels.reference.deltanet import gated_deltanet
+from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
+from splitfire.kernels.reference.sampler import ReferenceSampler
 from splitfire.kernels.reference.sampling import draw_token
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.model import KvShape, Routing, Window
-from splitfire.spec.storage import Backend, Storage
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.spec import KvShape, StateShape, Window
+from splitfire.models.spec import Routing
+from splitfire.models.tensors import MatrixShape
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -73,7 +79,13 @@ class ReferenceKernels:
         return self.storage.page_bytes(shape)
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
-        return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_width), shape)
+        return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim), shape)
+
+    def state_cache(self, shape: StateShape, pages: int) -> StateCache:
+        return StateCache(torch.empty(pages, shape.layers, shape.heads, shape.values), shape)
+
+    def copier(self, cache: Cache) -> PageCopier:
+        return ReferenceCopier(cache)
 
     @_counted
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
@@ -135,8 +147,8 @@ class ReferenceKernels:
             seen = torch.arange(int(firsts[0]), int(positions[-1]) + 1)
             pages = torch.from_numpy(row_set.page_tables[sequence])[seen // BLOCK_TOKENS]
             stored = cache.data[:, layer][pages, :, seen % BLOCK_TOKENS].transpose(0, 1)  # [kv head, token, width]
-            keys = stored[..., : shape.key_width]
-            values = stored[..., : shape.value_width] if shape.values_in_keys else stored[..., shape.key_width :]
+            keys = stored[..., : shape.key_dim]
+            values = stored[..., : shape.value_dim] if shape.values_in_keys else stored[..., shape.key_dim :]
 
             scaled = _live(queries)[rows] * scale
             if position_scales is not None:
@@ -145,6 +157,14 @@ class ReferenceKernels:
             visible = (seen >= firsts[:, None]) & (seen <= positions[:, None])
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
             _live(out)[rows] = torch.einsum("hgqt,htw->qhgw", weights, values).flatten(1, 2)
+
+    @_counted
+    def gated_deltanet(self, call: DeltaNetCall) -> None:
+        gated_deltanet(call)
+
+    @_counted
+    def gate(self, x: Rows, gates: Rows) -> None:
+        _live(x).mul_(_live(gates).sigmoid())
 
     @_counted
     def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
@@ -202,6 +222,9 @@ class ReferenceKernels:
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward
 
+    def sampler(self, slots: int) -> ReferenceSampler:
+        return ReferenceSampler(slots)
+
     def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
         return [draw_token(row, draw) for row, draw in zip(_live(logits)[:, 0], draws, strict=True)]
 
@@ -210,13 +233,6 @@ class ReferenceKernels:
 
     def announce(self, prompts: bool) -> bool:
         return False  # it lends no cores
-
-    def export_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        block[:] = cache.data[page].flatten(0, 1)[: len(block), :tokens].reshape(len(block), -1).numpy().view(np.uint8)
-
-    def import_page(self, cache: KvCache, page: int, tokens: int, block: Bytes) -> None:
-        target = cache.data[page].flatten(0, 1)[: len(block), :tokens]
-        target.copy_(torch.from_numpy(block.copy().view(np.float32)).view(target.shape))
 
 
 def _live(rows: Rows) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from ml_dtypes import bfloat16
 from torch import Tensor
 
-from splitfire.kernels.interface import Bytes
+from splitfire.kernels.cache import Bytes
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
-from splitfire.spec.model import Quantisation
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 
 
 def encode_quantised(matrices: Iterable[Unencoded], shape: MatrixShape, rule: Quantisation) -> Bytes:

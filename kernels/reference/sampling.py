@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitfire.kernels.draws import Draw, Drawn
+from splitfire.kernels.sampling import Draw, Drawn
 
 
 def draw_token(logits: Tensor, draw: Draw) -> Drawn:

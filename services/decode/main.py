@@ -1,7 +1,7 @@
 """A worker under the decode policy."""
 
 from splitfire.config import WorkerConfig
-from splitfire.scheduling.policy import DECODE
+from splitfire.engine.policy import DECODE
 from splitfire.worker.service import run_worker
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from splitfire.errors import RequestError
 from splitfire.services.gateway.request import Delta, Echoed, Limits, Prompt, Text
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, Sampling
 from splitfire.v1.worker_pb2 import TokenScores
 

@@ -10,6 +10,7 @@ import structlog
 
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
+from splitfire.kv.keys import blocks_for, chain_start
 from splitfire.services.gateway.backlog import Backlog
 from splitfire.services.gateway.identity import ModelIdentity, incompatibility
 from splitfire.services.gateway.link import WorkerLink
@@ -22,7 +23,6 @@ from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
 from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
-from splitfire.spec.keys import blocks_for, chain_start
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 

@@ -9,8 +9,14 @@ from functools import partial
 
 import structlog
 
+from splitfire.chat.chat_format import Chat, Dialect, ReplyForm
+from splitfire.chat.template import load_chat_template
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
+from splitfire.kv.keys import digest
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.models.shard import cache_groups
 from splitfire.services.gateway.admission import Admission
 from splitfire.services.gateway.echo import Echo, check_scores, echo_texts
 from splitfire.services.gateway.fleet import Fleet
@@ -27,16 +33,10 @@ from splitfire.services.gateway.response_budget import ResponseBudget, ResponseS
 from splitfire.services.gateway.routing.router import hash_word
 from splitfire.services.gateway.sampling import SamplingRules
 from splitfire.services.gateway.traces import RequestTrace
-from splitfire.spec.families import read_spec
-from splitfire.spec.keys import digest
-from splitfire.spec.kv_groups import kv_groups
-from splitfire.spec.source import resolve_model
-from splitfire.text.chat_template import load_chat_template
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.dialect import Chat, Dialect, ReplyForm
-from splitfire.text.generation_config import read_generation_config
-from splitfire.text.tokenizer import Tokenizer
-from splitfire.text.vocabulary_digest import vocabulary_digest
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.generation_config import read_generation_config
+from splitfire.tokenizer.tokenizer import Tokenizer
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -56,7 +56,7 @@ class Gateway:
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
         identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(self.tokenizer.files))
-        self.fleet = Fleet(config, identity, windowed=any(group.window for group in kv_groups(spec)))
+        self.fleet = Fleet(config, identity, windowed=any(group.window for group in cache_groups(spec)))
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
         self._encoder = PromptEncoder(self.tokenizer, self._dialect)

@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.spec.keys import digest
-from splitfire.text.constraints import MAX_COMPILE_CPU_S, Constraint
+from splitfire.grammar.constraints import MAX_COMPILE_CPU_S, Constraint
+from splitfire.kv.keys import digest
 
 log = structlog.get_logger()
 
-_COMMAND = (sys.executable, "-P", "-m", "splitfire.text.grammar_check")
+_COMMAND = (sys.executable, "-P", "-m", "splitfire.grammar.check")
 _CHILDREN = 2  # so that one slow grammar does not hold up the next
 _REMEMBERED = 4096
 # A child limits its own CPU time. This is for one that gets none.

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from splitfire.kv.keys import BLOCK_TOKENS, full_block_keys
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
-from splitfire.spec.keys import BLOCK_TOKENS, full_block_keys
 
 # How long after a reply's end its last blocks are still expected in the store.
 PUBLISH_S = 0.5

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from splitfire.chat.chat_format import Chat, Dialect
 from splitfire.errors import ContextExceeded, RequestError
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
-from splitfire.text.dialect import Chat, Dialect
-from splitfire.text.spellings import BREAK
-from splitfire.text.tokenizer import Tokenizer, utf8_size
+from splitfire.tokenizer.spellings import BREAK
+from splitfire.tokenizer.tokenizer import Tokenizer, utf8_size
 
 # One request's prompts may add up to this many tokens or to the context, whichever is more.
 MIN_REQUEST_TOKENS = 1 << 22

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 import structlog
 
+from splitfire.chat.chat_format import Chat, Dialect
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, work_size
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.tokenizer_process import TokenizerProcess, lower_priority
-from splitfire.text.dialect import Chat, Dialect
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 log = structlog.get_logger()
 

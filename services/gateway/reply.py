@@ -10,6 +10,7 @@ import structlog
 from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.echo import Echo
 from splitfire.services.gateway.fleet import Fleet
@@ -20,7 +21,6 @@ from splitfire.services.gateway.request import Delta
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
 from splitfire.services.gateway.routing.router import Booking
 from splitfire.services.gateway.traces import ReplyTrace
-from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence, Set
 
+from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.tools.calls import ToolCall
 from splitfire.services.gateway.request import Delta
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.reply_parser import ReplyParser
-from splitfire.text.stops import StopMatcher, StopStrings
-from splitfire.text.tokenizer import Tokenizer
-from splitfire.text.tools.calls import ToolCall
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.stops import StopMatcher, StopStrings
+from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason
 from splitfire.v1.worker_pb2 import TokenScores
 

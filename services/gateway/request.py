@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import Chat
-from splitfire.text.tools.calls import ToolCall
+from splitfire.chat.chat_format import Chat
+from splitfire.chat.tools.calls import ToolCall
+from splitfire.grammar.constraints import Constraint
 from splitfire.v1.sampling_pb2 import FinishReason, Sampling
 from splitfire.v1.worker_pb2 import TokenScores
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence, Sized
 
 import structlog
 
+from splitfire.chat.chat_format import Chat
 from splitfire.errors import CheckpointError, ContextExceeded, RequestError
+from splitfire.kv.keys import digest
 from splitfire.services.gateway.request import Limits, Request
-from splitfire.spec.keys import digest
-from splitfire.text.dialect import Chat
-from splitfire.text.generation_config import GenerationConfig
+from splitfire.tokenizer.generation_config import GenerationConfig
 from splitfire.v1.sampling_pb2 import Sampling, TokenRules
 
 log = structlog.get_logger()

@@ -10,10 +10,10 @@ from typing import Any
 
 import grpc
 
+from splitfire.kv.client.stripes import STRIPE_BLOCKS, ranking
 from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.roster import Roster
-from splitfire.spec.stripes import STRIPE_BLOCKS, ranking
 from splitfire.v1.kvstore_pb2 import EraseRequest, LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 

@@ -12,9 +12,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from splitfire.chat.chat_format import nested_too_deeply
 from splitfire.errors import RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer
-from splitfire.text.dialect import nested_too_deeply
 
 # Such a task gets a tenth of a core that another wants. With less, CPU workers would starve it.
 _NICENESS = 10

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import structlog
 
+from splitfire.chat.chat_format import Chat
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.request import Request, Usage
 from splitfire.telemetry import histograms, tracing
 from splitfire.telemetry.tracing import NO_SPAN, Span, Value
-from splitfire.text.dialect import Chat
 from splitfire.v1.sampling_pb2 import FinishReason
 
 log = structlog.get_logger()

@@ -15,7 +15,7 @@ from functools import partial
 import structlog
 
 from splitfire.config import GIB
-from splitfire.rpc.arena import Arena
+from splitfire.kv.client.arena import Arena
 from splitfire.services.kvstore.disk_files import STAMP_STEP_NS, Entry, footprint_bytes
 from splitfire.services.kvstore.folders import StoreFolder
 from splitfire.services.kvstore.records import Block, LowerTier

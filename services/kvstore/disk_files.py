@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
-from splitfire.rpc.arena import CHUNK_BYTES, Arena, Span
+from splitfire.kv.client.arena import CHUNK_BYTES, Arena, Span
 from splitfire.services.kvstore.extents import locate
 
 FORMAT = 1

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from splitfire.rpc.arena import Span
+from splitfire.kv.client.arena import Span
 
 GRANULE_BYTES = 64 << 10
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
-from splitfire.rpc.arena import Arena
+from splitfire.kv.client.arena import Arena
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier
 

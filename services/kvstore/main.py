@@ -15,8 +15,8 @@ import structlog
 from splitfire import host
 from splitfire.config import GIB, MIB, StoreConfig
 from splitfire.errors import ConfigError
-from splitfire.rpc import mooncake
-from splitfire.rpc.arena import TICKET_BYTES, Arena, socket_address
+from splitfire.kv.client import mooncake
+from splitfire.kv.client.arena import TICKET_BYTES, Arena, socket_address
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from splitfire.errors import RequestError
-from splitfire.rpc.arena import Span
+from splitfire.kv.client.arena import Span
 
 _MAX_KEY_BYTES = 64
 

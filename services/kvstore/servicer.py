@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.rpc.arena import CHUNK_BYTES, Arena
+from splitfire.kv.client.arena import CHUNK_BYTES, Arena
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, locate, total_bytes
 from splitfire.services.kvstore.loader import Loader

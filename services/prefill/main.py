@@ -1,7 +1,7 @@
 """A worker under the prefill policy."""
 
 from splitfire.config import WorkerConfig
-from splitfire.scheduling.policy import PREFILL
+from splitfire.engine.policy import PREFILL
 from splitfire.worker.service import run_worker
 
 

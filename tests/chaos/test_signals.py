@@ -52,7 +52,7 @@ def strike(stack, part, name, choice, pause_s):
 def count_processes(stack):
     """All but the gateway's grammar checkers, which start when they are needed."""
     with suppress(psutil.NoSuchProcess):
-        return sum("splitfire.text.grammar_check" not in child.cmdline() for child in children_of(stack))
+        return sum("splitfire.grammar.check" not in child.cmdline() for child in children_of(stack))
 
 
 def is_whole(stack):

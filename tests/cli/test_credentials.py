@@ -9,8 +9,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from splitfire.cli import serve, standalone
-from splitfire.cli.credentials import chosen_token
 from splitfire.config import Security
+from splitfire.rpc.credentials import chosen_token
 from support.certificates import Authority, tls_flags
 from support.cli import invoke
 

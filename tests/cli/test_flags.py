@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitfire.cli import serve, standalone
-from splitfire.cli.child import decode_config, encode_orders
 from splitfire.cli.commands import COMMANDS
-from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import GatewayConfig, KernelChoice, StoreConfig, Transport, WeightFormat, WorkerConfig
+from splitfire.launcher.child import decode_config, encode_orders
+from splitfire.sizes import format_size, parse_size
 from support.cli import invoke
 from support.stack import run
 
@@ -171,7 +171,7 @@ def test_a_child_gets_its_config_with_its_types(role, config):
 def test_the_launcher_imports_nothing_heavy():
     code = "import sys, splitfire.cli.main, splitfire.cli.serve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
-    assert "splitfire.cli.launcher" in loaded
+    assert "splitfire.launcher.launcher" in loaded
     assert not {"torch", "numpy", "grpc", "huggingface_hub", "rich", "fastapi"} & set(loaded)
 
 

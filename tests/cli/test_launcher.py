@@ -13,9 +13,9 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from splitfire.cli.ports import reserve_port
-from splitfire.cli.readiness import announce
 from splitfire.config import LOOPBACK, GatewayConfig, Security
+from splitfire.launcher.ports import reserve_port
+from splitfire.launcher.readiness import announce
 from support.cli import invoke
 from support.processes import children_of, is_alive
 from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for

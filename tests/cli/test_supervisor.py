@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from splitfire.cli.silence import HANG_S, Silence
+from splitfire.launcher.silence import HANG_S, Silence
 from support.processes import is_alive
 from support.stack import Command, wait_for
 from support.toy_stack import SPEED

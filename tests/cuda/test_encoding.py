@@ -6,11 +6,11 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from xxhash import xxh3_64_hexdigest
 
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of, sections
+from splitfire.kernels.cuda.layout import matrix_bytes
+from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.matrices import Quantised
-from splitfire.spec.gpu_layout import matrix_bytes
-from splitfire.spec.model import Quantisation
-from splitfire.spec.storage import Backend, Storage
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 
 
 def unpack(encoded, shape):

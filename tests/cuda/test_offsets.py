@@ -8,8 +8,9 @@ import torch
 
 from splitfire.kernels.cuda import products
 from splitfire.kernels.interface import Matrix
-from splitfire.spec.model import KvShape, Quantisation
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kv.spec import KvShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 from support.native import on_host, open_back_end, random_matrix, rows_of
 
 
@@ -32,8 +33,8 @@ def test_the_last_page_of_a_huge_pool_serves_as_the_first_does():
     np.testing.assert_array_equal(*results)
 
     block = np.zeros((2, 9 * 256), np.uint8)
-    kernels.export_page(cache, pages - 1, 9, block)
-    kernels.import_page(cache, pages - 2, 9, block)
+    kernels.copier(cache).export_page(pages - 1, 9, block)
+    kernels.copier(cache).import_page(pages - 2, 9, block)
     assert torch.equal(cache.data[-2, 1, 0, :9], cache.data[-1, 1, 0, :9])
 
 

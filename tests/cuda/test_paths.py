@@ -11,10 +11,11 @@ from ml_dtypes import bfloat16
 
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cuda import attention, reductions
-from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.spec import gpu_layout
-from splitfire.spec.model import KvShape, Quantisation, Routing
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kernels.cuda import layout as gpu_layout
+from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.kv.spec import KvShape
+from splitfire.models.spec import Quantisation, Routing
+from splitfire.models.tensors import MatrixShape
 from support.gpu import DEVICE, TritonKernels
 from support.native import on_host, open_back_end, random_matrix, rows_of
 
@@ -164,9 +165,9 @@ def test_an_import_leaves_the_rest_of_its_page_and_a_block_that_is_too_large_is_
     kernels = open_back_end("triton")
     cache = kernels.kv_cache(KvShape(2, 2, 8, 8, False), 3)
     cache.data.fill_(1)
-    kernels.import_page(cache, 1, 5, np.zeros((3, 5 * 32), np.uint8))
+    kernels.copier(cache).import_page(1, 5, np.zeros((3, 5 * 32), np.uint8))
     expected = torch.ones(3, 4, 32, 16)
     expected[1, :3, :5] = 0
     assert torch.equal(cache.data.flatten(1, 2).float().cpu(), expected)
     with pytest.raises(ValueError, match="5 heads"):
-        kernels.import_page(cache, 1, 5, np.zeros((5, 5 * 32), np.uint8))
+        kernels.copier(cache).import_page(1, 5, np.zeros((5, 5 * 32), np.uint8))

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
+from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.program import CudaGraphs
-from splitfire.spec import gpu_layout
-from splitfire.spec.model import KvShape
+from splitfire.kv.spec import KvShape
 from support.gpu import CONTEXT, DEVICE, PUBLISHED, SEQUENCES, STEPS, TOKENS, TritonKernels, meta_rank
 from support.models import random_tokens, save_random_model
 from support.shards import open_whole

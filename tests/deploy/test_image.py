@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from splitfire.config import DEFAULT_MODEL
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.compose import ROLES, read_project, tls_settings
 from support.containers import Engine
 from support.image import DEFAULT_REVISION

@@ -9,9 +9,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from splitfire.cli.sizes import parse_size
 from splitfire.config import DEFAULT_MODEL, DRAIN_TIMEOUT_S
 from splitfire.rpc.discovery import REFRESH_S
+from splitfire.sizes import parse_size
 from support.image import DEFAULT_REVISION, ROOT, check_command, image_environment
 
 FOLDER = ROOT / "deploy/kubernetes"

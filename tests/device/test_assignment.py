@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from splitfire.cli import launcher
 from splitfire.config import GIB, MIB, WorkerConfig
-from splitfire.engine.sizing import GpuNeeds, gpu_pool_pages
 from splitfire.errors import ConfigError
-from splitfire.spec.memory import GpuMemory
+from splitfire.launcher import launcher
+from splitfire.planning.memory import GpuMemory
+from splitfire.planning.sizing import GpuNeeds, gpu_pool_pages
 from support.cli import invoke
 from support.published import KIMI, SCOUT, write_config
 from support.stack import FREE_PORTS

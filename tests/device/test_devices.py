@@ -9,8 +9,8 @@ import pytest
 from splitfire import devices
 from splitfire.config import GIB, AttentionBackend, Device, KernelChoice, Shape, WorkerConfig
 from splitfire.devices import Gpu, settle_device, survey
+from splitfire.distributed.placement import with_gpu
 from splitfire.errors import ConfigError
-from splitfire.worker.ranks.placement import with_gpu
 from support.cli import invoke
 
 

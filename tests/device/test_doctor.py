@@ -22,7 +22,7 @@ from support.replies import generate, request_of
 from support.stack import FREE_PORTS, run, serve
 
 OPERATIONS = [
-    "embed", "norm", "add", "linear", "rope", "import_page", "export_page", "write_kv", "attend", "route", "experts",
+    "embed", "norm", "add", "linear", "rope", "copier", "write_kv", "attend", "route", "experts",
     "take_rows",
 ]  # fmt: skip
 # Every process that imports the native back end gets a RoPE that ignores the interleaving.

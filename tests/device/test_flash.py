@@ -14,7 +14,7 @@ from splitfire.errors import ConfigError
 from splitfire.kernels.checks.rig import Rig, batch_of, noise, read
 from splitfire.kernels.cuda import flash
 from splitfire.kernels.reference.backend import ReferenceKernels
-from splitfire.spec.model import KvShape, Window
+from splitfire.kv.spec import KvShape, Window
 from support.gpu import DEVICE, TritonKernels
 
 STAND_IN = Path(__file__).parents[1] / "support/stand_ins/flash_attn/__init__.py"
@@ -39,9 +39,9 @@ def attended(kernels, shape, runs, window):
     rig, written, rows = Rig(kernels), batch_of([range(run.stop) for run in runs]).tokens, batch_of(runs).tokens
     cache = kernels.kv_cache(shape, written.page_tables.size)
     cache.data.fill_(torch.nan)
-    keys = rig.noisy(1, written, shape.key_width, shape.heads)
-    kernels.write_kv(cache, 1, keys, rig.noisy(2, written, shape.value_width, shape.heads))
-    queries, out = rig.noisy(3, rows, shape.key_width, 4), rig.empty(rows, shape.value_width, 4)
+    keys = rig.noisy(1, written, shape.key_dim, shape.heads)
+    kernels.write_kv(cache, 1, keys, rig.noisy(2, written, shape.value_dim, shape.heads))
+    queries, out = rig.noisy(3, rows, shape.key_dim, 4), rig.empty(rows, shape.value_dim, 4)
     scales = kernels.constant(1 + noise(4, 100) / 4)
     kernels.capture(lambda: kernels.attend(cache, 1, queries, 0.3, out, window, scales))()
     return read(out)

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from splitfire.config import LOOPBACK
+from splitfire.distributed.device_group import connect_devices, open_nccl
+from splitfire.distributed.gloo import Rendezvous
 from splitfire.engine.warm_up import warm_up_steps
 from splitfire.kernels.cuda import device as device_module
 from splitfire.kernels.cuda.device import TorchDevice
-from splitfire.spec.memory import StepLimits
-from splitfire.worker.ranks.device_group import connect_devices, open_nccl
-from splitfire.worker.ranks.distributed import Rendezvous
+from splitfire.planning.memory import StepLimits
 
 
 def test_three_ranks_exchange_gather_and_send():

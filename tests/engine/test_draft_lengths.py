@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from splitfire.engine.speculation.costs import CPU_WEIGHTS_ROWS, StepCosts
-from splitfire.engine.speculation.lengths import choose_lengths
-from splitfire.engine.speculation.ngram import Lookup, NgramProposer
-from splitfire.engine.speculation.speculator import Speculator
+from splitfire.engine.spec_decode.costs import CPU_WEIGHTS_ROWS, StepCosts
+from splitfire.engine.spec_decode.lengths import choose_lengths
+from splitfire.engine.spec_decode.ngram import Lookup, NgramProposer
+from splitfire.engine.spec_decode.speculator import Speculator
 from support.drafts import OUTPUTS, with_twin
 from support.engine_rig import Rig, make_job, prompt
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from splitfire.engine.grammars import GrammarFiles, Grammars
 from splitfire.engine.jobs import Failure, Finish
-from splitfire.engine.sampling import SamplingParams
-from splitfire.engine.speculation.costs import StepCosts
-from splitfire.engine.speculation.speculator import Guess, Speculator
-from splitfire.spec.model import Window
-from splitfire.text.constraints import Constraint
+from splitfire.engine.sampler import SamplingParams
+from splitfire.engine.spec_decode.costs import StepCosts
+from splitfire.engine.spec_decode.speculator import Guess, Speculator
+from splitfire.grammar.compiler import GrammarFiles, Grammars
+from splitfire.grammar.constraints import Constraint
+from splitfire.kv.spec import Window
 from splitfire.worker.messages import write_updates
 from support.drafts import OUTPUTS, Script, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply

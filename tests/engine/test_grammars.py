@@ -10,13 +10,13 @@ import pytest
 from llguidance import LLParserLimits
 from structlog.testing import capture_logs
 
-from splitfire.engine.grammars import GrammarFiles, Grammars
 from splitfire.engine.jobs import Failure, Finish
-from splitfire.engine.matcher import Compiled
-from splitfire.engine.sampling import SamplingParams
-from splitfire.text import grammar_check
-from splitfire.text.constraints import Constraint
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.engine.sampler import SamplingParams
+from splitfire.grammar import check as grammar_check
+from splitfire.grammar.compiler import GrammarFiles, Grammars
+from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.matcher import Compiled
+from splitfire.tokenizer.tokenizer import Tokenizer
 from support.engine_rig import Rig, make_job, prompt, right_reply
 from support.fake_runner import VOCAB_SIZE
 from support.grammars import save_byte_tokenizer

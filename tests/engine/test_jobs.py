@@ -8,9 +8,9 @@ import pytest
 
 from splitfire.engine.engine import Client
 from splitfire.engine.jobs import Finish, Handover
-from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.policy import PREFILL
+from splitfire.engine.sampler import SamplingParams
 from splitfire.errors import Code
-from splitfire.scheduling.policy import PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 from support.fake_runner import POISON, VOCAB_SIZE
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from splitfire.scheduling.policy import DECODE, PREFILL
+from splitfire.engine.policy import DECODE, PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 

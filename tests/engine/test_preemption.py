@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from splitfire.scheduling.policy import PREFILL
+from splitfire.engine.policy import PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 

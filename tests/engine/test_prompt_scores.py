@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from splitfire.engine.jobs import Failure, Finish, Handover, PromptScores
-from splitfire.engine.sampling import SamplingParams
-from splitfire.scheduling.policy import DECODE, PREFILL
-from splitfire.spec.model import Window
+from splitfire.engine.policy import DECODE, PREFILL
+from splitfire.engine.sampler import SamplingParams
+from splitfire.kv.spec import Window
 from support.engine_rig import Rig, make_job, prompt, right_reply
 from support.fake_runner import NO_WINDOWS, expected_reply
 

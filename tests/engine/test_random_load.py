@@ -7,11 +7,10 @@ from functools import cache
 import pytest
 
 from splitfire.engine.jobs import Finish, Handover, Token
-from splitfire.engine.sampling import SamplingParams
-from splitfire.scheduling.policy import DECODE, PREFILL
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.kv_groups import KvGroup, capacity_tokens, pages_for
-from splitfire.spec.model import Window
+from splitfire.engine.policy import DECODE, PREFILL
+from splitfire.engine.sampler import SamplingParams
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.spec import CacheGroup, KvSpec, Window, capacity_tokens, pages_for
 from support.cluster import FULL
 from support.drafts import OUTPUTS, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply
@@ -45,9 +44,9 @@ class World:
         self.random = rng = random.Random(seed)
         self.windows = WINDOWS[seed % len(WINDOWS)]
         self.stages = 1 + seed // len(WINDOWS) % 4
-        groups = [KvGroup(window, ()) for window in self.windows]
-        self.pages = pages_for(groups, rng.choice([96, 128, 160, 260])) + rng.choice([0, 0, 1, 2, 3, 25])
-        self.room = min(capacity_tokens(groups, self.pages, 260), 260)
+        groups = [CacheGroup(KvSpec(1, 1, 0, window=window), ()) for window in self.windows]
+        self.pages = pages_for(groups, rng.choice([96, 128, 160, 260]))[0] + rng.choice([0, 0, 1, 2, 3, 25])
+        self.room = min(capacity_tokens(groups, [self.pages], 260), 260)
         model = {"windows": self.windows, "stages": self.stages, "late": rng.random() < 0.5}
         self.store = {}
         self.budget = rng.choice([3, 20, 32, 75, 512])

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.engine.sampling import Sampler, SamplingParams, uniform
-from splitfire.kernels.draws import Draw
+from splitfire.engine.sampler import Sampler, SamplingParams, uniform
+from splitfire.kernels.sampling import Draw
 
 VOCAB_SIZE = 50
 TOKENS = st.integers(0, VOCAB_SIZE - 1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from splitfire.engine.jobs import Finish, Handover
-from splitfire.scheduling.policy import DECODE, PREFILL
+from splitfire.engine.policy import DECODE, PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 SMALL_STEPS = replace(DECODE, step_tokens=100, opening_tokens=100, prompt_tokens_beside_decoding=40)

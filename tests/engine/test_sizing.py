@@ -1,8 +1,8 @@
 import pytest
 
 from splitfire.config import GIB, MIB, WorkerConfig
-from splitfire.engine import sizing
 from splitfire.errors import ConfigError
+from splitfire.planning import sizing
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 7])

@@ -9,7 +9,7 @@ import torch
 from transformers.generation import logits_process as theirs
 
 from splitfire.engine.jobs import Job, Limits
-from splitfire.engine.sampling import Sampler, SamplingParams
+from splitfire.engine.sampler import Sampler, SamplingParams
 from splitfire.engine.token_rules import TokenRules
 from splitfire.errors import RequestError
 from splitfire.kernels.reference.sampling import draw_token

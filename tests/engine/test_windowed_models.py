@@ -7,10 +7,10 @@ import pytest
 from splitfire.config import KernelChoice, WorkerConfig
 from splitfire.engine.fit import fit_shard
 from splitfire.engine.jobs import Handover, Token
+from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.engine.runner import Runner
-from splitfire.engine.sampling import SamplingParams
-from splitfire.scheduling.policy import DECODE, PREFILL
-from splitfire.spec.keys import blocks_for
+from splitfire.engine.sampler import SamplingParams
+from splitfire.kv.keys import blocks_for
 from support.engine_rig import Rig, make_job
 from support.models import oracle_logprobs, random_tokens, save_random_model
 
@@ -21,9 +21,8 @@ JOB = make_job(1, random_tokens(PROMPT_TOKENS), REPLY_TOKENS, sampling=SamplingP
 def open_rig(folder, policy, pages, store=None):
     config = WorkerConfig(str(folder), weight_cache_bytes=0, kernels=KernelChoice.NATIVE, threads=1)
     fit = fit_shard(config, policy.step_tokens)
-    runner = Runner(fit, fit.load_weights(), pages)
+    runner = Runner(fit, fit.load_weights(), [pages])
     runner.flights = ()
-    runner.kv_units, runner.kv_unit_token_bytes = runner.kv_slice.block_units[0], runner.kv_slice.unit_token_bytes
     return Rig(policy, store=store, runner=runner)
 
 
@@ -38,7 +37,7 @@ def test_the_least_pool_gives_the_bits_of_a_huge_one_through_the_hand_over_too(n
     huge.run(JOB)
     small.run(JOB)
     assert len(drawn(huge)) == REPLY_TOKENS and drawn(small) == drawn(huge)
-    assert pages < len(huge.runner.kv_groups) * blocks_for(PROMPT_TOKENS), "it could have kept every block"
+    assert pages < len(huge.runner.cache_groups) * blocks_for(PROMPT_TOKENS), "it could have kept every block"
     assert (small.most_pages, small.counters.preemptions, small.counters.tokens_recomputed) == (pages, 0, 0)
 
     store = {}

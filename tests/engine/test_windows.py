@@ -6,10 +6,9 @@ from unittest import mock
 import pytest
 
 from splitfire.engine.jobs import Handover
-from splitfire.scheduling.policy import PREFILL
-from splitfire.spec.keys import BLOCK_TOKENS, blocks_for, chain_start, full_block_keys, group_key
-from splitfire.spec.kv_groups import KvGroup, capacity_tokens, pages_for
-from splitfire.spec.model import Window
+from splitfire.engine.policy import PREFILL
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for, chain_start, full_block_keys, group_key
+from splitfire.kv.spec import CacheGroup, KvSpec, Window, capacity_tokens, pages_for
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
 SLIDING = (Window(65, False),)
@@ -18,7 +17,7 @@ MIXED = (None, Window(65, False))
 
 
 def groups_of(windows):
-    return [KvGroup(window, ()) for window in windows]
+    return [CacheGroup(KvSpec(1, 1, 0, window=window), ()) for window in windows]
 
 
 def chain(rig, token_ids):
@@ -37,9 +36,9 @@ def handed_over(windows, job):
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("size", [1, 7, 32, 33, 34, 48, 64, 100])
 def test_the_formula_is_the_most_blocks_that_any_token_sees(size, chunked):
-    group = KvGroup(Window(size, chunked), ())
+    group = CacheGroup(KvSpec(1, 1, 0, window=Window(size, chunked)), ())
     most = max(blocks_for(position + 1) - group.first_block(position) for position in range(4000))
-    assert pages_for([group], 4000) == most
+    assert pages_for([group], 4000)[0] == most
 
 
 @pytest.mark.parametrize(
@@ -47,13 +46,13 @@ def test_the_formula_is_the_most_blocks_that_any_token_sees(size, chunked):
     [((None,), 5, 160), (SLIDING, 2, 64), (SLIDING, 3, 4096), (LLAMA4, 3, 0), (LLAMA4, 9, 64), (LLAMA4, 32, 640)],
 )
 def test_capacity_is_the_longest_sequence_that_fits(windows, pages, tokens):
-    assert capacity_tokens(groups_of(windows), pages, 4096) == tokens
+    assert capacity_tokens(groups_of(windows), [pages], 4096) == tokens
 
 
 @pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("windows", [SLIDING, LLAMA4, MIXED])
 def test_a_long_sequence_runs_in_the_least_pool_that_the_formula_allows(windows, stages):
-    rig = Rig(pages=pages_for(groups_of(windows), 1000), store={}, windows=windows, stages=stages)
+    rig = Rig(pages=pages_for(groups_of(windows), 1000)[0], store={}, windows=windows, stages=stages)
     job = make_job(1, prompt(900), max_tokens=100)
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=windows)
@@ -120,7 +119,7 @@ def test_a_prefix_hit_needs_only_the_last_window():
 
 @pytest.mark.parametrize(("windows", "cached"), [(LLAMA4, 128), (MIXED, 0)])
 def test_a_prefix_whose_window_was_evicted_is_computed_again(windows, cached):
-    rig = Rig(pages=pages_for(groups_of(windows), 660), windows=windows)
+    rig = Rig(pages=pages_for(groups_of(windows), 660)[0], windows=windows)
     rig.run(make_job(1, prompt(630)))
     job = make_job(2, prompt(6 * BLOCK_TOKENS) + prompt(20, 2))
     rig.run(job)

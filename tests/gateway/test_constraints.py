@@ -8,9 +8,9 @@ import grpc
 import pytest
 
 from splitfire.errors import HungUp, RequestError
+from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
-from splitfire.text.constraints import Constraint
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch

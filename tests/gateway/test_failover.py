@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.sampler import SamplingParams
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from splitfire.v1.sampling_pb2 import Sampling

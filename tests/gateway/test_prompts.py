@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from splitfire.chat.chat_format import Dialect
 from splitfire.services.gateway.prompts import PromptEncoder
 from splitfire.services.gateway.request import Limits, Text
-from splitfire.text.dialect import Dialect
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1 import gateway_pb2 as api
 from support.stack import MODEL, fetch, wait_for
 

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import ExitStack, closing
 
 from splitfire.config import MIB, Transport
-from splitfire.rpc.store_cluster import StoreCluster
+from splitfire.kv.client.store_cluster import StoreCluster
 from splitfire.services.gateway.store import Stores
 from support.store import made_up_chain, running_store, write
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.model import KvShape, Window
+from splitfire.kv.keys import blocks_for
+from splitfire.kv.spec import KvShape, Window
 from support.native import (
     ROUNDING,
     each_back_end,
@@ -39,12 +39,12 @@ def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0
     kernels.write_kv(cache, 0, rows(keys, range(tokens)), rows(values, range(tokens)))
 
     def attend(positions):
-        out = rows(torch.zeros(len(positions), queries.shape[1], shape.value_width), positions)
+        out = rows(torch.zeros(len(positions), queries.shape[1], shape.value_dim), positions)
         if window:  # the pages before it now belong to someone else
             passed = batch.page_tables[0, 0, : window.first_visible(positions[0]) // 32]
             cache.data[[pages, *passed.tolist()]] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
             passed[:] = pages
-        kernels.attend(cache, 0, rows(queries[list(positions)], positions), shape.key_width**-0.5, out, window)
+        kernels.attend(cache, 0, rows(queries[list(positions)], positions), shape.key_dim**-0.5, out, window)
         return on_host(out.data[: len(positions)])
 
     return attend
@@ -52,9 +52,9 @@ def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0
 
 def random_inputs(shape, heads, tokens):
     torch.manual_seed(0)
-    sizes = ((heads, shape.key_width), (shape.heads, shape.key_width), (shape.heads, shape.value_width))
+    sizes = ((heads, shape.key_dim), (shape.heads, shape.key_dim), (shape.heads, shape.value_dim))
     queries, keys, values = (torch.randn(tokens, *size).bfloat16().float() for size in sizes)
-    return 2 * queries, keys, keys[..., : shape.value_width] if shape.values_in_keys else values
+    return 2 * queries, keys, keys[..., : shape.value_dim] if shape.values_in_keys else values
 
 
 @each_back_end

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from splitfire.spec.model import Quantisation, Routing
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.spec import Quantisation, Routing
+from splitfire.models.tensors import MatrixShape
 from support.native import (
     ROUNDING,
     each_back_end,

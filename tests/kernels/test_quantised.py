@@ -8,8 +8,8 @@ from xxhash import xxh3_64_hexdigest
 from splitfire.errors import CheckpointError
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION
 from splitfire.kernels.matrices import Quantised
-from splitfire.spec.model import Quantisation
-from splitfire.spec.tensors import MatrixShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 from support.native import (
     each_back_end,
     exact_product,

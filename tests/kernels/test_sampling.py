@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.kernels.draws import Draw, LogitEdits
+from splitfire.kernels.sampling import Draw, LogitEdits
 from support.native import BACK_ENDS, interpreted, open_back_end
 
 VOCABULARY = 1237

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from splitfire.spec.model import KvShape
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kv.spec import KvShape
+from splitfire.models.tensors import MatrixShape
 from support.native import each_back_end, on_host, open_back_end, rows_of
 
 
@@ -34,10 +34,10 @@ def test_add_rounds_as_the_add_of_a_norm_does(back_end):
 @pytest.mark.parametrize("shape", [KvShape(3, 2, 8, 8, False), KvShape(6, 1, 40, 32, True)])
 def test_a_short_block_moves_only_the_first_heads_of_a_page(back_end, shape):
     kernels = open_back_end(back_end)
-    cache, size = kernels.kv_cache(shape, 2), (2, 6, 5 * shape.stored_width * kernels.kv_value_bytes)
+    cache, size = kernels.kv_cache(shape, 2), (2, 6, 5 * shape.stored_dim * kernels.kv_value_bytes)
     old, new = np.random.default_rng(0).integers(64, size=size, dtype=np.uint8)
-    kernels.import_page(cache, 1, 5, old)
-    kernels.import_page(cache, 1, 5, new[:4])
+    kernels.copier(cache).import_page(1, 5, old)
+    kernels.copier(cache).import_page(1, 5, new[:4])
     out = np.full_like(old, 255)
-    kernels.export_page(cache, 1, 5, out[:5])
+    kernels.copier(cache).export_page(1, 5, out[:5])
     np.testing.assert_array_equal(out, np.vstack((new[:4], old[4:5], np.full_like(old[:1], 255))))

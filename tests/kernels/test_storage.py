@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from splitfire.spec.model import KvShape, Quantisation
-from splitfire.spec.tensors import MatrixShape
+from splitfire.kv.spec import KvShape
+from splitfire.models.spec import Quantisation
+from splitfire.models.tensors import MatrixShape
 from support.native import open_back_end, random_matrix
 
 

@@ -17,8 +17,8 @@ from structlog.testing import capture_logs
 
 from splitfire.config import GIB, MIB, Transport
 from splitfire.errors import ConfigError
-from splitfire.rpc import arena, store_client
-from splitfire.rpc.store_client import BlockSlice, StoreClient, WriteResult
+from splitfire.kv.client import arena, store_client
+from splitfire.kv.client.store_client import BlockSlice, StoreClient, WriteResult
 from splitfire.services.kvstore.main import arena_bytes
 from splitfire.v1 import kvstore_pb2 as pb
 from support.store import content, read, running_store, write

@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from splitfire.config import MIB, Transport
+from splitfire.kv.client.store_cluster import StoreCluster
+from splitfire.kv.client.stripes import ranking
 from splitfire.rpc import discovery
-from splitfire.rpc.store_cluster import StoreCluster
-from splitfire.spec.stripes import ranking
 from support.stack import wait_for
 from support.store import content, made_up_chain, read, running_store, write
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from splitfire.config import MIB
-from splitfire.rpc.store_client import BlockSlice
+from splitfire.kv.client.store_client import BlockSlice
 from splitfire.v1.kvstore_pb2 import GetArenaRequest
 from support.stack import run, wait_for
 from support.store import FORMAT_1, file_of, made_up_chain, read, revive, save, store_on, write

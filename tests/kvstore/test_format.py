@@ -8,11 +8,11 @@ from blake3 import blake3
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 
 from splitfire import host
-from splitfire.rpc.arena import Arena
-from splitfire.scheduling.sequence import Block
+from splitfire.kv import keys
+from splitfire.kv.client.arena import Arena
+from splitfire.kv.client.codec import BlockCodec
+from splitfire.kv.client.pages import Block
 from splitfire.services.kvstore.disk_files import BlockFiles
-from splitfire.spec import keys
-from splitfire.worker.blocks import BlockCodec
 from support.worker_process import FakeModel
 
 
@@ -32,7 +32,9 @@ def test_a_block_is_laid_out_as_the_docs_have_it():
     units = [struct.pack("<2Q", first, first + 1) for first in (0, 2, 4)]
     seed = xxh3_64_intdigest(b"key")
     expected = b"".join(unit + xxh3_64_digest(unit, seed ^ number) for number, unit in enumerate(units))
-    assert bytes(BlockCodec(runner).encode(Block(b"key", 0, 2))) == expected, "another layout needs new numerics"
+    assert bytes(BlockCodec(runner.group_pages).encode(Block(b"key", 0, 2))) == expected, (
+        "another layout needs new numerics"
+    )
 
 
 def test_keys_stay_the_same_until_the_numerics_version_changes():

@@ -8,8 +8,8 @@ import pytest
 
 from splitfire.config import MIB, Transport
 from splitfire.errors import ConfigError
-from splitfire.rpc import mooncake
-from splitfire.rpc.store_cluster import StoreCluster
+from splitfire.kv.client import mooncake
+from splitfire.kv.client.store_cluster import StoreCluster
 from support.network import private_network
 from support.stack import COMMAND, MODEL, Stack, fetch, wait_for
 from support.store import running_store
@@ -20,7 +20,7 @@ from dataclasses import replace
 from pathlib import Path
 from splitfire.config import Security
 from splitfire.rpc import own
-from splitfire.rpc.store_cluster import StoreCluster
+from splitfire.kv.client.store_cluster import StoreCluster
 from support.stack import wait_for
 from support.store import made_up_chain, read, write
 

@@ -9,7 +9,7 @@ import pytest
 
 from splitfire import host
 from splitfire.config import MIB
-from splitfire.rpc.arena import Arena
+from splitfire.kv.client.arena import Arena
 from splitfire.services.kvstore import disk as disk_module
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier

@@ -9,8 +9,8 @@ import grpc
 import pytest
 
 from splitfire.config import MIB
-from splitfire.rpc import arena
-from splitfire.rpc.store_client import BlockSlice
+from splitfire.kv.client import arena
+from splitfire.kv.client.store_client import BlockSlice
 from splitfire.v1 import kvstore_pb2 as pb
 from support.stack import wait_for
 from support.store import FORMAT_1, content, file_of, made_up_chain, read, revive, save, store_on, write

@@ -12,15 +12,15 @@ from safetensors.torch import load_file, save_file
 
 from splitfire.config import Shape
 from splitfire.errors import CheckpointError
-from splitfire.spec.families import read_spec
-from splitfire.spec.memos import remembered_digest
-from splitfire.spec.shards import Shard
-from splitfire.spec.stages import cut_model
-from splitfire.spec.tensors import list_weights
-from splitfire.weights import checkpoint as checkpoint_module
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.loader import load_weights, match_weights
-from splitfire.weights.tensor_file import TensorFile
+from splitfire.loading import checkpoint as checkpoint_module
+from splitfire.loading.checkpoint import open_checkpoint
+from splitfire.loading.loader import load_weights, match_weights
+from splitfire.loading.memos import remembered_digest
+from splitfire.loading.tensor_file import TensorFile
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.models.tensors import list_weights
+from splitfire.planning.stages import cut_model
 from support.cli import invoke
 from support.models import BLOCK_FP8, QUANTISED, edited, random_tokens, save_random_model, servable_model
 from support.native import native

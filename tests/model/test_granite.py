@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 import torch
 
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.cluster import FULL
 from support.models import log_softmax, oracle_logprobs
 from support.native import native

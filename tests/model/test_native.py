@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kv.keys import BLOCK_TOKENS
 from support.models import log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import each_isa, native
 from support.shards import PAGES, logits_in_chunks, open_whole
@@ -65,9 +65,9 @@ def test_exported_pages_carry_a_sequence_to_another_runner(folder):
     kv = source.shard.kv
     for first in range(0, len(source.shard.group_layers) * PAGES, PAGES):
         for theirs, ours, tokens in [(0, 8, BLOCK_TOKENS), (1, 3, 45 - BLOCK_TOKENS)]:
-            unit_bytes = tokens * kv.stored_width * source.kernels.kv_value_bytes
+            unit_bytes = tokens * kv.stored_dim * source.kernels.kv_value_bytes
             block = np.zeros((kv.layers * kv.heads, unit_bytes + 8), np.uint8)[:, :-8]
-            source.kernels.export_page(source.cache, first + theirs, tokens, block)
-            target.kernels.import_page(target.cache, first + ours, tokens, block)
+            source.kernels.copier(source.cache).export_page(first + theirs, tokens, block)
+            target.kernels.copier(target.cache).import_page(first + ours, tokens, block)
     expected = source.run([(TOKENS, 45, 5, [0, 1])])
     np.testing.assert_array_equal(target.run([(TOKENS, 45, 5, [8, 3])]), expected)

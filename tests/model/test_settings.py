@@ -8,7 +8,7 @@ import pytest
 
 from splitfire.errors import CheckpointError
 from splitfire.kernels.reference.backend import ReferenceKernels
-from splitfire.spec.families import read_spec
+from splitfire.models.families import read_spec
 from support.models import log_softmax, oracle_logprobs
 from support.pinned import CHECKPOINTS, PROMPT, pinned_model
 from support.shards import logits_in_chunks, open_whole

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from splitfire.kernels.reference.backend import ReferenceKernels
-from splitfire.spec.families import read_spec
-from splitfire.spec.model import ExpertMlp
+from splitfire.models.families import read_spec
+from splitfire.models.spec import ExpertMlp
 from support.models import NAMES, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import native
 from support.shards import logits_in_chunks, open_sharded

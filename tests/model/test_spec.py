@@ -11,9 +11,9 @@ from splitfire.config import WorkerConfig
 from splitfire.engine.runner import load_runner
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference.backend import ReferenceKernels
-from splitfire.model.positions import rope_table
-from splitfire.spec.families import read_spec
-from splitfire.spec.model import Rope
+from splitfire.models.families import read_spec
+from splitfire.models.layers.positions import rope_table
+from splitfire.models.spec import Rope
 from support.models import edited, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.shards import logits_in_chunks, open_whole
 

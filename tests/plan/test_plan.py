@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from splitfire.config import GIB, Shape
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.cli import invoke
 from support.published import KIMI, SCOUT, write_config
 from support.stack import MODEL
@@ -128,7 +128,7 @@ def test_a_missing_config_is_named(tmp_path):
 def test_it_imports_none_of_the_tensor_layers(scout):
     command = [sys.executable, "-P", "-X", "importtime", "-m", "splitfire", "plan", str(scout), "--gpus", "2xH200"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "splitfire.spec.memory" in imports
+    assert "splitfire.planning.memory" in imports
     assert not re.findall(r" (?:torch|numpy|splitfire\.(?:worker|engine|model|weights|kernels))\b", imports)
 
 

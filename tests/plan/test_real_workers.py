@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from splitfire.cli import placement
 from splitfire.config import MIB
-from splitfire.spec.memory import RUNTIME_BYTES
-from splitfire.spec.storage import Backend
+from splitfire.kernels.formats import Backend
+from splitfire.planning import placement
+from splitfire.planning.memory import RUNTIME_BYTES
 from support.cli import invoke
 from support.models import servable_model
 from support.stack import fetch, serve

@@ -3,9 +3,9 @@
 import pytest
 
 from splitfire import host
-from splitfire.cli.memory import check_memory
 from splitfire.config import GIB, MIB, KernelChoice, Shape, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
+from splitfire.launcher.memory import check_memory
 
 
 def test_memory_is_summed_over_the_services(model_folder, monkeypatch):

@@ -4,11 +4,11 @@ import pytest
 
 from splitfire.config import Shape
 from splitfire.errors import ConfigError
-from splitfire.spec.families import read_spec
-from splitfire.spec.memory import weight_bytes
-from splitfire.spec.stages import cut_model, model_costs
-from splitfire.spec.storage import Storage
-from splitfire.spec.tensors import list_weights
+from splitfire.kernels.formats import Storage
+from splitfire.models.families import read_spec
+from splitfire.models.tensors import list_weights
+from splitfire.planning.memory import weight_bytes
+from splitfire.planning.stages import cut_model, model_costs
 from support.published import KIMI, SCOUT, write_config
 
 LLAMA = {

@@ -21,8 +21,8 @@ DEPTHS = {name: depth for depth, name in enumerate(LAYERS)} | dict.fromkeys(BASE
 TORCH_USERS = [
     "splitfire.kernels.reference",
     "splitfire.kernels.cuda",
-    "splitfire.worker.ranks.distributed",
-    "splitfire.worker.ranks.device_group",
+    "splitfire.distributed.gloo",
+    "splitfire.distributed.device_group",
 ]
 FORBIDDEN = {
     "splitfire": ["transformers"],
@@ -96,9 +96,9 @@ def test_a_plain_install_has_all_that_is_imported(sources):
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("splitfire.spec.keys", "from splitfire.rpc import server"),
-        ("splitfire.spec.keys", "from .. import engine"),
-        ("splitfire.config", "import splitfire.spec.keys"),
+        ("splitfire.kv.keys", "from splitfire.rpc import server"),
+        ("splitfire.kv.keys", "from .. import engine"),
+        ("splitfire.config", "import splitfire.kv.keys"),
         ("splitfire.services.prefill.main", "from ..decode.main import run"),
         ("splitfire.services.gateway.main", "from splitfire.engine import runner"),
         ("splitfire.engine.runner", "import grpc.aio"),

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.families import read_spec
+from splitfire.models.families import read_spec
 from support import pinned
 from support.stack import FREE_PORTS, Stack, running, wait_for
 

@@ -5,8 +5,8 @@ import typing
 
 import pytest
 
-from splitfire.spec import model
-from splitfire.spec.families import read_spec
+from splitfire.models import spec as model
+from splitfire.models.families import read_spec
 from support import pinned
 
 UNCOVERED = {(model.ModelSpec, "layout")}  # how tensors are named and stored
@@ -45,7 +45,7 @@ def test_every_field_reaches_the_digest(specs):
     tried = set()
     for spec in specs:
         for place, other in variants(spec):
-            assert other.digest() != spec.digest(), f"add {place} to spec/config_text.py"
+            assert other.digest() != spec.digest(), f"add {place} to models/config_text.py"
             tried.add(place)
     assert tried == {(kind, field.name) for kind in classes_within(model.ModelSpec) for field in covered_fields(kind)}
 

@@ -8,12 +8,12 @@ import pytest
 from splitfire.config import Device, KernelChoice, WorkerConfig
 from splitfire.engine.engine import Engine
 from splitfire.engine.fit import fit_shard
+from splitfire.engine.policy import DECODE
 from splitfire.engine.runner import Runner
 from splitfire.kernels.cpu import abi
+from splitfire.kv import keys
+from splitfire.models.families import read_spec
 from splitfire.rpc.auth import tenant_of
-from splitfire.scheduling.policy import DECODE
-from splitfire.spec import keys
-from splitfire.spec.families import read_spec
 from support import pinned
 from support.stack import FREE_PORTS, Stack, running
 

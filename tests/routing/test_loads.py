@@ -3,9 +3,9 @@
 import asyncio
 
 from splitfire.engine.engine import Engine
-from splitfire.scheduling.policy import DECODE
+from splitfire.engine.policy import DECODE
 from splitfire.v1.worker_pb2 import Job, RunRequest, RunResponse, WorkerLoad
-from splitfire.worker.intake import Intake
+from splitfire.worker.request_queue import Intake
 from support.fake_runner import FakeRunner
 from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch, wait_for

@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import pytest
 
+from splitfire.kv.keys import full_block_keys
 from splitfire.services.gateway import prefixes
 from splitfire.services.gateway.routing import estimate
 from splitfire.services.gateway.routing.costs import Demand, Load
 from splitfire.services.gateway.routing.estimate import marks_of
 from splitfire.services.gateway.routing.router import Profile, Router, hash_word
-from splitfire.spec.keys import full_block_keys
 
 
 def router_of(workers, capacity_tokens=1 << 20, max_replies=64):

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.scheduling.pool import BlockPool
+from splitfire.kv.block_pool import BlockPool
 
 
 def cache_chain(pool, keys):

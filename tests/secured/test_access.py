@@ -19,7 +19,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 import splitfire.v1
 from splitfire.config import Security
-from splitfire.rpc import arena, own
+from splitfire.kv.client import arena
+from splitfire.rpc import own
 from splitfire.rpc.protocol import PROTOCOL_METADATA
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
@@ -89,7 +90,7 @@ def test_a_plain_serve_makes_a_token_and_shows_it_nowhere(stack):
         with grpc.insecure_channel(service["address"]) as channel:
             assert code_of(channel, "/splitfire.v1.StatusService/GetStatus", None) == grpc.StatusCode.UNAUTHENTICATED
         process = psutil.Process(service["pid"])
-        assert process.cmdline()[-2:] == ["splitfire.cli.child", service["role"]]
+        assert process.cmdline()[-2:] == ["splitfire.launcher.child", service["role"]]
         assert not [name for name in process.environ() if "CLUSTER_TOKEN" in name]
 
 

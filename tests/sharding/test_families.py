@@ -2,9 +2,9 @@
 
 import pytest
 
-from splitfire.spec.families import read_spec
-from splitfire.spec.model import ExpertMlp
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.models.spec import ExpertMlp
 from support.cluster import FULL, OVER_GLOO, SMALL_POOL, shape_flags
 from support.models import NAMES, servable_model
 from support.oracle import TINY_REQUESTS, Oracle

@@ -7,15 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from splitfire.distributed.placement import Placement
+from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero, gather_ranks
 from splitfire.errors import ConfigError
 from splitfire.v1.ranks_pb2 import RankReport
-from splitfire.worker.ranks.meeting import Rendezvous, find_rank_zero, gather_ranks
-from splitfire.worker.ranks.placement import Placement
 
 FOLLOWER = """
 import socket, sys, time
-from splitfire.worker.ranks import team
-from splitfire.worker.ranks.link import Link
+from splitfire.distributed import process_group as team
+from splitfire.distributed.link import Link
 team.SILENCE_S = team.LOADING_SILENCE_S = 0.5
 link = Link(socket.socket(fileno=int(sys.argv[1])))
 team.Team(1, {0: team.Member(link, link)})

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from splitfire.config import Shape
+from splitfire.distributed.link import Link
+from splitfire.distributed.local import LocalPeers
+from splitfire.distributed.messages import add_draws, read_step, write_plan
+from splitfire.distributed.sampling import SpreadSampler
+from splitfire.engine.plan import StepPlan
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cpu.backend import NativeKernels
-from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.scheduling.plan import StepPlan
-from splitfire.spec.families import read_spec
-from splitfire.spec.stages import cut_model
-from splitfire.worker.ranks.link import Link
-from splitfire.worker.ranks.local import LocalPeers
-from splitfire.worker.ranks.messages import add_draws, read_step, write_plan
-from splitfire.worker.ranks.sampling import SpreadSampler
+from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.models.families import read_spec
+from splitfire.planning.stages import cut_model
 from support.models import save_random_model
 from support.native import BEST
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kv.keys import BLOCK_TOKENS
 from support.cluster import FULL
 from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import run, serve

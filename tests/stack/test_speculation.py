@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from splitfire.errors import ConfigError
-from splitfire.text.draft_check import check_draft_model
+from splitfire.tokenizer.draft_check import check_draft_model
 from support.cluster import SMALL_POOL
 from support.models import COMMON, random_tokens, save_random_model, servable_model
 from support.replies import generate, request_of, story_tokens, wait_until_idle

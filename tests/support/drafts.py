@@ -3,10 +3,10 @@
 import random
 from functools import cache
 
-from splitfire.engine.speculation.costs import GPU_WEIGHTS_ROWS, StepCosts
-from splitfire.engine.speculation.draft_model import DraftModel
-from splitfire.engine.speculation.speculator import Guess, Speculator
-from splitfire.kernels.draws import Drawn
+from splitfire.engine.spec_decode.costs import GPU_WEIGHTS_ROWS, StepCosts
+from splitfire.engine.spec_decode.draft_model import DraftModel
+from splitfire.engine.spec_decode.speculator import Guess, Speculator
+from splitfire.kernels.sampling import Drawn
 from support.engine_rig import right_reply
 from support.fake_runner import NO_WINDOWS, POISON, VOCAB_SIZE, FakeRunner
 

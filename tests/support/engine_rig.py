@@ -7,8 +7,8 @@ import numpy as np
 
 from splitfire.engine.engine import Client, Engine
 from splitfire.engine.jobs import Job, Token
-from splitfire.scheduling.policy import DECODE
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.engine.policy import DECODE
+from splitfire.kv.keys import BLOCK_TOKENS
 from support.fake_runner import NO_WINDOWS, POISON, FakeRunner, expected_reply
 
 
@@ -25,9 +25,9 @@ def right_reply(job, count=None, windows=NO_WINDOWS):
     return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count, windows)
 
 
-def _block_buffer(runner, tokens):
+def _block_buffer(pages, tokens):
     """Full of values that are large but finite in every KV type."""
-    return np.full((runner.kv_units, tokens * runner.kv_unit_token_bytes), 0x4F, np.uint8)
+    return np.full((pages.block_units, pages.unit_bytes(tokens)), 0x4F, np.uint8)
 
 
 def pages_in_flight(runner):
@@ -56,13 +56,14 @@ class ManualMover:
     def _read(self, block):
         if block.key not in self.store:
             return False
-        self.runner.import_page(block.page, block.tokens, self.store[block.key])
+        self.runner.group_pages[block.group].copier.import_page(block.page, block.tokens, self.store[block.key])
         self.tokens_received += block.tokens  # of every group
         return True
 
     def _write(self, block):
-        data = _block_buffer(self.runner, block.tokens)
-        self.runner.export_page(block.page, block.tokens, data)
+        pages = self.runner.group_pages[block.group]
+        data = _block_buffer(pages, block.tokens)
+        pages.copier.export_page(block.page, block.tokens, data)
         assert np.array_equal(self.store.setdefault(block.key, data), data), "one key, two contents"
         return True
 
@@ -92,7 +93,8 @@ class Rig:
     def _allocate_poisoned(self):
         page = self._allocate()
         assert page not in pages_in_flight(self.runner), "a page was freed under a step"
-        self.runner.import_page(page, BLOCK_TOKENS, _block_buffer(self.runner, BLOCK_TOKENS))
+        pages = self.runner.group_pages[0]
+        pages.copier.import_page(page, BLOCK_TOKENS, _block_buffer(pages, BLOCK_TOKENS))
         self.most_pages = max(self.most_pages, self.engine.pool.in_use)
         return page
 

@@ -6,10 +6,11 @@ from concurrent.futures import Future
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from splitfire.engine.sampling import Sampler
-from splitfire.kernels.draws import Drawn
-from splitfire.spec.keys import BLOCK_TOKENS, blocks_for
-from splitfire.spec.kv_groups import KvGroup
+from splitfire.engine.sampler import Sampler
+from splitfire.kernels.sampling import Drawn
+from splitfire.kv.client.pages import GroupPages
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
+from splitfire.kv.spec import CacheGroup, KvSpec
 
 VOCAB_SIZE = 1000
 POISON = 999  # never sampled; a sequence that has it gets logits that are not finite
@@ -73,8 +74,6 @@ class FakeRunner:
     numerics = "fake"
     config_digest = "config"
     vocab_size = VOCAB_SIZE
-    kv_units = UNITS
-    kv_unit_token_bytes = 8
 
     def __init__(
         self,
@@ -90,7 +89,10 @@ class FakeRunner:
         self.num_pages = num_pages
         self.max_model_len = max_model_len
         self.weights_digest = weights_digest
-        self.kv_groups = tuple(KvGroup(window, (index,)) for index, window in enumerate(windows))
+        self.cache_groups = tuple(
+            CacheGroup(KvSpec(1, 1, 0, window=window), (at,)) for at, window in enumerate(windows)
+        )
+        self.group_pages = (GroupPages(self, UNITS, tuple(range(UNITS)), 8),) * len(windows)
         self.stages, self.late = stages, late or stages > 1
         self.kv = np.zeros((UNITS, num_pages, BLOCK_TOKENS), np.uint64)
         self.plans = []
@@ -116,14 +118,14 @@ class FakeRunner:
 
     def run(self, plan, draws, shares_pages=False):
         assert len(plan.token_ids) == sum(plan.lengths) and len(plan.page_ids) == sum(plan.page_counts)
-        assert len(plan.page_counts) == len(plan.starts) * len(self.kv_groups)
+        assert len(plan.page_counts) == len(plan.starts) * len(self.cache_groups)
         draws = dict(zip(plan.output_rows, draws, strict=True))
         drawn, row, tables, written = [], 0, plan.tables(), []
         for start, length in zip(plan.starts, plan.lengths, strict=True):
             token_ids, end = plan.token_ids[row : row + length], start + length
             assert length > 0 and end <= self.max_model_len and 0 <= min(token_ids) <= max(token_ids) < VOCAB_SIZE
             hidden = _embed(token_ids, start)
-            for group in self.kv_groups:
+            for group in self.cache_groups:
                 _, _, first, pages = next(tables)
                 assert (first, first + len(pages)) == (group.first_block(start), blocks_for(end))
                 written += pages[start // BLOCK_TOKENS - first :]
@@ -133,7 +135,7 @@ class FakeRunner:
                 drawn.append(_sample(hidden[at - row], draws[at]) if is_finite else Drawn(-1))
             row += length
         assert shares_pages or len(set(written)) == len(written), "a page with two writers"
-        if len(self.kv_groups) == 1 and not shares_pages:
+        if len(self.cache_groups) == 1 and not shares_pages:
             assert all(plan.page_ids.count(page) == 1 for page in written), "a write to a page that another reads"
         return drawn
 

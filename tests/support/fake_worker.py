@@ -13,11 +13,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from splitfire.errors import Code
-from splitfire.spec.families import read_spec
-from splitfire.spec.keys import cache_root
-from splitfire.spec.source import resolve_model
-from splitfire.text.tokenizer_files import read_tokenizer_files
-from splitfire.text.vocabulary_digest import vocabulary_digest
+from splitfire.kv.keys import cache_root
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.tokenizer.tokenizer_files import read_tokenizer_files
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from support.stack import FREE_PORTS, MODEL, Command, fetch, running, wait_for

@@ -11,8 +11,9 @@ from subprocess import PIPE, Popen
 
 from splitfire import host
 from splitfire.config import WorkerConfig
-from splitfire.scheduling.policy import DECODE
-from splitfire.worker import service, watch
+from splitfire.engine.policy import DECODE
+from splitfire.worker import service
+from splitfire.worker import watchdog as watch
 from support.fake_worker import config_digest
 from support.stack import MODEL, wait_for
 from support.worker_process import FakeModel, WorkerProcess

@@ -14,12 +14,12 @@ from splitfire.kernels.cuda.encoding import sections
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED
 from splitfire.kernels.cuda.products import Stack
 from splitfire.kernels.interface import Matrix
-from splitfire.model.decoder import Decoder
-from splitfire.spec.families import read_spec
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.stages import cut_model
-from splitfire.spec.tensors import list_weights
-from splitfire.weights.loader import Weights
+from splitfire.kv.keys import blocks_for
+from splitfire.loading.loader import Weights
+from splitfire.models.decoder import Decoder
+from splitfire.models.families import read_spec
+from splitfire.models.tensors import list_weights
+from splitfire.planning.stages import cut_model
 from support.published import KIMI, SCOUT, write_config
 
 DEVICE = "cpu" if INTERPRETED.value else "cuda:0"

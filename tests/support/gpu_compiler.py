@@ -20,7 +20,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
 from splitfire.kernels.cuda.sampling import launch_draws
-from splitfire.kernels.draws import Draw
+from splitfire.kernels.sampling import Draw
 from support.gpu import SHARED_BYTES, STEPS, meta_rank
 from support.wgmma import Listing
 

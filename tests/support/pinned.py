@@ -18,9 +18,9 @@ import numpy as np
 from splitfire.config import Device, KernelChoice, WorkerConfig
 from splitfire.engine.fit import fit_shard
 from splitfire.engine.jobs import Token
+from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.engine.runner import Runner
-from splitfire.engine.sampling import SamplingParams
-from splitfire.scheduling.policy import DECODE, PREFILL
+from splitfire.engine.sampler import SamplingParams
 from support.checkpoints import write_safetensors
 from support.engine_rig import Rig, make_job
 from support.stack import fetch
@@ -92,10 +92,9 @@ def observe(folder, instruction_set):
     config = WorkerConfig(str(folder), weight_cache_bytes=0, device=Device.CPU, kernels=KernelChoice.NATIVE, threads=1)
     with mock.patch.dict("os.environ", SPLITFIRE_CPU_ISA=instruction_set):
         fit = fit_shard(config, 128)
-    runner, store = Runner(fit, fit.load_weights(), 32), {}
+    runner, store = Runner(fit, fit.load_weights(), [32]), {}
     assert instruction_set in runner.kernels_name
     runner.flights = ()
-    runner.kv_units, runner.kv_unit_token_bytes = runner.kv_slice.block_units[0], runner.kv_slice.unit_token_bytes
     job = make_job(1, PROMPT, COMPLETION_TOKENS, sampling=SamplingParams(temperature=0, logprobs=0))
     prefill, decode = Rig(PREFILL, runner=runner, store=store), Rig(DECODE, runner=runner)
     prefill.run(job)

@@ -12,7 +12,7 @@ import openai
 
 from splitfire.config import GatewayConfig
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from splitfire.v1.sampling_pb2 import FinishReason

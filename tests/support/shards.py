@@ -10,13 +10,13 @@ import numpy as np
 
 from splitfire.config import Shape
 from splitfire.kernels.batch import Batch
-from splitfire.model.decoder import Decoder
-from splitfire.spec.families import read_spec
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.shards import Shard
-from splitfire.spec.stages import cut_model
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.loader import load_weights, match_weights
+from splitfire.kv.keys import blocks_for
+from splitfire.loading.checkpoint import open_checkpoint
+from splitfire.loading.loader import load_weights, match_weights
+from splitfire.models.decoder import Decoder
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.planning.stages import cut_model
 from support.native import on_host
 
 MAX_TOKENS = 256

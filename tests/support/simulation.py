@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from splitfire.bench.trace import TRACE_BLOCK_TOKENS
-from splitfire.scheduling.pool import BlockPool
+from splitfire.kv.block_pool import BlockPool
+from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import marks_of
 from splitfire.services.gateway.routing.router import Profile, Router
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
 from splitfire.services.kvstore.records import Part
-from splitfire.spec.keys import BLOCK_TOKENS
 
 COMPUTE_TOKENS_PER_S = 8_000
 FETCH_TOKENS_PER_S = 80_000

@@ -10,9 +10,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from splitfire.config import MIB, Transport
+from splitfire.kv.client.store_client import BlockSlice, StoreClient
+from splitfire.kv.client.stripes import stripe_start
 from splitfire.rpc.channels import channel
-from splitfire.rpc.store_client import BlockSlice, StoreClient
-from splitfire.spec.stripes import stripe_start
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc
 from support.stack import wait_for
 

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 from support.checkpoints import bf16, write_safetensors
 from support.stack import MODEL
 

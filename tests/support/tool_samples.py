@@ -2,7 +2,7 @@
 
 import json
 
-from splitfire.text.tools.calls import Tool
+from splitfire.chat.tools.calls import Tool
 
 WEATHER_SCHEMA = {
     "type": "object",

@@ -11,11 +11,11 @@ import sys
 import time
 from pathlib import Path
 
-from splitfire.cli import child, silence, supervised, supervisor
-from splitfire.cli.model_files import ModelFiles
 from splitfire.config import GatewayConfig, WorkerConfig
 from splitfire.errors import ConfigError, SplitfireError
-from splitfire.rpc import pulse
+from splitfire.launcher import child, silence, supervised, supervisor
+from splitfire.launcher.model_files import ModelFiles
+from splitfire.rpc import heartbeat as pulse
 
 SPEED = 5
 

@@ -13,10 +13,9 @@ from subprocess import PIPE, Popen
 
 from splitfire import host
 from splitfire.config import Transport, WorkerConfig
-from splitfire.engine.kv_slice import KvSlice
+from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.errors import CheckpointError
 from splitfire.rpc.channels import channel
-from splitfire.scheduling.policy import DECODE, PREFILL
 from splitfire.v1 import status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
 from splitfire.worker import service
 from support.fake_runner import FakeRunner
@@ -29,11 +28,6 @@ class FakeModel(FakeRunner):
     """With what a worker needs beyond its engine."""
 
     reductions = ""
-
-    def __init__(self, **settings):
-        super().__init__(**settings)
-        units, groups = len(self.kv), len(self.kv_groups)
-        self.kv_slice = KvSlice(self.kv.itemsize, (units,) * groups, (tuple(range(units)),) * groups)
 
     def rank_statuses(self):
         return [status_pb2.RankStatus(pid=os.getpid(), weight_bytes=1234, kv_bytes=self.kv.nbytes)]

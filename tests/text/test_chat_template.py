@@ -4,9 +4,9 @@ import pytest
 from structlog.testing import capture_logs
 from transformers import AutoTokenizer
 
+from splitfire.chat.template import ChatTemplate, load_chat_template
 from splitfire.errors import Code, ConfigError, RequestError
-from splitfire.text.chat_template import ChatTemplate, load_chat_template
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 CHAT = [
     {"role": "user", "content": "<b>Xin chào</b> & 'hi'"},

@@ -12,12 +12,12 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
+from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.template import ChatTemplate, load_chat_template
+from splitfire.chat.tools.calls import Tool, ToolUse
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
-from splitfire.text.chat_template import ChatTemplate, load_chat_template
-from splitfire.text.dialect import Chat, Dialect
-from splitfire.text.tokenizer import Tokenizer
-from splitfire.text.tools.calls import Tool, ToolUse
-from splitfire.text.tools.history import earlier_call
+from splitfire.tokenizer.tokenizer import Tokenizer
 from support.cluster import FULL
 from support.pinned import PUBLISHED
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.template import ChatTemplate, load_chat_template
+from splitfire.chat.tools.calls import Tool, ToolUse
+from splitfire.chat.tools.formats import check_parser
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import ConfigError, RequestError
-from splitfire.text.chat_template import ChatTemplate, load_chat_template
-from splitfire.text.dialect import Chat, Dialect
-from splitfire.text.tokenizer import Tokenizer
-from splitfire.text.tools.calls import Tool, ToolUse
-from splitfire.text.tools.formats import check_parser
-from splitfire.text.tools.history import earlier_call
+from splitfire.tokenizer.tokenizer import Tokenizer
 from support.tool_samples import CALLS, SAMPLES, TOOLS, deepseek
 
 USER = {"role": "user", "content": "Hi"}

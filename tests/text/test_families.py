@@ -7,10 +7,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from splitfire.spec.source import resolve_model
-from splitfire.text.chat_template import load_chat_template
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.chat.template import load_chat_template
+from splitfire.loading.source import resolve_model
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 TEXTS = [
     "the theatre, 12345",

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from splitfire.text.constraints import Constraint
-from splitfire.text.grammar_tokenizer import grammar_tokenizer
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.tokenizer import grammar_tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 VOCAB_SIZE = 600  # more than either has
 

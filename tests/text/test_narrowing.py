@@ -6,7 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
-from splitfire.text.constraints import Constraint
+from splitfire.grammar.constraints import Constraint
 
 YEARS = ("0000", "0001", "0400", "1900", "1996", "2000", "2023", "2024")
 DATES = [f"{year}-{day}" for year in YEARS for day in ("01-31", "02-09", "02-28", "02-29", "02-30", "04-31", "12-29")]

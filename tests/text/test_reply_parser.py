@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.text.reasoning import Reasoning
-from splitfire.text.reply_parser import ReplyParser
-from splitfire.text.stops import StopMatcher, StopStrings
-from splitfire.text.tools.calls import Tool, ToolUse
-from splitfire.text.tools.formats import PARSERS
-from splitfire.text.tools.writing import write_calls
+from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.reasoning import Reasoning
+from splitfire.chat.tools.calls import Tool, ToolUse
+from splitfire.chat.tools.formats import PARSERS
+from splitfire.chat.tools.writing import write_calls
+from splitfire.tokenizer.stops import StopMatcher, StopStrings
 from support.tool_samples import CALLS, SAMPLES, TOOLS, parse
 
 THINK = Reasoning("<think>", "</think>")

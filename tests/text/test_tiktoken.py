@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiktoken._educational import bpe_train
 
+from splitfire.chat.template import load_chat_template
 from splitfire.errors import CheckpointError
-from splitfire.text import tiktoken_vocabulary
-from splitfire.text.chat_template import load_chat_template
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer import tiktoken_vocabulary
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 # The pattern that Kimi was trained with.
 PATTERN = "|".join(
@@ -148,5 +148,5 @@ def test_added_tokens_that_do_not_suit_the_file_are_refused(tmp_path, ranks, add
 
 
 def test_other_models_do_not_import_the_library():
-    code = "import sys, splitfire.text.tokenizer; sys.exit('tiktoken' in sys.modules)"
+    code = "import sys, splitfire.tokenizer.tokenizer; sys.exit('tiktoken' in sys.modules)"
     subprocess.run([sys.executable, "-P", "-c", code], check=True)

@@ -7,8 +7,8 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
-from splitfire.text.grammar_tokenizer import grammar_tokenizer
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.grammar.tokenizer import grammar_tokenizer
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 WORDS = ["the", " the", " ", "  ", "a", "\n", "é", "漢", "<s>", "</s>", "<|one|>", "<|two|>", "<|", "he"]
 ONE = {"content": "<|one|>", "lstrip": False, "rstrip": False, "normalized": False, "single_word": False}

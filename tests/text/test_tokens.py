@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, GenerationConfig
 
 from splitfire.errors import CheckpointError
-from splitfire.text.detokenizer import Detokenizer
-from splitfire.text.generation_config import read_generation_config
-from splitfire.text.stops import StopMatcher, StopStrings
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.tokenizer.detokenizer import Detokenizer
+from splitfire.tokenizer.generation_config import read_generation_config
+from splitfire.tokenizer.stops import StopMatcher, StopStrings
+from splitfire.tokenizer.tokenizer import Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 texts = st.lists(st.sampled_from([" the", "  ", "\n", "Việt", "漢字", "👩‍🚀", "é", "<|im_end|>"]) | st.text()).map(

@@ -8,13 +8,13 @@ import llguidance
 import numpy as np
 import pytest
 
+from splitfire.chat.chat_format import ReplyForm
+from splitfire.chat.reasoning import Reasoning
+from splitfire.chat.tools.calls import Tool, ToolUse
+from splitfire.chat.tools.formats import PARSERS
+from splitfire.chat.tools.writing import write_calls
 from splitfire.errors import RequestError
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import ReplyForm
-from splitfire.text.reasoning import Reasoning
-from splitfire.text.tools.calls import Tool, ToolUse
-from splitfire.text.tools.formats import PARSERS
-from splitfire.text.tools.writing import write_calls
+from splitfire.grammar.constraints import Constraint
 from support.tool_samples import SAMPLES, TOOLS, WEATHER_SCHEMA, parse
 
 THINK = Reasoning("<think>", "</think>")

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from splitfire.errors import CheckpointError
-from splitfire.text.tokenizer_files import read_tokenizer_files
-from splitfire.text.vocabulary_digest import vocabulary_digest
+from splitfire.tokenizer.tokenizer_files import read_tokenizer_files
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 
 
 @pytest.fixture
@@ -76,5 +76,6 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
 
 
 def test_no_tokeniser_library_is_imported():
-    code = "import sys, splitfire.text.vocabulary_digest; sys.exit(bool({'tokenizers', 'tiktoken'} & set(sys.modules)))"
+    code = "import sys, splitfire.tokenizer.vocabulary_digest\n"
+    code += "sys.exit(bool({'tokenizers', 'tiktoken'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-P", "-c", code], check=True)

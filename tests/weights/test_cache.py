@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
-from splitfire.spec.files import cache_folder
-from splitfire.weights import cache as cache_module
-from splitfire.weights.cache import cached_blobs
+from splitfire.files import cache_folder
+from splitfire.loading import weight_cache as cache_module
+from splitfire.loading.weight_cache import cached_blobs
 from support.checkpoints import flip_bit
 
 ROOMY = 1 << 30
@@ -22,7 +22,7 @@ BLOBS = {name: np.random.default_rng(size).integers(0, 256, size, np.uint8) for 
 # Stops in the middle of a build until it is sent a line.
 WORKER = """
 import resource, sys, numpy as np, structlog
-from splitfire.weights.cache import cached_blobs
+from splitfire.loading.weight_cache import cached_blobs
 structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
 def build():
     yield "a", np.full(5_000_000, 7, np.uint8)

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from splitfire.errors import CheckpointError
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.packing import pack_folder
-from splitfire.weights.tensor_file import TensorFile
+from splitfire.loading.checkpoint import open_checkpoint
+from splitfire.loading.packed.packing import pack_folder
+from splitfire.loading.tensor_file import TensorFile
 from support.checkpoints import bf16, flip_bit, write_model, write_safetensors
 
 TENSORS = {"a": bf16((6, 4)), "b": bf16((4,), 1), "c": bf16((2, 3, 4), 2)}

@@ -7,7 +7,7 @@ import pytest
 from splitfire.config import Device, WorkerConfig
 from splitfire.engine.runner import load_runner
 from splitfire.errors import CheckpointError
-from splitfire.weights.packing import pack_folder
+from splitfire.loading.packed.packing import pack_folder
 from support.cluster import FULL
 from support.pinned import pinned_model, pinned_tensors
 from support.stack import FREE_PORTS, START_LIMIT_S, running, wait_for
@@ -67,7 +67,7 @@ def test_a_cached_entry_from_before_the_check_does_not_hide_it(tmp_path, monkeyp
     folder = with_value("llama", tmp_path / "model", DOWN, np.nan)
     monkeypatch.setenv("SPLITFIRE_CACHE_DIR", str(tmp_path / "cache"))
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("splitfire.weights.loader.check_finite", lambda *_: None)
+        unchecked.setattr("splitfire.loading.loader.check_finite", lambda *_: None)
         load(folder)
     assert list(tmp_path.glob("cache/weights/*.blobs"))
     with pytest.raises(CheckpointError, match=DOWN):

@@ -8,8 +8,8 @@ import pytest
 from safetensors import safe_open
 
 from splitfire.errors import ConfigError
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.packing import pack_folder, unpack_folder
+from splitfire.loading.checkpoint import open_checkpoint
+from splitfire.loading.packed.packing import pack_folder, unpack_folder
 from support.checkpoints import bf16, contents, write_model
 from support.stack import MODEL
 

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.source import resolve_model
-from splitfire.weights.checkpoint import open_checkpoint
-from splitfire.weights.packing import pack_folder, unpack_folder
-from splitfire.weights.tensor_file import DTYPES, TensorFile, numpy_dtype
-from splitfire.weights.tiles import Grid, TileSize, decode_band, encode_band
+from splitfire.loading.checkpoint import open_checkpoint
+from splitfire.loading.packed.packing import pack_folder, unpack_folder
+from splitfire.loading.packed.tiles import Grid, TileSize, decode_band, encode_band
+from splitfire.loading.source import resolve_model
+from splitfire.loading.tensor_file import DTYPES, TensorFile, numpy_dtype
 from support import packed_reader
 from support.checkpoints import bf16, contents, flip_bit, version_1_tensors, write_model
 

@@ -7,7 +7,7 @@ import pytest
 
 from splitfire.config import Device, WorkerConfig
 from splitfire.engine.runner import load_runner
-from splitfire.weights.packing import pack_folder
+from splitfire.loading.packed.packing import pack_folder
 from support.checkpoints import bf16, write_model
 from support.cli import invoke
 from support.pinned import pinned_model

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pytest
 
 from splitfire.errors import CheckpointError
-from splitfire.spec.source import read_json, resolve_model
+from splitfire.loading.source import read_json, resolve_model
 from support.checkpoints import bf16, contents, write_model
 
 COMMIT = "c0ffee" + "0" * 34
@@ -26,7 +26,7 @@ EXTRAS = ["README.md", "consolidated.safetensors", "pytorch_model.bin", "onnx/mo
 RESOLVE = """
 import json, sys, time
 from splitfire.errors import CheckpointError
-from splitfire.spec.source import resolve_config, resolve_model
+from splitfire.loading.source import resolve_config, resolve_model
 arguments, waits = json.loads(sys.argv[1]), []
 time.sleep = waits.append
 resolve = resolve_config if arguments.pop("only_config", False) else resolve_model
@@ -44,7 +44,7 @@ print(json.dumps(huggingface_hub.snapshot_download(arguments.pop("model"), **arg
 """
 MOVED_MEANWHILE = """
 import json, sys, huggingface_hub
-from splitfire.spec.source import resolve_model
+from splitfire.loading.source import resolve_model
 first = resolve_model("org/sharded")
 huggingface_hub.snapshot_download("org/sharded")
 print(json.dumps([first.name, resolve_model("org/sharded", weights=False).name]))

@@ -4,12 +4,11 @@ import threading
 import numpy as np
 import pytest
 
-from splitfire.engine.kv_slice import KvSlice
-from splitfire.rpc.store_client import WriteResult
-from splitfire.scheduling.sequence import Block
-from splitfire.worker import lane
-from splitfire.worker.blocks import BlockCodec
-from splitfire.worker.mover import Moved, StoreMover
+from splitfire.kv.client import transfer_queue as lane
+from splitfire.kv.client.codec import BlockCodec
+from splitfire.kv.client.pages import Block, GroupPages
+from splitfire.kv.client.store_client import WriteResult
+from splitfire.kv.client.transfers import Moved, StoreMover
 from support.worker_process import FakeModel
 
 
@@ -22,7 +21,7 @@ def runner():
 
 @pytest.mark.parametrize("tokens", [1, 7, 32])
 def test_a_block_is_its_units_each_with_a_checksum(runner, tokens):
-    codec = BlockCodec(runner)
+    codec = BlockCodec(runner.group_pages)
     data = bytes(codec.encode(Block(b"key", 0, tokens)))
     assert np.array_equal(np.frombuffer(data, np.uint64).reshape(3, tokens + 1)[:, :-1], runner.kv[:, 0, :tokens])
     assert codec.decode(Block(b"key", 1, tokens), memoryview(data))
@@ -30,7 +29,7 @@ def test_a_block_is_its_units_each_with_a_checksum(runner, tokens):
 
 
 def test_bad_bytes_never_reach_a_page(runner):
-    codec = BlockCodec(runner)
+    codec = BlockCodec(runner.group_pages)
     data = bytes(codec.encode(Block(b"key", 0, 2)))
     flipped = [data[:n] + bytes([data[n] ^ 1]) + data[n + 1 :] for n in range(len(data))]
     units_swapped = data[24:48] + data[:24] + data[48:]
@@ -70,8 +69,8 @@ class HangingStore:
 @pytest.mark.parametrize("verb", ["fetch", "publish"])
 def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypatch, verb):
     monkeypatch.setattr(lane, "GRACE_S", 0.5)
-    store, ends = HangingStore(BlockCodec(runner).encode(Block(b"key", 0, 32))), queue.SimpleQueue()
-    mover = StoreMover(runner, store)
+    store, ends = HangingStore(BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))), queue.SimpleQueue()
+    mover = StoreMover(runner.group_pages, store)
     copy, blocks = getattr(mover, verb), [Block(b"key", 1, 32)]
     copy(blocks, ends.put)
     copy(blocks, ends.put)
@@ -88,10 +87,10 @@ def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypa
 def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
     store, ends = HangingStore(None), queue.SimpleQueue()
     store.wake.set()
-    mover = StoreMover(runner, store)
+    mover = StoreMover(runner.group_pages, store)
     mover.fetch([Block(b"key", 1, 32)], ends.put)
     assert ends.get(timeout=30) == [0]
-    store.data = BlockCodec(runner).encode(Block(b"key", 0, 32))
+    store.data = BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))
     mover.fetch([Block(b"key", 1, 32)], ends.put)
     assert (ends.get(timeout=30), mover.tokens_received) == ([], 32)
     mover.close()
@@ -100,14 +99,14 @@ def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
 def test_ranks_write_disjoint_slices_that_make_up_the_whole_block(runner):
     class Rank:
         def __init__(self, *units):
-            self.kv_slice = KvSlice(8, (3,), (units,))
+            self.units, self.pages = units, [GroupPages(self, 3, units, 8)]
 
         def export_page(self, page, tokens, block):
-            block[:] = runner.kv[list(self.kv_slice.own_units[0]), page, :tokens].view(np.uint8)
+            block[:] = runner.kv[list(self.units), page, :tokens].view(np.uint8)
 
     block = Block(b"key", 0, 5)
-    whole, joined = bytes(BlockCodec(runner).encode(block)), {}
-    for codec in map(BlockCodec, (Rank(0, 2), Rank(1))):
+    whole, joined = bytes(BlockCodec(runner.group_pages).encode(block)), {}
+    for codec in map(BlockCodec, (Rank(0, 2).pages, Rank(1).pages)):
         data, piece = bytes(codec.encode(block)), codec.slice_of(block)
         assert piece.block_bytes == len(whole)
         for offset, length in piece.ranges:
@@ -116,9 +115,13 @@ def test_ranks_write_disjoint_slices_that_make_up_the_whole_block(runner):
 
 
 def test_a_copy_ends_with_its_last_rank_and_lacks_what_any_lacks(runner):
-    store, ends, waiting = HangingStore(BlockCodec(runner).encode(Block(b"key", 0, 32))), queue.SimpleQueue(), []
+    store, ends, waiting = (
+        HangingStore(BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))),
+        queue.SimpleQueue(),
+        [],
+    )
     store.wake.set()
-    mover = StoreMover(runner, store, [lambda blocks, writes, done: waiting.append(done)])
+    mover = StoreMover(runner.group_pages, store, [lambda blocks, writes, done: waiting.append(done)])
     for _ in range(2):
         mover.fetch([Block(b"key", 1, 32)], ends.put)
     mover.close()

@@ -5,11 +5,13 @@ import asyncio
 import pytest
 
 from splitfire.engine.engine import Engine
+from splitfire.engine.policy import DECODE
 from splitfire.errors import Code
-from splitfire.scheduling.policy import DECODE
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.worker_pb2 import Job, RunRequest
-from splitfire.worker import intake, outbox, watch
+from splitfire.worker import output_queue as outbox
+from splitfire.worker import request_queue as intake
+from splitfire.worker import watchdog as watch
 from support.fake_runner import FakeRunner
 
 

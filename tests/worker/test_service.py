@@ -8,10 +8,10 @@ from subprocess import PIPE
 import grpc
 import pytest
 
-from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.sampler import SamplingParams
 from splitfire.errors import Code
-from splitfire.rpc.store_client import BlockSlice, StoreClient
-from splitfire.spec.keys import chain_start, full_block_keys
+from splitfire.kv.client.store_client import BlockSlice, StoreClient
+from splitfire.kv.keys import chain_start, full_block_keys
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Sampling
 from splitfire.v1.worker_pb2 import DescribeRequest, Job
 from support.engine_rig import prompt

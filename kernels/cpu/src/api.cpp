@@ -1,43 +1,15 @@
-// The C interface that abi.py declares. Those that return a bool return false when memory runs out.
+// The C interface that abi.py declares.
 #include <cstring>
-#include <functional>
 
-#include "ops.h"
+#include "engine.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
-#define SF_API extern "C" __attribute__((visibility("default")))
-
 using namespace splitfire;
 
 namespace {
-
-struct Engine : Context {
-    using Context::Context;
-    std::vector<std::vector<std::function<void()>>> programs;
-    bool recording = false;
-};
-
-template <class Action>
-bool attempt(const Action& action) {
-    try {
-        action();
-        return true;
-    } catch (const std::bad_alloc&) {
-        return false;
-    }
-}
-
-// Runs an operation now, or adds it to the program that is being recorded.
-template <class Operation>
-bool submit(Engine* engine, const Operation& operation) {
-    return attempt([&] {
-        if (engine->recording) engine->programs.back().push_back(operation);
-        else operation();
-    });
-}
 
 const Isa* supported_isa(const char* name) {
     const auto is = [&](const char* other) { return strcmp(name, other) == 0; };
@@ -113,6 +85,10 @@ SF_API bool sf_norm(Engine* engine, Rows x, const float* weight, float eps, Rows
 
 SF_API bool sf_add(Engine* engine, Rows x, Rows delta, float scale) {
     return submit(engine, [=] { add(*engine, x, delta, scale); });
+}
+
+SF_API bool sf_gate(Engine* engine, Rows x, Rows gates) {
+    return submit(engine, [=] { gate(*engine, x, gates); });
 }
 
 SF_API bool sf_linear(Engine* engine, Rows x, const Stack* stack, Rows out, const float* bias) {

@@ -8,7 +8,7 @@ namespace splitfire {
 namespace {
 
 // A wave is some whole blocks of choices. Its rows stay in the cache from one product to the next.
-constexpr int kWaveRows = 2 * kBlockRows;  // spec/storage.py knows this
+constexpr int kWaveRows = 2 * kBlockRows;  // kernels/formats.py knows this
 constexpr int kCombinedColumns = 256;
 
 // A counting sort by expert, without the foreign ones. Afterwards `ends` says where each expert's choices end.

@@ -80,6 +80,7 @@ struct Isa {
 
     void (*norm)(float* x, const float* add, float add_scale, const float* weight, int width, float eps, float* out);
     void (*add)(float* x, const float* delta, float scale, int width);
+    void (*gate)(float* x, const float* gates, bool shared, int width);
     void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
     void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
     void (*sample)(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* scratch);

@@ -134,6 +134,7 @@ struct Experts {
 };
 
 void embed(Context&, const Matrix& table, const int32_t* token_ids, int first_token, float scale, const Rows& out);
+void gate(Context&, const Rows& x, const Rows& gates);
 void norm(Context&, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add, float add_scale);
 void add(Context&, const Rows& x, const Rows& delta, float scale);
 void rope(Context&, const Rows& x, const float* table, bool interleaved, const Rows& out);

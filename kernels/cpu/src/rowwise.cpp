@@ -37,6 +37,14 @@ void norm(Context& context, const Rows& x, const float* weight, float eps, const
     });
 }
 
+void gate(Context& context, const Rows& x, const Rows& gates) {
+    context.each_row(*x.count, [&](int row) {
+        for (int head = 0; head < x.heads; ++head) {
+            context.isa.gate(head_at(x, row, head), head_at(gates, row, head), gates.width == 1, x.width);
+        }
+    });
+}
+
 void rope(Context& context, const Rows& x, const float* table, bool interleaved, const Rows& out) {
     context.each_row(*x.count, [&](int row) {
         const float* angles = table + x.positions[row] * x.width;

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import LOG2_E, dot, narrow
 from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
-from splitfire.spec.gpu_layout import SPAN_TOKENS
+from splitfire.kernels.cuda.layout import SPAN_TOKENS
 
 SPAN = tl.constexpr(SPAN_TOKENS)
 KEYS = tl.constexpr(64)

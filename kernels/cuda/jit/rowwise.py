@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import narrow
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kv.keys import BLOCK_TOKENS
 
 PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
 
@@ -34,6 +34,19 @@ def add_and_norm(
         if weight is not None:
             values *= tl.load(weight + column, column < width)
         tl.store(out + row * out_row + head * out_head + column, values, mask)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def gate(
+    x, x_row, x_head, gates, gate_row, gate_head, width, heads, count,
+    SHARED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """If `SHARED`, one gate serves all of a line's columns."""
+    row, head, live = _lines(count, heads, LINES)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask, at = live & (column < width), x + row * x_row + head * x_head + column
+    logits = tl.load(gates + row * gate_row + head * gate_head + column * (0 if SHARED else 1), mask, 0.0)
+    tl.store(at, tl.load(at, mask, 0.0) * tl.sigmoid(logits), mask)
 
 
 @triton.jit(do_not_specialize=["heads"])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import LOG2_E
-from splitfire.kernels.draws import MAX_TOP_LOGPROBS
+from splitfire.kernels.sampling import MAX_TOP_LOGPROBS
 
 MAX_TOP = tl.constexpr(MAX_TOP_LOGPROBS)
 # temperature, top_p, min_p, uniform; top_k, top_logprobs, where its edits start and end, its mask's place, scored_token

@@ -4,9 +4,9 @@
 import triton
 import triton.language as tl
 
+from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.encoding import PLANE_WORDS, Format
 from splitfire.kernels.cuda.jit.numbers import narrow, widen
-from splitfire.spec import gpu_layout
 
 TILE = tl.constexpr(gpu_layout.TILE)
 STRETCH_TILES = tl.constexpr(gpu_layout.STRETCH_TILES)

@@ -4,13 +4,13 @@ from typing import Any
 
 import orjson
 
+from splitfire.chat.chat_format import Chat
+from splitfire.chat.template import Message
+from splitfire.chat.tools.calls import MAX_TOOLS, Tool, ToolUse
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
 from splitfire.services.gateway.request import MAX_MESSAGES
 from splitfire.services.gateway.sampling import check_count
-from splitfire.text.chat_template import Message
-from splitfire.text.dialect import Chat
-from splitfire.text.tools.calls import MAX_TOOLS, Tool, ToolUse
-from splitfire.text.tools.history import earlier_call
 from splitfire.v1 import gateway_pb2 as api
 
 _CHOICES = {api.TOOL_CHOICE_UNSPECIFIED: "auto", api.TOOL_CHOICE_NONE: "none", api.TOOL_CHOICE_REQUIRED: "required"}

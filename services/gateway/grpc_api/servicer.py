@@ -6,14 +6,14 @@ from typing import Any
 
 import grpc
 
+from splitfire.chat.chat_format import Chat
 from splitfire.errors import RequestError
+from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.gateway import MAX_REQUEST_JOBS, Gateway
 from splitfire.services.gateway.grpc_api.chat import read_chat
 from splitfire.services.gateway.grpc_api.interceptor import CALL
 from splitfire.services.gateway.request import SESSION_HEADER, Delta, Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import check_count
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import Chat
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
 from splitfire.v1.worker_pb2 import TokenScores

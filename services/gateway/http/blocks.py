@@ -7,8 +7,8 @@ from typing import Any
 
 from orjson import dumps
 
+from splitfire.chat.tools.calls import ToolCall
 from splitfire.services.gateway.request import Delta, Usage
-from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED
 
 # A long call is sent only once it is whole. Meanwhile, a client must not take the stream for dead.

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from splitfire.chat.chat_format import Chat
+from splitfire.chat.reasoning import thinking_variables
+from splitfire.chat.tools.calls import MAX_TOOLS, Tool, ToolUse
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
-from splitfire.text.dialect import Chat
-from splitfire.text.reasoning import thinking_variables
-from splitfire.text.tools.calls import MAX_TOOLS, Tool, ToolUse
-from splitfire.text.tools.history import earlier_call
 
 Turn = dict[str, Any]
 

@@ -3,9 +3,9 @@
 Agents send hosted tools and such settings unasked, so refusing them would refuse the agent. The response lists them.
 """
 
+from splitfire.chat.tools.calls import MAX_TOOLS, ToolUse
 from splitfire.errors import RequestError
 from splitfire.services.gateway.http.fields import Fields
-from splitfire.text.tools.calls import MAX_TOOLS, ToolUse
 
 
 class Ignored:

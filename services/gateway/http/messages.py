@@ -7,7 +7,12 @@ from typing import Any
 
 import orjson
 
+from splitfire.chat.chat_format import Chat
+from splitfire.chat.reasoning import thinking_variables
+from splitfire.chat.tools.calls import MAX_TOOLS, ToolCall, ToolUse
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import ContextExceeded, RequestError
+from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
 from splitfire.services.gateway.http.chat import (
     Turn,
@@ -21,11 +26,6 @@ from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.ignored import Ignored
 from splitfire.services.gateway.http.parse import Call, agent_request
 from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS, Usage
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import Chat
-from splitfire.text.reasoning import thinking_variables
-from splitfire.text.tools.calls import MAX_TOOLS, ToolCall, ToolUse
-from splitfire.text.tools.history import earlier_call
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
 
 ROUTE = "/v1/messages"

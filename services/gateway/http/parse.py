@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass, replace
 
+from splitfire.chat.chat_format import Chat
 from splitfire.errors import RequestError
+from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.http.chat import read_chat
 from splitfire.services.gateway.http.fields import Fields, expect, expect_items
 from splitfire.services.gateway.http.ignored import Ignored
@@ -12,8 +14,6 @@ from splitfire.services.gateway.http.structured import read_constraint
 from splitfire.services.gateway.http.unsupported import refuse_unsupported
 from splitfire.services.gateway.request import Prompt, Request, Text, Tokens
 from splitfire.services.gateway.sampling import INT32_MAX, MAX_LISTED_TOKENS, MAX_STOPS, RANGES, check_count
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import Chat
 from splitfire.v1.sampling_pb2 import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default

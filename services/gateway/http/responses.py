@@ -6,7 +6,11 @@ from typing import Any
 
 import orjson
 
+from splitfire.chat.chat_format import Chat
+from splitfire.chat.tools.calls import MAX_TOOLS, Tool
+from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
+from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.http.chat import (
     Turn,
     effort_variables,
@@ -21,10 +25,6 @@ from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.ignored import Ignored
 from splitfire.services.gateway.http.parse import Call, agent_request
 from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
-from splitfire.text.constraints import Constraint
-from splitfire.text.dialect import Chat
-from splitfire.text.tools.calls import MAX_TOOLS, Tool
-from splitfire.text.tools.history import earlier_call
 
 _STATELESS = "this server stores nothing: send the whole conversation in input"
 _REFUSED = {

@@ -6,10 +6,10 @@ import secrets
 import time
 from typing import Any
 
+from splitfire.chat.tools.calls import ToolCall
 from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
 from splitfire.services.gateway.http.responses import CUSTOM_KEY, ResponsesCall
 from splitfire.services.gateway.request import Usage
-from splitfire.text.tools.calls import ToolCall
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH
 
 # By the type of the error. Clients retry a server_error.

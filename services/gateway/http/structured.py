@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from splitfire.errors import RequestError
+from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint
 from splitfire.services.gateway.http.fields import Fields
-from splitfire.text.constraints import MAX_GRAMMAR_BYTES, Constraint
 
 
 def read_constraint(body: Fields, own: Constraint | None = None) -> Constraint | None:

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kv.keys import BLOCK_TOKENS
 
 W = TypeVar("W", bound=Hashable)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from splitfire.kv.keys import digest
 from splitfire.services.gateway.routing import costs
 from splitfire.services.gateway.routing.costs import Demand, Load
 from splitfire.services.gateway.routing.estimate import CacheEstimate, Mark, Popularity
-from splitfire.spec.keys import digest
 
 W = TypeVar("W", bound=Hashable)
 

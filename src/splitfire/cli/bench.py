@@ -13,10 +13,10 @@ import typer
 from splitfire.bench.replay import Replay
 from splitfire.bench.trace import TRACE_BLOCK_TOKENS, read_trace
 from splitfire.bench.workload import Api, Workload
-from splitfire.cli.credentials import key_to_send
 from splitfire.config import GatewayConfig
 from splitfire.errors import ConfigError, SplitfireError
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.rpc.credentials import key_to_send
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 32, 128, 64

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from splitfire.cli.credentials import key_to_send, other_servers_key
 from splitfire.config import LOOPBACK, GatewayConfig
 from splitfire.errors import SplitfireError
+from splitfire.rpc.credentials import key_to_send, other_servers_key
 from splitfire.telemetry.escapes import escape_controls, escape_line
 
 if TYPE_CHECKING:

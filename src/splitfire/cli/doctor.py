@@ -10,9 +10,9 @@ import typer
 
 from splitfire import host
 from splitfire.cli import options
-from splitfire.cli.sizes import format_size
 from splitfire.config import Device, WorkerConfig
 from splitfire.devices import settle_device, survey
+from splitfire.sizes import format_size
 
 _LIBRARIES = ("splitfire", "torch", "triton", "flash-attn", "numpy", "grpcio", "tokenizers")
 

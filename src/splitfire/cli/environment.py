@@ -9,8 +9,8 @@ from itertools import pairwise
 from typer.core import TyperGroup
 
 from splitfire.cli.commands import COMMANDS, PREFIX, SERVICES, build_cli, variable_of
-from splitfire.cli.credentials import TOKEN_VARIABLE
 from splitfire.errors import ConfigError
+from splitfire.rpc.credentials import TOKEN_VARIABLE
 
 _WORKERS = {"serve", "prefill", "decode"}
 _WITHOUT_A_FLAG = {  # each with the commands that read it

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from splitfire.cli.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
+from splitfire.chat.tools.formats import check_parser
 from splitfire.cli.origins import parse_hosts, parse_origins
-from splitfire.cli.sizes import format_size, parse_size
 from splitfire.config import (
     DEFAULT_MODEL,
     DRAIN_TIMEOUT_S,
@@ -26,8 +25,9 @@ from splitfire.config import (
     WorkerConfig,
 )
 from splitfire.errors import ConfigError
+from splitfire.rpc.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.rpc.tls import check_tls
-from splitfire.text.tools.formats import check_parser
+from splitfire.sizes import format_size, parse_size
 
 MAX_PORT = 65535
 

@@ -13,7 +13,7 @@ import typer
 from splitfire.cli.options import Revision
 
 if TYPE_CHECKING:
-    from splitfire.weights.packing import Progress, Report, Saving
+    from splitfire.loading.packed.packing import Progress, Report, Saving
 
 Target = Annotated[Path, typer.Argument(metavar="FOLDER", help="The folder to create.", show_default=False)]
 
@@ -24,9 +24,9 @@ def pack(
     revision: Revision = None,
 ) -> None:
     """Compress a model's weights, without loss, into a folder that `serve` accepts."""
-    from splitfire.spec.source import resolve_model
-    from splitfire.weights.packing import pack_folder
-    from splitfire.weights.staging import check_vacant
+    from splitfire.loading.packed.packing import pack_folder
+    from splitfire.loading.packed.staging import check_vacant
+    from splitfire.loading.source import resolve_model
 
     check_vacant(target)  # before a long download
     source = resolve_model(model, revision)
@@ -40,7 +40,7 @@ def unpack(
     target: Target,
 ) -> None:
     """Restore a packed model's original files, byte for byte."""
-    from splitfire.weights.packing import unpack_folder
+    from splitfire.loading.packed.packing import unpack_folder
 
     with _working("Unpacking") as progress:
         report = unpack_folder(source, target, progress)

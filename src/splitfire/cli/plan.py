@@ -8,17 +8,17 @@ from typing import Annotated, Any
 import typer
 
 from splitfire.cli import options
-from splitfire.cli.gpus import Gpus, parse_gpus
-from splitfire.cli.placement import Placement, best_placement, placements
-from splitfire.cli.sizes import format_size
 from splitfire.config import DEFAULT_MODEL, WorkerConfig
-from splitfire.spec.families import read_spec
-from splitfire.spec.memory import RUNTIME_BYTES, context_length
-from splitfire.spec.model import ModelSpec
-from splitfire.spec.shapes import shape_name
-from splitfire.spec.shards import Shard
-from splitfire.spec.source import resolve_config
-from splitfire.spec.tensors import list_weights
+from splitfire.loading.source import resolve_config
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.models.spec import ModelSpec
+from splitfire.models.tensors import list_weights
+from splitfire.planning.gpus import Gpus, parse_gpus
+from splitfire.planning.memory import RUNTIME_BYTES, context_length
+from splitfire.planning.placement import Placement, best_placement, placements
+from splitfire.planning.sharding import shape_name
+from splitfire.sizes import format_size
 
 _COLUMNS = ("Shape", "Workers", "Weights", "Workspace", "KV", "KV in all", "KV tokens", "Context", "Roles")
 

@@ -14,10 +14,10 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from splitfire.cli.credentials import chosen_token
 from splitfire.config import LOOPBACK, Security
 from splitfire.errors import SplitfireError
 from splitfire.rpc import channels, own
+from splitfire.rpc.credentials import chosen_token
 from splitfire.rpc.tls import own_certificate_context
 from splitfire.v1.status_pb2 import GetStatusRequest
 from splitfire.v1.status_pb2_grpc import StatusServiceStub

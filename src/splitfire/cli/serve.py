@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from splitfire.cli import options
-from splitfire.cli.credentials import new_token
 from splitfire.cli.groups import with_groups
-from splitfire.cli.launcher import MAX_WORKERS, StackConfig, launch
 from splitfire.config import LOOPBACK, MAX_STORES, Security
+from splitfire.launcher.launcher import MAX_WORKERS, StackConfig, launch
+from splitfire.rpc.credentials import new_token
 from splitfire.rpc.tls import check_mutual_tls
 
 

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from splitfire.cli import options
-from splitfire.cli.child import run_role
-from splitfire.cli.credentials import users_token
 from splitfire.cli.groups import with_groups
 from splitfire.config import LOOPBACK, MAX_STORES, StoreConfig, Transport, WorkerConfig
 from splitfire.errors import ConfigError
+from splitfire.launcher.child import run_role
+from splitfire.rpc.credentials import users_token
 
 # Fixed, so that the four bare commands find each other on one host; below the range that systems lend out.
 PORTS = {"prefill": 8101, "decode": 8102, "kvstore": 8103}

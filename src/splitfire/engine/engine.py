@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from splitfire.engine.copies import Copies
-from splitfire.engine.grammars import Grammars
 from splitfire.engine.interfaces import BlockMover, ModelRunner
 from splitfire.engine.jobs import Failure, Job, Limits, PromptScores, Token, Update
+from splitfire.engine.policy import Policy
 from splitfire.engine.reply import Counters, Reply
-from splitfire.engine.speculation.speculator import Speculator
+from splitfire.engine.scheduler import Scheduler
+from splitfire.engine.sequence import Sequence
+from splitfire.engine.spec_decode.speculator import Speculator
+from splitfire.engine.step import Step
 from splitfire.errors import RequestError
-from splitfire.kernels.draws import Draw, Drawn
-from splitfire.scheduling.policy import Policy
-from splitfire.scheduling.pool import BlockPool
-from splitfire.scheduling.scheduler import Scheduler
-from splitfire.scheduling.sequence import Sequence
-from splitfire.scheduling.step import Step
-from splitfire.spec.keys import BLOCK_TOKENS, cache_root, chain_start
-from splitfire.spec.kv_groups import capacity_tokens
+from splitfire.grammar.compiler import Grammars
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.block_pool import BlockPool
+from splitfire.kv.connector import Copies
+from splitfire.kv.keys import BLOCK_TOKENS, cache_root, chain_start
+from splitfire.kv.spec import capacity_tokens
 
 if TYPE_CHECKING:
-    from splitfire.engine.matcher import Matcher
+    from splitfire.grammar.matcher import Matcher
 
 log = structlog.get_logger()
 
@@ -61,11 +61,11 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self.cache_root = cache_root(runner.weights_digest, runner.config_digest, runner.kv_dtype, runner.numerics)
-        capacity = capacity_tokens(runner.kv_groups, runner.num_pages, runner.max_model_len)
+        capacity = capacity_tokens(runner.cache_groups, [runner.num_pages], runner.max_model_len)
         self.limits = Limits(runner.vocab_size, runner.max_model_len, capacity, policy.hands_over)
         self.pool = BlockPool(runner.num_pages)
         max_outputs = speculator.max_outputs if speculator else 0
-        self.scheduler = Scheduler(self.pool, runner.kv_groups, policy, max_num_seqs, runner.stages, max_outputs)
+        self.scheduler = Scheduler(self.pool, runner.cache_groups, policy, max_num_seqs, runner.stages, max_outputs)
         self.counters = Counters()
         self._runner = runner
         self._residents = self.scheduler.residents

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
-from splitfire.kernels.draws import Draw, Drawn
-from splitfire.scheduling.plan import StepPlan
-from splitfire.scheduling.sequence import Block
-from splitfire.spec.kv_groups import KvGroup
+from splitfire.engine.plan import StepPlan
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.client.pages import Block
+from splitfire.kv.spec import CacheGroup
 
 
 class ModelRunner(Protocol):
@@ -20,7 +20,7 @@ class ModelRunner(Protocol):
     vocab_size: int
     max_model_len: int
     num_pages: int
-    kv_groups: tuple[KvGroup, ...]
+    cache_groups: tuple[CacheGroup, ...]
     stages: int  # how many steps it can work on at once
     busy_s: float  # how long its first stage has computed, all of it inside `submit`
 
@@ -44,7 +44,7 @@ class DraftRunner(Protocol):
     vocab_size: int
     max_model_len: int
     num_pages: int
-    kv_groups: tuple[KvGroup, ...]
+    cache_groups: tuple[CacheGroup, ...]
     busy_s: float
 
     def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]: ...

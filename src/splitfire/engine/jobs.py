@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.sampler import SamplingParams
 from splitfire.errors import RequestError
-from splitfire.kernels.draws import Drawn
+from splitfire.kernels.sampling import Drawn
 
 
 @dataclass(frozen=True)

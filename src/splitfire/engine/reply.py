@@ -7,14 +7,14 @@ import structlog
 
 from splitfire.engine.job_trace import JobTrace
 from splitfire.engine.jobs import Failure, Finish, Job, Limits, PromptScores, Token
-from splitfire.engine.sampling import Sampler
+from splitfire.engine.sampler import Sampler
+from splitfire.engine.sequence import Sequence
 from splitfire.errors import Code, RequestError
-from splitfire.kernels.draws import Draw, Drawn
-from splitfire.scheduling.sequence import Sequence
-from splitfire.spec.keys import BLOCK_TOKENS
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.keys import BLOCK_TOKENS
 
 if TYPE_CHECKING:
-    from splitfire.engine.matcher import Matcher
+    from splitfire.grammar.matcher import Matcher
 
 log = structlog.get_logger()
 

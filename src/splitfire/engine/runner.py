@@ -9,24 +9,21 @@ import numpy as np
 
 from splitfire.config import WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
-from splitfire.engine.kv_slice import KvSlice
+from splitfire.engine.model_shard import ModelShard
 from splitfire.engine.pace import Pace
+from splitfire.engine.plan import StepPlan
 from splitfire.engine.warm_up import warm_up_steps
-from splitfire.kernels.batch import Batch
-from splitfire.kernels.draws import Draw, Drawn
-from splitfire.kernels.interface import Bytes
-from splitfire.model.decoder import Decoder
-from splitfire.scheduling.plan import StepPlan
-from splitfire.spec.keys import CPU_NUMERICS, GPU_NUMERICS, blocks_for
-from splitfire.spec.kv_groups import kv_groups
-from splitfire.spec.memory import StepLimits
-from splitfire.spec.storage import Backend
+from splitfire.kernels.formats import Backend
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kv.keys import CPU_NUMERICS, GPU_NUMERICS
+from splitfire.loading.loader import Weights
+from splitfire.models.shard import cache_groups
+from splitfire.planning.memory import StepLimits
 from splitfire.v1.status_pb2 import RankStatus
-from splitfire.weights.loader import Weights
 
 
 class Runner:
-    def __init__(self, fit: Fit, weights: Weights, num_pages: int) -> None:
+    def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int]) -> None:
         shard, kernels, limits = fit.shard, fit.kernels, fit.limits
         self.shard, self.kernels = shard, kernels
         self._fit, self._weights, self._device = fit, weights, fit.device
@@ -34,19 +31,16 @@ class Runner:
         self.numerics = GPU_NUMERICS if kernels.storage.backend is Backend.GPU else CPU_NUMERICS
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, limits.context_tokens
-        self.kv_groups, self.stages = kv_groups(shard.spec), shard.shape.pp
-        self.kv_slice = KvSlice.of(shard, kernels.kv_value_bytes)
+        self.cache_groups, self.stages = cache_groups(shard.spec), shard.shape.pp
         self.busy_s = 0.0
         self._sizes = RankStatus(weight_bytes=weights.size_bytes, workspace_bytes=fit.workspace_bytes)
 
-        max_blocks = blocks_for(self.max_model_len)
-        self._batch = Batch(limits.tokens, limits.sequences, limits.sequences, max_blocks, len(self.kv_groups))
-        self._build(fit.gpu_needs.least_pages if fit.device else num_pages)
+        self._build(fit.least_pages if fit.device else pool_pages)
         self._pace = Pace()
         self._contended = False
         self._ramp = np.arange(self.max_model_len, dtype=np.int32)
 
-    def fill_device(self, agree: Callable[[int], int] = int) -> None:
+    def fill_device(self, agree: Callable[[Sequence[int]], Sequence[int]] = tuple) -> None:
         """Gives the KV pool the memory that is free once everything else has run. All ranks call it together.
 
         Graphs hold the pool's address, so they are captured twice: first for their size, beside a pool of one block.
@@ -55,10 +49,10 @@ class Runner:
             return
         device.release()
         self._warm_up()
-        num_pages = agree(self._fit.measure_pages(self.num_pages))
+        pool_pages = agree(self._fit.measure_pages(self.pool_pages))
         self._drop()
         device.release()
-        self._build(num_pages)
+        self._build(pool_pages)
         self._warm_up()
 
     def load_draft(self) -> "Runner":
@@ -105,14 +99,6 @@ class Runner:
         self._pace.interrupt()
         self.kernels.rest()
 
-    def export_page(self, page: int, tokens: int, block: Bytes) -> None:
-        self._enter()
-        self.kernels.export_page(self._cache, page, tokens, block)
-
-    def import_page(self, page: int, tokens: int, block: Bytes) -> None:
-        self._enter()
-        self.kernels.import_page(self._cache, page, tokens, block)
-
     def own_status(self) -> RankStatus:
         status = RankStatus(pid=os.getpid(), stage=self.shard.stage, busy_seconds=self.busy_s)
         status.MergeFrom(self._sizes)
@@ -124,20 +110,19 @@ class Runner:
     def close(self) -> None:
         self.kernels.rest()
 
-    def _build(self, num_pages: int) -> None:
-        shard, kernels = self.shard, self.kernels
-        self.num_pages, self._sizes.kv_bytes = num_pages, num_pages * kernels.page_bytes(shard.kv)
-        self._cache = kernels.kv_cache(shard.kv, num_pages)
-        self._decoder = Decoder(shard, kernels, self._weights, self._cache, self._batch, self.max_model_len)
-        self._forward = kernels.capture(self._decoder.forward)
+    def _build(self, pool_pages: Sequence[int]) -> None:
+        model = ModelShard(self._fit, self._weights, pool_pages)
+        self.pool_pages, self.num_pages, self._sizes.kv_bytes = model.pool_pages, pool_pages[0], model.cache_bytes
+        self._batch, self._decoder, self.group_pages = model.batch, model.decoder, model.group_pages
+        self._forward = self.kernels.capture(self._decoder.forward)
 
     def _drop(self) -> None:
-        del self._forward, self._decoder, self._cache
+        del self._forward, self._decoder, self.group_pages
 
     def _warm_up(self) -> None:
         # The interpreter has nothing to compile.
         limits = self._fit.limits if self._device and self._device.gpu is not None else StepLimits(1, 1, 1)
-        for plan, draws in warm_up_steps(limits, len(self.kv_groups)):
+        for plan, draws in warm_up_steps(limits, len(self.cache_groups)):
             self.step(plan, draws)
         self.busy_s = 0.0
 

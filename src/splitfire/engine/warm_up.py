@@ -5,10 +5,10 @@ from itertools import accumulate, cycle, islice
 
 import numpy as np
 
-from splitfire.kernels.draws import Draw, LogitEdits
-from splitfire.scheduling.plan import StepPlan
-from splitfire.spec.keys import blocks_for
-from splitfire.spec.memory import StepLimits
+from splitfire.engine.plan import StepPlan
+from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.kv.keys import blocks_for
+from splitfire.planning.memory import StepLimits
 
 _EDITS = LogitEdits(np.zeros(1, np.int32), np.full(1, 2, np.float32), np.ones(1, np.float32))
 _DRAWS = (Draw(), Draw(1.0, uniform=0.5), Draw(top_logprobs=2, edits=_EDITS), Draw(0.5, 2, 0.9, 0.1, 0.5, 2, _EDITS))

@@ -8,7 +8,7 @@ from typing import Self
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.spec.keys import digest
+from splitfire.kv.keys import digest
 
 log = structlog.get_logger()
 

@@ -15,7 +15,8 @@ from grpc_reflection.v1alpha import reflection
 
 from splitfire.config import MIB, Security
 from splitfire.errors import ConfigError
-from splitfire.rpc import health, own, pulse
+from splitfire.rpc import health, own
+from splitfire.rpc import heartbeat as pulse
 from splitfire.rpc.auth import Guard
 from splitfire.rpc.channels import KEEPALIVE_OPTIONS, join_address
 from splitfire.rpc.interceptors import ClusterInterceptor

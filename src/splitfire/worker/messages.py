@@ -3,10 +3,10 @@
 import secrets
 
 from splitfire.engine.jobs import Failure, Finish, Job, PromptScores, Token, Update
-from splitfire.engine.sampling import SamplingParams
+from splitfire.engine.sampler import SamplingParams
 from splitfire.engine.token_rules import read_token_rules
 from splitfire.errors import RequestError
-from splitfire.kernels.draws import Drawn
+from splitfire.kernels.sampling import Drawn
 from splitfire.v1 import sampling_pb2, worker_pb2
 
 _FINISH_REASONS = {Finish.STOP: sampling_pb2.FINISH_REASON_STOP, Finish.LENGTH: sampling_pb2.FINISH_REASON_LENGTH}

@@ -16,17 +16,17 @@ import structlog
 
 from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
 from splitfire.devices import settle_device
-from splitfire.rpc import pulse
+from splitfire.distributed.placement import Placement, torchrun_placement, with_gpu
+from splitfire.engine.policy import Policy
+from splitfire.kv.client.transfers import open_store
+from splitfire.loading.source import resolve_model
+from splitfire.rpc import heartbeat as pulse
 from splitfire.rpc.server import RpcServer, run_service
-from splitfire.scheduling.policy import Policy
-from splitfire.spec.source import resolve_model
-from splitfire.text.draft_check import check_draft_model
+from splitfire.tokenizer.draft_check import check_draft_model
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
 from splitfire.worker.loaded import LoadedModel
-from splitfire.worker.mover import open_store
-from splitfire.worker.ranks.placement import Placement, torchrun_placement, with_gpu
 from splitfire.worker.servicer import WorkerServicer
-from splitfire.worker.watch import watch
+from splitfire.worker.watchdog import watch
 from splitfire.worker.worker import Worker
 
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
@@ -51,7 +51,7 @@ def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner
     config, warning = settle_device(replace(config, speculate=SPECULATE_OFF) if policy.hands_over else config)
     placement, config = torchrun_placement(config), with_gpu(config)
     if placement and placement.rank:
-        from splitfire.worker.ranks.follower import follow_under_torchrun
+        from splitfire.distributed.worker_rank import follow_under_torchrun
 
         follow_under_torchrun(config, policy, placement)
     # At an ordinary exit, NCCL would wait for ranks that are gone, and for graphs that are never destroyed.
@@ -110,7 +110,7 @@ def _start(
         check_draft_model(config.draft_model, resolve_model(config.model, config.revision, weights=False))
     if config.shape.ranks == 1:
         return Worker(config, policy, load(config, policy.step_tokens), open_store(config))
-    from splitfire.worker.ranks.lead import OtherRanks, lead
+    from splitfire.distributed.driver import OtherRanks, lead
 
     runner = lead(config, policy, placement, partial(_fail, started))
     return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).copiers())

@@ -22,8 +22,8 @@ from splitfire.v1.worker_pb2 import (
     RunResponse,
 )
 from splitfire.v1.worker_pb2_grpc import WorkerServiceServicer
-from splitfire.worker.intake import Caller, Intake
 from splitfire.worker.readiness import Readiness
+from splitfire.worker.request_queue import Caller, Intake
 from splitfire.worker.worker import Worker
 
 

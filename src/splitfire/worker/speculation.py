@@ -1,11 +1,11 @@
 """Builds what `--speculate` asks for."""
 
 from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
-from splitfire.engine.speculation.costs import CPU_WEIGHTS_ROWS, GPU_WEIGHTS_ROWS, StepCosts
-from splitfire.engine.speculation.draft_model import DraftModel
-from splitfire.engine.speculation.ngram import NgramProposer
-from splitfire.engine.speculation.speculator import Proposer, Speculator
-from splitfire.scheduling.policy import Policy
+from splitfire.engine.policy import Policy
+from splitfire.engine.spec_decode.costs import CPU_WEIGHTS_ROWS, GPU_WEIGHTS_ROWS, StepCosts
+from splitfire.engine.spec_decode.draft_model import DraftModel
+from splitfire.engine.spec_decode.ngram import NgramProposer
+from splitfire.engine.spec_decode.speculator import Proposer, Speculator
 from splitfire.worker.loaded import LoadedModel
 
 

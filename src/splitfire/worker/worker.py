@@ -7,16 +7,16 @@ from typing import TypeVar
 
 from splitfire.config import Device, WorkerConfig
 from splitfire.engine.engine import Engine
-from splitfire.engine.grammars import GrammarFiles, Grammars
-from splitfire.rpc.store_cluster import StoreCluster
-from splitfire.scheduling.policy import Policy
-from splitfire.spec.keys import BLOCK_TOKENS
-from splitfire.spec.source import resolve_model
-from splitfire.text.vocabulary_digest import vocabulary_digest
+from splitfire.engine.policy import Policy
+from splitfire.grammar.compiler import GrammarFiles, Grammars
+from splitfire.kv.client.store_cluster import StoreCluster
+from splitfire.kv.client.transfers import Copier, StoreMover
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.loading.source import resolve_model
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 from splitfire.worker.loaded import LoadedModel
-from splitfire.worker.mover import Copier, StoreMover
 from splitfire.worker.speculation import load_speculator
 
 _RESET_POLL_S = 0.01
@@ -36,7 +36,7 @@ class Worker:
         self._role = policy.role
         self._runner = runner
         self._store = store
-        self._mover = StoreMover(runner, store, other_ranks) if store else None
+        self._mover = StoreMover(runner.group_pages, store, other_ranks) if store else None
         files = GrammarFiles.read(resolve_model(config.model, config.revision, weights=False))
         self._vocabulary_digest = vocabulary_digest(files.tokenizer)
         grammars = Grammars(lambda: files, runner.vocab_size)
@@ -81,8 +81,9 @@ class Worker:
             vocab_size=runner.vocab_size,
             max_model_len=runner.max_model_len,
             kv_capacity_tokens=engine.limits.kv_capacity_tokens,
+            state_bytes=sum(each.block_units * each.state_bytes for each in runner.group_pages),
             max_num_seqs=engine.scheduler.max_num_seqs,
-            kv_block_bytes=BLOCK_TOKENS * sum(runner.kv_slice.block_units) * runner.kv_slice.unit_token_bytes,
+            kv_block_bytes=BLOCK_TOKENS * sum(each.block_units * each.token_bytes for each in runner.group_pages),
         )
 
     def status(self) -> ServiceStatus:

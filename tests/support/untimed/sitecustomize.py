@@ -1,5 +1,5 @@
 """On PYTHONPATH, this keeps a worker from timing its steps, so that its drafts are the same on a busy machine."""
 
-from splitfire.engine.speculation.costs import StepCosts
+from splitfire.engine.spec_decode.costs import StepCosts
 
 StepCosts.record = lambda self, rows, seconds: None

@@ -46,7 +46,10 @@ SF_INLINE Vec power_of_two(Vec x) {
     return power * Vec(Bits(rounded) << 23);
 }
 
-SF_INLINE Vec silu(Vec x) { return x / (1 + power_of_two(-larger(splat(-126), x * kLog2E))); }
+// The reciprocal of the sigmoid.
+SF_INLINE Vec one_plus_exp_minus(Vec x) { return 1 + power_of_two(-larger(splat(-126), x * kLog2E)); }
+
+SF_INLINE Vec silu(Vec x) { return x / one_plus_exp_minus(x); }
 
 // To nearest, ties to even.
 SF_INLINE Shorts to_bf16(Vec value) {

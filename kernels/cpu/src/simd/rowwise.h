@@ -27,6 +27,14 @@ void norm(float* x, const float* add, float add_scale, const float* weight, int 
     }
 }
 
+// Multiplies by the sigmoid of each column's gate, or if `shared`, of the one gate.
+void gate(float* x, const float* gates, bool shared, int width) {
+    for (int i = 0; i < width; i += kLanes) {
+        const Vec logits = shared ? splat(*gates) : load_some(gates + i, width - i);
+        store_some(x + i, load_some(x + i, width - i) / one_plus_exp_minus(logits), width - i);
+    }
+}
+
 void rope(const float* x, const float* table, int width, bool interleaved, float* out) {
     const int half = width / 2;
     if (interleaved) {

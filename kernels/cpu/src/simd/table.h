@@ -15,7 +15,7 @@ namespace {
 
 constexpr Isa kTable{kTileRows, kTileRows, kBlockRows, kBf16Dot, stage_input, multiply_panel, read_output,
                      attend<VectorAttention>, attend_span<VectorAttention>, merge_spans,
-                     norm, add, rope, to_finite_bf16, sample, burn, stream};
+                     norm, add, gate, rope, to_finite_bf16, sample, burn, stream};
 
 }  // namespace
 }  // namespace splitfire

@@ -1,0 +1,6 @@
+"""The sampler."""
+
+
+class NativeSampler:
+    def __init__(self, *arguments: object) -> None:
+        raise NotImplementedError

@@ -1,0 +1,6 @@
+"""The sampler."""
+
+
+class ReferenceSampler:
+    def __init__(self, *arguments: object) -> None:
+        raise NotImplementedError

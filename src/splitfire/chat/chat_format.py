@@ -1,0 +1,176 @@
+"""How one model chats: its template, its tool calls and its reasoning, from the prompt to the reply."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from splitfire.chat.control_tokens import ControlTokens, escape_json, escape_messages, escape_tools
+from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.reasoning import Reasoning, find_reasoning
+from splitfire.chat.template import BrokenTemplate, ChatTemplate, Message
+from splitfire.chat.tools.calls import Tool, ToolUse
+from splitfire.chat.tools.capabilities import Habits, find_habits
+from splitfire.chat.tools.formats import HERMES, Format, choose_format
+from splitfire.chat.tools.grammar import constrain_reply
+from splitfire.chat.tools.history import adapt, has_tool_turns
+from splitfire.chat.tools.writing import RESULT_TAGS
+from splitfire.errors import RequestError
+from splitfire.grammar.constraints import Constraint
+from splitfire.tokenizer.spellings import BREAK
+from splitfire.tokenizer.tokenizer import Tokenizer
+
+_ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_special_tokens: bool | None = None  # None: no, since the template writes its own
+    add_generation_prompt: bool | None = None  # None: yes
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+    messages_field: str = "messages"  # what the front door calls them
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What the replies to one prompt may hold besides text."""
+
+    reasoning: Reasoning | None
+    format: Format
+    tool_use: ToolUse
+    special_ids: Mapping[str, int]  # of the markers that are special tokens
+
+    def new_parser(self) -> ReplyParser:
+        return ReplyParser(self.reasoning, self.format, self.tool_use)
+
+    def constrain(self, content: Constraint | None) -> Constraint | None:
+        return constrain_reply(content, self.reasoning, self.format, self.tool_use, self.special_ids)
+
+
+def nested_too_deeply() -> RequestError:
+    return RequestError("a schema, a call or a template variable is nested too deeply", field="tools")
+
+
+class Dialect:
+    def __init__(
+        self, template: ChatTemplate | BrokenTemplate | None, tokenizer: Tokenizer, tool_call_parser: str | None = None
+    ) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        self._tool_call_parser = tool_call_parser
+        sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ("", "")
+        self._source = "\n".join(sources)
+        self._own_format = choose_format(sources[1], tool_call_parser)
+        self.format = self._own_format or HERMES
+        self._reasoning = find_reasoning(sources[0])
+        self._call_ids = self._special_ids(self.format.literals())
+        self._thought_ids = self._special_ids(
+            {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dialect, (self._template, self._tokenizer, self._tool_call_parser)
+
+    def render(self, chat: Chat) -> str:
+        """Returns the chat's text for `encode`, with a BREAK in each control token that the client may not write."""
+        if not chat.messages:
+            raise RequestError("messages must not be empty", field="messages")
+        chat.tool_use.check()
+        try:
+            return self._render_escaped(chat)
+        except RecursionError:
+            raise nested_too_deeply() from None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Returns the token ids of what `render` gave. Only control tokens that are spelled exactly become real."""
+        encode, control = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens), self._control
+        token_ids = encode(text)
+        if BREAK not in text:
+            # A normaliser can turn other text into a control token, as NFKC does with full-width brackets.
+            found, added = (sum(map(control.ids.__contains__, ids)) for ids in (token_ids, encode("")))
+            if found - added > control.count(text).total():
+                return encode(text + BREAK)
+        return token_ids
+
+    def _render_escaped(self, chat: Chat) -> str:
+        control = self._control
+        # A model that sees tools writes calls, whatever it is told.
+        tools = () if chat.tool_use.choice == "none" else chat.tool_use.tools
+        variables = escape_json(chat.template_variables, control.escape)
+        messages = escape_messages(chat.messages, control.escape, control.escape_but_markers)
+        tools = escape_tools(tools, control.escape)
+        text = self._render(chat, messages, tools, variables)
+        # A template can also assemble a control token from pieces of the client's text. A second rendering, with every
+        # such piece broken, shows whether it has. It is not the first choice, since templates look for tags in content.
+        isolated_messages = escape_messages(messages, control.isolate, control.isolate_but_markers)
+        isolated_tools = escape_tools(tools, control.isolate)
+        if (isolated_messages, isolated_tools) == (messages, tools):
+            return text
+        isolated = self._render(chat, isolated_messages, isolated_tools, variables)
+        return text if control.count(text) <= control.count(isolated) else isolated
+
+    def _render(
+        self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> str:
+        template = self._usable_template()
+        prefix = ""
+        if chat.continue_final_message:
+            *messages, last = messages
+            if last["role"] != "assistant" or "tool_calls" in last or not messages:
+                raise RequestError(
+                    "only an assistant's text, after another message, can be continued", field="messages"
+                )
+            prefix = last["content"]
+        definitions = None
+        if tools or has_tool_turns(messages):
+            template, messages = template.for_tools, adapt(messages, tools, self.format, self._habits)
+            definitions = [tool.definition() for tool in tools] if self._habits.shows_tools else None
+        text = template.render(
+            messages,
+            add_generation_prompt=chat.continue_final_message or chat.add_generation_prompt is not False,
+            tools=definitions,
+            variables=variables,
+        )
+        if prefix and self._reasoning and text.rstrip().endswith(self._reasoning.opening):
+            text += "" if prefix.lstrip().startswith(self._reasoning.opening) else self._reasoning.closing
+        return text + prefix
+
+    def reply_form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm | None:
+        """None if the replies can only be text, which then needs no parser."""
+        reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
+        can_call = bool(chat.tool_use.allowed())
+        if not reasoning and not can_call:
+            return None
+        special_ids = (self._thought_ids if reasoning else {}) | (self._call_ids if can_call else {})
+        return ReplyForm(reasoning, self.format, chat.tool_use, special_ids)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        thought = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *thought})
+
+    @cached_property
+    def _habits(self) -> Habits:
+        return find_habits(self._usable_template().for_tools, trust_tools=self._own_format is not None)
+
+    def _usable_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise RequestError(
+                "this model has no chat template: send a prompt, or start the server with --chat-template",
+                field="messages",
+            )
+        if isinstance(self._template, BrokenTemplate):
+            self._template.render([])
+        return self._template
+
+    def _special_ids(self, markers: set[str]) -> dict[str, int]:
+        tokenizer = self._tokenizer
+        return {
+            marker: token_id
+            for marker in markers
+            for token_id in tokenizer.encode(marker, add_special_tokens=False)
+            if token_id in tokenizer.special_ids and tokenizer.pieces[token_id] == marker.encode()
+        }

@@ -1,0 +1,61 @@
+"""What a chat template does with tools. Templates do not say, so each is tried on a small chat."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from splitfire.chat.template import ChatTemplate, Message
+from splitfire.chat.tools.calls import Tool
+from splitfire.chat.tools.writing import to_json
+from splitfire.errors import RequestError
+
+_USER = {"role": "user", "content": "Hi"}
+_TOOL = Tool(
+    "probe_tool", "A tool.", {"type": "object", "properties": {"key": {"type": "string", "description": "A."}}}
+)
+
+
+@dataclass(frozen=True)
+class Habits:
+    shows_system: bool
+    shows_tools: bool = False
+    shows_calls: bool = False
+    shows_results: bool = False
+    shows_parallel_calls: bool = True
+    string_arguments: bool = False
+    null_content: bool = False  # it shows a message's calls only if the content is null
+
+
+def find_habits(template: ChatTemplate, *, trust_tools: bool) -> Habits:
+    """A template that shows calls in a format that we cannot read is not trusted: the model would imitate it."""
+
+    def render(*messages: Message) -> str:
+        try:
+            return template.render(messages, tools=[_TOOL.definition()])
+        except RequestError:
+            return ""
+
+    shows_system = "probe_system" in render({"role": "system", "content": "probe_system"}, _USER)
+    if not trust_tools:
+        return Habits(shows_system)
+    shows_tools = _TOOL.name in render(_USER)
+    for null_content, string_arguments in product((False, True), repeat=2):
+        text = render(_USER, *_exchange(1, null_content, string_arguments))
+        # A template that wants a string prints an object as Python does.
+        if "probe_value_0" in text and "{'key'" not in text:
+            parallel = "probe_value_1" in render(_USER, *_exchange(2, null_content, string_arguments))
+            return Habits(
+                shows_system, shows_tools, True, "probe_result" in text, parallel, string_arguments, null_content
+            )
+    text = render(_USER, {"role": "assistant", "content": "a"}, {"role": "tool", "content": "probe_result"})
+    return Habits(shows_system, shows_tools, shows_results=shows_tools and "probe_result" in text)
+
+
+def _exchange(calls: int, null_content: bool, string_arguments: bool) -> list[Message]:
+    made: list[dict[str, Any]] = []
+    for number in range(calls):
+        arguments = {"key": f"probe_value_{number}"}
+        function = {"name": _TOOL.name, "arguments": to_json(arguments) if string_arguments else arguments}
+        made.append({"id": f"{number:09d}", "type": "function", "function": function})
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "probe_result"} for call in made]
+    return [{"role": "assistant", "content": None if null_content else "", "tool_calls": made}, *results]

@@ -1,0 +1,240 @@
+"""Grammars that hold a reply to calls in the model's own format, and that leave its reasoning free."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from splitfire.chat.reasoning import Reasoning
+from splitfire.chat.tools.calls import Schema, Tool, ToolUse
+from splitfire.chat.tools.formats import KEY_CHARS, Format, Slot
+from splitfire.chat.tools.values import plain_string, properties, resolve
+from splitfire.errors import RequestError
+from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint, literal
+from splitfire.grammar.schemas import map_schemas
+
+_ANY = "/(?s:.*)/"
+_FIELD = "tools"
+_END_OF_PARAMETER = literal("\n</parameter>\n")
+_LOOSE: Schema = {"type": "object"}  # for a tool that is not strict, in a reply that is constrained for another reason
+# These tie parameters to each other, and the formats that are not JSON are constrained one parameter at a time.
+_JOINT_KEYWORDS = {
+    *("allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "patternProperties", "propertyNames"),
+}
+
+
+class _Symbol(str):
+    """A piece of grammar, where a plain string is text to be matched."""
+
+
+def constrain_reply(
+    content: Constraint | None,
+    reasoning: Reasoning | None,
+    format: Format,
+    use: ToolUse,
+    special_ids: Mapping[str, int],
+) -> Constraint | None:
+    """`content` is what the client asked of the text. `special_ids` has the markers that are special tokens."""
+    holds_calls = use.needs_grammar() or (content is not None and bool(use.allowed()))
+    if not holds_calls and (content is None or reasoning is None):
+        return content
+    rules = _Rules(format, special_ids)
+    answers = []
+    if holds_calls:
+        free_text = use.choice == "auto" and content is None
+        try:
+            answers = rules.calls(use, rules.free_text(reasoning) if free_text else None)
+        except RecursionError:
+            raise RequestError("a schema in tools is nested too deeply", field=_FIELD) from None
+    if content and use.choice != "required":
+        answers.append(rules.add(content.expression))
+    start = f"start: {rules.thought(reasoning) if reasoning else ''} ({' | '.join(answers)})"
+    fields = [_FIELD] * holds_calls + ([content.field] if content and use.choice != "required" else [])
+    return Constraint.lark("\n".join([start, *rules.lines]), " or ".join(fields))
+
+
+class _Rules:
+    def __init__(self, format: Format, special_ids: Mapping[str, int]) -> None:
+        self.lines: list[str] = []
+        self._chars = 0
+        self._format = format
+        self._special_ids = special_ids
+
+    def add(self, expression: str, *, terminal: bool = False) -> _Symbol:
+        self._chars += len(expression)
+        if self._chars > MAX_GRAMMAR_BYTES:  # early, since a schema may be copied for each of its properties
+            raise RequestError(
+                f"the reply's grammar is too large: the limit is {MAX_GRAMMAR_BYTES >> 10} KiB", field=_FIELD
+            )
+        name = f"{'T' if terminal else 'r'}{len(self.lines)}"
+        self.lines.append(f"{name}: {expression}")
+        return _Symbol(name)
+
+    def thought(self, reasoning: Reasoning) -> str:
+        text = self.add(_without([reasoning.closing]), terminal=True)
+        block = self._text_then(text, reasoning.closing) + r" /\n{1,2}/?"
+        return block if reasoning.opened else f"({self._sequence([reasoning.opening])} {block})?"
+
+    def free_text(self, reasoning: Reasoning | None) -> _Symbol:
+        """Text in which the reply's parser would find no call, and no reasoning."""
+        starts = (self._format.bare_start, reasoning.opening if reasoning and not reasoning.opened else "")
+        others = "".join(rf" & ~(/\s*/ {literal(start)} {_ANY})" for start in starts if start)
+        return self.add(_without(self._format.markers) + others, terminal=True)
+
+    def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
+        """The ways to answer. With `text`, it may stand before the calls or in their place."""
+        format = self._format
+        schemas = {tool.name: _closed(tool) if use.holds(tool) else _LOOSE for tool in use.allowed()}
+        if Slot.OBJECT in format.call:
+            call = self.add(self._sequence(self._fill(format.call, {Slot.OBJECT: self._objects(schemas)})))
+        else:
+            call = self.add(" | ".join(self._named_call(name, schema) for name, schema in schemas.items()))
+        more = f"({self._sequence([*format.between, call])})*" if use.parallel else ""
+        run = self.add(self._sequence([*format.opening, call, _Symbol(more), *format.closing]))
+        leads = [self._text_then(text, marker) if text else self._sequence([marker]) for marker in format.markers]
+        return [*(f"{lead} {run}" for lead in leads), *[run] * bool(format.bare_start), *filter(None, [text])]
+
+    def _objects(self, schemas: Mapping[str, Schema]) -> _Symbol:
+        key = self._format.arguments_key
+        options = [
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, key: {"$ref": f"#/$defs/{name}"}},
+                "required": ["name", key],
+                "additionalProperties": False,
+            }
+            for name in schemas
+        ]
+        definitions = {name: _moved(schema, schema, name) for name, schema in schemas.items()}
+        return self._json({"anyOf": options, "$defs": definitions})
+
+    def _named_call(self, name: str, schema: Schema) -> str:
+        slots: dict[Slot, str] = {Slot.NAME: name, Slot.NUMBER: _Symbol("/[0-9]{1,6}/"), Slot.CALL_ID: ""}
+        if Slot.JSON in self._format.call:
+            slots[Slot.JSON] = self._json(schema)
+        elif Slot.XML in self._format.call:
+            slots[Slot.XML] = _Symbol(f'{self._parameters(name, schema, "")} "</function>"')
+        else:
+            slots[Slot.KEYWORDS] = _Symbol(f'"(" {self._parameters(name, schema, ", ")} ")"')
+        return self._sequence(self._fill(self._format.call, slots))
+
+    def _parameters(self, name: str, root: Schema, separator: str) -> str:
+        """In the schema's order, each at most once."""
+        slot = Slot.XML if Slot.XML in self._format.call else Slot.KEYWORDS
+        if root is _LOOSE:
+            return self._any_parameters(slot)
+        schema = resolve(root, root)
+        if joint := _JOINT_KEYWORDS & schema.keys():
+            message = f"in tools, {name} has {min(joint)} at the top of its schema"
+            raise RequestError(f"{message}, which the {self._format.name} format cannot be held to", field=_FIELD)
+        required = schema.get("required", [])
+        if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+            raise RequestError(f"in tools, the required list of {name} must be an array of strings", field=_FIELD)
+        listed = {**properties(root), **{key: {} for key in required if key not in properties(root)}}
+        # From the last parameter back: `first` is the rest if none has been written yet, and `later` if one has.
+        first, later = "", ""
+        for key in reversed(listed):
+            if not re.fullmatch(KEY_CHARS[slot] + "+", key):
+                message = f"in tools, {name} has the parameter {key[:140]!r}"
+                raise RequestError(f"{message}, which the {self._format.name} format cannot write", field=_FIELD)
+            write = self._xml_parameter if slot is Slot.XML else self._keyword
+            own = self.add(write(key, listed[key], root))
+            skipped = first
+            first = self.add(f"{own} {later}" + (f" | {skipped}" if skipped and key not in required else ""))
+            first = _Symbol(first + "?" * (not skipped and key not in required))
+            later = self.add(f"({self._sequence([separator, own])}){'?' * (key not in required)} {later}")
+        return first
+
+    def _any_parameters(self, slot: Slot) -> str:
+        key = f"/{KEY_CHARS[slot]}+/"
+        if slot is Slot.XML:
+            text = _without(["</parameter>"])
+            return self.add(rf'"<parameter=" {key} ">\n" ({text}) {_END_OF_PARAMETER}', terminal=True) + "*"
+        start = self.add(f'{key} "="', terminal=True)
+        one = self.add(f'{start} ("True" | "False" | "None" | {self._json({})})')
+        return f'({one} (", " {one})*)?'
+
+    def _keyword(self, key: str, schema: Any, root: Schema) -> str:
+        value = '("True" | "False")' if _is_any_boolean(schema) else self._part(schema, root)
+        return f"{literal(key + '=')} {value}"
+
+    def _xml_parameter(self, key: str, schema: Any, root: Schema) -> str:
+        opening = literal(f"<parameter={key}>\n")
+        if not (plain := plain_string(schema, root)):
+            return f"{opening} {self._part(schema, root)} {_END_OF_PARAMETER}"
+        own = plain.schema
+        lengths = (own.get("minLength", 0), own.get("maxLength", ""))
+        listed = [own["const"]] if "const" in own else own.get("enum", [""])
+        options = [each for each in listed if isinstance(each, str)] if isinstance(listed, list) else []
+        if not options:
+            raise RequestError(f"in tools, the string {key[:140]} has an enum with no string", field=_FIELD)
+        if not all(type(length) is int or length == "" for length in lengths):
+            raise RequestError(f"in tools, the string {key[:140]} has a length that is no integer", field=_FIELD)
+        text = (
+            f"({' | '.join(map(literal, options))})" if own.keys() & {"const", "enum"} else _without(["</parameter>"])
+        )
+        text = f"({text} & /(?s:.{{{lengths[0]},{lengths[1]}}})/)" + ' | "null"' * plain.nullable
+        # One terminal with its end: the lexer is greedy, and would not give back the start of the closing tag.
+        value = self.add(f"({text}) {_END_OF_PARAMETER}", terminal=True)
+        return f"{opening} {value}"
+
+    def _part(self, schema: Any, root: Schema) -> _Symbol:
+        """One property's value. Its references still lead into the whole."""
+        moved = _moved(schema, root, "root")
+        whole = {"$defs": {"root": _moved(root, root, "root")}} if moved != schema else {}
+        return self._json({"allOf": [moved]} | whole)
+
+    def _json(self, schema: Schema) -> _Symbol:
+        return self.add(Constraint.json_schema(schema, _FIELD).expression)
+
+    def _text_then(self, text: _Symbol, marker: str) -> str:
+        if marker in self._special_ids:
+            return f"{text} {self._sequence([marker])}"
+        return self.add(f"{text} {literal(marker)}", terminal=True)
+
+    @staticmethod
+    def _fill(layout: Sequence[str | Slot], slots: Mapping[Slot, str]) -> list[str]:
+        return [slots[part] if isinstance(part, Slot) else part for part in layout]
+
+    def _sequence(self, parts: Iterable[str]) -> str:
+        """Text is joined into one literal, or the greedy lexer could take one name for the start of another."""
+        known = (_Symbol(f"<[{self._special_ids[part]}]>") if part in self._special_ids else part for part in parts)
+        runs = groupby(filter(None, known), lambda part: isinstance(part, _Symbol))
+        return " ".join(" ".join(run) if are_symbols else literal("".join(run)) for are_symbols, run in runs)
+
+
+def _without(markers: Sequence[str]) -> str:
+    return f"{_ANY} & ~({_ANY} ({' | '.join(map(literal, markers))}) {_ANY})"
+
+
+def _is_any_boolean(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == "boolean" and not schema.keys() & {"const", "enum"}
+
+
+def _closed(tool: Tool) -> Schema:
+    """JSON Schema allows unlisted properties by default, but the function behind a tool does not."""
+    schema = {"type": "object", **tool.schema}
+    listed, required = schema.get("properties"), schema.get("required")
+    if not isinstance(listed, dict) or schema.keys() & {*_JOINT_KEYWORDS, "additionalProperties"}:
+        return schema
+    names = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+    unlisted: dict[str, Schema] = {key: {} for key in names if key not in listed}
+    return schema | {"properties": listed | unlisted, "additionalProperties": False}
+
+
+def _moved(part: Any, root: Schema, name: str) -> Any:
+    """As it must read once `root` is `$defs[name]` of another schema."""
+    own_id = root["$id"].rstrip("#") if isinstance(root.get("$id"), str) else ""
+
+    def move(schema: dict[str, Any]) -> None:
+        if isinstance(schema.get("$id"), str):
+            del schema["$id"]
+        if isinstance(anchor := schema.get("$anchor"), str):
+            schema["$anchor"] = f"_{name}.{anchor}"
+        if isinstance(reference := schema.get("$ref"), str):
+            document, _, place = reference.partition("#")
+            if document in ("", own_id):
+                schema["$ref"] = f"#/$defs/{name}{place}" if place[:1] in ("", "/") else f"#_{name}.{place}"
+
+    return map_schemas(part, move)

@@ -1,0 +1,105 @@
+"""Puts a chat's tools, calls and results in the form that its template expects."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+
+from splitfire.chat.template import Message
+from splitfire.chat.tools.calls import Tool
+from splitfire.chat.tools.capabilities import Habits
+from splitfire.chat.tools.formats import Format
+from splitfire.chat.tools.writing import to_json, write_calls, write_result, write_tools
+
+_RESULT_ROLES = ("tool", "function")
+
+
+def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """An item of a message's `tool_calls`. Arguments that are no JSON object must not bar the rest of the chat."""
+    if isinstance(arguments, str):
+        try:
+            value = orjson.loads(arguments or "{}")
+        except orjson.JSONDecodeError:
+            value = None
+        arguments = value if isinstance(value, dict) else {"arguments": arguments}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def has_tool_turns(messages: Sequence[Message]) -> bool:
+    return any("tool_calls" in message or message["role"] in _RESULT_ROLES for message in messages)
+
+
+def adapt(messages: Sequence[Message], tools: Sequence[Tool], format: Format, habits: Habits) -> list[Message]:
+    turns: list[Message] = []
+    number = 0
+    for message, results in _exchanges(messages):
+        calls = message.get("tool_calls", ()) if message else ()
+        ids = [call["id"] for call in calls]
+        if format.history_id:
+            ids = [
+                format.history_id.format(name=call["function"]["name"], number=number + at)
+                for at, call in enumerate(calls)
+            ]
+        results = _match(results, [call["id"] for call in calls], ids)
+        calls = [{**call, "id": call_id} for call, call_id in zip(calls, ids, strict=True)]
+        if message and not habits.shows_parallel_calls:
+            for call in calls[:-1]:
+                turns += [_with_calls(message, [call], format, habits, number), *_shown(results[:1], habits)]
+                message, results = {"role": message["role"], "content": ""}, results[1:]
+            calls = calls[-1:]
+        if message:
+            turns.append(_with_calls(message, calls, format, habits, number) if calls else message)
+        turns += _shown(results, habits)
+        number += len(ids)
+    return _with_tools(turns, write_tools(format, tools), habits) if tools and not habits.shows_tools else turns
+
+
+def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
+    """Each message, with the results that follow it."""
+    last: Message | None = None
+    results: list[Message] = []
+    for message in messages:
+        if message["role"] in _RESULT_ROLES:
+            results.append(message)
+        else:
+            yield last, results
+            last, results = message, []
+    yield last, results
+
+
+def _match(results: list[Message], sent_ids: list[str], shown_ids: list[str]) -> list[Message]:
+    """In the order of the calls, since most templates show no ids. One without a known id answers by its position."""
+    places = {call_id: at for at, call_id in enumerate(sent_ids)} if len(set(sent_ids)) == len(sent_ids) else {}
+    placed = sorted((places.get(result.get("tool_call_id", ""), at), at) for at, result in enumerate(results))
+    return [
+        {**results[at], "role": "tool"} | ({"tool_call_id": shown_ids[place]} if place < len(shown_ids) else {})
+        for place, at in placed
+    ]
+
+
+def _with_calls(message: Message, calls: Sequence[Message], format: Format, habits: Habits, number: int) -> Message:
+    turn = {key: value for key, value in message.items() if key != "tool_calls"}
+    if not habits.shows_calls:
+        written = write_calls(format, [call["function"] for call in calls], number)
+        return turn | {"content": f"{turn['content']}\n{written}" if turn["content"] else written}
+    if habits.string_arguments:
+        calls = [
+            {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
+            for call in calls
+        ]
+    return turn | {"tool_calls": calls} | ({"content": None} if habits.null_content else {})
+
+
+def _shown(results: list[Message], habits: Habits) -> list[Message]:
+    if habits.shows_results or not results:
+        return results
+    return [{"role": "user", "content": "\n".join(write_result(result["content"]) for result in results)}]
+
+
+def _with_tools(turns: list[Message], text: str, habits: Habits) -> list[Message]:
+    first = turns[0]
+    if first["role"] in ("system", "developer"):
+        return [{**first, "content": f"{first['content']}\n\n{text}"}, *turns[1:]]
+    if habits.shows_system:
+        return [{"role": "system", "content": text}, *turns]
+    return [{**first, "content": f"{text}\n\n{first['content'] or ''}"}, *turns[1:]]

@@ -1,0 +1,29 @@
+"""A rank that rank 0 started, as `python -m splitfire.distributed.child ROLE RANK`.
+
+Its orders come on standard input, since the config holds secrets.
+"""
+
+import json
+import socket
+import sys
+
+from splitfire.config import WorkerConfig
+from splitfire.distributed.link import Link
+from splitfire.distributed.process_group import Member
+from splitfire.distributed.worker_rank import follow
+from splitfire.engine.policy import Policy
+from splitfire.host import exit_with_parent
+from splitfire.rpc.configs import config_from_json
+
+
+def _main(rank: int) -> None:
+    if not (encoded := sys.stdin.buffer.read()):
+        sys.exit(1)  # rank 0 has died
+    orders = json.loads(encoded)
+    exit_with_parent(orders["parent"])
+    steps, notes = (Link(socket.socket(fileno=fd)) for fd in orders["links"])
+    follow(config_from_json(WorkerConfig, orders["config"]), Policy(**orders["policy"]), rank, Member(steps, notes))
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[2]))

@@ -1,0 +1,130 @@
+"""Ranks whose buffers are tensors on a device: NCCL between GPUs, and the same calls over gloo under the interpreter.
+
+On a GPU nothing here makes the host wait, but for `gather`. There, `wait` only orders one stream after another.
+"""
+
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions  # type: ignore[attr-defined]
+
+from splitfire.distributed.gloo import TIMEOUT, Rendezvous, connected, refusing
+from splitfire.distributed.sampling import SpreadSampler
+from splitfire.errors import ConfigError
+from splitfire.kernels.batch import DeviceArray
+from splitfire.kernels.sampling import Draw, Drawn
+
+
+class DeviceGroup:
+    """A stage's ranks, as its peers; or two ranks of adjacent stages, as the wire between them."""
+
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
+        self._backend, self._device = backend, device
+        self._sending: Any = None
+        self._gathering, self._exchanging = AllgatherOptions(), AllToAllOptions()
+        # NCCL then runs on the current stream, which may be capturing, and gives no work to wait for.
+        self._gathering.asyncOp = self._exchanging.asyncOp = False
+        # NCCL connects at a first use, which must not fall inside a capture.
+        self._gathered(torch.zeros(1, device=device)).cpu()
+
+    def shared_memory(self, size_bytes: int) -> memoryview | None:
+        return None
+
+    def all_gather(self, own: Tensor, everyone: Tensor) -> None:
+        with connected():
+            _wait(self._backend._allgather_base(everyone.view(-1), own.view(-1), self._gathering))
+
+    def all_to_all(self, own: Tensor, theirs: Tensor) -> None:
+        with connected():
+            _wait(self._backend.alltoall_base(theirs, own, [], [], self._exchanging))  # no sizes: equal parts
+
+    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
+        """Either may be in the host's memory. All ranks receive: sends would need buffers for each pair of them."""
+        gathered = self._gathered(torch.as_tensor(own, device=self._device))
+        if everyone is not None:
+            torch.as_tensor(everyone).copy_(gathered)
+
+    def ready(self, timeout_s: float) -> bool:
+        return False
+
+    def send_array(self, array: Tensor) -> None:
+        """From a copy, so that this stage can go on before the next is ready."""
+        with connected():
+            if self._sending is not None:
+                self._sending.wait()
+            self._sending = self._backend.send([array.clone(memory_format=torch.contiguous_format)], 1, 0)
+
+    def receive_array(self, into: Tensor) -> None:
+        landing = into if into.is_contiguous() else into.new_empty(into.shape)
+        with connected():
+            self._backend.recv([landing], 0, 0).wait()
+        if landing is not into:
+            into.copy_(landing)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        everyone = own.new_empty((self.size, *own.shape))
+        self.all_gather(own.contiguous(), everyone)
+        return everyone
+
+
+class DeviceSampler(SpreadSampler):
+    """A sampled row's logits go from device to device."""
+
+    def _sample_whole(self, rows: list[int], draws: Sequence[Draw]) -> list[Drawn]:
+        logits, peers = self._logits.data, self._peers
+        own = logits.new_zeros((len(rows), max(map(len, self._columns))))
+        for place, row in enumerate(rows):  # a list as an index would be copied to the device, with a wait
+            own[place, : len(self._own)] = logits[row, 0]
+        everyone = own.new_empty((peers.size, *own.shape))
+        peers.all_gather(own, everyone)
+        if peers.rank:
+            return []
+        for part, columns in zip(everyone, self._columns, strict=True):
+            self._whole.data[: len(rows), 0, columns.start : columns.stop] = part[:, : len(columns)]
+        self._whole.row_set.count[0] = len(rows)
+        return self._kernels.sample(self._whole, draws)
+
+
+def connect_devices(
+    rendezvous: Rendezvous, name: str, members: range, rank: int, address: str, device: torch.device
+) -> DeviceGroup:
+    """`rank` is this one's in the worker, and `address` its own."""
+    if device.type != "cuda":
+        return DeviceGroup(rendezvous.gloo(name, members.index(rank), len(members), address), device)
+    if not torch.distributed.is_nccl_available():
+        raise ConfigError(f"PyTorch {torch.__version__} was built without NCCL, which a sharded worker needs on GPUs")
+    with refusing("cannot connect the ranks over NCCL (NCCL_DEBUG=WARN says more)"):
+        return DeviceGroup(open_nccl(rendezvous, name, members, rank, address, device), device)
+
+
+def open_nccl(rendezvous: Rendezvous, name: str, members: range, rank: int, address: str, device: torch.device) -> Any:
+    # Left to itself, NCCL listens on the first interface that is not loopback.
+    if "NCCL_SOCKET_IFNAME" not in os.environ and (interface := _interface_of(address)):
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    # The warning is about sends that queue behind other work, and each wire has a communicator to itself.
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout, options.global_ranks_in_group, options.group_name = TIMEOUT, list(members), name
+    backend = nccl(rendezvous.store_of(name), members.index(rank), len(members), options)
+    backend.eager_connect_single_device(device)  # or the first send would make a second communicator
+    return backend
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
+        work.wait()
+
+
+def _interface_of(address: str) -> str | None:
+    for name, entries in psutil.net_if_addrs().items():
+        if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in entries):
+            return name
+    return None

@@ -1,0 +1,90 @@
+"""Ranks on one host: they find each other by Unix sockets, and pass memory over them."""
+
+import mmap
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+
+from splitfire import host
+from splitfire.distributed.link import Link
+from splitfire.distributed.process_group import Team
+from splitfire.kernels.batch import DeviceArray
+from splitfire.v1.ranks_pb2 import RankReport
+
+_RANK = struct.Struct("<I")
+
+
+def meet_neighbours(team: Team, ranks: int) -> tuple[dict[int, Link], list[int]]:
+    """A link to each other rank on this host, and for every rank, the first rank of its host.
+
+    Two ranks are on one host if one can reach the other's socket, which is also what sharing memory takes.
+    """
+    name, links = f"splitfire-rank-{secrets.token_hex(12)}", {}
+    address = host.local_socket_address(name)
+    with socket.socket(socket.AF_UNIX) as listener, ExitStack() as cleanup:
+        listener.bind(address)
+        if not address.startswith("\0"):
+            cleanup.callback(Path(address).unlink)
+        listener.listen(ranks)
+        for rank, report in enumerate(team.exchange(RankReport(socket_name=name))[: team.rank]):
+            if link := _call(report.socket_name, team.rank):
+                links[rank] = link
+        reports = team.exchange(RankReport(reached=links))
+        callers = {rank for rank, report in enumerate(reports) if team.rank in report.reached}
+        while callers - links.keys():
+            connection = listener.accept()[0]
+            if host.peer_is_same_user(connection):
+                links[_RANK.unpack(connection.recv(_RANK.size, socket.MSG_WAITALL))[0]] = Link(connection)
+            else:
+                connection.close()
+    return links, [min(report.reached, default=rank) for rank, report in enumerate(reports)]
+
+
+def _call(name: str, own_rank: int) -> Link | None:
+    connection = socket.socket(socket.AF_UNIX)
+    with suppress(OSError):
+        connection.connect(host.local_socket_address(name))
+        if host.peer_is_same_user(connection):
+            connection.sendall(_RANK.pack(own_rank))
+            return Link(connection)
+    connection.close()
+    return None
+
+
+class LocalPeers:
+    """A stage's ranks. The first has a link to each of the others, in order, and they have one to it."""
+
+    def __init__(self, rank: int, size: int, links: Sequence[Link]) -> None:
+        self.rank, self.size = rank, size
+        self._links = links
+
+    def shared_memory(self, size_bytes: int) -> memoryview | None:
+        fd = self._links[0].receive_descriptor() if self.rank else host.anonymous_memory(size_bytes, "splitfire-sums")
+        try:
+            for link in () if self.rank else self._links:
+                link.send_descriptor(fd)
+            return memoryview(mmap.mmap(fd, size_bytes))
+        finally:
+            os.close(fd)
+
+    def all_gather(self, own: DeviceArray, everyone: DeviceArray) -> None:
+        self.gather(own, None if self.rank else everyone)
+        for link in self._links:
+            if self.rank:
+                link.receive_array(everyone)
+            else:
+                link.send_array(everyone)
+
+    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
+        if everyone is None:
+            self._links[0].send_array(own)
+            return
+        np.asarray(everyone)[0] = np.asarray(own)
+        for rank, link in enumerate(self._links, 1):
+            link.receive_array(everyone[rank])

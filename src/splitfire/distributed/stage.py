@@ -1,0 +1,124 @@
+"""What every rank does: load its shard in step with the others, and run it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING, TypeVar
+
+from splitfire.config import SPECULATE_OFF, KernelChoice, WorkerConfig
+from splitfire.distributed.communicators import TRANSPORT_VARIABLE, Wiring, rank_transport, wire
+from splitfire.distributed.process_group import Team
+from splitfire.distributed.sampling import SpreadSampler
+from splitfire.engine.fit import Fit, fit_shard
+from splitfire.engine.plan import StepPlan
+from splitfire.engine.policy import Policy
+from splitfire.engine.runner import Runner
+from splitfire.host import usable_cores
+from splitfire.kernels.choice import device_of
+from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.loading.loader import Weights
+from splitfire.v1.ranks_pb2 import RankReport
+
+if TYPE_CHECKING:
+    from splitfire.distributed.gloo import Rendezvous
+
+# A rank keeps its cores for this long after a step. If it lent them in every gap, the borrower's threads would be in
+# its way at the start of the next.
+LINGER_S = 0.001
+
+
+class StageRunner(Runner):
+    def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int], team: Team, wiring: Wiring) -> None:
+        shard, kernels, peers = fit.shard, fit.kernels, wiring.peers
+        if peers:
+            kernels.join(peers, fit.limits.tokens, shard.spec.hidden, shard.most_heads)
+        self.team, self._wiring = team, wiring
+        self._sampler: SpreadSampler | None = None
+        super().__init__(fit, weights, pool_pages)
+
+    def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
+        """Only the first rank of the last stage gets tokens."""
+        before, after = self._wiring.before, self._wiring.after
+        hidden = self._decoder.hidden.data[: len(plan.token_ids)]
+        if before:
+            self._enter()
+            if not before.ready(LINGER_S):
+                self.kernels.rest()
+            before.receive_array(hidden)
+        drawn = super().step(plan, draws)
+        if after:
+            after.send_array(hidden)
+        return drawn
+
+    def report_loaded(self) -> list[RankReport]:
+        """The start-up's last round."""
+        reports = self.team.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
+        self.team.loading = False
+        return reports
+
+    def _build(self, pool_pages: Sequence[int]) -> None:
+        super()._build(pool_pages)
+        if (peers := self._wiring.peers) and self.shard.is_last:
+            kind = SpreadSampler
+            if self._device:
+                from splitfire.distributed.device_group import DeviceSampler  # imports torch
+
+                kind = DeviceSampler
+            self._sampler = kind(self.shard, self.kernels, peers, self._decoder.logits)
+
+    def _drop(self) -> None:
+        super()._drop()
+        self._sampler = None
+
+    def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        if self._sampler:
+            return self._sampler.sample(draws)
+        return super()._sample(draws) if self.shard.is_last else []
+
+
+Stage = TypeVar("Stage", bound=StageRunner)
+
+
+def load_stage(
+    kind: type[Stage], config: WorkerConfig, policy: Policy, team: Team, rendezvous: "Rendezvous | None"
+) -> Stage:
+    """All ranks call it together."""
+    shape = config.shape
+    flags = {
+        "the release": version("splitfire"),
+        "the role": policy.role,
+        "--device": config.device,
+        "using the Triton kernels": config.kernels is KernelChoice.TRITON,
+        "--tensor-parallel-size": shape.tp,
+        "--pipeline-parallel-size": shape.pp,
+        "--enable-expert-parallel": shape.expert_parallel,
+        "--max-num-seqs": config.max_num_seqs,
+        "--max-num-batched-tokens": policy.step_tokens,
+        "whether they --speculate": config.speculate != SPECULATE_OFF,
+        "having a --kvstore": bool(config.kvstore),
+        TRANSPORT_VARIABLE: rank_transport(),
+    }
+    team.exchange(RankReport(settings={name: str(value) for name, value in flags.items()}))
+    wiring = wire(team, config, rendezvous, device_of(config))
+    config = replace(config, core_board_fd=wiring.board_fd, core_board_seat=wiring.seat)
+    if config.kernels in (KernelChoice.REFERENCE, KernelChoice.TRITON):  # which know no core board
+        config = replace(config, threads=max((config.threads or usable_cores()) // len(wiring.host_ranks), 1))
+
+    fit = fit_shard(config, policy.step_tokens, team.rank, wiring.host_ranks)
+    model = {
+        "config.json": fit.shard.spec.digest(),
+        "their weights": fit.checkpoint.digest(),
+        # A stage's ranks each choose the experts for themselves, and must round alike to choose the same.
+        "their kernels": fit.kernels.name,
+        "--max-model-len": str(fit.limits.context_tokens),
+    }
+    pool_pages = _fewest_pages(team.exchange(RankReport(settings=model, pages=fit.pages)))
+    weights = fit.load_weights()
+    team.exchange(RankReport())  # what follows may have a time limit, which a slow load must not use up
+    runner = kind(fit, weights, pool_pages, team, wiring)
+    runner.fill_device(lambda pages: _fewest_pages(team.exchange(RankReport(pages=pages))))
+    return runner
+
+
+def _fewest_pages(reports: Sequence[RankReport]) -> list[int]:
+    return [min(pool) for pool in zip(*(report.pages for report in reports), strict=True)]

@@ -1,0 +1,82 @@
+"""Every rank but 0: it serves nothing, and runs the steps and the copies that it is sent."""
+
+import gc
+import os
+import signal
+from typing import TYPE_CHECKING, NoReturn
+
+import structlog
+
+from splitfire.config import WorkerConfig
+from splitfire.distributed.messages import read_blocks, read_step, write_result
+from splitfire.distributed.placement import Placement
+from splitfire.distributed.process_group import Member, Team
+from splitfire.distributed.stage import LINGER_S, StageRunner, load_stage
+from splitfire.engine.policy import Policy
+from splitfire.errors import SplitfireError
+from splitfire.kv.client.transfers import Moved, SliceMover, open_store
+from splitfire.rpc.server import start_process
+from splitfire.v1.ranks_pb2 import RankCopied, RankNote, RankPulse, RankStep
+
+if TYPE_CHECKING:
+    from splitfire.distributed.gloo import Rendezvous
+
+log = structlog.get_logger()
+
+
+def follow_under_torchrun(config: WorkerConfig, policy: Policy, placement: Placement) -> NoReturn:
+    from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero  # imports torch
+
+    rendezvous = Rendezvous.of_torchrun()
+    rank_zero = find_rank_zero(placement, rendezvous, config.security.cluster_token)
+    follow(config, policy, placement.rank, rank_zero, rendezvous)
+
+
+def follow(
+    config: WorkerConfig, policy: Policy, rank: int, rank_zero: Member, rendezvous: "Rendezvous | None" = None
+) -> NoReturn:
+    """The team ends the process."""
+    start_process(f"{policy.role} rank {rank}", config.security)
+    team = Team(rank, {0: rank_zero})
+    # A signal may be meant for the whole worker, which needs this rank until it has drained.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(team, "stopping", True))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    try:
+        with team.awaiting_verdict():
+            runner = load_stage(StageRunner, config, policy, team, rendezvous)
+            team.own_pulse = lambda: RankPulse(progress=runner.progress(), busy_seconds=runner.busy_s)
+            if store := open_store(config):
+                _take_copies(team, SliceMover(runner.group_pages, store))
+            runner.report_loaded()
+            gc.freeze()
+            _run_steps(runner, rank_zero)
+    except SplitfireError as error:
+        if rendezvous:  # rank 0's log may be on another host
+            log.error(str(error))
+        team.refuse(error)
+    except BaseException:
+        log.exception("the rank has failed")
+        os._exit(1)  # an ordinary exit would wait for threads, while this rank's pulse went on
+
+
+def _run_steps(runner: StageRunner, rank_zero: Member) -> NoReturn:
+    steps, has_tokens = rank_zero.steps, runner.shard.is_last and runner.shard.tp_rank == 0
+    while True:
+        if not steps.ready(LINGER_S):
+            runner.rest()
+        drawn = runner.step(*read_step(steps.receive(RankStep)))
+        if has_tokens:
+            steps.send(write_result(drawn))
+
+
+def _take_copies(team: Team, mover: SliceMover) -> None:
+    def take(note: RankNote) -> None:
+        def answer(moved: Moved) -> None:
+            team.tell(
+                RankNote(copied=RankCopied(id=note.copy.id, missing=moved.missing, tokens_sent=moved.tokens_sent))
+            )
+
+        mover.copy(read_blocks(note.copy), note.copy.writes, answer)
+
+    team.on_copy_note = take

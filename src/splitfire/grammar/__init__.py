@@ -1,0 +1,1 @@
+"""Structured output: constraints, their grammars, and token masks."""

@@ -1,0 +1,97 @@
+"""What a reply must look like. Every kind becomes a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from splitfire.errors import RequestError
+from splitfire.grammar.normalisation import Inexact, narrow
+from splitfire.grammar.schemas import map_schemas
+
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_COMPILE_CPU_S = 2.0
+# Between two JSON tokens: at most one space. Small models loop on unbounded whitespace, and an indent misleads them:
+# after most of one, the likeliest allowed token is often " -", which starts a number that they never meant.
+_JSON_OPTIONS = {"whitespace_pattern": " "}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Making one checks only its size. The gateway compiles it before any worker sees it."""
+
+    expression: str  # the right side of a rule, so it can be a part of another grammar
+    field: str  # what the client called it
+
+    def __post_init__(self) -> None:
+        try:
+            size_bytes = len(self.expression.encode())
+        except UnicodeEncodeError:
+            raise RequestError(f"{self.field} is not valid Unicode", field=self.field) from None
+        if size_bytes > MAX_GRAMMAR_BYTES:
+            raise _too_large(self.field)
+
+    @property
+    def grammar(self) -> str:
+        return f"start: {self.expression}\n"
+
+    @classmethod
+    def json_object(cls, field: str) -> Self:
+        return cls.json_schema({"type": "object"}, field)
+
+    @classmethod
+    def json_schema(cls, schema: Any, field: str) -> Self:
+        """Takes the schema parsed, or as text. Its own options for llguidance are dropped: some would loosen it."""
+        try:
+            if isinstance(schema, str):
+                if len(schema) > MAX_GRAMMAR_BYTES:
+                    raise _too_large(field)
+                schema = json.loads(schema)
+            if not isinstance(schema, dict):
+                raise RequestError(f"{field} must be a JSON schema, which is an object", field=field)
+            cls(_json_expression(schema), field)  # its size is checked before it is walked
+            return cls(_json_expression(map_schemas(schema, narrow)), field)
+        except Inexact as error:
+            raise RequestError(f"{field} cannot be used: {error}", field=field) from None
+        except RecursionError:
+            raise RequestError(f"{field} is nested too deeply", field=field) from None
+        except ValueError as error:
+            raise RequestError(f"{field} is not valid JSON: {error}", field=field) from None
+
+    @classmethod
+    def regex(cls, pattern: str, field: str) -> Self:
+        """The whole reply matches. As in JSON Schema, `\\d` and `\\w` are ASCII."""
+        from llguidance import regex_to_lark  # most requests never need the library
+
+        checked = cls(pattern, field).expression
+        if (len(checked) - len(checked.rstrip("\\"))) % 2:
+            raise RequestError(f"{field} ends with a backslash that escapes nothing", field=field)
+        return cls(f"/{regex_to_lark(checked, 'dw')}/", field)
+
+    @classmethod
+    def choice(cls, options: Sequence[str], field: str) -> Self:
+        if not options:
+            raise RequestError(f"{field} must not be empty", field=field)
+        if len(options) + sum(map(len, options)) > MAX_GRAMMAR_BYTES:
+            raise _too_large(field)
+        # As one terminal: a rule's alternatives are limited to a few thousand.
+        return cls.lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, options))}", field)
+
+    @classmethod
+    def lark(cls, grammar: str, field: str) -> Self:
+        """A whole grammar, with a `start` rule. Its names are its own."""
+        return cls(f"%lark {{\n{grammar}\n}}", field)
+
+
+def literal(text: str) -> str:
+    """As a string in a grammar."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _json_expression(schema: dict[str, Any]) -> str:
+    schema = schema | {"x-guidance": _JSON_OPTIONS}
+    return "%json " + json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
+def _too_large(field: str) -> RequestError:
+    return RequestError(f"{field} is too large: the limit is {MAX_GRAMMAR_BYTES >> 10} KiB", field=field)

@@ -1,0 +1,1 @@
+"""A worker's client of the KV stores."""

@@ -1,0 +1,256 @@
+"""A worker's side of one KV store. The store is a cache, so one that is dead, slow or full only causes misses."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import grpc
+import structlog
+
+from splitfire.config import MIB, Transport
+from splitfire.errors import ConfigError
+from splitfire.kv.client.negotiation import negotiate
+from splitfire.kv.client.transports import Batch, ByteTransport, StoreError
+from splitfire.rpc.channels import channel, refusal_of
+from splitfire.rpc.protocol import protocol_mismatch
+from splitfire.v1 import kvstore_pb2 as pb
+from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
+from splitfire.v1.status_pb2 import GetStatusRequest
+from splitfire.v1.status_pb2_grpc import StatusServiceStub
+
+log = structlog.get_logger()
+
+# Each batch extends the lease, so it must be small enough to move well within the lease's time.
+_BATCH_BYTES = 32 * MIB
+_BATCH_BLOCKS = 256
+_CALL_TIMEOUT_S = 3.0
+_REST_S = 3.0  # how long a store that timed out is left alone, so that not every request waits for it
+
+
+@dataclass(frozen=True)
+class BlockSlice:
+    """The part of a block that this client writes or reads."""
+
+    key: bytes
+    block_bytes: int
+    ranges: tuple[tuple[int, int], ...]  # (offset, length)
+    stripe: bytes = b""  # chooses its store, among several
+
+    @property
+    def slice_bytes(self) -> int:
+        return sum(length for _, length in self.ranges)
+
+
+@dataclass(frozen=True)
+class WriteResult:
+    placed: tuple[int, ...]  # the indices of the blocks that have our ranges now, whatever other ranks still owe
+    written: tuple[int, ...]  # of those that were sent
+
+
+@dataclass
+class _Lease:
+    """The progress of one read or write."""
+
+    id: int = 0
+    done: int = 0  # leading blocks that have been moved, or did not need to be
+    damaged: int | None = None
+    placed: int = 0  # `done`, once the store has been told
+    released: bool = False  # with no failure on the way
+
+
+class StoreClient:
+    """Blocking and thread-safe. Callbacks run on the caller's thread, and no lease outlasts the call that took it."""
+
+    def __init__(self, address: str, transport: Transport, server_name: str | None = None) -> None:
+        self.transport = ""  # its name, as last negotiated
+        self.store_id = 0
+        self.answering = False  # it has been reached, and has not fallen silent since
+        self.short_timeout_s: float | None = None
+        self._address = address
+        self._choice = transport
+        self._channel = channel(address, server_name)
+        self._stub = KvStoreServiceStub(self._channel)
+        self._attached: tuple[bytes, ByteTransport] | None = None  # with the id of the arena that it reaches
+        self._attach_lock = threading.Lock()
+        self._rest_until = 0.0
+        self._failing = False
+        self._closed = False
+
+    def connect(self, timeout_s: float) -> bool:
+        """Waits for the store and picks the transport; a read or write would do so too, without waiting.
+
+        Raises ConfigError if the transport that was demanded cannot be had, or the store speaks another protocol.
+        """
+        try:
+            with self._unless_closed():
+                identity = self._stub.GetArena(pb.GetArenaRequest(), timeout=timeout_s, wait_for_ready=True)
+                self._transport_to(identity.arena_id, identity)
+        except grpc.RpcError as error:
+            if refusal_of(error):
+                self._note_failure(error)
+            return False
+        except StoreError as error:
+            if self._closed:
+                return False
+            self._note_failure(error)
+            raise ConfigError(str(error)) from None
+        self._rest_until = 0.0
+        return True
+
+    def write(self, blocks: Sequence[BlockSlice], produce: Callable[[int], memoryview]) -> WriteResult:
+        """Stores a chain of blocks, head first, as far as there is room.
+
+        `produce(i)` gives block i's ranges end to end, and is called only if the store lacks them.
+        It may return the same buffer each time.
+        """
+        written: list[int] = []
+
+        def produced(indices: Sequence[int]) -> Iterator[tuple[int, memoryview]]:
+            for index in indices:
+                data = produce(index).cast("B")
+                if len(data) != blocks[index].slice_bytes:
+                    raise ValueError(f"block {index} has {len(data)} bytes, not {blocks[index].slice_bytes}")
+                yield index, data
+
+        with self._leasing() as lease:
+            while lease.done < len(blocks) and not self._resting():
+                parts, asked_at = _next_parts(blocks, lease.done), time.monotonic()
+                grant = self._stub.Reserve(pb.ReserveRequest(lease_id=lease.id, blocks=parts), self._timeout_s()).grant
+                transport, batch = self._take(lease, grant, asked_at)
+                lacking = [index for index, spans in enumerate(batch.spans, batch.first_block) if spans]
+                transport.put(batch, produced(lacking))
+                written += lacking
+                lease.done += len(batch.spans)
+                if len(batch.spans) < len(parts):
+                    break
+        return WriteResult(tuple(range(lease.placed)), tuple(written))
+
+    def read(self, blocks: Sequence[BlockSlice], consume: Callable[[int, memoryview], bool]) -> int:
+        """Fetches in order those blocks of a chain that the store has, and returns how many were consumed.
+
+        `consume(i, data)` gets a private copy of block i's ranges, end to end. It must verify them, because a lease
+        does not stop a writer that was paused. If it returns False, the store drops that block.
+        """
+        first = consumed = 0
+        while first < len(blocks):
+            # A damaged block ends a lease. So does a chain on disk that outgrows the store's memory.
+            with self._leasing() as lease:
+                while first < len(blocks) and lease.damaged is None and not self._resting():
+                    if not (passed := self._read_batch(lease, blocks, first, consume)):
+                        break
+                    first += passed
+            consumed += lease.done
+            if not lease.released:
+                break
+        return consumed
+
+    def close(self) -> None:
+        """Calls in flight, and later ones, miss."""
+        self._closed = True
+        self._channel.close()
+        self._attached = None
+
+    def _read_batch(
+        self, lease: _Lease, blocks: Sequence[BlockSlice], first: int, consume: Callable[[int, memoryview], bool]
+    ) -> int:
+        """How many blocks from `first` on have been dealt with."""
+        parts, asked_at = _next_parts(blocks, first), time.monotonic()
+        request = pb.AcquireRequest(lease_id=lease.id, blocks=parts, skip_missing=True)
+        response = self._stub.Acquire(request, self._timeout_s())
+        transport, batch = self._take(lease, response.grant, asked_at)
+        present = sorted(set(range(len(parts))).difference(response.skipped))
+        if batch.spans:
+            with closing(transport.get(batch)) as copies:
+                for data, at in zip(copies, present, strict=False):
+                    if not consume(first + at, data):
+                        lease.damaged = lease.done
+                        return at + 1
+                    lease.done += 1
+        return [*present, len(parts)][len(batch.spans)]
+
+    def _take(self, lease: _Lease, grant: pb.Grant, asked_at: float) -> tuple[ByteTransport, Batch]:
+        lease.id = grant.lease_id
+        spans = [[(span.offset, span.length) for span in place.spans] for place in grant.placements]
+        return self._transport_to(grant.arena_id), Batch(lease.id, asked_at + grant.lease_ms / 1000, lease.done, spans)
+
+    def _timeout_s(self) -> float:
+        return self.short_timeout_s or _CALL_TIMEOUT_S
+
+    def _resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    @contextmanager
+    def _leasing(self) -> Iterator[_Lease]:
+        """Turns the store's failures into an early end, and releases the lease whatever happens."""
+        lease = _Lease()
+        failure: Exception | None = None
+        try:
+            with self._unless_closed():
+                yield lease
+        except (grpc.RpcError, StoreError) as error:
+            failure = error
+        finally:
+            if lease.id:
+                request = pb.ReleaseRequest(lease_id=lease.id, written=lease.done, damaged=lease.damaged)
+                try:
+                    with self._unless_closed():
+                        self._stub.Release(request, self._timeout_s())
+                        lease.placed = lease.done
+                except (grpc.RpcError, StoreError) as error:
+                    failure = failure or error
+            if failure:
+                self._note_failure(failure)
+            elif lease.id:
+                self._failing, lease.released = False, True
+
+    @contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """gRPC raises ValueError for a call on a channel that another thread has closed."""
+        try:
+            yield
+        except ValueError:
+            if self._closed:
+                raise StoreError("the client is closed") from None
+            raise
+
+    def _note_failure(self, error: Exception) -> None:
+        cause = str(error)
+        if isinstance(error, grpc.RpcError):
+            cause = f"{error.code().name}: {error.details()}"
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._rest_until = time.monotonic() + _REST_S
+            elif error.code() == grpc.StatusCode.UNAVAILABLE:
+                self._attached = None  # our descriptor would keep a dead store's memory allocated
+        self.answering = False
+        if not self._failing and not self._closed:
+            log.warning("a KV store failed, so its blocks will be recomputed", store=self._address, cause=cause)
+        self._failing = True
+
+    def _transport_to(self, arena_id: bytes, identity: pb.GetArenaResponse | None = None) -> ByteTransport:
+        with self._attach_lock:
+            attached = self._attached
+            if attached is None or attached[0] != arena_id:
+                identity = identity or self._stub.GetArena(pb.GetArenaRequest(), self._timeout_s())
+                if identity.arena_id != arena_id:
+                    raise StoreError("the store has restarted")
+                _, call = StatusServiceStub(self._channel).GetStatus.with_call(GetStatusRequest(), self._timeout_s())
+                if mismatch := protocol_mismatch(call.trailing_metadata(), "the KV store", "this worker"):
+                    raise StoreError(mismatch)
+                attached = self._attached = (arena_id, negotiate(self._choice, identity, self._stub, self._address))
+                self.store_id, self.transport = identity.store_id, attached[1].name
+            self.answering = True
+            return attached[1]
+
+
+def _next_parts(blocks: Sequence[BlockSlice], first: int) -> list[pb.BlockPart]:
+    parts = []
+    size_bytes = 0
+    for block in blocks[first : first + _BATCH_BLOCKS]:
+        ranges = [pb.ByteRange(offset=offset, length=length) for offset, length in block.ranges]
+        parts.append(pb.BlockPart(key=block.key, block_bytes=block.block_bytes, ranges=ranges))
+        size_bytes += block.slice_bytes
+        if size_bytes >= _BATCH_BYTES:
+            break
+    return parts

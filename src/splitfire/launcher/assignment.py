@@ -1,0 +1,72 @@
+"""Gives the workers of one `serve` their GPUs."""
+
+from dataclasses import replace
+
+from splitfire.config import WeightFormat, WorkerConfig
+from splitfire.devices import require_gpus, survey
+from splitfire.engine.policy import DECODE, PREFILL
+from splitfire.errors import ConfigError
+from splitfire.kernels.formats import Backend, Storage
+from splitfire.models.spec import ModelSpec
+from splitfire.planning.memory import RUNTIME_BYTES, GpuMemory, StepLimits, context_length, shard_memory
+from splitfire.planning.sizing import GpuNeeds, gpu_pool_pages
+from splitfire.planning.stages import cut_model
+
+Workers = tuple[tuple[str, WorkerConfig], ...]  # each with its role
+
+
+def assign_gpus(spec: ModelSpec, workers: Workers, prefill_asked_for: bool) -> tuple[Workers, str]:
+    """Also what to tell the user, if the roles did not get GPUs of their own."""
+    decode, prefill = (tuple(each for each in workers if each[0] == role) for role in ("decode", "prefill"))
+    gpus, decode_ranks, prefill_ranks = len(survey().gpus), _ranks(decode), _ranks(prefill)
+    require_gpus(decode_ranks, "decode")
+    alone = _checked(spec, _in_a_row(decode, 0))
+    if decode_ranks + prefill_ranks <= gpus:
+        try:
+            return _checked(spec, _in_a_row(prefill, decode_ranks)) + alone, ""
+        except ConfigError as error:
+            if prefill_asked_for:
+                raise
+            return alone, f"Starting no prefill worker, so decode also reads the prompts. {error}"
+    if not prefill_asked_for:
+        return alone, (
+            f"Starting no prefill worker, so decode also reads the prompts: both roles need"
+            f" {decode_ranks + prefill_ranks} GPUs, and there {'is' if gpus == 1 else 'are'} {gpus}."
+            + " With --prefill-workers 1, they share."
+            * (prefill_ranks <= gpus)
+        )
+    require_gpus(prefill_ranks, "prefill")
+    shared = range(gpus - prefill_ranks, decode_ranks)  # prefill takes the last GPUs, and decode the first
+    both = tuple((role, _halved(each, shared)) for role, each in _in_a_row(prefill, shared.start) + alone)
+    which = f"GPU {shared[0]}" if len(shared) == 1 else f"GPUs {shared[0]} to {shared[-1]}"
+    return _checked(spec, both, " with half of a GPU"), f"Prefill and decode share {which}, and halve the memory."
+
+
+def _ranks(workers: Workers) -> int:
+    return sum(config.shape.ranks for _, config in workers)
+
+
+def _in_a_row(workers: Workers, first: int) -> Workers:
+    return tuple((role, replace(each, gpu=first + _ranks(workers[:n]))) for n, (role, each) in enumerate(workers))
+
+
+def _halved(config: WorkerConfig, shared: range) -> WorkerConfig:
+    if not any(config.gpu + rank in shared for rank in range(config.shape.ranks)):
+        return config
+    return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / 2)
+
+
+def _checked(spec: ModelSpec, workers: Workers, circumstance: str = "") -> Workers:
+    """By the same estimate as `splitfire plan`. Each worker then measures."""
+    for role, config in workers:
+        policy = (PREFILL if role == "prefill" else DECODE).with_step_tokens(config.max_num_batched_tokens)
+        limits = StepLimits.within(policy.step_tokens, config.max_num_seqs, context_length(config, spec))
+        storage, shards = Storage(Backend.GPU, config.weights is WeightFormat.PACKED), cut_model(spec, config.shape)
+        for rank, shard in enumerate(shards):
+            needs = GpuNeeds.of(shards, rank, storage, shard_memory(shard, storage, limits).fixed_bytes)
+            total_bytes = survey().gpus[config.gpu + rank].memory_bytes
+            try:
+                gpu_pool_pages(config, needs, GpuMemory(config.gpu + rank, total_bytes, total_bytes - RUNTIME_BYTES, 0))
+            except ConfigError as error:
+                raise ConfigError(f"{role.capitalize()} does not fit{circumstance}: {error}") from None
+    return workers

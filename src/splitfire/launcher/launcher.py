@@ -1,0 +1,159 @@
+"""Checks that a stack can run here, starts all of its services at once, and stays until it ends."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from splitfire import host
+from splitfire.config import LOOPBACK, SPECULATE_OFF, Device, GatewayConfig, StoreConfig
+from splitfire.devices import settle_device
+from splitfire.errors import ConfigError
+from splitfire.launcher.assignment import Workers, assign_gpus
+from splitfire.launcher.child import ServiceConfig
+from splitfire.launcher.memory import check_memory
+from splitfire.launcher.model_files import ModelFiles
+from splitfire.launcher.ports import reserve_port
+from splitfire.launcher.readiness import announce, wait_until_ready
+from splitfire.launcher.supervised import Service
+from splitfire.launcher.supervisor import Supervisor
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.models.spec import ModelSpec
+from splitfire.planning.stages import cut_model
+from splitfire.rpc.credentials import forget_secrets
+from splitfire.tokenizer.draft_check import check_draft_model
+
+MAX_WORKERS = 64  # the seats on the core board
+CORE_BOARD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    """The launcher fills in the model's folder and the inner addresses."""
+
+    gateway: GatewayConfig
+    workers: Workers
+    store: StoreConfig
+    prefill_asked_for: bool = True  # False: it is left out where GPUs are scarce
+
+
+def launch(stack: StackConfig) -> None:
+    """Returns after SIGINT or SIGTERM, and raises if a service fails to start. Either way, no child is left."""
+    ranks = sum(worker.shape.ranks for _, worker in stack.workers)
+    if ranks > MAX_WORKERS:
+        raise ConfigError(
+            f"--prefill-workers and --decode-workers add up to {ranks} ranks, and the most is {MAX_WORKERS}"
+        )
+    forget_secrets()
+    with ExitStack() as held:
+        gateway = _reserve_public_ports(held, stack.gateway)
+        stack = replace(stack, gateway=gateway)
+        board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
+        held.callback(os.close, board_fd)
+        # The children import their code while the model is found. The gateway goes first, since it takes longest.
+        services = [
+            Service("gateway"),
+            *(Service(role, [board_fd]) for role, _ in stack.workers),
+            *(Service("kvstore") for _ in range(stack.store.host_stores)),
+        ]
+        for number in (signal.SIGINT, signal.SIGTERM):
+            held.callback(signal.signal, number, signal.signal(number, _exit_at_once))
+        for service in services:
+            service.spawn()
+            held.callback(service.discard)
+        stack, model = _with_model(stack)
+        configs = list(_configs(held, stack, model.folder, board_fd))
+        for unwanted in [each for each in services if each.role not in dict(configs)]:  # prefill, with too few GPUs
+            unwanted.discard()
+            services.remove(unwanted)
+
+        supervisor = held.enter_context(Supervisor(model))
+        for service, (_, config) in zip(services, configs, strict=True):
+            supervisor.start(service, config)
+        if wait_until_ready(supervisor, gateway):
+            announce(gateway)
+            supervisor.serve(gateway.drain_timeout_s)
+
+
+def _exit_at_once(*_: object) -> None:
+    """Handles a signal that comes before the services start. An ordinary exit would wait for a download's threads."""
+    os._exit(0)  # the children end when they find their standard input closed
+
+
+def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
+    """Fetches the model and fits the workers to it. Children get its folder, so a moved branch cannot split them."""
+    name, revision = stack.gateway.model, stack.gateway.revision
+    described = resolve_model(name, revision, weights=False)  # a short download
+    workers = _fitted_workers(stack, described)
+    if (folder := resolve_model(name, revision)) != described:  # the branch has just moved
+        workers = _fitted_workers(stack, folder)
+    check_memory(folder, [worker for _, worker in workers], stack.store)
+    draft = workers[-1][1].draft_model
+    return replace(stack, workers=workers), ModelFiles(folder.absolute(), Path(draft) if draft else None)
+
+
+def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
+    spec = read_spec(folder)
+    for shape in {worker.shape for _, worker in stack.workers}:
+        cut_model(spec, shape)
+    return _with_draft_folder(_placed(spec, stack), folder)
+
+
+def _with_draft_folder(workers: Workers, target: Path) -> Workers:
+    """A draft model is fetched once, for all decode workers."""
+    if not (draft_model := workers[-1][1].draft_model):
+        return workers
+    check_draft_model(draft_model, target)
+    folder = str(resolve_model(draft_model).absolute())
+    return tuple(
+        (role, replace(worker, speculate=folder if role == "decode" else SPECULATE_OFF)) for role, worker in workers
+    )
+
+
+def _placed(spec: ModelSpec, stack: StackConfig) -> Workers:
+    settled, note = settle_device(stack.workers[0][1])
+    workers = tuple(
+        (role, replace(each, device=settled.device, kernels=settled.kernels)) for role, each in stack.workers
+    )
+    if settled.device is Device.CUDA:
+        workers, note = assign_gpus(spec, workers, stack.prefill_asked_for)
+    if note:
+        print(note, file=sys.stderr)
+    return workers
+
+
+def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayConfig:
+    if gateway.port == gateway.grpc_port != 0:
+        raise ConfigError(f"--port and --grpc-port are both {gateway.port}, and must differ")
+    address = gateway.host.strip("[]")
+    return replace(
+        gateway,
+        host=address,
+        port=reserve_port(held, address, gateway.port, "--port"),
+        grpc_port=reserve_port(held, address, gateway.grpc_port, "--grpc-port"),
+    )
+
+
+def _configs(held: ExitStack, stack: StackConfig, folder: Path, board_fd: int) -> Iterator[tuple[str, ServiceConfig]]:
+    """Yields the role and the config of the gateway, of each worker and of each store, in that order."""
+    numbers = range(1, stack.store.host_stores + 1)
+    stores = [replace(stack.store, number=number, port=reserve_port(held, LOOPBACK)) for number in numbers]
+    kvstore = tuple(f"{LOOPBACK}:{store.port}" for store in stores)
+    workers = [(role, replace(worker, port=reserve_port(held, LOOPBACK))) for role, worker in stack.workers]
+    prefill, decode = (
+        tuple(f"{LOOPBACK}:{worker.port}" for role, worker in workers if role == wanted)
+        for wanted in ("prefill", "decode")
+    )
+    gateway = replace(stack.gateway, model=str(folder), revision=None, prefill=prefill, decode=decode, kvstore=kvstore)
+    yield "gateway", gateway
+    seat = 0
+    for role, worker in workers:
+        worker = replace(worker, model=str(folder), kvstore=kvstore, host_workers=len(workers))
+        yield role, replace(worker, core_board_fd=board_fd, core_board_seat=seat)
+        seat += worker.shape.ranks
+    for store in stores:
+        yield "kvstore", store

@@ -1,0 +1,55 @@
+"""Each service checks its own memory. Only the launcher can tell that they do not fit together."""
+
+from collections import Counter
+from pathlib import Path
+
+from splitfire import host
+from splitfire.config import Device, KernelChoice, StoreConfig, WeightFormat, WorkerConfig
+from splitfire.engine.policy import DECODE
+from splitfire.errors import ConfigError
+from splitfire.kernels.formats import Backend, Storage
+from splitfire.models.families import read_spec
+from splitfire.planning.draft import size_draft
+from splitfire.planning.memory import StepLimits, context_length, shard_memory
+from splitfire.planning.stages import cut_model
+from splitfire.sizes import format_size
+
+_BACKENDS = {KernelChoice.REFERENCE: Backend.REFERENCE, KernelChoice.TRITON: Backend.GPU}
+
+
+def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
+    """Counts the least that the stack can need. A size that was left unset adapts to the free memory.
+
+    The workers differ only in their shapes, and in whether they draft.
+    """
+    spec, worker = read_spec(folder), configs[0]
+    if worker.device is Device.CUDA:
+        configs = []  # their weights only pass through the host's memory
+    backend = _BACKENDS.get(worker.kernels, Backend.NATIVE)
+    storage = Storage(backend, worker.weights is WeightFormat.PACKED)
+    step_tokens = DECODE.with_step_tokens(worker.max_num_batched_tokens).step_tokens
+    limits = StepLimits.within(step_tokens, worker.max_outputs, context_length(worker, spec))
+    parts, workspace_bytes = [], 0
+    for shape, workers in Counter(config.shape for config in configs).items():
+        ranks = [shard_memory(shard, storage, limits) for shard in cut_model(spec, shape)]
+        copies = 1 if worker.weight_cache_bytes else workers  # workers of one shape map the same files of the cache
+        parts.append(("the weights", copies, sum(rank.weight_bytes for rank in ranks)))
+        workspace_bytes += workers * sum(rank.workspace_bytes for rank in ranks)
+    drafts = [draft for config in configs if (draft := size_draft(config, limits.context_tokens, storage))]
+    parts += [
+        ("the draft model", len(drafts), drafts[0].total_bytes if drafts else 0),
+        ("workspace", 1, workspace_bytes),
+        ("--kv-cache-memory", len(configs), worker.kv_cache_bytes or 0),
+        ("--kv-store-memory", store.host_stores, store.memory_bytes or 0),
+    ]
+    needed_bytes = sum(count * size_bytes for _, count, size_bytes in parts)
+    if needed_bytes > (available_bytes := host.available_memory_bytes()):
+        terms = " + ".join(
+            f"{f'{count} x ' if count > 1 else ''}{format_size(size_bytes)} for {name}"
+            for name, count, size_bytes in parts
+            if size_bytes
+        )
+        raise ConfigError(
+            f"too little memory: {format_size(available_bytes)} is available, "
+            f"and the stack needs at least {format_size(needed_bytes)} ({terms})"
+        )

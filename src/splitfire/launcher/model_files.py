@@ -1,0 +1,64 @@
+"""Tells whether the files of a stack's model are still those that its services loaded."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitfire.errors import CheckpointError
+from splitfire.files import INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, parse_json
+from splitfire.kv.keys import digest
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
+from splitfire.tokenizer.draft_check import check_draft_model
+from splitfire.tokenizer.generation_config import read_generation_config
+
+# Each file with its inode, size and times. Links are followed, and the change time shows a copy that kept the others.
+Stamp = frozenset[tuple[Path, int, int, int, int]]
+
+_PATTERNS = (*SMALL_FILES, INDEX, MANIFEST, "*.safetensors")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    draft_folder: Path | None = None
+
+    def stamp(self) -> Stamp:
+        """Describes the files that a service may read, as they are now. It reads none of them."""
+        found = []
+        for folder in filter(None, (self.folder, self.draft_folder)):
+            for pattern in _PATTERNS:
+                with contextlib.suppress(OSError):  # a file that has just gone is a change like any other
+                    for path in folder.glob(pattern):
+                        status = path.stat()
+                        found.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return frozenset(found)
+
+    def content(self) -> bytes:
+        """Hashes what the services would load. Raises SplitfireError if they could not, as during a copy.
+
+        Weights that no service has read yet are read in full, and the workers then reuse the result.
+        """
+        from splitfire.loading.checkpoint import open_checkpoint  # imports numpy, which a start does without
+        from splitfire.loading.loader import check_finite, match_weights
+
+        parts: list[bytes] = []
+        for folder in filter(None, (self.folder, self.draft_folder)):
+            spec, checkpoint = read_spec(folder), open_checkpoint(folder)
+            check_finite(checkpoint, match_weights(checkpoint, Shard.whole(spec)))
+            parts.append(checkpoint.digest().encode())
+            for path in sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern)):
+                parts += [path.name.encode(), data := path.read_bytes()]
+                if path.suffix == ".json":
+                    parse_json(path, data)
+        if not any((self.folder / name).exists() for name in TOKENIZERS):
+            raise CheckpointError(f"{self.folder} has no tokeniser")
+        read_generation_config(self.folder, None)
+        if self.draft_folder:
+            check_draft_model(str(self.draft_folder), self.folder)
+        return digest(*parts)
+
+
+def describe_change(old: Stamp, new: Stamp) -> str:
+    first, *others = sorted({str(path) for path, *_ in old ^ new})
+    return f"{first} and {len(others)} more" if others else first

@@ -1,0 +1,143 @@
+"""One of the launcher's services, through each of the processes that run it in turn."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitfire.launcher.child import ServiceConfig, encode_orders
+from splitfire.launcher.model_files import Stamp
+from splitfire.launcher.silence import HANG_S, Silence
+from splitfire.rpc.heartbeat import BEAT
+
+CHILD_COMMAND = (sys.executable, "-P", "-m", "splitfire.launcher.child")
+FIRST_BACKOFF_S = 0.1
+MAX_BACKOFF_S = 5.0
+STABLE_S = 10.0  # a process that was ready, and lived this long, is no part of a crash loop
+_PIPE_BYTES = 1 << 16
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")  # children are given folders, so they need neither
+
+
+@dataclass(frozen=True)
+class Death:
+    pid: int
+    status: int
+    cause: str  # as in "was killed by SIGKILL"
+    last_words: str  # the error that the service itself gave, if any
+
+
+class Service:
+    """Its process holds the writing end of a pipe, for its pulse and its last words."""
+
+    def __init__(self, role: str, shared_fds: Sequence[int] = ()) -> None:
+        self.role = role
+        self.process: subprocess.Popen[bytes] | None = None
+        self.ever_ready = False
+        self.restart_at_s = 0.0
+        self.stamp: Stamp = frozenset()  # of the model's files, when its process was told to load them
+        self.retire_by_s: float | None = None  # when a process that is being replaced gets killed
+        self._shared_fds = shared_fds
+        self._backoff_s = FIRST_BACKOFF_S
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self.process) and not self._silence.was_ready
+
+    def fileno(self) -> int:
+        """Returns the pipe of the process's reports, for `select`."""
+        return self._report_fd
+
+    def spawn(self) -> None:
+        """Starts a process, which imports its code and then waits for `start`."""
+        with contextlib.ExitStack() as unwanted, contextlib.ExitStack() as on_failure:
+            self._report_fd, child_end = os.pipe()
+            unwanted.callback(os.close, child_end)
+            on_failure.callback(os.close, self._report_fd)
+            os.set_blocking(self._report_fd, False)
+            # Ctrl-C goes to the whole process group. Children inherit this mask, so they leave it to the launcher.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            unwanted.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            env = {name: value for name, value in os.environ.items() if name not in _HUB_TOKENS}
+            self.process = subprocess.Popen(
+                [*CHILD_COMMAND, self.role], stdin=subprocess.PIPE, pass_fds=(child_end, *self._shared_fds), env=env
+            )
+            on_failure.pop_all()
+        self._child_end = child_end
+
+    def discard(self) -> None:
+        """Ends a process that was spawned and never started."""
+        if self.process and self.process.stdin and not self.process.stdin.closed:
+            with self.process:
+                self.process.kill()
+            self.process = None
+            os.close(self._report_fd)
+
+    def start(self, config: ServiceConfig, stamp: Stamp) -> None:
+        if not self.process:
+            self.spawn()
+        assert self.process is not None and self.process.stdin is not None
+        self.config, self.stamp, self.retire_by_s = config, stamp, None
+        self._started_s = time.monotonic()
+        self._silence = Silence(self.process.pid)
+        self._last_words = b""
+        with contextlib.suppress(BrokenPipeError), self.process.stdin:  # its death is noticed like any other
+            self.process.stdin.write(encode_orders(config, report_fd=self._child_end))
+
+    def signal(self, number: int) -> None:
+        if self.process:  # not Popen's own method, which would reap it behind the supervisor's back
+            os.kill(self.process.pid, number)
+
+    def retire(self, grace_s: float) -> None:
+        """Asks the process to end, so that another can take its place. A later call kills it if it is overdue."""
+        if self.retire_by_s is None:
+            self.retire_by_s = time.monotonic() + grace_s
+            self.signal(signal.SIGTERM)
+        elif time.monotonic() > self.retire_by_s:
+            self.signal(signal.SIGKILL)
+
+    def check(self, tick_s: float) -> None:
+        """Kills the process if it has hung."""
+        if self.process and not self.read_report():
+            self._silence.lengthen(tick_s)
+            if self._silence.is_hang or self._last_words:
+                self.signal(signal.SIGKILL)
+
+    def bury(self, status: int) -> Death:
+        """Takes the exit status of the process, which the caller has reaped."""
+        assert self.process is not None
+        self.read_report()
+        os.close(self._report_fd)
+        process, self.process = self.process, None
+        process.returncode = status
+        if self._silence.was_ready and time.monotonic() - self._started_s > STABLE_S:
+            self._backoff_s = FIRST_BACKOFF_S
+        cause = f"gave no sign of life for {HANG_S:.0f} s" if self._silence.is_hang else _describe(status)
+        return Death(process.pid, status, cause, self._last_words.decode(errors="replace"))
+
+    def back_off(self) -> float:
+        """Sets the time of the next start, and returns the wait."""
+        wait_s, self._backoff_s = self._backoff_s, min(2 * self._backoff_s, MAX_BACKOFF_S)
+        self.restart_at_s = time.monotonic() + wait_s
+        return wait_s
+
+    def read_report(self) -> bool:
+        """Takes in what the process has written, and returns whether there was anything."""
+        try:
+            report = os.read(self._report_fd, _PIPE_BYTES)
+        except BlockingIOError:
+            return False
+        if BEAT in report:
+            self._silence.end()
+            self.ever_ready = True
+        self._last_words += report.replace(BEAT, b"")
+        return bool(report)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by {next((known.name for known in signal.Signals if known == -status), -status)}"

@@ -1,0 +1,242 @@
+"""The launcher's children: starting them, restarting those that die or hang, and ending them.
+
+A gateway keeps to the model that it started with, and refuses workers that have another. So if the model's files have
+changed by the time that a service loads them, every service that loaded the old ones is replaced.
+"""
+
+import contextlib
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from splitfire import host
+from splitfire.config import GatewayConfig
+from splitfire.errors import SplitfireError
+from splitfire.launcher.child import ServiceConfig
+from splitfire.launcher.model_files import ModelFiles, describe_change
+from splitfire.launcher.supervised import Death, Service
+
+TICK_S = 1.0
+STOP_GRACE_S = 3.0  # for a service with nothing left to do
+INTERRUPT_GRACE_S = 1.0
+
+
+class Supervisor:
+    """Signals wake it, SIGCHLD among them. Otherwise it reads its children's pulses once a tick."""
+
+    def __init__(self, model: ModelFiles) -> None:
+        self._model = model
+        self._stamp = model.stamp()  # of the files that the stack is to serve
+        self._content: bytes | None = None  # their hash, once it is known
+        self._checked_stamp = self._stamp  # of the files as they were last looked at
+        self._model_fault = ""  # why changed files cannot be loaded yet
+        self._services: list[Service] = []
+        self._kept: list[Service] = []  # those to restart
+        self._signals: set[int] = set()
+        self._serving = False
+        self._tick_at_s = time.monotonic() + TICK_S
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._signalled_fd, wakeup = os.pipe()
+        self._cleanup.callback(os.close, self._signalled_fd)
+        self._cleanup.callback(os.close, wakeup)
+        os.set_blocking(wakeup, False)
+        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+            self._cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self._dismiss(self._services, signal.SIGKILL)
+            self._run(STOP_GRACE_S, lambda: _ended(self._services))
+            self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
+
+    def start(self, service: Service, config: ServiceConfig) -> None:
+        service.start(config, self._stamp)
+        self._services.append(service)
+        self._kept.append(service)
+
+    def watch_start(self, timeout_s: float) -> bool:
+        """True when the time is up, False on SIGINT or SIGTERM. Raises if a service has failed."""
+        self._run(timeout_s, lambda: bool(self._signals))
+        return not self._signals
+
+    def serve(self, drain_timeout_s: float) -> None:
+        """Keeps every service running until SIGINT or SIGTERM, and then ends them."""
+        self._serving = True
+        host.adopt_orphans()
+        self._run(TICK_S, lambda: bool(self._signals))  # the first requests come before the import of numpy
+        if not self._signals:
+            self._note_content()
+        self._run(math.inf, lambda: bool(self._signals))
+
+        def interrupted() -> bool:
+            return signal.SIGINT in self._signals
+
+        # The gateway's requests need the other services, so those are restarted for as long as it drains.
+        gateways = [service for service in self._services if service.role == "gateway"]
+        self._dismiss(gateways, signal.SIGTERM)
+        self._run(drain_timeout_s + STOP_GRACE_S, lambda: interrupted() or _ended(gateways))
+        if interrupted():
+            self._dismiss(self._services, signal.SIGINT)  # it stays blocked until it can cut a drain short
+        awaited, grace_s = (self._services, INTERRUPT_GRACE_S) if interrupted() else (self._kept, STOP_GRACE_S)
+        self._dismiss(self._services, signal.SIGTERM)
+        self._run(grace_s, lambda: _ended(awaited))
+
+    def _dismiss(self, services: list[Service], number: int) -> None:
+        self._kept = [service for service in self._kept if service not in services]
+        for service in services:
+            service.signal(number)
+
+    def _run(self, timeout_s: float, done: Callable[[], bool]) -> None:
+        deadline_s = time.monotonic() + timeout_s
+        while not done() and (now_s := time.monotonic()) < deadline_s:
+            restarts_s = [service.restart_at_s for service in self._restartable()]
+            wait_s = max(min(deadline_s, self._tick_at_s, *restarts_s) - now_s, 0)
+            loading = [service for service in self._kept if service.is_loading and _reads_model(service)]
+            sources: list[int | Service] = [self._signalled_fd, *loading]
+            readable = select.select(sources, [], [], wait_s)[0]
+            if self._signalled_fd in readable:
+                self._signals |= set(os.read(self._signalled_fd, 4096)) - {signal.SIGCHLD}
+            reports = [service.read_report() for service in loading]
+            self._bury_the_dead()
+            # The files may change under a service that is loading, up to the moment when it reports that it is ready.
+            model_in_doubt = any(reports)
+            if time.monotonic() >= self._tick_at_s:
+                # A late tick counts as one. Whatever held the launcher up, such as Ctrl-Z, held its children too.
+                self._tick_at_s = time.monotonic() + TICK_S
+                model_in_doubt |= bool(loading or self._model_fault)
+                for service in self._services:
+                    service.check(TICK_S)
+            if model_in_doubt:
+                self._check_model()
+            if not done():
+                self._restart_those_due()
+                self._retire_the_outdated()
+
+    def _bury_the_dead(self) -> None:
+        for pid, status in _reap():
+            for service in self._services:
+                if service.process and service.process.pid == pid:
+                    death = service.bury(status)
+                    if service in self._kept:
+                        self._handle(service, death)
+
+    def _handle(self, service: Service, death: Death) -> None:
+        if self._signals and (death.status == 0 or not self._serving):  # the signal went to the whole group
+            service.back_off()
+            return
+        if service.retire_by_s is not None:
+            self._kill_orphans()
+            return
+        # The stack may serve before its slowest service has loaded. That one's refusal is still a failed start.
+        if not service.ever_ready and (death.last_words or not self._serving):
+            raise SplitfireError(
+                death.last_words or f"{service.role} (pid {death.pid}) {death.cause}, so the others were stopped"
+            )
+        self._kill_orphans()
+        _warn_of_restart(service, death.last_words or death.cause, pid=death.pid)
+
+    def _restartable(self) -> list[Service]:
+        """Lists the services that lack a process. A gateway waits out the outdated workers, or it would adopt one."""
+        return [each for each in self._kept if not each.process and not (each.role == "gateway" and self._outdated())]
+
+    def _restart_those_due(self) -> None:
+        if any(_reads_model(each) and each.restart_at_s <= time.monotonic() for each in self._restartable()):
+            self._check_model()
+        for service in self._restartable():
+            if service.restart_at_s > time.monotonic():
+                continue
+            if self._model_fault and _reads_model(service):
+                _warn_of_restart(service, f"the model's files have changed, and cannot be loaded: {self._model_fault}")
+                continue
+            try:
+                service.start(service.config, self._stamp)
+            except OSError as error:  # such as a lack of memory, which may pass
+                _warn_of_restart(service, f"could not be started: {error.strerror}")
+
+    def _check_model(self) -> None:
+        """Moves the stack on to the model's files if their content has changed, and can be loaded.
+
+        Until it can, what runs carries on. A file that was only touched or copied over itself is no change.
+        """
+        if self._signals or (stamp := self._model.stamp()) == self._checked_stamp:
+            return
+        changed, self._checked_stamp, self._model_fault = describe_change(self._checked_stamp, stamp), stamp, ""
+        try:
+            content = self._model.content()
+        except (SplitfireError, OSError) as error:
+            self._model_fault = str(error)
+            return
+        if content != self._content:
+            self._stamp, self._content = stamp, content
+            _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
+
+    def _note_content(self) -> None:
+        """Records what the services have loaded, unless the files have changed since."""
+        with contextlib.suppress(SplitfireError, OSError):
+            content = self._model.content()
+            if self._model.stamp() == self._stamp:
+                self._content = content
+
+    def _outdated(self) -> list[Service]:
+        return [each for each in self._kept if each.process and _reads_model(each) and each.stamp != self._stamp]
+
+    def _retire_the_outdated(self) -> None:
+        """Ends the gateway first, since the requests that it drains need their workers."""
+        draining = any(each.process and each.role == "gateway" and each.stamp != self._stamp for each in self._services)
+        for service in self._outdated():
+            if isinstance(service.config, GatewayConfig):
+                service.retire(service.config.drain_timeout_s + STOP_GRACE_S)
+            elif not draining:
+                service.retire(STOP_GRACE_S)
+
+    def _kill_orphans(self) -> bool:
+        """True if there were any. A rank dies with its worker, unless it was stopped before it could arrange that."""
+        if not self._serving:
+            return False
+        import psutil
+
+        services = {service.process.pid for service in self._services if service.process}
+        found = False
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                # A shell that ran `exec splitfire serve` may have left children of its own.
+                if child.pid not in services and any(word.startswith("splitfire.") for word in child.cmdline()):
+                    child.kill()
+                    found = True
+        return found
+
+
+def _reads_model(service: Service) -> bool:
+    return service.role != "kvstore"
+
+
+def _ended(services: list[Service]) -> bool:
+    return not any(service.process for service in services)
+
+
+def _reap() -> Iterator[tuple[int, int]]:
+    """The id and the exit status of each child that has died, adopted ones too."""
+    with contextlib.suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            yield reaped[0], os.waitstatus_to_exitcode(reaped[1])
+
+
+def _warn_of_restart(service: Service, cause: str, **fields: int) -> None:
+    _warn("restarting", role=service.role, **fields, cause=cause, wait_s=service.back_off())
+
+
+def _warn(event: str, **fields: object) -> None:
+    import structlog  # slow to import, and seldom needed
+
+    from splitfire.telemetry.logs import configure_logging
+
+    configure_logging("serve")
+    structlog.get_logger().warning(event, **fields)

@@ -1,0 +1,1 @@
+"""The hub, checkpoints and the weight cache."""

@@ -1,0 +1,135 @@
+"""A model's tensors by name, whether in one file, in shards or packed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from splitfire.errors import CheckpointError
+from splitfire.files import INDEX, read_index, weight_names
+from splitfire.kv.keys import digest
+from splitfire.loading.memos import remembered_digest
+from splitfire.loading.packed.file import PackedFile
+from splitfire.loading.packed.manifest import is_packed, verified_manifest
+from splitfire.loading.tensor_file import (
+    CHUNK_BYTES,
+    DTYPES,
+    TensorFile,
+    TensorInfo,
+    WeightFile,
+    all_finite,
+    numpy_dtype,
+)
+from splitfire.loading.threads import ordered_map
+
+__all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over all of a checkpoint's tensors found. It is remembered, so a later start reads none."""
+
+    digest: str  # of the tensors' names, dtypes, shapes and bytes, however they are stored
+    not_finite: frozenset[str]  # the tensors that hold a NaN or an infinity
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
+        self._survey: Survey | None = None
+        self.folder = folder
+        self.files = files
+        self._file_of: dict[str, WeightFile] = {}
+        for file in files:
+            for name in file.header.tensors:
+                if (other := self._file_of.setdefault(name, file)) is not file:
+                    raise CheckpointError(f"tensor {name!r} is in both {other.path} and {file.path}")
+        self.tensors: Mapping[str, TensorInfo] = {name: f.header.tensors[name] for name, f in self._file_of.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        """A private, contiguous copy of a range of the first axis. Thread-safe."""
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.folder} has no tensor {name!r}")
+        info, file = self.tensors[name], self._file_of[name]
+        if info.dtype not in DTYPES:
+            raise CheckpointError(f"{file.path}: tensor {name!r} has the unsupported dtype {info.dtype!r}")
+        height = info.shape[0] if info.shape else 1
+        wanted = range(height)[rows]
+        if wanted.step != 1:
+            raise ValueError("rows must be consecutive")
+        row_bytes = info.size_bytes // max(height, 1)
+        data = file.read(name, wanted.start * row_bytes, (wanted.start + len(wanted)) * row_bytes)
+        return data.view(numpy_dtype(info.dtype)).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
+
+    def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
+        """Of a tensor seen as a matrix of its last axis. Other columns pass through in pieces of bounded size."""
+        info, file = self.tensors[name], self._file_of[name]
+        dtype, width = numpy_dtype(info.dtype), info.shape[-1]
+        row_bytes = width * dtype.itemsize
+
+        def whole_rows(start: int, stop: int) -> NDArray[Any]:
+            return file.read(name, start * row_bytes, stop * row_bytes).view(dtype).reshape(-1, width)
+
+        if len(columns) == width:
+            return whole_rows(rows.start, rows.stop)
+        block, step = np.empty((len(rows), len(columns)), dtype), max(CHUNK_BYTES // row_bytes, 1)
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            block[first : first + step] = whole_rows(some.start, some.stop)[:, columns.start : columns.stop]
+        return block
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether both tensors exist, and have the same type, shape and bytes."""
+        ours, theirs = self.tensors.get(first), self.tensors.get(second)
+        if not (ours and theirs) or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return False
+        for start in range(0, ours.size_bytes, CHUNK_BYTES):
+            stop = min(start + CHUNK_BYTES, ours.size_bytes)
+            one, other = (self._file_of[name].read(name, start, stop) for name in (first, second))
+            if not np.array_equal(one, other):
+                return False
+        return True
+
+    def digest(self) -> str:
+        return self.survey().digest
+
+    def survey(self) -> Survey:
+        """Reads files that are new or changed in full, which for packed ones also verifies every tile."""
+
+        def compute() -> bytes:
+            names = sorted(self.tensors)
+            results = list(ordered_map(self._survey_tensor, names))
+            not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
+            return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
+
+        if self._survey is None:
+            content, not_finite = json.loads(remembered_digest([file.status for file in self.files], compute))
+            self._survey = Survey(content, frozenset(not_finite))
+        return self._survey
+
+    def _survey_tensor(self, name: str) -> tuple[bytes, bool]:
+        """Returns the tensor's digest, which is a stored format, and whether all of its values are finite."""
+        info, hasher, finite = self.tensors[name], blake3(), True
+        for chunk in self._file_of[name].chunks(name):
+            hasher.update(chunk.data)
+            finite = finite and all_finite(chunk, info.dtype)
+        return digest(ascii((name, info.dtype, info.shape)).encode(), hasher.digest()), finite
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Checks the headers, and a packed folder's copied files. Tensors are checked as they are read."""
+    if is_packed(folder):
+        return Checkpoint(folder, [PackedFile(folder, member) for member in verified_manifest(folder).weights])
+    return Checkpoint(folder, open_ordinary_files(folder))
+
+
+def open_ordinary_files(folder: Path) -> list[TensorFile]:
+    files = {name: TensorFile(folder / name) for name in weight_names(folder)}
+    for tensor, shard in read_index(folder).items():
+        if tensor not in files[shard].header.tensors:
+            raise CheckpointError(f"{folder / shard} lacks tensor {tensor!r}, which {INDEX} places there")
+    return list(files.values())

@@ -1,0 +1,164 @@
+"""Models on the Hugging Face Hub, through its own client and in that client's cache.
+
+Importing this module takes about a third of a second, so only a hub id that `hub_memo` does not know leads here.
+"""
+
+import glob
+from collections.abc import Collection
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import huggingface_hub as client
+from huggingface_hub import constants, errors
+
+from splitfire.errors import CheckpointError
+from splitfire.files import (
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    SMALL_FILES,
+    TEMPLATES,
+    TOKENIZERS,
+    WEIGHTS,
+    weight_names,
+)
+from splitfire.loading.hub_memo import Need, remember
+from splitfire.loading.packed.manifest import read_manifest
+
+_PROBE_TIMEOUT_S = 10
+# These are asked for by name, so a mirror need not have a listing. The tokeniser comes last, so that an interrupted
+# download does not look usable.
+_SMALL_NAMES = sorted(
+    [*(name for name in SMALL_FILES if "*" not in name), f"{TEMPLATES}/tool_use.jinja", MANIFEST],
+    key=lambda name: name in TOKENIZERS,
+)
+# `transformers` leaves these out of its cache where a repository has the same in another form.
+_DISPENSABLE = (*TOKENIZERS, "chat_template.json")
+
+
+def fetch(model: str, revision: str | None, need: Need) -> Path:
+    """Returns the folder of one commit's files, after downloading those that are needed and not yet cached."""
+    try:
+        config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
+        snapshot = _Snapshot(model, Path(config), need) if isinstance(config, str) else None
+        if snapshot and snapshot.lacking() and snapshot.looks_usable():
+            if not snapshot.try_to_complete():
+                return snapshot.folder
+        elif not snapshot or snapshot.lacking():
+            # The commit is the one that serves the config. A mirror's description of the model may name another.
+            snapshot = _Snapshot(model, Path(client.hf_hub_download(model, CONFIG, revision=revision)), need)
+            snapshot.complete()
+    except CheckpointError:
+        raise
+    except Exception as error:  # the client passes on whatever its HTTP and Xet libraries raise
+        raise CheckpointError(_explain(error, model, revision)) from None
+    if need is Need.WEIGHTS and not any(map(snapshot.has, (WEIGHTS, INDEX, MANIFEST))):
+        raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
+    remember(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
+    return snapshot.folder
+
+
+class _Snapshot:
+    """The cached files of one commit."""
+
+    def __init__(self, model: str, config: Path, need: Need) -> None:
+        self.folder, self._commit = config.parent.resolve(), config.parent.name
+        self._model, self._need = model, need
+        self._not_found: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def lacking(self) -> list[str]:
+        """Lists the needed files that are neither cached nor known to be absent from the commit.
+
+        An index or a manifest names further files, so the answer can grow once that has arrived.
+        """
+        if self._need is Need.CONFIG:
+            return []
+        listing = self._listing()
+
+        def may_exist(name: str) -> bool:
+            if name in self._not_found or (listing and name not in listing):
+                return False
+            return (
+                client.try_to_load_from_cache(self._model, name, revision=self._commit) is not client._CACHED_NO_EXIST
+            )
+
+        names = [*_SMALL_NAMES, *(name for name in listing if any(fnmatchcase(name, each) for each in SMALL_FILES))]
+        names += self._named_files() or ([WEIGHTS if may_exist(WEIGHTS) else INDEX] * (self._need is Need.WEIGHTS))
+        return [name for name in dict.fromkeys(names) if not self.has(name) and may_exist(name)]
+
+    def looks_usable(self) -> bool:
+        """Whether it can be served as it is. Other programs cache only the files that they read, and no listing."""
+        named, listing = self._named_files(), self._listing()
+        if (self._need is Need.WEIGHTS and not named) or not all(map(self.has, named)):
+            return False
+        return any(map(self.has, TOKENIZERS)) and all(
+            name in _DISPENSABLE or name not in listing for name in self.lacking()
+        )
+
+    def try_to_complete(self) -> bool:
+        """Gives up at once if the Hub does not answer, where the client would retry for a long time."""
+        try:
+            url = client.hf_hub_url(self._model, CONFIG, revision=self._commit)
+            client.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
+            self.complete()
+        except Exception:  # as in `fetch`
+            return False
+        return True
+
+    def complete(self) -> None:
+        while names := self.lacking():
+            # This downloads side by side, and caches the listing. What it leaves, or fails at, is asked for by name.
+            with suppress(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
+                client.snapshot_download(self._model, revision=self._commit, allow_patterns=[*map(glob.escape, names)])
+            left = self.lacking()
+            for name in (name for name in names if name in left):
+                self._download(name)
+
+    def _download(self, name: str) -> None:
+        try:
+            client.hf_hub_download(self._model, name, revision=self._commit)
+        except errors.RemoteEntryNotFoundError:
+            self._not_found.add(name)
+            return
+        if not self.has(name):
+            raise CheckpointError(f"{self._model} cannot be downloaded: {name} came from another commit than {CONFIG}")
+
+    def _listing(self) -> Collection[str]:
+        """All of the commit's files, or none if the client has not cached their names."""
+        try:
+            return {file.path for file in client.get_cached_repo_tree(self._model, revision=self._commit)}
+        except errors.CachedRepoTreeNotFoundError:
+            return ()
+
+    def _named_files(self) -> list[str]:
+        """Those that the cached manifest or index calls for."""
+        weights = self._need is Need.WEIGHTS
+        if self.has(MANIFEST):
+            manifest = read_manifest(self.folder)
+            return [member.name for member in manifest.copies + (manifest.weights if weights else ())]
+        return weight_names(self.folder) if weights and (self.has(WEIGHTS) or self.has(INDEX)) else []
+
+
+def _explain(error: BaseException, model: str, revision: str | None) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated: accept its terms at https://huggingface.co/{model}, then set HF_TOKEN"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{model} has no revision {revision!r}"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{model} has no {CONFIG}: it is not a model in the transformers layout"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{model} is neither a folder nor a model on the Hugging Face Hub (for a private one, set HF_TOKEN)"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{model} is not a folder and is not fully cached, and HF_HUB_OFFLINE forbids downloading it"
+    if isinstance(error, errors.HfHubHTTPError):
+        cause = f"the Hub answered with HTTP {error.response.status_code}"
+        cause += ": check that HF_TOKEN may read it" if error.response.status_code in (401, 403) else ""
+    else:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return f"{model} is not a folder and is not fully cached, and downloading it failed: {cause}"

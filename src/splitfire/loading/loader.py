@@ -1,0 +1,66 @@
+"""Turns a checkpoint's tensors into a shard's weights, in a back end's format, by way of the cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitfire.errors import CheckpointError
+from splitfire.kernels.batch import DeviceArray
+from splitfire.kernels.cache import Bytes
+from splitfire.kernels.formats import Backend
+from splitfire.kernels.interface import Kernels, Matrix
+from splitfire.kv.keys import digest
+from splitfire.loading.checkpoint import Checkpoint
+from splitfire.loading.matching import match_weights
+from splitfire.loading.reading import read_matrices, read_vector
+from splitfire.loading.threads import ordered_map
+from splitfire.loading.weight_cache import cached_blobs
+from splitfire.models.weights import Weight
+from splitfire.planning.memory import weight_bytes
+
+__all__ = ["Weights", "check_finite", "load_weights", "match_weights"]
+
+
+@dataclass(frozen=True)
+class Weights:
+    matrices: Mapping[str, Matrix]
+    vectors: Mapping[str, DeviceArray]
+    size_bytes: int
+    digest: str  # of the whole checkpoint, so the same for every shard
+
+
+def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kernels, cache_bytes: int) -> Weights:
+    def encode(weight: Weight) -> tuple[str, Bytes]:
+        if weight.matrix is None:
+            return weight.name, read_vector(checkpoint, weight).view(np.uint8)
+        return weight.name, kernels.encode(read_matrices(checkpoint, weight), weight.matrix)
+
+    def build() -> Iterator[tuple[str, Bytes]]:
+        yield from ordered_map(encode, wanted)
+
+    check_finite(checkpoint, wanted)
+    content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
+    key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
+    least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
+    # On their way to a GPU, the weights need never be in the host's memory together.
+    streamed = kernels.storage.backend is Backend.GPU and not cache_bytes
+    blobs = build() if streamed else cached_blobs(key, build, cache_bytes, least_bytes).items()
+    shapes, matrices, vectors, size_bytes = {each.name: each.matrix for each in wanted}, {}, {}, 0
+    for name, blob in blobs:
+        size_bytes += blob.size
+        if shape := shapes[name]:
+            matrices[name] = kernels.matrix(blob, shape)
+        else:
+            vectors[name] = kernels.constant(blob.view(np.float32))
+    return Weights(matrices, vectors, size_bytes, content)
+
+
+def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:
+    """Raises for a tensor with a NaN or an infinity, unless it is never read, as a vision tower's are not."""
+    if not (not_finite := checkpoint.survey().not_finite):
+        return
+    for piece in (each for weight in wanted for member in weight.members for each in weight.slices_of(member)):
+        for name in (piece.tensor, piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")):
+            if name in not_finite:
+                raise CheckpointError(f"{checkpoint.folder} is damaged: the tensor {name} holds a NaN or an infinity")

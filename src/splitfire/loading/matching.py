@@ -1,0 +1,68 @@
+"""Checks a checkpoint against its config: native code trusts shapes, and a tensor left out would be a wrong answer."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from splitfire.errors import CheckpointError
+from splitfire.loading.checkpoint import Checkpoint
+from splitfire.models.shard import Shard
+from splitfire.models.spec import ModelSpec
+from splitfire.models.tensor_names import HEADS
+from splitfire.models.tensors import list_weights
+from splitfire.models.weights import FLOAT_BITS, Slice, Weight
+
+# Symmetric weights need no zero point, and neither activations nor KV are quantised here.
+_UNUSED_WITH_QUANTISATION = (
+    ".weight_shape", ".weight_zero_point", ".input_scale", ".input_zero_point", ".output_scale", ".k_scale", ".v_scale",
+)  # fmt: skip
+
+
+def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
+    """The shard's weights, as this checkpoint stores them. All of it is checked, so that every rank refuses alike."""
+    dtypes = {name: info.dtype for name, info in checkpoint.tensors.items()}
+    layout = shard.spec.layout.fitted(dtypes)
+    # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
+    head, embedding = f"{layout.head}.weight", f"{layout.body}embed_tokens.weight"
+    tied = shard.spec.tied_head and (head not in dtypes or checkpoint.are_equal(head, embedding))
+    spec = replace(shard.spec, layout=layout, tied_head=tied)
+    used = {head} if tied else set()
+    stored_dtypes: dict[str, set[str]] = {}
+    for weight in list_weights(Shard.whole(spec)):
+        slices = [each for member in weight.members for each in weight.slices_of(member)]
+        used.update(name for each in slices for name in _checked_tensors(checkpoint, each))
+        stored_dtypes[weight.name] = {dtypes[each.tensor] for each in slices if not each.scheme}
+    for name in sorted(dtypes.keys() - used):
+        if _matters(name, spec):
+            raise CheckpointError(f"{checkpoint.folder} has the tensor {name}, which its config.json does not call for")
+    return [weight.with_stored_dtypes(stored_dtypes[weight.name]) for weight in list_weights(replace(shard, spec=spec))]
+
+
+def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
+    if (scheme := piece.scheme) is None:
+        yield _checked(checkpoint, piece.tensor, FLOAT_BITS, piece.shape)
+        return
+    values, scales = scheme.value_shape(*piece.shape), scheme.scale_shape(*piece.shape)
+    yield _checked(checkpoint, piece.tensor + scheme.value_suffix, [scheme.value_dtype], values)
+    squeezed = [scales[:1], ()][: 1 + (math.prod(scales) == 1)] if scales[1] == 1 else []
+    yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, FLOAT_BITS, scales, *squeezed)
+
+
+def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> str:
+    folder = checkpoint.folder
+    if (info := checkpoint.tensors.get(name)) is None:
+        raise CheckpointError(f"{folder} has no tensor {name}, which its config.json calls for")
+    if info.shape not in shapes:
+        raise CheckpointError(f"{folder}: {name} has shape {info.shape}, but config.json implies {shapes[0]}")
+    if info.dtype not in dtypes:
+        raise CheckpointError(f"{folder}: {name} is {info.dtype}, but config.json implies {' or '.join(dtypes)}")
+    return name
+
+
+def _matters(name: str, spec: ModelSpec) -> bool:
+    """Vision towers and layers for multi-token prediction do not."""
+    body, depth = spec.layout.body, len(spec.layers)
+    drafts = tuple(f"{body}{spec.layout.layers}{depth + index}." for index in range(spec.draft_layers))
+    if name.startswith(drafts) or ".rotary_emb." in name:
+        return False
+    return name.startswith((body, *HEADS)) and not (spec.layout.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

@@ -1,0 +1,1 @@
+"""The losslessly packed checkpoint format."""

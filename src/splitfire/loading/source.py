@@ -1,0 +1,72 @@
+"""From what a user calls a model to a folder on this machine."""
+
+import re
+from pathlib import Path
+
+from splitfire.errors import CheckpointError
+from splitfire.files import CONFIG, read_json, reading, weight_names
+from splitfire.loading.hub_memo import Need, recall
+from splitfire.loading.packed.manifest import is_packed, verified_manifest
+
+__all__ = ["read_json", "resolve_config", "resolve_model"]
+
+_RESOLVED: dict[tuple[str, str | None], tuple[Need, Path]] = {}
+
+
+def resolve_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """`model` is a folder or a hub id. Without `weights`, only the config, tokeniser and templates need be there."""
+    folder = _as_path(model)
+    with reading(folder):
+        if not folder.is_dir():
+            if folder.exists():
+                raise CheckpointError(f"{model} is a file: give the folder that holds {CONFIG} and the weights")
+            if not _is_hub_id(model):
+                raise CheckpointError(f"the folder {model} does not exist")
+            folder = _from_hub(model, revision, Need.WEIGHTS if weights else Need.SMALL_FILES)
+        _check_files(folder, weights)
+    return folder
+
+
+def resolve_config(model: str, revision: str | None = None) -> Path:
+    """`model` may also be the file itself. Nothing else is downloaded."""
+    path = _as_path(model)
+    with reading(path):
+        if path.exists():
+            return path / CONFIG if path.is_dir() else path
+    if not _is_hub_id(model) or model.endswith(".json"):
+        raise CheckpointError(f"{model} does not exist")
+    return _from_hub(model, revision, Need.CONFIG) / CONFIG
+
+
+def _is_hub_id(model: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII) is not None
+
+
+def _from_hub(model: str, revision: str | None, need: Need) -> Path:
+    """Keeps a process to one commit: a tokeniser that it reads late belongs to the weights that it loaded."""
+    met, folder = _RESOLVED.get((model, revision), (need, None))
+    if folder and met >= need:
+        return folder
+    if not (folder := recall(model, revision, need)):
+        from splitfire.loading import hub  # slow to import
+
+        folder = hub.fetch(model, revision, need)
+    _RESOLVED[model, revision] = need, folder
+    return folder
+
+
+def _as_path(model: str) -> Path:
+    if not model:
+        raise CheckpointError("the model's name is empty: give a folder or a hub id")
+    return Path(model).expanduser() if model.startswith("~/") else Path(model)
+
+
+def _check_files(folder: Path, weights: bool) -> None:
+    if is_packed(folder):
+        manifest = verified_manifest(folder)
+        names = [member.name for member in manifest.weights] if weights else []
+    else:
+        names = weight_names(folder) if weights else []
+    for name in names:
+        with reading(folder / name):
+            (folder / name).stat()

@@ -1,0 +1,181 @@
+"""The disposable cache of weights in a back end's memory format, which the workers of a host map together.
+
+An entry is one file: the blobs, a page of slack, a JSON table of the blobs, and a trailer.
+"""
+
+import json
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import structlog
+from xxhash import xxh3_64
+
+from splitfire.files import cache_folder
+from splitfire.kernels.huge_pages import HUGE_PAGE_BYTES, map_file, private_memory
+from splitfire.kv.keys import digest
+from splitfire.loading.locks import locked
+from splitfire.loading.tensor_file import Bytes
+
+Build = Callable[[], Iterator[tuple[str, Bytes]]]
+Table = dict[str, tuple[int, int]]  # each blob's offset and length
+
+ALIGNMENT_BYTES = 64
+SLACK_BYTES = 4096  # kernels may load and prefetch past a blob's end
+_WRITE_BYTES = 2 * HUGE_PAGE_BYTES
+_PRIVATE_REGION_BYTES = 256 << 20
+_TRAILER = struct.Struct("<QQ")  # the table's length; a checksum of the entry's name and of all before the checksum
+
+log = structlog.get_logger()
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def cached_blobs(key: bytes, build: Build, limit_bytes: int, expected_bytes: int = 0) -> dict[str, Bytes]:
+    """The read-only blobs that `build` yields, built at most once on a host while the cache works.
+
+    `key` must cover all that decides their bytes. A blob is consumed before the next is asked for. If the cache
+    fails part of the way, `build` is called again to fill private memory. `expected_bytes` must not exceed the
+    blobs' size: room for it is made first, and a build that cannot fit is not begun.
+    """
+    if limit_bytes > 0:
+        folder = cache_folder() / "weights"
+        try:
+            return _shared_blobs(folder / f"{digest(b'entry 1', key).hex()}.blobs", build, limit_bytes, expected_bytes)
+        except _TooLargeError:
+            reason = f"the weights are larger than its limit of {limit_bytes} bytes: raise --weight-cache-size"
+        except OSError as error:
+            reason = error.strerror or str(error)
+        log.warning("cannot use the weight cache; loading into private memory", folder=str(folder), reason=reason)
+    return _private_blobs(build)
+
+
+def _shared_blobs(path: Path, build: Build, limit_bytes: int, expected_bytes: int) -> dict[str, Bytes]:
+    _tidy(path, limit_bytes)
+    blobs = _load(path)
+    if blobs is None:
+        if expected_bytes > limit_bytes:
+            raise _TooLargeError
+        _tidy(path, limit_bytes, expected_bytes)
+        _build_once(path, build, limit_bytes)
+        blobs = _load(path)
+        if blobs is None:
+            raise OSError("a new entry did not read back as it was written")
+    with suppress(OSError):
+        os.utime(path)  # marks it as recently used
+    _tidy(path, limit_bytes)
+    return blobs
+
+
+def _load(path: Path) -> dict[str, Bytes] | None:
+    """None if the entry is absent or damaged. Checking it also brings all of its pages in."""
+    try:
+        with path.open("rb") as file:
+            size_bytes = os.fstat(file.fileno()).st_size
+            if size_bytes < _TRAILER.size:
+                return None
+            data = map_file(file.fileno(), size_bytes)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    table_bytes, expected = _TRAILER.unpack(data[-_TRAILER.size :].data)
+    checksum = xxh3_64(path.name.encode())
+    checksum.update(data[:-8].data)
+    if checksum.intdigest() != expected:
+        return None
+    table: Table = json.loads(data[-_TRAILER.size - table_bytes : -_TRAILER.size].tobytes())
+    return {name: data[offset : offset + length] for name, (offset, length) in table.items()}
+
+
+def _build_once(path: Path, build: Build, limit_bytes: int) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".partial")
+    with locked(unfinished, partial(os.open, unfinished, os.O_RDWR | os.O_CREAT, 0o600), wait=True):
+        try:
+            if _load(path) is not None:  # built by whoever held the lock
+                unfinished.unlink()
+                return
+            if path.exists():
+                log.warning("rebuilding a damaged entry of the weight cache", file=str(path))
+                path.unlink()
+            with unfinished.open("wb") as file:
+                for chunk in _aligned_chunks(_entry_pieces(path.name, build, limit_bytes)):
+                    file.write(chunk)
+        except BaseException:
+            unfinished.unlink(missing_ok=True)
+            raise
+        unfinished.replace(path)  # no fsync: an entry that a power cut tears fails its checksum
+
+
+def _entry_pieces(name: str, build: Build, limit_bytes: int) -> Iterator[memoryview]:
+    checksum = xxh3_64(name.encode())
+    size_bytes = 8
+    for piece in _laid_out(build):
+        size_bytes += len(piece)
+        if size_bytes > limit_bytes:
+            raise _TooLargeError
+        checksum.update(piece)
+        yield piece
+    yield memoryview(struct.pack("<Q", checksum.intdigest()))
+
+
+def _laid_out(build: Build) -> Iterator[memoryview]:
+    table: Table = {}
+    offset = 0
+    for name, blob in build():
+        table[name] = (offset, blob.nbytes)
+        padding = -blob.nbytes % ALIGNMENT_BYTES
+        yield blob.ravel().view(np.uint8).data
+        yield memoryview(bytes(padding))
+        offset += blob.nbytes + padding
+    text = json.dumps(table).encode()
+    yield memoryview(bytes(SLACK_BYTES) + text + struct.pack("<Q", len(text)))
+
+
+def _aligned_chunks(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
+    """The page cache gives a file huge pages only where one write covers a whole one."""
+    buffer = memoryview(bytearray(_WRITE_BYTES))
+    filled = 0
+    for piece in pieces:
+        while piece:
+            count = min(len(piece), _WRITE_BYTES - filled)
+            buffer[filled : filled + count] = piece[:count]
+            piece, filled = piece[count:], filled + count
+            if filled == _WRITE_BYTES:
+                yield buffer
+                filled = 0
+    yield buffer[:filled]
+
+
+def _tidy(wanted: Path, limit_bytes: int, expected_bytes: int = 0) -> None:
+    """Removes what killed builders left, and entries beyond the limit. A mapped entry outlives its file."""
+    with suppress(OSError):  # a cache that cannot be tidied can still be read
+        for path in wanted.parent.glob("*.partial"):
+            with suppress(OSError), locked(path, partial(os.open, path, os.O_RDWR), wait=False):
+                path.unlink()
+        entries = {path: path.stat() for path in wanted.parent.glob("*.blobs")}
+        room_bytes = limit_bytes - (0 if wanted in entries else expected_bytes)
+        for path in sorted(entries, key=lambda path: (path == wanted, entries[path].st_mtime_ns), reverse=True):
+            if entries[path].st_size <= room_bytes:
+                room_bytes -= entries[path].st_size
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _private_blobs(build: Build) -> dict[str, Bytes]:
+    """The total is not known beforehand, so memory comes in regions. What is never touched costs nothing."""
+    blobs = {}
+    free: Bytes = np.empty(0, np.uint8)
+    for name, blob in build():
+        if blob.nbytes + SLACK_BYTES > free.size:
+            free = private_memory(max(blob.nbytes + SLACK_BYTES, _PRIVATE_REGION_BYTES))
+        blobs[name] = free[: blob.nbytes]
+        blobs[name][:] = blob.ravel().view(np.uint8)
+        blobs[name].flags.writeable = False
+        free = free[blob.nbytes + -blob.nbytes % ALIGNMENT_BYTES :]
+    return blobs

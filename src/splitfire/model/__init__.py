@@ -1,1 +1,0 @@
-"""One configurable decoder and its layers."""

@@ -1,0 +1,1 @@
+"""The decoder, its kinds of layer, and the families that are built from them."""

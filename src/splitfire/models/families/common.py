@@ -1,0 +1,62 @@
+"""Settings that several families share."""
+
+from splitfire.kv.spec import Window
+from splitfire.models.settings import Settings
+from splitfire.models.spec import GroupedAttention, LayerSpec, ModelSpec, Rope, Routing, YarnScaling
+
+
+def grouped_attention(config: Settings, default_head_width: int | None = None) -> GroupedAttention:
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.error(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
+    head_width = config.count("head_dim", default_head_width or config.count("hidden_size") // heads)
+    bias = config.flag("attention_bias", False)
+    return GroupedAttention(heads, kv_heads, head_width, bias, out_bias=bias)
+
+
+def checked_routing(config: Settings, routing: Routing) -> Routing:
+    group, remainder = divmod(routing.experts, routing.groups)
+    if remainder or routing.top_groups > routing.groups or routing.top_k > routing.top_groups * group:
+        raise config.error(f"num_experts_per_tok and the expert groups do not fit {routing.experts} experts")
+    return routing
+
+
+def decoder(config: Settings, rope: Rope, default_eps: float, layers: list[LayerSpec]) -> ModelSpec:
+    return ModelSpec(
+        family=str(config.values.get("model_type")),
+        vocab_size=config.count("vocab_size"),
+        hidden=config.count("hidden_size"),
+        max_positions=_max_positions(config, rope),
+        norm_eps=config.number("rms_norm_eps", default_eps),
+        tied_head=config.flag("tie_word_embeddings", False),
+        rope=rope,
+        layers=tuple(layers),
+        draft_layers=config.count("num_nextn_predict_layers", config.count("num_mtp_layers", 0, least=0), least=0),
+    )
+
+
+def _max_positions(config: Settings, rope: Rope) -> int:
+    """Qwen's long contexts are turned on by adding YaRN to the config, whose own limit stays as it was."""
+    stated = config.count("max_position_embeddings")
+    if not isinstance(rope.scaling, YarnScaling):
+        return stated
+    return max(stated, int(min(rope.scaling.original_positions * rope.scaling.factor, (1 << 31) - 1)))
+
+
+def sliding_window(config: Settings) -> Window | None:
+    """Here a null means no window, and only a missing setting means the default."""
+    if config.values.get("sliding_window", ...) is None:
+        return None
+    return Window(config.count("sliding_window", 4096), chunked=False)
+
+
+def layer_kinds(config: Settings, windowed: str) -> list[bool]:
+    """Whether `layer_types` gives each layer a window. Empty if it is not set."""
+    kinds, depth = config.items("layer_types"), config.count("num_hidden_layers")
+    for kind in kinds:
+        if kind not in ("full_attention", windowed):
+            raise config.error(f"layer_types: {kind!r} is not supported")
+    if 0 < len(kinds) < depth:
+        raise config.error(f"layer_types must cover all {depth} layers")
+    return [kind == windowed for kind in kinds[:depth]]

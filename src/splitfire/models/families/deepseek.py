@@ -1,0 +1,53 @@
+"""DeepSeek-V3, which is also Kimi's text model."""
+
+from splitfire.models.families.common import checked_routing, decoder
+from splitfire.models.families.rope import read_rope, rope_section, yarn_gain
+from splitfire.models.settings import Settings
+from splitfire.models.spec import (
+    DenseMlp,
+    ExpertMlp,
+    LatentAttention,
+    LayerSpec,
+    ModelSpec,
+    Routing,
+)
+
+
+def deepseek_v3(config: Settings) -> ModelSpec:
+    config.require("attention_bias", False)
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    config.require("moe_layer_freq", 1)
+    plain_width, rope_width = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    rope = read_rope(config, rope_width, 10_000, config.flag("rope_interleave", True))
+    scale, section = (plain_width + rope_width) ** -0.5, rope_section(config)
+    if rope.scaling and section.values.get("mscale_all_dim"):
+        scale *= yarn_gain(section, section.number("mscale_all_dim")) ** 2
+    attention = LatentAttention(
+        heads=config.count("num_attention_heads"),
+        query_rank=config.count("q_lora_rank") if config.has("q_lora_rank") else None,
+        kv_rank=config.count("kv_lora_rank"),
+        plain_width=plain_width,
+        rope_width=rope_width,
+        value_width=config.count("v_head_dim"),
+        scale=scale,
+        norm_eps=1e-6,  # the latents' norms do not follow rms_norm_eps
+    )
+    routing = Routing(
+        experts=config.count("n_routed_experts"),
+        top_k=config.count("num_experts_per_tok"),
+        groups=config.count("n_group"),
+        top_groups=config.count("topk_group"),
+        biased=True,
+        normalise=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor"),
+    )
+    width = config.count("moe_intermediate_size")
+    shared_width = width * config.count("n_shared_experts", least=0)
+    shared = DenseMlp(shared_width) if shared_width else None
+    experts = ExpertMlp(checked_routing(config, routing), width, shared, weighs_input=False)
+    dense, dense_layers = DenseMlp(config.count("intermediate_size")), config.count("first_k_dense_replace", least=0)
+    depth = config.count("num_hidden_layers")
+    return decoder(
+        config, rope, 1e-6, [LayerSpec(attention, dense if i < dense_layers else experts) for i in range(depth)]
+    )

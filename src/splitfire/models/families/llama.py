@@ -1,0 +1,47 @@
+"""Llama, and Mistral and Granite-MoE, which differ little from it."""
+
+from dataclasses import replace
+
+from splitfire.models.families.common import checked_routing, decoder, grouped_attention, layer_kinds, sliding_window
+from splitfire.models.families.rope import read_rope
+from splitfire.models.settings import Settings
+from splitfire.models.spec import (
+    DenseMlp,
+    ExpertMlp,
+    LayerSpec,
+    ModelSpec,
+    Routing,
+)
+from splitfire.models.tensor_names import Layout
+
+
+def llama(config: Settings) -> ModelSpec:
+    attention = grouped_attention(config)
+    layer = LayerSpec(attention, DenseMlp(config.count("intermediate_size"), config.flag("mlp_bias", False)))
+    rope = read_rope(config, attention.head_width, 10_000, interleaved=False)
+    return decoder(config, rope, 1e-6, [layer] * config.count("num_hidden_layers"))
+
+
+def mistral(config: Settings) -> ModelSpec:
+    attention, window = replace(grouped_attention(config), bias=False, out_bias=False), sliding_window(config)
+    mlp = DenseMlp(config.count("intermediate_size"))
+    windowed = layer_kinds(config, "sliding_attention") or [True] * config.count("num_hidden_layers")
+    layers = [LayerSpec(replace(attention, window=window if each else None), mlp) for each in windowed]
+    return decoder(config, read_rope(config, attention.head_width, 10_000, interleaved=False), 1e-6, layers)
+
+
+def granite_moe(config: Settings) -> ModelSpec:
+    attention = replace(grouped_attention(config), scale=config.number("attention_multiplier", 1))
+    count, top_k = config.count("num_local_experts"), config.count("num_experts_per_tok")
+    routing = checked_routing(config, Routing(count, top_k, normalise=True, softmax=True))
+    layer = LayerSpec(attention, ExpertMlp(routing, config.count("intermediate_size"), None, weighs_input=False))
+    rope = read_rope(config, attention.head_width, 10_000, interleaved=False)
+    return replace(
+        decoder(config, rope, 1e-6, [layer] * config.count("num_hidden_layers")),
+        embedding_scale=config.number("embedding_multiplier", 1),
+        residual_scale=config.number("residual_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+        layout=Layout(
+            mlp="block_sparse_moe.", router="router.layer", stacks=("input_linear.weight", "output_linear.weight")
+        ),
+    )

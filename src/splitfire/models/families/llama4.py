@@ -1,0 +1,50 @@
+"""Llama 4's text model."""
+
+from dataclasses import replace
+
+from splitfire.kv.spec import Window
+from splitfire.models.families.common import checked_routing, decoder, grouped_attention, layer_kinds
+from splitfire.models.families.rope import read_rope
+from splitfire.models.settings import Settings
+from splitfire.models.spec import DenseMlp, ExpertMlp, LayerSpec, ModelSpec, QueryTemperature, Routing
+from splitfire.models.tensor_names import FUSED_EXPERTS, Layout
+
+
+def llama4(config: Settings) -> ModelSpec:
+    depth, attention = config.count("num_hidden_layers"), grouped_attention(config, 128)
+    # Despite its name, a 1 in no_rope_layers marks a layer that has RoPE.
+    interval = config.count("no_rope_layer_interval", 4)
+    has_rope = config.items("no_rope_layers") or [(index + 1) % interval for index in range(depth)]
+    chunked = layer_kinds(config, "chunked_attention") or has_rope
+    if len(has_rope) < depth:
+        raise config.error(f"no_rope_layers must cover all {depth} layers")
+    unchunked = config.values.get("attention_chunk_size", ...) is None
+    window = None if unchunked else Window(config.count("attention_chunk_size", 8192), chunked=True)
+    temperature = QueryTemperature(config.count("floor_scale", 8192), config.number("attn_scale", 0.1))
+    tuned = config.flag("attn_temperature_tuning", True)
+
+    step, width = config.count("interleave_moe_layer_step", 1), config.count("intermediate_size")
+    sparse = config.items("moe_layers") if config.has("moe_layers") else range(step - 1, depth, step)
+    routing = checked_routing(config, Routing(config.count("num_local_experts"), config.count("num_experts_per_tok")))
+    experts = ExpertMlp(routing, width, DenseMlp(width), weighs_input=True)
+    layers = [
+        LayerSpec(
+            replace(
+                attention,
+                rope=bool(has_rope[index]),
+                qk_norm=bool(has_rope[index]) and config.flag("use_qk_norm", True),
+                window=window if chunked[index] else None,
+                temperature=temperature if tuned and not has_rope[index] else None,
+            ),
+            experts if index in sparse else DenseMlp(config.count("intermediate_size_mlp")),
+        )
+        for index in range(depth)
+    ]
+    # To be quantised, the experts are taken apart into linear modules.
+    stacks = None if config.has("quantization_config") else FUSED_EXPERTS
+    return replace(
+        decoder(config, read_rope(config, attention.head_width, 500_000, interleaved=True), 1e-5, layers),
+        layout=Layout(
+            mlp="feed_forward.", router="router", shared_expert="shared_expert.", stacks=stacks, stacks_transposed=True
+        ),
+    )

@@ -1,0 +1,45 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from splitfire.kv.spec import Window
+from splitfire.models.families.common import checked_routing, decoder, grouped_attention, layer_kinds, sliding_window
+from splitfire.models.families.rope import read_rope
+from splitfire.models.settings import Settings
+from splitfire.models.spec import DenseMlp, ExpertMlp, GroupedAttention, LayerSpec, ModelSpec, Routing
+
+
+def qwen2(config: Settings) -> ModelSpec:
+    return _dense(config, replace(grouped_attention(config), bias=True, out_bias=False))
+
+
+def qwen3(config: Settings) -> ModelSpec:
+    return _dense(config, replace(grouped_attention(config, 128), head_norms=True))
+
+
+def qwen3_moe(config: Settings) -> ModelSpec:
+    attention = replace(grouped_attention(config), head_norms=True, window=_window(config))
+    count = config.count("num_local_experts" if config.has("num_local_experts") else "num_experts")
+    normalise = config.flag("norm_topk_prob", False)
+    routing = Routing(count, config.count("num_experts_per_tok"), normalise=normalise, softmax=True)
+    width = config.count("moe_intermediate_size")
+    experts = ExpertMlp(checked_routing(config, routing), width, None, weighs_input=False)
+    step, dense_layers = config.count("decoder_sparse_step", 1), config.items("mlp_only_layers")
+    mlps = [
+        DenseMlp(config.count("intermediate_size")) if index in dense_layers or (index + 1) % step else experts
+        for index in range(config.count("num_hidden_layers"))
+    ]
+    rope = read_rope(config, attention.head_width, 10_000, interleaved=False)
+    return decoder(config, rope, 1e-6, [LayerSpec(attention, mlp) for mlp in mlps])
+
+
+def _dense(config: Settings, attention: GroupedAttention) -> ModelSpec:
+    window, mlp = _window(config), DenseMlp(config.count("intermediate_size"))
+    first, depth = config.count("max_window_layers", 28, least=0), config.count("num_hidden_layers")
+    windowed = layer_kinds(config, "sliding_attention") or [index >= first for index in range(depth)]
+    layers = [LayerSpec(replace(attention, window=window if each else None), mlp) for each in windowed]
+    return decoder(config, read_rope(config, attention.head_width, 10_000, interleaved=False), 1e-6, layers)
+
+
+def _window(config: Settings) -> Window | None:
+    return sliding_window(config) if config.flag("use_sliding_window", False) else None

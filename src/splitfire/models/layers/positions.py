@@ -1,0 +1,57 @@
+"""Tables by position. They are fp32 at every stage, as in training."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfire.models.spec import LinearScaling, Llama3Scaling, QueryTemperature, Rope, YarnScaling
+
+Floats = NDArray[np.float32]
+
+_PIECE_POSITIONS = 4096  # Scout's table is 5 GiB, and no memory is planned for its intermediate values
+
+
+def rope_table(rope: Rope, positions: int) -> Floats:
+    """[position, (cosines, sines)]."""
+    table, frequencies = np.empty((positions, rope.width), np.float32), _frequencies(rope).astype(np.float32)
+    for first in range(0, positions, _PIECE_POSITIONS):
+        piece = table[first : first + _PIECE_POSITIONS]
+        angles = np.outer(np.arange(first, first + len(piece)).astype(np.float32), frequencies)
+        piece[:] = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
+    if isinstance(rope.scaling, YarnScaling):
+        table *= np.float32(rope.scaling.amplitude)
+    return table
+
+
+def temperature_table(temperature: QueryTemperature, positions: int) -> Floats:
+    intervals = np.arange(1, positions + 1) // temperature.interval
+    return np.asarray(1 + temperature.scale * np.log1p(intervals), np.float32)
+
+
+def _frequencies(rope: Rope) -> NDArray[np.float64]:
+    """Each scaling slows a pair by its factor, wholly, partly or not at all."""
+    pairs = np.arange(rope.width // 2, dtype=np.float64)
+    plain: NDArray[np.float64] = np.power(rope.theta, -2 * pairs / rope.width)
+    match scaling := rope.scaling:
+        case None:
+            return plain
+        case LinearScaling():
+            slowed = np.ones_like(plain)
+        case Llama3Scaling():
+            turns = plain * scaling.original_positions / (2 * math.pi)
+            slowed = 1 - _ramp(turns, scaling.low_freq_factor, scaling.high_freq_factor)
+        case YarnScaling():
+            first, last = (
+                rope.width / 2 * math.log(scaling.original_positions / (2 * math.pi * beta), rope.theta)
+                for beta in (scaling.beta_fast, scaling.beta_slow)
+            )
+            if scaling.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            slowed = _ramp(pairs, max(first, 0), min(last, rope.width - 1))
+    return plain * (1 - slowed + slowed / scaling.factor)
+
+
+def _ramp(values: NDArray[np.float64], start: float, end: float) -> NDArray[np.float64]:
+    """From 0 at `start` to 1 at `end`; a step where the two are equal."""
+    return np.clip((values - start) / ((end - start) or 1e-9), 0, 1)

@@ -1,0 +1,172 @@
+"""Reads `quantization_config`: which projections are stored as int4 or FP8, and with what scales."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from splitfire.models.settings import Settings
+
+WHOLE = 1 << 31  # as a block's side: all of that axis
+INT4_PER_WORD = 8
+
+_FP8_KEYS = (
+    "quant_method", "fmt", "scale_fmt", "expert_dtype", "weight_block_size", "weight_per_tensor",
+    "modules_to_not_convert", "ignored_layers",
+)  # fmt: skip
+_COMPRESSED_TENSORS_KEYS = (
+    "quant_method", "format", "quantization_status", "config_groups", "ignore", "sparsity_config", "transform_config",
+)  # fmt: skip
+_WEIGHTS_KEYS = (
+    "type", "num_bits", "strategy", "group_size", "block_structure", "symmetric", "dynamic", "actorder",
+    "observer", "observer_kwargs", "scale_dtype", "zp_dtype",
+)  # fmt: skip
+# These concern activations and KV, which keep their precision here, or how other programs made and load the weights.
+# A list of modules can be left unread, since each tensor's dtype is checked.
+_HARMLESS_KEYS = (
+    "activation_scheme", "act_per_tensor", "kv_cache_scheme", "global_compression_ratio", "version", "producer",
+    "dequantize", "run_compressed", "use_optimized_inference", "is_checkpoint_fp8_serialized",
+    "packed_modules_mapping", "modules_to_convert", "modules_to_not_convert", "ignored_layers", "ignore",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A weight is its stored value times the scale of its block. Blocks at the far edges may be cut short."""
+
+    kind: Literal["int4", "fp8"]
+    block_rows: int
+    block_inputs: int
+    scale_suffix: str = "_scale"  # after the name of the unquantised tensor
+
+    @property
+    def value_suffix(self) -> str:
+        return "_packed" if self.kind == "int4" else ""
+
+    @property
+    def value_dtype(self) -> str:
+        return "I32" if self.kind == "int4" else "F8_E4M3"
+
+    def value_shape(self, rows: int, inputs: int) -> tuple[int, int]:
+        return rows, -(-inputs // INT4_PER_WORD) if self.kind == "int4" else inputs
+
+    def scale_shape(self, rows: int, inputs: int) -> tuple[int, int]:
+        return -(-rows // self.block_rows), -(-inputs // self.block_inputs)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The patterns are regular expressions for a module's name. The first target that matches decides."""
+
+    targets: tuple[tuple[str, Scheme], ...]
+    ignored: str
+    fp32_scales: bool  # rather than the model's dtype
+
+
+@lru_cache(1 << 12)
+def scheme_of(rules: Rules, *names: str) -> Scheme | None:
+    """For a linear module that goes by any of these names."""
+    if any(re.match(rules.ignored, name) for name in names):
+        return None
+    return next((scheme for pattern, scheme in rules.targets if any(re.match(pattern, name) for name in names)), None)
+
+
+def read_rules(config: Settings) -> Rules | None:
+    if not config.has("quantization_config"):
+        return None
+    section = config.section("quantization_config")
+    match section.values.get("quant_method"):
+        case "fp8":
+            return _block_fp8(section)
+        case "compressed-tensors":
+            return _compressed_tensors(section)
+        case other:
+            raise section.error(f"quant_method {other!r} is not supported, only compressed-tensors and fp8")
+
+
+def _block_fp8(section: Settings) -> Rules:
+    section.require("fmt", "e4m3", "float8_e4m3fn")
+    section.require("scale_fmt", "float", "ue8m0")  # powers of two, which are stored as floats all the same
+    section.require("expert_dtype", "fp8")
+    section.require("weight_per_tensor", False)
+    section.refuse_unknown(*_FP8_KEYS, *_HARMLESS_KEYS)
+    scheme = Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv")
+    skipped = [*_names(section, "modules_to_not_convert"), *_names(section, "ignored_layers"), "lm_head"]
+    # An entry names a module, one of its parents, or the end of its name.
+    patterns = (rf"(?:{name.removesuffix('.')})(?:\.|$)|.*{re.escape(name)}$" for name in skipped)
+    return Rules((("", scheme),), _any_of(section, patterns), fp32_scales=True)
+
+
+def _compressed_tensors(section: Settings) -> Rules:
+    section.require("quantization_status", "compressed", "frozen")
+    section.require("transform_config", {})
+    section.section("sparsity_config").require("format", "dense")
+    section.refuse_unknown(*_COMPRESSED_TENSORS_KEYS, *_HARMLESS_KEYS)
+    groups, targets = section.section("config_groups"), []
+    for group in map(groups.section, groups.values):
+        group.refuse_unknown("targets", "weights", "format", "input_activations", "output_activations")
+        if group.has("weights"):
+            scheme = _scheme(group.section("weights"), group if group.has("format") else section)
+            targets += [(target, scheme) for target in _names(group, "targets")]
+    targets.sort(key=lambda each: (each[0] == "Linear", each[0].startswith("re:")))  # the most specific first
+    return Rules(
+        tuple((_any_of(section, [_pattern(target)]), scheme) for target, scheme in targets),
+        _any_of(section, map(_pattern, _names(section, "ignore"))),
+        fp32_scales=False,
+    )
+
+
+def _scheme(weights: Settings, holder: Settings) -> Scheme:
+    weights.require("symmetric", True)
+    weights.require("dynamic", False)
+    weights.require("actorder", False, "weight", "static")  # the others store the columns' groups out of order
+    weights.refuse_unknown(*_WEIGHTS_KEYS)
+    kind: Literal["int4", "fp8"]
+    match weights.values.get("type", "int"), weights.count("num_bits", 8):
+        case "int", 4:
+            kind = "int4"
+            holder.require("format", "pack-quantized")
+        case "float", 8:
+            kind = "fp8"
+            holder.require("format", "float-quantized", "naive-quantized")
+        case type_name, bits:
+            raise weights.error(f"type {type_name!r} with num_bits = {bits} is not supported, only int4 and FP8")
+    match weights.values.get("strategy"):
+        case "tensor":
+            return Scheme(kind, WHOLE, WHOLE)
+        case "channel":
+            return Scheme(kind, 1, WHOLE)
+        case "group":
+            return Scheme(kind, 1, weights.count("group_size"))
+        case "block":
+            return Scheme(kind, *_block(weights, "block_structure"))
+        case other:
+            raise weights.error(f"strategy {other!r} is not supported, only tensor, channel, group and block")
+
+
+def _block(section: Settings, name: str) -> tuple[int, int]:
+    match section.values.get(name):
+        case [int(rows), int(inputs)] if rows > 0 and inputs > 0:
+            return rows, inputs
+        case other:
+            raise section.error(f"{name} must be two positive whole numbers, not {other!r}")
+
+
+def _names(section: Settings, name: str) -> list[str]:
+    return [str(item) for item in section.items(name)]
+
+
+def _pattern(target: str) -> str:
+    if target == "Linear":
+        return ""
+    return target.removeprefix("re:") if target.startswith("re:") else re.escape(target) + "$"
+
+
+def _any_of(section: Settings, patterns: Iterable[str]) -> str:
+    joined = "|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)"
+    try:
+        re.compile(joined)
+    except re.error as error:
+        raise section.error(f"a module's pattern is not a regular expression: {error.msg}") from None
+    return joined

@@ -1,0 +1,55 @@
+"""How a checkpoint names and stores a model's tensors. None of it changes the arithmetic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from splitfire.models.quantisation import Rules, Scheme, scheme_of
+
+WRAPPED = "language_model."  # what a model with a vision tower puts before its text model's names
+FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+BODIES = ("model.", WRAPPED + "model.", "model." + WRAPPED)
+HEADS = ("lm_head", WRAPPED + "lm_head")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A family's reader gives the layout that it is published in."""
+
+    body: str = BODIES[0]
+    head: str = HEADS[0]
+    layers: str = "layers."
+    mlp: str = "mlp."
+    router: str = "gate"
+    shared_expert: str = "shared_experts."
+    stacks: tuple[str, str] | None = None  # the tensors of all experts' gate and up, and down; or each has its own
+    stacks_transposed: bool = False  # [expert, inputs, rows]
+    dtype: str = "BF16"  # of what is not quantised, as safetensors spells it
+    scale_dtype: str = "BF16"
+    rules: Rules | None = None
+
+    def scheme(self, module: str) -> Scheme | None:
+        """A config may name a module as it is in the file, in the text model alone, or in `transformers`."""
+        if self.rules is None:
+            return None
+        if module == self.head:
+            return scheme_of(self.rules, *HEADS)
+        inner = module.removeprefix(self.body + self.layers)
+        return scheme_of(self.rules, *(f"{body}layers.{inner}" for body in BODIES))
+
+    def fitted(self, dtypes: Mapping[str, str]) -> "Layout":
+        """The variant that has these tensors: `transformers` can also save under the names that it has in memory."""
+        body = next((body for body in BODIES if f"{body}embed_tokens.weight" in dtypes), self.body)
+        head = next((head for head in HEADS if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)
+        inner = {name.partition("." + self.mlp)[2] for name in dtypes if name.startswith(body)}
+        stacks = FUSED_EXPERTS if FUSED_EXPERTS[0] in inner else self.stacks
+        scales = {dtype for name, dtype in dtypes.items() if name.startswith(body) and ".weight_scale" in name}
+        return replace(
+            self,
+            body=body,
+            head=head,
+            # `transformers` 5 saves Kimi's layers under a name that is meant for its vision tower.
+            layers="blocks." if f"{body}blocks.0.input_layernorm.weight" in dtypes else self.layers,
+            router="router" if "router.weight" in inner else self.router,
+            stacks=None if any(name.startswith("experts.0.") for name in inner) else stacks,
+            scale_dtype=scales.pop() if len(scales) == 1 else "F32",
+        )

@@ -1,0 +1,82 @@
+"""Which shapes a model can take."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from splitfire.config import Shape
+from splitfire.errors import ConfigError
+from splitfire.models.shard import Shard
+from splitfire.models.spec import DenseMlp, ExpertMlp, ModelSpec
+from splitfire.models.tensors import list_weights
+
+
+def check_shape(spec: ModelSpec, shape: Shape) -> None:
+    if fault := shape_fault(spec, shape):
+        choices = f"TP {_working_tp(spec, False)}"
+        if _has_experts(spec):
+            choices += f" (with --enable-expert-parallel, {_working_tp(spec, True)})"
+        raise ConfigError(
+            f"{shape_name(shape)} does not suit this model: {fault}."
+            f" It can take {choices}, each with PP {_runs(list(range(1, len(spec.layers) + 1)))}"
+        )
+
+
+def shape_name(shape: Shape) -> str:
+    return f"TP {shape.tp} x PP {shape.pp}{', EP' if shape.expert_parallel else ''}"
+
+
+def shape_fault(spec: ModelSpec, shape: Shape) -> str | None:
+    """Why the model cannot take this shape."""
+    heads, depth = spec.layers[0].attention.heads, len(spec.layers)
+    if shape.expert_parallel and not _has_experts(spec):
+        return "it has no experts, so leave out --enable-expert-parallel"
+    if not 1 <= shape.pp <= depth:
+        return f"each stage needs a layer, and it has {depth}"
+    if not 1 <= shape.tp <= heads:
+        return f"each rank needs an attention head, and it has {heads}"
+    smallest = Shard(spec, replace(shape, pp=1), 0, range(1))
+    if not smallest.tokens:
+        return f"its vocabulary of {spec.vocab_size} is too small for each rank to have a part"
+    for mlp in dict.fromkeys(layer.mlp for layer in spec.layers):
+        if fault := _mlp_fault(smallest, mlp):
+            return fault
+    return _quantisation_fault(smallest) if spec.layout.rules else None
+
+
+def _mlp_fault(shard: Shard, mlp: DenseMlp | ExpertMlp) -> str | None:
+    if isinstance(mlp, ExpertMlp):
+        if not shard.experts(mlp):
+            return f"each rank needs an expert, and it has {mlp.routing.experts}"
+        if mlp.shared and (fault := _mlp_fault(shard, mlp.shared)):
+            return fault
+        columns, kind = shard.expert_columns(mlp), "an expert"
+    else:
+        columns, kind = shard.columns(mlp.width), "an MLP"
+    return None if columns else f"each rank needs {shard.spec.column_unit} columns of {kind}, which has {mlp.width}"
+
+
+def _quantisation_fault(shard: Shard) -> str | None:
+    """MLPs are cut between groups, but attention is cut between heads, wherever they fall."""
+
+    def quantised(each: Shard) -> set[str]:
+        return {weight.name for weight in list_weights(each) if weight.matrix and weight.matrix.quantisation}
+
+    whole = quantised(replace(shard, shape=Shape()))
+    if any(whole - quantised(replace(shard, rank=rank)) for rank in range(shard.shape.tp)):
+        return "a rank's heads would end inside a group of quantised weights"
+    return None
+
+
+def _has_experts(spec: ModelSpec) -> bool:
+    return any(isinstance(layer.mlp, ExpertMlp) for layer in spec.layers)
+
+
+def _working_tp(spec: ModelSpec, expert_parallel: bool) -> str:
+    sizes = range(1, spec.layers[0].attention.heads + 1)
+    return _runs([tp for tp in sizes if not shape_fault(spec, Shape(tp, 1, expert_parallel))])
+
+
+def _runs(numbers: list[int]) -> str:
+    """As in "1 to 4, 6"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,100 @@
+"""Cuts a model into the shards of a shape. A pipeline is as fast as its slowest stage, so layers go by cost."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+
+from splitfire.config import Shape
+from splitfire.kernels.formats import Storage
+from splitfire.models.shard import Shard
+from splitfire.models.spec import ExpertMlp, ModelSpec
+from splitfire.models.tensors import list_weights
+from splitfire.planning.memory import weight_bytes
+from splitfire.planning.sharding import check_shape
+
+_STEP_ROWS = 32  # in a usual decode step, whose time is the bytes that it reads
+_SAME_TIME = 1.02  # within this, memory decides
+
+StageCost = Callable[[int, int], float]  # of the layers from one index up to another
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes, summed over the layers before each index, and those of the ends."""
+
+    read_before: tuple[float, ...]
+    held_before: tuple[int, ...]
+    embedding: int  # held, but a step reads only a few rows
+    head: int
+    tied: bool
+
+    def time(self, start: int, end: int) -> float:
+        return self.read_before[end] - self.read_before[start] + (self.head if self._is_last(end) else 0)
+
+    def memory(self, start: int, end: int) -> float:
+        has_head = self._is_last(end) and not (self.tied and start == 0)
+        return self.held_before[end] - self.held_before[start] + self.embedding * (start == 0) + self.head * has_head
+
+    def _is_last(self, end: int) -> bool:
+        return end == len(self.held_before) - 1
+
+
+def cut_model(spec: ModelSpec, shape: Shape) -> list[Shard]:
+    """One for each rank. Raises ConfigError for a shape that the model cannot take."""
+    check_shape(spec, shape)
+    stages = _stages(spec, shape.pp) if shape.pp > 1 else (range(len(spec.layers)),)
+    return [Shard(spec, shape, rank, stages[rank // shape.tp]) for rank in range(shape.ranks)]
+
+
+@cache
+def model_costs(spec: ModelSpec) -> Costs:
+    """Of packed weights, whatever a worker holds, so that a shape always has the same stages."""
+    read, held, ends = [0.0] * len(spec.layers), [0] * len(spec.layers), {}
+    for weight in list_weights(Shard.whole(spec)):
+        size_bytes = weight_bytes([weight], Storage())
+        if weight.layer is None:
+            ends[weight.name] = size_bytes
+            continue
+        share, mlp = 1.0, spec.layers[weight.layer].mlp
+        if isinstance(mlp, ExpertMlp) and ".experts." in weight.name:  # those that at least one row chooses
+            share -= (1 - mlp.routing.top_k / mlp.routing.experts) ** _STEP_ROWS
+        read[weight.layer] += share * size_bytes
+        held[weight.layer] += size_bytes
+    sums = tuple(accumulate(read, initial=0.0)), tuple(accumulate(held, initial=0))
+    return Costs(*sums, ends["embedding"], ends.get("head", ends["embedding"]), spec.tied_head)
+
+
+@cache
+def _stages(spec: ModelSpec, count: int) -> tuple[range, ...]:
+    """The fastest slowest stage; then the emptiest fullest one; then the most even times."""
+    costs, depth = model_costs(spec), len(spec.layers)
+    slowest, _ = _cheapest(depth, count, costs.time, max)
+
+    def memory(start: int, end: int) -> float:
+        return costs.memory(start, end) if costs.time(start, end) <= slowest * _SAME_TIME else math.inf
+
+    fullest, _ = _cheapest(depth, count, memory, max)
+
+    def unevenness(start: int, end: int) -> float:
+        return costs.time(start, end) ** 2 if memory(start, end) <= fullest else math.inf
+
+    _, ends = _cheapest(depth, count, unevenness, operator.add)
+    return tuple(range(start, end) for start, end in pairwise(ends))
+
+
+def _cheapest(
+    depth: int, count: int, cost: StageCost, combine: Callable[[float, float], float]
+) -> tuple[float, tuple[int, ...]]:
+    """The least combined cost of `count` stages, and their boundaries."""
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, (0,))}  # by the layers that are placed
+    for stage in range(1, count + 1):
+        best = {
+            end: min(
+                (combine(total, cost(start, end)), (*ends, end)) for start, (total, ends) in best.items() if start < end
+            )
+            for end in range(stage, depth - (count - stage) + 1)
+        }
+    return best[depth]

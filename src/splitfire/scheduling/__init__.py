@@ -1,1 +1,0 @@
-"""Requests, the step plan, the block pool and the scheduler."""

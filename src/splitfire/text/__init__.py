@@ -1,1 +1,0 @@
-"""The tokeniser, the detokeniser, chat templates, tool calls and constraints."""

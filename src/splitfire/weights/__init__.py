@@ -1,1 +1,0 @@
-"""Checkpoints, the packed format and the weight cache."""
