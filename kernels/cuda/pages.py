@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,6 +108,19 @@ class DeviceStateCache(StateCache):
         return cls(torch.empty(pages, shape.layers, shape.heads, shape.values, device=launcher.device), shape)
 
 
-def copier_of(cache: Cache) -> DeviceCopier:
+class StateCopier:
+    def __init__(self, cache: StateCache) -> None:
+        self._pool = cache.data.flatten(1, 2).view(torch.uint8)
+
+    def export_page(self, page: int, tokens: int, block: Bytes) -> None:
+        block[:] = self._pool[page, : len(block)].cpu().numpy()
+
+    def import_page(self, page: int, tokens: int, block: Bytes) -> None:
+        self._pool[page, : len(block)].copy_(torch.from_numpy(block.copy()))
+
+
+def copier_of(cache: Cache) -> Any:
+    if isinstance(cache, StateCache):
+        return StateCopier(cache)
     assert isinstance(cache, DeviceKvCache)
     return cache.copier
