@@ -33,7 +33,7 @@ def prompt_operations(tokens):
     weights = list_weights(Shard.whole(spec))
     sizes = {each.name: each.matrix.rows * each.matrix.inputs for each in weights if each.matrix}
     layer = sum(size for name, size in sizes.items() if name.startswith("0."))
-    attended = tokens * attention.heads * attention.head_width
+    attended = tokens * attention.heads * attention.head_dim
     return 2 * tokens * (last * (layer + attended) + sizes[f"{last}.qkv"])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape
 
 _STORED_DTYPES = {"int4": "int8", "fp8": "float8_e4m3fn"}
 
@@ -25,7 +25,7 @@ Unencoded = NDArray[Any] | Quantised  # an array is [rows, inputs], in bf16, fp1
 
 
 def checked(matrices: Iterable[Unencoded], shape: MatrixShape) -> Iterator[Unencoded]:
-    """The same matrices, once each is seen to fit the stack: native code trusts the shape."""
+    """Yields the same matrices, once each is seen to fit the stack: native code trusts the shape."""
     count, dtypes = 0, set()
     for count, matrix in enumerate(matrices, 1):
         if count > shape.count:

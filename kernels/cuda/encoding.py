@@ -24,13 +24,13 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from splitfire.kernels.cache import Bytes
-from splitfire.kernels.cuda.layout import STRETCH_TILES, TILE, padded, section_bytes, stretches
+from splitfire.kernels.cuda.layout import FORMATS, STRETCH_TILES, TILE, padded, section_bytes, stretches
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape
 
 LAYOUT_VERSION = 1  # raising it makes the weight cache rebuild its entries
 PLANE_WORDS = TILE * TILE // 8
-ENCODINGS = {"bfloat16": 16, "float16": 16, "float32": 32, "packed": 12, "int4": 4, "fp8": 8}  # and their bits
+ENCODINGS = {name: descriptor.bits for name, descriptor in FORMATS.items()}
 
 _MAX_PACKED_INPUTS = TILE << 11  # an escape has 11 bits for its tile
 _MAX_ESCAPED_SHARE = 0.12  # beyond which packing saves nothing
@@ -48,13 +48,13 @@ class Format(Enum):
 
 
 def sections(shape: MatrixShape, encoding: str) -> list[slice]:
-    """Of the values, scales, bases, starts and escapes."""
+    """Returns where a stack's values, scales, bases, starts and escapes are."""
     ends = [0, *accumulate(section_bytes(shape, ENCODINGS[encoding])), -1]
     return [slice(start, end) for start, end in pairwise(ends)]
 
 
 def encoding_of(encoded: Bytes) -> str:
-    return list(ENCODINGS)[int(encoded[-1])]
+    return next(name for name, descriptor in FORMATS.items() if descriptor.code == encoded[-1])
 
 
 def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool) -> Bytes:
@@ -65,7 +65,7 @@ def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool
     encoded = np.zeros(sections(shape, encoding)[-1].start + 1, np.uint8)
     escapes = _fill(encoded, chain((first.pop() for _ in range(1)), rest), shape, encoding).view(np.uint8)
     encoded.resize(encoded.size + escapes.size, refcheck=False)  # a large block is remapped, not copied
-    encoded[-1 - escapes.size : -1], encoded[-1] = escapes, list(ENCODINGS).index(encoding)
+    encoded[-1 - escapes.size : -1], encoded[-1] = escapes, FORMATS[encoding].code
     return encoded
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from splitfire.kernels.cache import Bytes
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.reference import layout
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 
 
 def encode_quantised(matrices: Iterable[Unencoded], shape: MatrixShape, rule: Quantisation) -> Bytes:
@@ -52,6 +52,5 @@ class QuantisedStack:
 
 
 def _sizes(shape: MatrixShape, rule: Quantisation) -> tuple[int, int]:
-    """The bytes of one matrix's scales, and of one row of its values."""
-    scales = -(-shape.rows // rule.group_rows) * -(-shape.inputs // rule.group_inputs)
-    return scales * rule.scale_bits // 8, -(-shape.inputs // 2) if rule.kind == "int4" else shape.inputs
+    """Returns the bytes of one matrix's scales, and of one row of its values."""
+    return layout.scale_bytes(shape), layout.FORMATS[rule.kind].value_bytes(shape) // shape.rows

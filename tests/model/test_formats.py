@@ -18,8 +18,7 @@ from splitfire.loading.loader import load_weights, match_weights
 from splitfire.loading.memos import remembered_digest
 from splitfire.loading.tensor_file import TensorFile
 from splitfire.models.families import read_spec
-from splitfire.models.shard import Shard
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
 from splitfire.planning.stages import cut_model
 from support.cli import invoke
 from support.models import BLOCK_FP8, QUANTISED, edited, random_tokens, save_random_model, servable_model

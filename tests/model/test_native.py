@@ -62,7 +62,7 @@ def test_rows_without_logits_change_no_bit(folder):
 def test_exported_pages_carry_a_sequence_to_another_runner(folder):
     source, target = open_whole(folder, native()), open_whole(folder, native())
     source.run([(TOKENS, 0, 45, [0, 1])])
-    kv = source.shard.kv
+    kv = source.shard.page_shapes[0]
     for first in range(0, len(source.shard.group_layers) * PAGES, PAGES):
         for theirs, ours, tokens in [(0, 8, BLOCK_TOKENS), (1, 3, 45 - BLOCK_TOKENS)]:
             unit_bytes = tokens * kv.stored_dim * source.kernels.kv_value_bytes

@@ -8,7 +8,6 @@ import torch
 
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.models.families import read_spec
-from splitfire.models.spec import ExpertMlp
 from support.models import NAMES, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import native
 from support.shards import logits_in_chunks, open_sharded
@@ -67,7 +66,7 @@ def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved,
     (folder, _), tokens = saved(name), random_tokens(600)
     truth = oracle_logprobs(folder, tokens)
     allowed = np.abs(oracle_logprobs(folder, tokens, torch.bfloat16) - truth).mean()
-    experts = any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers)
+    experts = any(layer.mlp.has_experts for layer in read_spec(folder).layers)
     for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": experts}):
         assert np.abs(logprobs(folder, one_thread, tokens, **shape) - truth).mean() <= allowed, shape
 

@@ -12,8 +12,8 @@ from splitfire.engine.runner import load_runner
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.models.families import read_spec
-from splitfire.models.layers.positions import rope_table
-from splitfire.models.spec import Rope
+from splitfire.models.rope import Rope
+from splitfire.models.rope_table import rope_table
 from support.models import edited, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.shards import logits_in_chunks, open_whole
 

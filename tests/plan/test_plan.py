@@ -129,7 +129,7 @@ def test_it_imports_none_of_the_tensor_layers(scout):
     command = [sys.executable, "-P", "-X", "importtime", "-m", "splitfire", "plan", str(scout), "--gpus", "2xH200"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "splitfire.planning.memory" in imports
-    assert not re.findall(r" (?:torch|numpy|splitfire\.(?:worker|engine|model|weights|kernels))\b", imports)
+    assert not re.findall(r" (?:torch|numpy|splitfire\.(?:worker|distributed|kernels\.\w+\.backend))\b", imports)
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ from splitfire.config import Shape
 from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Storage
 from splitfire.models.families import read_spec
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import list_weights
 from splitfire.planning.memory import weight_bytes
 from splitfire.planning.stages import cut_model, model_costs
 from support.published import KIMI, SCOUT, write_config

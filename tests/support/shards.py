@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from splitfire.config import Shape
-from splitfire.kernels.batch import Batch
+from splitfire.kernels.batch import NO_PAGE, STATE_SOURCE, STATE_TARGET, Batch
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.checkpoint import open_checkpoint
 from splitfire.loading.loader import load_weights, match_weights
-from splitfire.models.decoder import Decoder
+from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard
 from splitfire.planning.stages import cut_model
@@ -52,12 +52,16 @@ class Rank:
         self.shard, self.kernels = shard, kernels
         self.weights = load_weights(checkpoint, match_weights(checkpoint, shard), kernels, 0)
         self.batch = Batch(max_tokens, max_tokens, 16, blocks_for(MAX_POSITIONS), groups)
-        self.cache = kernels.kv_cache(shard.kv, PAGES * groups)
-        self.decoder = Decoder(shard, kernels, self.weights, self.cache, self.batch, MAX_POSITIONS)
+        self.caches = allocate_caches(shard, kernels, [PAGES * groups] * len(shard.page_shapes))
+        self.cache = self.caches[0]
+        self.decoder = Decoder(shard, kernels, self.weights, self.caches, self.batch, MAX_POSITIONS)
         self._forward = kernels.capture(self.decoder.forward)
 
     def run(self, runs, output_rows=None, hidden=None):
-        """Each run is (all of a sequence's tokens, start, length, its pages). Returns what the stage passes on."""
+        """Each run is (all of a sequence's tokens, start, length, its pages). Returns what the stage passes on.
+
+        A sequence keeps its recurrent state in the first of its pages.
+        """
         batch, row = self.batch, 0
         for sequence, (token_ids, start, length, pages) in enumerate(runs):
             rows, row = slice(row, row + length), row + length
@@ -65,6 +69,9 @@ class Rank:
             batch.tokens.positions[rows], batch.tokens.sequences[rows] = range(start, start + length), sequence
             for group, tables in enumerate(batch.page_tables):
                 tables[sequence, : len(pages)] = np.add(pages, group * PAGES)
+            batch.state_pages[rows] = NO_PAGE
+            batch.state_pages[rows.start, STATE_SOURCE] = pages[0] if start else NO_PAGE
+            batch.state_pages[rows.stop - 1, STATE_TARGET] = pages[0]
         chosen = list(range(row)) if output_rows is None else output_rows
         batch.tokens.count[0], batch.outputs.count[0], batch.output_rows[: len(chosen)] = row, len(chosen), chosen
         batch.outputs.positions[: len(chosen)] = batch.tokens.positions[chosen]

@@ -11,16 +11,17 @@ from splitfire.cli import options
 from splitfire.config import DEFAULT_MODEL, WorkerConfig
 from splitfire.loading.source import resolve_config
 from splitfire.models.families import read_spec
-from splitfire.models.shard import Shard
+from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
-from splitfire.models.tensors import list_weights
 from splitfire.planning.gpus import Gpus, parse_gpus
 from splitfire.planning.memory import RUNTIME_BYTES, context_length
 from splitfire.planning.placement import Placement, best_placement, placements
 from splitfire.planning.sharding import shape_name
 from splitfire.sizes import format_size
 
-_COLUMNS = ("Shape", "Workers", "Weights", "Workspace", "KV", "KV in all", "KV tokens", "Context", "Roles")
+_COLUMNS = ("Shape", "Workers", "Weights", "Workspace", "KV", "KV in all", "KV tokens")
+_STATE_COLUMNS = ("State", "Sequences")
+_LAST_COLUMNS = ("Context", "Roles")
 
 
 def _gpus(text: str) -> Gpus:
@@ -82,7 +83,8 @@ class _Report:
         }
 
     def text(self) -> str:
-        gpus, rows = self.gpus, [_COLUMNS, *map(_row, self.candidates)]
+        recurrent = self.best.states is not None
+        gpus, rows = self.gpus, [_COLUMNS + _STATE_COLUMNS * recurrent + _LAST_COLUMNS, *map(_row, self.candidates)]
         budget_bytes = max(self.best.budget_bytes, 0)
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
@@ -93,7 +95,8 @@ class _Report:
                 "",
                 *("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows),
                 "",
-                "Weights, workspace and KV are those of the fullest GPU. The other figures are one worker's.",
+                f"Weights, workspace{', KV and state' if recurrent else ' and KV'} are those of the fullest GPU."
+                " The other figures are one worker's.",
                 *self._verdict(),
             ]
         )
@@ -108,6 +111,11 @@ class _Report:
             ]
         roles = "Both roles fit." if best.prefill_workers else "It is one worker, which both prefills and decodes."
         lines = [f"The best is {shape_name(best.shape)}. {roles}"]
+        if best.states is not None:
+            lines.append(
+                f"Recurrent state takes {format_size(best.state_bytes)} in all, for {best.states:,} sequences."
+                " What running sequences leave of it holds the prefix cache's snapshots."
+            )
         if best.short_kv_tokens < best.kv_tokens:
             lines.append(f"Requests too short to free any blocks share {best.short_kv_tokens:,} tokens of KV.")
         model = "MODEL" if self.config.model.endswith(".json") else self.config.model
@@ -131,6 +139,8 @@ class _Report:
             "kv_bytes_total": placement.kv_bytes,
             "kv_tokens": placement.kv_tokens,
             "short_kv_tokens": placement.short_kv_tokens,
+            "state_bytes_total": placement.state_bytes,
+            "state_sequences": placement.states,
             "max_model_len": placement.context_tokens,
             "flags": self._flags(placement) if placement.fits else None,
             "ranks": [
@@ -138,14 +148,15 @@ class _Report:
                     "layers": len(shard.layers),
                     "weight_bytes": rank.weight_bytes,
                     "workspace_bytes": rank.workspace_bytes,
-                    "kv_bytes": placement.pages * rank.page_bytes,
+                    "kv_bytes": pools.kv_bytes(placement.pages),
+                    "state_bytes": pools.state_bytes(placement.pages),
                 }
-                for shard, rank in zip(placement.shards, ranks, strict=True)
+                for shard, rank, pools in zip(placement.shards, ranks, placement.pools, strict=True)
             ],
         }
 
     def _flags(self, placement: Placement) -> list[str]:
-        """Those that differ from `serve`'s defaults."""
+        """Returns the flags that differ from `serve`'s defaults."""
         shape, config, usual = placement.shape, self.config, WorkerConfig()
         settings = [
             ("--revision", config.revision, None),
@@ -164,9 +175,10 @@ class _Report:
 
 
 def _row(placement: Placement) -> tuple[str, ...]:
-    pages = placement.pages
-    fullest = max(placement.ranks, key=lambda rank: rank.fixed_bytes + pages * rank.page_bytes)
-    sizes = (fullest.weight_bytes, fullest.workspace_bytes, pages * fullest.page_bytes, placement.kv_bytes)
+    pages, ranks = placement.pages, zip(placement.ranks, placement.pools, strict=True)
+    fullest, pools = max(ranks, key=lambda rank: rank[0].fixed_bytes + rank[1].total_bytes(pages))
+    sizes = (fullest.weight_bytes, fullest.workspace_bytes, pools.kv_bytes(pages), placement.kv_bytes)
+    state = () if placement.states is None else (format_size(pools.state_bytes(pages)), f"{placement.states:,}")
     roles = "both" if placement.prefill_workers else "one"
     ending = (f"{placement.context_tokens:,}", roles) if placement.fits else ("-", "none")
     return (
@@ -174,5 +186,6 @@ def _row(placement: Placement) -> tuple[str, ...]:
         str(placement.workers),
         *map(format_size, sizes),
         f"{placement.kv_tokens:,}",
+        *state,
         *ending,
     )

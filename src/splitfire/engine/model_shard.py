@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from splitfire.engine.fit import Fit
 from splitfire.kernels.batch import Batch
+from splitfire.kernels.cache import Bytes
+from splitfire.kernels.formats import FLOAT_BYTES
 from splitfire.kv.client.pages import GroupPages
 from splitfire.kv.keys import blocks_for
+from splitfire.kv.spec import StateShape
 from splitfire.loading.loader import Weights
-from splitfire.models.decoder import Decoder
+from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.shard import cache_groups
 
 
@@ -17,24 +20,37 @@ class ModelShard:
     def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int]) -> None:
         shard, kernels, limits = fit.shard, fit.kernels, fit.limits
         self.pool_pages, self.cache_groups = tuple(pool_pages), cache_groups(shard.spec)
-        self.page_bytes = (kernels.page_bytes(shard.kv),)  # of each pool, on this rank
+        self.page_bytes = fit.own_pools.page_bytes  # of each pool, on this rank
         max_blocks = blocks_for(limits.context_tokens)
         self.batch = Batch(limits.tokens, limits.sequences, limits.sequences, max_blocks, len(self.cache_groups))
-        cache = kernels.kv_cache(shard.kv, pool_pages[0])
-        self.decoder = Decoder(shard, kernels, weights, cache, self.batch, limits.context_tokens)
-        token_bytes, copier = shard.kv.stored_dim * kernels.kv_value_bytes, kernels.copier(cache)
-        self.group_pages = tuple(
-            GroupPages(
-                copier,
-                len(group.layers) * group.spec.heads,
-                tuple(shard.stored_units(number)),
-                token_bytes,
-                0,
-                shard.writes_kv,
+        self.caches = allocate_caches(shard, kernels, pool_pages)
+        self.decoder = Decoder(shard, kernels, weights, self.caches, self.batch, limits.context_tokens)
+        copiers = [_NoPages() if cache is None else kernels.copier(cache) for cache in self.caches]
+
+        def pages_of(number: int) -> GroupPages:
+            group = self.cache_groups[number]
+            shape = shard.page_shapes[group.pool]
+            return GroupPages(
+                copiers[group.pool],
+                block_units=len(group.layers) * group.spec.heads,
+                own_units=tuple(shard.stored_units(number)),
+                token_bytes=0 if isinstance(shape, StateShape) else shape.stored_dim * kernels.kv_value_bytes,
+                state_bytes=shape.values * FLOAT_BYTES if isinstance(shape, StateShape) else 0,
+                writes=shard.writes(number),
             )
-            for number, group in enumerate(self.cache_groups)
-        )
+
+        self.group_pages = tuple(map(pages_of, range(len(self.cache_groups))))
 
     @property
     def cache_bytes(self) -> int:
         return sum(pages * size for pages, size in zip(self.pool_pages, self.page_bytes, strict=True))
+
+
+class _NoPages:
+    """The copier of a pool in which this stage has no layer. Its blocks have no units here."""
+
+    def export_page(self, page: int, tokens: int, block: Bytes) -> None:
+        assert not block.size
+
+    def import_page(self, page: int, tokens: int, block: Bytes) -> None:
+        assert not block.size

@@ -9,14 +9,14 @@ from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import RUNTIME_BYTES, GpuMemory, StepLimits, context_length, shard_memory
-from splitfire.planning.sizing import GpuNeeds, gpu_pool_pages
+from splitfire.planning.pools import Pools, gpu_pages
 from splitfire.planning.stages import cut_model
 
 Workers = tuple[tuple[str, WorkerConfig], ...]  # each with its role
 
 
 def assign_gpus(spec: ModelSpec, workers: Workers, prefill_asked_for: bool) -> tuple[Workers, str]:
-    """Also what to tell the user, if the roles did not get GPUs of their own."""
+    """Returns the workers with their GPUs, and a notice for the user if the roles did not get GPUs of their own."""
     decode, prefill = (tuple(each for each in workers if each[0] == role) for role in ("decode", "prefill"))
     gpus, decode_ranks, prefill_ranks = len(survey().gpus), _ranks(decode), _ranks(prefill)
     require_gpus(decode_ranks, "decode")
@@ -57,16 +57,18 @@ def _halved(config: WorkerConfig, shared: range) -> WorkerConfig:
 
 
 def _checked(spec: ModelSpec, workers: Workers, circumstance: str = "") -> Workers:
-    """By the same estimate as `splitfire plan`. Each worker then measures."""
+    """Raises unless the workers fit, by the same estimate as `splitfire plan`. Each worker later measures."""
     for role, config in workers:
         policy = (PREFILL if role == "prefill" else DECODE).with_step_tokens(config.max_num_batched_tokens)
         limits = StepLimits.within(policy.step_tokens, config.max_num_seqs, context_length(config, spec))
         storage, shards = Storage(Backend.GPU, config.weights is WeightFormat.PACKED), cut_model(spec, config.shape)
+        worker = Pools.of(shards, storage, limits.context_tokens, config.max_num_seqs)
         for rank, shard in enumerate(shards):
-            needs = GpuNeeds.of(shards, rank, storage, shard_memory(shard, storage, limits).fixed_bytes)
+            own = Pools.of([shard], storage, limits.context_tokens, config.max_num_seqs)
             total_bytes = survey().gpus[config.gpu + rank].memory_bytes
+            memory = GpuMemory(config.gpu + rank, total_bytes, total_bytes - RUNTIME_BYTES, 0)
             try:
-                gpu_pool_pages(config, needs, GpuMemory(config.gpu + rank, total_bytes, total_bytes - RUNTIME_BYTES, 0))
+                gpu_pages(config, worker, own, shard_memory(shard, storage, limits).fixed_bytes, memory)
             except ConfigError as error:
                 raise ConfigError(f"{role.capitalize()} does not fit{circumstance}: {error}") from None
     return workers

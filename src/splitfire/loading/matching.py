@@ -6,20 +6,20 @@ from dataclasses import replace
 
 from splitfire.errors import CheckpointError
 from splitfire.loading.checkpoint import Checkpoint
-from splitfire.models.shard import Shard
+from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
 from splitfire.models.tensor_names import HEADS
-from splitfire.models.tensors import list_weights
 from splitfire.models.weights import FLOAT_BITS, Slice, Weight
 
 # Symmetric weights need no zero point, and neither activations nor KV are quantised here.
 _UNUSED_WITH_QUANTISATION = (
     ".weight_shape", ".weight_zero_point", ".input_scale", ".input_zero_point", ".output_scale", ".k_scale", ".v_scale",
 )  # fmt: skip
+_UNUSED_MODULES = ("mtp.", "model.visual.")  # multi-token prediction, and a vision tower inside the text model's prefix
 
 
 def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
-    """The shard's weights, as this checkpoint stores them. All of it is checked, so that every rank refuses alike."""
+    """Lists a shard's weights as this checkpoint stores them. It checks all tensors, so every rank refuses alike."""
     dtypes = {name: info.dtype for name, info in checkpoint.tensors.items()}
     layout = shard.spec.layout.fitted(dtypes)
     # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
@@ -60,9 +60,9 @@ def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes
 
 
 def _matters(name: str, spec: ModelSpec) -> bool:
-    """Vision towers and layers for multi-token prediction do not."""
+    """Whether an unused tensor is an error. Those of vision towers and of multi-token prediction are not."""
     body, depth = spec.layout.body, len(spec.layers)
     drafts = tuple(f"{body}{spec.layout.layers}{depth + index}." for index in range(spec.draft_layers))
-    if name.startswith(drafts) or ".rotary_emb." in name:
+    if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:
         return False
     return name.startswith((body, *HEADS)) and not (spec.layout.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

@@ -14,12 +14,15 @@ from splitfire.models.weights import Slice, Weight
 
 
 def read_vector(checkpoint: Checkpoint, weight: Weight) -> NDArray[np.float32]:
-    parts = [_floats(checkpoint, each)[0].astype(np.float32) for each in weight.slices]
-    return np.asarray(np.concatenate(parts) * np.float32(weight.factor), np.float32)
+    parts = [_floats(checkpoint, each).astype(np.float32) for each in weight.slices]
+    values = np.concatenate(parts).T.ravel() if weight.transposed else np.concatenate(parts, axis=None)
+    if weight.offset:  # adding 0 would lose the sign of -0
+        values = values + np.float32(weight.offset)
+    return np.asarray(values * np.float32(weight.factor), np.float32)
 
 
 def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]:
-    """Each is [rows, inputs]."""
+    """Yields each member's matrix, as [rows, inputs]."""
 
     def joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
         parts = [part.T for part in parts] if weight.transposed else parts
@@ -43,7 +46,7 @@ def _floats(checkpoint: Checkpoint, piece: Slice) -> NDArray[Any]:
 
 
 def _codes(checkpoint: Checkpoint, piece: Slice, scheme: Scheme) -> NDArray[Any]:
-    """FP8 values, or int4 values in an int8 each."""
+    """Returns FP8 values, or int4 values in an int8 each."""
     name, columns = piece.tensor + scheme.value_suffix, piece.columns
     if scheme.kind == "fp8":
         return checkpoint.read_block(name, piece.rows, columns)
@@ -55,7 +58,7 @@ def _codes(checkpoint: Checkpoint, piece: Slice, scheme: Scheme) -> NDArray[Any]
 
 
 def _scales(checkpoint: Checkpoint, piece: Slice, scheme: Scheme, down: int, across: int) -> NDArray[np.float32]:
-    """That of every `down`th row and `across`th column of the slice."""
+    """Returns the scale of every `down`th row and `across`th column of the slice."""
     name = piece.tensor + scheme.scale_suffix
     rows = np.arange(piece.rows.start, piece.rows.stop, down) // scheme.block_rows
     columns = np.arange(piece.columns.start, piece.columns.stop, across) // scheme.block_inputs

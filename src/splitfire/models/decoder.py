@@ -1,107 +1,107 @@
 """The decoder that every family runs on, or one rank's shard of it."""
 
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
 from splitfire.kernels.batch import Batch, Rows, RowSet
-from splitfire.kernels.cache import KvCache
+from splitfire.kernels.cache import Cache, KvCache
 from splitfire.kernels.interface import Kernels
+from splitfire.kv.spec import KvShape
 from splitfire.loading.loader import Weights
-from splitfire.models.layers.attention import GroupedAttentionLayer, KvPlace, LatentAttentionLayer
-from splitfire.models.layers.parts import Parts, Workspace
-from splitfire.models.layers.positions import rope_table, temperature_table
-from splitfire.models.shard import Shard
-from splitfire.models.spec import ExpertMlp, GroupedAttention
-from splitfire.planning.memory import workspace_widths
+from splitfire.models.layers.context import LayerContext, Workspace
+from splitfire.models.rope_table import rope_table
+from splitfire.models.shard import Shard, cache_groups
+
+_T = TypeVar("_T")
+
+
+def allocate_caches(shard: Shard, kernels: Kernels, pool_pages: Sequence[int]) -> list[Cache | None]:
+    """Returns one cache for each pool, or None where the shard's stage has no layer in that pool."""
+    return [
+        None
+        if not shape.layers
+        else kernels.kv_cache(shape, pages)
+        if isinstance(shape, KvShape)
+        else kernels.state_cache(shape, pages)
+        for shape, pages in zip(shard.page_shapes, pool_pages, strict=True)
+    ]
 
 
 class Decoder:
-    """`forward` calls only kernels and never looks at the batch, so a back end can record it once.
+    """Runs a shard's layers. `forward` calls only kernels and never reads the batch, so a back end can record it once.
 
     A stage other than the first starts from `hidden`, and one other than the last leaves its result there.
     Only the last has `logits`, whose columns are the shard's tokens.
     """
 
     def __init__(
-        self, shard: Shard, kernels: Kernels, weights: Weights, cache: KvCache, batch: Batch, positions: int
+        self,
+        shard: Shard,
+        kernels: Kernels,
+        weights: Weights,
+        caches: Sequence[Cache | None] | KvCache,
+        batch: Batch,
+        positions: int,
     ) -> None:
-        spec = shard.spec
-        attentions = {index: spec.layers[index].attention for index in shard.layers}
-        temperatures = {a.temperature for a in attentions.values() if isinstance(a, GroupedAttention) and a.temperature}
-        self._shard, self._batch = shard, batch
-        self._parts = parts = Parts(
-            shard,
-            kernels,
-            weights,
-            cache,
-            kernels.constant(rope_table(spec.rope, positions)),
-            {each: kernels.constant(temperature_table(each, positions)) for each in temperatures},
-        )
-        places = {
-            index: KvPlace(batch.page_tables[group], slot)
-            for group, layers in enumerate(shard.group_layers)
-            for slot, index in enumerate(layers)
-        }
-        self._attentions = [
-            GroupedAttentionLayer(parts, index, attention, places[index])
-            if isinstance(attention, GroupedAttention)
-            else LatentAttentionLayer(parts, index, attention, places[index])
-            for index, attention in attentions.items()
-        ]
+        self._shard, self._kernels, self._weights, self._batch = shard, kernels, weights, batch
+        spec, caches = shard.spec, [caches] if isinstance(caches, KvCache) else caches
+        rope = kernels.constant(rope_table(spec.rope, positions))
+        tables = {table: kernels.constant(table.values(positions)) for table in shard.position_tables}
+        self._contexts: dict[int, LayerContext] = {}
+        for group, layers, page_tables in zip(cache_groups(spec), shard.group_layers, batch.page_tables, strict=True):
+            for slot, index in enumerate(layers):
+                cache = caches[group.pool]
+                assert cache is not None
+                own = _of_layer(weights.matrices, index), _of_layer(weights.vectors, index)
+                self._contexts[index] = LayerContext(
+                    spec, shard.tp, kernels, batch, *own, rope, tables, cache, slot, page_tables
+                )
 
         def buffer(row_set: RowSet, width: int) -> Rows:
             return Rows(kernels.zeros(row_set.capacity, width), row_set)
 
-        widths = workspace_widths(shard)
-        self._tokens = {name: buffer(batch.tokens, width) for name, width in widths.items()}
+        self._tokens = {name: buffer(batch.tokens, width) for name, width in shard.buffer_widths.items()}
         self.hidden = self._tokens["residual"]
         if shard.is_last:
-            self._outputs = {name: buffer(batch.outputs, width) for name, width in widths.items()}
+            self._outputs = {name: buffer(batch.outputs, width) for name, width in shard.buffer_widths.items()}
             self.logits = buffer(batch.outputs, len(shard.tokens))
 
     def forward(self) -> None:
-        shard, parts, kernels, space = self._shard, self._parts, self._parts.kernels, self._tokens
+        shard, kernels, matrices, space = self._shard, self._kernels, self._weights.matrices, self._tokens
         if shard.is_first:
-            table, scale = parts.weights.matrices["embedding"], shard.spec.embedding_scale
-            kernels.embed(table, self._batch.token_ids, self.hidden, first_token=shard.tokens.start, scale=scale)
-            self._add_up(self.hidden)
-        for index, attention in zip(shard.layers, self._attentions, strict=True):
+            scale = shard.spec.embedding_scale
+            kernels.embed(matrices["embedding"], self._batch.token_ids, self.hidden, shard.tokens.start, scale)
+            if shard.shape.tp > 1:
+                kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
+        for index in shard.layers:
+            layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
-            attention.prepare(space)
+            carried = layer.attention.update_cache(context, space)
             if shard.is_last and index == shard.layers[-1]:
-                # All KV is written, so from here on only the rows that need logits matter.
-                rows = self._batch.output_rows
-                kernels.take_rows(space["residual"], rows, self._outputs["residual"])
-                kernels.take_rows(attention.queries(space), rows, attention.queries(self._outputs))
-                space = self._outputs
-            attention.finish(space)
-            self._add_up(space["delta"])
+                # The caches are all written, so from here on only the rows that need logits matter.
+                space = self._take_outputs({"residual": shard.spec.hidden, **carried})
+            layer.attention.finish(context, space)
             self._norm(f"{index}.mlp_norm", space)
-            self._mlp(index, space)
-            self._add_up(space["delta"])
+            layer.mlp.forward(context, space)
         if shard.is_last:
             self._norm("norm", space)
-            parts.linear("head" if "head" in parts.weights.matrices else "embedding", space["normed"], self.logits)
+            kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self.logits)
         else:
             kernels.add(self.hidden, space["delta"], shard.spec.residual_scale)
 
-    def _add_up(self, rows: Rows) -> None:
-        """Over the ranks of the stage."""
-        if self._shard.shape.tp > 1:
-            self._parts.kernels.all_reduce(rows)
+    def _take_outputs(self, widths: Mapping[str, int]) -> dict[str, Rows]:
+        """Copies the rows that need logits into their own workspace, for the leading columns of these buffers."""
+        for name, width in widths.items():
+            source, target = (space[name].columns(0, width) for space in (self._tokens, self._outputs))
+            self._kernels.take_rows(source, self._batch.output_rows, target)
+        return self._outputs
 
     def _norm(self, name: str, space: Workspace, add_delta: bool = True) -> None:
-        """Folds the last block's result into the residual stream, and makes the next block's input."""
-        parts, spec, delta = self._parts, self._shard.spec, space["delta"] if add_delta else None
-        weight = parts.weights.vectors[name]
-        parts.kernels.norm(space["residual"], weight, spec.norm_eps, space["normed"], delta, spec.residual_scale)
+        """Adds the last block's result to the residual stream, and makes the next block's input."""
+        spec, weight, delta = self._shard.spec, self._weights.vectors[name], space["delta"] if add_delta else None
+        self._kernels.norm(space["residual"], weight, spec.norm_eps, space["normed"], delta, spec.residual_scale)
 
-    def _mlp(self, index: int, space: Workspace) -> None:
-        parts, mlp, x = self._parts, self._shard.spec.layers[index].mlp, space["normed"]
-        dense = not isinstance(mlp, ExpertMlp) or mlp.shared is not None
-        if dense:
-            parts.linear(f"{index}.down", parts.linear(f"{index}.up", x, space["gated"]), space["delta"])
-        if isinstance(mlp, ExpertMlp):
-            scores = parts.linear(f"{index}.router", x, space["scores"])
-            bias = parts.weights.vectors[f"{index}.router_bias"] if mlp.routing.biased else None
-            parts.kernels.route(scores, mlp.routing, bias, space["choices"])
-            up, down = (parts.weights.matrices[f"{index}.experts.{name}"] for name in ("up", "down"))
-            first = self._shard.experts(mlp).start
-            parts.kernels.experts(x, space["choices"], up, down, mlp.weighs_input, space["delta"], first, dense)
+
+def _of_layer(weights: Mapping[str, _T], index: int) -> dict[str, _T]:
+    prefix = f"{index}."
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

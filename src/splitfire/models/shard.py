@@ -1,30 +1,26 @@
-"""The part of a model that one rank holds."""
+"""The part of a model that one rank holds: its layers, weights, buffers and pages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 from splitfire.config import Shape
-from splitfire.kv.spec import CacheGroup, KvShape, KvSpec, group_layers
-from splitfire.models.spec import ExpertMlp, LatentAttention, ModelSpec
-
-_TOKEN_UNIT = 32  # a kernel's panel
+from splitfire.kernels.shapes import AttentionOp, MatmulOp, Operation
+from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
+from splitfire.models.layers.base import Layer, PositionTable
+from splitfire.models.parallel import TpRank
+from splitfire.models.spec import ModelSpec
+from splitfire.models.weights import Cutter, Weight
 
 
 @cache
 def cache_groups(spec: ModelSpec) -> tuple[CacheGroup, ...]:
-    return group_layers(
-        [
-            KvSpec(1, each.kv_rank + each.rope_width, each.kv_rank, True)
-            if isinstance(each, LatentAttention)
-            else KvSpec(each.kv_heads, each.head_width, each.head_width, window=each.window)
-            for each in (layer.attention for layer in spec.layers)
-        ]
-    )
+    return group_layers([layer.attention.cache_spec for layer in spec.layers])
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank `stage * tp + tp_rank`. A stage's ranks split its heads, MLP columns and experts, and the vocabulary."""
+    """What rank `stage * tp + tp_rank` holds. A stage's ranks divide each of its layers, and the vocabulary."""
 
     spec: ModelSpec
     shape: Shape
@@ -44,93 +40,115 @@ class Shard:
         return self.rank % self.shape.tp
 
     @property
+    def tp(self) -> TpRank:
+        return TpRank(self.tp_rank, self.shape.tp, self.shape.expert_parallel, self.spec.hidden)
+
+    @property
     def is_first(self) -> bool:
-        """It looks tokens up."""
+        """Whether its stage looks tokens up."""
         return self.stage == 0
 
     @property
     def is_last(self) -> bool:
-        """It makes logits."""
+        """Whether its stage makes logits."""
         return self.stage == self.shape.pp - 1
-
-    @property
-    def heads(self) -> range:
-        return self._attention[0]
-
-    @property
-    def most_heads(self) -> int:
-        """Of any rank in its stage."""
-        return max(len(replace(self, rank=rank).heads) for rank in range(self.shape.tp))
-
-    @property
-    def kv_heads(self) -> range:
-        """With more ranks than KV heads, several hold the same one. MLA has one."""
-        return self._attention[1]
-
-    @property
-    def writes_kv(self) -> bool:
-        """Of the ranks that hold the same KV, one sends it to the store."""
-        return self.heads.start == self.kv_heads.start * self._heads_per_kv_head
 
     @property
     def tokens(self) -> range:
         """Its rows of the embedding and of the head."""
-        return self._split(self.spec.vocab_size, _TOKEN_UNIT)
+        return self.tp.columns(self.spec.vocab_size)
 
-    def columns(self, width: int) -> range:
-        """Of an MLP. No cut falls inside a run of weights that share a scale."""
-        return self._split(width, self.spec.column_unit)
+    @cached_property
+    def distinct_layers(self) -> tuple[Layer, ...]:
+        """The mixers and MLPs of its layers, without repeats."""
+        layers = (self.spec.layers[index] for index in self.layers)
+        return tuple(dict.fromkeys(half for layer in layers for half in (layer.attention, layer.mlp)))
 
-    def experts(self, mlp: ExpertMlp) -> range:
-        count = mlp.routing.experts
-        return self._split(count, 1) if self.shape.expert_parallel else range(count)
+    # Working memory.
 
-    def expert_columns(self, mlp: ExpertMlp) -> range:
-        return range(mlp.width) if self.shape.expert_parallel else self.columns(mlp.width)
+    @cached_property
+    def buffer_widths(self) -> dict[str, int]:
+        """The values in one row of each activation buffer. Layers take turns, so the widest use counts."""
+        widths = dict.fromkeys(("residual", "normed", "delta"), self.spec.hidden)
+        for layer in self.distinct_layers:
+            for name, width in layer.buffers(self.tp).items():
+                widths[name] = max(widths.get(name, 0), width)
+        return widths
+
+    @property
+    def position_tables(self) -> set[PositionTable]:
+        return {table for layer in self.distinct_layers for table in layer.position_tables()}
+
+    @cached_property
+    def operations(self) -> tuple[Operation, ...]:
+        """Its operations that need scratch memory, without repeats."""
+        weights = (weight for weight in list_weights(self) if not weight.top_k)
+        matmuls = [MatmulOp(weight.matrix, weight.layer is None) for weight in weights if weight.matrix]
+        others = [operation for layer in self.distinct_layers for operation in layer.operations(self.tp)]
+        return tuple(dict.fromkeys([*matmuls, *others]))
+
+    @property
+    def most_heads(self) -> int:
+        """The most attention heads that any rank of its stage has in one layer."""
+        operations = (op for rank in self.tp.peers for layer in self.distinct_layers for op in layer.operations(rank))
+        return max((op.heads for op in operations if isinstance(op, AttentionOp)), default=0)
+
+    # The cache.
 
     @cached_property
     def group_layers(self) -> tuple[tuple[int, ...], ...]:
-        """Its layers in each KV group. A layer's place here is its slot in that group's pages."""
+        """Its layers in each cache group. A layer's place here is its slot in that group's pages."""
         return tuple(
             tuple(layer for layer in group.layers if layer in self.layers) for group in cache_groups(self.spec)
         )
 
+    @cached_property
+    def page_shapes(self) -> tuple[PageShape, ...]:
+        """The shape of its pages in each pool. Where its stage has no layer of a pool, `layers` is 0."""
+        shapes: dict[int, PageShape] = {}
+        for group, layers in zip(cache_groups(self.spec), self.group_layers, strict=True):
+            spec, heads = group.spec, len(self.tp.cache_heads(group.spec.heads))
+            slots = max(len(layers), shapes[group.pool].layers if group.pool in shapes else 0)
+            if isinstance(spec, StateSpec):
+                shapes[group.pool] = StateShape(slots, heads, spec.values)
+            else:
+                shapes[group.pool] = KvShape(slots, heads, spec.key_dim, spec.value_dim, spec.values_in_keys)
+        return tuple(shapes.values())
+
     @property
     def kv(self) -> KvShape:
-        """Of one page."""
-        slots, attention = max(map(len, self.group_layers)), self.spec.layers[0].attention
-        if isinstance(attention, LatentAttention):
-            return KvShape(slots, 1, attention.kv_rank + attention.rope_width, attention.kv_rank, True)
-        return KvShape(slots, len(self.kv_heads), attention.head_width, attention.head_width, False)
+        """The shape of its pages in the first pool."""
+        shape = self.page_shapes[0]
+        assert isinstance(shape, KvShape)
+        return shape
 
     def stored_units(self, group: int) -> list[int]:
-        """Where a page's leading units belong in a stored block, which is [the group's layer][KV head]."""
-        layers, kv_heads = cache_groups(self.spec)[group].layers, self.spec.layers[0].attention.kv_heads
-        return [layers.index(layer) * kv_heads + head for layer in self.group_layers[group] for head in self.kv_heads]
+        """Returns where a page's leading units belong in a stored block, which is [the group's layer][head]."""
+        whole = cache_groups(self.spec)[group]
+        count, heads = whole.spec.heads, self.tp.cache_heads(whole.spec.heads)
+        return [whole.layers.index(layer) * count + head for layer in self.group_layers[group] for head in heads]
 
-    @property
-    def _heads_per_kv_head(self) -> int:
-        attention = self.spec.layers[0].attention
-        return attention.heads // attention.kv_heads
-
-    @cached_property
-    def _attention(self) -> tuple[range, range]:
-        kv_heads, per_kv_head, tp = self.spec.layers[0].attention.kv_heads, self._heads_per_kv_head, self.shape.tp
-        if tp <= kv_heads:
-            own = _part(kv_heads, tp, self.tp_rank)
-            return range(own.start * per_kv_head, own.stop * per_kv_head), own
-        kv_head = next(head for head in range(kv_heads) if self.tp_rank in _part(tp, kv_heads, head))
-        sharers = _part(tp, kv_heads, kv_head)
-        own, first = _part(per_kv_head, len(sharers), self.tp_rank - sharers.start), kv_head * per_kv_head
-        return range(first + own.start, first + own.stop), range(kv_head, kv_head + 1)
-
-    def _split(self, size: int, unit: int) -> range:
-        own = _part(-(-size // unit), self.shape.tp, self.tp_rank)
-        return range(own.start * unit, min(own.stop * unit, size))
+    def writes(self, group: int) -> bool:
+        """Whether it sends its part of a group's blocks to the store. Of ranks with the same heads, the first does."""
+        return self.tp_rank == self.tp.sharers(cache_groups(self.spec)[group].spec.heads).start
 
 
-def _part(count: int, parts: int, index: int) -> range:
-    """Earlier parts are never the larger: rank 0 also runs the engine."""
-    share, extra = divmod(count, parts)
-    start = index * share + max(index - (parts - extra), 0)
-    return range(start, start + share + (index >= parts - extra))
+@lru_cache(maxsize=64)  # planning asks for each rank's several times
+def list_weights(shard: Shard) -> Sequence[Weight]:
+    """Lists a shard's weights in the order of their use, so that a step reads memory from one end to the other."""
+    spec, layout, weights = shard.spec, shard.spec.layout, []
+    outer, table = Cutter(shard.tp, layout, spec.norm_offset), (spec.vocab_size, spec.hidden)
+    if shard.is_first or (shard.is_last and spec.tied_head):
+        weights.append(
+            outer.matrix("embedding", outer.tensor(layout.body + "embed_tokens.weight", table, shard.tokens))
+        )
+    for index in shard.layers:
+        cut, layer = replace(outer, layer=index, prefix=f"{layout.body}{layout.layers}{index}."), spec.layers[index]
+        weights += [cut.norm("attention_norm", "input_layernorm", spec.hidden), *layer.attention.weights(cut)]
+        weights += [cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden), *layer.mlp.weights(cut)]
+    if shard.is_last:
+        # The head is linear, so the norm before it can scale the logits.
+        weights.append(replace(outer.norm("norm", layout.body + "norm", spec.hidden), factor=spec.logit_scale))
+        if not spec.tied_head:
+            weights.append(outer.matrix("head", outer.linear(layout.head, *table, rows=shard.tokens)))
+    return tuple(weights)

@@ -1,12 +1,14 @@
-"""A weight of the decoder, as slices of a checkpoint's tensors."""
+"""The decoder's weights, as slices of a checkpoint's tensors, and the `Cutter` with which a layer lists its own."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from splitfire.kernels.shapes import MatrixShape, Quantisation
+from splitfire.models.parallel import TpRank
 from splitfire.models.quantisation import Scheme
-from splitfire.models.spec import Quantisation
+from splitfire.models.tensor_names import Layout
 
 FLOAT_BITS = {"BF16": 16, "F16": 16, "F32": 32}
 EXPERT = "*"  # in a tensor's name, stands for the expert's number
@@ -14,23 +16,8 @@ _MAX_GROUP_ROWS = 128
 
 
 @dataclass(frozen=True)
-class MatrixShape:
-    """A stack of `count` matrices: one for each expert or head, or just one."""
-
-    outputs: int
-    inputs: int
-    count: int = 1
-    gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
-    quantisation: Quantisation | None = None
-
-    @property
-    def rows(self) -> int:
-        return self.outputs * (2 if self.gated else 1)
-
-
-@dataclass(frozen=True)
 class Slice:
-    """`columns` are of the tensor's last axis, and `rows` of all the others together."""
+    """A block of a tensor: `columns` of its last axis, and `rows` of all the other axes together."""
 
     tensor: str  # its name and shape are those that it would have if it were not quantised
     shape: tuple[int, ...]
@@ -41,7 +28,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Weight:
-    """A vector, or a stack with a matrix for each of `members`. Slices are joined end to end."""
+    """A vector, or a stack with a matrix for each of `members`. Slices are joined end to end.
+
+    A vector is fp32, and holds its slices' values row by row.
+    """
 
     name: str
     layer: int | None
@@ -53,7 +43,9 @@ class Weight:
     transposed: bool = False  # the slices' columns are the matrix's rows
     members: range = range(1)  # experts or heads
     member_rows: int = 0  # from one member to the next, where they share a tensor
-    factor: float = 1.0  # multiplies a vector
+    top_k: int = 0  # if the members are experts, how many of them a token chooses
+    offset: float = 0.0  # is added to a vector
+    factor: float = 1.0  # then multiplies it
 
     def slices_of(self, member: int) -> Iterator[Slice]:
         offset = member * self.member_rows
@@ -63,8 +55,8 @@ class Weight:
 
     @property
     def width(self) -> int:
-        """Of a vector."""
-        return sum(len(each.columns) for each in self.slices)
+        """The number of values in a vector."""
+        return sum(len(each.rows) * len(each.columns) for each in self.slices)
 
     @cached_property
     def matrix(self) -> MatrixShape | None:
@@ -76,12 +68,12 @@ class Weight:
 
     @property
     def dtype(self) -> str:
-        """Of the values that a back end is given, unless the matrix stays quantised."""
+        """The type of the values that a back end is given, unless the matrix stays quantised."""
         return "F32" if self.vector or any(each.scheme for each in self.slices) else self.stored_dtype
 
     @property
     def stored_bytes(self) -> int:
-        """Of its slices, in an ordinary checkpoint."""
+        """The size of its slices in an ordinary checkpoint."""
         bits = 0
         for each in self.slices:
             rows, columns = len(each.rows), len(each.columns)
@@ -93,14 +85,15 @@ class Weight:
         return len(self.members) * bits // 8
 
     def _quantisation(self, inputs: int) -> Quantisation | None:
-        """Groups as large as the cuts allow: a block that is cut gives its scale to each part.
+        """Returns groups as large as the cuts allow: a block that is cut gives its scale to each part.
 
         None also if no kernel has such groups. The values are then multiplied out as they are loaded.
         """
         scheme = self.slices[0].scheme
         if scheme is None or any(each.scheme != scheme for each in self.slices):
             return None
-        members = self.members if self.member_rows else range(1)
+        # Every member counts, not only this rank's, so that all TP sizes get the same groups.
+        members = range(math.prod(self.slices[0].shape[:-1]) // self.member_rows if self.member_rows else 1)
         down = _common_side(scheme.block_rows, [each.rows for member in members for each in self.slices_of(member)])
         across = _common_side(scheme.block_inputs, [each.columns for each in self.slices])
         group_rows, group_inputs = (across, down) if self.transposed else (down, across)
@@ -112,11 +105,74 @@ class Weight:
         return Quantisation(scheme.kind, group_inputs or inputs, 1 if group_rows % 16 else group_rows, scale_bits)
 
     def with_stored_dtypes(self, dtypes: set[str]) -> "Weight":
-        """fp32 holds any mixture exactly."""
+        """Returns the weight for slices of these types. fp32 holds any mixture exactly."""
         return replace(self, stored_dtype=min(dtypes) if len(dtypes) == 1 else "F32")
 
 
+@dataclass(frozen=True)
+class Cutter:
+    """Cuts one rank's weights out of the tensors of the modules under `prefix`."""
+
+    rank: TpRank
+    layout: Layout
+    norm_offset: float
+    layer: int | None = None
+    prefix: str = ""
+
+    @property
+    def hidden(self) -> int:
+        return self.rank.hidden
+
+    def under(self, module: str) -> "Cutter":
+        """Returns the cutter for a child module, whose name ends in a dot."""
+        return replace(self, prefix=self.prefix + module)
+
+    def linear(
+        self, module: str, height: int, width: int, rows: range | None = None, columns: range | None = None
+    ) -> Slice:
+        """Returns a slice of a linear module's weight, which the checkpoint may have quantised."""
+        rows, columns = range(height) if rows is None else rows, range(width) if columns is None else columns
+        scheme = self.layout.scheme((self.prefix + module).replace(EXPERT, "0"))
+        return Slice(f"{self.prefix}{module}.weight", (height, width), rows, columns, scheme)
+
+    def tensor(self, tensor: str, shape: tuple[int, ...], part: range | None = None) -> Slice:
+        """Returns a range of the first axis of an unquantised tensor of any rank, or all of it."""
+        part = range(shape[0]) if part is None else part
+        if len(shape) == 1:
+            return Slice(self.prefix + tensor, shape, range(1), part)
+        inner = math.prod(shape[1:-1])
+        return Slice(self.prefix + tensor, shape, range(part.start * inner, part.stop * inner), range(shape[-1]))
+
+    def matrix(self, name: str, *slices: Slice, gated: bool = False) -> Weight:
+        """Joins projections of one input into one matrix. It stays quantised only if all share one scheme."""
+        name = name if self.layer is None else f"{self.layer}.{name}"
+        return Weight(name, self.layer, slices, self.layout.dtype, self.layout.scale_dtype, gated=gated)
+
+    def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:
+        """Joins slices into a vector: row by row, or if `transposed`, column by column of the joined rows."""
+        return replace(self.matrix(name, *slices), vector=True, transposed=transposed)
+
+    def norm(self, name: str, module: str, width: int) -> Weight:
+        """Returns an RMS norm's weight, plus the model's `norm_offset`."""
+        return replace(self.vector(name, self.tensor(module + ".weight", (width,))), offset=self.norm_offset)
+
+    def affine(self, name: str, *slices: Slice, bias: bool, gated: bool = False) -> Iterator[Weight]:
+        """Yields a matrix, and with `bias` the biases of its rows, which `LayerContext.linear` adds."""
+        yield self.matrix(name, *slices, gated=gated)
+        # Where ranks add their results up, only one of them adds the bias.
+        if bias and slices[0].columns.start == 0:
+            parts = (Slice(s.tensor.removesuffix("weight") + "bias", s.shape[:1], range(1), s.rows) for s in slices)
+            yield self.vector(f"{name}.bias", *parts)
+
+    def output_projection(
+        self, name: str, module: str, inner_columns: Callable[[TpRank], range], bias: bool = False
+    ) -> Iterator[Weight]:
+        """Yields the projection that ends a layer, for `LayerContext.project_out`. Pass the layer's own method."""
+        piece = self.linear(module, self.hidden, len(inner_columns(self.rank.whole)), columns=inner_columns(self.rank))
+        yield from self.affine(name, piece, bias=bias)
+
+
 def _common_side(block: int, spans: Sequence[range]) -> int:
-    """The largest step from each span's start that never straddles two blocks. 0 if any will do."""
+    """Returns the largest step from each span's start that never straddles two blocks. 0 if any will do."""
     crossing = [span for span in spans if span.start // block != (span.stop - 1) // block]
     return math.gcd(block, *(span.start for span in crossing)) if crossing else 0

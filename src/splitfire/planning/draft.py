@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from splitfire.config import GIB, MIB, WorkerConfig
+from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Storage
-from splitfire.kv.spec import pages_for
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard, cache_groups
 from splitfire.planning.memory import ShardMemory, StepLimits, shard_memory
+from splitfire.planning.pools import Pages, Pools
 
 DRAFT_STREAMS = 64  # in one of its steps
 DRAFT_STEP_TOKENS = 2 * DRAFT_STREAMS
@@ -20,21 +21,27 @@ class DraftSize:
     shard: Shard
     limits: StepLimits
     memory: ShardMemory
-    pages: int
+    pools: Pools
+    pages: Pages
 
     @property
     def total_bytes(self) -> int:
-        return self.memory.fixed_bytes + self.pages * self.memory.page_bytes
+        return self.memory.fixed_bytes + self.pools.total_bytes(self.pages)
 
 
 def size_draft(config: WorkerConfig, context_tokens: int, storage: Storage) -> DraftSize | None:
-    """None without a draft model. Its pool holds a whole context, but is never larger than `--kv-cache-memory`."""
+    """Sizes the draft model, if any. Its pools hold a whole context, but never take more than `--kv-cache-memory`."""
     if not config.draft_model:
         return None
     spec = read_spec(resolve_model(config.draft_model, weights=False))
-    shard, groups = Shard.whole(spec), cache_groups(spec)
+    if any(group.is_recurrent for group in cache_groups(spec)):
+        raise ConfigError(
+            f"the draft model {config.draft_model} ({spec.family}) has recurrent layers, whose state cannot be rolled"
+            " back after a rejected draft token: choose one that has only attention layers"
+        )
+    shard = Shard.whole(spec)
     limits = StepLimits(DRAFT_STEP_TOKENS, DRAFT_STREAMS, min(context_tokens, spec.max_positions))
-    memory = shard_memory(shard, storage, limits)
-    wanted = max(_USUAL_POOL_BYTES // memory.page_bytes, pages_for(groups, limits.context_tokens)[0])
-    most = min(config.kv_cache_bytes or _LARGEST_POOL_BYTES, _LARGEST_POOL_BYTES) // memory.page_bytes
-    return DraftSize(shard, limits, memory, max(min(wanted, most), pages_for(groups, 1)[0]))
+    pools = Pools.of([shard], storage, limits.context_tokens, DRAFT_STREAMS)
+    most_bytes = min(config.kv_cache_bytes or _LARGEST_POOL_BYTES, _LARGEST_POOL_BYTES)
+    pages = pools.divide(min(max(_USUAL_POOL_BYTES, pools.context_bytes), most_bytes))
+    return DraftSize(shard, limits, shard_memory(shard, storage, limits), pools, pages)

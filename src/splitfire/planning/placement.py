@@ -8,10 +8,11 @@ from splitfire.config import Shape, WeightFormat, WorkerConfig
 from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import capacity_tokens, pages_for
-from splitfire.models.shard import Shard, cache_groups
+from splitfire.kv.spec import capacity_tokens
+from splitfire.models.shard import Shard
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import ShardMemory, StepLimits, shard_memory, workspace_parts
+from splitfire.planning.pools import Pages, Pools, fewest_pages
 from splitfire.planning.sharding import shape_fault
 from splitfire.planning.stages import cut_model
 
@@ -22,41 +23,63 @@ _NEARLY = 0.9
 
 @dataclass(frozen=True)
 class Placement:
-    """One worker of a shape. `workers` of them fill the GPUs."""
+    """One worker in a parallel layout. `workers` of them fill the GPUs."""
 
     shards: tuple[Shard, ...]
     ranks: tuple[ShardMemory, ...]
+    pools: tuple[Pools, ...]  # of each rank
     workers: int
     budget_bytes: int  # of each GPU, for all but the runtime
-    context_tokens: int
+
+    @property
+    def context_tokens(self) -> int:
+        return self.pools[0].context_tokens
 
     @property
     def shape(self) -> Shape:
         return self.shards[0].shape
 
     @cached_property
-    def pages(self) -> int:
-        return max(min((self.budget_bytes - rank.fixed_bytes) // rank.page_bytes for rank in self.ranks), 0)
+    def pages(self) -> Pages:
+        """The pages of each pool, as the ranks would agree on them. All are 0 if any rank has no room."""
+        rooms = [(pools, self.budget_bytes - rank.fixed_bytes) for rank, pools in self._ranks]
+        if any(room_bytes < pools.total_bytes(pools.least_pages) for pools, room_bytes in rooms):
+            return (0,) * len(self.pools[0].page_bytes)
+        return fewest_pages(pools.divide(room_bytes) for pools, room_bytes in rooms)
 
     @property
     def kv_bytes(self) -> int:
-        return self.pages * sum(rank.page_bytes for rank in self.ranks)
+        return sum(pools.kv_bytes(self.pages) for pools in self.pools)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(pools.state_bytes(self.pages) for pools in self.pools)
+
+    @property
+    def states(self) -> int | None:
+        """How many sequences' recurrent states it holds, running or cached. None if the model has none."""
+        return self.pools[0].states(self.pages)
 
     @property
     def kv_tokens(self) -> int:
-        """In one sequence, whose layers with a window free their old blocks."""
-        return capacity_tokens(cache_groups(self.shards[0].spec), [self.pages], self.context_tokens)
+        """The tokens that it holds for one sequence, whose layers with a window free their old blocks."""
+        return capacity_tokens(self.pools[0].groups, self.pages, self.context_tokens)
 
     @property
     def short_kv_tokens(self) -> int:
-        """In many sequences, each too short to free any."""
-        return self.pages // len(self.shards[0].group_layers) * BLOCK_TOKENS
+        """The tokens that it holds for many sequences, each too short to free any blocks."""
+        groups, least = self.pools[0].groups, self.pools[0].least_pages
+        blocks = (self.pages[group.pool] // least[group.pool] for group in groups if not group.is_recurrent)
+        return min(blocks, default=0) * BLOCK_TOKENS
 
     @property
     def needed_bytes(self) -> int:
-        """On the fullest GPU, with the KV of one whole context."""
-        pages = pages_for(cache_groups(self.shards[0].spec), self.context_tokens)[0]
-        return max(rank.fixed_bytes + pages * rank.page_bytes for rank in self.ranks)
+        """What the fullest GPU needs for one whole context."""
+        return max(rank.fixed_bytes + pools.context_bytes for rank, pools in self._ranks)
+
+    @property
+    def _ranks(self) -> Iterator[tuple[ShardMemory, Pools]]:
+        return zip(self.ranks, self.pools, strict=True)
 
     @property
     def fits(self) -> bool:
@@ -68,7 +91,7 @@ class Placement:
 
 
 def placements(spec: ModelSpec, config: WorkerConfig, gpus: int, budget_bytes: int) -> list[Placement]:
-    """Smallest workers first. Without `max_model_len`, each has the longest context that it has room for."""
+    """Lists placements, smallest workers first. Without `max_model_len`, each has the longest context that fits."""
     return [
         _place(cut_model(spec, shape), config, gpus // shape.ranks, budget_bytes)
         for shape in _shapes(gpus)
@@ -77,7 +100,7 @@ def placements(spec: ModelSpec, config: WorkerConfig, gpus: int, budget_bytes: i
 
 
 def best_placement(candidates: list[Placement]) -> Placement:
-    """The first whose context is whole, or else nearly the longest. If none fits, the one that comes closest."""
+    """Returns the first whose context is whole, or else nearly the longest. If none fits, the closest to fitting."""
     fitting = [each for each in candidates if each.fits]
     if not fitting:
         return min(candidates, key=lambda each: each.needed_bytes)
@@ -106,17 +129,21 @@ def _place(shards: list[Shard], config: WorkerConfig, workers: int, budget_bytes
         policy.step_tokens, config.max_num_seqs, config.max_model_len or min(LEAST_CONTEXT, limit)
     )
     ranks = tuple(shard_memory(shard, storage, limits) for shard in shards)
-    least = Placement(tuple(shards), ranks, workers, budget_bytes, limits.context_tokens)
+    pools = tuple(Pools.of([shard], storage, limits.context_tokens, config.max_num_seqs) for shard in shards)
+    least = Placement(tuple(shards), ranks, pools, workers, budget_bytes)
     if config.max_model_len or not least.fits:
         return least
+
+    def pools_for(tokens: int) -> tuple[Pools, ...]:
+        return tuple(replace(each, context_tokens=tokens) for each in pools)
 
     def with_context(tokens: int) -> Placement:
         tokens = limit if tokens >= limit else max(tokens - tokens % _CONTEXT_UNIT, least.context_tokens)
         longer = replace(limits, context_tokens=tokens)
         workspaces = (sum(workspace_parts(shard, storage, longer).values()) for shard in shards)
         grown = tuple(replace(rank, workspace_bytes=size) for rank, size in zip(ranks, workspaces, strict=True))
-        return replace(least, ranks=grown, context_tokens=tokens)
+        return replace(least, ranks=grown, pools=pools_for(tokens))
 
     # Tables by position grow with the context, and take their room from the KV.
-    hopeful = with_context(replace(least, context_tokens=limit).kv_tokens)
+    hopeful = with_context(replace(least, pools=pools_for(limit)).kv_tokens)
     return hopeful if hopeful.fits else with_context(hopeful.kv_tokens)

@@ -1,13 +1,14 @@
-"""Which shapes a model can take."""
+"""Which parallel layouts a model can take."""
 
 from dataclasses import replace
 from itertools import groupby
 
 from splitfire.config import Shape
 from splitfire.errors import ConfigError
-from splitfire.models.shard import Shard
-from splitfire.models.spec import DenseMlp, ExpertMlp, ModelSpec
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
+from splitfire.models.spec import ModelSpec
+
+_MAX_LISTED_TP = 256
 
 
 def check_shape(spec: ModelSpec, shape: Shape) -> None:
@@ -26,33 +27,19 @@ def shape_name(shape: Shape) -> str:
 
 
 def shape_fault(spec: ModelSpec, shape: Shape) -> str | None:
-    """Why the model cannot take this shape."""
-    heads, depth = spec.layers[0].attention.heads, len(spec.layers)
+    """Says why the model cannot take this parallel layout."""
+    depth = len(spec.layers)
     if shape.expert_parallel and not _has_experts(spec):
         return "it has no experts, so leave out --enable-expert-parallel"
     if not 1 <= shape.pp <= depth:
         return f"each stage needs a layer, and it has {depth}"
-    if not 1 <= shape.tp <= heads:
-        return f"each rank needs an attention head, and it has {heads}"
-    smallest = Shard(spec, replace(shape, pp=1), 0, range(1))
+    smallest = Shard(spec, replace(shape, pp=1), 0, range(depth))
+    for layer in smallest.distinct_layers:
+        if fault := layer.tp_fault(smallest.tp):
+            return fault
     if not smallest.tokens:
         return f"its vocabulary of {spec.vocab_size} is too small for each rank to have a part"
-    for mlp in dict.fromkeys(layer.mlp for layer in spec.layers):
-        if fault := _mlp_fault(smallest, mlp):
-            return fault
-    return _quantisation_fault(smallest) if spec.layout.rules else None
-
-
-def _mlp_fault(shard: Shard, mlp: DenseMlp | ExpertMlp) -> str | None:
-    if isinstance(mlp, ExpertMlp):
-        if not shard.experts(mlp):
-            return f"each rank needs an expert, and it has {mlp.routing.experts}"
-        if mlp.shared and (fault := _mlp_fault(shard, mlp.shared)):
-            return fault
-        columns, kind = shard.expert_columns(mlp), "an expert"
-    else:
-        columns, kind = shard.columns(mlp.width), "an MLP"
-    return None if columns else f"each rank needs {shard.spec.column_unit} columns of {kind}, which has {mlp.width}"
+    return _quantisation_fault(replace(smallest, layers=range(1))) if spec.layout.rules else None
 
 
 def _quantisation_fault(shard: Shard) -> str | None:
@@ -68,15 +55,15 @@ def _quantisation_fault(shard: Shard) -> str | None:
 
 
 def _has_experts(spec: ModelSpec) -> bool:
-    return any(isinstance(layer.mlp, ExpertMlp) for layer in spec.layers)
+    return any(layer.mlp.has_experts for layer in spec.layers)
 
 
 def _working_tp(spec: ModelSpec, expert_parallel: bool) -> str:
-    sizes = range(1, spec.layers[0].attention.heads + 1)
+    sizes = range(1, _MAX_LISTED_TP + 1)
     return _runs([tp for tp in sizes if not shape_fault(spec, Shape(tp, 1, expert_parallel))])
 
 
 def _runs(numbers: list[int]) -> str:
-    """As in "1 to 4, 6"."""
+    """Writes ascending numbers as in "1 to 4, 6"."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

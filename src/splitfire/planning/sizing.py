@@ -1,15 +1,11 @@
 """Fits a worker's KV pool to its flags, its model and the machine."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitfire.config import GIB, MIB, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.host import available_memory_bytes
-from splitfire.kernels.formats import Storage
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import pages_for
-from splitfire.models.shard import Shard, cache_groups
 from splitfire.planning.memory import RUNTIME_BYTES, GpuMemory
 
 _USUAL_POOL_BYTES = 2 * GIB
@@ -32,11 +28,6 @@ class GpuNeeds:
     page_bytes: int  # over all of the worker's ranks
     own_page_bytes: int
     model_bytes: int  # this rank's weights and workspace
-
-    @classmethod
-    def of(cls, shards: Sequence[Shard], rank: int, storage: Storage, model_bytes: int) -> "GpuNeeds":
-        sizes = [storage.page_bytes(shard.kv) for shard in shards]
-        return cls(pages_for(cache_groups(shards[0].spec), 1)[0], sum(sizes), sizes[rank], model_bytes)
 
 
 def pool_pages(config: WorkerConfig, needs: PoolNeeds) -> int:

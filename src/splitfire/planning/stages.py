@@ -1,4 +1,4 @@
-"""Cuts a model into the shards of a shape. A pipeline is as fast as its slowest stage, so layers go by cost."""
+"""Cuts a model into shards. A pipeline is as fast as its slowest stage, so its layers are divided by cost."""
 
 import math
 import operator
@@ -9,9 +9,8 @@ from itertools import accumulate, pairwise
 
 from splitfire.config import Shape
 from splitfire.kernels.formats import Storage
-from splitfire.models.shard import Shard
-from splitfire.models.spec import ExpertMlp, ModelSpec
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
+from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import weight_bytes
 from splitfire.planning.sharding import check_shape
 
@@ -43,7 +42,7 @@ class Costs:
 
 
 def cut_model(spec: ModelSpec, shape: Shape) -> list[Shard]:
-    """One for each rank. Raises ConfigError for a shape that the model cannot take."""
+    """Returns each rank's shard. Raises ConfigError for a parallel layout that the model cannot take."""
     check_shape(spec, shape)
     stages = _stages(spec, shape.pp) if shape.pp > 1 else (range(len(spec.layers)),)
     return [Shard(spec, shape, rank, stages[rank // shape.tp]) for rank in range(shape.ranks)]
@@ -51,16 +50,15 @@ def cut_model(spec: ModelSpec, shape: Shape) -> list[Shard]:
 
 @cache
 def model_costs(spec: ModelSpec) -> Costs:
-    """Of packed weights, whatever a worker holds, so that a shape always has the same stages."""
+    """Counts packed weights, whatever a worker holds, so that a parallel layout always has the same stages."""
     read, held, ends = [0.0] * len(spec.layers), [0] * len(spec.layers), {}
     for weight in list_weights(Shard.whole(spec)):
         size_bytes = weight_bytes([weight], Storage())
         if weight.layer is None:
             ends[weight.name] = size_bytes
             continue
-        share, mlp = 1.0, spec.layers[weight.layer].mlp
-        if isinstance(mlp, ExpertMlp) and ".experts." in weight.name:  # those that at least one row chooses
-            share -= (1 - mlp.routing.top_k / mlp.routing.experts) ** _STEP_ROWS
+        # Of experts, a step reads those that at least one row chooses.
+        share = 1 - (1 - weight.top_k / len(weight.members)) ** _STEP_ROWS if weight.top_k else 1.0
         read[weight.layer] += share * size_bytes
         held[weight.layer] += size_bytes
     sums = tuple(accumulate(read, initial=0.0)), tuple(accumulate(held, initial=0))
@@ -69,7 +67,7 @@ def model_costs(spec: ModelSpec) -> Costs:
 
 @cache
 def _stages(spec: ModelSpec, count: int) -> tuple[range, ...]:
-    """The fastest slowest stage; then the emptiest fullest one; then the most even times."""
+    """Returns the cut that minimises the slowest stage's time, then the fullest one's memory, then unevenness."""
     costs, depth = model_costs(spec), len(spec.layers)
     slowest, _ = _cheapest(depth, count, costs.time, max)
 
@@ -88,7 +86,7 @@ def _stages(spec: ModelSpec, count: int) -> tuple[range, ...]:
 def _cheapest(
     depth: int, count: int, cost: StageCost, combine: Callable[[float, float], float]
 ) -> tuple[float, tuple[int, ...]]:
-    """The least combined cost of `count` stages, and their boundaries."""
+    """Returns the least combined cost of `count` stages, and their boundaries."""
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, (0,))}  # by the layers that are placed
     for stage in range(1, count + 1):
         best = {

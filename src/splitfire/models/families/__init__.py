@@ -1,36 +1,26 @@
 """Reads each family's config.json into a ModelSpec."""
 
-from collections.abc import Callable
+import pkgutil
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from splitfire.loading.source import read_json
-from splitfire.models.families import deepseek, llama, llama4, qwen
+from splitfire.models.families.common import Family
 from splitfire.models.families.foreign import refuse_foreign_settings
 from splitfire.models.quantisation import read_rules
 from splitfire.models.settings import Settings
 from splitfire.models.spec import ModelSpec
 from splitfire.models.tensor_names import WRAPPED, Layout
 
-_READERS: dict[str, Callable[[Settings], ModelSpec]] = {
-    "llama": llama.llama,
-    "mistral": llama.mistral,
-    "granitemoe": llama.granite_moe,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "qwen3_moe": qwen.qwen3_moe,
-    "llama4_text": llama4.llama4,
-    "deepseek_v3": deepseek.deepseek_v3,
-}
-_ALIASES = {"kimi_k2": "deepseek_v3"}
-_WRAPPERS = {"llama4": "llama4_text", "kimi_k25": "deepseek_v3"}  # with a vision tower, around this text model
 _ON_EITHER_LEVEL = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
 _DTYPES = {"float16": "F16", "float32": "F32"}
 
 
 def read_spec(path: Path) -> ModelSpec:
-    """From a model's folder, or from its config.json."""
+    """Reads the spec from a model's folder, or from its config.json."""
     path = path / "config.json" if path.is_dir() else path
     repeated: list[str] = []
 
@@ -47,17 +37,26 @@ def read_spec(path: Path) -> ModelSpec:
     return spec
 
 
+@cache
+def _families() -> dict[str, Family]:
+    """Collects the `FAMILIES` of this package's modules, by every model_type that leads to them."""
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    families: list[Family] = [family for module in modules for family in getattr(module, "FAMILIES", ())]
+    return {kind: each for each in families for kind in (each.model_type, *each.aliases, *each.wrappers)}
+
+
 def _read_model(outer: Settings) -> ModelSpec:
-    kind, known = outer.values.get("model_type"), [*_READERS, *_ALIASES, *_WRAPPERS]
+    kind, known = outer.values.get("model_type"), sorted(_families())
     if kind not in known:
-        raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(sorted(known))}")
-    wrapped = kind in _WRAPPERS
+        raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(known)}")
+    family = _families()[kind]
+    wrapped = kind in family.wrappers
     for name in outer.items("architectures"):
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration") if wrapped else "ForCausalLM"):
             raise outer.error(f"the architecture {name!r} is not supported: it does not generate text")
     if not wrapped:
-        return _read_text_model(outer, _ALIASES.get(kind, kind), "")
-    text = _text_config(outer, family := _WRAPPERS[kind])
+        return _read_text_model(outer, family, "")
+    text = _text_config(outer, family)
     spec = _read_text_model(text, family, WRAPPED)
     read_rules(outer)  # for its refusals, where both levels have a quantization_config
     # A wrapper may have sizes of its own, and the text model's are checked against its tensors.
@@ -69,17 +68,17 @@ def _read_model(outer: Settings) -> ModelSpec:
     return spec
 
 
-def _read_text_model(config: Settings, family: str, prefix: str) -> ModelSpec:
-    spec = _READERS[family](config)
-    spec = replace(spec, family=family, layout=_stored(spec.layout, config, prefix))
-    refuse_foreign_settings(config, spec)
+def _read_text_model(config: Settings, family: Family, prefix: str) -> ModelSpec:
+    spec = family.read(config)
+    spec = replace(spec, family=family.model_type, layout=_stored(spec.layout, config, prefix))
+    refuse_foreign_settings(config, spec, family.settings)
     return spec
 
 
-def _text_config(outer: Settings, family: str) -> Settings:
-    """With the settings that may be given on either level."""
+def _text_config(outer: Settings, family: Family) -> Settings:
+    """Returns text_config, with the settings that may be given on either level."""
     text = outer.section("text_config")
-    text.require("model_type", family, *(alias for alias in _ALIASES if _ALIASES[alias] == family))
+    text.require("model_type", family.model_type, *family.aliases)
     inherited = {name: outer.values.get(name) for name in _ON_EITHER_LEVEL if not text.has(name)}
     return replace(text, values=text.values | inherited)
 

@@ -1,18 +1,35 @@
-"""Settings that several families share."""
+"""How a family declares itself, and the readers of settings that several families share."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splitfire.kernels.shapes import Routing
 from splitfire.kv.spec import Window
+from splitfire.models.layers.attention import GroupedAttention
+from splitfire.models.rope import Rope, YarnScaling
 from splitfire.models.settings import Settings
-from splitfire.models.spec import GroupedAttention, LayerSpec, ModelSpec, Rope, Routing, YarnScaling
+from splitfire.models.spec import LayerSpec, ModelSpec
 
 
-def grouped_attention(config: Settings, default_head_width: int | None = None) -> GroupedAttention:
+@dataclass(frozen=True)
+class Family:
+    """A kind of text model. A module of this package lists its own in `FAMILIES`, and is then found by itself."""
+
+    model_type: str  # it enters the config digest
+    read: Callable[[Settings], ModelSpec]  # the spec's `layout` gives the names of the family's tensors
+    aliases: tuple[str, ...] = ()  # other values of model_type that mean the same
+    wrappers: tuple[str, ...] = ()  # the model types with a vision tower that hold it in their text_config
+    settings: tuple[str, ...] = ()  # the keys that `read` handles, of those that foreign.py otherwise refuses
+
+
+def grouped_attention(config: Settings, default_head_dim: int | None = None) -> GroupedAttention:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
-    head_width = config.count("head_dim", default_head_width or config.count("hidden_size") // heads)
+    head_dim = config.count("head_dim", default_head_dim or config.count("hidden_size") // heads)
     bias = config.flag("attention_bias", False)
-    return GroupedAttention(heads, kv_heads, head_width, bias, out_bias=bias)
+    return GroupedAttention(heads, kv_heads, head_dim, bias, out_bias=bias)
 
 
 def checked_routing(config: Settings, routing: Routing) -> Routing:
@@ -45,18 +62,18 @@ def _max_positions(config: Settings, rope: Rope) -> int:
 
 
 def sliding_window(config: Settings) -> Window | None:
-    """Here a null means no window, and only a missing setting means the default."""
+    """Reads `sliding_window`. A null means no window, and only a missing setting means the default."""
     if config.values.get("sliding_window", ...) is None:
         return None
     return Window(config.count("sliding_window", 4096), chunked=False)
 
 
-def layer_kinds(config: Settings, windowed: str) -> list[bool]:
-    """Whether `layer_types` gives each layer a window. Empty if it is not set."""
+def layer_kinds(config: Settings, other: str) -> list[bool]:
+    """Returns whether `layer_types` gives each layer the `other` kind, not full attention. Empty if it is not set."""
     kinds, depth = config.items("layer_types"), config.count("num_hidden_layers")
     for kind in kinds:
-        if kind not in ("full_attention", windowed):
+        if kind not in ("full_attention", other):
             raise config.error(f"layer_types: {kind!r} is not supported")
     if 0 < len(kinds) < depth:
         raise config.error(f"layer_types must cover all {depth} layers")
-    return [kind == windowed for kind in kinds[:depth]]
+    return [kind == other for kind in kinds[:depth]]

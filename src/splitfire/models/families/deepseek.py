@@ -1,16 +1,13 @@
 """DeepSeek-V3, which is also Kimi's text model."""
 
-from splitfire.models.families.common import checked_routing, decoder
+from splitfire.kernels.shapes import Routing
+from splitfire.models.families.common import Family, checked_routing, decoder
 from splitfire.models.families.rope import read_rope, rope_section, yarn_gain
+from splitfire.models.layers.mla import LatentAttention
+from splitfire.models.layers.mlp import DenseMlp
+from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
-from splitfire.models.spec import (
-    DenseMlp,
-    ExpertMlp,
-    LatentAttention,
-    LayerSpec,
-    ModelSpec,
-    Routing,
-)
+from splitfire.models.spec import LayerSpec, ModelSpec
 
 
 def deepseek_v3(config: Settings) -> ModelSpec:
@@ -18,18 +15,18 @@ def deepseek_v3(config: Settings) -> ModelSpec:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
-    plain_width, rope_width = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
-    rope = read_rope(config, rope_width, 10_000, config.flag("rope_interleave", True))
-    scale, section = (plain_width + rope_width) ** -0.5, rope_section(config)
+    nope_dim, rope_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+    rope = read_rope(config, rope_dim, 10_000, config.flag("rope_interleave", True))
+    scale, section = (nope_dim + rope_dim) ** -0.5, rope_section(config)
     if rope.scaling and section.values.get("mscale_all_dim"):
         scale *= yarn_gain(section, section.number("mscale_all_dim")) ** 2
     attention = LatentAttention(
         heads=config.count("num_attention_heads"),
         query_rank=config.count("q_lora_rank") if config.has("q_lora_rank") else None,
         kv_rank=config.count("kv_lora_rank"),
-        plain_width=plain_width,
-        rope_width=rope_width,
-        value_width=config.count("v_head_dim"),
+        nope_dim=nope_dim,
+        rope_dim=rope_dim,
+        value_dim=config.count("v_head_dim"),
         scale=scale,
         norm_eps=1e-6,  # the latents' norms do not follow rms_norm_eps
     )
@@ -51,3 +48,14 @@ def deepseek_v3(config: Settings) -> ModelSpec:
     return decoder(
         config, rope, 1e-6, [LayerSpec(attention, dense if i < dense_layers else experts) for i in range(depth)]
     )
+
+
+FAMILIES = [
+    Family(
+        "deepseek_v3",
+        deepseek_v3,
+        aliases=("kimi_k2",),
+        wrappers=("kimi_k25",),
+        settings=("rope_interleave", "routed_scaling_factor"),
+    )
+]

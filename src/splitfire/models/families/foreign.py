@@ -3,7 +3,10 @@
 Real configs carry all manner of keys from training tools, so at their top level an unknown key is no error.
 """
 
+from collections.abc import Collection
+
 from splitfire.files import INDEX, WEIGHTS
+from splitfire.kv.spec import KvSpec
 from splitfire.models.settings import Settings
 from splitfire.models.spec import ModelSpec
 
@@ -34,25 +37,17 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
         (),
     ),
 }  # fmt: skip
-_READ_BY_FAMILY = {
-    "mistral": ("sliding_window", "layer_types"),
-    "granitemoe": ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
-    "qwen2": ("sliding_window", "layer_types"),
-    "qwen3": ("sliding_window", "layer_types"),
-    "qwen3_moe": ("sliding_window",),
-    "llama4_text": ("attention_chunk_size", "no_rope_layers", "layer_types"),
-    "deepseek_v3": ("rope_interleave", "routed_scaling_factor"),
-}
 
 
-def refuse_foreign_settings(config: Settings, spec: ModelSpec) -> None:
-    read = _READ_BY_FAMILY.get(spec.family, ())
+def refuse_foreign_settings(config: Settings, spec: ModelSpec, read: Collection[str]) -> None:
+    """Raises for a setting that would be dropped. `read` lists those that the family's reader handles."""
     for name, neutral in _NEUTRAL.items():
         if name not in read:
             config.require(name, *neutral)
     if "layer_types" not in read:
         for kind, layer in zip(config.items("layer_types"), spec.layers, strict=False):
-            if kind != ("sliding_attention" if layer.attention.window else "full_attention"):
+            cache = layer.attention.cache_spec
+            if kind != ("sliding_attention" if isinstance(cache, KvSpec) and cache.window else "full_attention"):
                 raise config.error(f"layer_types: {kind!r} is not supported for {spec.family} with these settings")
     if "sliding_window" not in read and config.flag("use_sliding_window", True):
         window = config.values.get("sliding_window")

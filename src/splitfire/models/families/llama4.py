@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from splitfire.kernels.shapes import Routing
 from splitfire.kv.spec import Window
-from splitfire.models.families.common import checked_routing, decoder, grouped_attention, layer_kinds
+from splitfire.models.families.common import Family, checked_routing, decoder, grouped_attention, layer_kinds
 from splitfire.models.families.rope import read_rope
+from splitfire.models.layers.attention import QueryTemperature
+from splitfire.models.layers.mlp import DenseMlp
+from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
-from splitfire.models.spec import DenseMlp, ExpertMlp, LayerSpec, ModelSpec, QueryTemperature, Routing
+from splitfire.models.spec import LayerSpec, ModelSpec
 from splitfire.models.tensor_names import FUSED_EXPERTS, Layout
 
 
@@ -32,7 +36,7 @@ def llama4(config: Settings) -> ModelSpec:
             replace(
                 attention,
                 rope=bool(has_rope[index]),
-                qk_norm=bool(has_rope[index]) and config.flag("use_qk_norm", True),
+                qk_l2_norm=bool(has_rope[index]) and config.flag("use_qk_norm", True),
                 window=window if chunked[index] else None,
                 temperature=temperature if tuned and not has_rope[index] else None,
             ),
@@ -43,8 +47,15 @@ def llama4(config: Settings) -> ModelSpec:
     # To be quantised, the experts are taken apart into linear modules.
     stacks = None if config.has("quantization_config") else FUSED_EXPERTS
     return replace(
-        decoder(config, read_rope(config, attention.head_width, 500_000, interleaved=True), 1e-5, layers),
+        decoder(config, read_rope(config, attention.head_dim, 500_000, interleaved=True), 1e-5, layers),
         layout=Layout(
             mlp="feed_forward.", router="router", shared_expert="shared_expert.", stacks=stacks, stacks_transposed=True
         ),
     )
+
+
+FAMILIES = [
+    Family(
+        "llama4_text", llama4, wrappers=("llama4",), settings=("attention_chunk_size", "no_rope_layers", "layer_types")
+    )
+]

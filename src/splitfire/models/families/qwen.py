@@ -2,11 +2,22 @@
 
 from dataclasses import replace
 
+from splitfire.kernels.shapes import Routing
 from splitfire.kv.spec import Window
-from splitfire.models.families.common import checked_routing, decoder, grouped_attention, layer_kinds, sliding_window
+from splitfire.models.families.common import (
+    Family,
+    checked_routing,
+    decoder,
+    grouped_attention,
+    layer_kinds,
+    sliding_window,
+)
 from splitfire.models.families.rope import read_rope
+from splitfire.models.layers.attention import GroupedAttention
+from splitfire.models.layers.mlp import DenseMlp
+from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
-from splitfire.models.spec import DenseMlp, ExpertMlp, GroupedAttention, LayerSpec, ModelSpec, Routing
+from splitfire.models.spec import LayerSpec, ModelSpec
 
 
 def qwen2(config: Settings) -> ModelSpec:
@@ -14,11 +25,11 @@ def qwen2(config: Settings) -> ModelSpec:
 
 
 def qwen3(config: Settings) -> ModelSpec:
-    return _dense(config, replace(grouped_attention(config, 128), head_norms=True))
+    return _dense(config, replace(grouped_attention(config, 128), qk_norm=True))
 
 
 def qwen3_moe(config: Settings) -> ModelSpec:
-    attention = replace(grouped_attention(config), head_norms=True, window=_window(config))
+    attention = replace(grouped_attention(config), qk_norm=True, window=_window(config))
     count = config.count("num_local_experts" if config.has("num_local_experts") else "num_experts")
     normalise = config.flag("norm_topk_prob", False)
     routing = Routing(count, config.count("num_experts_per_tok"), normalise=normalise, softmax=True)
@@ -29,7 +40,7 @@ def qwen3_moe(config: Settings) -> ModelSpec:
         DenseMlp(config.count("intermediate_size")) if index in dense_layers or (index + 1) % step else experts
         for index in range(config.count("num_hidden_layers"))
     ]
-    rope = read_rope(config, attention.head_width, 10_000, interleaved=False)
+    rope = read_rope(config, attention.head_dim, 10_000, interleaved=False)
     return decoder(config, rope, 1e-6, [LayerSpec(attention, mlp) for mlp in mlps])
 
 
@@ -38,8 +49,15 @@ def _dense(config: Settings, attention: GroupedAttention) -> ModelSpec:
     first, depth = config.count("max_window_layers", 28, least=0), config.count("num_hidden_layers")
     windowed = layer_kinds(config, "sliding_attention") or [index >= first for index in range(depth)]
     layers = [LayerSpec(replace(attention, window=window if each else None), mlp) for each in windowed]
-    return decoder(config, read_rope(config, attention.head_width, 10_000, interleaved=False), 1e-6, layers)
+    return decoder(config, read_rope(config, attention.head_dim, 10_000, interleaved=False), 1e-6, layers)
 
 
 def _window(config: Settings) -> Window | None:
     return sliding_window(config) if config.flag("use_sliding_window", False) else None
+
+
+FAMILIES = [
+    Family("qwen2", qwen2, settings=("sliding_window", "layer_types")),
+    Family("qwen3", qwen3, settings=("sliding_window", "layer_types")),
+    Family("qwen3_moe", qwen3_moe, settings=("sliding_window",)),
+]

@@ -2,8 +2,8 @@
 
 import math
 
+from splitfire.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from splitfire.models.settings import Settings
-from splitfire.models.spec import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 _TYPE_KEYS = ("rope_type", "type")
 _SCALING_KEYS = (
@@ -33,15 +33,17 @@ def rope_section(config: Settings) -> Settings:
     return Settings(values | {"rope_type": added_type or base_type}, (added if added.values else base).source)
 
 
-def read_rope(config: Settings, width: int, default_theta: float, interleaved: bool) -> Rope:
+def read_rope(
+    config: Settings, head_dim: int, default_theta: float, interleaved: bool, default_partial: float | None = None
+) -> Rope:
+    """Reads RoPE for heads of this size. Only a family with a `default_partial` has a partial_rotary_factor."""
     section = rope_section(config)
-    for place in (config, section):
-        place.require("partial_rotary_factor", 1)
+    width = int(head_dim * _rotary_share(config, section, default_partial))
     config.require("rotary_dim", width)
     section.require("rope_dim", width)
     section.require("llama_4_scaling_beta", 0)
-    if width % 2:
-        raise config.error(f"RoPE needs an even head width, not {width}")
+    if width % 2 or not width:
+        raise config.error(f"RoPE needs an even number of each head's columns, not {width}")
     theta = section.number("rope_theta", config.number("rope_theta", default_theta))
     if config.number("rope_theta", theta) != theta:
         raise section.error(f"rope_theta is {theta:g}, but the top level's differs: remove one of them")
@@ -53,6 +55,20 @@ def read_rope(config: Settings, width: int, default_theta: float, interleaved: b
 
 def yarn_gain(section: Settings, exponent: float) -> float:
     return 1 + 0.1 * exponent * math.log(max(section.number("factor"), 1))
+
+
+def _rotary_share(config: Settings, section: Settings, default: float | None) -> float:
+    name = "partial_rotary_factor"
+    if default is None:
+        for place in (config, section):
+            place.require(name, 1)
+        return 1
+    share = section.number(name, config.number(name, default))
+    if config.number(name, share) != share:
+        raise section.error(f"{name} is {share:g}, but the top level's differs: remove one of them")
+    if share > 1:
+        raise config.error(f"{name} must be at most 1, not {share:g}")
+    return share
 
 
 def _stated_type(section: Settings) -> str | None:

@@ -1,97 +1,147 @@
-"""Attention in two halves: `prepare` caches every token, and `finish` may then run on only some of the queries."""
+"""Grouped-query attention (GQA), with the options that the families add to it."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from splitfire.kernels.batch import Integers, Rows
-from splitfire.models.layers.parts import Parts, Workspace
-from splitfire.models.spec import GroupedAttention, LatentAttention
+from splitfire.kernels.shapes import AttentionOp, Operation
+from splitfire.kv.spec import KvSpec, Window
+from splitfire.models.config_text import added, record
+from splitfire.models.layers.base import Mixer, PositionTable
+from splitfire.models.parallel import TpRank, times
+from splitfire.models.weights import Cutter, Slice, Weight
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from splitfire.kernels.batch import Rows
+    from splitfire.models.layers.context import LayerContext, Workspace
 
 
 @dataclass(frozen=True)
-class KvPlace:
-    """Where a layer's KV lives."""
+class QueryTemperature:
+    """Scales queries by `1 + scale * log(1 + floor((position + 1) / interval))`."""
 
-    page_tables: Integers  # of its KV group
-    slot: int  # in each page
+    interval: int
+    scale: float
+
+    def config_text(self) -> str:
+        return record("QueryTemperature", interval=self.interval, scale=self.scale)
+
+    def values(self, positions: int) -> "NDArray[np.float32]":
+        import numpy as np
+
+        intervals = np.arange(1, positions + 1) // self.interval
+        return np.asarray(1 + self.scale * np.log1p(intervals), np.float32)
 
 
 @dataclass(frozen=True)
-class GroupedAttentionLayer:
-    parts: Parts
-    index: int
-    spec: GroupedAttention
-    place: KvPlace
+class GroupedAttention(Mixer):
+    """GQA. One matmul fills the buffer "qkv" with the heads of the output gates, if any, queries, keys and values."""
 
-    def queries(self, space: Workspace) -> Rows:
-        return self._heads(space["qkv"], 0, len(self.parts.shard.heads))
+    heads: int
+    kv_heads: int
+    head_dim: int
+    bias: bool  # of the queries, keys and values
+    rope: bool = True
+    qk_l2_norm: bool = False  # Llama 4's norm of queries and keys: without a weight, after RoPE
+    window: Window | None = None
+    temperature: QueryTemperature | None = None
+    out_bias: bool = False
+    qk_norm: bool = False  # RMS norms of queries and of keys, each with a weight, before RoPE
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    output_gate: bool = False  # in q_proj, each head's query is followed by a sigmoid gate on that head's output
 
-    def prepare(self, space: Workspace) -> None:
-        parts, spec, eps = self.parts, self.spec, self.parts.shard.spec.norm_eps
-        heads, kv_heads = len(parts.shard.heads), len(parts.shard.kv_heads)
-        qkv = parts.linear(f"{self.index}.qkv", space["normed"], space["qkv"]).paged_by(self.place.page_tables)
-        keys, values = self._heads(qkv, heads, kv_heads), self._heads(qkv, heads + kv_heads, kv_heads)
-        if spec.head_norms:
-            parts.norm(f"{self.index}.query_norm", self.queries(space), eps)
-            parts.norm(f"{self.index}.key_norm", keys, eps)
-        queries_and_keys = self._heads(qkv, 0, heads + kv_heads)
-        if spec.rope:
-            parts.rope(queries_and_keys, queries_and_keys)
-        if spec.qk_norm:
-            parts.norm(None, queries_and_keys, eps)
-        parts.kernels.write_kv(parts.cache, self.place.slot, keys, values)
-
-    def finish(self, space: Workspace) -> None:
-        parts, spec = self.parts, self.spec
-        parts.kernels.attend(
-            parts.cache,
-            self.place.slot,
-            self.queries(space).paged_by(self.place.page_tables),
-            spec.scale or spec.head_width**-0.5,
-            space["attended"].heads(len(parts.shard.heads)),
-            spec.window,
-            parts.temperature_tables.get(spec.temperature),
+    def config_text(self) -> str:
+        return record(
+            "GroupedAttention",
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_width=self.head_dim,
+            bias=self.bias,
+            rope=self.rope,
+            qk_norm=self.qk_l2_norm,
+            window=self.window,
+            temperature=self.temperature,
+            out_bias=self.out_bias,
+            head_norms=self.qk_norm,
+            scale=self.scale,
+            **added(output_gate=self.output_gate),
         )
-        parts.linear(f"{self.index}.out", space["attended"], space["delta"])
 
-    def _heads(self, rows: Rows, first: int, count: int) -> Rows:
-        return rows.columns(first * self.spec.head_width, count * self.spec.head_width).heads(count)
+    @property
+    def cache_spec(self) -> KvSpec:
+        return KvSpec(self.kv_heads, self.head_dim, self.head_dim, window=self.window)
 
+    def tp_fault(self, rank: TpRank) -> str | None:
+        return f"each rank needs an attention head, and it has {self.heads}" if rank.size > self.heads else None
 
-@dataclass(frozen=True)
-class LatentAttentionLayer:
-    """Only the latent is cached. Queries are taken into its space, and results out of it, head by head."""
+    def inner_columns(self, rank: TpRank) -> range:
+        return times(rank.query_heads(self.heads, self.kv_heads), self.head_dim)
 
-    parts: Parts
-    index: int
-    spec: LatentAttention
-    place: KvPlace
+    def weights(self, cut: Cutter) -> Iterator[Weight]:
+        cut, rows = cut.under("self_attn."), times(cut.rank.cache_heads(self.kv_heads), self.head_dim)
+        keys, values = (cut.linear(f"{kind}_proj", self.kv_heads * self.head_dim, cut.hidden, rows) for kind in "kv")
+        yield from cut.affine("qkv", *self._query_slices(cut), keys, values, bias=self.bias)
+        if self.qk_norm:
+            yield cut.norm("query_norm", "q_norm", self.head_dim)
+            yield cut.norm("key_norm", "k_norm", self.head_dim)
+        yield from cut.output_projection("out", "o_proj", self.inner_columns, self.out_bias)
 
-    def queries(self, space: Workspace) -> Rows:
-        return space["latent_queries"].heads(len(self.parts.shard.heads))
+    def buffers(self, rank: TpRank) -> Mapping[str, int]:
+        gates, heads, kv_heads = self._head_counts(rank)
+        return {"qkv": (gates + heads + 2 * kv_heads) * self.head_dim, "attended": heads * self.head_dim}
 
-    def prepare(self, space: Workspace) -> None:
-        parts, spec, name = self.parts, self.spec, self.index
-        qkv = parts.linear(f"{name}.qkv", space["normed"], space["qkv"])
-        query_width = spec.query_rank or len(parts.shard.heads) * (spec.plain_width + spec.rope_width)
-        queries = qkv.columns(0, query_width)
-        if spec.query_rank:
-            parts.norm(f"{name}.query_norm", queries, spec.norm_eps)
-            queries = parts.linear(f"{name}.query", queries, space["queries"])
-        queries, latent_queries = queries.heads(len(parts.shard.heads)), self.queries(space)
-        parts.linear(f"{name}.head_keys", queries.columns(0, spec.plain_width), latent_queries)
-        rotary = queries.columns(spec.plain_width, spec.rope_width)
-        parts.rope(rotary, latent_queries.columns(spec.kv_rank, spec.rope_width))
+    def operations(self, rank: TpRank) -> Iterator[Operation]:
+        yield AttentionOp(len(rank.query_heads(self.heads, self.kv_heads)), self.head_dim)
 
-        keys = qkv.columns(query_width, spec.kv_rank + spec.rope_width).paged_by(self.place.page_tables)
-        latent, rotary = keys.columns(0, spec.kv_rank), keys.columns(spec.kv_rank, spec.rope_width)
-        parts.norm(f"{name}.latent_norm", latent, spec.norm_eps)
-        parts.rope(rotary, rotary)
-        parts.kernels.write_kv(parts.cache, self.place.slot, keys, latent)
+    def position_tables(self) -> Iterator[PositionTable]:
+        if self.temperature:
+            yield self.temperature
 
-    def finish(self, space: Workspace) -> None:
-        parts, spec = self.parts, self.spec
-        attended = space["attended"].heads(len(parts.shard.heads))
-        queries = self.queries(space).paged_by(self.place.page_tables)
-        parts.kernels.attend(parts.cache, self.place.slot, queries, spec.scale, attended)
-        parts.linear(f"{self.index}.head_values", attended, space["values"].heads(len(parts.shard.heads)))
-        parts.linear(f"{self.index}.out", space["values"], space["delta"])
+    def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
+        (gates, heads, kv_heads), eps = self._head_counts(context.rank), context.spec.norm_eps
+        qkv = context.linear("qkv", space["normed"], space["qkv"]).paged_by(context.page_tables)
+        keys, values = (self._view(qkv, gates + heads + skipped, kv_heads) for skipped in (0, kv_heads))
+        if self.qk_norm:
+            context.norm("query_norm", self._view(qkv, gates, heads), eps)
+            context.norm("key_norm", keys, eps)
+        queries_and_keys = self._view(qkv, gates, heads + kv_heads)
+        if self.rope:
+            context.rope(queries_and_keys, queries_and_keys)
+        if self.qk_l2_norm:
+            context.norm(None, queries_and_keys, eps)
+        context.kernels.write_kv(context.kv_cache, context.slot, keys, values)
+        return {"qkv": (gates + heads) * self.head_dim}
+
+    def finish(self, context: "LayerContext", space: "Workspace") -> None:
+        gates, heads, _ = self._head_counts(context.rank)
+        attended = self._view(space["attended"], 0, heads)
+        context.kernels.attend(
+            context.kv_cache,
+            context.slot,
+            self._view(space["qkv"], gates, heads).paged_by(context.page_tables),
+            self.scale or self.head_dim**-0.5,
+            attended,
+            self.window,
+            context.position_tables[self.temperature] if self.temperature else None,
+        )
+        if self.output_gate:
+            context.kernels.gate(attended, self._view(space["qkv"], 0, gates))
+        context.project_out("out", space["attended"], self.inner_columns, space)
+
+    def _query_slices(self, cut: Cutter) -> list[Slice]:
+        height, heads = self.heads * self.head_dim, cut.rank.query_heads(self.heads, self.kv_heads)
+        if not self.output_gate:
+            return [cut.linear("q_proj", height, cut.hidden, times(heads, self.head_dim))]
+        starts = [(2 * head + half) * self.head_dim for half in (1, 0) for head in heads]
+        return [cut.linear("q_proj", 2 * height, cut.hidden, range(start, start + self.head_dim)) for start in starts]
+
+    def _head_counts(self, rank: TpRank) -> tuple[int, int, int]:
+        """Returns a rank's numbers of gate heads, query heads and KV heads."""
+        heads = len(rank.query_heads(self.heads, self.kv_heads))
+        return heads * self.output_gate, heads, len(rank.cache_heads(self.kv_heads))
+
+    def _view(self, rows: "Rows", first: int, count: int) -> "Rows":
+        return rows.columns(first * self.head_dim, count * self.head_dim).heads(count)

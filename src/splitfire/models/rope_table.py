@@ -1,11 +1,11 @@
-"""Tables by position. They are fp32 at every stage, as in training."""
+"""RoPE's table of cosines and sines. It is fp32 at every stage, as in training."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splitfire.models.spec import LinearScaling, Llama3Scaling, QueryTemperature, Rope, YarnScaling
+from splitfire.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 
 Floats = NDArray[np.float32]
 
@@ -13,8 +13,8 @@ _PIECE_POSITIONS = 4096  # Scout's table is 5 GiB, and no memory is planned for 
 
 
 def rope_table(rope: Rope, positions: int) -> Floats:
-    """[position, (cosines, sines)]."""
-    table, frequencies = np.empty((positions, rope.width), np.float32), _frequencies(rope).astype(np.float32)
+    """Returns [position, (cosines, sines)]."""
+    table, frequencies = np.empty((positions, rope.dim), np.float32), _frequencies(rope).astype(np.float32)
     for first in range(0, positions, _PIECE_POSITIONS):
         piece = table[first : first + _PIECE_POSITIONS]
         angles = np.outer(np.arange(first, first + len(piece)).astype(np.float32), frequencies)
@@ -24,15 +24,10 @@ def rope_table(rope: Rope, positions: int) -> Floats:
     return table
 
 
-def temperature_table(temperature: QueryTemperature, positions: int) -> Floats:
-    intervals = np.arange(1, positions + 1) // temperature.interval
-    return np.asarray(1 + temperature.scale * np.log1p(intervals), np.float32)
-
-
 def _frequencies(rope: Rope) -> NDArray[np.float64]:
     """Each scaling slows a pair by its factor, wholly, partly or not at all."""
-    pairs = np.arange(rope.width // 2, dtype=np.float64)
-    plain: NDArray[np.float64] = np.power(rope.theta, -2 * pairs / rope.width)
+    pairs = np.arange(rope.dim // 2, dtype=np.float64)
+    plain: NDArray[np.float64] = np.power(rope.theta, -2 * pairs / rope.dim)
     match scaling := rope.scaling:
         case None:
             return plain
@@ -43,12 +38,12 @@ def _frequencies(rope: Rope) -> NDArray[np.float64]:
             slowed = 1 - _ramp(turns, scaling.low_freq_factor, scaling.high_freq_factor)
         case YarnScaling():
             first, last = (
-                rope.width / 2 * math.log(scaling.original_positions / (2 * math.pi * beta), rope.theta)
+                rope.dim / 2 * math.log(scaling.original_positions / (2 * math.pi * beta), rope.theta)
                 for beta in (scaling.beta_fast, scaling.beta_slow)
             )
             if scaling.truncate:
                 first, last = math.floor(first), math.ceil(last)
-            slowed = _ramp(pairs, max(first, 0), min(last, rope.width - 1))
+            slowed = _ramp(pairs, max(first, 0), min(last, rope.dim - 1))
     return plain * (1 - slowed + slowed / scaling.factor)
 
 

@@ -1,0 +1,90 @@
+"""Describes matrices and operations by their sizes, for the back ends and for memory planning. It imports no arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from splitfire.kv.spec import PageShape
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """A weight is its stored value times a scale, which a block of `group_rows` by `group_inputs` weights share."""
+
+    kind: Literal["int4", "fp8"]
+    group_inputs: int  # a multiple of 32, or at least all of the inputs
+    group_rows: int = 1  # 1, or a multiple of 16
+    scale_bits: int = 32  # 16: the scales are bf16
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A stack of `count` matrices: one for each expert or head, or just one."""
+
+    outputs: int
+    inputs: int
+    count: int = 1
+    gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
+    quantisation: Quantisation | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.outputs * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses its experts: among the `top_groups` groups whose best two scores add up highest."""
+
+    experts: int
+    top_k: int
+    groups: int = 1
+    top_groups: int = 1
+    biased: bool = False  # a learned bias affects the choice, but not the weights
+    normalise: bool = False
+    scale: float = 1.0
+    softmax: bool = False  # scores are a softmax over all experts, rather than sigmoids
+
+
+@dataclass(frozen=True)
+class MatmulOp:
+    """A call of `Kernels.linear`."""
+
+    shape: MatrixShape
+    outputs_only: bool = False  # it runs only on the rows that need logits
+
+
+@dataclass(frozen=True)
+class AttentionOp:
+    """A call of `Kernels.attend`."""
+
+    heads: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class ExpertsOp:
+    """A call of `Kernels.experts`."""
+
+    top_k: int
+    hidden: int
+    columns: int  # of each expert, on this rank
+    weighs_input: bool
+
+
+Operation = MatmulOp | AttentionOp | ExpertsOp  # those that need scratch memory
+
+
+class Workload(Protocol):
+    """What one rank asks of its back end, as far as that decides the back end's scratch memory."""
+
+    @property
+    def operations(self) -> Sequence[Operation]: ...
+
+    @property
+    def page_shapes(self) -> Sequence[PageShape]:
+        """One for each pool."""
+
+    @property
+    def group_layers(self) -> Sequence[Sequence[int]]:
+        """The rank's layers in each cache group."""

@@ -1,0 +1,93 @@
+"""What the decoder, the loader and the planner ask of a kind of layer.
+
+A kind of layer is one file in this package, with one frozen dataclass: its fields are the settings, and its methods are
+those below. A family's reader then puts it into a `LayerSpec`. Nothing else needs to know of it.
+
+`plan`, the launcher and the gateway import every layer's file and start without numpy. So import whatever needs arrays
+under `TYPE_CHECKING`, or inside the forward pass.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from splitfire.kernels.shapes import Operation
+from splitfire.kv.spec import CacheSpec
+from splitfire.models.parallel import TpRank
+from splitfire.models.weights import Cutter, Weight
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from splitfire.models.layers.context import LayerContext, Workspace
+
+
+class PositionTable(Protocol):
+    """Hashable settings that give one value for each position. Layers with equal settings share the table."""
+
+    def values(self, positions: int) -> "NDArray[np.float32]": ...
+
+
+class Layer(ABC):
+    """Half of a decoder layer. It reads the buffer "normed", and leaves what it adds to the residual in "delta"."""
+
+    @abstractmethod
+    def config_text(self) -> str:
+        """Returns every setting that changes the arithmetic, as a `config_text.record`. It is a stored format."""
+
+    @abstractmethod
+    def tp_fault(self, rank: TpRank) -> str | None:
+        """Says why the layer cannot be divided among `rank.size` ranks. `rank` is the first, whose part is least."""
+
+    @abstractmethod
+    def inner_columns(self, rank: TpRank) -> range:
+        """Returns the inputs of the layer's output projection that a rank computes."""
+
+    @abstractmethod
+    def weights(self, cut: Cutter) -> Iterator[Weight]:
+        """Yields a rank's weights in the order of their use. The cutter's prefix is the decoder layer's."""
+
+    @abstractmethod
+    def buffers(self, rank: TpRank) -> Mapping[str, int]:
+        """Returns the width of each activation buffer that it needs. Layers share buffers of the same name."""
+
+    def operations(self, rank: TpRank) -> Iterator[Operation]:
+        """Yields its operations that need scratch memory, apart from the matmuls that its weights imply."""
+        yield from ()
+
+    def position_tables(self) -> Iterator[PositionTable]:
+        """Yields the tables that it reads from `LayerContext.position_tables`."""
+        yield from ()
+
+
+class Mixer(Layer):
+    """The half that mixes tokens, through a cache: attention of any kind, or a recurrence.
+
+    It runs in two steps, since in the model's last layer the second is needed only for the rows that get logits.
+    """
+
+    @property
+    @abstractmethod
+    def cache_spec(self) -> CacheSpec:
+        """What the whole layer caches. A rank holds `TpRank.cache_heads` of its heads."""
+
+    @abstractmethod
+    def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
+        """Runs on every token. Returns the buffers that `finish` reads, each with the leading columns that it needs."""
+
+    @abstractmethod
+    def finish(self, context: "LayerContext", space: "Workspace") -> None:
+        """Computes "delta". `space` may be another workspace, with only some of the rows."""
+
+
+class FeedForward(Layer):
+    """The half that works on each token alone."""
+
+    @property
+    def has_experts(self) -> bool:
+        return False
+
+    @abstractmethod
+    def forward(self, context: "LayerContext", space: "Workspace") -> None:
+        """Computes "delta"."""

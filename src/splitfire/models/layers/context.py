@@ -1,0 +1,68 @@
+"""What a layer's forward pass is given: the kernels, its weights and its place in the cache."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from splitfire.kernels.batch import Batch, DeviceArray, Integers, Rows
+from splitfire.kernels.cache import Cache, KvCache, StateCache
+from splitfire.kernels.interface import Kernels, Matrix
+from splitfire.models.layers.base import PositionTable
+from splitfire.models.parallel import TpRank
+from splitfire.models.spec import ModelSpec
+
+Workspace = Mapping[str, Rows]  # by the names in `Layer.buffers`. A buffer may be wider than the layer asked for
+
+
+@dataclass(frozen=True)
+class LayerContext:
+    """One decoder layer on one rank. Weights go by the names that the layer gave its `Cutter`."""
+
+    spec: ModelSpec
+    rank: TpRank
+    kernels: Kernels
+    batch: Batch
+    matrices: Mapping[str, Matrix]
+    vectors: Mapping[str, DeviceArray]
+    rope_table: DeviceArray
+    position_tables: Mapping[PositionTable, DeviceArray]
+    cache: Cache  # of its pool
+    slot: int  # its place in each page
+    page_tables: Integers  # of its cache group
+
+    @property
+    def kv_cache(self) -> KvCache:
+        assert isinstance(self.cache, KvCache)
+        return self.cache
+
+    @property
+    def state_cache(self) -> StateCache:
+        assert isinstance(self.cache, StateCache)
+        return self.cache
+
+    def linear(self, name: str, x: Rows, out: Rows) -> Rows:
+        """Multiplies by a matrix and adds its bias, if any. Returns the columns of `out` that hold the result."""
+        matrix = self.matrices[name]
+        out = out.columns(0, matrix.shape.outputs)
+        self.kernels.linear(x, matrix, out, self.vectors.get(f"{name}.bias"))
+        return out
+
+    def norm(self, name: str | None, x: Rows, eps: float) -> None:
+        """Applies an RMS norm to each head in place, with the named weight or none."""
+        self.kernels.norm(x, self.vectors[name] if name else None, eps, x)
+
+    def rope(self, x: Rows, out: Rows) -> None:
+        """Rotates the leading columns of each head. Any other columns of `out` stay as they are."""
+        rope = self.spec.rope
+        self.kernels.rope(x.columns(0, rope.dim), self.rope_table, rope.interleaved, out.columns(0, rope.dim))
+
+    def project_out(self, name: str, x: Rows, inner_columns: Callable[[TpRank], range], space: Workspace) -> None:
+        """Ends a layer: puts its `Cutter.output_projection` of all ranks' inner columns into "delta".
+
+        `x` has one head, which starts with this rank's inner columns.
+        """
+        self.linear(name, x.columns(0, len(inner_columns(self.rank))), space["delta"])
+        self.all_reduce(space["delta"])
+
+    def all_reduce(self, x: Rows) -> None:
+        if self.rank.size > 1:
+            self.kernels.all_reduce(x)

@@ -1,0 +1,123 @@
+"""Multi-head latent attention (MLA), in its absorbed form."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from splitfire.kernels.shapes import AttentionOp, Operation
+from splitfire.kv.spec import KvSpec
+from splitfire.models.config_text import record
+from splitfire.models.layers.base import Mixer
+from splitfire.models.parallel import TpRank, times
+from splitfire.models.weights import Cutter, Weight
+
+if TYPE_CHECKING:
+    from splitfire.kernels.batch import Rows
+    from splitfire.models.layers.context import LayerContext, Workspace
+
+
+@dataclass(frozen=True)
+class LatentAttention(Mixer):
+    """MLA. Every rank caches the whole latent. Queries are taken into its space head by head, and results out of it."""
+
+    heads: int
+    query_rank: int | None
+    kv_rank: int
+    nope_dim: int  # the columns of a query or key head that have no RoPE
+    rope_dim: int
+    value_dim: int
+    scale: float
+    norm_eps: float
+
+    def config_text(self) -> str:
+        return record(
+            "LatentAttention",
+            heads=self.heads,
+            query_rank=self.query_rank,
+            kv_rank=self.kv_rank,
+            plain_width=self.nope_dim,
+            rope_width=self.rope_dim,
+            value_width=self.value_dim,
+            scale=self.scale,
+            norm_eps=self.norm_eps,
+        )
+
+    @property
+    def cache_spec(self) -> KvSpec:
+        return KvSpec(1, self._key_dim, self.kv_rank, values_in_keys=True)
+
+    def tp_fault(self, rank: TpRank) -> str | None:
+        return f"each rank needs an attention head, and it has {self.heads}" if rank.size > self.heads else None
+
+    def inner_columns(self, rank: TpRank) -> range:
+        return times(rank.part(self.heads), self.value_dim)
+
+    def weights(self, cut: Cutter) -> Iterator[Weight]:
+        cut, heads = cut.under("self_attn."), cut.rank.part(self.heads)
+        height, rows = self.heads * self._query_dim, times(heads, self._query_dim)
+        latent = cut.linear("kv_a_proj_with_mqa", self._key_dim, cut.hidden)
+        if self.query_rank:
+            yield cut.matrix("qkv", cut.linear("q_a_proj", self.query_rank, cut.hidden), latent)
+            yield cut.norm("query_norm", "q_a_layernorm", self.query_rank)
+            yield cut.matrix("query", cut.linear("q_b_proj", height, self.query_rank, rows))
+        else:
+            yield cut.matrix("qkv", cut.linear("q_proj", height, cut.hidden, rows), latent)
+        yield cut.norm("latent_norm", "kv_a_layernorm", self.kv_rank)
+        head_rows = self.nope_dim + self.value_dim
+        for name, rows in (("head_keys", range(self.nope_dim)), ("head_values", range(self.nope_dim, head_rows))):
+            weight = cut.matrix(name, cut.linear("kv_b_proj", self.heads * head_rows, self.kv_rank, rows))
+            yield replace(weight, members=heads, member_rows=head_rows, transposed=name == "head_keys")
+        yield from cut.output_projection("out", "o_proj", self.inner_columns)
+
+    def buffers(self, rank: TpRank) -> Mapping[str, int]:
+        heads = len(rank.part(self.heads))
+        queries = heads * self._query_dim
+        return {
+            "qkv": (self.query_rank or queries) + self._key_dim,
+            "latent_queries": heads * self._key_dim,
+            "attended": heads * self.kv_rank,
+            "values": heads * self.value_dim,
+        } | ({"queries": queries} if self.query_rank else {})
+
+    def operations(self, rank: TpRank) -> Iterator[Operation]:
+        yield AttentionOp(len(rank.part(self.heads)), self.kv_rank)
+
+    def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
+        heads = len(context.rank.part(self.heads))
+        qkv = context.linear("qkv", space["normed"], space["qkv"])
+        query_width = self.query_rank or heads * self._query_dim
+        queries = qkv.columns(0, query_width)
+        if self.query_rank:
+            context.norm("query_norm", queries, self.norm_eps)
+            queries = context.linear("query", queries, space["queries"])
+        queries, latent_queries = queries.heads(heads), _view(space["latent_queries"], heads, self._key_dim)
+        context.linear("head_keys", queries.columns(0, self.nope_dim), latent_queries)
+        context.rope(queries.columns(self.nope_dim, self.rope_dim), latent_queries.columns(self.kv_rank, self.rope_dim))
+
+        keys = qkv.columns(query_width, self._key_dim).paged_by(context.page_tables)
+        latent, rotary = keys.columns(0, self.kv_rank), keys.columns(self.kv_rank, self.rope_dim)
+        context.norm("latent_norm", latent, self.norm_eps)
+        context.rope(rotary, rotary)
+        context.kernels.write_kv(context.kv_cache, context.slot, keys, latent)
+        return {"latent_queries": heads * self._key_dim}
+
+    def finish(self, context: "LayerContext", space: "Workspace") -> None:
+        heads = len(context.rank.part(self.heads))
+        queries = _view(space["latent_queries"], heads, self._key_dim).paged_by(context.page_tables)
+        attended = _view(space["attended"], heads, self.kv_rank)
+        context.kernels.attend(context.kv_cache, context.slot, queries, self.scale, attended)
+        context.linear("head_values", attended, _view(space["values"], heads, self.value_dim))
+        context.project_out("out", space["values"], self.inner_columns, space)
+
+    @property
+    def _query_dim(self) -> int:
+        return self.nope_dim + self.rope_dim
+
+    @property
+    def _key_dim(self) -> int:
+        """The width of what is cached for a token: the latent, then the rotary part of the key."""
+        return self.kv_rank + self.rope_dim
+
+
+def _view(rows: "Rows", heads: int, head_dim: int) -> "Rows":
+    return rows.columns(0, heads * head_dim).heads(heads)

@@ -1,0 +1,46 @@
+"""The dense SwiGLU MLP."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from splitfire.models.config_text import record
+from splitfire.models.layers.base import FeedForward
+from splitfire.models.parallel import COLUMN_UNIT, TpRank
+from splitfire.models.weights import Cutter, Weight
+
+if TYPE_CHECKING:
+    from splitfire.models.layers.context import LayerContext, Workspace
+
+
+@dataclass(frozen=True)
+class DenseMlp(FeedForward):
+    width: int
+    bias: bool = False
+
+    def config_text(self) -> str:
+        return record("DenseMlp", width=self.width, bias=self.bias)
+
+    def tp_fault(self, rank: TpRank) -> str | None:
+        if self.inner_columns(rank):
+            return None
+        return f"each rank needs {COLUMN_UNIT} columns of an MLP, which has {self.width}"
+
+    def inner_columns(self, rank: TpRank) -> range:
+        return rank.columns(self.width)
+
+    def weights(self, cut: Cutter) -> Iterator[Weight]:
+        return self.module_weights(cut.under(cut.layout.mlp))
+
+    def module_weights(self, cut: Cutter) -> Iterator[Weight]:
+        """Yields the weights under the cutter's own prefix, which may be a shared expert's."""
+        rows = self.inner_columns(cut.rank)
+        gate, up = (cut.linear(module, self.width, cut.hidden, rows) for module in ("gate_proj", "up_proj"))
+        yield from cut.affine("up", gate, up, bias=self.bias, gated=True)
+        yield from cut.output_projection("down", "down_proj", self.inner_columns, self.bias)
+
+    def buffers(self, rank: TpRank) -> Mapping[str, int]:
+        return {"gated": len(self.inner_columns(rank))}
+
+    def forward(self, context: "LayerContext", space: "Workspace") -> None:
+        context.project_out("down", context.linear("up", space["normed"], space["gated"]), self.inner_columns, space)

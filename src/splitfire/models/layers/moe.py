@@ -1,0 +1,117 @@
+"""The mixture of experts (MoE), with its router and its shared expert."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from splitfire.kernels.shapes import ExpertsOp, Operation, Routing
+from splitfire.models.config_text import added, record
+from splitfire.models.layers.base import FeedForward
+from splitfire.models.layers.mlp import DenseMlp
+from splitfire.models.parallel import COLUMN_UNIT, TpRank
+from splitfire.models.weights import EXPERT, Cutter, Slice, Weight
+
+if TYPE_CHECKING:
+    from splitfire.models.layers.context import LayerContext, Workspace
+
+
+@dataclass(frozen=True)
+class ExpertMlp(FeedForward):
+    """An MoE. Under EP a rank holds some whole experts, and otherwise a part of each."""
+
+    routing: Routing
+    width: int
+    shared: DenseMlp | None
+    weighs_input: bool  # the score scales an expert's input, rather than its output
+    shared_gate: bool = False  # a sigmoid gate, which is one more row of the router, scales the shared expert's output
+
+    def config_text(self) -> str:
+        return record(
+            "ExpertMlp",
+            routing=self.routing,
+            width=self.width,
+            shared=self.shared,
+            weighs_input=self.weighs_input,
+            **added(shared_gate=self.shared_gate),
+        )
+
+    @property
+    def has_experts(self) -> bool:
+        return True
+
+    def tp_fault(self, rank: TpRank) -> str | None:
+        if not self._experts(rank):
+            return f"each rank needs an expert, and it has {self.routing.experts}"
+        if self.shared and (fault := self.shared.tp_fault(rank)):
+            return fault
+        if not self._expert_columns(rank):
+            return f"each rank needs {COLUMN_UNIT} columns of an expert, which has {self.width}"
+        return None
+
+    def inner_columns(self, rank: TpRank) -> range:
+        return self.shared.inner_columns(rank) if self.shared else range(0)
+
+    def weights(self, cut: Cutter) -> Iterator[Weight]:
+        layout, count = cut.layout, self.routing.experts
+        cut = cut.under(layout.mlp)
+        router = [cut.tensor(f"{layout.router}.weight", (count, cut.hidden))]
+        if self.shared_gate:
+            router.append(cut.tensor("shared_expert_gate.weight", (1, cut.hidden)))
+        yield cut.matrix("router", *router)
+        if self.routing.biased:
+            yield cut.vector("router_bias", cut.tensor(f"{layout.router}.e_score_correction_bias", (count,)))
+        if self.shared:
+            yield from self.shared.module_weights(cut.under(layout.shared_expert))
+        gate, up, down = self._expert_slices(cut)
+        for weight in (cut.matrix("experts.up", gate, up, gated=True), cut.matrix("experts.down", down)):
+            yield replace(
+                weight,
+                members=self._experts(cut.rank),
+                member_rows=weight.slices[0].shape[1] if layout.stacks else 0,
+                transposed=bool(layout.stacks) and layout.stacks_transposed,
+                top_k=self.routing.top_k,
+            )
+
+    def buffers(self, rank: TpRank) -> Mapping[str, int]:
+        shared = self.shared.buffers(rank) if self.shared else {}
+        return {"scores": self.routing.experts + self.shared_gate, "choices": 2 * self.routing.top_k, **shared}
+
+    def operations(self, rank: TpRank) -> Iterator[Operation]:
+        yield ExpertsOp(self.routing.top_k, rank.hidden, len(self._expert_columns(rank)), self.weighs_input)
+
+    def forward(self, context: "LayerContext", space: "Workspace") -> None:
+        kernels, routing, x = context.kernels, self.routing, space["normed"]
+        scores, choices = context.linear("router", x, space["scores"]), space["choices"].columns(0, 2 * routing.top_k)
+        kernels.route(scores.columns(0, routing.experts), routing, context.vectors.get("router_bias"), choices)
+        if self.shared:
+            context.linear("down", context.linear("up", x, space["gated"]), space["delta"])
+        if self.shared_gate:
+            kernels.gate(space["delta"], scores.columns(routing.experts, 1))
+        up, down = context.matrices["experts.up"], context.matrices["experts.down"]
+        first = self._experts(context.rank).start
+        kernels.experts(x, choices, up, down, self.weighs_input, space["delta"], first, self.shared is not None)
+        context.all_reduce(space["delta"])
+
+    def _experts(self, rank: TpRank) -> range:
+        return rank.part(self.routing.experts) if rank.expert_parallel else range(self.routing.experts)
+
+    def _expert_columns(self, rank: TpRank) -> range:
+        return range(self.width) if rank.expert_parallel else rank.columns(self.width)
+
+    def _expert_slices(self, cut: Cutter) -> tuple[Slice, Slice, Slice]:
+        """Returns the first expert's gate, up and down projections, whether or not the checkpoint stacks experts."""
+        own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.layout.stacks
+        down_part = hidden, own
+        if not stacks:
+            cut = cut.under(f"experts.{EXPERT}.")
+            gate, up = (cut.linear(module, self.width, cut.hidden, own) for module in ("gate_proj", "up_proj"))
+            return gate, up, cut.linear("down_proj", cut.hidden, self.width, *down_part)
+
+        def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
+            if cut.layout.stacks_transposed:
+                return Slice(cut.prefix + tensor, (self.routing.experts, width, height), columns, rows)
+            return Slice(cut.prefix + tensor, (self.routing.experts, height, width), rows, columns)
+
+        halves = own, range(self.width + own.start, self.width + own.stop)
+        gate, up = (stacked(stacks[0], 2 * self.width, cut.hidden, half, hidden) for half in halves)
+        return gate, up, stacked(stacks[1], cut.hidden, self.width, *down_part)

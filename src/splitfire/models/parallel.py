@@ -1,0 +1,64 @@
+"""How the TP ranks of a pipeline stage divide heads, columns and experts."""
+
+from dataclasses import dataclass, replace
+
+COLUMN_UNIT = 32  # a kernel's panel
+
+
+@dataclass(frozen=True)
+class TpRank:
+    """One of `size` tensor-parallel ranks. Earlier ranks never get the larger part: rank 0 also runs the engine."""
+
+    index: int
+    size: int
+    expert_parallel: bool
+    hidden: int  # the model's width
+
+    @property
+    def whole(self) -> "TpRank":
+        """The only rank at TP 1."""
+        return replace(self, index=0, size=1)
+
+    @property
+    def peers(self) -> list["TpRank"]:
+        """All of the stage's ranks, this one included."""
+        return [replace(self, index=index) for index in range(self.size)]
+
+    def part(self, count: int) -> range:
+        """Returns this rank's part of `count` things, which may be empty."""
+        return _part(count, self.size, self.index)
+
+    def columns(self, width: int, unit: int = COLUMN_UNIT) -> range:
+        """Returns this rank's part of `width` columns, cut at multiples of `unit`."""
+        own = self.part(-(-width // unit))
+        return range(own.start * unit, min(own.stop * unit, width))
+
+    def cache_heads(self, count: int) -> range:
+        """Returns this rank's heads of a cache. With more ranks than heads, several hold the same one."""
+        if self.size <= count:
+            return self.part(count)
+        head = next(head for head in range(count) if self.index in _part(self.size, count, head))
+        return range(head, head + 1)
+
+    def sharers(self, count: int) -> range:
+        """Returns the ranks that hold the same heads of a cache as this one."""
+        if self.size <= count:
+            return range(self.index, self.index + 1)
+        return _part(self.size, count, self.cache_heads(count).start)
+
+    def query_heads(self, heads: int, kv_heads: int) -> range:
+        """Returns this rank's query heads: those of its KV heads, divided among the ranks that share them."""
+        own, sharers = times(self.cache_heads(kv_heads), heads // kv_heads), self.sharers(kv_heads)
+        part = _part(len(own), len(sharers), self.index - sharers.start)
+        return own[part.start : part.stop]
+
+
+def times(heads: range, width: int) -> range:
+    """Returns the columns of these heads, where each has `width` of them."""
+    return range(heads.start * width, heads.stop * width)
+
+
+def _part(count: int, parts: int, index: int) -> range:
+    share, extra = divmod(count, parts)
+    start = index * share + max(index - (parts - extra), 0)
+    return range(start, start + share + (index >= parts - extra))
