@@ -17,27 +17,27 @@ class Entrant(Protocol):
 class Backlog:
     """The prompts on their way from prefill to decode, and those that wait to set out, first come first served."""
 
-    def __init__(self, store_blocks: Callable[[], int]) -> None:
-        self._store_blocks = store_blocks
+    def __init__(self, store_bytes: Callable[[], int]) -> None:
+        self._store_bytes = store_bytes
         self._held: dict[Entrant, int] = {}
-        self._held_blocks = 0
+        self._held_bytes = 0
         self._waiting: OrderedDict[Entrant, int] = OrderedDict()
         self._admitting = False
 
-    def enter(self, entrant: Entrant, blocks: int) -> bool:
+    def enter(self, entrant: Entrant, size_bytes: int) -> bool:
         """False if it must wait for `on_room`."""
         if entrant in self._held:
             return True
-        if self._waiting or not self._fits(blocks):
-            self._waiting[entrant] = blocks
+        if self._waiting or not self._fits(size_bytes):
+            self._waiting[entrant] = size_bytes
             return False
-        self._hold(entrant, blocks)
+        self._hold(entrant, size_bytes)
         return True
 
     def leave(self, entrant: Entrant) -> None:
         """Gives up its room, or its place in the queue."""
         self._waiting.pop(entrant, None)
-        self._held_blocks -= self._held.pop(entrant, 0)
+        self._held_bytes -= self._held.pop(entrant, 0)
         self.admit()
 
     def admit(self) -> None:
@@ -47,17 +47,17 @@ class Backlog:
         self._admitting = True
         try:
             while self._waiting and self._fits(next(iter(self._waiting.values()))):
-                first, blocks = self._waiting.popitem(last=False)
-                self._hold(first, blocks)
+                first, size_bytes = self._waiting.popitem(last=False)
+                self._hold(first, size_bytes)
                 first.on_room()
         finally:
             self._admitting = False
 
-    def _fits(self, blocks: int) -> bool:
-        store_blocks = self._store_blocks()
+    def _fits(self, size_bytes: int) -> bool:
+        store_bytes = self._store_bytes()
         # With the store gone, all may pass: they will go straight to decode.
-        return not (self._held and store_blocks) or self._held_blocks + blocks <= _STORE_SHARE * store_blocks
+        return not (self._held and store_bytes) or self._held_bytes + size_bytes <= _STORE_SHARE * store_bytes
 
-    def _hold(self, entrant: Entrant, blocks: int) -> None:
-        self._held[entrant] = blocks
-        self._held_blocks += blocks
+    def _hold(self, entrant: Entrant, size_bytes: int) -> None:
+        self._held[entrant] = size_bytes
+        self._held_bytes += size_bytes

@@ -8,9 +8,10 @@ from functools import partial
 
 import structlog
 
-from splitfire.config import GatewayConfig
+from splitfire.config import MIB, GatewayConfig
 from splitfire.errors import Code, RequestError
-from splitfire.kv.keys import blocks_for, chain_start
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for, chain_start
+from splitfire.kv.spec import CacheGroup
 from splitfire.services.gateway.backlog import Backlog
 from splitfire.services.gateway.identity import ModelIdentity, incompatibility
 from splitfire.services.gateway.link import WorkerLink
@@ -21,6 +22,7 @@ from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
 from splitfire.services.gateway.routing.router import Profile, Router
+from splitfire.services.gateway.snapshots import Snapshots, count_snapshots
 from splitfire.services.gateway.store import Stores
 from splitfire.services.gateway.waiting import WaitingRoom
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -53,8 +55,7 @@ class Counters:
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig, identity: ModelIdentity, *, windowed: bool = False) -> None:
-        self.backlog = Backlog(self._store_blocks)
+    def __init__(self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup] = ()) -> None:
         self.waiting = WaitingRoom(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
         self.counters = Counters()
@@ -65,7 +66,8 @@ class Fleet:
         self._limits: Limits | None = None
         self._identity = identity
         self._min_prefill_tokens = config.min_prefill_tokens
-        self._windowed = windowed
+        # Of a prefix, layers with a window keep only the end, and recurrent ones only a few snapshots.
+        self._resumes_anywhere = not any(group.window or group.is_recurrent for group in groups)
         self._changed = asyncio.Event()
         self._wake_due = False
         link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
@@ -74,7 +76,11 @@ class Fleet:
         )
         self._decode = Roster(config.decode, partial(link, "decode", router=self._routers["decode"]), self._on_change)
         self._stores = Stores(config.kvstore, self._on_change)
-        self._prefixes = Prefixes(self._stores.find)
+        self._small_stores: set[str] = set()  # the addresses that have been warned of
+        self.backlog = Backlog(self._stores.capacity_bytes)
+        recurrent = [number for number, group in enumerate(groups) if group.is_recurrent]
+        self.snapshots = Snapshots(self._stores, recurrent[0]) if recurrent else None
+        self.prefixes = Prefixes(self._stores.find, self.snapshots)
         # The latest decode worker to join. The first fixes the weights and the KV type for the gateway's life.
         self._model: DescribeResponse | None = None
         self._has_model = asyncio.Event()
@@ -113,14 +119,28 @@ class Fleet:
     def has_store(self) -> bool:
         return any(store.responsive for store in self._stores)
 
-    async def look_up(self, cache_namespace: bytes, token_ids: Sequence[int]) -> Prefix:
+    async def look_up(self, cache_namespace: bytes, token_ids: Sequence[int], turn_ends: Sequence[int] = ()) -> Prefix:
         assert self._model, "no request starts before a decode worker has joined"
-        return await self._prefixes.look_up(chain_start(self._model.cache_root, cache_namespace), token_ids)
+        return await self.prefixes.look_up(chain_start(self._model.cache_root, cache_namespace), token_ids, turn_ends)
 
     def expect_stored(self, keys: Sequence[bytes]) -> None:
-        """A worker is about to publish these."""
-        if len(keys) <= self._store_blocks():
-            self._prefixes.expect(keys[-1])
+        """A worker is about to publish these, with the snapshot after them if the model has recurrent state."""
+        if self._store_holds(len(keys)):
+            self.prefixes.expect(keys[-1])
+
+    def transfer_bytes(self, prompt_tokens: int, prefix: Prefix) -> int:
+        """Returns how much of the stores a prompt takes on its way from prefill to decode."""
+        assert self._model, "no request starts before a decode worker has joined"
+        footprint = self._stores.footprint_bytes
+        snapshots = count_snapshots(prefix.stored_tokens, prompt_tokens, prefix.snapshot_positions)
+        kv_bytes = blocks_for(prompt_tokens) * footprint(self._model.kv_block_bytes)
+        return kv_bytes + snapshots * footprint(self._model.state_bytes)
+
+    @property
+    def snapshot_tokens(self) -> int:
+        """The size of a snapshot of the recurrent state, in tokens of KV."""
+        model = self._model
+        return BLOCK_TOKENS * model.state_bytes // model.kv_block_bytes if model and model.kv_block_bytes else 0
 
     def choose(self, demand: Demand, total_tokens: int, may_prefill: bool, scored: bool) -> WorkerLink | None:
         """The cheapest worker for a job that may grow to `total_tokens`. None if no decode worker has room.
@@ -136,11 +156,11 @@ class Fleet:
         decode = self._routers["decode"].choose(demand, usable)
         is_long = demand.tokens - demand.stored_tokens >= max(1, self._min_prefill_tokens)
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
-        if not (decode and may_prefill and is_long and blocks_for(demand.tokens) <= self._store_blocks()):
+        if not (decode and may_prefill and is_long and self._store_holds(blocks_for(demand.tokens))):
             return decode
         prefill = self._routers["prefill"].choose(demand, usable)
-        # Of a prefix, layers with a window keep only the end, which the estimate does not know.
-        if not prefill or scored or self._windowed:
+        # The estimate knows which prefixes a worker has seen, but not where it can resume them.
+        if not prefill or scored or not self._resumes_anywhere:
             return prefill or decode
         # Decode may still have a prefix that the store has lost. Its streams pay for the rest, so that must be short.
         on_decode, on_prefill = (link.router.computed_tokens(link, demand) for link in (decode, prefill))
@@ -158,6 +178,8 @@ class Fleet:
             failures += [f"{name} (it has no address)" for name in roster.missing()]
         for router in self._routers.values():
             router.estimate.clear()
+        if self.snapshots:
+            self.snapshots.forget_prompts()
         if any(failures):
             raise RequestError(f"the cache was not erased at {'; '.join(filter(None, failures))}", Code.UNAVAILABLE)
         log.info("the prefix cache was erased")
@@ -165,8 +187,26 @@ class Fleet:
     def _peers(self) -> list[Peer]:
         return [*self._prefill, *self._decode, *self._stores]
 
-    def _store_blocks(self) -> int:
-        return self._stores.capacity_blocks(self._model.kv_block_bytes) if self._model else 0
+    def _store_holds(self, blocks: int) -> bool:
+        model = self._model
+        return model is not None and self._stores.can_hold(blocks, model.kv_block_bytes, model.state_bytes)
+
+    def _warn_of_small_stores(self) -> None:
+        if not (self._model and self._model.state_bytes):
+            return
+        for store in self._stores.responsive():
+            needed_bytes = sum(map(store.footprint_bytes, (self._model.state_bytes, self._model.kv_block_bytes)))
+            if store.capacity_bytes >= needed_bytes:
+                self._small_stores.discard(store.address)
+            elif store.address not in self._small_stores:
+                self._small_stores.add(store.address)
+                log.warning(
+                    "a KV store is too small for one snapshot of the model's recurrent state, "
+                    "so decode workers will compute every prompt: raise --kv-store-memory",
+                    store=store.address,
+                    memory_mib=round(store.capacity_bytes / MIB, 1),
+                    snapshot_mib=round(self._model.state_bytes / MIB, 1),
+                )
 
     def _on_change(self) -> None:
         _seat(self._prefill, self._routers["prefill"])
@@ -174,6 +214,7 @@ class Fleet:
         if workers := [link.description for link in self._decode.ready()]:
             self._limits = _limits_of(max(workers, key=_context_tokens))
             self.room = Room(sum(map(_usual_replies, workers)), sum(each.kv_capacity_tokens for each in workers))
+        self._warn_of_small_stores()
         self._changed.set()
         if not self._wake_due:
             self._wake_due = True

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
 import structlog
 
-from splitfire.chat.chat_format import Chat, Dialect, ReplyForm
+from splitfire.chat.chat_format import Chat, ChatFormat, OutputFormat
 from splitfire.chat.template import load_chat_template
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
@@ -56,10 +56,10 @@ class Gateway:
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
         identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(self.tokenizer.files))
-        self.fleet = Fleet(config, identity, windowed=any(group.window for group in cache_groups(spec)))
+        self.fleet = Fleet(config, identity, cache_groups(spec))
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
-        self._dialect = Dialect(template, self.tokenizer, config.tool_call_parser)
-        self._encoder = PromptEncoder(self.tokenizer, self._dialect)
+        self._chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
+        self._encoder = PromptEncoder(self.tokenizer, self._chat_format)
         self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
         self._admission = Admission(self.fleet, config.max_queued_requests)
         self._grammars = GrammarChecker()
@@ -206,7 +206,10 @@ class Gateway:
                 self._grammars.check(request.constraint, namespace, request.tenant)
             )
         session = hash_word(namespace, request.session.encode()) if request.session else None
-        prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, prompt_ids) for prompt_ids in prompts))
+        turn_ends: Sequence[int] = ()
+        if self.fleet.snapshots and isinstance(chat := request.prompts[0], Chat):
+            turn_ends = await self._encoder.turn_ends(chat, prompts[0])
+        prefixes = await asyncio.gather(*(self.fleet.look_up(namespace, each, turn_ends) for each in prompts))
         marker_ids = frozenset(form.special_ids.values() if form else ())
         stops = Stops(sampling.stop, self.tokenizer, marker_ids) if sampling.stop else None
         sampling.ClearField("stop")  # workers have no use for them
@@ -239,10 +242,10 @@ class Gateway:
             for choice in range(len(prompts) * n)
         }
 
-    async def _shape_reply(self, request: Request, prompt_ids: list[int]) -> tuple[Request, ReplyForm | None]:
+    async def _shape_reply(self, request: Request, prompt_ids: list[int]) -> tuple[Request, OutputFormat | None]:
         """A chat's constraint must also allow for its tool calls and its reasoning. A request has at most one chat."""
         chat = request.prompts[0]
-        form = self._dialect.reply_form(chat, prompt_ids) if isinstance(chat, Chat) else None
+        form = self._chat_format.output_format(chat, prompt_ids) if isinstance(chat, Chat) else None
         if form and (request.constraint or form.tool_use.needs_grammar()):
             request = replace(request, constraint=await asyncio.to_thread(form.constrain, request.constraint))
         return request, form

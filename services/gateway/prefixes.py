@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from splitfire.kv.keys import BLOCK_TOKENS, full_block_keys
+from splitfire.kv.keys import BLOCK_TOKENS, block_key, full_block_keys
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
+from splitfire.services.gateway.snapshots import Snapshots, is_worth_a_snapshot
 
 # How long after a reply's end its last blocks are still expected in the store.
 PUBLISH_S = 0.5
@@ -19,19 +20,32 @@ class Prefix:
     chain_start: bytes
     keys: list[bytes]  # of the full blocks
     marks: list[Mark]
-    stored_tokens: int  # up to the end of the last stored block
+    stored_tokens: int  # up to the end of the last stored block; with recurrent state, up to the last usable snapshot
     hole_tokens: int = 0  # of those, the ones that no store has
+    snapshot_positions: Sequence[int] = ()  # as in `Job`; each is a block boundary beyond `stored_tokens`
 
     def keys_with(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> list[bytes]:
         tail = [*prompt_ids[len(self.keys) * BLOCK_TOKENS :], *reply_ids]
-        return self.keys + full_block_keys(self.keys[-1] if self.keys else self.chain_start, tail)
+        return self.keys + full_block_keys(self._last_key, tail)
+
+    def keys_with_partial(self, prompt_ids: Sequence[int]) -> list[bytes]:
+        """Returns the keys of a prompt that ends within a block, with that block's."""
+        return [*self.keys, block_key(self._last_key, prompt_ids[len(self.keys) * BLOCK_TOKENS :])]
+
+    @property
+    def _last_key(self) -> bytes:
+        return self.keys[-1] if self.keys else self.chain_start
 
 
 class Prefixes:
     """A worker publishes a reply's last blocks after its last token, so the next turn may get here before they land."""
 
-    def __init__(self, find: Callable[[Sequence[bytes]], Awaitable[list[bool]]]) -> None:
+    def __init__(
+        self, find: Callable[[Sequence[bytes]], Awaitable[list[bool]]], snapshots: Snapshots | None = None
+    ) -> None:
+        """`snapshots` is given if the model has recurrent state."""
         self._find = find
+        self._snapshots = snapshots
         self._expected: OrderedDict[bytes, float] = OrderedDict()  # a reply's last key, and until when; soonest first
 
     def expect(self, key: bytes) -> None:
@@ -41,17 +55,47 @@ class Prefixes:
         self._expected[key] = now_s + PUBLISH_S
         self._expected.move_to_end(key)
 
-    async def look_up(self, chain_start: bytes, token_ids: Sequence[int]) -> Prefix:
+    async def look_up(self, chain_start: bytes, token_ids: Sequence[int], turn_ends: Sequence[int] = ()) -> Prefix:
+        """`turn_ends` are the token counts up to which the conversation's later prompts will match this one."""
         keys = full_block_keys(chain_start, token_ids)
+        if not (snapshots := self._snapshots):
+            present, _ = await self._find_settled(keys)
+            reach = len(present) - [*reversed(present), True].index(True)
+            holes = reach - sum(present)
+            return Prefix(chain_start, keys, marks_of(keys), reach * BLOCK_TOKENS, holes * BLOCK_TOKENS)
+        chain = keys[: (len(token_ids) - 1) // BLOCK_TOKENS]  # the last token is always computed
+        shared = snapshots.note_prompt(chain)
+        present, resumed = await self._find_settled(chain)
+        shared = max(shared, [*present, False].index(False))
+        wanted = {tokens // BLOCK_TOKENS for tokens in turn_ends}
+        if is_worth_a_snapshot(shared, resumed):
+            wanted.add(shared)
+        # Through a long run of tool calls, nothing else uses the snapshot that the user's next turn will need.
+        await snapshots.touch(chain, {resumed, *(blocks for blocks in wanted if blocks < resumed)})
+        positions = sorted(blocks * BLOCK_TOKENS for blocks in wanted if blocks > resumed)
+        return Prefix(chain_start, keys, marks_of(keys), resumed * BLOCK_TOKENS, snapshot_positions=positions)
+
+    async def resume_position(self, chain: Sequence[bytes]) -> int:
+        """Returns the token count of the chain's last usable snapshot, for a job that is under way."""
+        assert self._snapshots, "without recurrent state, a worker resumes at any block"
+        _, resumed = await self._find_settled(chain)
+        await self._snapshots.touch(chain, [resumed])
+        return resumed * BLOCK_TOKENS
+
+    async def _find_settled(self, keys: Sequence[bytes]) -> tuple[list[bool], int]:
+        """Returns which blocks' KV is stored, and how many leading blocks a worker can skip.
+
+        Asks again while a later block is expected.
+        """
         retry_s = _FIRST_RETRY_S
         while True:
             asked_s = time.monotonic()
             present = await self._find(keys)
-            found = [*present, False].index(False)
-            until_s = max(filter(None, map(self._expected.get, keys[found:])), default=0)
+            usable = [*present, False].index(False)
+            if self._snapshots:
+                usable = await self._snapshots.furthest(keys[:usable])
+            until_s = max(filter(None, map(self._expected.get, keys[usable:])), default=0)
             if until_s <= asked_s:
-                reach = len(present) - [*reversed(present), True].index(True)
-                holes = reach - sum(present)
-                return Prefix(chain_start, keys, marks_of(keys), reach * BLOCK_TOKENS, holes * BLOCK_TOKENS)
+                return present, usable
             await asyncio.sleep(min(retry_s, until_s - asked_s))
             retry_s *= 2

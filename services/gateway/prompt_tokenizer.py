@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.errors import ContextExceeded, RequestError
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
@@ -26,9 +26,9 @@ _TOKEN_IDS_PER_BYTE = 8
 
 
 class PromptTokenizer:
-    def __init__(self, tokenizer: Tokenizer, dialect: Dialect) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         self._tokenizer = tokenizer
-        self._dialect = dialect
+        self._chat_format = chat_format
 
     def encode(self, prompts: Sequence[Prompt], limits: Limits, spare_tokens: int) -> list[list[int]]:
         encoded, total, limit = [], 0, max(MIN_REQUEST_TOKENS, limits.context_tokens)
@@ -41,6 +41,17 @@ class PromptTokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(token_ids)
+
+    def turn_ends(self, turn: Chat, prompt_ids: Sequence[int]) -> list[int]:
+        """Returns how many of a prompt's tokens its conversation's later prompts keep. `turn` is its last turn."""
+        ends = []
+        for tail in self._chat_format.rewritten_tails(turn):
+            kept, tail_bytes = len(prompt_ids), utf8_size(tail)
+            while kept and tail_bytes > 0:
+                kept -= 1
+                tail_bytes -= len(self._tokenizer.pieces[prompt_ids[kept]])
+            ends.append(max(kept - 1, 0))  # the last token may merge with the text that will follow it
+        return ends
 
     def _encode(self, prompt: Prompt, limits: Limits, spare_tokens: int) -> list[int]:
         token_ids = prompt.token_ids if isinstance(prompt, Tokens) else self._tokenize(prompt, limits, spare_tokens)
@@ -57,13 +68,13 @@ class PromptTokenizer:
         else:
             if work_size(prompt, limit := _CHAT_FACTOR * _max_long_chars(limits)) > limit:
                 raise _too_long(prompt, f"over {limit} bytes with its tools and calls", limits, spare_tokens)
-            text = self._dialect.render(prompt)
+            text = self._chat_format.render(prompt)
         check_length(prompt, len(text) - text.count(BREAK), limits, spare_tokens)
         if self._tokenizer.is_far_over(text, limits.context_tokens):
             raise _too_long(prompt, "far too many tokens", limits, spare_tokens)
         if isinstance(prompt, Text):
             return self._tokenizer.encode(text, add_special_tokens=prompt.add_special_tokens is not False)
-        return self._dialect.encode(text, add_special_tokens=prompt.add_special_tokens is True)
+        return self._chat_format.encode(text, add_special_tokens=prompt.add_special_tokens is True)
 
 
 def field_of(prompt: Prompt) -> str:

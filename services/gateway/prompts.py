@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, work_size
 from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
@@ -41,8 +41,8 @@ _BLOATED_IDLE_S = 1.0
 class PromptEncoder:
     """Encodes prompts in one of two threads or, if they are large, in a child process that a cancellation kills."""
 
-    def __init__(self, tokenizer: Tokenizer, dialect: Dialect) -> None:
-        self._tokenizer = PromptTokenizer(tokenizer, dialect)
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+        self._tokenizer = PromptTokenizer(tokenizer, chat_format)
         self._small = _Queue("small-prompts")
         self._medium = _Queue("medium-prompts", _lower_thread_priority)
         self._large = _Queue("large-prompts")  # its thread only talks to the child
@@ -62,6 +62,13 @@ class PromptEncoder:
             return await self._in_thread(size, self._tokenizer.encode, prompts, limits, spare_tokens)
         encoded: list[list[int]] = await self._in_child(size, "encode", [*map(_plain, prompts)], limits, spare_tokens)
         return encoded
+
+    async def turn_ends(self, chat: Chat, prompt_ids: list[int]) -> list[int]:
+        """Returns the token counts up to which the conversation's later prompts will match this one."""
+        turn = chat.last_turn()
+        if (size := work_size(turn, _MEDIUM_BYTES)) <= _MEDIUM_BYTES:
+            return await self._in_thread(size, self._tokenizer.turn_ends, turn, prompt_ids)
+        return list(await self._in_child(size, "turn_ends", turn, prompt_ids))
 
     async def decode(self, token_ids: list[int]) -> str:
         if (size := len(token_ids)) > _MEDIUM_BYTES:

@@ -10,7 +10,7 @@ import structlog
 from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
-from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
+from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.echo import Echo
 from splitfire.services.gateway.fleet import Fleet
@@ -61,7 +61,8 @@ class Reply:
         self._moved = False
         self._alone = False  # the worker has said that it runs it so
         self._blame: Blame | None = None
-        self._judging: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
+        self._looking_up: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
+        self._handover_keys: list[bytes] = []  # the prompt's, while it awaits a snapshot within its last block
         self._in_backlog = False
         self._ended = False
 
@@ -86,7 +87,7 @@ class Reply:
         fleet, prompt_tokens = self._fleet, len(self._plan.prompt_ids)
         total_tokens = prompt_tokens + self._plan.sampling.max_tokens
         self._leave_worker()
-        demand = self._plan.demand(len(self.token_ids), self._likely_stored_tokens())
+        demand = self._plan.demand(len(self.token_ids), self._likely_stored_tokens(), fleet.snapshot_tokens)
         # Once it has a token, a job belongs on a decode worker.
         link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids, scored=bool(self._score_from))
         if link is None:
@@ -98,7 +99,7 @@ class Reply:
         if link.role == "prefill":
             demand = replace(demand, held_tokens=0)
             self._in_backlog = True
-            if not fleet.backlog.enter(self, blocks_for(prompt_tokens)):
+            if not fleet.backlog.enter(self, fleet.transfer_bytes(prompt_tokens, self._plan.prefix)):
                 self._trace.wait()
                 return
         if self._blame:
@@ -136,6 +137,7 @@ class Reply:
         self._end_booking(self._leave_blocks() if self._running and self._booking else ())
         self._fleet.waiting.leave(self)
         self._leave_backlog()
+        self._end_handover()
 
     def fail(self, error: RequestError) -> None:
         self._sink.fail(error)
@@ -167,8 +169,7 @@ class Reply:
         if finish_reason:
             self._emit(None, None, finish_reason)
         elif update.HasField("handover"):
-            self._stored_tokens = update.handover.stored_tokens
-            self.submit()
+            self._hand_over(update.handover.stored_tokens)
         elif update.HasField("error"):
             self.fail(RequestError(update.error.message, _CODES.get(update.error.code, Code.INTERNAL)))
 
@@ -176,6 +177,7 @@ class Reply:
         alone = self._alone
         self._leave_worker()
         self._leave_backlog()
+        self._end_handover()
         if self._ended:  # another reply of the request has just failed it
             return
         self._moved = True
@@ -187,20 +189,59 @@ class Reply:
             blame.acquit(self._fleet.living_workers())
             blame.record(loss, alone)
             if blame.suspect:
-                self._judging = asyncio.create_task(self._judge(blame))
+                self._looking_up = asyncio.create_task(self._judge(blame))
                 return
+        if self._fleet.snapshots:
+            self._looking_up = asyncio.create_task(self._resume())
+        else:
+            self.submit()
+
+    def _hand_over(self, stored_tokens: int) -> None:
+        self._stored_tokens = stored_tokens
+        if snapshots := self._fleet.snapshots:
+            if not stored_tokens:  # an earlier snapshot may still spare decode most of the prompt
+                self._leave_worker()
+                self._looking_up = asyncio.create_task(self._resume())
+                return
+            if stored_tokens % BLOCK_TOKENS:
+                self._handover_keys = self._plan.prefix.keys_with_partial(self._plan.prompt_ids)
+                snapshots.begin_handover(self._handover_keys)
         self.submit()
 
+    def _end_handover(self) -> None:
+        if self._handover_keys and self._fleet.snapshots:
+            self._fleet.snapshots.end_handover(self._handover_keys)
+            self._handover_keys = []
+
+    async def _resume(self) -> None:
+        """Submits it again, from the last snapshot that the store has."""
+        await self._look_up_again()
+        self._looking_up = None
+        if not self._ended:
+            self.submit()
+
+    async def _look_up_again(self) -> int:
+        """Returns how many of its tokens so far the store has. With recurrent state, its next job starts there."""
+        plan = self._plan
+        if not self._fleet.snapshots:
+            return (await self._fleet.look_up(plan.cache_namespace, [*plan.prompt_ids, *self.token_ids])).stored_tokens
+        # The last token is always computed, and so is the one before the next to be scored.
+        skippable = (self._score_from or len(plan.prompt_ids) + len(self.token_ids)) - 1
+        chain = plan.prefix.keys_with(plan.prompt_ids, self.token_ids)[: skippable // BLOCK_TOKENS]
+        self._stored_tokens = await self._fleet.prefixes.resume_position(chain)
+        return self._stored_tokens
+
     async def _judge(self, blame: Blame) -> None:
-        token_ids = [*self._plan.prompt_ids, *self.token_ids]
-        blame.note_stored((await self._fleet.look_up(self._plan.cache_namespace, token_ids)).stored_tokens)
-        self._judging = None
+        blame.note_stored(await self._look_up_again())
+        self._looking_up = None
         if self._ended:
             return
         if not blame.guilty:
             self.submit()
             return
-        self._log().error("request blamed for the deaths of workers", tokens=len(token_ids))
+        self._log().error(
+            "request blamed for the deaths of workers", tokens=len(self._plan.prompt_ids) + len(self.token_ids)
+        )
         message = f"{GUILTY_DEATHS} workers crashed or hung while they ran only this request, so it is given up"
         self.fail(RequestError(message, Code.INTERNAL))
 
@@ -216,12 +257,16 @@ class Reply:
             self._fleet.counters.prompt_tokens_cached += update.cached_tokens
         if self._link and self._link.role == "decode":
             self._leave_backlog()
+            self._end_handover()
 
     def _leave_blocks(self) -> list[Mark]:
         """Those that stay on its worker, which also publishes them. The last token has no KV."""
         keys = self._plan.prefix.keys_with(self._plan.prompt_ids, self.token_ids[:-1])
-        if len(keys) > self._stored_tokens // BLOCK_TOKENS and not self._sink.paused:
-            self._fleet.expect_stored(keys)
+        # A worker takes no snapshot within what it found cached.
+        known_tokens = max(self._stored_tokens, self.cached_tokens if self._fleet.snapshots else 0)
+        for end in () if self._sink.paused else (*self._plan.prefix.snapshot_positions, len(keys) * BLOCK_TOKENS):
+            if end > known_tokens:
+                self._fleet.expect_stored(keys[: end // BLOCK_TOKENS])
         return marks_of(keys)
 
     def _end_booking(self, marks: Sequence[Mark] = ()) -> None:
@@ -230,9 +275,14 @@ class Reply:
             booking.router.end(booking, marks)
 
     def _likely_stored_tokens(self) -> int:
-        """After a move, any full block may be there. The worker's read finds out sooner than a look-up would."""
+        """After a move, any full block may be there. The worker's read finds out sooner than a look-up would.
+
+        Snapshots of recurrent state are too few to be guessed at, so those are always looked up.
+        """
         if not self._fleet.has_store():
             return 0
+        if self._fleet.snapshots:
+            return 0 if 0 < self._score_from <= self._stored_tokens else self._stored_tokens
         if self._score_from:  # what is yet to be scored is computed, stored or not
             return self._score_from - 1
         if not self._moved:

@@ -29,11 +29,12 @@ class ReplyPlan:
         job.sampling.CopyFrom(self.sampling)
         job.cache_namespace = self.cache_namespace
         job.grammar = self.grammar
+        job.snapshot_positions.extend(self.prefix.snapshot_positions)
         if self.deadline_s is not None:
             job.timeout_seconds = self.deadline_s - time.monotonic()
 
-    def demand(self, reply_tokens: int, stored_tokens: int) -> Demand:
+    def demand(self, reply_tokens: int, stored_tokens: int, snapshot_tokens: int) -> Demand:
         tokens = len(self.prompt_ids) + reply_tokens
         held_tokens = tokens + min(self.sampling.max_tokens - reply_tokens, USUAL_REPLY_TOKENS)
         stored_tokens = max(stored_tokens - (0 if reply_tokens else self.prefix.hole_tokens), 0)
-        return Demand(self.prefix.marks, tokens, stored_tokens, held_tokens, self.session)
+        return Demand(self.prefix.marks, tokens, stored_tokens, held_tokens, self.session, snapshot_tokens)

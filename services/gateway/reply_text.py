@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 
-from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.tools.calls import ToolCall
 from splitfire.services.gateway.request import Delta
 from splitfire.tokenizer.detokenizer import Detokenizer
@@ -34,7 +34,7 @@ class ReplyText:
     """It knows nothing of workers, so a reply's moves cannot show in its text."""
 
     def __init__(
-        self, choice: int, detokenizer: Detokenizer, stops: Stops | None, parser: ReplyParser | None, start_chars: int
+        self, choice: int, detokenizer: Detokenizer, stops: Stops | None, parser: OutputParser | None, start_chars: int
     ) -> None:
         """`start_chars` is the length of the prompt, if that is echoed."""
         self._choice = choice

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import grpc
 
-from splitfire.kv.client.stripes import STRIPE_BLOCKS, ranking
+from splitfire.kv.client.stripes import ranking, stripe_start
 from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.roster import Roster
-from splitfire.v1.kvstore_pb2 import EraseRequest, LookupRequest, LookupResponse
+from splitfire.v1.kvstore_pb2 import DemoteRequest, EraseRequest, LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
 _LOOKUP_TIMEOUT_S = 0.5
@@ -58,17 +58,23 @@ class StoreLink(Peer):
     async def report_refusal(self) -> None:
         """A store is only a cache, so its readiness does not depend on gateways."""
 
-    def capacity_blocks(self, block_bytes: int) -> int:
-        granule_bytes = self._latest.granule_bytes
-        if not (granule_bytes and block_bytes):
-            return 0
-        return self._latest.capacity_bytes // granule_bytes // math.ceil(block_bytes / granule_bytes)
+    @property
+    def capacity_bytes(self) -> int:
+        return self._latest.capacity_bytes
 
-    async def find(self, keys: Sequence[bytes]) -> Sequence[bool]:
+    def footprint_bytes(self, block_bytes: int) -> int:
+        """Returns the memory that a block of this size takes in it."""
+        return block_bytes + -block_bytes % (self._latest.granule_bytes or 1)
+
+    async def find(self, keys: Sequence[bytes], *, peek: bool) -> Sequence[bool]:
         """Whether it has each. The store is a cache, so any failure is a miss."""
         with contextlib.suppress(grpc.RpcError):
-            return (await self._look_up(LookupRequest(keys=keys), _LOOKUP_TIMEOUT_S)).present
+            return (await self._look_up(LookupRequest(keys=keys, peek=peek), _LOOKUP_TIMEOUT_S)).present
         return ()
+
+    async def demote(self, key: bytes) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            await self._stub.Demote(DemoteRequest(keys=[key]), timeout=self.CALL_TIMEOUT_S)
 
     async def _look_up(self, request: LookupRequest, timeout_s: float | None) -> LookupResponse:
         before = self._latest
@@ -92,24 +98,48 @@ class Stores(Roster[StoreLink]):
     def responsive(self) -> list[StoreLink]:
         return [store for store in self if store.responsive]
 
-    def capacity_blocks(self, block_bytes: int) -> int:
+    def capacity_bytes(self) -> int:
         """Each gets an equal share of the blocks, so the smallest sets the limit."""
-        capacities = {store.store_id: store.capacity_blocks(block_bytes) for store in self.responsive()}
-        return len(capacities) * min(capacities.values(), default=0)
+        capacities = self._capacities()
+        return len(capacities) * min(capacities, default=0)
+
+    def footprint_bytes(self, block_bytes: int) -> int:
+        """Returns the memory that a block of this size takes in a store."""
+        return max((store.footprint_bytes(block_bytes) for store in self.responsive()), default=block_bytes)
+
+    def can_hold(self, blocks: int, block_bytes: int, snapshot_bytes: int = 0) -> bool:
+        """Returns whether they have room for a chain of blocks, and for a snapshot, which goes whole to any of them."""
+        capacities = self._capacities()
+        spare_bytes = min(capacities, default=0) - self.footprint_bytes(snapshot_bytes)
+        return block_bytes > 0 and blocks <= len(capacities) * (spare_bytes // self.footprint_bytes(block_bytes))
 
     async def find(self, keys: Sequence[bytes]) -> list[bool]:
         """For each block of a chain, whether it is where a worker will look for it."""
-        stores = self.responsive()
-        store_ids = [store.store_id for store in stores]
+        found = await self.find_at(keys, dict(enumerate(keys)))
+        return [index in found for index in range(len(keys))]
+
+    async def find_at(self, chain: Sequence[bytes], keys: Mapping[int, bytes], *, peek: bool = False) -> set[int]:
+        """Returns the indices of those `keys` that are stored. Each is in the stripe of the chain's block there."""
+        stores_of = cache(partial(_stores_of, self.responsive()))
         shares: defaultdict[StoreLink, list[int]] = defaultdict(list)
-        for start in range(0, len(keys), STRIPE_BLOCKS):
-            for place in ranking(keys[start], store_ids):
-                shares[stores[place]] += range(start, min(start + STRIPE_BLOCKS, len(keys)))
-        present = [False] * len(keys)
+        for index in keys:
+            for store in stores_of(chain[stripe_start(index)]):
+                shares[store].append(index)
+        found: set[int] = set()
 
         async def ask(store: StoreLink, share: list[int]) -> None:
-            for index, found in zip(share, await store.find([keys[index] for index in share]), strict=False):
-                present[index] |= found
+            found.update(compress(share, await store.find([keys[index] for index in share], peek=peek)))
 
         await asyncio.gather(*(ask(store, share) for store, share in shares.items()))
-        return present
+        return found
+
+    async def demote(self, stripe: bytes, key: bytes) -> None:
+        await asyncio.gather(*(store.demote(key) for store in _stores_of(self.responsive(), stripe)))
+
+    def _capacities(self) -> list[int]:
+        """Two addresses may lead to one store."""
+        return list({store.store_id: store.capacity_bytes for store in self.responsive()}.values())
+
+
+def _stores_of(stores: Sequence[StoreLink], stripe: bytes) -> list[StoreLink]:
+    return [stores[place] for place in ranking(stripe, [store.store_id for store in stores])]

@@ -96,6 +96,15 @@ class Catalog:
         if key in self._idle:
             self._free(self._idle.pop(key))
 
+    def demote(self, key: bytes) -> None:
+        """Makes a block the next to be evicted from memory, and removes it from disk, unless a lease holds it."""
+        self._expire()
+        if key in self._idle:
+            self._idle.move_to_end(key, last=False)
+        elif key in self._blocks:
+            return
+        self._lower.forget(key)
+
     @contextmanager
     def erasing(self) -> Iterator[list[Block]]:
         """Forgets every block in memory. Gives those that readers hold, and holds them until the context ends.

@@ -1,6 +1,7 @@
 """Brings blocks from the disk tier into memory, ahead of their readers where it can."""
 
 import asyncio
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,9 @@ from splitfire.services.kvstore.disk import DiskTier
 log = structlog.get_logger()
 
 WAIT_S = 1.0  # for one block; less than a client allows a call
+# A larger block, such as a snapshot of recurrent state, gets longer in proportion, within its caller's deadline.
+_WAIT_BYTES = 32 << 20
+_DEADLINE_SHARE = 0.8
 _THREADS = 4
 _AHEAD_SHARE = 0.5  # of the memory tier; reading further ahead would evict what was just read
 
@@ -44,11 +48,13 @@ class Loader:
             self._enqueue(key)
         self._start_reads()
 
-    async def wait_for_first(self, keys: Sequence[bytes]) -> None:
+    async def wait_for_first(self, keys: Sequence[bytes], time_left_s: float | None = None) -> None:
         """Puts these first in the queue, and returns once a reader can begin, or it is clear that it cannot."""
         await self.discover(keys)
+        largest_bytes = max((self._disk.size_of(key) or 0 for key in keys), default=0)
+        wait_s = max(WAIT_S, min(WAIT_S * largest_bytes / _WAIT_BYTES, _DEADLINE_SHARE * (time_left_s or math.inf)))
         try:
-            async with asyncio.timeout(0 if self._stalled else WAIT_S):
+            async with asyncio.timeout(0 if self._stalled else wait_s):
                 while True:
                     for key in reversed(self._within_reach(keys)):
                         if self._enqueue(key):

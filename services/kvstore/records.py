@@ -57,7 +57,7 @@ class LowerTier:
         """Head first."""
 
     def forget(self, key: bytes) -> None:
-        """The block's bytes are wrong."""
+        """Removes a block that is damaged or no longer wanted."""
 
 
 @dataclass(frozen=True)

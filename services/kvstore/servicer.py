@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
+import grpc
 import structlog
 
 from splitfire.errors import Code, RequestError
@@ -33,9 +35,9 @@ class StoreServicer(KvStoreServiceServicer):
         keys = list(request.keys)
         if self._loader:
             await self._loader.discover(keys)
-        found = self._catalog.lookup(keys)
         present = list(map(self._catalog.has, keys))
-        if self._loader:
+        found = [*present, False].index(False) if request.peek else self._catalog.lookup(keys)
+        if self._loader and not request.peek:
             self._loader.read_ahead(keys)
         return pb.LookupResponse(
             found=found,
@@ -48,10 +50,12 @@ class StoreServicer(KvStoreServiceServicer):
     async def Reserve(self, request: pb.ReserveRequest, context: object) -> pb.ReserveResponse:
         return pb.ReserveResponse(grant=self._grant(*self._catalog.reserve(request.lease_id, _parts(request.blocks))))
 
-    async def Acquire(self, request: pb.AcquireRequest, context: object) -> pb.AcquireResponse:
+    async def Acquire(
+        self, request: pb.AcquireRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> pb.AcquireResponse:
         parts, skipped = _parts(request.blocks), set[int]()
         if self._loader:
-            await self._loader.wait_for_first([part.key for part in parts])
+            await self._loader.wait_for_first([part.key for part in parts], context.time_remaining())
         if request.skip_missing:
             skipped = {index for index, part in enumerate(parts) if self._catalog.lacks(part)}
         wanted = [part for index, part in enumerate(parts) if index not in skipped]
@@ -80,6 +84,11 @@ class StoreServicer(KvStoreServiceServicer):
                 chunk = buffer[: size_bytes - offset]
                 self._arena.read(locate(hold.spans, [(offset, len(chunk))]), chunk)
                 yield pb.GetResponse(data=bytes(chunk))
+
+    async def Demote(self, request: pb.DemoteRequest, context: object) -> pb.DemoteResponse:
+        for key in request.keys:
+            self._catalog.demote(key)
+        return pb.DemoteResponse()
 
     async def Erase(self, request: pb.EraseRequest, context: object) -> pb.EraseResponse:
         if failures := await asyncio.shield(self._erase()):  # it goes on if the caller stops waiting

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from splitfire.chat.chat_format import Dialect
+from splitfire.chat.chat_format import ChatFormat
 from splitfire.services.gateway.prompts import PromptEncoder
 from splitfire.services.gateway.request import Limits, Text
 from splitfire.tokenizer.tokenizer import Tokenizer
@@ -175,7 +175,7 @@ def test_cancelling_a_large_prompt_ends_its_work(model_folder, encode):
 
     async def scenario():
         tokenizer, limits = Tokenizer(model_folder), Limits(49152, 1 << 17, "the limit")
-        encoder, others = PromptEncoder(tokenizer, Dialect(None, tokenizer)), set(psutil.Process().children())
+        encoder, others = PromptEncoder(tokenizer, ChatFormat(None, tokenizer)), set(psutil.Process().children())
         calls = [asyncio.create_task(encoder.encode([Text(" " * 1_600_000)], limits)) for _ in range(6)]
         survivor = asyncio.create_task(encoder.encode([Text(LONG)], limits))
         await asyncio.sleep(0)

@@ -23,7 +23,7 @@ def test_it_finds_what_was_written_before_a_join_and_all_but_a_dead_stores_share
                 if found == expected and len(stores.responsive()) == responsive:
                     break
                 await asyncio.sleep(0.02)
-            assert (found, stores.capacity_blocks(MIB)) == (expected, 16 * responsive)
+            assert (found, stores.capacity_bytes()) == (expected, 16 * MIB * responsive)
 
         await finds([True] * len(keys) + [False], 3)
         kept = [bool(running[1].lookup([block])) for block in blocks]

@@ -99,6 +99,7 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             instance_id=secrets.token_bytes(16),
         )
         self.script = []
+        self.hands_over = True  # if not, a prefill worker says that the store took nothing
         self.max_jobs = None  # beyond this many, a job is declined
         self.messages = []  # every RunRequest
         self.running = {}  # job id to its Job, which grows
@@ -164,7 +165,7 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
         elif position + 1 == job.sampling.max_tokens:
             update.finish_reason = FINISH_REASON_LENGTH
         elif self.role == "prefill":
-            update.handover.stored_tokens = job.prompt_tokens
+            update.handover.stored_tokens = job.prompt_tokens * self.hands_over
 
 
 def _forward(requests, inbox):

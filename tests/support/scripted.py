@@ -153,9 +153,9 @@ def scripted_rig(model_folder, folder, generation_config=None):
 
 
 @asynccontextmanager
-async def gateway_in_process(worker):
+async def gateway_in_process(worker, **settings):
     """A gateway with no front door, for tests that look at the process itself."""
-    gateway = Gateway(GatewayConfig(model=MODEL, prefill=(), decode=(worker.address,)))
+    gateway = Gateway(GatewayConfig(**{"model": MODEL, "prefill": (), "decode": (worker.address,)} | settings))
     health = asyncio.Queue()
     fleet = asyncio.create_task(gateway.fleet.run(health.put))
     try:

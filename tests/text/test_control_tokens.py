@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.chat.template import ChatTemplate, load_chat_template
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
@@ -51,8 +51,8 @@ def save_tiktoken(folder, tokens):
 
 
 def encoder(tokenizer, source):
-    dialect = Dialect(ChatTemplate(source, tokenizer.named_tokens), tokenizer)
-    return lambda chat: dialect.encode(dialect.render(chat), add_special_tokens=False)
+    chat_format = ChatFormat(ChatTemplate(source, tokenizer.named_tokens), tokenizer)
+    return lambda chat: chat_format.encode(chat_format.render(chat), add_special_tokens=False)
 
 
 def added_in(tokenizer, token_ids):
@@ -160,12 +160,12 @@ def test_escaped_text_gets_the_tokens_that_transformers_gives_it_as_text(make_se
     source = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     theirs = AutoTokenizer.from_pretrained(make_sentencepiece(**config))
     ours = Tokenizer(make_sentencepiece(**config, pad_token="<pad>"))
-    dialect = pickle.loads(pickle.dumps(Dialect(ChatTemplate(source, {}), ours)))
+    chat_format = pickle.loads(pickle.dumps(ChatFormat(ChatTemplate(source, {}), ours)))
     generator = random.Random(0)
     for _ in range(100):
         texts = ["".join(generator.choices(["<pad>", " the", "the", " ", "<", "é", "漢"], k=4)) for _ in range(2)]
-        token_ids = dialect.encode(
-            dialect.render(Chat([turn("user", text) for text in texts])), add_special_tokens=True
+        token_ids = chat_format.encode(
+            chat_format.render(Chat([turn("user", text) for text in texts])), add_special_tokens=True
         )
         assert token_ids == theirs.encode("".join(text + "</s>" for text in texts))
 
@@ -173,10 +173,10 @@ def test_escaped_text_gets_the_tokens_that_transformers_gives_it_as_text(make_se
 def test_a_history_that_spells_no_control_token_gets_transformers_tokens(model_folder):
     ours, theirs = Tokenizer(model_folder), AutoTokenizer.from_pretrained(model_folder)
     source = theirs.chat_template.replace("message['content']", "message['content'].split('</think>')[-1]")
-    dialect = Dialect(load_chat_template(model_folder, ours.named_tokens, source), ours)
+    chat_format = ChatFormat(load_chat_template(model_folder, ours.named_tokens, source), ours)
     words = ["<", "<|", "|>", "im_end ", "</think>", "<div>", " the", "\n", "[1]", "漢", "\\udb00", "\ue000", "\0"]
     generator = random.Random(0)
     for _ in range(100):
         messages = [turn(role, "".join(generator.choices(words, k=5))) for role in ("system", "user", "assistant")]
         expected = theirs.apply_chat_template(messages, chat_template=source, add_generation_prompt=True)
-        assert dialect.encode(dialect.render(Chat(messages)), add_special_tokens=False) == expected["input_ids"]
+        assert chat_format.encode(chat_format.render(Chat(messages)), add_special_tokens=False) == expected["input_ids"]

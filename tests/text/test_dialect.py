@@ -1,10 +1,10 @@
-"""Each small template here has the habit of a published one."""
+"""Each small template here behaves as a published one does."""
 
 import json
 
 import pytest
 
-from splitfire.chat.chat_format import Chat, Dialect
+from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.chat.template import ChatTemplate, load_chat_template
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.formats import check_parser
@@ -46,28 +46,28 @@ def tokenizer(make_sentencepiece):
 
 
 @pytest.fixture
-def dialect(tokenizer):
-    return lambda source, parser=None: Dialect(ChatTemplate(source, tokenizer.named_tokens), tokenizer, parser)
+def chat_format(tokenizer):
+    return lambda source, parser=None: ChatFormat(ChatTemplate(source, tokenizer.named_tokens), tokenizer, parser)
 
 
 @pytest.fixture
-def render(dialect):
+def render(chat_format):
     def render(source, parser=None, messages=HISTORY, tools=TOOLS, choice="auto", **options):
-        return dialect(source, parser).render(Chat(messages, tool_use=ToolUse(tools, choice), **options))
+        return chat_format(source, parser).render(Chat(messages, tool_use=ToolUse(tools, choice), **options))
 
     return render
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_the_format_is_detected(dialect, name):
+def test_the_format_is_detected(chat_format, name):
     signs = SAMPLES[name] + ("ipython" if name in ("llama3_json", "pythonic") else "")
-    assert dialect(f"{{# {signs} #}}").format.name == name
+    assert chat_format(f"{{# {signs} #}}").format.name == name
 
 
-def test_the_flag_overrides_the_template(dialect):
-    assert dialect("<tool_call>", "llama4_pythonic").format.name == "pythonic"
-    assert dialect("[TOOL_CALLS]", "mistral").format.name == "mistral_list"
-    assert dialect("[TOOL_CALLS][ARGS]", "mistral").format.name == "mistral_args"
+def test_the_flag_overrides_the_template(chat_format):
+    assert chat_format("<tool_call>", "llama4_pythonic").format.name == "pythonic"
+    assert chat_format("[TOOL_CALLS]", "mistral").format.name == "mistral_list"
+    assert chat_format("[TOOL_CALLS][ARGS]", "mistral").format.name == "mistral_args"
     with pytest.raises(ConfigError, match=r"hermes.*not 'nope'"):
         check_parser("nope")
 
@@ -125,9 +125,9 @@ def test_a_template_that_knows_no_tools(render):
 
 def test_a_models_second_template_is_for_tools(make_sentencepiece, tokenizer):
     named = [{"name": "default", "template": PLAIN}, {"name": "tool_use", "template": LISTS_TOOLS + "<tool_call>"}]
-    dialect = Dialect(load_chat_template(make_sentencepiece(chat_template=named), {}, None), tokenizer)
-    assert dialect.render(Chat([USER])) == "user:Hi|"
-    assert dialect.render(Chat([USER], tool_use=ToolUse(TOOLS[:1]))) == "[weather]<tool_call>"
+    chat_format = ChatFormat(load_chat_template(make_sentencepiece(chat_template=named), {}, None), tokenizer)
+    assert chat_format.render(Chat([USER])) == "user:Hi|"
+    assert chat_format.render(Chat([USER], tool_use=ToolUse(TOOLS[:1]))) == "[weather]<tool_call>"
 
 
 def test_template_variables(render):
@@ -152,9 +152,9 @@ def test_a_final_message_is_continued_outside_the_reasoning(render):
         render(PLAIN, None, [USER, USER], continue_final_message=True)
 
 
-def test_only_chats_that_need_a_parser_get_one(dialect, tokenizer):
+def test_only_chats_that_need_a_parser_get_one(chat_format, tokenizer):
     def form(source, prompt, tools=()):
-        return dialect(source).reply_form(Chat([USER], tool_use=ToolUse(tools)), tokenizer.encode(prompt))
+        return chat_format(source).output_format(Chat([USER], tool_use=ToolUse(tools)), tokenizer.encode(prompt))
 
     assert form("[TOOL_CALLS][ARGS]", "a") is None and form("</think>", "a<think>\n\n</think>\n\n") is None
     assert form("</think>", "a<think>\n").reasoning.opened and not form("[THINK]", "a").reasoning.opened
@@ -175,6 +175,6 @@ def test_only_chats_that_need_a_parser_get_one(dialect, tokenizer):
         (ToolUse([], "required"), "no tools"),
     ],
 )
-def test_bad_tools_are_refused(dialect, use, cause):
+def test_bad_tools_are_refused(chat_format, use, cause):
     with pytest.raises(RequestError, match=cause):
-        dialect(PLAIN).render(Chat([USER], tool_use=use))
+        chat_format(PLAIN).render(Chat([USER], tool_use=use))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.reasoning import Reasoning
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.formats import PARSERS
@@ -19,7 +19,7 @@ each_format = pytest.mark.parametrize("name", SAMPLES)
 
 
 def read(name, pieces, reasoning=THINK, tools=TOOLS, stops=(), **use):
-    parser = ReplyParser(reasoning, PARSERS[name], ToolUse(tools, **use))
+    parser = OutputParser(reasoning, PARSERS[name], ToolUse(tools, **use))
     parser.stops = StopMatcher(StopStrings(stops)) if stops else None
     return parse(parser, pieces)
 
@@ -76,7 +76,7 @@ def test_long_numbers_and_bare_line_breaks_are_kept():
 
 
 def test_a_call_is_given_as_soon_as_it_is_whole():
-    parser = ReplyParser(None, PARSERS["hermes"], ToolUse(TOOLS))
+    parser = OutputParser(None, PARSERS["hermes"], ToolUse(TOOLS))
     first = SAMPLES["hermes"].partition("\n<tool_call>")[0]
     assert parser.push(f"Hi {first[:-1]}", last=False) == ("", "Hi", ())
     assert [call.name for call in parser.push(">", last=False).calls] == ["weather"]
@@ -159,7 +159,7 @@ def test_text_that_was_held_for_a_stop_string_comes_before_the_call():
     ],
 )
 def test_a_piece_does_not_copy_the_text_that_is_held(name, opening, piece):
-    parser = ReplyParser(THINK, PARSERS[name], ToolUse(TOOLS))
+    parser = OutputParser(THINK, PARSERS[name], ToolUse(TOOLS))
     parser.push(opening + piece * 50_000, last=False)
     allocated = []
     tracemalloc.start()

@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 import pytest
 
-from splitfire.chat.chat_format import ReplyForm
+from splitfire.chat.chat_format import OutputFormat
 from splitfire.chat.reasoning import Reasoning
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.formats import PARSERS
@@ -57,7 +57,7 @@ class Model:
         return list(data)
 
     def form(self, tools=TOOLS, reasoning=None, **use):
-        return ReplyForm(reasoning, self.format, ToolUse(tools, **use), self.special_ids)
+        return OutputFormat(reasoning, self.format, ToolUse(tools, **use), self.special_ids)
 
     def matcher(self, constraint):
         matcher = llguidance.LLMatcher(self._tokenizer, constraint.grammar, log_level=0)

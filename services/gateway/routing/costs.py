@@ -31,13 +31,17 @@ class Demand:
     stored_tokens: int = 0
     held_tokens: int = 0  # the KV that it will hold while it decodes; 0 if it only passes through prefill
     session: int | None = None
+    snapshot_tokens: int = 0  # the size of the recurrent state that comes with any fetch, in tokens of KV
 
     def computed_tokens(self, cached_tokens: int) -> int:
         """On a worker that has that much of it."""
         return max(1, self.tokens - max(cached_tokens, self.stored_tokens))
 
     def work(self, cached_tokens: int) -> float:
-        return self.computed_tokens(cached_tokens) + FETCH_COST * max(0, self.stored_tokens - cached_tokens)
+        lacking = self.stored_tokens - cached_tokens
+        return self.computed_tokens(cached_tokens) + (
+            FETCH_COST * (lacking + self.snapshot_tokens) if lacking > 0 else 0
+        )
 
     def saving(self, start: int, end: int, recent_uses: int) -> float:
         """Of having these tokens at hand. Another copy of a popular prefix is paid for by all who will use it."""

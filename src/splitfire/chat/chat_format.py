@@ -1,18 +1,20 @@
 """How one model chats: its template, its tool calls and its reasoning, from the prompt to the reply."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from os.path import commonprefix
 from typing import Any
 
 from splitfire.chat.control_tokens import ControlTokens, escape_json, escape_messages, escape_tools
-from splitfire.chat.output_parser import ReplyParser
+from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.reasoning import Reasoning, find_reasoning
 from splitfire.chat.template import BrokenTemplate, ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool, ToolUse
-from splitfire.chat.tools.capabilities import Habits, find_habits
+from splitfire.chat.tools.capabilities import TemplateCapabilities, probe_capabilities
 from splitfire.chat.tools.formats import HERMES, Format, choose_format
-from splitfire.chat.tools.grammar import constrain_reply
+from splitfire.chat.tools.grammar import constrain_output
 from splitfire.chat.tools.history import adapt, has_tool_turns
 from splitfire.chat.tools.writing import RESULT_TAGS
 from splitfire.errors import RequestError
@@ -21,6 +23,8 @@ from splitfire.tokenizer.spellings import BREAK
 from splitfire.tokenizer.tokenizer import Tokenizer
 
 _ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
+_USER_STAND_IN = {"role": "user", "content": "Hi"}
+_NEXT_TURN = ({"role": "assistant", "content": "Hello"}, _USER_STAND_IN)
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,17 @@ class Chat:
     tool_use: ToolUse = field(default_factory=ToolUse)
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
-    messages_field: str = "messages"  # what the front door calls them
+    messages_field: str = "messages"  # what the request's API calls them
+
+    def last_turn(self) -> "Chat":
+        """Returns a short chat whose prompt ends as this one's does: what follows the last user message."""
+        users = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
+        later = self.messages[users[-1] + 1 :] if users else ()
+        return replace(self, messages=[_USER_STAND_IN, *later], tool_use=ToolUse())
 
 
 @dataclass(frozen=True)
-class ReplyForm:
+class OutputFormat:
     """What the replies to one prompt may hold besides text."""
 
     reasoning: Reasoning | None
@@ -43,18 +53,18 @@ class ReplyForm:
     tool_use: ToolUse
     special_ids: Mapping[str, int]  # of the markers that are special tokens
 
-    def new_parser(self) -> ReplyParser:
-        return ReplyParser(self.reasoning, self.format, self.tool_use)
+    def new_parser(self) -> OutputParser:
+        return OutputParser(self.reasoning, self.format, self.tool_use)
 
     def constrain(self, content: Constraint | None) -> Constraint | None:
-        return constrain_reply(content, self.reasoning, self.format, self.tool_use, self.special_ids)
+        return constrain_output(content, self.reasoning, self.format, self.tool_use, self.special_ids)
 
 
 def nested_too_deeply() -> RequestError:
     return RequestError("a schema, a call or a template variable is nested too deeply", field="tools")
 
 
-class Dialect:
+class ChatFormat:
     def __init__(
         self, template: ChatTemplate | BrokenTemplate | None, tokenizer: Tokenizer, tool_call_parser: str | None = None
     ) -> None:
@@ -72,7 +82,7 @@ class Dialect:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dialect, (self._template, self._tokenizer, self._tool_call_parser)
+        return ChatFormat, (self._template, self._tokenizer, self._tool_call_parser)
 
     def render(self, chat: Chat) -> str:
         """Returns the chat's text for `encode`, with a BREAK in each control token that the client may not write."""
@@ -94,6 +104,21 @@ class Dialect:
             if found - added > control.count(text).total():
                 return encode(text + BREAK)
         return token_ids
+
+    def rewritten_tails(self, turn: Chat) -> list[str]:
+        """Returns the endings of a chat's prompt that the conversation's later prompts will render differently.
+
+        Templates drop the reasoning of earlier turns, so the user's next message changes all since their last one.
+        A tool's result changes at most the generation prompt, which is the ending of a turn that has just begun.
+        """
+        begun = replace(turn, messages=turn.messages[:1], continue_final_message=False)
+        tails = []
+        for chat in (turn, begun) if turn.messages[1:] else (turn,):
+            later = replace(chat, messages=[*chat.messages, *_NEXT_TURN], continue_final_message=False)
+            with suppress(RequestError):  # the template may refuse such a chat
+                text = self.render(chat)
+                tails.append(text[len(commonprefix((text, self.render(later)))) :])  # noqa: RUF071 - no paths
+        return tails
 
     def _render_escaped(self, chat: Chat) -> str:
         control = self._control
@@ -126,8 +151,8 @@ class Dialect:
             prefix = last["content"]
         definitions = None
         if tools or has_tool_turns(messages):
-            template, messages = template.for_tools, adapt(messages, tools, self.format, self._habits)
-            definitions = [tool.definition() for tool in tools] if self._habits.shows_tools else None
+            template, messages = template.for_tools, adapt(messages, tools, self.format, self._capabilities)
+            definitions = [tool.definition() for tool in tools] if self._capabilities.shows_tools else None
         text = template.render(
             messages,
             add_generation_prompt=chat.continue_final_message or chat.add_generation_prompt is not False,
@@ -138,14 +163,14 @@ class Dialect:
             text += "" if prefix.lstrip().startswith(self._reasoning.opening) else self._reasoning.closing
         return text + prefix
 
-    def reply_form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm | None:
+    def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
         """None if the replies can only be text, which then needs no parser."""
         reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
         can_call = bool(chat.tool_use.allowed())
         if not reasoning and not can_call:
             return None
         special_ids = (self._thought_ids if reasoning else {}) | (self._call_ids if can_call else {})
-        return ReplyForm(reasoning, self.format, chat.tool_use, special_ids)
+        return OutputFormat(reasoning, self.format, chat.tool_use, special_ids)
 
     @cached_property
     def _control(self) -> ControlTokens:
@@ -153,8 +178,8 @@ class Dialect:
         return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *thought})
 
     @cached_property
-    def _habits(self) -> Habits:
-        return find_habits(self._usable_template().for_tools, trust_tools=self._own_format is not None)
+    def _capabilities(self) -> TemplateCapabilities:
+        return probe_capabilities(self._usable_template().for_tools, trust_tools=self._own_format is not None)
 
     def _usable_template(self) -> ChatTemplate:
         if self._template is None:

@@ -16,7 +16,7 @@ class Parsed(NamedTuple):
     calls: tuple[ToolCall, ...]
 
 
-class ReplyParser:
+class OutputParser:
     """A call is given only once it is whole, since until then it may turn out malformed, and so be text.
 
     White space around the reasoning, and between calls and the ends of the reply, is dropped. Stop strings are looked

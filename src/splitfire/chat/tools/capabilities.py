@@ -16,7 +16,7 @@ _TOOL = Tool(
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateCapabilities:
     shows_system: bool
     shows_tools: bool = False
     shows_calls: bool = False
@@ -26,7 +26,7 @@ class Habits:
     null_content: bool = False  # it shows a message's calls only if the content is null
 
 
-def find_habits(template: ChatTemplate, *, trust_tools: bool) -> Habits:
+def probe_capabilities(template: ChatTemplate, *, trust_tools: bool) -> TemplateCapabilities:
     """A template that shows calls in a format that we cannot read is not trusted: the model would imitate it."""
 
     def render(*messages: Message) -> str:
@@ -37,18 +37,18 @@ def find_habits(template: ChatTemplate, *, trust_tools: bool) -> Habits:
 
     shows_system = "probe_system" in render({"role": "system", "content": "probe_system"}, _USER)
     if not trust_tools:
-        return Habits(shows_system)
+        return TemplateCapabilities(shows_system)
     shows_tools = _TOOL.name in render(_USER)
     for null_content, string_arguments in product((False, True), repeat=2):
         text = render(_USER, *_exchange(1, null_content, string_arguments))
         # A template that wants a string prints an object as Python does.
         if "probe_value_0" in text and "{'key'" not in text:
             parallel = "probe_value_1" in render(_USER, *_exchange(2, null_content, string_arguments))
-            return Habits(
+            return TemplateCapabilities(
                 shows_system, shows_tools, True, "probe_result" in text, parallel, string_arguments, null_content
             )
     text = render(_USER, {"role": "assistant", "content": "a"}, {"role": "tool", "content": "probe_result"})
-    return Habits(shows_system, shows_tools, shows_results=shows_tools and "probe_result" in text)
+    return TemplateCapabilities(shows_system, shows_tools, shows_results=shows_tools and "probe_result" in text)
 
 
 def _exchange(calls: int, null_content: bool, string_arguments: bool) -> list[Message]:

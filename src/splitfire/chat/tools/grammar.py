@@ -28,7 +28,7 @@ class _Symbol(str):
     """A piece of grammar, where a plain string is text to be matched."""
 
 
-def constrain_reply(
+def constrain_output(
     content: Constraint | None,
     reasoning: Reasoning | None,
     format: Format,

@@ -7,7 +7,7 @@ import orjson
 
 from splitfire.chat.template import Message
 from splitfire.chat.tools.calls import Tool
-from splitfire.chat.tools.capabilities import Habits
+from splitfire.chat.tools.capabilities import TemplateCapabilities
 from splitfire.chat.tools.formats import Format
 from splitfire.chat.tools.writing import to_json, write_calls, write_result, write_tools
 
@@ -29,7 +29,9 @@ def has_tool_turns(messages: Sequence[Message]) -> bool:
     return any("tool_calls" in message or message["role"] in _RESULT_ROLES for message in messages)
 
 
-def adapt(messages: Sequence[Message], tools: Sequence[Tool], format: Format, habits: Habits) -> list[Message]:
+def adapt(
+    messages: Sequence[Message], tools: Sequence[Tool], format: Format, capabilities: TemplateCapabilities
+) -> list[Message]:
     turns: list[Message] = []
     number = 0
     for message, results in _exchanges(messages):
@@ -42,16 +44,23 @@ def adapt(messages: Sequence[Message], tools: Sequence[Tool], format: Format, ha
             ]
         results = _match(results, [call["id"] for call in calls], ids)
         calls = [{**call, "id": call_id} for call, call_id in zip(calls, ids, strict=True)]
-        if message and not habits.shows_parallel_calls:
+        if message and not capabilities.shows_parallel_calls:
             for call in calls[:-1]:
-                turns += [_with_calls(message, [call], format, habits, number), *_shown(results[:1], habits)]
+                turns += [
+                    _with_calls(message, [call], format, capabilities, number),
+                    *_shown(results[:1], capabilities),
+                ]
                 message, results = {"role": message["role"], "content": ""}, results[1:]
             calls = calls[-1:]
         if message:
-            turns.append(_with_calls(message, calls, format, habits, number) if calls else message)
-        turns += _shown(results, habits)
+            turns.append(_with_calls(message, calls, format, capabilities, number) if calls else message)
+        turns += _shown(results, capabilities)
         number += len(ids)
-    return _with_tools(turns, write_tools(format, tools), habits) if tools and not habits.shows_tools else turns
+    return (
+        _with_tools(turns, write_tools(format, tools), capabilities)
+        if tools and not capabilities.shows_tools
+        else turns
+    )
 
 
 def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
@@ -77,29 +86,31 @@ def _match(results: list[Message], sent_ids: list[str], shown_ids: list[str]) ->
     ]
 
 
-def _with_calls(message: Message, calls: Sequence[Message], format: Format, habits: Habits, number: int) -> Message:
+def _with_calls(
+    message: Message, calls: Sequence[Message], format: Format, capabilities: TemplateCapabilities, number: int
+) -> Message:
     turn = {key: value for key, value in message.items() if key != "tool_calls"}
-    if not habits.shows_calls:
+    if not capabilities.shows_calls:
         written = write_calls(format, [call["function"] for call in calls], number)
         return turn | {"content": f"{turn['content']}\n{written}" if turn["content"] else written}
-    if habits.string_arguments:
+    if capabilities.string_arguments:
         calls = [
             {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
             for call in calls
         ]
-    return turn | {"tool_calls": calls} | ({"content": None} if habits.null_content else {})
+    return turn | {"tool_calls": calls} | ({"content": None} if capabilities.null_content else {})
 
 
-def _shown(results: list[Message], habits: Habits) -> list[Message]:
-    if habits.shows_results or not results:
+def _shown(results: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    if capabilities.shows_results or not results:
         return results
     return [{"role": "user", "content": "\n".join(write_result(result["content"]) for result in results)}]
 
 
-def _with_tools(turns: list[Message], text: str, habits: Habits) -> list[Message]:
+def _with_tools(turns: list[Message], text: str, capabilities: TemplateCapabilities) -> list[Message]:
     first = turns[0]
     if first["role"] in ("system", "developer"):
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *turns[1:]]
-    if habits.shows_system:
+    if capabilities.shows_system:
         return [{"role": "system", "content": text}, *turns]
     return [{**first, "content": f"{text}\n\n{first['content'] or ''}"}, *turns[1:]]
