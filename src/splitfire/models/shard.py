@@ -71,7 +71,7 @@ class Shard:
         """The values in one row of each activation buffer. Layers take turns, so the widest use counts."""
         widths = dict.fromkeys(("residual", "normed", "delta"), self.spec.hidden)
         for layer in self.distinct_layers:
-            for name, width in layer.buffers(self.tp).items():
+            for name, width in {"inner": len(layer.inner_columns(self.tp.whole)), **layer.buffers(self.tp)}.items():
                 widths[name] = max(widths.get(name, 0), width)
         return widths
 

@@ -91,7 +91,7 @@ class GroupedAttention(Mixer):
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
         gates, heads, kv_heads = self._head_counts(rank)
-        return {"qkv": (gates + heads + 2 * kv_heads) * self.head_dim, "attended": heads * self.head_dim}
+        return {"qkv": (gates + heads + 2 * kv_heads) * self.head_dim}
 
     def operations(self, rank: TpRank) -> Iterator[Operation]:
         yield AttentionOp(len(rank.query_heads(self.heads, self.kv_heads)), self.head_dim)
@@ -117,7 +117,7 @@ class GroupedAttention(Mixer):
 
     def finish(self, context: "LayerContext", space: "Workspace") -> None:
         gates, heads, _ = self._head_counts(context.rank)
-        attended = self._view(space["attended"], 0, heads)
+        attended = context.inner(self.inner_columns, space).heads(heads)
         context.kernels.attend(
             context.kv_cache,
             context.slot,
@@ -129,7 +129,7 @@ class GroupedAttention(Mixer):
         )
         if self.output_gate:
             context.kernels.gate(attended, self._view(space["qkv"], 0, gates))
-        context.project_out("out", space["attended"], self.inner_columns, space)
+        context.project_out("out", self.inner_columns, space)
 
     def _query_slices(self, cut: Cutter) -> list[Slice]:
         height, heads = self.heads * self.head_dim, cut.rank.query_heads(self.heads, self.kv_heads)

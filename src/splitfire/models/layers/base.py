@@ -30,7 +30,10 @@ class PositionTable(Protocol):
 
 
 class Layer(ABC):
-    """Half of a decoder layer. It reads the buffer "normed", and leaves what it adds to the residual in "delta"."""
+    """Half of a decoder layer. It reads the buffer "normed", and leaves what it adds to the residual in "delta".
+
+    It ends by writing to `LayerContext.inner` and calling `LayerContext.project_out`, which do all that TP needs.
+    """
 
     @abstractmethod
     def config_text(self) -> str:
@@ -48,9 +51,9 @@ class Layer(ABC):
     def weights(self, cut: Cutter) -> Iterator[Weight]:
         """Yields a rank's weights in the order of their use. The cutter's prefix is the decoder layer's."""
 
-    @abstractmethod
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
-        """Returns the width of each activation buffer that it needs. Layers share buffers of the same name."""
+        """Returns the width of each further activation buffer that it needs. Layers share buffers of the same name."""
+        return {}
 
     def operations(self, rank: TpRank) -> Iterator[Operation]:
         """Yields its operations that need scratch memory, apart from the matmuls that its weights imply."""
@@ -74,7 +77,10 @@ class Mixer(Layer):
 
     @abstractmethod
     def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
-        """Runs on every token. Returns the buffers that `finish` reads, each with the leading columns that it needs."""
+        """Runs on every token. Returns the buffers that `finish` reads, each with the leading columns that it needs.
+
+        If "inner" is among them, give its whole width: `len(self.inner_columns(context.rank.whole))`.
+        """
 
     @abstractmethod
     def finish(self, context: "LayerContext", space: "Workspace") -> None:

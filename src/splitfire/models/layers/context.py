@@ -55,12 +55,14 @@ class LayerContext:
         rope = self.spec.rope
         self.kernels.rope(x.columns(0, rope.dim), self.rope_table, rope.interleaved, out.columns(0, rope.dim))
 
-    def project_out(self, name: str, x: Rows, inner_columns: Callable[[TpRank], range], space: Workspace) -> None:
-        """Ends a layer: puts its `Cutter.output_projection` of all ranks' inner columns into "delta".
+    def inner(self, inner_columns: Callable[[TpRank], range], space: Workspace) -> Rows:
+        """Returns where this rank puts its inputs of `project_out`: its own columns of the buffer "inner"."""
+        own = inner_columns(self.rank)
+        return space["inner"].columns(own.start, len(own))
 
-        `x` has one head, which starts with this rank's inner columns.
-        """
-        self.linear(name, x.columns(0, len(inner_columns(self.rank))), space["delta"])
+    def project_out(self, name: str, inner_columns: Callable[[TpRank], range], space: Workspace) -> None:
+        """Ends a layer: puts its `Cutter.output_projection` of all ranks' `inner` columns into "delta"."""
+        self.linear(name, self.inner(inner_columns, space), space["delta"])
         self.all_reduce(space["delta"])
 
     def all_reduce(self, x: Rows) -> None:

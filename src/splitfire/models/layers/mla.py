@@ -76,7 +76,6 @@ class LatentAttention(Mixer):
             "qkv": (self.query_rank or queries) + self._key_dim,
             "latent_queries": heads * self._key_dim,
             "attended": heads * self.kv_rank,
-            "values": heads * self.value_dim,
         } | ({"queries": queries} if self.query_rank else {})
 
     def operations(self, rank: TpRank) -> Iterator[Operation]:
@@ -106,8 +105,8 @@ class LatentAttention(Mixer):
         queries = _view(space["latent_queries"], heads, self._key_dim).paged_by(context.page_tables)
         attended = _view(space["attended"], heads, self.kv_rank)
         context.kernels.attend(context.kv_cache, context.slot, queries, self.scale, attended)
-        context.linear("head_values", attended, _view(space["values"], heads, self.value_dim))
-        context.project_out("out", space["values"], self.inner_columns, space)
+        context.linear("head_values", attended, context.inner(self.inner_columns, space).heads(heads))
+        context.project_out("out", self.inner_columns, space)
 
     @property
     def _query_dim(self) -> int:

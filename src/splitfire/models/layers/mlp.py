@@ -1,6 +1,6 @@
 """The dense SwiGLU MLP."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -39,8 +39,6 @@ class DenseMlp(FeedForward):
         yield from cut.affine("up", gate, up, bias=self.bias, gated=True)
         yield from cut.output_projection("down", "down_proj", self.inner_columns, self.bias)
 
-    def buffers(self, rank: TpRank) -> Mapping[str, int]:
-        return {"gated": len(self.inner_columns(rank))}
-
     def forward(self, context: "LayerContext", space: "Workspace") -> None:
-        context.project_out("down", context.linear("up", space["normed"], space["gated"]), self.inner_columns, space)
+        context.linear("up", space["normed"], context.inner(self.inner_columns, space))
+        context.project_out("down", self.inner_columns, space)

@@ -73,8 +73,7 @@ class ExpertMlp(FeedForward):
             )
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
-        shared = self.shared.buffers(rank) if self.shared else {}
-        return {"scores": self.routing.experts + self.shared_gate, "choices": 2 * self.routing.top_k, **shared}
+        return {"scores": self.routing.experts + self.shared_gate, "choices": 2 * self.routing.top_k}
 
     def operations(self, rank: TpRank) -> Iterator[Operation]:
         yield ExpertsOp(self.routing.top_k, rank.hidden, len(self._expert_columns(rank)), self.weighs_input)
@@ -84,7 +83,7 @@ class ExpertMlp(FeedForward):
         scores, choices = context.linear("router", x, space["scores"]), space["choices"].columns(0, 2 * routing.top_k)
         kernels.route(scores.columns(0, routing.experts), routing, context.vectors.get("router_bias"), choices)
         if self.shared:
-            context.linear("down", context.linear("up", x, space["gated"]), space["delta"])
+            context.linear("down", context.linear("up", x, context.inner(self.inner_columns, space)), space["delta"])
         if self.shared_gate:
             kernels.gate(space["delta"], scores.columns(routing.experts, 1))
         up, down = context.matrices["experts.up"], context.matrices["experts.down"]
