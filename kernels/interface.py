@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from splitfire.kernels.batch import DeviceArray, Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Storage
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.peers import Peers
 from splitfire.kernels.sampler import Sampler
 from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kv.spec import KvShape, StateShape, Window
@@ -32,8 +32,8 @@ class Kernels(Protocol):
     storage: Storage  # says how much memory its matrices, pages and buffers take
     kv_dtype: str
     kv_value_bytes: int
-    reductions: str  # how `all_reduce` reaches the peers: "shm", "gloo", or "" if there are none
-    reduction_bytes: int  # the memory that it holds; what is shared counts in equal parts
+    reductions: str  # how collectives reach the peers: "shm", "gloo", "nccl", or "" if there are none
+    reduction_bytes: int  # the memory that they hold; what is shared counts in equal parts
 
     # Memory.
 
@@ -45,7 +45,12 @@ class Kernels(Protocol):
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         """Takes the stack's matrices one at a time: `Quantised` ones if the shape says so. Thread-safe."""
 
-    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix: ...
+    def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
+        """Places an encoded stack on the device.
+
+        For a shard of a matrix, `whole_rows` must be `shape.rows` of the same matrix at TP 1. A GPU chooses its
+        split-K, and so the order of its sums, by that number.
+        """
 
     def page_bytes(self, shape: KvShape) -> int: ...
 
@@ -115,21 +120,36 @@ class Kernels(Protocol):
         out: Rows,
         first_expert: int = 0,
         adds: bool = True,
+        split: ExpertSplit | None = None,
     ) -> None:
-        """Adds the chosen experts' results to `out`, or unless `adds`, to zeros.
+        """Adds the chosen experts' results to `out`, or unless `adds`, to zeros. Pass `adds` and `split` by name.
 
-        The stacks hold the experts from `first_expert` on. Any other is skipped.
+        With a `split`, all ranks call it together, with the same `x` and `choices`. `out` has its whole width, but each
+        rank reads and writes only its own `split.outputs`, which get the bits that a single rank would compute. So the
+        shared expert writes those columns before the call, and an `all_gather` of them follows it.
+
+        `first_expert` is only for a call without a `split`: the stacks start at that expert, and any other is skipped.
+        """
+
+    def all_gather(self, x: Rows, columns: Split) -> None:
+        """Fills each other rank's `columns` of `x` from that rank. `x` is one head of any width.
+
+        No rank returns before all have called it, even without live rows. Without peers, it does nothing.
         """
 
     def all_reduce(self, x: Rows) -> None:
-        """Replaces the one head of `x` with its sum over the peers, added in the order of their ranks."""
+        """Replaces the one head of `x` with its sum over the ranks. Without peers, it does nothing.
+
+        A sum that is split between ranks would change with the layout. So this is only for the embedding, to which
+        all ranks but one add zeros.
+        """
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None: ...
 
     # Running.
 
     def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
-        """Prepares `all_reduce` for rows up to this wide. All peers call it together, once, before `capture`.
+        """Sets up the collectives for a model whose hidden size is `width`. All peers call it once, before `capture`.
 
         `most_heads` is the most that any of them attends with, so that all can cut a step's work alike.
         """

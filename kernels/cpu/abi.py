@@ -1,6 +1,8 @@
 """The native library's C interface: the structs of src/types.h and src/layout.h, and the functions of src/api.cpp."""
 
 import ctypes
+import threading
+from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,8 @@ from splitfire.kernels.sampling import MAX_TOP_LOGPROBS
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
 FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3, "int4": 4, "fp8": 5}
 LIBRARY_PATH = Path(__file__).with_name(LIBRARY_NAME)
+
+_failure = threading.local()  # `.error` is what a transport raised during this thread's call
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -73,8 +77,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "end_recording": (c_int32, c_void_p),
     "replay": (c_bool, c_void_p, c_int32),
     "progress": (c_int64, c_void_p),
-    "team_bytes": (c_int64, c_int32, c_int32, c_int32),
-    "join": (None, c_void_p, c_void_p, c_int32, c_int32, c_int32, c_int32),
+    "shared_bytes": (c_int64, c_int32, c_int64),
+    "join": (None, c_void_p, c_void_p, c_int32, c_int32, c_int64, c_void_p),
+    "all_gather": (c_bool, c_void_p, Rows, c_void_p),
     "all_reduce": (c_bool, c_void_p, Rows),
     "embed": (c_bool, c_void_p, c_void_p, c_void_p, c_int32, c_float, Rows),
     "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows, c_float),
@@ -85,7 +90,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "write_kv": (c_bool, c_void_p, Cache, c_int32, Rows, Rows),
     "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, Window, c_void_p),
     "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows),
-    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, c_int32, c_int32, c_int32, Rows),
+    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, *[c_int32] * 3, Rows, c_int32, c_void_p, c_void_p),
     "take_rows": (c_bool, c_void_p, Rows, c_void_p, Rows),
     "sample": (c_bool, c_void_p, Rows, c_void_p, c_void_p),
     "page_bytes": (c_int64, Cache),
@@ -112,7 +117,7 @@ def declare(loaded: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any
     function = getattr(loaded, f"sf_{name}")
     function.restype, function.argtypes = result, arguments
     if result is c_bool:
-        function.errcheck = _check_memory
+        function.errcheck = _check_success
     return function
 
 
@@ -120,7 +125,21 @@ def supported_instruction_sets() -> list[str]:
     return [name for name in INSTRUCTION_SETS if library().sf_supports(name.encode())]
 
 
-def _check_memory(succeeded: bool, *_: object) -> bool:
+def transport(exchange: Callable[[bool, int], None]) -> Any:
+    """Returns `exchange(all_to_all, floats)` as a C function. Its error is raised by the call that it interrupted."""
+
+    def guarded(all_to_all: int, floats: int) -> bool:
+        try:
+            exchange(bool(all_to_all), floats)
+        except BaseException as error:  # ctypes would print it and go on
+            _failure.error = error
+            return False
+        return True
+
+    return ctypes.CFUNCTYPE(c_bool, c_int32, c_int64)(guarded)
+
+
+def _check_success(succeeded: bool, *_: object) -> bool:
     if not succeeded:
-        raise MemoryError("a native kernel could not allocate its scratch memory")
+        raise vars(_failure).pop("error", None) or MemoryError("a native kernel could not allocate its scratch memory")
     return succeeded

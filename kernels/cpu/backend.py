@@ -1,5 +1,6 @@
 """The kernel interface on the native library. Buffers are numpy arrays; the library keeps only their addresses."""
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered, round_values
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.deltanet import gated_deltanet
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
@@ -20,16 +22,13 @@ from splitfire.kernels.cpu.sampler import NativeSampler
 from splitfire.kernels.cpu.views import address, cache_of, rows_of
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
-from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.peers import Peers
 from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kv.spec import KvShape, StateShape, Window
 from splitfire.models.spec import Routing
 from splitfire.models.tensors import MatrixShape
-from splitfire.planning.memory import round_rows
 
 Floats = NDArray[np.float32]
 
@@ -49,10 +48,8 @@ class NativeKernels:
         # Not at exit, when a step may still be running.
         weakref.finalize(self, _close, self._engine, board).atexit = False
         self.reductions, self.reduction_bytes = "", 0
-        self._reduced_width = 0
-        self._shared: Bytes | None = None  # the library has only its address
-        self._gathered: GatheredSum | None = None
-        self._recording: list[Callable[[], object]] | None = None
+        self._rank, self._ranks, self._reduced_width = 0, 1, 0
+        self._communicator: tuple[object, ...] = ()  # the library has only the addresses of its memory and transport
 
     def zeros(self, rows: int, width: int) -> Floats:
         # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.
@@ -65,7 +62,7 @@ class NativeKernels:
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         return encode_stack(matrices, shape, self.storage.packed)
 
-    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+    def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
         return Matrix(encoded, shape)
 
     def page_bytes(self, shape: KvShape) -> int:
@@ -137,22 +134,33 @@ class NativeKernels:
         out: Rows,
         first_expert: int = 0,
         adds: bool = True,
+        split: ExpertSplit | None = None,
     ) -> None:
+        sharing: tuple[object, ...] = (False, None, None)
+        if split and self._ranks > 1:
+            own = split.outputs[self._rank]
+            out = out.columns(own.start, len(own))
+            first_expert = split.parts[self._rank].start if split.expert_parallel else 0
+            sharing = (split.expert_parallel, self._bounds(split.parts), self._bounds(split.outputs))
         stacks = (address(up.data), address(down.data), first_expert, weighs_input)
-        self._library.sf_experts(self._engine, rows_of(x), rows_of(choices), *stacks, adds, rows_of(out))
+        self._library.sf_experts(self._engine, rows_of(x), rows_of(choices), *stacks, adds, rows_of(out), *sharing)
+
+    def all_gather(self, x: Rows, columns: Split) -> None:
+        if self._ranks > 1:
+            check_gathered(x, columns)
+            self._library.sf_all_gather(self._engine, rows_of(x), self._bounds(columns))
 
     def all_reduce(self, x: Rows) -> None:
-        if not self.reductions:
+        if self._ranks == 1:
             return
         if x.data.shape[1] != 1 or x.data.shape[2] > self._reduced_width:
             raise ValueError(f"the ranks joined to add up one head of {self._reduced_width}, not {x.data.shape[1:]}")
-        if self._gathered is None:
-            self._library.sf_all_reduce(self._engine, rows_of(x))
-        elif self._recording is None:
-            self._gathered(x)
-        else:  # the peers are reached from Python, between two native programs
-            self._recording += [self._end_program(), partial(self._gathered, x)]
-            self._library.sf_begin_recording(self._engine)
+        self._library.sf_all_reduce(self._engine, rows_of(x))
+
+    def _bounds(self, split: Split) -> "ctypes.Array[ctypes.c_int32]":
+        if len(split) != self._ranks:
+            raise ValueError(f"{len(split)} parts for {self._ranks} ranks")
+        return (ctypes.c_int32 * (2 * len(split)))(*(end for part in split for end in (part.start, part.stop)))
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         self._library.sf_take_rows(self._engine, rows_of(x), address(indices), rows_of(out))
@@ -160,36 +168,33 @@ class NativeKernels:
     def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         if peers.size == 1:
             return
-        self._reduced_width, layout = width, (peers.size, round_rows(max_rows, width), width)
-        size_bytes = self._library.sf_team_bytes(*layout)
-        if (memory := peers.shared_memory(size_bytes)) is None:
-            self._gathered = GatheredSum(peers, max_rows, width, self.zeros)
-            self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes
+        self._rank, self._ranks, self._reduced_width = peers.rank, peers.size, width
+        slot_values = round_values(False, peers.size, max_rows, width)
+        size_bytes, transport = self._library.sf_shared_bytes(peers.size, slot_values), None
+        if (shared := peers.shared_memory(size_bytes)) is None:
+            memory = np.zeros((1 + peers.size) * slot_values, np.float32)
+            transport = abi.transport(partial(_exchange, peers, memory[:slot_values], memory[slot_values:]))
+            self.reductions, self.reduction_bytes = "gloo", memory.nbytes
         else:
-            self._shared = np.frombuffer(memory, np.uint8, size_bytes)
-            self._library.sf_join(self._engine, address(self._shared), peers.rank, *layout)
+            memory = np.frombuffer(shared, np.float32, size_bytes // 4)
             self.reductions, self.reduction_bytes = "shm", size_bytes // peers.size
+        self._communicator = (memory, transport)
+        self._library.sf_join(self._engine, address(memory), peers.rank, peers.size, slot_values, transport)
 
     def progress(self) -> int:
         return int(self._library.sf_progress(self._engine))
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        parts = self._recording = []
         self._library.sf_begin_recording(self._engine)
         try:
             forward()
         finally:
-            parts.append(self._end_program())
-            self._recording = None
-        return partial(self._replay, parts, forward)
+            program = self._library.sf_end_recording(self._engine)
+        return partial(self._replay, program, forward)
 
-    def _end_program(self) -> Callable[[], object]:
-        return partial(self._library.sf_replay, self._engine, self._library.sf_end_recording(self._engine))
-
-    def _replay(self, parts: Sequence[Callable[[], object]], _forward: object) -> None:
-        """`_forward` is held for its buffers, of which the programs have only the addresses."""
-        for part in parts:
-            part()
+    def _replay(self, program: int, _forward: object) -> None:
+        """`_forward` is held for its buffers, of which the program has only the addresses."""
+        self._library.sf_replay(self._engine, program)
 
     def sampler(self, slots: int) -> NativeSampler:
         return NativeSampler(self._engine, slots)
@@ -221,6 +226,15 @@ def _warm_memory(size_bytes: int) -> Bytes:
     for start, end in chunks_to_warm(size_bytes):
         memory[start : end : mmap.PAGESIZE] = 0
     return memory
+
+
+def _exchange(peers: Peers, slot: Floats, landing: Floats, all_to_all: bool, floats: int) -> None:
+    """Carries one round of src/communicator.h between ranks that share no memory."""
+    received = landing[: peers.size * floats].reshape(peers.size, floats)
+    if all_to_all:
+        peers.all_to_all(slot[: received.size].reshape(received.shape), received)
+    else:
+        peers.all_gather(slot[:floats], received)
 
 
 def _close(engine: int, _board: object) -> None:

@@ -13,13 +13,14 @@ from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows, RowSet
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
 from splitfire.kernels.cuda import deltanet, products, rowwise
 from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
+from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.pages import DeviceCopier, DeviceKvCache, DeviceStateCache, copier_of
 from splitfire.kernels.cuda.program import CudaGraphs, Graphs, Program
-from splitfire.kernels.cuda.reductions import RankSum
 from splitfire.kernels.cuda.sampler import TritonSampler
 from splitfire.kernels.cuda.sampling import launch_draws, read_draws
 from splitfire.kernels.cuda.step import Step, identity
@@ -27,7 +28,6 @@ from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.peers import Peers
 from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kv.spec import KvShape, StateShape, Window
 from splitfire.models.spec import Routing
@@ -61,7 +61,7 @@ class TritonKernels:
         # One for each program: PyTorch cannot capture into a pool whose graphs have all been dropped.
         self.open_graphs: Callable[[], Graphs] | None = CudaGraphs if graphs and self.launcher.on_gpu else None
         self._attention = attention or PagedAttention()
-        self._rank_sum: RankSum | None = None
+        self._collectives: Collectives | None = None
         self._most_heads = 0
         self._current = threading.local()  # `.run` is the pass that this thread is launching
 
@@ -74,10 +74,10 @@ class TritonKernels:
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
         return encode_stack(matrices, shape, self.storage.packed)
 
-    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+    def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
         data = from_dlpack(encoded).to(self.device, copy=True)
-        return Matrix(products.Stack.within(data, shape, encoding_of(encoded)), shape)
+        return Matrix(products.Stack.within(data, shape, encoding_of(encoded), whole_rows), shape)
 
     def page_bytes(self, shape: KvShape) -> int:
         return self.storage.page_bytes(shape)
@@ -142,12 +142,19 @@ class TritonKernels:
         out: Rows,
         first_expert: int = 0,
         adds: bool = True,
+        split: ExpertSplit | None = None,
     ) -> None:
-        self._run(products.experts, x, choices, up.data, down.data, weighs_input, out, first_expert, adds)
+        stacks = products.Experts(up.data, down.data, weighs_input, first_expert, split, self._collectives)
+        self._run(products.experts, x, choices, stacks, out, adds)
+
+    def all_gather(self, x: Rows, columns: Split) -> None:
+        if self._collectives:
+            check_gathered(x, columns)
+            self._run(self._collectives.all_gather, x, columns)
 
     def all_reduce(self, x: Rows) -> None:
-        if self._rank_sum:
-            self._run(self._rank_sum, x)
+        if self._collectives:
+            self._run(self._collectives.all_reduce, x)
 
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
         self._run(rowwise.take_rows, x, indices, out)
@@ -155,9 +162,9 @@ class TritonKernels:
     def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         self._most_heads = most_heads
         if peers.size > 1:
-            self._rank_sum = RankSum(peers, max_rows, width, self.device)
+            self._collectives = Collectives(peers, max_rows, width, self.device)
             self.reductions = "nccl" if self.launcher.on_gpu else "gloo"
-            self.reduction_bytes = self._rank_sum.size_bytes
+            self.reduction_bytes = self._collectives.size_bytes
 
     def progress(self) -> int:
         return self.launcher.progress()

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Integers, Rows
+from splitfire.kernels.collectives import ExpertSplit
 from splitfire.kernels.cuda import layout as gpu_layout
+from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.encoding import Format, sections
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import product as product_kernels
@@ -28,13 +30,14 @@ class Stack:
     shape: MatrixShape
     format: Format
     parts: tuple[Tensor | None, ...]  # values, scales, bases, starts, escapes
+    whole_rows: int  # of the matrix that this is a shard of
 
     @classmethod
-    def within(cls, encoded: Tensor, shape: MatrixShape, encoding: str) -> "Stack":
+    def within(cls, encoded: Tensor, shape: MatrixShape, encoding: str, whole_rows: int | None = None) -> "Stack":
         dtypes = (torch.int32 if encoding in _FORMATS else getattr(torch, encoding), torch.int32, torch.uint8)
         parts = zip(sections(shape, encoding), (*dtypes, torch.int32, torch.int32), strict=True)
         views = tuple(encoded[place].view(dtype) if len(encoded[place]) else None for place, dtype in parts)
-        return cls(shape, _FORMATS.get(encoding, Format.PLAIN), views)
+        return cls(shape, _FORMATS.get(encoding, Format.PLAIN), views, whole_rows or shape.rows)
 
     @property
     def panels(self) -> int:
@@ -50,8 +53,11 @@ class Stack:
 
     @property
     def split_tiles(self) -> int:
-        """Enough splits for one row to keep a GPU busy. They fix the order of the sums, so only the shape has a say."""
-        splits = min(ceil_div(BUSY_PROGRAMS, self.panels), MAX_SPLITS)
+        """Returns the inputs of one split-K part, in tiles: few enough for a single row to keep a GPU busy.
+
+        The parts fix the order of the sums, so they follow only from the shape of the unsharded matrix.
+        """
+        splits = min(ceil_div(BUSY_PROGRAMS, ceil_div(self.whole_rows, TILE)), MAX_SPLITS)
         return ceil_div(stretches(self.shape), splits) * STRETCH_TILES
 
     @property
@@ -68,6 +74,18 @@ class Stack:
         bits, inputs = (rule.scale_bits, rule.group_inputs) if rule else (0, 1)
         whole_rows = rule is not None and inputs >= self.shape.inputs
         return {"FORMAT": self.format.value, "SCALE_BITS": bits, "GROUP_INPUTS": 1 << 30 if whole_rows else inputs}
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A rank's stacks of experts, and how it shares them with its peers."""
+
+    up: Stack
+    down: Stack
+    weighs_input: bool
+    first: int
+    split: ExpertSplit | None
+    peers: Collectives | None
 
 
 @dataclass(frozen=True)
@@ -109,18 +127,23 @@ def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) ->
         plain = step.scratch(torch.bfloat16, padded(shape.rows), padded(shape.inputs))
         grid = (stack.panels, stretches(shape))
         step.launch(weight_kernels.unpack, grid, *stack.arguments(), plain, **stack.constants())
-        stack = Stack(replace(shape, quantisation=None), Format.PLAIN, (plain, None, None, None, None))
+        stack = Stack(
+            replace(shape, quantisation=None), Format.PLAIN, (plain, None, None, None, None), stack.whole_rows
+        )
     tiling = _FEW if rows <= _FEW.tokens else _MANY if stack.is_plain_bf16 and rows > gpu_layout.UNPACK_ROWS else _SOME
     work = _Work(tiling, ceil_div(rows, tiling.tokens), _partials(step), step.count(x.row_set))
     # For a few rows, another launch would cost more than rounding them in each program.
     _multiply(step, x.data if tiling is _FEW else _staged(step, x, shape.inputs), stack, out.data, work, bias)
 
 
-def experts(
-    step: Step, x: Rows, choices: Rows, up: Stack, down: Stack, weighs_input: bool, out: Rows, first: int, adds: bool
-) -> None:
+def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds: bool) -> None:
+    up, down, weighs_input, split, peers = stacks.up, stacks.down, stacks.weighs_input, stacks.split, stacks.peers
     rows, count, top_k = step.bound(x.row_set), step.count(x.row_set), choices.data.shape[2] // 2
-    total, ours, width = rows * top_k, up.shape.count, down.shape.outputs
+    total, ours, first = rows * top_k, up.shape.count, stacks.first
+    if peers and split:
+        first = split.parts[peers.rank].start if split.expert_parallel else 0
+        own = split.outputs[peers.rank]
+        out = out.columns(own.start, len(own))
     tiling = _FEW if total <= _FEW.tokens * ours else _SOME
 
     def slots(tokens: int) -> int:
@@ -135,14 +158,22 @@ def experts(
     step.launch(expert_kernels.sort_choices, (ours,), *chosen, count, first, *lists, TOP_K=top_k, BLOCK=1024)
 
     staged = _staged(step, x, up.shape.inputs, choices.data[:, 0, top_k:] if weighs_input else None)
-    gated = step.scratch(torch.bfloat16, total, 1, padded(up.shape.outputs))
-    results = step.scratch(torch.float32, total, 1, width)
-    _multiply(step, staged, up, gated, replace(work, sharers=1 if weighs_input else top_k))
+    gated = step.scratch(torch.bfloat16, total, 1, padded(down.shape.inputs))
+    results = step.scratch(torch.float32, total, 1, down.shape.outputs)
+    first_column = split.parts[peers.rank].start if peers and split and not split.expert_parallel else 0
+    _multiply(step, staged, up, gated[:, :, first_column:], replace(work, sharers=1 if weighs_input else top_k))
+    if peers and split and not split.expert_parallel:
+        peers.gather_columns(step, gated[:, 0], split.parts, count, top_k)
     _multiply(step, gated, down, results, work)
-    grid, cut = cut_lines(rows, width, splits_lines=True)
-    target = (int(adds), *strided(out)[:2], width, count)
-    options = {"TOP_K": top_k, "WEIGHS": not weighs_input, **cut}
-    step.launch(expert_kernels.add_results, grid, results, *chosen, first, ours, *target, **options)
+    if peers and split and split.expert_parallel:
+        peers.exchange_results(step, results[:, 0], choices, split)
+        results, first, ours = results[:, :, own.start :], 0, sum(map(len, split.parts))
+
+    if width := out.data.shape[2]:
+        grid, cut = cut_lines(rows, width, splits_lines=True)
+        target = (int(adds), *strided(out)[:2], width, count)
+        options = {"TOP_K": top_k, "WEIGHS": not weighs_input, **cut}
+        step.launch(expert_kernels.add_results, grid, *strided(results)[:2], *chosen, first, ours, *target, **options)
 
 
 def _partials(step: Step) -> Tensor:

@@ -12,12 +12,12 @@ from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
-from splitfire.kernels.gathered import GatheredSum
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded, checked
-from splitfire.kernels.peers import Peers
+from splitfire.kernels.reference.collectives import Collectives, take_columns
 from splitfire.kernels.reference.deltanet import gated_deltanet
 from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
@@ -52,7 +52,7 @@ class ReferenceKernels:
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self.reductions, self.reduction_bytes = "", 0
-        self._gathered: GatheredSum | None = None
+        self._collectives: Collectives | None = None
         self._progress = 0
 
     def zeros(self, rows: int, width: int) -> Tensor:
@@ -69,7 +69,7 @@ class ReferenceKernels:
             stack[index] = np.asarray(matrix)
         return stack.reshape(-1).view(np.uint8)
 
-    def matrix(self, encoded: Bytes, shape: MatrixShape) -> Matrix:
+    def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
         if shape.quantisation:
             return Matrix(QuantisedStack(from_dlpack(encoded), shape, shape.quantisation), shape)
@@ -192,20 +192,38 @@ class ReferenceKernels:
         out: Rows,
         first_expert: int = 0,
         adds: bool = True,
+        split: ExpertSplit | None = None,
     ) -> None:
         chosen, weights = _live(choices)[:, 0].chunk(2, -1)
-        chosen = chosen.int() - first_expert
+        peers, total = self._collectives, _live(out)[:, 0]
+        if peers and split:
+            total = take_columns(total, split.outputs[peers.rank])
+            first_expert = split.parts[peers.rank].start if split.expert_parallel else 0
         if not adds:
-            _live(out).zero_()
-        for expert in sorted(set(chosen.flatten().tolist()) & set(range(up.shape.count))):
+            total.zero_()
+        for expert in sorted(set(chosen.int().flatten().tolist())):
             rows, slots = torch.where(chosen == expert)
-            weight = weights[rows, slots, None]
+            weight, index = weights[rows, slots, None], expert - first_expert
             before, after = (weight, 1) if weighs_input else (1, weight)
-            _live(out)[rows, 0] += _product(_product(_live(x)[rows, 0] * before, up, expert), down, expert) * after
+            result = torch.zeros(len(rows), down.shape.outputs)
+            if 0 <= index < up.shape.count:
+                gated = _product(_live(x)[rows, 0] * before, up, index)
+                if peers and split and not split.expert_parallel:
+                    own, gated = gated, torch.empty(len(rows), down.shape.inputs)
+                    take_columns(gated, split.parts[peers.rank]).copy_(own)
+                    peers.all_gather(gated, split.parts)
+                result = _product(gated, down, index)
+            if peers and split and split.expert_parallel:
+                result = peers.reduce_scatter(result, split.outputs)  # all ranks but one add zeros
+            total[rows] += result * after
+
+    def all_gather(self, x: Rows, columns: Split) -> None:
+        if self._collectives:
+            self._collectives.all_gather(_live(x)[:, 0], columns)
 
     def all_reduce(self, x: Rows) -> None:
-        if self._gathered:
-            self._gathered(x)
+        if self._collectives:
+            self._collectives.all_reduce(_live(x)[:, 0])
 
     @_counted
     def take_rows(self, x: Rows, indices: Integers, out: Rows) -> None:
@@ -213,8 +231,8 @@ class ReferenceKernels:
 
     def join(self, peers: Peers, max_rows: int, width: int, most_heads: int = 0) -> None:
         if peers.size > 1:
-            self._gathered = GatheredSum(peers, max_rows, width, self.zeros)
-            self.reductions, self.reduction_bytes = "gloo", self._gathered.size_bytes
+            self._collectives = Collectives(peers, max_rows, width)
+            self.reductions, self.reduction_bytes = "gloo", self._collectives.size_bytes
 
     def progress(self) -> int:
         return self._progress

@@ -1,7 +1,5 @@
 """Paths that only the Triton back end has."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -10,14 +8,14 @@ import torch
 from ml_dtypes import bfloat16
 
 from splitfire.kernels.batch import Batch, Rows
-from splitfire.kernels.cuda import attention, reductions
+from splitfire.kernels.cuda import attention
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.sampling import Draw, LogitEdits
 from splitfire.kv.spec import KvShape
 from splitfire.models.spec import Quantisation, Routing
 from splitfire.models.tensors import MatrixShape
 from support.gpu import DEVICE, TritonKernels
-from support.native import on_host, open_back_end, random_matrix, rows_of
+from support.native import ThreadPeers, on_host, open_back_end, random_matrix, rows_of
 
 
 @pytest.mark.parametrize("rule", [Quantisation("int4", 32, 1, 16), Quantisation("fp8", 64, 16)])
@@ -65,7 +63,7 @@ def test_ranks_with_uneven_heads_choose_the_same_graph(monkeypatch, last_positio
     monkeypatch.setattr(gpu_layout, "_SPANS_BYTES", 2 * 4 * 4 * 18)  # two spans of four heads, or four of two
     for heads in (2, 4):
         kernels, batch = TritonKernels(DEVICE, graphs=False), Batch(2, 1, 2, 64)
-        kernels.join(GatheringPeers(0, None, [None] * 2), 2, 64, most_heads=4)
+        kernels.join(ThreadPeers.stage(2, False)[0], 2, 64, most_heads=4)
         cache = kernels.kv_cache(KvShape(1, 1, 16, 16, False), 1)
         batch.tokens.count[0], batch.tokens.sequences[:], batch.tokens.positions[:] = 2, (0, 1), (3, last_position)
         queries, out = (Rows(kernels.zeros(2, 16 * heads), batch.tokens).heads(heads) for _ in range(2))
@@ -120,45 +118,6 @@ def test_a_vocabulary_of_several_blocks_is_sampled_as_the_reference_does():
         assert (found.token_id, found.top_token_ids) == (expected.token_id, expected.top_token_ids)
         numbers = [(each.logit, each.logprob, each.log_sum_exp, *each.top_logprobs) for each in (found, expected)]
         np.testing.assert_allclose(*numbers, atol=1e-5)
-
-
-class GatheringPeers:
-    def __init__(self, rank, barrier, posted):
-        self.rank, self.size, self.barrier, self.posted, self.exchanges = rank, len(posted), barrier, posted, 0
-
-    def all_gather(self, own, everyone, part=slice(None)):
-        self.posted[self.rank] = own
-        self.barrier.wait(120)
-        everyone.copy_(torch.stack([each[part] for each in self.posted]))
-        self.barrier.wait(120)
-
-
-class ExchangingPeers(GatheringPeers):
-    def all_to_all(self, own, theirs):
-        self.exchanges += 1
-        self.all_gather(own, theirs, self.rank)
-
-
-@pytest.mark.parametrize("kind", [GatheringPeers, ExchangingPeers])
-def test_either_way_of_summing_gives_rank_order_and_leaves_padding_rows(monkeypatch, kind):
-    monkeypatch.setattr(reductions, "_GATHERED_VALUES", 1000)
-    monkeypatch.setattr(gpu_layout, "_ROUND_VALUES", 1200)
-    values = np.random.default_rng(0).normal(size=(3, 8, 300)).astype(np.float32)
-    barrier, posted = threading.Barrier(3), [None] * 3
-
-    def run(rank):
-        kernels, peers = TritonKernels(DEVICE, graphs=False), kind(rank, barrier, posted)
-        kernels.join(peers, 8, 300)
-        for count in (0, 1, 7):
-            x = rows_of(kernels, values[rank])
-            x.row_set.count[0] = count
-            kernels.all_reduce(x)
-            expected = np.concatenate(((values[0] + values[1] + values[2])[:count], values[rank, count:]))
-            np.testing.assert_array_equal(on_host(x.data[:, 0]), expected)
-        return peers.exchanges
-
-    with ThreadPoolExecutor(3) as pool:
-        assert set(pool.map(run, range(3))) == {2 if kind is ExchangingPeers else 0}
 
 
 def test_an_import_leaves_the_rest_of_its_page_and_a_block_that_is_too_large_is_refused():

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
+from splitfire.kernels.collectives import collective_bytes
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.program import CudaGraphs
@@ -55,7 +56,7 @@ def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(n
     declared = gpu_layout.scratch_bytes(rank.shard, TOKENS, SEQUENCES, CONTEXT)
     held = step.step.size_bytes + 2 * rank.kernels.page_bytes(rank.shard.kv)
     assert 0.98 * declared <= held <= declared
-    assert rank.kernels.reduction_bytes == gpu_layout.reduction_bytes(rank.peers.size, TOKENS, rank.shard.spec.hidden)
+    assert rank.kernels.reduction_bytes == collective_bytes(True, rank.peers.size, TOKENS, rank.shard.spec.hidden)
 
 
 def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_product():
@@ -67,13 +68,6 @@ def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_product():
     programs = [np.prod(launch.grid) for launch in recorded if launch.kernel.__name__ == "product"]
     assert len(programs) == 9
     assert min(programs) >= 132
-
-
-def test_eight_ranks_receive_under_twice_a_prompts_rows_for_each_sum():
-    rank = meta_rank("kimi")
-    rank.fill([(0, TOKENS)])
-    rank.kernels.all_reduce(rank.decoder.hidden)
-    assert sum(rank.peers.received) == 2 * 7 / 8 * rank.decoder.hidden.data.numel()
 
 
 def test_a_long_step_of_many_latent_heads_stays_within_the_grids_limits():

@@ -1,6 +1,10 @@
 """Each back end, the native one on each instruction set that this processor has, and buffers for any of them."""
 
+import math
+import mmap
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +82,50 @@ def exact_product(x, weights, shape):
         return result
     gate, rest = np.split(result, 2, axis=-1)
     return gate / (1 + np.exp(-gate)) * rest
+
+
+class ThreadPeers:
+    """One of a stage's ranks, which are threads here: the native library releases the GIL."""
+
+    def __init__(self, rank, barrier, posted, memory):
+        self.rank, self.size, self.barrier, self.sent_values = rank, len(posted), barrier, 0
+        self._posted, self._memory = posted, memory
+
+    @classmethod
+    def stage(cls, size, shares_memory):
+        shared = (
+            threading.Barrier(size, timeout=300),
+            [None] * size,
+            mmap.mmap(-1, 32 << 20) if shares_memory else None,
+        )
+        return [cls(rank, *shared) for rank in range(size)]
+
+    def shared_memory(self, size_bytes):
+        return self._memory and memoryview(self._memory)[:size_bytes]
+
+    def all_gather(self, own, everyone, part=...):
+        self._posted[self.rank] = own
+        self.sent_values += (self.size - 1) * math.prod(own[part].shape)
+        self.barrier.wait()
+        for rank, theirs in enumerate(self._posted):
+            everyone[rank] = theirs[part]
+        self.barrier.wait()
+
+    def all_to_all(self, own, theirs):
+        self.all_gather(own, theirs, self.rank)
+
+
+def on_each_rank(path, size, max_rows, width, work):
+    """Returns each rank's `work(kernels, peers)`. `path` is "shm" or "gloo" for the native kernels, or a back end."""
+
+    def run(peers):
+        kernels = native(threads=1 + peers.rank % 2) if path in ("shm", "gloo") else open_back_end(path)
+        kernels.join(peers, max_rows, width)
+        try:
+            return work(kernels, peers)
+        except BaseException:
+            peers.barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, ThreadPeers.stage(size, path == "shm")))

@@ -32,6 +32,10 @@ const Isa* supported_isa(const char* name) {
     return is("portable") ? &kPortable : nullptr;
 }
 
+Split split_of(const Engine& engine, const Range* parts) {
+    return parts ? Split(parts, parts + engine.peers.size) : Split();
+}
+
 }  // namespace
 
 SF_API int32_t sf_supports(const char* isa) { return supported_isa(isa) != nullptr; }
@@ -62,12 +66,17 @@ SF_API bool sf_replay(Engine* engine, int32_t program) {
 
 SF_API int64_t sf_progress(Engine* engine) { return engine->pool.progress(); }
 
-SF_API int64_t sf_team_bytes(int32_t size, int32_t slot_rows, int32_t width) {
-    return Team::shared_bytes(size, slot_rows, width);
+SF_API int64_t sf_shared_bytes(int32_t size, int64_t slot_floats) {
+    return Communicator::shared_bytes(size, slot_floats);
 }
 
-SF_API void sf_join(Engine* engine, uint8_t* memory, int32_t rank, int32_t size, int32_t slot_rows, int32_t width) {
-    engine->team = Team(memory, rank, size, slot_rows, width);
+SF_API void sf_join(Engine* engine, uint8_t* memory, int32_t rank, int32_t size, int64_t slot_floats,
+                    Transport transport) {
+    engine->peers = Communicator(memory, rank, size, slot_floats, transport);
+}
+
+SF_API bool sf_all_gather(Engine* engine, Rows x, const Range* columns) {
+    return submit(engine, [=, split = split_of(*engine, columns)] { all_gather(*engine, x, split); });
 }
 
 SF_API bool sf_all_reduce(Engine* engine, Rows x) {
@@ -113,8 +122,10 @@ SF_API bool sf_route(Engine* engine, Rows scores, Routing routing, const float* 
 }
 
 SF_API bool sf_experts(Engine* engine, Rows x, Rows choices, const Stack* up, const Stack* down, int32_t first_expert,
-                       int32_t weighs_input, int32_t adds, Rows out) {
-    const Experts stacks{up, down, first_expert, bool(weighs_input)};
+                       int32_t weighs_input, int32_t adds, Rows out, int32_t expert_parallel, const Range* parts,
+                       const Range* outputs) {
+    const Experts stacks{up, down, first_expert, bool(weighs_input), bool(expert_parallel),
+                         split_of(*engine, parts), split_of(*engine, outputs)};
     return submit(engine, [=] { experts(*engine, x, choices, stacks, adds, out); });
 }
 

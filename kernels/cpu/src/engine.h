@@ -1,4 +1,5 @@
-// What the functions of the C interface share. Those that return a bool return false when memory runs out.
+// What the functions of the C interface share. Those that return a bool return false when memory runs out,
+// or when the transport to the other ranks has failed.
 #pragma once
 #include <functional>
 
@@ -20,6 +21,8 @@ bool attempt(const Action& action) {
         action();
         return true;
     } catch (const std::bad_alloc&) {
+        return false;
+    } catch (const PeerLost&) {
         return false;
     }
 }

@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "communicator.h"
 #include "isa.h"
 #include "pool.h"
-#include "team.h"
 
 namespace splitfire {
 
@@ -104,10 +104,10 @@ struct Context {
 
     const Isa& isa;
     Pool pool;
-    Team team;
+    Communicator peers;
     Product product;
     AttentionPlan attention;
-    Scratch staged, partials, choices, expert_ends, expert_rows;
+    Scratch staged, partials, choices, sorted_choices, expert_ends, expert_rows, expert_results;
 
 private:
     Scratch threads_;
@@ -121,16 +121,13 @@ inline const int32_t* page_table(const Rows& rows, int row) {
     return rows.page_tables + rows.sequences[row] * rows.table_stride;
 }
 
-// One row's choice of one expert, which is numbered within the stack.
-struct Choice {
-    int expert, row;
-    float weight;
-};
-
+// A rank's stacks of experts. kernels/collectives.py describes how ranks share them.
 struct Experts {
     const Stack *up, *down;
     int first;  // the model's number for the stacks' first expert
     bool weighs_input;
+    bool expert_parallel;
+    Split parts, outputs;  // empty for a rank that is alone
 };
 
 void embed(Context&, const Matrix& table, const int32_t* token_ids, int first_token, float scale, const Rows& out);
@@ -145,6 +142,7 @@ void attend(Context&, const Cache&, int layer, const Rows& queries, float scale,
             const float* position_scales);
 void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices);
 void experts(Context&, const Rows& x, const Rows& choices, const Experts&, bool adds, const Rows& out);
+void all_gather(Context&, const Rows& x, const Split& columns);
 void all_reduce(Context&, const Rows& x);
 void write_kv(Context&, const Cache&, int layer, const Rows& keys, const Rows& values);
 void export_page(const Cache&, int page, int tokens, uint8_t* block, int64_t units, int64_t unit_stride);

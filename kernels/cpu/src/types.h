@@ -19,6 +19,10 @@ struct Cache {
     int64_t layers, heads, key_width, value_width, values_in_keys;
 };
 
+struct Range {
+    int32_t first, end;
+};
+
 struct Window {
     int32_t tokens, chunked;  // no tokens: no window
 };

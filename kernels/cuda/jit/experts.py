@@ -91,7 +91,7 @@ def sort_choices(
 
 @triton.jit(do_not_specialize=["choice_row", "first_expert", "experts", "adds"])
 def add_results(
-    results, choices, choice_row, first_expert, experts, adds, out, out_row, width, count,
+    results, result_row, choices, choice_row, first_expert, experts, adds, out, out_row, width, count,
     TOP_K: tl.constexpr, WEIGHS: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """In the order of each row's choices."""
@@ -102,7 +102,7 @@ def add_results(
     for slot in tl.static_range(TOP_K):
         expert = tl.load(choices + row * choice_row + slot, live, -1.0).to(tl.int32) - first_expert
         ours = (expert >= 0) & (expert < experts)
-        result = tl.load(results + (row * TOP_K + slot) * width + column, ours & (column < width), 0.0)
+        result = tl.load(results + (row * TOP_K + slot) * result_row + column, ours & (column < width), 0.0)
         if WEIGHS:
             result *= tl.load(choices + row * choice_row + TOP_K + slot, ours, 0.0)
         total += result

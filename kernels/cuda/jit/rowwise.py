@@ -106,14 +106,3 @@ def move_block(pool, page_stride, page, block, tokens, gathers, STORED: tl.const
         tl.store(compact, tl.load(paged, mask), mask)
     else:
         tl.store(paged, tl.load(compact, mask), mask)
-
-
-@triton.jit(do_not_specialize=["size", "first", "width"])
-def add_ranks(parts, out, size, first, width, count, RANKS: tl.constexpr, BLOCK: tl.constexpr):
-    """Sums [RANKS, size] in order. These are a buffer's values from `first` on, of which only live rows are written."""
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = (index < size) & (index < tl.load(count).to(tl.int64) * width - first)
-    total = tl.load(parts + index, mask)
-    for rank in tl.static_range(1, RANKS):
-        total += tl.load(parts + rank * size + index, mask)
-    tl.store(out + index, total, mask)

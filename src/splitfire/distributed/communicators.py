@@ -15,7 +15,7 @@ from splitfire.distributed.local import LocalPeers, meet_neighbours
 from splitfire.distributed.process_group import Team
 from splitfire.errors import ConfigError
 from splitfire.kernels.batch import DeviceArray
-from splitfire.kernels.peers import Peers
+from splitfire.kernels.collectives import Peers
 from splitfire.v1.ranks_pb2 import RankReport
 
 if TYPE_CHECKING:

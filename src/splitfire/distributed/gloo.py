@@ -82,6 +82,10 @@ class Group:
         with connected():
             self._backend.allgather([list(torch.as_tensor(everyone))], [torch.as_tensor(own)]).wait()
 
+    def all_to_all(self, own: DeviceArray, theirs: DeviceArray) -> None:
+        with connected():
+            self._backend.alltoall_base(torch.as_tensor(theirs), torch.as_tensor(own), [], []).wait()
+
     def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
         with connected():
             if everyone is None:

@@ -81,6 +81,12 @@ class LocalPeers:
             else:
                 link.send_array(everyone)
 
+    def all_to_all(self, own: DeviceArray, theirs: DeviceArray) -> None:
+        """Every rank receives everything: only the reference back end comes here, as the others share memory."""
+        everyone = np.empty((self.size, *own.shape), np.float32)
+        self.all_gather(own, everyone)
+        np.asarray(theirs)[...] = everyone[:, self.rank]
+
     def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
         if everyone is None:
             self._links[0].send_array(own)
