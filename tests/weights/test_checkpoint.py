@@ -1,5 +1,7 @@
 import json
 import os
+import resource
+import shutil
 import time
 import tracemalloc
 
@@ -8,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from splitfire.errors import CheckpointError
+from splitfire.loading import tensor_file
 from splitfire.loading.checkpoint import open_checkpoint
 from splitfire.loading.packed.packing import pack_folder
 from splitfire.loading.tensor_file import TensorFile
@@ -111,6 +114,42 @@ def test_a_file_that_changes_after_its_digest_is_not_read(tmp_path):
         checkpoint.read("c")
 
 
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_mtime_is_not_read(tmp_path):
+    path = write_model(tmp_path / "m", TENSORS) / "model.safetensors"
+    checkpoint = open_checkpoint(path.parent)
+    other = write_model(tmp_path / "other", TENSORS | {"a": bf16((6, 4), 9)}) / "model.safetensors"
+    time.sleep(0.05)
+    shutil.copystat(path, other)
+    other.replace(path)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors changed while"):
+        checkpoint.read("a")
+
+
+def test_the_library_never_maps_a_file_that_can_be_truncated_under_it(tmp_path, monkeypatch):
+    path, safe_open = write_model(tmp_path / "m", TENSORS) / "model.safetensors", tensor_file.safe_open
+    monkeypatch.setattr(tensor_file, "safe_open", lambda *a, **k: os.truncate(path, 0) or safe_open(*a, **k))
+    checkpoint = open_checkpoint(path.parent)
+    assert list(checkpoint.tensors) == list(TENSORS)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors changed while"):
+        checkpoint.read("a")
+
+
+def test_a_limit_on_the_size_of_written_files_does_not_prevent_reading(tmp_path):
+    folder, limits = write_model(tmp_path / "m", TENSORS), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
+    try:
+        data = open_checkpoint(folder).read("c").tobytes()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert data == TENSORS["c"][2]
+
+
+def test_tensors_are_found_after_each_dtype_of_the_library(tmp_path):
+    widths = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "BOOL": 8, "C64": 64}
+    tensors = {dtype: (dtype, (8,), bytes(bits)) for dtype, bits in widths.items()} | TENSORS
+    assert open_checkpoint(write_model(tmp_path / "m", tensors)).read("c").tobytes() == TENSORS["c"][2]
+
+
 def test_a_file_cut_at_any_length_is_called_truncated(tmp_path):
     path = write_model(tmp_path / "m", TENSORS) / "model.safetensors"
     for size_bytes in reversed(range(path.stat().st_size)):
@@ -130,12 +169,17 @@ def with_header(header):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html><html>", "does not start with a safetensors header"),
         (bytes(64), "invalid JSON"),
-        (with_header([]), "JSON object"),
-        (with_header({"w": None}), "malformed"),
-        (with_header({"w": {"dtype": "F32", "shape": [-2, -1], "data_offsets": [0, 8]}}), "malformed"),
-        (with_header({"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}), "is not F32"),
-        (with_header({"w": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}}), "does not start where"),
-        (with_header({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}), "bytes, not"),
+        (with_header([]), "invalid JSON in header: invalid type: sequence"),
+        (with_header({"w": None}), "invalid type: null"),
+        (
+            with_header({"w": {"dtype": "F32", "shape": [-2, -1], "data_offsets": [0, 8]}}),
+            "invalid value: integer `-2`",
+        ),
+        (with_header({"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 8]}}), "invalid shape"),
+        (with_header({"w": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}}), "invalid offset for tensor `w`"),
+        (with_header({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}), "is damaged: .* bytes, not"),
+        (with_header({"w": {"dtype": "Q9", "shape": [1], "data_offsets": [0, 8]}}), "unknown variant `Q9`"),
+        (with_header({"w": ["F32", [1], [0, 4]]}), "is damaged"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, content, message):

@@ -16,7 +16,7 @@ from splitfire.loading.checkpoint import open_checkpoint
 from splitfire.loading.packed.packing import pack_folder, unpack_folder
 from splitfire.loading.packed.tiles import Grid, TileSize, decode_band, encode_band
 from splitfire.loading.source import resolve_model
-from splitfire.loading.tensor_file import DTYPES, TensorFile, numpy_dtype
+from splitfire.loading.tensor_file import DTYPES, Header, TensorFile, TensorInfo, numpy_dtype
 from support import packed_reader
 from support.checkpoints import bf16, contents, flip_bit, version_1_tensors, write_model
 
@@ -101,6 +101,21 @@ def test_the_committed_version_1_folder_stays_readable(tmp_path):
     unpack_folder(VERSION_1, tmp_path / "restored", quiet)
     assert contents(tmp_path / "restored") == contents(original) == packed_reader.read_folder(VERSION_1)
     assert open_checkpoint(VERSION_1).digest() == open_checkpoint(original).digest()
+
+
+def test_a_version_1_file_opens_though_the_library_would_refuse_its_original(tmp_path, monkeypatch):
+    text = json.dumps(
+        {"__metadata__": {"step": 7}, "w": {"dtype": "Q9", "shape": [3], "data_offsets": [0, 5]}}
+    ).encode()
+    raw, original = len(text).to_bytes(8, "little") + text, write_model(tmp_path / "original", {})
+    (original / "model.safetensors").write_bytes(raw + b"bytes")
+    source = TensorFile.__new__(TensorFile)  # as the first release opened it
+    source.path = original / "model.safetensors"
+    source.status, source.header = source.path.stat(), Header(raw, {}, {"w": TensorInfo("Q9", (3,), 0, 5)})
+    monkeypatch.setattr("splitfire.loading.packed.packing.open_ordinary_files", lambda _: [source])
+    pack_folder(original, tmp_path / "packed", quiet)
+    unpack_folder(tmp_path / "packed", tmp_path / "restored", quiet)
+    assert contents(tmp_path / "restored") == contents(original)
 
 
 def test_a_range_of_rows_reads_only_its_tiles(tmp_path, monkeypatch):

@@ -1,17 +1,27 @@
-"""One safetensors file, read by position: nothing is mapped, so only what is asked for becomes resident."""
+"""Reads one safetensors file. The safetensors library parses and validates its header.
 
+Tensor bytes are read here, by position, because the library's own readers (as of 0.8) do not suit a shard. Its pread
+back end reads a whole tensor for any slice of it, and holds the GIL meanwhile. Its mmap back end keeps what it read
+resident, and dies of SIGBUS if the file is truncated. Neither can return FP8 without torch.
+"""
+
+import json
 import math
 import os
+import re
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from splitfire.errors import CheckpointError
-from splitfire.files import damaged, parse_json, reading
+from splitfire.files import damaged, reading
+from splitfire.host import anonymous_memory
 
 Bytes = NDArray[np.uint8]
 
@@ -34,7 +44,7 @@ _LEAST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, "F8_E4M3
 
 
 def all_finite(data: Bytes, dtype: str) -> bool:
-    """Whether these bytes of a tensor hold no NaN and no infinity. It is true of types that are not served."""
+    """Returns whether these bytes of a tensor hold no NaN and no infinity. It is true of types that are not served."""
     if not (least := _LEAST_NOT_FINITE.get(dtype)):
         return True
     # As integers, the largest signed value is the largest positive float, and the largest unsigned one is the most
@@ -70,67 +80,43 @@ class Header:
         return len(self.raw) + sum(info.size_bytes for info in self.tensors.values())
 
 
-def parse_header(path: Path, raw: bytes) -> Header:
-    entries = parse_json(path, raw[8:])
-    metadata = entries.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict):
-        raise damaged(path, "its metadata is malformed")
-    tensors = [(name, _parse_entry(path, name, entry)) for name, entry in entries.items()]
-    tensors.sort(key=lambda item: (item[1].offset, item[1].size_bytes, item[0]))
-    end = 0
-    for name, info in tensors:
-        if info.offset != end:
-            raise damaged(path, f"tensor {name!r} does not start where the one before it ends")
-        end += info.size_bytes
-    return Header(raw, metadata, dict(tensors))
-
-
-def _parse_entry(path: Path, name: str, entry: object) -> TensorInfo:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if (
-            all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end)) and start <= end
-        ):
-            # A dtype that we do not know can still be packed, hashed or skipped.
-            if dtype in DTYPES and math.prod(shape) * DTYPES[dtype][0] != end - start:
-                raise damaged(path, f"tensor {name!r} has {end - start} bytes, which is not {dtype} {shape}")
-            return TensorInfo(dtype, tuple(shape), start, end - start)
-    raise damaged(path, f"the header's entry for {name!r} is malformed")
-
-
 class WeightFile(Protocol):
-    """What an ordinary file and a packed one have in common. Reads are thread-safe."""
+    """A file of tensors, ordinary or packed. Reads are thread-safe."""
 
     path: Path
     status: os.stat_result  # when it was opened
     header: Header  # of the ordinary file
 
     def read(self, name: str, start: int, end: int) -> Bytes:
-        """A range of a tensor's bytes."""
+        """Returns a range of a tensor's bytes."""
 
     def chunks(self, name: str) -> Iterator[Bytes]:
-        """All of a tensor's bytes, in pieces of bounded size."""
+        """Yields all of a tensor's bytes, in pieces of bounded size."""
 
 
 class TensorFile:
+    """An ordinary safetensors file. A read raises CheckpointError if the file has changed since it was opened."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
             self.status = path.stat()
+        self.header = _parse_header(path, self._read_raw_header(), self.status.st_size)
+
+    def _read_raw_header(self) -> bytes:
+        """Returns the file up to its first tensor, which `pack` must keep byte for byte."""
         size_bytes = self.status.st_size
         if size_bytes < 8:
-            raise CheckpointError(f"{path} is truncated: it has only {size_bytes} bytes")
+            raise CheckpointError(f"{self.path} is truncated: it has only {size_bytes} bytes")
         length = self._read_at(0, 8).tobytes()
         if length == b"version ":
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+            raise CheckpointError(f"{self.path} is a Git LFS pointer, not the weights: run `git lfs pull`")
         header_bytes = 8 + int.from_bytes(length, "little")
         if header_bytes > MAX_HEADER_BYTES:
-            raise damaged(path, "it does not start with a safetensors header")
+            raise damaged(self.path, "it does not start with a safetensors header")
         if header_bytes > size_bytes:
-            raise CheckpointError(f"{path} is truncated: it ends inside its header")
-        self.header = parse_header(path, self._read_at(0, header_bytes).tobytes())
-        if size_bytes != self.header.file_bytes:
-            fault = "truncated" if size_bytes < self.header.file_bytes else "damaged"
-            raise CheckpointError(f"{path} is {fault}: it has {size_bytes} bytes, not {self.header.file_bytes}")
+            raise CheckpointError(f"{self.path} is truncated: it ends inside its header")
+        return self._read_at(0, header_bytes).tobytes()
 
     def read(self, name: str, start: int, end: int) -> Bytes:
         return self._read_at(len(self.header.raw) + self.header.tensors[name].offset + start, end - start)
@@ -147,6 +133,66 @@ class TensorFile:
             count = file.readinto(data.data)
             now = os.fstat(file.fileno())
         # Otherwise new bytes could be cached under the digest of the old ones.
-        if count != size_bytes or (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+        if count != size_bytes or _has_changed(self.status, now):
             raise CheckpointError(f"{self.path} changed while it was being read")
         return data
+
+
+def _has_changed(old: os.stat_result, new: os.stat_result) -> bool:
+    # Neither alone shows a replacement: chmod moves the ctime, and some network file systems renumber inodes.
+    replaced = old.st_ino != new.st_ino and old.st_ctime_ns != new.st_ctime_ns
+    return replaced or (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns)
+
+
+def _parse_header(path: Path, raw: bytes, file_bytes: int) -> Header:
+    try:
+        with reading(path), _private_copy(path, raw, file_bytes) as copy:
+            file = safe_open(copy, "numpy", backend="pread")  # type: ignore[no-untyped-call]
+    except SafetensorError as error:
+        raise _explain(path, raw, file_bytes, error) from None
+    tensors, offset = {}, 0
+    with file:
+        # The library gives no offsets, but it has checked that the tensors lie end to end, in this order.
+        for name in file.offset_keys():
+            tensor = file.get_slice(name)
+            dtype, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+            tensors[name] = TensorInfo(dtype, shape, offset, math.prod(shape) * _element_bits(dtype) // 8)
+            offset += tensors[name].size_bytes
+        header = Header(raw, file.metadata() or {}, tensors)
+    if header.file_bytes != file_bytes:
+        raise CheckpointError(
+            f"{path} has a dtype of unknown width among {sorted({t.dtype for t in tensors.values()})}"
+        )
+    return header
+
+
+@contextmanager
+def _private_copy(path: Path, raw: bytes, file_bytes: int) -> Iterator[str]:
+    """Yields the path of a sparse file in memory with the same header and size.
+
+    The library maps a file to parse it, so it would die of SIGBUS if `cp` truncated the real one just then.
+    """
+    with ExitStack() as held:
+        copy = str(path)
+        with suppress(OSError):  # `ulimit -f` applies to files in memory too, and must not prevent reading
+            file = held.enter_context(os.fdopen(anonymous_memory(file_bytes, "splitfire-header"), "wb"))
+            file.write(raw)
+            file.flush()
+            copy = f"/dev/fd/{file.fileno()}"
+        yield copy
+
+
+def _element_bits(dtype: str) -> int:
+    """Returns the width of a safetensors dtype, which is the first number in its name. A BOOL is one byte."""
+    return int(number[0]) if (number := re.search(r"\d+", dtype)) else 8
+
+
+def _explain(path: Path, raw: bytes, file_bytes: int, error: SafetensorError) -> CheckpointError:
+    """Rewords the library's error, which does not tell an unfinished download from a file that is too long."""
+    if "not fully covered" in str(error):
+        with suppress(TypeError, ValueError, RecursionError):  # the library takes some forms that no writer uses
+            ends = (entry["data_offsets"][1] for name, entry in json.loads(raw[8:]).items() if name != "__metadata__")
+            expected_bytes = len(raw) + max(ends, default=0)
+            fault = "truncated" if file_bytes < expected_bytes else "damaged"
+            return CheckpointError(f"{path} is {fault}: it has {file_bytes} bytes, not {expected_bytes}")
+    return damaged(path, str(error).removeprefix("Error while deserializing header: "))

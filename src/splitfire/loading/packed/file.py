@@ -1,6 +1,7 @@
 """One packed safetensors file: a table of tiles, the original file's header, and the tiles."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -9,10 +10,10 @@ import numpy as np
 from blake3 import blake3
 from xxhash import xxh3_64_intdigest
 
-from splitfire.files import MANIFEST, damaged
+from splitfire.files import MANIFEST, damaged, parse_json
 from splitfire.loading.packed.manifest import FORMAT, VERSION, PackedMember, check_version
 from splitfire.loading.packed.tiles import Grid, TileSize, decode_band, encode_band
-from splitfire.loading.tensor_file import Bytes, TensorFile, parse_header
+from splitfire.loading.tensor_file import DTYPES, Bytes, Header, TensorFile, TensorInfo
 from splitfire.loading.threads import ordered_map
 
 _TABLE, _ORIGINAL_HEADER, _TILES = "tile_table", "original_header", "tiles"
@@ -21,6 +22,8 @@ _MAX_TILE_ELEMENTS = 1 << 24
 
 
 class PackedFile:
+    """Reads a packed file as if it were the original. Each tile is checked against its checksum as it is read."""
+
     def __init__(self, folder: Path, member: PackedMember) -> None:
         self.path = folder / member.name
         self._file = file = TensorFile(self.path)
@@ -32,7 +35,7 @@ class PackedFile:
         table, original = (file.read(name, 0, parts[name].size_bytes).tobytes() for name in (_TABLE, _ORIGINAL_HEADER))
         if blake3(file.header.raw + table + original).hexdigest() != member.head_blake3:
             raise damaged(self.path, f"its checksum does not match the one in {MANIFEST}")
-        self.header = parse_header(self.path, original)
+        self.header = _parse_original_header(self.path, original)
 
         size = self._tile_size()
         self._grids = {name: Grid.of(info, size) for name, info in self.header.tensors.items()}
@@ -71,7 +74,7 @@ class PackedFile:
         return (self.read_band(name, band) for band in range(self._grids[name].bands))
 
     def original_bytes(self) -> Iterator[memoryview]:
-        """The whole file that was packed."""
+        """Yields the whole file that was packed."""
         yield memoryview(self.header.raw)
         for band in ordered_map(lambda place: self.read_band(*place), _bands(self._grids)):
             yield band.data
@@ -93,10 +96,33 @@ class PackedFile:
         return data
 
 
+def _parse_original_header(path: Path, raw: bytes) -> Header:
+    """Parses the header that a packed file stores, by the rules of docs/packed-weights.md.
+
+    The safetensors library cannot: it needs the whole file, and refuses dtypes and metadata that version 1 allows.
+    """
+    entries = parse_json(path, raw[8:])
+    entries.pop("__metadata__", None)
+    tensors = [(name, _parse_entry(path, name, entry)) for name, entry in entries.items()]
+    tensors.sort(key=lambda item: (item[1].offset, item[1].size_bytes, item[0]))
+    return Header(raw, {}, dict(tensors))
+
+
+def _parse_entry(path: Path, name: str, entry: object) -> TensorInfo:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, end]} if (
+            all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end))
+            and start <= end
+            and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype][0] == end - start)
+        ):
+            return TensorInfo(dtype, tuple(shape), start, end - start)
+    raise damaged(path, f"the original header's entry for {name!r} is malformed")
+
+
 def write_packed_file(
     source: TensorFile, target: BinaryIO, size: TileSize, advance: Callable[[int], None]
 ) -> tuple[str, str, dict[str, int]]:
-    """Returns the hashes of the original file and of the new one's head, and each tensor's packed size in bytes."""
+    """Packs `source`. Returns its hash, the hash of the new file's head, and each tensor's packed size in bytes."""
     original = source.header.raw
     grids = {name: Grid.of(info, size) for name, info in source.header.tensors.items()}
     count = sum(grid.bands * grid.band_tiles for grid in grids.values())
