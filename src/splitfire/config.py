@@ -1,7 +1,9 @@
 """Each service's settings, with their defaults. The commands fill them from flags and the environment."""
 
+import dataclasses
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum, StrEnum
+from typing import Any, TypeVar
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LOOPBACK = "127.0.0.1"
@@ -10,7 +12,7 @@ GIB = 1 << 30
 MAX_STORES = 64  # on one host
 DRAIN_TIMEOUT_S = 20.0  # how long requests may go on after SIGTERM
 SPECULATE_OFF, SPECULATE_NGRAM = "off", "ngram"
-DRAFT_ROWS = 32  # of logits, beyond one for each sequence; drafts also take those of sequences that are not there
+DRAFT_ROWS = 32  # extra rows of logits for draft tokens, which also use the rows of empty batch slots
 
 
 class WeightFormat(StrEnum):
@@ -45,7 +47,7 @@ class Transport(StrEnum):
 
 @dataclass(frozen=True)
 class Shape:
-    """How a worker's model is spread over its ranks."""
+    """A worker's parallel layout: how its model is spread over its ranks."""
 
     tp: int = 1
     pp: int = 1
@@ -58,13 +60,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Security:
-    """How a service proves itself to the others, and checks them."""
+    """The credentials with which services authenticate each other."""
 
     cluster_token: str | None = field(default=None, repr=False)
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
     tls_ca: str | None = None
-    inner_tls: bool = True  # False: the certificate is for the front doors alone
+    inner_tls: bool = True  # False: the certificate is for the gateway's public ports alone
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class GatewayConfig:
     decode: tuple[str, ...] = ()
     kvstore: tuple[str, ...] = ()
     min_prefill_tokens: int = 32  # with fewer uncached tokens, a prompt goes straight to decode
-    max_queued_requests: int | None = None  # replies that wait beyond those that run; None: from the workers' room
+    max_queued_requests: int | None = None  # sequences that wait beyond those that run; None: from worker capacity
     queue_timeout_s: float = 60.0  # how long a request waits while there is no decode worker
     drain_timeout_s: float = DRAIN_TIMEOUT_S
     api_keys: tuple[str, ...] = field(default=(), repr=False)
@@ -127,7 +129,7 @@ class WorkerConfig:
 
     @property
     def max_outputs(self) -> int:
-        """The rows of logits that a step may need."""
+        """The most rows of logits that one step may need."""
         return self.max_num_seqs + (0 if self.speculate == SPECULATE_OFF else DRAFT_ROWS)
 
 
@@ -144,3 +146,16 @@ class StoreConfig:
     host_stores: int = 1  # how many share the free memory and space
     number: int | None = 1  # among those, which chooses its part of the folder; None: the first that is free
     security: Security = Security()
+
+
+Config = TypeVar("Config", bound=GatewayConfig | WorkerConfig | StoreConfig)
+
+
+def config_from_json(kind: type[Config], values: dict[str, Any]) -> Config:
+    """Rebuilds a config that a parent process sent as JSON, which has neither enums nor tuples."""
+    for each in dataclasses.fields(kind):
+        if isinstance(each.default, Enum | tuple):
+            values[each.name] = type(each.default)(values[each.name])
+        elif dataclasses.is_dataclass(each.default):
+            values[each.name] = dataclasses.replace(each.default, **values[each.name])  # type: ignore[type-var]
+    return kind(**values)

@@ -9,7 +9,7 @@ from pathlib import Path
 from splitfire.config import AttentionBackend, Device, KernelChoice, WorkerConfig
 from splitfire.errors import ConfigError
 
-LEAST_CAPABILITY = (8, 0)  # the first with bf16 products
+LEAST_CAPABILITY = (8, 0)  # the first with bf16 GEMMs
 
 _DRIVER = "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
@@ -26,6 +26,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Survey:
+    """The visible GPUs, and whether Splitfire can use them."""
+
     gpus: tuple[Gpu, ...] = ()  # in CUDA's order
     obstacle: str = ""  # why Splitfire cannot run on them, if it cannot
     expected: bool = True  # False: the machine looks meant for GPUs, so the obstacle deserves a warning
@@ -33,7 +35,7 @@ class Survey:
 
 @cache
 def survey() -> Survey:
-    """Asks the driver, which applies CUDA_VISIBLE_DEVICES itself. No context is made, so no GPU memory is taken."""
+    """Lists the GPUs through the driver, which applies CUDA_VISIBLE_DEVICES. It takes no GPU memory."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
@@ -48,12 +50,12 @@ def survey() -> Survey:
 
 
 def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
-    """The same settings without `auto` as the device, and a warning if that passes GPUs over."""
+    """Resolves `--device auto`. Returns the new config, and a warning if GPUs are present but cannot be used."""
     device, warning = config.device, ""
     wants_gpu = config.kernels is KernelChoice.TRITON or config.attention_backend is AttentionBackend.FLASH_ATTN
     if config.kernels in (KernelChoice.NATIVE, KernelChoice.REFERENCE):
         if device is Device.CUDA:
-            raise ConfigError(f"--kernels {config.kernels} runs on the processor: use --device cpu, not cuda")
+            raise ConfigError(f"--kernels {config.kernels} runs on the CPU: use --device cpu, not cuda")
         device = Device.CPU
     elif device is not Device.CPU:
         found = survey()
@@ -62,7 +64,7 @@ def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
             raise ConfigError(f"{cause} needs a GPU, but {found.obstacle}")
         device = Device.CPU if found.obstacle else Device.CUDA
         if found.obstacle and not found.expected:
-            warning = f"RUNNING ON THE PROCESSOR: {found.obstacle}. With --device cpu, this warning goes"
+            warning = f"RUNNING ON THE CPU: {found.obstacle}. With --device cpu, this warning goes"
     kernels = KernelChoice.TRITON if device is Device.CUDA else config.kernels
     if kernels is KernelChoice.TRITON and not find_spec("triton"):
         raise ConfigError("--kernels triton needs Triton: pip install triton")
@@ -75,7 +77,7 @@ def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
 
 
 def require_gpus(count: int, who: str) -> None:
-    """NCCL refuses two ranks of one worker on one GPU."""
+    """Raises ConfigError if fewer than `count` GPUs are visible. NCCL refuses two ranks of one worker on one GPU."""
     if count > (found := len(survey().gpus)):
         raise ConfigError(
             f"{who} needs {count} GPUs, one for each rank, but {found} {'is' if found == 1 else 'are'} visible"

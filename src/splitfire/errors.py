@@ -31,7 +31,7 @@ class Code(IntEnum):
 
 
 class RequestError(SplitfireError):
-    """One request failed. Each front door translates this into its own form."""
+    """One request failed. Each API translates this into its own form."""
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARGUMENT, field: str | None = None) -> None:
         super().__init__(message)
@@ -68,7 +68,7 @@ class TooLarge(RequestError):
 
 
 class ContextExceeded(RequestError):
-    """Agents shorten their history at this error, and know it by each API's own code or words."""
+    """A request exceeds the context length. Agents know this by each API's code or words, and shorten their history."""
 
     def __init__(self, message: str, field: str, tokens: int | None, max_tokens: int) -> None:
         super().__init__(message, field=field)

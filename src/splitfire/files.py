@@ -34,7 +34,7 @@ SMALL_FILES = (  # all but the weights that serving may read
 
 
 def cache_folder() -> Path:
-    """Where Splitfire keeps its own disposable files."""
+    """Returns the folder where Splitfire keeps its own disposable files."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     # Unlike Path.expanduser, this does not raise for a user without a home.
     return Path(os.path.expanduser(os.environ.get("SPLITFIRE_CACHE_DIR") or f"{home}/splitfire"))  # noqa: PTH111
@@ -71,7 +71,7 @@ def read_json(path: Path, join: Join | None = None) -> dict[str, Any]:
 
 
 def is_member_name(name: object) -> bool:
-    """Whether a name that an index or a manifest gives stays inside its folder."""
+    """Returns whether a name that an index or a manifest gives stays inside its folder."""
     if not isinstance(name, str):
         return False
     leaf = name.removeprefix(f"{TEMPLATES}/")
@@ -79,7 +79,7 @@ def is_member_name(name: object) -> bool:
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's shard, or nothing for a single file, which wins over an index as it does in transformers."""
+    """Maps each tensor to its shard. It is empty for a single file, which wins over an index as in transformers."""
     if (folder / WEIGHTS).exists():
         return {}
     if not (folder / INDEX).exists():
@@ -91,5 +91,5 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def weight_names(folder: Path) -> list[str]:
-    """The safetensors files of an ordinary folder."""
+    """Lists the safetensors files of an ordinary folder."""
     return sorted(set(read_index(folder).values())) or [WEIGHTS]

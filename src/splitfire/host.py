@@ -1,4 +1,4 @@
-"""What this machine offers a process. Every Linux-only call is here, each with a POSIX fallback."""
+"""The host's cores, memory and process controls. Every Linux-only call is here, each with a POSIX fallback."""
 
 import math
 import os
@@ -21,13 +21,13 @@ _WARM_BYTES, _WARM_CHUNK_BYTES, _WARM_S = 256 << 20, 2 << 20, 1.0
 _SOL_LOCAL, _LOCAL_PEERCRED = 0, 1  # macOS and the BSDs
 
 
-def processor_name() -> str:
+def cpu_name() -> str:
     names = (line.partition(":")[2].strip() for line in _text(_PROC / "cpuinfo").splitlines() if "model name" in line)
     return next(names, platform.machine())
 
 
 def usable_cores() -> int:
-    """The cores in the affinity mask, or fewer under a cgroup's CPU quota."""
+    """Counts the cores in the affinity mask, or fewer under a cgroup's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu"):
         match _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us"):
@@ -38,7 +38,7 @@ def usable_cores() -> int:
 
 
 def available_memory_bytes() -> int:
-    """What can be allocated without swapping or meeting a cgroup's limit. File caches count as free."""
+    """Returns what can be allocated without swapping or meeting a cgroup's limit. File caches count as free."""
     available = 1024 * _field(_PROC / "meminfo", "MemAvailable:")
     if not available:
         # POSIX tells only the total.
@@ -58,7 +58,7 @@ def available_memory_bytes() -> int:
 
 
 def anonymous_memory(size_bytes: int, name: str) -> int:
-    """A descriptor of zeroed, sparse memory with no path, which is freed when its last user exits."""
+    """Returns a descriptor of zeroed, sparse memory with no path, which is freed when its last user exits."""
     if _LINUX:
         fd = os.memfd_create(name)
     else:
@@ -73,7 +73,7 @@ def anonymous_memory(size_bytes: int, name: str) -> int:
 
 
 def chunks_to_warm(size_bytes: int) -> Iterator[tuple[int, int]]:
-    """The starts and ends of as much new memory as is worth writing to at start-up.
+    """Yields the start and end of each chunk of new memory that is worth prefaulting at start-up.
 
     In a virtual machine a first write can cost 4 ms a MiB, which would slow the first long prompts by a fifth.
     Both limits keep the start quick; the rest of a large pool is paid for as it is used.
@@ -86,12 +86,12 @@ def chunks_to_warm(size_bytes: int) -> Iterator[tuple[int, int]]:
 
 
 def local_socket_address(name: str) -> str:
-    """Where to bind a Unix socket. On Linux it is abstract, so even SIGKILL leaves no file."""
+    """Returns the address for a Unix socket. On Linux it is abstract, so even SIGKILL leaves no file."""
     return f"\0{name}" if _LINUX else str(Path(tempfile.gettempdir()) / name)
 
 
 def peer_is_same_user(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions, so both of its ends must ask."""
+    """Returns whether the peer runs as our user. An abstract socket has no permissions, so both ends must ask."""
     level, option, size = (socket.SOL_SOCKET, socket.SO_PEERCRED, 12) if _LINUX else (_SOL_LOCAL, _LOCAL_PEERCRED, 76)
     # The user id is the second word of both `struct ucred` and `struct xucred`.
     uid: int = struct.unpack_from("II", connection.getsockopt(level, option, size))[1]
@@ -132,7 +132,7 @@ def _watch_parent(parent_pid: int) -> None:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in version 1 or 2. A container may see only the topmost."""
+    """Yields this process's cgroup and its ancestors, in version 1 or 2. A container may see only the topmost."""
     for line in _text(_PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -153,6 +153,6 @@ def _words(path: Path) -> list[str]:
 
 
 def _field(path: Path, name: str) -> int:
-    """The number after `name`, or 0."""
+    """Returns the number after `name`, or 0."""
     words = _words(path)
     return int(words[words.index(name) + 1]) if name in words else 0

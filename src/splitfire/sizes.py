@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Parses and formats sizes such as 64MiB."""
 
 import re
 from decimal import Decimal

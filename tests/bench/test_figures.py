@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.bench.client import Reply
+from splitfire.bench.client import RequestResult
 from splitfire.bench.summary import Limits, spread_ms, summarise
 from splitfire.bench.workload import Api, Workload
 
@@ -19,10 +19,10 @@ def test_percentiles_are_numpys(times_s):
 
 def test_a_summary_worked_out_by_hand():
     replies = [
-        Reply(0.0, 1.0, [0.5, 0.75, 1.0], prompt_tokens=10, output_tokens=3),  # just within both limits
-        Reply(1.0, 2.0, [2.0], prompt_tokens=10, output_tokens=1),  # a late first token
-        Reply(1.0, 2.0, [1.25, 2.0], prompt_tokens=10, output_tokens=4),  # a stall
-        Reply(2.0, 4.0, [2.125, 4.0], prompt_tokens=10, output_tokens=2, failure="the connection broke"),
+        RequestResult(0.0, 1.0, [0.5, 0.75, 1.0], prompt_tokens=10, output_tokens=3),  # just within both limits
+        RequestResult(1.0, 2.0, [2.0], prompt_tokens=10, output_tokens=1),  # a late first token
+        RequestResult(1.0, 2.0, [1.25, 2.0], prompt_tokens=10, output_tokens=4),  # a stall
+        RequestResult(2.0, 4.0, [2.125, 4.0], prompt_tokens=10, output_tokens=2, failure="the connection broke"),
     ]
     summary = summarise(replies, Limits(first_token_ms=500, gap_ms=250))
     assert (summary.duration_s, summary.completed, summary.failed, summary.within_limits) == (4, 3, 1, 1)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from splitfire.config import LOOPBACK
-from splitfire.launcher.ports import reserve_port
+from splitfire.launcher.launcher import reserve_port
 from support.cluster import FULL, SMALL_POOL
 from support.pipes import broken_log
 from support.stack import COMMAND, ON_CPU, START_LIMIT_S, fetch, wait_for

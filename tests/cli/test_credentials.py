@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 
 from splitfire.cli import serve, standalone
 from splitfire.config import Security
-from splitfire.rpc.credentials import chosen_token
+from splitfire.process.credentials import chosen_token
 from support.certificates import Authority, tls_flags
 from support.cli import invoke
 
@@ -122,7 +122,7 @@ def test_services_that_start_together_agree_on_a_new_token(tmp_path):
             assert len(set(threads.map(chosen_token, [tmp_path / f"{attempt}/token"] * 8))) == 1
 
 
-def test_serve_keeps_a_public_certificate_for_its_front_doors(config_of, tmp_path):
+def test_serve_keeps_a_public_certificate_for_its_public_ports(config_of, tmp_path):
     public = Authority(tmp_path).issue("llm.example.com", mutual=False, token="t")
     front, *inner = securities(config_of("serve", *tls_flags(public), env={"SPLITFIRE_CLUSTER_TOKEN": "t"}))
     assert (front, set(inner)) == (replace(public, inner_tls=False), {Security("t")})

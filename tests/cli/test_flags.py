@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from splitfire.cli import serve, standalone
 from splitfire.cli.commands import COMMANDS
 from splitfire.config import GatewayConfig, KernelChoice, StoreConfig, Transport, WeightFormat, WorkerConfig
-from splitfire.launcher.child import decode_config, encode_orders
+from splitfire.launcher.child import decode_config, encode_start_message
 from splitfire.sizes import format_size, parse_size
 from support.cli import invoke
 from support.stack import run
@@ -165,7 +165,7 @@ def test_the_version_is_the_projects():
     [("decode", WORKER), ("gateway", GatewayConfig(decode=("localhost:1",))), ("kvstore", StoreConfig(port=1))],
 )
 def test_a_child_gets_its_config_with_its_types(role, config):
-    assert repr(decode_config(role, json.loads(encode_orders(config, report_fd=3))["config"])) == repr(config)
+    assert repr(decode_config(role, json.loads(encode_start_message(config, report_fd=3))["config"])) == repr(config)
 
 
 def test_the_launcher_imports_nothing_heavy():

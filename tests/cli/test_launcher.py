@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from splitfire.config import LOOPBACK, GatewayConfig, Security
-from splitfire.launcher.ports import reserve_port
+from splitfire.launcher.launcher import reserve_port
 from splitfire.launcher.readiness import announce
 from support.cli import invoke
 from support.processes import children_of, is_alive

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from splitfire.launcher.silence import HANG_S, Silence
+from splitfire.launcher.service import WATCHDOG_TIMEOUT_S, Watchdog
 from support.processes import is_alive
 from support.stack import Command, wait_for
 from support.toy_stack import SPEED
@@ -68,7 +68,7 @@ def test_what_is_stopped_blocked_or_spinning_is_replaced_and_a_slow_load_is_not(
     for behaviour in ("calm", "blocking", "spinning"):
         stack.nth(f"{behaviour} ready", 2)
         assert not psutil.pid_exists(stack.nth(f"{behaviour} ready"))
-    assert ["no sign of life" in restart["cause"] for restart in stack.restarts()] == [True] * 3
+    assert ["no heartbeat" in restart["cause"] for restart in stack.restarts()] == [True] * 3
     [loading] = stack.pids("loading started")
 
     os.kill(loading, signal.SIGSTOP)
@@ -79,7 +79,7 @@ def test_suspending_the_whole_group_raises_no_alarm(toys):
     stack = toys("calm", "gateway")
     pids = [stack.nth("calm ready"), stack.nth("gateway ready")]
     os.killpg(stack.process.pid, signal.SIGSTOP)
-    time.sleep(1.5 * HANG_S / SPEED)
+    time.sleep(1.5 * WATCHDOG_TIMEOUT_S / SPEED)
     os.kill(stack.process.pid, signal.SIGCONT)  # the worst order: it looks while the others are still stopped
     time.sleep(1 / SPEED)
     os.killpg(stack.process.pid, signal.SIGCONT)
@@ -92,9 +92,9 @@ def test_suspending_the_whole_group_raises_no_alarm(toys):
 def test_waiting_for_a_core_or_a_disk_is_no_hang_until_it_has_lasted_minutes(state, monkeypatch):
     starved = SimpleNamespace(status=lambda: state, threads=list, cpu_times=lambda: (4.0, 1.0))
     monkeypatch.setattr(psutil, "Process", lambda _: starved)
-    silence = Silence(1)
-    silence.end()
-    verdicts = [silence.lengthen(1) or silence.is_hang for _ in range(180)]
+    watchdog = Watchdog(1)
+    watchdog.reset()
+    verdicts = [watchdog.tick(1) or watchdog.expired for _ in range(180)]
     assert 100 < verdicts.index(True) < 140
 
 

@@ -10,7 +10,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from splitfire.config import GatewayConfig, Security
-from splitfire.rpc import own
+from splitfire.process import credentials
 from splitfire.rpc.auth import tenant_of
 from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
 from splitfire.rpc.listening import is_loopback
@@ -32,10 +32,10 @@ def call(monkeypatch):
     """Gives "answered", or the refusal's cause, or else the status."""
 
     async def main(server_side, client_side, server_name):
-        monkeypatch.setattr(own, "_security", server_side)
+        monkeypatch.setattr(credentials, "_security", server_side)
         server = RpcServer("127.0.0.1", 0, status)
         await server.start()
-        monkeypatch.setattr(own, "_security", client_side)
+        monkeypatch.setattr(credentials, "_security", client_side)
         try:
             async with aio_channel(server.address, server_name) as link:
                 await status_pb2_grpc.StatusServiceStub(link).GetStatus(status_pb2.GetStatusRequest(), timeout=60)

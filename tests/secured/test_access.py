@@ -20,8 +20,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 import splitfire.v1
 from splitfire.config import Security
 from splitfire.kv.client import arena
-from splitfire.rpc import own
-from splitfire.rpc.protocol import PROTOCOL_METADATA
+from splitfire.process import credentials
+from splitfire.rpc.channels import PROTOCOL_METADATA
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
 from support.cli import invoke
@@ -179,10 +179,10 @@ def test_shared_memory_needs_the_token(secured, monkeypatch):
     with socket.socket(socket.AF_UNIX) as silent:
         silent.connect(arena.socket_address(arena_id))  # it must not hold the others up
         for secret in (None, secured.keys[0]):
-            monkeypatch.setattr(own, "_security", Security(secret))
+            monkeypatch.setattr(credentials, "_security", Security(secret))
             with pytest.raises(ConnectionError, match="no descriptor"):
                 arena.attach(arena_id, 60)
-        monkeypatch.setattr(own, "_security", Security(secured.token))
+        monkeypatch.setattr(credentials, "_security", Security(secured.token))
         assert arena.attach(arena_id, 60).id == arena_id
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from splitfire.config import GatewayConfig, WorkerConfig
 from splitfire.errors import ConfigError, SplitfireError
-from splitfire.launcher import child, silence, supervised, supervisor
+from splitfire.launcher import child, service, supervisor
 from splitfire.launcher.model_files import ModelFiles
-from splitfire.rpc import heartbeat as pulse
+from splitfire.process import heartbeat
 
 SPEED = 5
 
@@ -39,7 +39,7 @@ async def behave(behaviour):
     if behaviour == "parent":
         rank = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", "splitfire.rank"])  # noqa: ASYNC220
         say(behaviour, "rank", rank.pid)
-    pulse.start()
+    heartbeat.start()
     say(behaviour, "ready", os.getpid())
     if behaviour == "crashing":
         sys.exit(3)
@@ -51,20 +51,20 @@ async def behave(behaviour):
 
 
 def supervise(behaviours):
-    supervised.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
+    service.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
     with supervisor.Supervisor(ModelFiles(Path(os.environ.get("MODEL", os.devnull)))) as boss:
         for behaviour in behaviours:
             role, config = ("gateway", GatewayConfig) if behaviour == "gateway" else ("decode", WorkerConfig)
-            boss.start(supervised.Service(role), config(model=behaviour))
+            boss.start(service.Service(role), config(model=behaviour))
         boss.serve(drain_timeout_s=float(os.environ.get("DRAIN_S", "600")))
 
 
 if __name__ == "__main__":
-    pulse.INTERVAL_S /= SPEED
+    heartbeat.INTERVAL_S /= SPEED
     supervisor.TICK_S /= SPEED
-    silence.HANG_S /= SPEED
-    silence._LOOK_AFTER_S /= SPEED
-    supervised.MAX_BACKOFF_S /= 25
+    service.WATCHDOG_TIMEOUT_S /= SPEED
+    service._INSPECT_AFTER_S /= SPEED
+    service.MAX_BACKOFF_S /= 25
     if sys.argv[1] == "--child":
         child.run_role = lambda _, config: asyncio.run(behave(config.model))
         child._main(sys.argv[2])

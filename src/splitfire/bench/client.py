@@ -1,4 +1,4 @@
-"""One streamed request, timed."""
+"""Sends one streamed request, and times its tokens."""
 
 import asyncio
 import os
@@ -30,8 +30,8 @@ class Target:
 
 
 @dataclass
-class Reply:
-    """Times count from the start of the run."""
+class RequestResult:
+    """One request's timings, from the start of the run, and its token counts. The fields are keys of `--json`."""
 
     sent_s: float
     ended_s: float = 0.0
@@ -42,16 +42,16 @@ class Reply:
     failure: str | None = None
 
     @property
-    def first_token_s(self) -> float:
+    def ttft_s(self) -> float:
         return self.pieces_s[0] - self.sent_s
 
     @property
-    def gaps_s(self) -> list[float]:
+    def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.pieces_s)]
 
 
 class _Failure(Exception):
-    """Its message is the cause that the report names."""
+    """A request failed. The message is the cause that the report names."""
 
 
 class Client:
@@ -80,20 +80,20 @@ class Client:
         except _Failure as failure:
             raise SplitfireError(f"cannot list the models at {self._target.base_url}/models: {failure}") from None
 
-    async def complete(self, api: Api, body: dict[str, Any], sent_s: float) -> Reply:
-        """Never raises for what the server does: that is the reply's `failure`."""
-        reply = Reply(sent_s)
+    async def complete(self, api: Api, body: dict[str, Any], sent_s: float) -> RequestResult:
+        """Sends one request. A fault of the server is not raised: it becomes the result's `failure`."""
+        result = RequestResult(sent_s)
         try:
             async with self._request("POST", _PATHS[api], json=body) as response:
-                await self._read_stream(response, reply)
+                await self._read_stream(response, result)
         except _Failure as failure:
-            reply.failure = str(failure)
-        reply.ended_s = self.now_s()
+            result.failure = str(failure)
+        result.ended_s = self.now_s()
         # A server that reports no usage is taken to send one token in each piece.
-        reply.output_tokens = reply.output_tokens or len(reply.pieces_s)
-        return reply
+        result.output_tokens = result.output_tokens or len(result.pieces_s)
+        return result
 
-    async def _read_stream(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
+    async def _read_stream(self, response: aiohttp.ClientResponse, result: RequestResult) -> None:
         if response.content_type != "text/event-stream":
             raise _Failure(f"the reply is {response.content_type}, not an event stream")
         finished = False
@@ -101,10 +101,10 @@ class Client:
             if data == b"[DONE]":
                 finished = True
                 break
-            finished |= _note_event(orjson.loads(data), arrived_s, reply)
+            finished |= _note_event(orjson.loads(data), arrived_s, result)
         if not finished:
             raise _Failure("the stream ended before the reply did")
-        if not reply.pieces_s:
+        if not result.pieces_s:
             raise _Failure("the stream held no reply")
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes, float]]:
@@ -141,22 +141,22 @@ class Client:
             raise _Failure("the reply is not in OpenAI's form") from None
 
 
-def _note_event(event: dict[str, Any], arrived_s: float, reply: Reply) -> bool:
-    """True if this event finishes the reply."""
+def _note_event(event: dict[str, Any], arrived_s: float, result: RequestResult) -> bool:
+    """Records a stream's event in `result`, and returns whether it finishes the completion."""
     if event.get("error"):
         raise _Failure(f"error event: {_error_text(orjson.dumps(event))}")
     if usage := event.get("usage"):
-        reply.output_tokens = int(usage.get("completion_tokens") or 0)
-        reply.prompt_tokens = int(usage.get("prompt_tokens") or 0)
-        reply.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        result.output_tokens = int(usage.get("completion_tokens") or 0)
+        result.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        result.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
     if not event.get("choices"):
         return False
     choice = event["choices"][0]
     delta, finished = choice.get("delta") or {}, bool(choice.get("finish_reason"))
-    # A chat opens with an event that has only a role, before any token exists. A reply of only special tokens has no
-    # text at all, and counts as arriving when it finishes.
-    if choice.get("text") or any(map(delta.get, _DELTA_FIELDS)) or (finished and not reply.pieces_s):
-        reply.pieces_s.append(arrived_s)
+    # A chat opens with an event that has only a role, before any token exists. A completion of only special tokens
+    # has no text at all, and counts as arriving when it finishes.
+    if choice.get("text") or any(map(delta.get, _DELTA_FIELDS)) or (finished and not result.pieces_s):
+        result.pieces_s.append(arrived_s)
     return finished
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import uvloop
 
-from splitfire.bench.client import Client, Reply, Target
+from splitfire.bench.client import Client, RequestResult, Target
 from splitfire.bench.replay import Replay
 from splitfire.bench.workload import Workload
 
@@ -19,23 +19,23 @@ class Run:
     base_url: str
     model: str
     workload: Workload | Replay
-    replies: list[Reply]  # in the order sent
+    results: list[RequestResult]  # in the order sent
 
 
-def run_workload(target: Target, model: str | None, workload: Workload | Replay, on_reply: Callable[[], None]) -> Run:
+def run_workload(target: Target, model: str | None, workload: Workload | Replay, on_result: Callable[[], None]) -> Run:
     with contextlib.suppress(ValueError, OSError):  # each request in flight holds a descriptor
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    return uvloop.run(_run(target, model, workload, on_reply))
+    return uvloop.run(_run(target, model, workload, on_result))
 
 
-async def _run(target: Target, model: str | None, workload: Workload | Replay, on_reply: Callable[[], None]) -> Run:
+async def _run(target: Target, model: str | None, workload: Workload | Replay, on_result: Callable[[], None]) -> Run:
     client = Client(target)
-    replies: list[Reply] = []
+    results: list[RequestResult] = []
 
     async def send(body: dict[str, Any], sent_s: float) -> None:
-        replies.append(await client.complete(workload.api, body, sent_s))
-        on_reply()
+        results.append(await client.complete(workload.api, body, sent_s))
+        on_result()
 
     async def caller() -> None:
         for body in bodies:
@@ -56,4 +56,4 @@ async def _run(target: Target, model: str | None, workload: Workload | Replay, o
                     tasks.create_task(send(body, min(due_s, client.now_s())))
     finally:
         await client.close()
-    return Run(target.base_url, model, workload, sorted(replies, key=lambda reply: reply.sent_s))
+    return Run(target.base_url, model, workload, sorted(results, key=lambda result: result.sent_s))

@@ -1,4 +1,4 @@
-"""A run as a picture: each latency over time, and how it is distributed."""
+"""Plots a run: each latency over time, and how it is distributed."""
 
 from pathlib import Path
 
@@ -14,16 +14,16 @@ _MAX_VECTOR_POINTS = 5_000
 
 
 def save_plot(run: Run, limits: Limits, path: Path) -> None:
-    completed = [reply for reply in run.replies if reply.failure is None]
-    first_tokens = [(reply.sent_s, reply.first_token_s) for reply in completed]
-    gaps = [point for reply in completed for point in zip(reply.pieces_s[1:], reply.gaps_s, strict=True)]
+    completed = [result for result in run.results if result.failure is None]
+    ttfts = [(result.sent_s, result.ttft_s) for result in completed]
+    itls = [point for result in completed for point in zip(result.pieces_s[1:], result.itls_s, strict=True)]
 
     figure = Figure(figsize=(11, 6.5), dpi=120, layout="constrained")
     figure.suptitle(describe(run), parse_math=False)
     top, bottom = figure.subplots(2, 2, sharex="col", sharey="row", width_ratios=(3, 1))
-    _draw_row(top[0], top[1], "Time to first token", first_tokens, limits.first_token_ms)
-    _draw_row(bottom[0], bottom[1], "Gap between tokens", gaps, limits.gap_ms)
-    if failed_s := [reply.sent_s for reply in run.replies if reply.failure is not None]:
+    _draw_row(top[0], top[1], "Time to first token", ttfts, limits.first_token_ms)
+    _draw_row(bottom[0], bottom[1], "Inter-token latency", itls, limits.gap_ms)
+    if failed_s := [result.sent_s for result in run.results if result.failure is not None]:
         top[0].plot(failed_s, [0] * len(failed_s), "x", color="tab:red", clip_on=False, label="failed")
         top[0].legend()
     bottom[0].set_xlabel("Seconds into the run")

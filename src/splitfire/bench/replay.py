@@ -41,7 +41,7 @@ class Replay:
         }
 
     def bodies(self, model: str) -> Iterator[dict[str, Any]]:
-        """One at a time, since a whole trace's tokens may not fit in memory."""
+        """Yields the request bodies one at a time, since a whole trace's tokens may not fit in memory."""
         for request in self._trace:
             prompt = [token for hash_id in request.hash_ids for token in self._block(hash_id)]
             body = request_body(model, self._scaled(request.output_tokens), self._ignore_eos)
@@ -51,7 +51,7 @@ class Replay:
         return [request.arrival_s / self._speed for request in self._trace]
 
     def repeated_tokens(self) -> int:
-        """The prompt tokens that repeat an earlier prompt's prefix: no cache can find more."""
+        """Counts the prompt tokens that repeat an earlier prompt's prefix: no cache can find more."""
         seen: set[int] = set()
         tokens = 0
         for request in self._trace:

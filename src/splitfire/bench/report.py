@@ -1,4 +1,4 @@
-"""A run as a table for people, and as JSON."""
+"""Formats a run as a table, and as JSON."""
 
 from dataclasses import astuple, fields
 
@@ -19,9 +19,9 @@ def describe(run: Run) -> str:
 
 def as_table(run: Run, limits: Limits, summary: Summary) -> str:
     spreads = {
-        "First token": summary.first_token_ms,
-        "Gap": summary.gap_ms,
-        "Whole request": summary.whole_request_ms,
+        "TTFT": summary.first_token_ms,
+        "ITL": summary.gap_ms,
+        "End to end": summary.whole_request_ms,
     }
     lines = [describe(run), "", f"{'ms':<14}" + "".join(f"{column.name:>10}" for column in fields(Spread))]
     for name, spread in spreads.items():
@@ -33,8 +33,8 @@ def as_table(run: Run, limits: Limits, summary: Summary) -> str:
         **_cache_hits(run, summary),
         "Throughput": f"{summary.requests_per_s:.2f} requests/s, {summary.prompt_tokens_per_s:.1f} prompt tokens/s, "
         f"{summary.output_tokens_per_s:.1f} output tokens/s",
-        "Goodput": f"{summary.goodput_per_s:.2f} requests/s: {summary.within_limits} had a first token within "
-        f"{limits.first_token_ms:g} ms and no gap over {limits.gap_ms:g} ms",
+        "Goodput": f"{summary.goodput_per_s:.2f} requests/s: {summary.within_limits} had a TTFT within "
+        f"{limits.first_token_ms:g} ms and no ITL over {limits.gap_ms:g} ms",
         "Failed": str(summary.failed),
     }
     lines += ["", *(f"{name:<14}{text}" for name, text in totals.items())]
@@ -58,6 +58,6 @@ def as_json(run: Run, limits: Limits, summary: Summary) -> bytes:
         "workload": run.workload.settings(),
         "limits": limits,
         "summary": summary,
-        "requests": run.replies,
+        "requests": run.results,
     }
     return orjson.dumps(report, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from splitfire.bench.client import Reply
+from splitfire.bench.client import RequestResult
 
 
 @dataclass(frozen=True)
 class Limits:
+    """Goodput's limits on TTFT and on the longest inter-token latency (ITL). The fields are keys of `--json`."""
+
     first_token_ms: float
     gap_ms: float
 
-    def met_by(self, reply: Reply) -> bool:
-        return 1e3 * reply.first_token_s <= self.first_token_ms and 1e3 * max(reply.gaps_s, default=0) <= self.gap_ms
+    def met_by(self, result: RequestResult) -> bool:
+        return 1e3 * result.ttft_s <= self.first_token_ms and 1e3 * max(result.itls_s, default=0) <= self.gap_ms
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
+    """A run's totals and latency distributions. The fields are keys of `--json`."""
+
     duration_s: float
     completed: int
     failed: int
@@ -47,21 +51,21 @@ class Summary:
     goodput_per_s: float
 
 
-def summarise(replies: Sequence[Reply], limits: Limits) -> Summary:
-    completed = [reply for reply in replies if reply.failure is None]
-    duration_s = max(reply.ended_s for reply in replies) - min(reply.sent_s for reply in replies)
-    prompt_tokens = sum(reply.prompt_tokens for reply in completed)
-    cached_tokens = sum(reply.cached_tokens for reply in completed)
-    output_tokens = sum(reply.output_tokens for reply in completed)
+def summarise(results: Sequence[RequestResult], limits: Limits) -> Summary:
+    completed = [result for result in results if result.failure is None]
+    duration_s = max(result.ended_s for result in results) - min(result.sent_s for result in results)
+    prompt_tokens = sum(result.prompt_tokens for result in completed)
+    cached_tokens = sum(result.cached_tokens for result in completed)
+    output_tokens = sum(result.output_tokens for result in completed)
     within_limits = sum(map(limits.met_by, completed))
     return Summary(
         duration_s=duration_s,
         completed=len(completed),
-        failed=len(replies) - len(completed),
-        failures=dict(Counter(reply.failure for reply in replies if reply.failure is not None).most_common()),
-        first_token_ms=spread_ms(reply.first_token_s for reply in completed),
-        gap_ms=spread_ms(gap_s for reply in completed for gap_s in reply.gaps_s),
-        whole_request_ms=spread_ms(reply.ended_s - reply.sent_s for reply in completed),
+        failed=len(results) - len(completed),
+        failures=dict(Counter(result.failure for result in results if result.failure is not None).most_common()),
+        first_token_ms=spread_ms(result.ttft_s for result in completed),
+        gap_ms=spread_ms(itl_s for result in completed for itl_s in result.itls_s),
+        whole_request_ms=spread_ms(result.ended_s - result.sent_s for result in completed),
         prompt_tokens=prompt_tokens,
         cached_tokens=cached_tokens,
         cached_share=cached_tokens / max(1, prompt_tokens),

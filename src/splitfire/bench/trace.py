@@ -22,7 +22,7 @@ class TracedRequest:
 
 
 def read_trace(path: Path) -> list[TracedRequest]:
-    """In order of arrival."""
+    """Reads a trace's requests, in order of arrival."""
     rows = []
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as lines:

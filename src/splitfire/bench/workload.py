@@ -18,7 +18,7 @@ class Api(StrEnum):
 
 
 def request_body(model: str, output_tokens: int, ignore_eos: bool) -> dict[str, Any]:
-    """All but the prompt."""
+    """Returns a request's body without its prompt."""
     body: dict[str, Any] = {
         "model": model,
         "max_tokens": output_tokens,
@@ -49,14 +49,14 @@ class Workload:
         return asdict(self)
 
     def bodies(self, model: str) -> list[dict[str, Any]]:
-        words, chance = _WORDS.split(), random.Random(f"prompts {self.seed}")
-        return [self._body(model, " ".join(chance.choices(words, k=self.prompt_tokens))) for _ in range(self.requests)]
+        words, rng = _WORDS.split(), random.Random(f"prompts {self.seed}")
+        return [self._body(model, " ".join(rng.choices(words, k=self.prompt_tokens))) for _ in range(self.requests)]
 
     def arrivals_s(self) -> list[float]:
-        """When each request is due, counted from the first: a Poisson process."""
+        """Returns when each request is due, counted from the first: a Poisson process."""
         assert self.rate_per_s is not None
-        chance = random.Random(f"arrivals {self.seed}")
-        waits_s = (chance.expovariate(self.rate_per_s) for _ in range(self.requests - 1))
+        rng = random.Random(f"arrivals {self.seed}")
+        waits_s = (rng.expovariate(self.rate_per_s) for _ in range(self.requests - 1))
         return list(itertools.accumulate(waits_s, initial=0.0))
 
     def _body(self, model: str, prompt: str) -> dict[str, Any]:

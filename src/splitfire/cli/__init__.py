@@ -1,1 +1,1 @@
-"""The commands and the local launcher."""
+"""The `splitfire` commands and their flags."""

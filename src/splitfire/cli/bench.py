@@ -16,7 +16,7 @@ from splitfire.bench.workload import Api, Workload
 from splitfire.config import GatewayConfig
 from splitfire.errors import ConfigError, SplitfireError
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.rpc.credentials import key_to_send
+from splitfire.process.credentials import key_to_send
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _REQUESTS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 32, 128, 64
@@ -45,17 +45,17 @@ def bench(
     rate: Annotated[float | None, _positive("Requests a second, as a Poisson process.")] = None,
     concurrency: Annotated[int | None, _positive("Requests kept in flight. Without this or --rate, 1.")] = None,
     prompt_tokens: Annotated[int | None, _positive(f"Words of about one token in a prompt: {_PROMPT_TOKENS}.")] = None,
-    output_tokens: Annotated[int | None, _positive(f"Each reply's max_tokens: {_OUTPUT_TOKENS}.")] = None,
+    output_tokens: Annotated[int | None, _positive(f"Each request's max_tokens: {_OUTPUT_TOKENS}.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay this Mooncake-format trace.")] = None,
     trace_block_tokens: Annotated[int | None, _positive(f"Tokens for each 512 of the trace: {BLOCK_TOKENS}.")] = None,
     trace_speed: Annotated[float | None, _positive("How many times faster than recorded: 1.")] = None,
-    ignore_eos: Annotated[bool, typer.Option(help="Ask for replies of the full length.")] = True,
+    ignore_eos: Annotated[bool, typer.Option(help="Ask for completions of the full length.")] = True,
     seed: Annotated[
         int | None,
         typer.Option(min=0, max=2**63 - 1, metavar="N", help="Decides prompts and arrivals.", show_default="a new one"),
     ] = None,
-    max_first_token_ms: Annotated[float, _positive("Goodput's limit on the time to first token.")] = 2000,
-    max_gap_ms: Annotated[float, _positive("Goodput's limit on a reply's longest gap.")] = 200,
+    max_first_token_ms: Annotated[float, _positive("Goodput's limit on the time to first token (TTFT).")] = 2000,
+    max_gap_ms: Annotated[float, _positive("Goodput's limit on a request's longest inter-token latency (ITL).")] = 200,
     timeout_s: Annotated[float, _positive("A request that takes longer fails.")] = 600,
     json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write all figures here.")] = None,
     plot_file: Annotated[
@@ -103,9 +103,9 @@ def bench(
         )
     hidden = not sys.stderr.isatty()
     with typer.progressbar(length=workload.requests, show_pos=True, file=sys.stderr, hidden=hidden) as bar:
-        run = run_workload(target, model, workload, on_reply=lambda: bar.update(1))
+        run = run_workload(target, model, workload, on_result=lambda: bar.update(1))
 
-    summary = summarise(run.replies, limits)
+    summary = summarise(run.results, limits)
     print(as_table(run, limits, summary), flush=True)
     try:
         if json_file:

@@ -9,7 +9,7 @@ import typer
 
 from splitfire.config import LOOPBACK, GatewayConfig
 from splitfire.errors import SplitfireError
-from splitfire.rpc.credentials import key_to_send, other_servers_key
+from splitfire.process.credentials import key_to_send, other_servers_key
 from splitfire.telemetry.escapes import escape_controls, escape_line
 
 if TYPE_CHECKING:
@@ -29,13 +29,13 @@ def chat(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's own.")] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, metavar="N", help="The longest reply. Default: no limit.")
+        int | None, typer.Option(min=1, max=2**31 - 1, metavar="N", help="The longest completion. Default: no limit.")
     ] = None,
 ) -> None:
-    """Chat with a running server. Each line is a turn; Ctrl-C stops a reply, and Ctrl-D leaves."""
+    """Chat with a running server. Each line is a turn; Ctrl-C stops a response, and Ctrl-D leaves."""
     import grpc
 
-    from splitfire.rpc.channels import front_door_channel, join_address, refusal_of
+    from splitfire.rpc.channels import gateway_channel, join_address, refusal_of
     from splitfire.v1.gateway_pb2 import GenerateRequest, ListModelsRequest
     from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
     from splitfire.v1.sampling_pb2 import Sampling
@@ -44,7 +44,7 @@ def chat(
     request = GenerateRequest(sampling=Sampling(temperature=temperature, max_tokens=max_tokens))
     if system:
         request.messages.add(role="system", content=_valid(system))
-    with front_door_channel(address, key_to_send(api_key or other_servers_key()), tls) as link:
+    with gateway_channel(address, key_to_send(api_key or other_servers_key()), tls) as link:
         stub = GatewayServiceStub(link)
         try:
             model = stub.ListModels(ListModelsRequest(), timeout=_CONNECT_TIMEOUT_S).models[0].id
@@ -58,20 +58,20 @@ def chat(
             ) from None
         interactive = sys.stdin.isatty()
         if interactive:
-            print(f"Chatting with {escape_line(model)}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+            print(f"Chatting with {escape_line(model)}. Ctrl-C stops a response, and Ctrl-D leaves.")
         for line in _typed_lines() if interactive else sys.stdin:
             if not line.strip():
                 continue
             request.messages.add(role="user", content=_valid(line.rstrip("\r\n")))
             try:
-                reply = _print_reply(stub, request)
+                completion = _print_completion(stub, request)
             except grpc.RpcError as error:
                 if not interactive:
                     raise SplitfireError(error.details()) from None
                 print(f"error: {escape_line(error.details() or '')}", file=sys.stderr)
                 del request.messages[-1]
             else:
-                request.messages.add(role="assistant", content=reply)
+                request.messages.add(role="assistant", content=completion)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -85,8 +85,8 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _print_reply(stub: "GatewayServiceStub", request: "GenerateRequest") -> str:
-    """Returns the completion as the model wrote it, which after Ctrl-C is the part so far."""
+def _print_completion(stub: "GatewayServiceStub", request: "GenerateRequest") -> str:
+    """Prints a completion as it streams, and returns its unescaped text, which after Ctrl-C is the part so far."""
     pieces = []
     call = stub.Generate(request)
     try:
@@ -101,5 +101,5 @@ def _print_reply(stub: "GatewayServiceStub", request: "GenerateRequest") -> str:
 
 
 def _valid(text: str) -> str:
-    """Python keeps input that is not UTF-8 as lone surrogates, which a protobuf refuses."""
+    """Replaces the lone surrogates that Python makes of input that is not UTF-8, since a protobuf refuses them."""
     return text.encode(errors="surrogateescape").decode(errors="replace")

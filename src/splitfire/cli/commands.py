@@ -44,7 +44,7 @@ def _root(
 
 
 def build_cli(names: Iterable[str] = COMMANDS) -> TyperGroup:
-    """The named commands, with a SPLITFIRE_* variable for each of their flags."""
+    """Builds the parser of the named commands, with a SPLITFIRE_* variable for each of their flags."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
     app.callback()(_root)
     for name in names:

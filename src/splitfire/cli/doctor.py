@@ -48,7 +48,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     from splitfire.kernels.cpu.abi import supported_instruction_sets
 
     yield "System", f"{platform.platform()}, Python {platform.python_version()}"
-    yield "Processor", f"{host.processor_name()}, {host.usable_cores()} usable cores"
+    yield "Processor", f"{host.cpu_name()}, {host.usable_cores()} usable cores"
     try:
         yield "Instruction sets", ", ".join(supported_instruction_sets())
     except OSError as error:

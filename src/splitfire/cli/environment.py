@@ -1,4 +1,4 @@
-"""Checks the variables that a command starts with, since a setting that is lost in silence can leave a server open."""
+"""Checks the variables that a command starts with, since a silently ignored setting can leave a server open."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 
 from splitfire.cli.commands import COMMANDS, PREFIX, SERVICES, build_cli, variable_of
 from splitfire.errors import ConfigError
-from splitfire.rpc.credentials import TOKEN_VARIABLE
+from splitfire.process.credentials import TOKEN_VARIABLE
 
 _WORKERS = {"serve", "prefill", "decode"}
 _WITHOUT_A_FLAG = {  # each with the commands that read it
@@ -62,13 +62,13 @@ def _variables(cli: TyperGroup, command: str) -> set[str]:
 
 def _check_names(own: set[str]) -> None:
     known = own | set(_WITHOUT_A_FLAG)
-    strangers = {name for name in os.environ if name not in known and _may_be_meant_for_us(name)}
+    unknown = {name for name in os.environ if name not in known and _may_be_meant_for_us(name)}
     for command in COMMANDS:  # one at a time, since each costs imports and the services come first
-        if strangers <= known:
+        if unknown <= known:
             return
         known |= _variables(build_cli([command]), command)
     faults = []
-    for name in sorted(strangers - known):
+    for name in sorted(unknown - known):
         nearest, is_near = _nearest(name, known)
         # Without our exact prefix, it may be another program's. Only the near miss of an unset variable is ours.
         if name.startswith(PREFIX) or (is_near and nearest not in os.environ):

@@ -10,7 +10,7 @@ from typer.core import TyperGroup, TyperOption
 from splitfire.cli.commands import COMMANDS, SERVICES, build_cli
 from splitfire.cli.environment import check_environment
 from splitfire.errors import SplitfireError
-from splitfire.rpc.credentials import spread_keys
+from splitfire.process.credentials import spread_keys
 from splitfire.telemetry.escapes import escape_controls
 from splitfire.telemetry.streams import guard_streams
 

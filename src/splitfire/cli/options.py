@@ -1,5 +1,7 @@
 """The flags that several commands share. Their defaults are in `splitfire.config`."""
 
+import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,11 +27,38 @@ from splitfire.config import (
     WorkerConfig,
 )
 from splitfire.errors import ConfigError
-from splitfire.rpc.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
+from splitfire.process.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.rpc.tls import check_tls
 from splitfire.sizes import format_size, parse_size
 
 MAX_PORT = 65535
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns each field of a command's dataclass parameters into a flag, so that commands can share groups of flags."""
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            flags += (
+                inspect.Parameter(field.name, parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+                for field in dataclasses.fields(parameter.annotation)
+            )
+        else:
+            flags.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    def flat(**values: Any) -> None:
+        gathered = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**gathered, **values)
+
+    flat.__doc__ = command.__doc__
+    flat.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    return flat
 
 
 def _size(value: str | int) -> int:
@@ -94,7 +123,7 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's br
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 GrpcPort = Annotated[int, _port_option("The gRPC port.")]
 
-MaxModelLen = Annotated[int | None, _count_option("The most tokens in a prompt and its reply.", "the model's own")]
+MaxModelLen = Annotated[int | None, _count_option("The most tokens in a prompt and its completion.", "the model's own")]
 MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs at once.")]
 MaxNumBatchedTokens = Annotated[int | None, _count_option("The most tokens in one step.", "the role's own")]
 Threads = Annotated[int | None, _count_option("The most threads that a worker computes on.", "the usable cores")]
@@ -106,13 +135,13 @@ WeightCacheSize = Annotated[
     _size_option("The disk cache of prepared weights. 0 turns it off.", format_size(WorkerConfig.weight_cache_bytes)),
 ]
 Kernels = Annotated[KernelChoice, typer.Option(help="The kernel back end. auto: triton on GPUs, else native.")]
-DeviceChoice = Annotated[Device, typer.Option(help="What computes. auto takes GPUs if there are any that work.")]
-Attention = Annotated[AttentionBackend, typer.Option(help="What computes the attention of prompts on a GPU.")]
+DeviceChoice = Annotated[Device, typer.Option(help="The device type. auto takes GPUs if there are any that work.")]
+Attention = Annotated[AttentionBackend, typer.Option(help="The attention kernel for prefill on a GPU.")]
 GpuMemoryUtilization = Annotated[
     float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
 ]
 Speculate = Annotated[
-    str, typer.Option(metavar="off|ngram|MODEL", help="How decode guesses tokens ahead. Replies stay the same.")
+    str, typer.Option(metavar="off|ngram|MODEL", help="Speculative decoding's drafter. Outputs stay the same.")
 ]
 TensorParallelSize = Annotated[int, _count_option("The ranks that split each layer of a worker.")]
 PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
@@ -125,7 +154,7 @@ EnableExpertParallel = Annotated[
 
 @dataclass(frozen=True)
 class ModelFlags:
-    """For the gateway and the workers alike."""
+    """The flags of the gateway and the workers alike."""
 
     model: Model = DEFAULT_MODEL
     revision: Revision = None
@@ -151,7 +180,7 @@ class GatewayFlags:
     ] = GatewayConfig.min_prefill_tokens
     max_queued_requests: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="Replies that may wait their turn.", show_default="from the workers"),
+        typer.Option(min=0, metavar="N", help="Sequences that may wait in the queue.", show_default="from the workers"),
     ] = None
     queue_timeout: Annotated[float, _seconds_option("How long a request waits while there is no decode worker.")] = (
         GatewayConfig.queue_timeout_s

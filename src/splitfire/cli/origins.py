@@ -12,7 +12,7 @@ _HOST_NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 
 def parse_origins(text: str) -> tuple[str, ...]:
-    """Takes a JSON list, as vLLM does. Each origin becomes lower-case scheme://host[:port], with no default port."""
+    """Parses a JSON list, as vLLM does. Each origin becomes lower-case scheme://host[:port], with no default port."""
     try:
         origins = [ANY] if text.strip() == ANY else json.loads(text)
     except (ValueError, RecursionError):
@@ -23,7 +23,7 @@ def parse_origins(text: str) -> tuple[str, ...]:
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:
-    """Takes names between commas or spaces. Each becomes lower-case, with no final dot."""
+    """Parses host names between commas or spaces. Each becomes lower-case, with no final dot."""
     if not (names := text.replace(",", " ").split()):
         raise ValueError("it names no host")
     return tuple(dict.fromkeys(name if name == ANY else _host(name.removesuffix(".")) for name in names))

@@ -16,8 +16,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from splitfire.config import LOOPBACK, Security
 from splitfire.errors import SplitfireError
-from splitfire.rpc import channels, own
-from splitfire.rpc.credentials import chosen_token
+from splitfire.process.credentials import chosen_token, set_security
+from splitfire.rpc import channels
 from splitfire.rpc.tls import own_certificate_context
 from splitfire.v1.status_pb2 import GetStatusRequest
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
@@ -32,7 +32,7 @@ def _security(with_token: bool) -> Security:
 
 
 def _certified_name(port: int, security: Security) -> str | None:
-    """A name that the service's certificate is valid for. gRPC insists on one, and loopback is seldom among them."""
+    """Returns a name that the service's certificate is valid for. gRPC needs one, and loopback is seldom listed."""
     if not security.tls_cert:
         return None
     context = own_certificate_context(security.tls_cert)
@@ -46,8 +46,8 @@ def _certified_name(port: int, security: Security) -> str | None:
 
 
 def _fault(port: int, live: bool) -> str | None:
-    """What is wrong with the service, if anything."""
-    own.set_security(security := _security(with_token=live))
+    """Returns what is wrong with the service, if anything."""
+    set_security(security := _security(with_token=live))
     with channels.channel(f"{LOOPBACK}:{port}", _certified_name(port, security)) as channel:
         if live:
             status: Any = StatusServiceStub(channel)

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 from splitfire.cli import options
-from splitfire.cli.groups import with_groups
 from splitfire.config import LOOPBACK, MAX_STORES, Security
 from splitfire.launcher.launcher import MAX_WORKERS, StackConfig, launch
-from splitfire.rpc.credentials import new_token
+from splitfire.process.credentials import new_token
 from splitfire.rpc.tls import check_mutual_tls
 
 
-@with_groups
+@options.with_groups
 def serve(
     shared: options.ModelFlags,
     gateway_flags: options.GatewayFlags,
@@ -38,12 +37,12 @@ def serve(
     decode_pp: options.RolePp = None,
 ) -> None:
     """Serve a model: the gateway, the workers and the KV store, as local processes."""
-    front = inner = security_flags.config(new_token)
+    public = inner = security_flags.config(new_token)
     if inner.tls_ca:
         check_mutual_tls(inner, LOOPBACK)
     elif inner.tls_cert:
         # A public certificate does not name the loopback address, and this traffic never leaves the host.
-        front, inner = replace(front, inner_tls=False), Security(inner.cluster_token)
+        public, inner = replace(public, inner_tls=False), Security(inner.cluster_token)
     prefill = worker_flags.config(shared, inner, prefill_tp, prefill_pp)
     decode = worker_flags.config(shared, inner, decode_tp, decode_pp)
     asked = prefill_workers is not None
@@ -51,4 +50,4 @@ def serve(
         ("decode", decode),
     ) * decode_workers
     store = replace(store_flags.config(worker_flags.kv_transport, inner), host_stores=kv_stores)
-    launch(StackConfig(gateway_flags.config(shared, front), workers, store, asked))
+    launch(StackConfig(gateway_flags.config(shared, public), workers, store, asked))

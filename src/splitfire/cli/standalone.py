@@ -7,13 +7,12 @@ from typing import Annotated
 import typer
 
 from splitfire.cli import options
-from splitfire.cli.groups import with_groups
 from splitfire.config import LOOPBACK, MAX_STORES, StoreConfig, Transport, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.launcher.child import run_role
-from splitfire.rpc.credentials import users_token
+from splitfire.process.credentials import users_token
 
-# Fixed, so that the four bare commands find each other on one host; below the range that systems lend out.
+# Fixed, so that the four bare commands find each other on one host; below the ephemeral port range.
 PORTS = {"prefill": 8101, "decode": 8102, "kvstore": 8103}
 ADDRESSES = {role: f"{LOOPBACK}:{port}" for role, port in PORTS.items()}
 
@@ -28,7 +27,7 @@ StoreAddresses = Annotated[
 ]
 
 
-@with_groups
+@options.with_groups
 def gateway(
     shared: options.ModelFlags,
     flags: options.GatewayFlags,
@@ -37,7 +36,7 @@ def gateway(
     decode: DecodeAddresses = ADDRESSES["decode"],
     kvstore: StoreAddresses = ADDRESSES["kvstore"],
 ) -> None:
-    """Run only the gateway: the HTTP and gRPC front doors."""
+    """Run only the gateway: the HTTP and gRPC API server."""
     config = replace(
         flags.config(shared, security.config(users_token)),
         prefill=_addresses("--prefill", prefill),
@@ -62,14 +61,14 @@ def _worker_command(role: str, summary: str) -> Callable[..., None]:
         run_role(role, replace(config, host=host, port=port, kvstore=_addresses("--kvstore", kvstore)))
 
     command.__doc__ = summary
-    return with_groups(command)
+    return options.with_groups(command)
 
 
-prefill = _worker_command("prefill", "Run only a prefill worker, which reads prompts.")
-decode = _worker_command("decode", "Run only a decode worker, which writes replies.")
+prefill = _worker_command("prefill", "Run only a prefill worker, which computes prompts' KV.")
+decode = _worker_command("decode", "Run only a decode worker, which generates tokens.")
 
 
-@with_groups
+@options.with_groups
 def kvstore(
     flags: options.StoreFlags,
     security: options.SecurityFlags,

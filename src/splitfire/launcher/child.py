@@ -12,12 +12,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig
+from splitfire.config import GatewayConfig, StoreConfig, WorkerConfig, config_from_json
 from splitfire.errors import SplitfireError
 from splitfire.host import exit_with_parent
-from splitfire.rpc import heartbeat as pulse
-from splitfire.rpc.configs import config_from_json
-from splitfire.rpc.credentials import forget_secrets
+from splitfire.process import heartbeat
+from splitfire.process.credentials import forget_secrets
 from splitfire.telemetry.streams import guard_streams
 
 ServiceConfig = GatewayConfig | WorkerConfig | StoreConfig
@@ -39,7 +38,8 @@ def _import_service(role: str) -> ModuleType:
     return importlib.import_module(f"splitfire.services.{role}.main")
 
 
-def encode_orders(config: ServiceConfig, report_fd: int) -> bytes:
+def encode_start_message(config: ServiceConfig, report_fd: int) -> bytes:
+    """Returns what a child reads from standard input. `report_fd` is its pipe for heartbeats and a fatal error."""
     return json.dumps({"config": dataclasses.asdict(config), "report_fd": report_fd, "parent": os.getpid()}).encode()
 
 
@@ -50,14 +50,14 @@ def decode_config(role: str, values: dict[str, Any]) -> ServiceConfig:
 def _main(role: str) -> None:
     if not (encoded := sys.stdin.buffer.read()):
         sys.exit(1)  # the launcher has died
-    orders = json.loads(encoded)
-    exit_with_parent(orders["parent"])
-    pulse.direct_to(orders["report_fd"])
+    message = json.loads(encoded)
+    exit_with_parent(message["parent"])
+    heartbeat.direct_to(message["report_fd"])
     try:
-        run_role(role, decode_config(role, orders["config"]))
+        run_role(role, decode_config(role, message["config"]))
     except SplitfireError as error:
         # At the start, the launcher prints the first report only: every worker is likely to meet the same fault.
-        os.write(orders["report_fd"], str(error).encode(errors="replace"))
+        os.write(message["report_fd"], str(error).encode(errors="replace"))
         sys.exit(1)
 
 

@@ -1,7 +1,9 @@
 """Checks that a stack can run here, starts all of its services at once, and stays until it ends."""
 
+import errno
 import os
 import signal
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,15 +18,14 @@ from splitfire.launcher.assignment import Workers, assign_gpus
 from splitfire.launcher.child import ServiceConfig
 from splitfire.launcher.memory import check_memory
 from splitfire.launcher.model_files import ModelFiles
-from splitfire.launcher.ports import reserve_port
 from splitfire.launcher.readiness import announce, wait_until_ready
-from splitfire.launcher.supervised import Service
+from splitfire.launcher.service import Service
 from splitfire.launcher.supervisor import Supervisor
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.stages import cut_model
-from splitfire.rpc.credentials import forget_secrets
+from splitfire.process.credentials import forget_secrets
 from splitfire.tokenizer.draft_check import check_draft_model
 
 MAX_WORKERS = 64  # the seats on the core board
@@ -33,7 +34,7 @@ CORE_BOARD_BYTES = 4096
 
 @dataclass(frozen=True)
 class StackConfig:
-    """The launcher fills in the model's folder and the inner addresses."""
+    """The settings of a local stack. The launcher fills in the model's folder and the internal addresses."""
 
     gateway: GatewayConfig
     workers: Workers
@@ -42,7 +43,7 @@ class StackConfig:
 
 
 def launch(stack: StackConfig) -> None:
-    """Returns after SIGINT or SIGTERM, and raises if a service fails to start. Either way, no child is left."""
+    """Runs the stack until SIGINT or SIGTERM, or raises if a service fails to start. Either way, no child is left."""
     ranks = sum(worker.shape.ranks for _, worker in stack.workers)
     if ranks > MAX_WORKERS:
         raise ConfigError(
@@ -98,13 +99,13 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
 
 def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
     spec = read_spec(folder)
-    for shape in {worker.shape for _, worker in stack.workers}:
-        cut_model(spec, shape)
+    for layout in {worker.shape for _, worker in stack.workers}:
+        cut_model(spec, layout)
     return _with_draft_folder(_placed(spec, stack), folder)
 
 
 def _with_draft_folder(workers: Workers, target: Path) -> Workers:
-    """A draft model is fetched once, for all decode workers."""
+    """Fetches the draft model once, and gives its folder to the decode workers."""
     if not (draft_model := workers[-1][1].draft_model):
         return workers
     check_draft_model(draft_model, target)
@@ -124,6 +125,29 @@ def _placed(spec: ModelSpec, stack: StackConfig) -> Workers:
     if note:
         print(note, file=sys.stderr)
     return workers
+
+
+def reserve_port(held: ExitStack, host: str, port: int = 0, flag: str = "--port") -> int:
+    """Checks that `port` can be listened on, or picks a free one for 0, and holds it until `held` closes.
+
+    So all children can start at once, and know each other's ports. Linux hands a bound port to nobody else, yet lets
+    a child listen on it, since this socket never does.
+    """
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        holder = held.enter_context(socket.socket(family, kind))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+    except UnicodeError:
+        raise ConfigError(f"--host {host!r} is not a host name or an address") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is already in use: choose another with {flag}") from None
+        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    reserved: int = holder.getsockname()[1]
+    if sys.platform != "linux":  # elsewhere the holder would keep the child out too
+        holder.close()
+    return reserved
 
 
 def _reserve_public_ports(held: ExitStack, gateway: GatewayConfig) -> GatewayConfig:

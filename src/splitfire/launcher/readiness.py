@@ -1,4 +1,4 @@
-"""What `serve` tells its user while the stack starts, and once it has."""
+"""Waits for the stack to become ready, and prints its progress and then its addresses."""
 
 import http.client
 import json
@@ -17,7 +17,7 @@ PROGRESS_INTERVAL_S = 3.0
 
 
 def wait_until_ready(supervisor: Supervisor, gateway: GatewayConfig) -> bool:
-    """False if a signal came first."""
+    """Polls the gateway's /health until it passes. Returns False if a signal came first."""
     print(f"Loading {gateway.served_model_name}", file=sys.stderr)
     started = reported = time.monotonic()
     while supervisor.watch_start(PROBE_INTERVAL_S):
@@ -56,7 +56,7 @@ def _unready_roles(gateway: GatewayConfig) -> str:
 
 
 def _get(gateway: GatewayConfig, path: str) -> bytes | None:
-    """The body of a 200, else None."""
+    """Returns the body of a GET to the gateway, or None unless its status is 200."""
     headers = {"Authorization": f"Bearer {gateway.api_keys[0]}"} if gateway.api_keys else {}
     try:
         with closing(_connection(gateway)) as link:

@@ -1,4 +1,4 @@
-"""The launcher's children: starting them, restarting those that die or hang, and ending them.
+"""Supervises the launcher's children: starts them, restarts those that die or hang, and shuts them down.
 
 A gateway keeps to the model that it started with, and refuses workers that have another. So if the model's files have
 changed by the time that a service loads them, every service that loaded the old ones is replaced.
@@ -18,7 +18,7 @@ from splitfire.config import GatewayConfig
 from splitfire.errors import SplitfireError
 from splitfire.launcher.child import ServiceConfig
 from splitfire.launcher.model_files import ModelFiles, describe_change
-from splitfire.launcher.supervised import Death, Service
+from splitfire.launcher.service import Exit, Service
 
 TICK_S = 1.0
 STOP_GRACE_S = 3.0  # for a service with nothing left to do
@@ -26,7 +26,7 @@ INTERRUPT_GRACE_S = 1.0
 
 
 class Supervisor:
-    """Signals wake it, SIGCHLD among them. Otherwise it reads its children's pulses once a tick."""
+    """The launcher's event loop. Signals wake it, SIGCHLD among them, and it reads heartbeats once a tick."""
 
     def __init__(self, model: ModelFiles) -> None:
         self._model = model
@@ -35,7 +35,7 @@ class Supervisor:
         self._checked_stamp = self._stamp  # of the files as they were last looked at
         self._model_fault = ""  # why changed files cannot be loaded yet
         self._services: list[Service] = []
-        self._kept: list[Service] = []  # those to restart
+        self._supervised: list[Service] = []  # those to restart
         self._signals: set[int] = set()
         self._serving = False
         self._tick_at_s = time.monotonic() + TICK_S
@@ -53,17 +53,17 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
-            self._dismiss(self._services, signal.SIGKILL)
+            self._stop(self._services, signal.SIGKILL)
             self._run(STOP_GRACE_S, lambda: _ended(self._services))
             self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
 
     def start(self, service: Service, config: ServiceConfig) -> None:
         service.start(config, self._stamp)
         self._services.append(service)
-        self._kept.append(service)
+        self._supervised.append(service)
 
     def watch_start(self, timeout_s: float) -> bool:
-        """True when the time is up, False on SIGINT or SIGTERM. Raises if a service has failed."""
+        """Supervises for `timeout_s`. Returns False on SIGINT or SIGTERM, and raises if a service fails to start."""
         self._run(timeout_s, lambda: bool(self._signals))
         return not self._signals
 
@@ -81,16 +81,17 @@ class Supervisor:
 
         # The gateway's requests need the other services, so those are restarted for as long as it drains.
         gateways = [service for service in self._services if service.role == "gateway"]
-        self._dismiss(gateways, signal.SIGTERM)
+        self._stop(gateways, signal.SIGTERM)
         self._run(drain_timeout_s + STOP_GRACE_S, lambda: interrupted() or _ended(gateways))
         if interrupted():
-            self._dismiss(self._services, signal.SIGINT)  # it stays blocked until it can cut a drain short
-        awaited, grace_s = (self._services, INTERRUPT_GRACE_S) if interrupted() else (self._kept, STOP_GRACE_S)
-        self._dismiss(self._services, signal.SIGTERM)
+            self._stop(self._services, signal.SIGINT)  # it stays blocked until it can cut a drain short
+        awaited, grace_s = (self._services, INTERRUPT_GRACE_S) if interrupted() else (self._supervised, STOP_GRACE_S)
+        self._stop(self._services, signal.SIGTERM)
         self._run(grace_s, lambda: _ended(awaited))
 
-    def _dismiss(self, services: list[Service], number: int) -> None:
-        self._kept = [service for service in self._kept if service not in services]
+    def _stop(self, services: list[Service], number: int) -> None:
+        """Sends the services a signal, and stops restarting them."""
+        self._supervised = [service for service in self._supervised if service not in services]
         for service in services:
             service.signal(number)
 
@@ -99,13 +100,13 @@ class Supervisor:
         while not done() and (now_s := time.monotonic()) < deadline_s:
             restarts_s = [service.restart_at_s for service in self._restartable()]
             wait_s = max(min(deadline_s, self._tick_at_s, *restarts_s) - now_s, 0)
-            loading = [service for service in self._kept if service.is_loading and _reads_model(service)]
+            loading = [service for service in self._supervised if service.is_loading and _reads_model(service)]
             sources: list[int | Service] = [self._signalled_fd, *loading]
             readable = select.select(sources, [], [], wait_s)[0]
             if self._signalled_fd in readable:
                 self._signals |= set(os.read(self._signalled_fd, 4096)) - {signal.SIGCHLD}
             reports = [service.read_report() for service in loading]
-            self._bury_the_dead()
+            self._reap_children()
             # The files may change under a service that is loading, up to the moment when it reports that it is ready.
             model_in_doubt = any(reports)
             if time.monotonic() >= self._tick_at_s:
@@ -117,37 +118,39 @@ class Supervisor:
             if model_in_doubt:
                 self._check_model()
             if not done():
-                self._restart_those_due()
-                self._retire_the_outdated()
+                self._restart_due()
+                self._retire_outdated()
 
-    def _bury_the_dead(self) -> None:
+    def _reap_children(self) -> None:
         for pid, status in _reap():
             for service in self._services:
                 if service.process and service.process.pid == pid:
-                    death = service.bury(status)
-                    if service in self._kept:
-                        self._handle(service, death)
+                    exited = service.on_exit(status)
+                    if service in self._supervised:
+                        self._handle_exit(service, exited)
 
-    def _handle(self, service: Service, death: Death) -> None:
-        if self._signals and (death.status == 0 or not self._serving):  # the signal went to the whole group
+    def _handle_exit(self, service: Service, exited: Exit) -> None:
+        if self._signals and (exited.status == 0 or not self._serving):  # the signal went to the whole group
             service.back_off()
             return
         if service.retire_by_s is not None:
             self._kill_orphans()
             return
         # The stack may serve before its slowest service has loaded. That one's refusal is still a failed start.
-        if not service.ever_ready and (death.last_words or not self._serving):
+        if not service.ever_ready and (exited.error or not self._serving):
             raise SplitfireError(
-                death.last_words or f"{service.role} (pid {death.pid}) {death.cause}, so the others were stopped"
+                exited.error or f"{service.role} (pid {exited.pid}) {exited.cause}, so the others were stopped"
             )
         self._kill_orphans()
-        _warn_of_restart(service, death.last_words or death.cause, pid=death.pid)
+        _warn_of_restart(service, exited.error or exited.cause, pid=exited.pid)
 
     def _restartable(self) -> list[Service]:
         """Lists the services that lack a process. A gateway waits out the outdated workers, or it would adopt one."""
-        return [each for each in self._kept if not each.process and not (each.role == "gateway" and self._outdated())]
+        return [
+            each for each in self._supervised if not each.process and not (each.role == "gateway" and self._outdated())
+        ]
 
-    def _restart_those_due(self) -> None:
+    def _restart_due(self) -> None:
         if any(_reads_model(each) and each.restart_at_s <= time.monotonic() for each in self._restartable()):
             self._check_model()
         for service in self._restartable():
@@ -186,9 +189,9 @@ class Supervisor:
                 self._content = content
 
     def _outdated(self) -> list[Service]:
-        return [each for each in self._kept if each.process and _reads_model(each) and each.stamp != self._stamp]
+        return [each for each in self._supervised if each.process and _reads_model(each) and each.stamp != self._stamp]
 
-    def _retire_the_outdated(self) -> None:
+    def _retire_outdated(self) -> None:
         """Ends the gateway first, since the requests that it drains need their workers."""
         draining = any(each.process and each.role == "gateway" and each.stamp != self._stamp for each in self._services)
         for service in self._outdated():
@@ -198,7 +201,10 @@ class Supervisor:
                 service.retire(STOP_GRACE_S)
 
     def _kill_orphans(self) -> bool:
-        """True if there were any. A rank dies with its worker, unless it was stopped before it could arrange that."""
+        """Kills ranks that have lost their worker, and returns whether there were any.
+
+        A rank dies with its worker, unless it was stopped before it could arrange that.
+        """
         if not self._serving:
             return False
         import psutil
@@ -223,7 +229,7 @@ def _ended(services: list[Service]) -> bool:
 
 
 def _reap() -> Iterator[tuple[int, int]]:
-    """The id and the exit status of each child that has died, adopted ones too."""
+    """Yields the pid and the exit status of each child that has died, adopted ones too."""
     with contextlib.suppress(ChildProcessError):
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             yield reaped[0], os.waitstatus_to_exitcode(reaped[1])

@@ -1,1 +1,1 @@
-"""The hub, checkpoints and the weight cache."""
+"""Loads a model's weights: the hub, checkpoints and the weight cache."""

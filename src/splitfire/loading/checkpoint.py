@@ -1,4 +1,4 @@
-"""A model's tensors by name, whether in one file, in shards or packed."""
+"""Reads a model's tensors by name, whether in one file, in shards or packed."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -39,6 +39,8 @@ class Survey:
 
 
 class Checkpoint:
+    """The tensors of a model's weight files. Only their headers are in memory."""
+
     def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
         self._survey: Survey | None = None
         self.folder = folder
@@ -51,7 +53,7 @@ class Checkpoint:
         self.tensors: Mapping[str, TensorInfo] = {name: f.header.tensors[name] for name, f in self._file_of.items()}
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        """A private, contiguous copy of a range of the first axis. Thread-safe."""
+        """Returns a private, contiguous copy of a range of a tensor's first axis. Thread-safe."""
         if name not in self.tensors:
             raise CheckpointError(f"{self.folder} has no tensor {name!r}")
         info, file = self.tensors[name], self._file_of[name]
@@ -66,7 +68,7 @@ class Checkpoint:
         return data.view(numpy_dtype(info.dtype)).reshape((len(wanted), *info.shape[1:]) if info.shape else ())
 
     def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
-        """Of a tensor seen as a matrix of its last axis. Other columns pass through in pieces of bounded size."""
+        """Returns a block of a tensor, seen as a matrix with its last axis as columns, in bounded extra memory."""
         info, file = self.tensors[name], self._file_of[name]
         dtype, width = numpy_dtype(info.dtype), info.shape[-1]
         row_bytes = width * dtype.itemsize
@@ -83,7 +85,7 @@ class Checkpoint:
         return block
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Whether both tensors exist, and have the same type, shape and bytes."""
+        """Returns whether both tensors exist, and have the same type, shape and bytes."""
         ours, theirs = self.tensors.get(first), self.tensors.get(second)
         if not (ours and theirs) or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             return False
@@ -98,7 +100,7 @@ class Checkpoint:
         return self.survey().digest
 
     def survey(self) -> Survey:
-        """Reads files that are new or changed in full, which for packed ones also verifies every tile."""
+        """Returns the digest and the non-finite tensors. With no memo, it reads every file, and checks packed tiles."""
 
         def compute() -> bytes:
             names = sorted(self.tensors)
@@ -121,7 +123,7 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    """Checks the headers, and a packed folder's copied files. Tensors are checked as they are read."""
+    """Opens a model's weights, and checks the headers and a packed folder's copied files, but reads no tensor."""
     if is_packed(folder):
         return Checkpoint(folder, [PackedFile(folder, member) for member in verified_manifest(folder).weights])
     return Checkpoint(folder, open_ordinary_files(folder))

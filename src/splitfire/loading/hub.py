@@ -1,6 +1,6 @@
-"""Models on the Hugging Face Hub, through its own client and in that client's cache.
+"""Downloads models from the Hugging Face Hub, with its own client and into that client's cache.
 
-Importing this module takes about a third of a second, so only a hub id that `hub_memo` does not know leads here.
+Importing this module takes about a third of a second, so only a hub id that `memos` does not know leads here.
 """
 
 import glob
@@ -23,7 +23,7 @@ from splitfire.files import (
     WEIGHTS,
     weight_names,
 )
-from splitfire.loading.hub_memo import Need, remember
+from splitfire.loading.memos import Need, remember_hub_folder
 from splitfire.loading.packed.manifest import read_manifest
 
 _PROBE_TIMEOUT_S = 10
@@ -42,10 +42,10 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
     try:
         config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
         snapshot = _Snapshot(model, Path(config), need) if isinstance(config, str) else None
-        if snapshot and snapshot.lacking() and snapshot.looks_usable():
+        if snapshot and snapshot.missing() and snapshot.looks_usable():
             if not snapshot.try_to_complete():
                 return snapshot.folder
-        elif not snapshot or snapshot.lacking():
+        elif not snapshot or snapshot.missing():
             # The commit is the one that serves the config. A mirror's description of the model may name another.
             snapshot = _Snapshot(model, Path(client.hf_hub_download(model, CONFIG, revision=revision)), need)
             snapshot.complete()
@@ -55,7 +55,7 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
         raise CheckpointError(_explain(error, model, revision)) from None
     if need is Need.WEIGHTS and not any(map(snapshot.has, (WEIGHTS, INDEX, MANIFEST))):
         raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
-    remember(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
+    remember_hub_folder(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
     return snapshot.folder
 
 
@@ -70,7 +70,7 @@ class _Snapshot:
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def lacking(self) -> list[str]:
+    def missing(self) -> list[str]:
         """Lists the needed files that are neither cached nor known to be absent from the commit.
 
         An index or a manifest names further files, so the answer can grow once that has arrived.
@@ -91,16 +91,16 @@ class _Snapshot:
         return [name for name in dict.fromkeys(names) if not self.has(name) and may_exist(name)]
 
     def looks_usable(self) -> bool:
-        """Whether it can be served as it is. Other programs cache only the files that they read, and no listing."""
+        """Returns whether it can be served as it is. Other programs cache only what they read, and no listing."""
         named, listing = self._named_files(), self._listing()
         if (self._need is Need.WEIGHTS and not named) or not all(map(self.has, named)):
             return False
         return any(map(self.has, TOKENIZERS)) and all(
-            name in _DISPENSABLE or name not in listing for name in self.lacking()
+            name in _DISPENSABLE or name not in listing for name in self.missing()
         )
 
     def try_to_complete(self) -> bool:
-        """Gives up at once if the Hub does not answer, where the client would retry for a long time."""
+        """Downloads the missing files, but gives up at once if the Hub is away, where the client would long retry."""
         try:
             url = client.hf_hub_url(self._model, CONFIG, revision=self._commit)
             client.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
@@ -110,11 +110,11 @@ class _Snapshot:
         return True
 
     def complete(self) -> None:
-        while names := self.lacking():
+        while names := self.missing():
             # This downloads side by side, and caches the listing. What it leaves, or fails at, is asked for by name.
             with suppress(errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
                 client.snapshot_download(self._model, revision=self._commit, allow_patterns=[*map(glob.escape, names)])
-            left = self.lacking()
+            left = self.missing()
             for name in (name for name in names if name in left):
                 self._download(name)
 
@@ -128,14 +128,14 @@ class _Snapshot:
             raise CheckpointError(f"{self._model} cannot be downloaded: {name} came from another commit than {CONFIG}")
 
     def _listing(self) -> Collection[str]:
-        """All of the commit's files, or none if the client has not cached their names."""
+        """Lists all of the commit's files, or none if the client has not cached their names."""
         try:
             return {file.path for file in client.get_cached_repo_tree(self._model, revision=self._commit)}
         except errors.CachedRepoTreeNotFoundError:
             return ()
 
     def _named_files(self) -> list[str]:
-        """Those that the cached manifest or index calls for."""
+        """Lists the files that the cached manifest or index calls for."""
         weights = self._need is Need.WEIGHTS
         if self.has(MANIFEST):
             manifest = read_manifest(self.folder)

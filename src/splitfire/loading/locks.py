@@ -1,4 +1,4 @@
-"""Locks on unfinished files and folders. They die with their process, so what is not locked was abandoned."""
+"""File locks on unfinished files and folders. A lock dies with its process, so an unlocked one was abandoned."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def locked(path: Path, open_path: Callable[[], int], *, wait: bool) -> Iterator[None]:
-    """Whoever holds the lock may rename or remove `path`. Without `wait`, BlockingIOError means that another does."""
+    """Locks `path`, which the holder may rename or remove. Without `wait`, raises BlockingIOError if it is taken."""
     while True:
         fd = open_path()
         try:

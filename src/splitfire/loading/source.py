@@ -1,11 +1,11 @@
-"""From what a user calls a model to a folder on this machine."""
+"""Resolves a model's name, which is a path or a hub id, to a folder on this machine."""
 
 import re
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
 from splitfire.files import CONFIG, read_json, reading, weight_names
-from splitfire.loading.hub_memo import Need, recall
+from splitfire.loading.memos import Need, recall_hub_folder
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
 
 __all__ = ["read_json", "resolve_config", "resolve_model"]
@@ -14,7 +14,7 @@ _RESOLVED: dict[tuple[str, str | None], tuple[Need, Path]] = {}
 
 
 def resolve_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
-    """`model` is a folder or a hub id. Without `weights`, only the config, tokeniser and templates need be there."""
+    """Returns the model's folder, downloaded if need be. Without `weights`, only the small files need be there."""
     folder = _as_path(model)
     with reading(folder):
         if not folder.is_dir():
@@ -28,7 +28,7 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
 
 
 def resolve_config(model: str, revision: str | None = None) -> Path:
-    """`model` may also be the file itself. Nothing else is downloaded."""
+    """Returns the path of the model's config.json, which `model` may itself name. Nothing else is downloaded."""
     path = _as_path(model)
     with reading(path):
         if path.exists():
@@ -43,11 +43,11 @@ def _is_hub_id(model: str) -> bool:
 
 
 def _from_hub(model: str, revision: str | None, need: Need) -> Path:
-    """Keeps a process to one commit: a tokeniser that it reads late belongs to the weights that it loaded."""
+    """Returns a hub model's folder. A process keeps to one commit, so a tokeniser read late matches its weights."""
     met, folder = _RESOLVED.get((model, revision), (need, None))
     if folder and met >= need:
         return folder
-    if not (folder := recall(model, revision, need)):
+    if not (folder := recall_hub_folder(model, revision, need)):
         from splitfire.loading import hub  # slow to import
 
         folder = hub.fetch(model, revision, need)

@@ -1,4 +1,4 @@
-"""Parallel work on a stream, in bounded memory."""
+"""An ordered parallel map, in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ MAX_THREADS = 8  # beyond this, the disk or the GIL is the limit
 
 
 def ordered_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like Executor.map, but runs only a few items ahead of its consumer."""
+    """Maps `work` over `items` on threads, like Executor.map, but runs only a few items ahead of its consumer."""
     threads = min(usable_cores(), MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "weights")
     pending: deque[Future[Result]] = deque()

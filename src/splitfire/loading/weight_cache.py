@@ -38,7 +38,7 @@ class _TooLargeError(Exception):
 
 
 def cached_blobs(key: bytes, build: Build, limit_bytes: int, expected_bytes: int = 0) -> dict[str, Bytes]:
-    """The read-only blobs that `build` yields, built at most once on a host while the cache works.
+    """Returns the read-only blobs that `build` yields, built at most once on a host while the cache works.
 
     `key` must cover all that decides their bytes. A blob is consumed before the next is asked for. If the cache
     fails part of the way, `build` is called again to fill private memory. `expected_bytes` must not exceed the
@@ -57,24 +57,24 @@ def cached_blobs(key: bytes, build: Build, limit_bytes: int, expected_bytes: int
 
 
 def _shared_blobs(path: Path, build: Build, limit_bytes: int, expected_bytes: int) -> dict[str, Bytes]:
-    _tidy(path, limit_bytes)
+    _evict(path, limit_bytes)
     blobs = _load(path)
     if blobs is None:
         if expected_bytes > limit_bytes:
             raise _TooLargeError
-        _tidy(path, limit_bytes, expected_bytes)
+        _evict(path, limit_bytes, expected_bytes)
         _build_once(path, build, limit_bytes)
         blobs = _load(path)
         if blobs is None:
             raise OSError("a new entry did not read back as it was written")
     with suppress(OSError):
         os.utime(path)  # marks it as recently used
-    _tidy(path, limit_bytes)
+    _evict(path, limit_bytes)
     return blobs
 
 
 def _load(path: Path) -> dict[str, Bytes] | None:
-    """None if the entry is absent or damaged. Checking it also brings all of its pages in."""
+    """Maps an entry, or returns None if it is absent or damaged. Checking it also faults all of its pages in."""
     try:
         with path.open("rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size
@@ -138,7 +138,7 @@ def _laid_out(build: Build) -> Iterator[memoryview]:
 
 
 def _aligned_chunks(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
-    """The page cache gives a file huge pages only where one write covers a whole one."""
+    """Regroups the bytes into whole huge pages: the page cache gives a file one only where a write covers it."""
     buffer = memoryview(bytearray(_WRITE_BYTES))
     filled = 0
     for piece in pieces:
@@ -152,9 +152,9 @@ def _aligned_chunks(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
     yield buffer[:filled]
 
 
-def _tidy(wanted: Path, limit_bytes: int, expected_bytes: int = 0) -> None:
+def _evict(wanted: Path, limit_bytes: int, expected_bytes: int = 0) -> None:
     """Removes what killed builders left, and entries beyond the limit. A mapped entry outlives its file."""
-    with suppress(OSError):  # a cache that cannot be tidied can still be read
+    with suppress(OSError):  # a cache that cannot be trimmed can still be read
         for path in wanted.parent.glob("*.partial"):
             with suppress(OSError), locked(path, partial(os.open, path, os.O_RDWR), wait=False):
                 path.unlink()
@@ -168,7 +168,7 @@ def _tidy(wanted: Path, limit_bytes: int, expected_bytes: int = 0) -> None:
 
 
 def _private_blobs(build: Build) -> dict[str, Bytes]:
-    """The total is not known beforehand, so memory comes in regions. What is never touched costs nothing."""
+    """Builds the blobs in private memory, which comes in lazily backed regions since the total is not yet known."""
     blobs = {}
     free: Bytes = np.empty(0, np.uint8)
     for name, blob in build():

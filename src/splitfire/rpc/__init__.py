@@ -1,4 +1,4 @@
-"""gRPC servers and channels, and the KV store's client."""
+"""gRPC servers and channels, with their authentication, TLS and service discovery."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Who may call: holders of an API key at the front doors, and of the cluster token between services."""
+"""Authenticates callers: by API key at the gateway, and by the cluster token between services."""
 
 import hmac
 import time
@@ -17,12 +17,12 @@ _SHARE_TOKEN = "give every service the same --cluster-token-file or SPLITFIRE_CL
 
 
 def tenant_of(secret: str) -> bytes:
-    """KV keys chain from this, so it must never change."""
+    """Returns the tenant id of a secret. KV block keys chain from it, so it must never change."""
     return digest(b"tenant 1", secret.encode(errors="replace"))
 
 
 class Guard:
-    """With no secrets, it admits everyone as one tenant."""
+    """Checks a caller's bearer token against a list of secrets. With none, it admits everyone as one tenant."""
 
     def __init__(self, secrets: Sequence[str], if_missing: str, if_wrong: str) -> None:
         self.is_open = not secrets
@@ -40,14 +40,14 @@ class Guard:
         return cls([token] if token else [], missing, wrong)
 
     def knows(self, header: Callable[[str], str | None]) -> bool:
-        """Whether the caller has sent one of the secrets."""
+        """Returns whether the caller has sent one of the secrets."""
         try:
             return bool(self.admit(header))
         except RequestError:
             return False
 
     def admit(self, header: Callable[[str], str | None]) -> bytes:
-        """The caller's tenant. Hashes are compared, all of them, so the time shows nothing of a secret."""
+        """Returns the caller's tenant, or raises UNAUTHENTICATED. It compares hashes, all of them, in constant time."""
         if self.is_open:
             return b""
         scheme, _, bearer = (header("authorization") or "").strip().partition(" ")

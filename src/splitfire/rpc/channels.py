@@ -1,17 +1,22 @@
-"""Channels between our own services."""
+"""gRPC channels between our services, and the protocol version that their two ends must share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
 
 import grpc
 
 from splitfire.errors import ConfigError
-from splitfire.rpc import own
-from splitfire.rpc.protocol import PROTOCOL_METADATA
+from splitfire.process.credentials import security as own_security
 from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry import tracing
+
+# Raise this with any change to worker.proto or kvstore.proto that the previous release would misread.
+PROTOCOL_VERSION = 2
+_PROTOCOL_HEADER = "splitfire-protocol"
+# A caller sends this with each call, and a server with each answer to GetStatus.
+PROTOCOL_METADATA = ((_PROTOCOL_HEADER, str(PROTOCOL_VERSION)),)
 
 # A peer that has vanished or is frozen is noticed in 10 s, not after TCP's minutes.
 KEEPALIVE_OPTIONS = (
@@ -41,13 +46,13 @@ _CLOSED_AT_ONCE = re.compile(r"failed to connect .*(Socket closed|Connection res
 
 
 def join_address(host: str, port: int) -> str:
-    """HOST:PORT, with an IPv6 literal in brackets."""
+    """Returns HOST:PORT, with an IPv6 literal in brackets."""
     host = host.strip("[]")
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def aio_channel(address: str, server_name: str | None = None) -> grpc.aio.Channel:
-    """`server_name` is the DNS name that `address` was resolved from, which the peer's certificate must have."""
+    """Opens a channel to a service. Its certificate must have `server_name`, which `address` was resolved from."""
     return cast(grpc.aio.Channel, _open(grpc.aio, address, server_name))
 
 
@@ -55,14 +60,14 @@ def channel(address: str, server_name: str | None = None) -> grpc.Channel:
     return cast(grpc.Channel, _open(grpc, address, server_name))
 
 
-def front_door_channel(address: str, api_key: str | None, tls: bool) -> grpc.Channel:
-    """A client's channel to a gateway."""
+def gateway_channel(address: str, api_key: str | None, tls: bool) -> grpc.Channel:
+    """Opens a client's channel to a gateway's public gRPC API."""
     credentials = grpc.ssl_channel_credentials(read_roots(None) or None) if tls else None
-    return cast(grpc.Channel, _signed(_connect(grpc, address, credentials, _OPTIONS), api_key))
+    return cast(grpc.Channel, _with_metadata(_connect(grpc, address, credentials, _OPTIONS), api_key))
 
 
 def refusal_of(error: grpc.RpcError) -> str | None:
-    """The cause, if a call failed over credentials or the protocol's version, which no retry will mend."""
+    """Returns the cause if a call failed over credentials or the protocol version, which no retry will fix."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return details
@@ -72,13 +77,13 @@ def refusal_of(error: grpc.RpcError) -> str | None:
 
 
 def doubt_of(error: grpc.RpcError) -> str | None:
-    """The likely cause, if the peer hung up as we connected, and keeps doing so. One that is exiting does it once.
+    """Returns the likely TLS fault if the peer closed the new connection. A peer that is exiting does that once too.
 
     In TLS 1.3 a client's handshake has ended before its certificate is judged, and gRPC's servers give no reason.
     """
     if error.code() != grpc.StatusCode.UNAVAILABLE or not _CLOSED_AT_ONCE.search(error.details() or ""):
         return None
-    security = own.security()
+    security = own_security()
     if not (security.tls_cert and security.inner_tls):
         cause = "expects TLS: set --tls-cert and --tls-key here too"
     elif not security.tls_ca:
@@ -88,15 +93,26 @@ def doubt_of(error: grpc.RpcError) -> str | None:
     return f"it closes each new connection, so it probably {cause}"
 
 
+def protocol_mismatch(metadata: Iterable[Any] | None, peer: str, own: str) -> str | None:
+    """Describes the difference between a peer's version and ours, if there is one. Version 1 sends no header."""
+    version = dict(tuple(entry) for entry in metadata or ()).get(_PROTOCOL_HEADER, "1")
+    if version == str(PROTOCOL_VERSION):
+        return None
+    return (
+        f"{peer} speaks version {version[:16]} of the inner protocol, and {own} version {PROTOCOL_VERSION}: "
+        "run one release in a stack, and upgrade by starting a second stack"
+    )
+
+
 def _open(api: Any, address: str, server_name: str | None) -> Any:
-    security = own.security()
+    security = own_security()
     credentials, options = None, list[tuple[str, Any]]((*_OPTIONS, *KEEPALIVE_OPTIONS))
     if security.tls_cert and security.inner_tls:
         key, chain = read_identity(security) if security.tls_ca else (None, None)
         credentials = grpc.ssl_channel_credentials(read_roots(security.tls_ca, security.tls_cert), key, chain)
         if server_name:
             options.append(("grpc.ssl_target_name_override", server_name.rstrip(".")))
-    return _signed(_connect(api, address, credentials, options), security.cluster_token, PROTOCOL_METADATA)
+    return _with_metadata(_connect(api, address, credentials, options), security.cluster_token, PROTOCOL_METADATA)
 
 
 def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None, options: Any) -> Any:
@@ -106,20 +122,23 @@ def _connect(api: Any, address: str, credentials: grpc.ChannelCredentials | None
     return api.insecure_channel(target, options)
 
 
-def _signed(link: Any, secret: str | None, metadata: tuple[tuple[str, str], ...] = ()) -> Any:
-    """gRPC's call credentials need TLS, and its client interceptors would wrap every message of a stream."""
+def _with_metadata(link: Any, secret: str | None, metadata: tuple[tuple[str, str], ...] = ()) -> Any:
+    """Makes every call on the channel send `secret` and `metadata`.
+
+    gRPC's call credentials need TLS, and its client interceptors would wrap every message of a stream.
+    """
     if secret:
         metadata += (("authorization", f"Bearer {secret}"),)
 
-    def method(make: Callable[..., Any], *arguments: Any, **options: Any) -> _SignedMethod:
-        return _SignedMethod(make(*arguments, **options), metadata)
+    def method(make: Callable[..., Any], *arguments: Any, **options: Any) -> _MethodWithMetadata:
+        return _MethodWithMetadata(make(*arguments, **options), metadata)
 
     for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
         setattr(link, kind, partial(method, getattr(link, kind)))
     return link
 
 
-class _SignedMethod:
+class _MethodWithMetadata:
     """Sends the channel's metadata and the current trace context with each call."""
 
     def __init__(self, method: Any, metadata: tuple[tuple[str, str], ...]) -> None:
@@ -132,9 +151,9 @@ class _SignedMethod:
             metadata.append(("traceparent", traceparent))
         return self._method(*arguments, metadata=tuple(metadata), **options)
 
-    def __getattr__(self, variant: str) -> "_SignedMethod":
-        """`future` and `with_call`."""
-        return _SignedMethod(getattr(self._method, variant), self._metadata)
+    def __getattr__(self, variant: str) -> "_MethodWithMetadata":
+        """Wraps the method's `future` and `with_call` too."""
+        return _MethodWithMetadata(getattr(self._method, variant), self._metadata)
 
 
 def check_address(address: str) -> str:

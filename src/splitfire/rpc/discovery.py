@@ -1,4 +1,4 @@
-"""From the names and files in a flag to the addresses behind them, as they change."""
+"""Service discovery: resolves the DNS names and address files in a flag, and follows their changes."""
 
 import ipaddress
 import socket
@@ -27,45 +27,45 @@ class Endpoint:
 
 
 class Discovery:
-    """Each entry is IP:PORT, NAME:PORT, or @FILE with a list of those. A source that fails keeps its last answer."""
+    """Resolves entries of IP:PORT, NAME:PORT or @FILE (a list of those). A source that fails keeps its last answer."""
 
     def __init__(self, entries: Sequence[str]) -> None:
         """Raises ConfigError for a bad entry or file."""
         self._files = {entry[1:]: read_addresses(entry[1:]) for entry in entries if entry.startswith("@")}
         self._addresses = [check_address(entry) for entry in entries if not entry.startswith("@")]
         self._answers: dict[str, list[Endpoint]] = {}
-        self._troubles: dict[str, str] = {}
+        self._failures: dict[str, str] = {}
         self._stopping = threading.Event()
 
     def start(self, on_change: Callable[[list[Endpoint]], None]) -> None:
-        """`on_change` gets the first answer and each that differs, on a thread of ours: a look-up may take long."""
+        """Starts a thread that polls the entries, and calls `on_change` with the first answer and each that differs."""
         threading.Thread(target=self._follow, args=(on_change,), name="discovery", daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
 
     def resolve(self) -> list[Endpoint]:
-        """In the order listed, with no address twice."""
-        troubles = {}
+        """Returns the current endpoints in the order listed, with no address twice."""
+        failures = {}
         for path in self._files:
             try:
                 self._files[path] = read_addresses(path)
             except ConfigError as error:
-                troubles[path] = str(error)
+                failures[path] = str(error)
         answers = {}
         for address in dict.fromkeys(self._addresses + [each for listed in self._files.values() for each in listed]):
             try:
                 answers[address] = _look_up(address)
             except (OSError, UnicodeError) as error:
                 answers[address] = self._answers.get(address, [])
-                troubles[address] = f"cannot look up {address}: {error}"
+                failures[address] = f"cannot look up {address}: {error}"
             else:
                 if not answers[address] and self._answers.get(address) != []:
                     log.warning("a name has no addresses for now", name=address)
-        for source, cause in troubles.items():
-            if cause != self._troubles.get(source):
+        for source, cause in failures.items():
+            if cause != self._failures.get(source):
                 log.warning("discovery failed, so its last answer stands", cause=cause)
-        self._answers, self._troubles = answers, troubles
+        self._answers, self._failures = answers, failures
         unique: dict[str, Endpoint] = {}
         for endpoints in answers.values():
             for endpoint in endpoints:
@@ -84,7 +84,7 @@ class Discovery:
 
 
 def read_addresses(path: str) -> list[str]:
-    """They are separated by commas or white space, and # starts a comment."""
+    """Reads a file of addresses. They are separated by commas or white space, and # starts a comment."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -115,8 +115,8 @@ def _look_up(address: str) -> list[Endpoint]:
             return []
         raise
     # Where both families answer, they are the same services twice, and services listen on IPv4 by default.
-    places = [place for place in found if place[0] == socket.AF_INET] or found
-    return sorted({Endpoint(join_address(str(place[4][0]), port), host) for place in places})
+    records = [record for record in found if record[0] == socket.AF_INET] or found
+    return sorted({Endpoint(join_address(str(record[4][0]), port), host) for record in records})
 
 
 def _host_of(address: str) -> str:

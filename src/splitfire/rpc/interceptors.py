@@ -1,4 +1,4 @@
-"""What surrounds each call to a worker or a store: the checks of its caller, its span, and its status on a failure."""
+"""The server interceptor of workers and stores: authentication, tracing, and the status of a failed call."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from splitfire.errors import Code, RequestError
 from splitfire.rpc import health
 from splitfire.rpc.auth import Guard, RefusalLog
+from splitfire.rpc.channels import protocol_mismatch
 from splitfire.rpc.messages import malformed
-from splitfire.rpc.protocol import protocol_mismatch
 from splitfire.rpc.statuses import set_status, status_code
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure

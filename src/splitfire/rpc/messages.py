@@ -1,4 +1,4 @@
-"""Receives the messages of callers that may not be trusted with the server's memory."""
+"""Receives gRPC messages from untrusted callers, in bounded memory."""
 
 import asyncio
 import itertools
@@ -98,7 +98,7 @@ class MessageReader:
 
 @contextmanager
 def counting(counts: Counter[str], peer: str) -> Iterator[None]:
-    """Counts one more for a peer while it is entered, and leaves no entry behind."""
+    """Adds one to a peer's count for the duration of the block, and drops a count of zero."""
     counts[peer] += 1
     try:
         yield

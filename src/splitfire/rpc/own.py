@@ -1,14 +1,5 @@
-"""This process's credentials, which are set once at its start and used by each of its servers and channels."""
+"""An old name for part of `splitfire.process.credentials`."""
 
-from splitfire.config import Security
+from splitfire.process.credentials import security, set_security
 
-_security = Security()
-
-
-def set_security(security: Security) -> None:
-    global _security
-    _security = security
-
-
-def security() -> Security:
-    return _security
+__all__ = ["security", "set_security"]

@@ -1,44 +1,36 @@
-"""What every service has: a gRPC server with health, reflection and status, and a main loop."""
+"""The gRPC server that every service has, with the health, reflection and status services."""
 
-import asyncio
-import contextlib
 import os
-import resource
-import signal
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
-import structlog
-import uvloop
 from grpc_reflection.v1alpha import reflection
 
-from splitfire.config import MIB, Security
+from splitfire.config import MIB
 from splitfire.errors import ConfigError
-from splitfire.rpc import health, own
-from splitfire.rpc import heartbeat as pulse
+from splitfire.process import credentials, heartbeat
+from splitfire.process.lifecycle import run_service, start_process
+from splitfire.rpc import health
 from splitfire.rpc.auth import Guard
-from splitfire.rpc.channels import KEEPALIVE_OPTIONS, join_address
+from splitfire.rpc.channels import KEEPALIVE_OPTIONS, PROTOCOL_METADATA, join_address
 from splitfire.rpc.interceptors import ClusterInterceptor
 from splitfire.rpc.listening import check_bind
-from splitfire.rpc.protocol import PROTOCOL_METADATA
 from splitfire.rpc.tls import read_identity, read_roots
-from splitfire.telemetry.logs import configure_logging
-from splitfire.telemetry.setup import exporting
 from splitfire.telemetry.streams import dropped_lines
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
 
-log = structlog.get_logger()
+__all__ = ["HANDSHAKE_TIMEOUT_S", "MAX_HEADER_BYTES", "MAX_MESSAGE_BYTES", "BaseServer", "RpcServer", "Statuses"]
+__all__ += ["run_service", "start_process"]  # old names for those of `splitfire.process.lifecycle`
 
 MAX_MESSAGE_BYTES = 32 * MIB
 MAX_HEADER_BYTES = 64 << 10
 HANDSHAKE_TIMEOUT_S = 10
-_MAX_OPEN_FILES = 1 << 16
 _STATUS_SERVICE = status_pb2.DESCRIPTOR.services_by_name["StatusService"].full_name
 _STOP_GRACE_S = 0.5
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # it would let two servers share a port in silence
+    ("grpc.so_reuseport", 0),  # it would let two servers share a port with no error
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_TIMEOUT_S),
@@ -64,7 +56,7 @@ class BaseServer:
         status_pb2_grpc.add_StatusServiceServicer_to_server(_StatusServicer(self, status), self.server)
 
     async def start(self, *service_names: str) -> None:
-        """Takes the full names of the servicers that were added. Health says NOT_SERVING until `set_ready`."""
+        """Starts serving the added servicers, given by full name. Health says NOT_SERVING until `set_ready`."""
         self._service_names = service_names
         names = (*service_names, _STATUS_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.server)
@@ -77,7 +69,7 @@ class BaseServer:
 
     async def set_ready(self, ready: bool) -> None:
         if ready:
-            pulse.start()
+            heartbeat.start()
         for name in ("", *self._service_names):
             await self._health.set(name, ready)
 
@@ -97,14 +89,14 @@ class RpcServer(BaseServer):
     ) -> None:
         """`on_mismatch` is given the cause whenever a caller speaks another version of the protocol."""
         check_bind(host, port)
-        security = own.security()
+        security = credentials.security()
         interceptor = ClusterInterceptor(Guard.for_cluster(security.cluster_token), on_mismatch)
         super().__init__(status, interceptor, KEEPALIVE_OPTIONS)
         try:
             if security.tls_cert:
                 roots = read_roots(security.tls_ca) if security.tls_ca else None
-                credentials = grpc.ssl_server_credentials([read_identity(security)], roots, bool(roots))
-                self.port = self.server.add_secure_port(join_address(host, port), credentials)
+                tls = grpc.ssl_server_credentials([read_identity(security)], roots, bool(roots))
+                self.port = self.server.add_secure_port(join_address(host, port), tls)
             else:
                 self.port = self.server.add_insecure_port(join_address(host, port))
         except RuntimeError:
@@ -122,33 +114,3 @@ class _StatusServicer(status_pb2_grpc.StatusServiceServicer):
         self._server.identify(response.services[0])
         context.set_trailing_metadata(PROTOCOL_METADATA)
         return response
-
-
-def _raise_file_limit() -> None:
-    """Raises the soft limit on open files, which is often 1,024, since each connection takes one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit than the one that it reports
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def start_process(name: str, security: Security) -> None:
-    """What a service's process, or another of a worker's ranks, does before it opens any channel."""
-    configure_logging(name)
-    own.set_security(security)
-    _raise_file_limit()
-
-
-def run_service(name: str, main: Callable[[asyncio.Event], Awaitable[None]], security: Security) -> None:
-    """Runs `main` to its end. SIGTERM and SIGINT set its event."""
-    start_process(name, security)
-
-    async def with_signals() -> None:
-        stopping = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        await main(stopping)
-
-    with exporting(name):
-        uvloop.run(with_signals())

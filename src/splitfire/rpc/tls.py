@@ -1,4 +1,4 @@
-"""Certificate files: reading them, and saying what is wrong with them, which gRPC does not."""
+"""Reads and checks TLS certificate files. gRPC itself does not say what is wrong with one."""
 
 import ssl
 from contextlib import suppress
@@ -11,13 +11,13 @@ _HANDSHAKE_ROUNDS = 4
 
 
 def read_identity(security: Security) -> tuple[bytes, bytes]:
-    """The private key and the certificate chain."""
+    """Returns the private key and the certificate chain."""
     assert security.tls_key and security.tls_cert
     return _read("--tls-key", security.tls_key), _read("--tls-cert", security.tls_cert)
 
 
 def read_roots(ca: str | None, own_cert: str | None = None) -> bytes:
-    """`ca`; or else the system's authorities, and our own certificate, which peers may share if it is self-signed."""
+    """Returns the trusted roots: `ca`, or else the system's and our own certificate, which peers may share."""
     if ca:
         _trusting("--tls-ca", ca)
         return _read("--tls-ca", ca)
@@ -39,7 +39,7 @@ def check_tls(security: Security) -> None:
 
 
 def check_mutual_tls(security: Security, server_name: str) -> None:
-    """For services that all have this one certificate, and reach each other at `server_name`."""
+    """Checks that services that share this one certificate can reach each other at `server_name` by mutual TLS."""
     assert security.tls_ca
     client = _identify(_trusting("--tls-ca", security.tls_ca), security)
     server = _identify(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), security)
@@ -62,7 +62,7 @@ def server_context(security: Security, protocol: str) -> ssl.SSLContext | None:
 
 
 def own_certificate_context(cert: str) -> ssl.SSLContext:
-    """For calling a server that we started: it must have this very certificate, whatever names that has."""
+    """Returns a client context that trusts only this certificate, whatever its names, to call our own server."""
     context = _trusting("--tls-cert", cert)
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -98,7 +98,7 @@ def _identify(context: ssl.SSLContext, security: Security) -> ssl.SSLContext:
 
 
 def _handshake(client: ssl.SSLContext, server: ssl.SSLContext, server_name: str | None) -> str | None:
-    """Why it fails, if it does. It runs in memory."""
+    """Runs a TLS handshake in memory, and returns why it failed, if it did."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = (client.wrap_bio(down, up, server_hostname=server_name), server.wrap_bio(up, down, server_side=True))
     try:

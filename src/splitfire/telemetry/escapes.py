@@ -1,4 +1,4 @@
-"""Keeps other people's text from acting on a terminal."""
+"""Escapes control characters, so that untrusted text cannot act on a terminal."""
 
 # The C0 controls but tab and line feed, DEL, and the C1 controls. Every terminal escape sequence starts with one.
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}

@@ -20,7 +20,7 @@ class Histogram:
     export: Callable[[float, Mapping[str, str]], None] | None = None
 
     def series_for(self, attributes: Mapping[str, str]) -> Series:
-        """The attributes must take few values, and none that a caller chooses."""
+        """Returns the series of these attributes, which must take few values, and none that a caller chooses."""
         key = tuple(attributes.items())
         if key not in self.series:
             self.series[key] = Series([0] * (len(self.bounds_s) + 1))
@@ -34,7 +34,7 @@ class Histogram:
             self.export(value_s, attributes)
 
 
-# The conventions' bounds, with more at the ends that real replies reach.
+# The conventions' bounds, with more at the ends that real requests reach.
 DURATION = Histogram(
     "gen_ai.server.request.duration",
     "From a request's arrival to its last token, or to its failure.",

@@ -99,13 +99,13 @@ class _Logger:
 
 
 def describe_failure(error: BaseException) -> str:
-    """Its traceback and its type, without its message, which may quote a request."""
+    """Returns the error's traceback and type without its message, which may quote a request."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     return f"Traceback (most recent call last):\n{frames}{type(error).__qualname__}"
 
 
 def _add_trace_id(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
-    """Code that serves many requests in one context passes `trace_id` itself."""
+    """Adds the current trace's id. Code that serves many requests in one context passes `trace_id` itself."""
     if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.current().trace_id:
         event["trace_id"] = trace_id
     return event

@@ -24,7 +24,7 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 
 def start(role: str, span_exporters: list[Any], metric_exporters: list[Any]) -> Callable[[], None]:
-    """Returns the function that stops it."""
+    """Starts the SDK with these exporters, and returns the function that stops it."""
     resource = Resource.create({"splitfire.role": role, "process.pid": os.getpid()})
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": f"splitfire-{role}"}))
@@ -35,7 +35,7 @@ def start(role: str, span_exporters: list[Any], metric_exporters: list[Any]) -> 
 
 
 def _start_traces(resource: Resource, exporters: list[Any]) -> list[Callable[[], object]]:
-    """Returns each exporter's shutdown. Each has a queue of its own, so one that hangs does not hold up another."""
+    """Starts tracing, and returns each exporter's shutdown. Each has its own queue, so none holds up another."""
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     processors = [BatchSpanProcessor(exporter) for exporter in exporters]
     for processor in processors:

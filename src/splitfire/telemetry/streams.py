@@ -136,7 +136,7 @@ class _Sink:
             self._reported += 0 if failed else count
 
     def _write(self, data: bytes) -> bytes:
-        """Returns what could not be written."""
+        """Writes `data`, and returns what could not be written."""
         rest = b"\n" + data if self._torn else data
         while rest:
             try:

@@ -14,7 +14,7 @@ _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-
 
 
 class Span:
-    """This one records nothing. Attributes must never hold a prompt, a reply, a key or an error's message."""
+    """A span that records nothing. No attribute may hold a prompt, a completion, a key or an error's message."""
 
     def __init__(self, traceparent: str = "", tracestate: str = "") -> None:
         self.traceparent = traceparent
@@ -25,7 +25,7 @@ class Span:
         return self.traceparent[3:35]
 
     def child(self, name: str, attributes: Attributes | None = None, *, server: bool = False) -> "Span":
-        """A `server` span answers another process. Only such a span can begin a trace."""
+        """Starts a child span. A `server` span answers another process, and only it can begin a trace."""
         if _recorder and (server or self.traceparent):
             return _recorder(self, name, attributes, server)
         return Span(self.traceparent, self.tracestate)
@@ -37,11 +37,11 @@ class Span:
         pass
 
     def end(self, error_type: str | None = None) -> None:
-        """Later calls do nothing."""
+        """Ends the span. Later calls do nothing."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Log lines and gRPC calls inside this belong to the span."""
+        """Makes this the current span, to which log lines and gRPC calls belong."""
         token = _current.set(self)
         try:
             yield
@@ -65,7 +65,7 @@ def current() -> Span:
 
 
 def remote(traceparent: str | None, tracestate: str | None = None) -> Span:
-    """Another process's span. As W3C Trace Context asks, a malformed header counts as none."""
+    """Returns another process's span. As W3C Trace Context asks, a malformed header counts as none."""
     match = _TRACEPARENT.match(traceparent or "")
     return Span(match[0], tracestate or "") if match else NO_SPAN
 

@@ -41,7 +41,7 @@ class Manifest:
 
 
 def is_packed(folder: Path) -> bool:
-    """Packed files without their manifest count too, so that the manifest is what is reported missing."""
+    """Returns whether the folder is packed. Packed files alone count, so that a lost manifest is reported missing."""
     return (folder / MANIFEST).exists() or any(folder.glob(f"*{PACKED_SUFFIX}"))
 
 
@@ -80,7 +80,7 @@ def file_chunks(path: Path) -> Iterator[bytes]:
 
 
 def verified_manifest(folder: Path) -> Manifest:
-    """Also checks the copied files, which are small. The weights are checked as they are read."""
+    """Reads the manifest, and checks the copied files, which are small. The weights are checked as they are read."""
     manifest = read_manifest(folder)
     listed = {folder / member.name for member in manifest.copies}
     for path in (path for pattern in SMALL_FILES for path in folder.glob(pattern) if path not in listed):

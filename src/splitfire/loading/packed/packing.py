@@ -1,4 +1,4 @@
-"""Whole folders into the packed format and back."""
+"""Converts a model's folder to the packed format, and back."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -91,7 +91,7 @@ def unpack_folder(source: Path, target: Path, progress: Progress) -> Report:
 
 
 def _other_files(source: Path, packed: set[str]) -> tuple[list[str], tuple[str, ...]]:
-    """The names to copy, and those left out: other folders, and the same weights in other formats."""
+    """Returns the names to copy, and those left out: other folders, and the same weights in other formats."""
     copied, left_out = [], []
     with reading(source):
         for path in sorted([*source.iterdir(), *source.glob(f"{TEMPLATES}/*")]):
@@ -107,7 +107,7 @@ def _other_files(source: Path, packed: set[str]) -> tuple[list[str], tuple[str, 
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> str:
-    """Returns the new file's hash."""
+    """Writes a new file, and returns its hash."""
     hasher = blake3()
     path.parent.mkdir(exist_ok=True)
     with path.open("xb") as file:

@@ -1,4 +1,4 @@
-"""A new folder that appears whole or not at all."""
+"""Creates a folder atomically: it appears whole or not at all."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ _ACCESS_LIST = "system.posix_acl_access"
 
 
 def check_vacant(target: Path) -> None:
-    """An empty folder will do, if a rename can replace it."""
+    """Raises ConfigError unless `target` is absent, or is an empty folder that a rename can replace."""
     with _writing(target):
         if not os.path.lexists(target):
             return

@@ -55,11 +55,11 @@ class Grid:
         return self.tile_rows * self.columns * self.width
 
     def band_range(self, band: int) -> tuple[int, int]:
-        """Where a band starts and ends among the tensor's bytes."""
+        """Returns where a band starts and ends among the tensor's bytes."""
         return band * self.band_bytes, min((band + 1) * self.band_bytes, self.rows * self.columns * self.width)
 
     def tiles(self, band: Bytes) -> list[Bytes]:
-        """Views of a band's bytes, each [rows, columns * width]."""
+        """Returns a band's tiles as views of its bytes, each [rows, columns * width]."""
         matrix = band.reshape(-1, self.columns * self.width)
         step = self.tile_columns * self.width
         return [matrix[:, start : start + step] for start in range(0, matrix.shape[1], step)]
@@ -71,7 +71,7 @@ def encode_band(band: Bytes, grid: Grid) -> list[bytes]:
 
 
 def decode_band(stored: list[memoryview], grid: Grid, band: Bytes) -> None:
-    """Fills `band`. Raises ValueError for a tile that is malformed."""
+    """Decodes the stored tiles into `band`. Raises ValueError for a tile that is malformed."""
     decompressor = zstandard.ZstdDecompressor()
     for data, tile in zip(stored, grid.tiles(band), strict=True):
         try:

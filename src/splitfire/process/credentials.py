@@ -1,4 +1,4 @@
-"""Reads API keys and the cluster token. No message here quotes either."""
+"""Reads API keys and the cluster token, and holds this process's credentials. No message here quotes a secret."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from splitfire.config import Security
 from splitfire.errors import ConfigError
 from splitfire.files import cache_folder
 
@@ -20,6 +21,18 @@ _OTHER_KEY_VARIABLES = {"VLLM_API_KEY": None, "LLAMA_API_KEY": ","}
 _MAX_SECRET_CHARS = 1024  # well within gRPC's limit on metadata
 _COMMENT = re.compile(r"(^|\s)#.*")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+
+_security = Security()
+
+
+def set_security(security: Security) -> None:
+    """Sets the credentials that all of this process's servers and channels use. Call it once, at the start."""
+    global _security
+    _security = security
+
+
+def security() -> Security:
+    return _security
 
 
 def spread_keys(arguments: Sequence[str]) -> list[str]:
@@ -38,7 +51,7 @@ def spread_keys(arguments: Sequence[str]) -> list[str]:
 
 
 def check_secret(secret: str, source: str) -> str:
-    """Quotes and commas are refused because they are nearly always a list's or a config file's, copied along."""
+    """Returns `secret` if it is valid. Quotes and commas are refused, as they are nearly always pasted by mistake."""
     if not secret:
         raise ConfigError(f"{source} is empty")
     if len(secret) > _MAX_SECRET_CHARS:
@@ -83,7 +96,10 @@ def other_servers_key() -> str | None:
 
 
 def key_to_send(given: str | None) -> str | None:
-    """A client shares SPLITFIRE_API_KEY with the server, where it may list several. Other servers allow any ASCII."""
+    """Returns the API key for a client to send: the first, since a server's SPLITFIRE_API_KEY may list several.
+
+    Any printable ASCII passes, as other servers allow.
+    """
     key = (given or "").strip(" ").partition(" ")[0]
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"{KEY_FLAG} has characters that a header cannot carry")
@@ -95,7 +111,7 @@ def new_token() -> str:
 
 
 def chosen_token(file: Path | None) -> str | None:
-    """The token that the user named, if any."""
+    """Returns the cluster token from `file` or from the environment, if the user gave one."""
     if file:
         return _token_in(file)
     value = os.environ.get(TOKEN_VARIABLE)
@@ -103,7 +119,7 @@ def chosen_token(file: Path | None) -> str | None:
 
 
 def users_token() -> str:
-    """What this user's services on this host share when they are told nothing."""
+    """Returns the default cluster token, which this user's services on this host share through the cache folder."""
     file = cache_folder() / "cluster-token"
     token = _token_in(file)
     status = file.stat()
@@ -127,13 +143,13 @@ def _token_in(file: Path) -> str:
 
 
 def _create_token(file: Path) -> None:
-    """Of services that start together, the first to link its draft wins, and none sees a file half written."""
+    """Writes a new token atomically. If services start together, the first to link its temporary file wins."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=file.parent, prefix=f".{file.name}-") as draft:
-        print(new_token(), file=draft, flush=True)
-        os.fsync(draft.fileno())
+    with tempfile.NamedTemporaryFile("w", dir=file.parent, prefix=f".{file.name}-") as temporary:
+        print(new_token(), file=temporary, flush=True)
+        os.fsync(temporary.fileno())
         with suppress(FileExistsError):
-            os.link(draft.name, file)
+            os.link(temporary.name, file)
 
 
 def _read_secrets(flag: str, file: Path) -> list[str]:
