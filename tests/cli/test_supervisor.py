@@ -135,6 +135,51 @@ def test_a_stopped_rank_is_not_left_behind(toys):
     assert not is_alive(second)
 
 
+def test_the_launcher_supervises_and_stops_while_it_hashes_changed_weights(toys, tmp_path):
+    (config := tmp_path / "config.json").write_text("first")
+    stack = toys("calm", "kvstore", MODEL=str(tmp_path))
+    worker, store = stack.nth("calm ready"), stack.nth("kvstore ready")
+    stack.nth("model hashed")
+
+    (tmp_path / "slow").touch()
+    config.write_text("the second")
+    os.kill(worker, signal.SIGKILL)
+    stack.nth("model hashing", 2)
+    os.kill(store, signal.SIGKILL)
+    stack.nth("kvstore ready", 2)
+    assert stack.pids("calm started") == [worker]  # it waits to learn which version it loads
+
+    config.write_text("first")  # so the hash that is under way is of files that have gone
+    (tmp_path / "slow").unlink()
+    worker = stack.nth("calm ready", 2)
+    assert len(stack.pids("model hashed")) == 3 and "have changed" not in stack.log()
+
+    (tmp_path / "slow").touch()
+    config.write_text("the third")
+    os.kill(worker, signal.SIGKILL)
+    stack.nth("model hashing", 4)
+    stack.process.terminate()
+    assert stack.process.wait(60) == 0
+
+
+def test_a_change_during_the_first_hash_is_not_lost(toys, tmp_path):
+    (config := tmp_path / "config.json").write_text("first")
+    (tmp_path / "slow").touch()
+    stack = toys("calm", "blocking", MODEL=str(tmp_path))
+    worker = stack.nth("calm ready")
+    stack.nth("blocking ready")
+    stack.nth("model hashing")
+    os.kill(worker, signal.SIGKILL)
+    worker = stack.nth("calm ready", 2)  # the files are as they were, so it need not wait
+
+    config.write_text("the second")
+    os.kill(worker, signal.SIGKILL)
+    wait_for(lambda: len(stack.restarts()) == 2)
+    (tmp_path / "slow").unlink()
+    stack.nth("blocking ready", 2)
+    assert stack.log().count("the gateway and all workers restart") == 1
+
+
 def test_workers_are_kept_running_until_the_gateway_has_drained(toys):
     stack = toys("gateway", "calm")
     gateway, worker = stack.nth("gateway ready"), stack.nth("calm ready")

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from splitfire.config import GatewayConfig, WorkerConfig
-from splitfire.errors import ConfigError, SplitfireError
+from splitfire.errors import CheckpointError, ConfigError, SplitfireError
 from splitfire.launcher import child, service, supervisor
 from splitfire.launcher.model_files import ModelFiles
 from splitfire.process import heartbeat
@@ -50,11 +50,26 @@ async def behave(behaviour):
         pass
 
 
+class ToyModel(ModelFiles):
+    """Its content is config.json's. Hashing it lasts for as long as the folder has a file named `slow`."""
+
+    def content(self):
+        if not (config := self.folder / "config.json").exists():
+            raise CheckpointError("there is no model")
+        content = config.read_bytes()
+        say("model hashing", os.getpid())
+        while (self.folder / "slow").exists():
+            time.sleep(0.01)
+        say("model hashed", os.getpid())
+        return content
+
+
 def supervise(behaviours):
     service.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
-    with supervisor.Supervisor(ModelFiles(Path(os.environ.get("MODEL", os.devnull)))) as boss:
+    with supervisor.Supervisor(ToyModel(Path(os.environ.get("MODEL", os.devnull)))) as boss:
         for behaviour in behaviours:
-            role, config = ("gateway", GatewayConfig) if behaviour == "gateway" else ("decode", WorkerConfig)
+            role = behaviour if behaviour in ("gateway", "kvstore") else "decode"
+            config = GatewayConfig if role == "gateway" else WorkerConfig
             boss.start(service.Service(role), config(model=behaviour))
         boss.serve(drain_timeout_s=float(os.environ.get("DRAIN_S", "600")))
 
@@ -67,6 +82,7 @@ if __name__ == "__main__":
     service.MAX_BACKOFF_S /= 25
     if sys.argv[1] == "--child":
         child.run_role = lambda _, config: asyncio.run(behave(config.model))
+        child._CONFIGS["kvstore"] = WorkerConfig  # which has a `model` to carry the behaviour
         child._main(sys.argv[2])
     else:
         try:

@@ -17,7 +17,8 @@ from splitfire import host
 from splitfire.config import GatewayConfig
 from splitfire.errors import SplitfireError
 from splitfire.launcher.child import ServiceConfig
-from splitfire.launcher.model_files import ModelFiles, describe_change
+from splitfire.launcher.model_files import ModelFiles
+from splitfire.launcher.model_watcher import ModelWatcher
 from splitfire.launcher.service import Exit, Service
 
 TICK_S = 1.0
@@ -29,11 +30,7 @@ class Supervisor:
     """The launcher's event loop. Signals wake it, SIGCHLD among them, and it reads heartbeats once a tick."""
 
     def __init__(self, model: ModelFiles) -> None:
-        self._model = model
-        self._stamp = model.stamp()  # of the files that the stack is to serve
-        self._content: bytes | None = None  # their hash, once it is known
-        self._checked_stamp = self._stamp  # of the files as they were last looked at
-        self._model_fault = ""  # why changed files cannot be loaded yet
+        self._model = ModelWatcher(model)
         self._services: list[Service] = []
         self._supervised: list[Service] = []  # those to restart
         self._signals: set[int] = set()
@@ -58,13 +55,14 @@ class Supervisor:
             self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
 
     def start(self, service: Service, config: ServiceConfig) -> None:
-        service.start(config, self._stamp)
+        service.start(config, self._model.stamp)
         self._services.append(service)
         self._supervised.append(service)
 
     def watch_start(self, timeout_s: float) -> bool:
         """Supervises for `timeout_s`. Returns False on SIGINT or SIGTERM, and raises if a service fails to start."""
         self._run(timeout_s, lambda: bool(self._signals))
+        self._run(math.inf, lambda: bool(self._signals) or not self._model.is_checking)  # not ready while in doubt
         return not self._signals
 
     def serve(self, drain_timeout_s: float) -> None:
@@ -73,7 +71,7 @@ class Supervisor:
         host.adopt_orphans()
         self._run(TICK_S, lambda: bool(self._signals))  # the first requests come before the import of numpy
         if not self._signals:
-            self._note_content()
+            self._model.record_content()
         self._run(math.inf, lambda: bool(self._signals))
 
         def interrupted() -> bool:
@@ -108,17 +106,17 @@ class Supervisor:
             reports = [service.read_report() for service in loading]
             self._reap_children()
             # The files may change under a service that is loading, up to the moment when it reports that it is ready.
-            model_in_doubt = any(reports)
+            may_have_changed = any(reports)
             if time.monotonic() >= self._tick_at_s:
                 # A late tick counts as one. Whatever held the launcher up, such as Ctrl-Z, held its children too.
                 self._tick_at_s = time.monotonic() + TICK_S
-                model_in_doubt |= bool(loading or self._model_fault)
+                may_have_changed |= bool(loading or self._model.error)
                 for service in self._services:
                     service.check(TICK_S)
-            if model_in_doubt:
-                self._check_model()
+            now_s = time.monotonic()  # a restart that falls due later has not had the model's files checked
+            self._watch_model(may_have_changed)
             if not done():
-                self._restart_due()
+                self._restart_due(now_s)
                 self._retire_outdated()
 
     def _reap_children(self) -> None:
@@ -145,55 +143,46 @@ class Supervisor:
         _warn_of_restart(service, exited.error or exited.cause, pid=exited.pid)
 
     def _restartable(self) -> list[Service]:
-        """Lists the services that lack a process. A gateway waits out the outdated workers, or it would adopt one."""
-        return [
-            each for each in self._supervised if not each.process and not (each.role == "gateway" and self._outdated())
-        ]
+        """Lists the services that lack a process, and wait for nothing but their back-off."""
+        return [each for each in self._supervised if not each.process and not self._must_wait(each)]
 
-    def _restart_due(self) -> None:
-        if any(_reads_model(each) and each.restart_at_s <= time.monotonic() for each in self._restartable()):
-            self._check_model()
+    def _must_wait(self, service: Service) -> bool:
+        if _reads_model(service) and self._model.is_checking and not self._signals:
+            return True
+        return service.role == "gateway" and bool(self._outdated())  # it would adopt an outdated worker's weights
+
+    def _watch_model(self, may_have_changed: bool) -> None:
+        """Moves the stack on to the model's files once they have changed and can be loaded, unless it is stopping."""
+        if self._signals:
+            return
+        if changed := self._model.poll():
+            _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
+        due = any(_reads_model(each) and each.restart_at_s <= time.monotonic() for each in self._restartable())
+        if may_have_changed or (due and not self._model.error):  # files that cannot be loaded are checked once a tick
+            self._model.check()
+
+    def _restart_due(self, now_s: float) -> None:
         for service in self._restartable():
-            if service.restart_at_s > time.monotonic():
+            if service.restart_at_s > now_s:
                 continue
-            if self._model_fault and _reads_model(service):
-                _warn_of_restart(service, f"the model's files have changed, and cannot be loaded: {self._model_fault}")
+            if self._model.error and _reads_model(service):
+                _warn_of_restart(service, f"the model's files have changed, and cannot be loaded: {self._model.error}")
                 continue
             try:
-                service.start(service.config, self._stamp)
+                service.start(service.config, self._model.stamp)
             except OSError as error:  # such as a lack of memory, which may pass
                 _warn_of_restart(service, f"could not be started: {error.strerror}")
 
-    def _check_model(self) -> None:
-        """Moves the stack on to the model's files if their content has changed, and can be loaded.
-
-        Until it can, what runs carries on. A file that was only touched or copied over itself is no change.
-        """
-        if self._signals or (stamp := self._model.stamp()) == self._checked_stamp:
-            return
-        changed, self._checked_stamp, self._model_fault = describe_change(self._checked_stamp, stamp), stamp, ""
-        try:
-            content = self._model.content()
-        except (SplitfireError, OSError) as error:
-            self._model_fault = str(error)
-            return
-        if content != self._content:
-            self._stamp, self._content = stamp, content
-            _warn("the model's files have changed, so the gateway and all workers restart", changed=changed)
-
-    def _note_content(self) -> None:
-        """Records what the services have loaded, unless the files have changed since."""
-        with contextlib.suppress(SplitfireError, OSError):
-            content = self._model.content()
-            if self._model.stamp() == self._stamp:
-                self._content = content
-
     def _outdated(self) -> list[Service]:
-        return [each for each in self._supervised if each.process and _reads_model(each) and each.stamp != self._stamp]
+        return [
+            each for each in self._supervised if each.process and _reads_model(each) and each.stamp != self._model.stamp
+        ]
 
     def _retire_outdated(self) -> None:
         """Ends the gateway first, since the requests that it drains need their workers."""
-        draining = any(each.process and each.role == "gateway" and each.stamp != self._stamp for each in self._services)
+        draining = any(
+            each.process and each.role == "gateway" and each.stamp != self._model.stamp for each in self._services
+        )
         for service in self._outdated():
             if isinstance(service.config, GatewayConfig):
                 service.retire(service.config.drain_timeout_s + STOP_GRACE_S)
