@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
-from splitfire.kernels.batch import DeviceArray, RowSet
+from splitfire.kernels.batch import STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET, DeviceArray, RowSet
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
+from splitfire.kernels.deltanet import DeltaNetHead
 from splitfire.kernels.sampling import Draw, LogitEdits
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import KvShape, Window
+from splitfire.kv.spec import KvShape, StateShape, Window
 from splitfire.models.spec import Quantisation, Routing
 from splitfire.models.tensors import MatrixShape
 
@@ -107,6 +108,27 @@ def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, win
     scales = rig.constant(1 + noise(4, runs[0].stop) / 8) if window else None
     rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_dim**-0.5, out, window, scales)
     return read(out)
+
+
+def _gated_deltanet(head: DeltaNetHead, tokens: int, rig: Rig) -> Floats:
+    """A prefill chunk from zeros with a snapshot, then a step in place beside a token and a draft from the snapshot."""
+    cache, results = rig.kernels.state_cache(StateShape(1, 1, head.state_values), 2), []
+    prefill, decode = batch_of([range(tokens)]), batch_of([range(1), range(2)])
+    prefill.state_pages[1, STATE_SNAPSHOT], prefill.state_pages[-1, STATE_TARGET] = 1, 0
+    decode.state_pages[:2, STATE_SOURCE] = decode.state_pages[:2, STATE_TARGET] = 0, 1
+    for seed, batch in enumerate((prefill, decode, decode)):
+        inputs = rig.noisy(seed, batch.tokens, head.channels + head.value_heads * (head.value_dim + 2))
+        call = rig.deltanet_call(head, cache, batch, inputs)
+        rig.kernels.gated_deltanet(call)
+        results.append(read(call.out))
+    return np.concatenate(results)
+
+
+def _gate(rig: Rig) -> Floats:
+    x = rig.noisy(1, _rows(3), 40, 2)
+    rig.kernels.gate(x, rig.noisy(2, x.row_set, 40, 2))
+    rig.kernels.gate(x, rig.noisy(3, x.row_set, 1, 2))
+    return read(x)
 
 
 def _route(routing: Routing, rig: Rig) -> Floats:
@@ -209,6 +231,9 @@ CHECKS = (
     _product("attend, long streams", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
     _product("attend, prompts", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
     _product("attend, wide latent", partial(_attend, WIDE_LATENT, runs=(range(560, 580), range(1))), quick=False),
+    Check("gated_deltanet", partial(_gated_deltanet, DeltaNetHead(32, 32, 2, 4), 4), 1e-3),
+    Check("gated_deltanet, wide", partial(_gated_deltanet, DeltaNetHead(128, 128, 3, 4), 40), 1e-3, quick=False),
+    Check("gate", _gate),
     Check("route", partial(_route, Routing(8, 2, softmax=True, normalise=True)), 1e-3),
     Check("route, grouped", partial(_route, Routing(16, 3, 4, 2, True, True, 2.5)), 1e-3),
     _product("experts", partial(_experts, None, 3)),

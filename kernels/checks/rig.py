@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.typing import NDArray
 
 from splitfire.kernels.batch import Batch, DeviceArray, Rows, RowSet
+from splitfire.kernels.cache import StateCache
+from splitfire.kernels.deltanet import DeltaNetCall, DeltaNetHead
 from splitfire.kernels.formats import FLOAT_BYTES
 from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kernels.matrices import Quantised, Unencoded
@@ -70,6 +73,21 @@ class Rig:
     def matrix(self, seed: int, shape: MatrixShape, dtype: Any = bfloat16) -> Matrix:
         stack = (_weights(100 * seed + index, shape, dtype) for index in range(shape.count))
         return self.kernels.matrix(self.kernels.encode(stack, shape), shape)
+
+    def deltanet_call(self, head: DeltaNetHead, cache: StateCache, batch: Batch, inputs: Rows) -> DeltaNetCall:
+        """Returns a call on the cache's last layer. Each head of `inputs` holds q, k, v, z, b and a side by side."""
+        heads, values = cache.shape.heads, head.value_heads * head.value_dim
+        widths = (head.key_dim, head.key_dim, values, values, head.value_heads, head.value_heads)
+        q, k, v, z, b, a = map(inputs.columns, accumulate(widths, initial=0), widths)
+        return DeltaNetCall(
+            head, cache, cache.shape.layers - 1, batch.state_pages, q, k, v, z, b, a,
+            conv_weight=self.constant(noise(11, head.conv_taps * heads * head.channels) / 2),
+            a_log=self.constant(noise(12, heads * head.value_heads) - 2),
+            dt_bias=self.constant(noise(13, heads * head.value_heads)),
+            norm_weight=self.constant(noise(14, head.value_dim)),
+            norm_eps=1e-6,
+            out=self.empty(batch.tokens, values, heads),
+        )  # fmt: skip
 
 
 def _weights(seed: int, shape: MatrixShape, dtype: Any) -> Unencoded:

@@ -23,7 +23,7 @@ from support.stack import FREE_PORTS, run, serve
 
 OPERATIONS = [
     "embed", "norm", "add", "linear", "rope", "copier", "write_kv", "attend", "route", "experts",
-    "take_rows",
+    "take_rows", "gated_deltanet", "gate",
 ]  # fmt: skip
 # Every process that imports the native back end gets a RoPE that ignores the interleaving.
 BREAKAGE = """

@@ -1,5 +1,6 @@
 // The single-threaded kernels, of which each file under isa/ builds one set from the templates under simd/.
 #pragma once
+#include "deltanet.h"
 #include "layout.h"
 
 namespace splitfire {
@@ -83,6 +84,7 @@ struct Isa {
     void (*gate)(float* x, const float* gates, bool shared, int width);
     void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
     void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
+    void (*gated_deltanet)(const DeltaNet& op, const DeltaNetTask& task, float* scratch);
     void (*sample)(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* scratch);
 
     // Runs only the tile's multiply instruction, and returns the floating-point operations done.

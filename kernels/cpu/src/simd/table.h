@@ -5,6 +5,7 @@
 //   from_f16, load_palette, unpack
 #pragma once
 #include "attention.h"
+#include "deltanet.h"
 #include "limits.h"
 #include "product.h"
 #include "rowwise.h"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr Isa kTable{kTileRows, kTileRows, kBlockRows, kBf16Dot, stage_input, multiply_panel, read_output,
                      attend<VectorAttention>, attend_span<VectorAttention>, merge_spans,
-                     norm, add, gate, rope, to_finite_bf16, sample, burn, stream};
+                     norm, add, gate, rope, to_finite_bf16, gated_deltanet, sample, burn, stream};
 
 }  // namespace
 }  // namespace splitfire
