@@ -103,6 +103,28 @@ QUANTISED = {
 }  # fmt: skip
 NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]
 
+# Models with recurrent state. They keep the published head dims and layer pattern, and have heads enough for TP 3.
+QWEN3_5 = LLAMA | {
+    "num_hidden_layers": 8, "head_dim": 256, "num_attention_heads": 3, "num_key_value_heads": 1,
+    "linear_num_key_heads": 3, "linear_num_value_heads": 3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}  # fmt: skip
+QWEN3_5_MOE = QWEN3_5 | {
+    "num_attention_heads": 6, "num_key_value_heads": 2, "linear_num_value_heads": 6,
+    "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 72, "shared_expert_intermediate_size": 100,
+}  # fmt: skip
+CONFIGS_WITH_STATE = {
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+    "qwen3-next": ("qwen3_next", QWEN3_5_MOE | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}),
+}
+QWEN_TOWER = {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}}
+WRAPPED_WITH_STATE = {
+    "qwen3.5-vision": ("qwen3_5", "qwen3.5", QWEN_TOWER),
+    "qwen3.5-moe-vision": ("qwen3_5_moe", "qwen3.5-moe", QWEN_TOWER),
+}
+HYBRIDS = list(CONFIGS_WITH_STATE)
+
 
 def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving):
     """Weights large enough that attention is sharp and every term matters."""
@@ -110,18 +132,31 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
         plain, sizes, config, modules = QUANTISED[name]
         quantise(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
         return folder
-    wrapper, text, outer = WRAPPED.get(name, (None, name, None))
-    family, settings = CONFIGS[text]
+    wrapper, text, outer = (WRAPPED | WRAPPED_WITH_STATE).get(name, (None, name, None))
+    family, settings = (CONFIGS | CONFIGS_WITH_STATE)[text]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | (changes or {})))
     if wrapper:
         config = transformers.AutoConfig.for_model(wrapper, text_config=config, tie_word_embeddings=False, **outer)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     for tensor_name, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm" in tensor_name else 0.0, 0.15)
+        tensor.normal_(*_distribution(tensor_name, text in CONFIGS_WITH_STATE))
     with warnings.catch_warnings(action="ignore"):  # that Llama 4's vision tower has a complex buffer
         model.to(dtype).save_pretrained(folder, **saving)
     return folder
+
+
+def _distribution(tensor_name, is_hybrid):
+    """Returns the mean and the standard deviation of a tensor's values."""
+    if not is_hybrid:
+        return float("norm" in tensor_name), 0.15
+    if tensor_name.endswith("A_log"):  # heads remember for about 20 to 1,000 tokens
+        return -5.0, 1.0
+    if tensor_name.endswith(("conv1d.weight", "dt_bias")):
+        return 0.0, 0.5
+    if tensor_name.endswith(("out_proj.weight", "o_proj.weight")):  # their inputs are many, and would drown the rest
+        return 0.0, 0.04
+    return float("linear_attn.norm" in tensor_name), 0.15  # the other norms scale by 1 + w
 
 
 def servable_model(name, folder, changes=None):
