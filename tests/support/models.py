@@ -156,6 +156,8 @@ def _distribution(tensor_name, is_hybrid):
         return 0.0, 0.5
     if tensor_name.endswith(("out_proj.weight", "o_proj.weight")):  # their inputs are many, and would drown the rest
         return 0.0, 0.04
+    if ".experts.down_proj" in tensor_name:  # or over 8 layers, one rounding's other expert would change everything
+        return 0.0, 0.04
     return float("linear_attn.norm" in tensor_name), 0.15  # the other norms scale by 1 + w
 
 

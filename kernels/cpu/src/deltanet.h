@@ -4,7 +4,7 @@
 
 namespace splitfire {
 
-constexpr int kStrip = 32;       // columns of a state's matrix that are stored together
+constexpr int kStrip = 32;         // columns of a state's matrix that are stored together
 constexpr int kDeltaNetRows = 32;  // the most tokens that go over one strip before the next strip's turn
 
 // A row of Batch.state_pages. A negative page is none.

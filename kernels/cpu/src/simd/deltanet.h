@@ -33,7 +33,10 @@ SF_INLINE Vec softplus(Vec x) {
 // Divides by the L2 norm, and multiplies by `scale`.
 void l2_norm(float* x, int width, float scale) {
     Vec squares{};
-    for (int i = 0; i < width; i += kLanes) squares = fused(load_some(x + i, width - i), load_some(x + i, width - i), squares);
+    for (int i = 0; i < width; i += kLanes) {
+        const Vec value = load_some(x + i, width - i);
+        squares = fused(value, value, squares);
+    }
     scale /= __builtin_sqrtf(sum_lanes(squares) + kL2NormEps);
     for (int i = 0; i < width; i += kLanes) store_some(x + i, load_some(x + i, width - i) * scale, width - i);
 }
@@ -101,7 +104,7 @@ struct Sweep {
     StripRow delta, out, recalled;
 };
 
-// With kUpdates, writes S = decay * S + outer(k, delta) and sets out = q @ S. With kRecalls, sets recalled = next_k @ S.
+// kUpdates writes S = decay * S + outer(k, delta), and sets out = q @ S. kRecalls sets recalled = next_k @ S.
 // A pass that does both serves two tokens, so that a run of tokens takes one pass for each.
 template <bool kUpdates, bool kRecalls>
 SF_INLINE void sweep(Sweep& pass, int key_dim) {
@@ -131,14 +134,31 @@ SF_INLINE void sweep(Sweep& pass, int key_dim) {
     }
 }
 
-// Runs the tokens over one strip, which stays in the L1 cache. Each token's output replaces its `columns` values.
-void run_strip(const float* from, float* to, const float* ahead, const float* mixed, float* values, int columns,
-               const Gates& gates, int rows, int key_dim, int64_t channels) {
-    Sweep pass{from, to, nullptr, nullptr, mixed + key_dim, ahead, 0, {}, {}, {}};
+// Prefetches one strip's share of the activations that follow the recurrence: the token's z and its output, and the
+// inputs of the token that has its place in the next task. They lie a whole row apart, too far for the CPU to guess.
+SF_INLINE void prefetch_activations(const DeltaNet& op, int64_t row, int head, int column) {
+    prefetch_floats(row_of(op.z, row, head) + column, kStrip);
+    prefetch_floats(row_of(op.out, row, head) + column, kStrip);
+    prefetch_floats(row_of(op.v, row + kDeltaNetRows, head) + column, kStrip);
+    if (column >= op.key_dim) return;
+    prefetch_floats(row_of(op.q, row + kDeltaNetRows, head) + column, kStrip);
+    prefetch_floats(row_of(op.k, row + kDeltaNetRows, head) + column, kStrip);
+    __builtin_prefetch(row_of(column ? op.a : op.b, row + kDeltaNetRows, head), 0, 2);
+}
+
+// Runs the tokens over one strip, which stays in the L1 cache. Each token's output replaces its values in `mixed`.
+// The strip is at `offset` in the state, and has `columns` of the key head's values from `column` on.
+void run_strip(const DeltaNet& op, const DeltaNetTask& task, const Gates& gates, int64_t offset, int column,
+               int columns, float* mixed) {
+    const int64_t channels = conv_channels(op), key_dim = op.key_dim, end = offset + key_dim * kStrip;
+    const float* ahead = end == state_floats(op) ? task.next + history_floats(op) : task.from + end;
+    Sweep pass{task.from + offset, task.to + offset, nullptr, nullptr, mixed + key_dim, ahead, 0, {}, {}, {}};
     sweep<false, true>(pass, key_dim);
     pass.ahead += key_dim * kStrip / 2;
-    for (int token = 0; token < rows; ++token, values += channels, pass.from = to) {
-        pass.q = mixed + token * channels;
+    for (int token = 0; token < task.rows; ++token, mixed += channels, pass.from = pass.to) {
+        float* const values = mixed + 2 * key_dim + column;
+        if (task.rows > 1) prefetch_activations(op, task.first_row + token, task.head, column);
+        pass.q = mixed;
         pass.k = pass.next_k;
         pass.next_k += channels;
         pass.decay = gates.decay[token];
@@ -146,7 +166,7 @@ void run_strip(const float* from, float* to, const float* ahead, const float* mi
             const Vec value = load_some(values + i * kLanes, columns - i * kLanes);
             pass.delta.at[i] = (value - pass.recalled.at[i] * pass.decay) * gates.beta[token];
         }
-        token + 1 < rows ? sweep<true, true>(pass, key_dim) : sweep<true, false>(pass, key_dim);
+        token + 1 < task.rows ? sweep<true, true>(pass, key_dim) : sweep<true, false>(pass, key_dim);
         SF_UNROLL for (int i = 0; i < kStripVectors; ++i) {
             store_some(values + i * kLanes, pass.out.at[i], columns - i * kLanes);
         }
@@ -154,22 +174,18 @@ void run_strip(const float* from, float* to, const float* ahead, const float* mi
 }
 
 void gated_deltanet(const DeltaNet& op, const DeltaNetTask& task, float* scratch) {
-    const int64_t channels = conv_channels(op), history = history_floats(op), strip_floats = op.key_dim * kStrip;
+    const int64_t channels = conv_channels(op), history = history_floats(op);
     const int width = op.value_dim;
     float* const mixed = scratch + history + kDeltaNetRows * channels;
     convolve(op, task, scratch, mixed);
-    int64_t strip = history;
+    int64_t offset = history;
     for (int value_head = 0; value_head < op.value_heads; ++value_head) {
         const Gates gates = gates_of(op, task, value_head);
-        float* const values = mixed + 2 * op.key_dim + value_head * width;
-        for (int column = 0; column < width; column += kStrip, strip += strip_floats) {
-            const bool is_last = strip + strip_floats == state_floats(op);
-            const float* ahead = is_last ? task.next + history : task.from + strip + strip_floats;
-            run_strip(task.from + strip, task.to + strip, ahead, mixed, values + column, least(width - column, kStrip),
-                      gates, task.rows, op.key_dim, channels);
+        for (int column = 0; column < width; column += kStrip, offset += op.key_dim * kStrip) {
+            run_strip(op, task, gates, offset, value_head * width + column, least(width - column, kStrip), mixed);
         }
         for (int token = 0; token < task.rows; ++token) {
-            float* const normed = values + token * channels;
+            float* const normed = mixed + token * channels + 2 * op.key_dim + value_head * width;
             norm(normed, nullptr, 0, op.norm_weight, width, op.norm_eps, normed);
             const float* z = row_of(op.z, task.first_row + token, task.head) + value_head * width;
             float* const out = row_of(op.out, task.first_row + token, task.head) + value_head * width;
