@@ -2,34 +2,42 @@
 
 import numpy as np
 
-from splitfire.kernels.cache import Bytes, Cache, KvCache
+from splitfire.kernels.cache import Bytes, Cache, HostPages, KvCache
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.views import address, cache_of
 
 
 class NativeCopier:
+    """A `HostCopier`: the pages are in host memory, so whole batches can also be moved in place."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache, self._library = cache, abi.library()
+        pages, units = len(cache.data), cache.shape.layers * cache.shape.heads
+        if isinstance(cache, KvCache):
+            # A page is padded to an odd number of units: see `page_stride` in src/layout.h.
+            self.host_pages = HostPages(cache.data.reshape(pages, units | 1, -1)[:, :units], cache.shape)
+        else:
+            self.host_pages = HostPages(cache.data.reshape(pages, units, -1).view(np.uint8))
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:
+        units = self._units(page, block)
         if isinstance(self._cache, KvCache):
-            self._library.sf_export_page(cache_of(self._cache), page, tokens, *_units(self._cache, block))
+            self._library.sf_export_page(cache_of(self._cache), page, tokens, *_layout(block))
         else:
-            block[:] = _state(self._cache, page, block)
+            block[:] = units
 
     def import_page(self, page: int, tokens: int, block: Bytes) -> None:
+        units = self._units(page, block)
         if isinstance(self._cache, KvCache):
-            self._library.sf_import_page(cache_of(self._cache), page, tokens, *_units(self._cache, block))
+            self._library.sf_import_page(cache_of(self._cache), page, tokens, *_layout(block))
         else:
-            _state(self._cache, page, block)[:] = block
+            units[:] = block
+
+    def _units(self, page: int, block: Bytes) -> Bytes:
+        if len(block) > self.host_pages.data.shape[1]:
+            raise ValueError(f"a block of {len(block)} heads does not fit a page of {self._cache.shape}")
+        return self.host_pages.data[page, : len(block)]
 
 
-def _units(cache: KvCache, block: Bytes) -> tuple[int | None, int, int]:
-    if len(block) > cache.shape.layers * cache.shape.heads:
-        raise ValueError(f"a block of {len(block)} heads does not fit a page of {cache.shape}")
+def _layout(block: Bytes) -> tuple[int | None, int, int]:
     return address(block), len(block), block.strides[0]
-
-
-def _state(cache: Cache, page: int, block: Bytes) -> Bytes:
-    units: Bytes = cache.data[page].view(np.uint8).reshape(-1, block.shape[1])
-    return units[: len(block)]

@@ -1,93 +1,144 @@
-"""Copies pages to and from the host, beside the steps and from other threads."""
+"""Copies batches of pages to and from the host, beside the steps and from other threads."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import RowSet
-from splitfire.kernels.cache import Bytes, Cache, KvCache, StateCache
-from splitfire.kernels.cuda.jit.rowwise import move_block
+from splitfire.kernels.cache import Bytes, Cache, HostPages, KvCache, StateCache
+from splitfire.kernels.cuda.jit.pages import move_block
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape
 
+STAGING_BYTES = 16 << 20  # for each direction of each pool, on the device and again in pinned memory
 _BLOCK = 4096
 
 
-class _Lane:
+class _Staging:
     """One direction's stream and buffers. They exist beforehand, so a copy allocates nothing."""
 
-    def __init__(self, launcher: Launcher, values: int) -> None:
+    def __init__(self, launcher: Launcher, units: int, unit_values: int) -> None:
         self.lock = threading.Lock()
         # A high priority, or its kernel would wait for all the programs of a step's.
         self.stream = torch.cuda.Stream(launcher.device, priority=-1) if launcher.on_gpu else None  # type: ignore[no-untyped-call]
-        self.host = launcher.staging(values, torch.int16)
-        self.device = torch.empty(values, dtype=torch.int16, device=launcher.device)
+        self.host = launcher.staging(units * unit_values, torch.int16).view(units, unit_values)
+        self.device = torch.empty_like(self.host, device=launcher.device)
+        self.host_table = launcher.staging(2 * units, torch.int32).view(units, 2)
+        self.table = torch.empty_like(self.host_table, device=launcher.device)
+
+    def pages(self, blocks: int, units: range) -> HostPages:
+        return HostPages(self.host.numpy().view(np.uint8)[: blocks * len(units)].reshape(blocks, len(units), -1))
 
 
 class DeviceCopier:
-    """A copy waits only for the last step that wrote to its page, and is over when it returns."""
+    """A `StagedCopier` for KV or recurrent state. A batch takes one launch and one copy, and is over when it returns.
 
-    def __init__(self, launcher: Launcher, cache: KvCache) -> None:
-        self._launcher, self._shape, self._pool = launcher, cache.shape, cache.data.view(torch.int16)
-        self._writers = np.full(len(self._pool), None, object)  # events
+    Copies run on streams of their own. The caller must know that no step in flight writes to the pages.
+    """
+
+    def __init__(self, launcher: Launcher, data: Tensor, shape: KvShape | StateShape) -> None:
+        self._launcher, self._shape = launcher, shape
+        self._pool = data.view(torch.int16).flatten(1, 2).flatten(2)  # [page, unit, value]
+        pages, page_units, unit_values = self._pool.shape
+        self._writers = np.full(pages, None, object)  # events
+        self.staged_units = max(1, min(pages * page_units, STAGING_BYTES // (2 * unit_values)))
         launcher.enter()
-        self._outward, self._inward = (_Lane(launcher, self._pool.stride(0)) for _ in range(2))
-        self._move(self._outward.device, 0, 1, 0, True)  # compiles it
+        self._outward, self._inward = (_Staging(launcher, self.staged_units, unit_values) for _ in range(2))
+        self._move(self._outward, [0], [0], range(1), True)  # compiles it
         if launcher.on_gpu:
             torch.cuda.synchronize(launcher.device)  # the memory may have served earlier work on the steps' stream
 
     def note_writes(self, row_set: RowSet, done: torch.cuda.Event | None) -> None:
+        """Makes later copies of the pages that these rows wrote wait for `done`."""
         count = row_set.count[0]
         self._writers[row_set.page_tables[row_set.sequences[:count], row_set.positions[:count] // BLOCK_TOKENS]] = done
 
+    def export_pages(
+        self, pages: Sequence[int], tokens: Sequence[int], units: range, drain: Callable[[HostPages], int]
+    ) -> int:
+        self._check(pages, tokens, units)
+        staging, count = self._outward, len(pages) * len(units)
+        with staging.lock:
+            with self._beside_steps(staging, pages):
+                self._move(staging, pages, tokens, units, True)
+                staging.host[:count].copy_(staging.device[:count], non_blocking=True)
+            return drain(staging.pages(len(pages), units))
+
+    def import_pages(
+        self, pages: Sequence[int], tokens: Sequence[int], units: range, fill: Callable[[HostPages], int]
+    ) -> int:
+        self._check(pages, tokens, units)
+        staging = self._inward
+        with staging.lock:
+            if filled := fill(staging.pages(len(pages), units)):
+                with self._beside_steps(staging, pages):
+                    count = filled * len(units)
+                    staging.device[:count].copy_(staging.host[:count], non_blocking=True)
+                    self._move(staging, pages[:filled], tokens[:filled], units, False)
+            return filled
+
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:
-        with self._outward.lock:
-            host, device = self._buffers(self._outward, page, tokens, block)
-            with self._beside_steps(self._outward, page):
-                self._move(device, page, len(block), tokens, True)
-                host.copy_(device, non_blocking=True)
-            block[:] = host.numpy().view(np.uint8).reshape(block.shape)
+        def drain(part: Bytes, staged: HostPages) -> int:
+            part[:] = staged.data[0, :, : part.shape[1]]
+            return 1
+
+        for units, part in self._parts(block):
+            self.export_pages([page], [tokens], units, partial(drain, part))
 
     def import_page(self, page: int, tokens: int, block: Bytes) -> None:
-        with self._inward.lock:
-            host, device = self._buffers(self._inward, page, tokens, block)
-            host.numpy().view(np.uint8).reshape(block.shape)[:] = block
-            with self._beside_steps(self._inward, page):
-                device.copy_(host, non_blocking=True)
-                self._move(device, page, len(block), tokens, False)
+        def fill(part: Bytes, staged: HostPages) -> int:
+            staged.data[0, :, : part.shape[1]] = part
+            return 1
 
-    def _buffers(self, lane: _Lane, page: int, tokens: int, block: Bytes) -> tuple[Tensor, Tensor]:
-        shape = self._shape
-        if len(block) > shape.layers * shape.heads or tokens > BLOCK_TOKENS or not 0 <= page < len(self._pool):
-            raise ValueError(f"a block of {len(block)} heads and {tokens} tokens does not fit page {page} of {shape}")
-        values = len(block) * tokens * shape.stored_dim
-        return lane.host[:values], lane.device[:values]
+        for units, part in self._parts(block):
+            self.import_pages([page], [tokens], units, partial(fill, part))
+
+    def _parts(self, block: Bytes) -> Iterator[tuple[range, Bytes]]:
+        """Splits a block into as many units at a time as can be staged."""
+        for first in range(0, len(block), self.staged_units):
+            part = block[first : first + self.staged_units]
+            yield range(first, first + len(part)), part
+
+    def _check(self, pages: Sequence[int], tokens: Sequence[int], units: range) -> None:
+        too_long = isinstance(self._shape, KvShape) and max(tokens) > BLOCK_TOKENS
+        if too_long or units.stop > self._pool.shape[1] or not 0 <= min(pages) <= max(pages) < len(self._pool):
+            raise ValueError(f"{units.stop} heads of {max(tokens)} tokens do not fit pages {pages} of {self._shape}")
 
     @contextmanager
-    def _beside_steps(self, lane: _Lane, page: int) -> Iterator[None]:
-        if lane.stream is None:
+    def _beside_steps(self, staging: _Staging, pages: Sequence[int]) -> Iterator[None]:
+        if staging.stream is None:
             yield
             return
         self._launcher.enter()
-        with torch.cuda.stream(lane.stream):
-            if (writer := self._writers[page]) is not None:
-                lane.stream.wait_event(writer)
+        with torch.cuda.stream(staging.stream):
+            for writer in {self._writers[page] for page in pages} - {None}:
+                staging.stream.wait_event(writer)
             yield
-        lane.stream.synchronize()
+        staging.stream.synchronize()
 
-    def _move(self, block: Tensor, page: int, units: int, tokens: int, gathers: bool) -> None:
-        width = self._shape.stored_dim
-        grid = (units, max(1, ceil_div(tokens * width, _BLOCK)))
-        arguments = (self._pool, self._pool.stride(0), int(page), block, int(tokens), int(gathers))
-        self._launcher(move_block, grid, *arguments, STORED=width, BLOCK=_BLOCK)
+    def _move(
+        self, staging: _Staging, pages: Sequence[int], tokens: Sequence[int], units: range, gathers: bool
+    ) -> None:
+        _, page_units, unit_values = self._pool.shape
+        token_values, table = unit_values, staging.host_table[: len(pages)]
+        if isinstance(self._shape, KvShape):
+            token_values = self._shape.stored_dim
+        else:
+            tokens = [1] * len(pages)  # a state moves whole, as if it were one token
+        table.numpy()[:] = np.transpose([pages, tokens])
+        staging.table[: len(pages)].copy_(table, non_blocking=True)
+        grid = (len(pages) * len(units), ceil_div(unit_values, _BLOCK))
+        arguments = (self._pool, staging.table, staging.device, units.start, len(units), int(gathers))
+        sizes = {"PAGE_UNITS": page_units, "UNIT": unit_values, "TOKEN": token_values, "BLOCK": _BLOCK}
+        self._launcher(move_block, grid, *arguments, **sizes)
 
 
 @dataclass(frozen=True)
@@ -98,29 +149,19 @@ class DeviceKvCache(KvCache):
     def allocate(cls, launcher: Launcher, shape: KvShape, pages: int) -> "DeviceKvCache":
         size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim)
         data = torch.empty(size, dtype=torch.bfloat16, device=launcher.device)
-        return cls(data, shape, DeviceCopier(launcher, KvCache(data, shape)))
+        return cls(data, shape, DeviceCopier(launcher, data, shape))
 
 
 @dataclass(frozen=True)
 class DeviceStateCache(StateCache):
+    copier: DeviceCopier
+
     @classmethod
     def allocate(cls, launcher: Launcher, shape: StateShape, pages: int) -> "DeviceStateCache":
-        return cls(torch.empty(pages, shape.layers, shape.heads, shape.values, device=launcher.device), shape)
+        data = torch.empty(pages, shape.layers, shape.heads, shape.values, dtype=torch.float32, device=launcher.device)
+        return cls(data, shape, DeviceCopier(launcher, data, shape))
 
 
-class StateCopier:
-    def __init__(self, cache: StateCache) -> None:
-        self._pool = cache.data.flatten(1, 2).view(torch.uint8)
-
-    def export_page(self, page: int, tokens: int, block: Bytes) -> None:
-        block[:] = self._pool[page, : len(block)].cpu().numpy()
-
-    def import_page(self, page: int, tokens: int, block: Bytes) -> None:
-        self._pool[page, : len(block)].copy_(torch.from_numpy(block.copy()))
-
-
-def copier_of(cache: Cache) -> Any:
-    if isinstance(cache, StateCache):
-        return StateCopier(cache)
-    assert isinstance(cache, DeviceKvCache)
+def copier_of(cache: Cache) -> DeviceCopier:
+    assert isinstance(cache, DeviceKvCache | DeviceStateCache)
     return cache.copier

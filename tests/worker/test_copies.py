@@ -1,10 +1,12 @@
+"""The codec and the transfer queues, over pages that only have `export_page` and `import_page`."""
+
 import queue
 import threading
 
 import numpy as np
 import pytest
 
-from splitfire.kv.client import transfer_queue as lane
+from splitfire.kv.client import transfer_queue
 from splitfire.kv.client.codec import BlockCodec
 from splitfire.kv.client.pages import Block, GroupPages
 from splitfire.kv.client.store_client import WriteResult
@@ -58,17 +60,17 @@ class HangingStore:
         finally:
             self.left.set()
 
-    def read(self, blocks, consume):
+    def read(self, blocks, consume, in_place):
         self._late(lambda: consume(0, self.data))
 
-    def write(self, blocks, produce):
+    def write(self, blocks, produce, in_place):
         self._late(lambda: produce(0))
         return WriteResult((0,), (0,))
 
 
 @pytest.mark.parametrize("verb", ["fetch", "publish"])
 def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypatch, verb):
-    monkeypatch.setattr(lane, "GRACE_S", 0.5)
+    monkeypatch.setattr(transfer_queue, "GRACE_S", 0.5)
     store, ends = HangingStore(BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))), queue.SimpleQueue()
     mover = StoreMover(runner.group_pages, store)
     copy, blocks = getattr(mover, verb), [Block(b"key", 1, 32)]
@@ -84,7 +86,7 @@ def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypa
     assert (store.calls, store.went_on, ends.empty(), runner.kv[:, 1].any()) == (1, False, True, False)
 
 
-def test_a_copy_that_raises_is_a_miss_and_the_lane_goes_on(runner):
+def test_a_copy_that_raises_is_a_miss_and_the_queue_goes_on(runner):
     store, ends = HangingStore(None), queue.SimpleQueue()
     store.wake.set()
     mover = StoreMover(runner.group_pages, store)

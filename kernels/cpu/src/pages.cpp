@@ -1,55 +1,116 @@
-// Moves tokens into and out of KV pages. Outside a page, a token is its key and then its value, in bf16.
+// Moves tokens into and out of KV pages.
+#include "pages.h"
+
 #include <cstring>
 
 #include "ops.h"
 
+#if defined(__clang__)
+#define SF_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SF_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a ^ b){__VA_ARGS__})
+#endif
+
 namespace splitfire {
 namespace {
 
-// Calls move(place in the page, index in the key, bytes) for each piece of a token's key, whose width is even.
-template <class Move>
-void each_key_piece(const Cache& cache, uint8_t* page, int slot, Move move) {
-    uint8_t* first = page + 2 * paired_index(0, slot);
-    for (int64_t i = 0, width = cache.key_width; i < width; i += 2) move(first + 2 * kPanel * i, i, 4);
+// Every CPU has vectors of 16 bytes, and they transpose faster than memory delivers, so there is no ISA dispatch.
+typedef uint32_t Pairs __attribute__((vector_size(16)));
+typedef uint16_t Values __attribute__((vector_size(16)));
+constexpr int kTileTokens = 4, kTileValues = 8;
+
+template <class Vector>
+Vector load(const uint8_t* from) {
+    Vector vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
 }
 
-template <class Move>
-void each_value_piece(const Cache& cache, uint8_t* page, int slot, Move move) {
+template <class Vector>
+void store(uint8_t* to, Vector vector) {
+    memcpy(to, &vector, sizeof vector);
+}
+
+// Interleaves two vectors: `a` gets their first halves, and `b` their second.
+void zip(Pairs& a, Pairs& b) {
+    const Pairs first = SF_SHUFFLE(a, b, 0, 4, 1, 5);
+    b = SF_SHUFFLE(a, b, 2, 6, 3, 7), a = first;
+}
+
+void zip(Values& a, Values& b) {
+    const Values first = SF_SHUFFLE(a, b, 0, 8, 1, 9, 2, 10, 3, 11);
+    b = SF_SHUFFLE(a, b, 4, 12, 5, 13, 6, 14, 7, 15), a = first;
+}
+
+// Transposes 4 rows of 4 pairs.
+inline void transpose(const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride) {
+    Pairs a = load<Pairs>(from), b = load<Pairs>(from + from_stride);
+    Pairs c = load<Pairs>(from + 2 * from_stride), d = load<Pairs>(from + 3 * from_stride);
+    zip(a, c), zip(b, d), zip(a, b), zip(c, d);
+    store(to, a), store(to + to_stride, b), store(to + 2 * to_stride, c), store(to + 3 * to_stride, d);
+}
+
+// The functions below read the page if kExports, and otherwise write it.
+
+// Moves one token, of any even key width.
+template <bool kExports>
+void move_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {
+    const auto move = [](uint8_t* paged, uint8_t* stored, int bytes) {
+        kExports ? memcpy(stored, paged, bytes) : memcpy(paged, stored, bytes);
+    };
+    const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
+    uint8_t *keys = page + 2 * paired_index(0, slot), *value = token + 2 * key_width;
+    for (int64_t i = 0; i < key_width; i += 2) move(keys + 2 * kPanel * i, token + 2 * i, 4);
     uint8_t* panel = page + page_layout(cache).values_offset + 2 * paired_index(slot, 0);
-    for (int64_t first = 0, width = cache.value_width; first < width; first += kPanel, panel += kValuePanelBytes) {
-        for (int64_t i = 0, count = least(width - first, kPanel); i < count; ++i) move(panel + 4 * i, first + i, 2);
+    for (int64_t first = 0; first < value_width; first += kPanel, panel += kValuePanelBytes) {
+        for (int64_t i = 0, count = least(value_width - first, kPanel); i < count; ++i) {
+            move(panel + 4 * i, value + 2 * (first + i), 2);
+        }
     }
 }
 
-void put_token(const Cache& cache, uint8_t* page, int slot, const uint8_t* token) {
-    const auto from = [](const uint8_t* values) {
-        return [values](uint8_t* place, int64_t index, int bytes) { memcpy(place, values + 2 * index, bytes); };
-    };
-    each_key_piece(cache, page, slot, from(token));
-    if (!cache.values_in_keys) each_value_piece(cache, page, slot, from(token + 2 * cache.key_width));
-}
-
-void get_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {
-    const auto into = [](uint8_t* values) {
-        return [values](uint8_t* place, int64_t index, int bytes) { memcpy(values + 2 * index, place, bytes); };
-    };
-    each_key_piece(cache, page, slot, into(token));
-    if (!cache.values_in_keys) each_value_piece(cache, page, slot, into(token + 2 * cache.key_width));
-}
-
-int64_t token_bytes(const Cache& cache) { return 2 * (cache.key_width + (cache.values_in_keys ? 0 : cache.value_width)); }
-
-// Calls move(the head's page, slot, offset in the block) for each token of the first `units` heads.
-template <class Move>
-void each_token(const Cache& cache, int page, int tokens, int64_t units, int64_t unit_stride, Move move) {
-    const int64_t page_bytes = page_layout(cache).bytes;
-    for (int64_t unit = 0; unit < units; ++unit) {
-        // A page is met in an order that no prefetcher follows, so the next is asked for.
-        const uint8_t* next = page_at(cache, least(unit + 1, units - 1), page);
-        for (int slot = 0; slot < tokens; ++slot) {
-            for (int64_t i = slot * kLine; i < page_bytes; i += tokens * kLine) __builtin_prefetch(next + i);
-            move(page_at(cache, unit, page), slot, unit * unit_stride + slot * token_bytes(cache));
+// Moves whole tiles of tokens. The widths must be whole tiles too.
+template <bool kExports>
+void move_tiles(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lookahead& lookahead) {
+    const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
+    const int64_t stride = token_bytes(cache), pair_stride = 2 * paired_index(2, 0);
+    uint8_t* panels = page + page_layout(cache).values_offset;
+    Lookahead ahead = lookahead;  // a copy that stays in registers
+    for (int slot = 0; slot < tokens; slot += kTileTokens, unit += kTileTokens * stride) {
+        uint8_t* keys = page + 2 * paired_index(0, slot);
+        for (int64_t i = 0; i < key_width; i += kTileValues, keys += kTileValues / 2 * pair_stride) {
+            if (i & kTileValues) ahead.advance();
+            if (kExports) transpose(keys, pair_stride, unit + 2 * i, stride);
+            else transpose(unit + 2 * i, stride, keys, pair_stride);
         }
+        uint8_t* values = panels + slot / 2 * pair_stride;
+        for (uint64_t i = 0; i < uint64_t(value_width); i += kTileValues) {
+            if (i & kTileValues) ahead.advance();
+            for (int pair = 0; pair < kTileTokens / 2; ++pair) {
+                uint8_t* paged = values + i / kPanel * kValuePanelBytes + pair * pair_stride + i % kPanel * 4;
+                uint8_t* stored = unit + 2 * pair * stride + 2 * (key_width + i);
+                if (kExports) {
+                    Values a = load<Values>(paged), b = load<Values>(paged + 16);
+                    zip(a, b), zip(a, b), zip(a, b);  // four zips change nothing, so three undo one
+                    store(stored, a), store(stored + stride, b);
+                } else {
+                    Values a = load<Values>(stored), b = load<Values>(stored + stride);
+                    zip(a, b);
+                    store(paged, a), store(paged + 16, b);
+                }
+            }
+        }
+    }
+    lookahead = ahead;
+}
+
+template <bool kExports>
+void move_unit(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lookahead& ahead) {
+    const bool tiles_fit = cache.key_width % kTileValues == 0 && cache.value_width % kTileValues == 0;
+    const int tiled = tiles_fit ? tokens - tokens % kTileTokens : 0;
+    move_tiles<kExports>(cache, page, tiled, unit, ahead);
+    for (int slot = tiled; slot < tokens; ++slot) {
+        move_token<kExports>(cache, page, slot, unit + slot * token_bytes(cache));
     }
 }
 
@@ -68,20 +129,28 @@ void write_kv(Context& context, const Cache& cache, int layer, const Rows& keys,
                     context.isa.to_finite_bf16(head_at(values, row, head), cache.value_width, token + cache.key_width);
                 }
                 const int position = keys.positions[row], page = page_table(keys, row)[position / kPanel];
-                put_token(cache, page_at(cache, layer * heads + head, page), position % kPanel, scratch);
+                move_token<false>(cache, page_at(cache, layer * heads + head, page), position % kPanel, scratch);
             }
         }
     });
 }
 
+void export_unit(const Cache& cache, const uint8_t* page, int tokens, uint8_t* unit, Lookahead& ahead) {
+    move_unit<true>(cache, const_cast<uint8_t*>(page), tokens, unit, ahead);
+}
+
+void import_unit(const Cache& cache, uint8_t* page, int tokens, const uint8_t* unit, Lookahead& ahead) {
+    move_unit<false>(cache, page, tokens, const_cast<uint8_t*>(unit), ahead);
+}
+
 void export_page(const Cache& cache, int page, int tokens, uint8_t* block, int64_t units, int64_t unit_stride) {
-    each_token(cache, page, tokens, units, unit_stride,
-               [&](uint8_t* at, int slot, int64_t offset) { get_token(cache, at, slot, block + offset); });
+    Lookahead none;
+    for (int64_t i = 0; i < units; ++i) export_unit(cache, page_at(cache, i, page), tokens, block + i * unit_stride, none);
 }
 
 void import_page(const Cache& cache, int page, int tokens, const uint8_t* block, int64_t units, int64_t unit_stride) {
-    each_token(cache, page, tokens, units, unit_stride,
-               [&](uint8_t* at, int slot, int64_t offset) { put_token(cache, at, slot, block + offset); });
+    Lookahead none;
+    for (int64_t i = 0; i < units; ++i) import_unit(cache, page_at(cache, i, page), tokens, block + i * unit_stride, none);
 }
 
 }  // namespace splitfire

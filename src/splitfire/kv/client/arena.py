@@ -4,6 +4,7 @@ import hmac
 import mmap
 import os
 import socket
+import sys
 import weakref
 from collections.abc import Iterable
 
@@ -15,13 +16,13 @@ Span = tuple[int, int]  # offset and length, in bytes
 
 CHUNK_BYTES = 1 << 20  # the most in one message of a gRPC stream
 TICKET_BYTES = 32
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 
 class Arena:
     """Owns a descriptor of anonymous memory, and closes it once no thread refers to it.
 
-    Bytes move by pread and pwrite, not through a mapping. Both release the GIL, a first write to a page is
-    cheaper than a fault, and the arena never counts towards a worker's resident memory.
+    `read` and `write` use pread and pwrite, which release the GIL, need no mapping, and report a lack of memory.
     """
 
     def __init__(self, arena_id: bytes, fd: int) -> None:
@@ -51,11 +52,22 @@ class Arena:
                 self.write([(start, min(CHUNK_BYTES, offset + length - start))], zeros)
 
     def mapped(self) -> mmap.mmap:
-        """For a transport that works on addresses."""
         return mmap.mmap(self._fd, 0)
 
+    def mapped_for_populating(self) -> mmap.mmap | None:
+        """Maps the arena if the system can populate a mapping on request, and so report what would be a SIGBUS."""
+        if sys.platform != "linux":
+            return None
+        try:
+            mapping = self.mapped()
+            mapping.madvise(_MADV_POPULATE_WRITE, 0, 0)
+            mapping.madvise(mmap.MADV_DONTDUMP)
+        except OSError:
+            return None
+        return mapping
+
     def send(self, connection: socket.socket, ticket: bytes) -> None:
-        """The store's half of `attach`."""
+        """Sends the descriptor to a client that called `attach`, if it is this user's and has the cluster token."""
         if not host.peer_is_same_user(connection):
             raise PermissionError("the client belongs to another user")
         if not hmac.compare_digest(ticket, _ticket(self.id)):
@@ -68,12 +80,12 @@ def socket_address(arena_id: bytes) -> str:
 
 
 def _ticket(arena_id: bytes) -> bytes:
-    """Any process can list the socket, so a client must show that it has the cluster token."""
+    """Returns a proof of the cluster token, which a client must show because any process can list the socket."""
     return digest(b"arena ticket", arena_id, (own.security().cluster_token or "").encode())
 
 
 def attach(arena_id: bytes, timeout_s: float) -> Arena:
-    """Raises OSError unless that very arena is on this host, and is this user's."""
+    """Gets an arena from its store. Raises OSError unless that very arena is on this host, and is this user's."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout_s)
         connection.connect(socket_address(arena_id))

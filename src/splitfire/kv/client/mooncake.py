@@ -41,7 +41,7 @@ def engine_type() -> Any:
 
 
 class Engine:
-    """It listens on every interface, and lets anyone who connects read and write the memory that is registered."""
+    """A transfer engine. It listens on every interface, and lets any peer read and write its registered memory."""
 
     def __init__(self, own_ip: str) -> None:
         self.native = engine_type()()
@@ -54,11 +54,11 @@ class Engine:
         self._arena_ids: dict[str, bytes] = {}  # by segment
 
     def adopt(self, segment: str, arena_id: bytes) -> bool:
-        """False if it knew an earlier store by that name: it never forgets a segment's ports and memory."""
+        """Notes a store's segment. Returns False if an earlier store had that name, since an engine never forgets."""
         return self._arena_ids.setdefault(segment, arena_id) == arena_id
 
     def register(self, memory: Bytes) -> int:
-        """Returns its address."""
+        """Registers memory for transfers, and returns its address."""
         if self.native.register_memory(memory.ctypes.data, memory.size):
             raise ConfigError(f"Mooncake cannot register {memory.size // MIB:,} MiB: is `ulimit -l` lower than that?")
         self._registered.append(memory)
@@ -66,7 +66,7 @@ class Engine:
 
     @contextmanager
     def stage(self) -> Iterator[Bytes]:
-        """Registered memory for one thread's transfers."""
+        """Lends a registered staging buffer to one thread."""
         try:
             stage = self._stages.pop()
         except IndexError:
@@ -78,7 +78,7 @@ class Engine:
 
 
 def listening_ip(host: str) -> str:
-    """Where clients find a store that was given this `--host`."""
+    """Returns the address at which clients find a store that was given this `--host`."""
     host = host.strip("[]")
     try:
         ip = _ip_of(host)
@@ -93,7 +93,7 @@ def _ip_of(host: str) -> str:
 
 
 class MooncakeTransport:
-    """Bytes pass through a stage, so that what is verified is a copy that no late transfer can reach."""
+    """Moves bytes through a staging buffer, so that what is verified is a copy that no late transfer can reach."""
 
     name = "mooncake"
     _shared: Engine | None = None  # the process's latest
@@ -134,7 +134,7 @@ class MooncakeTransport:
 
 
 def _pieces(spans: Sequence[Span]) -> Iterator[tuple[slice, list[Span]]]:
-    """As much at a time as a stage holds: where it is in the block's ranges, and in the arena."""
+    """Splits spans into pieces that fit a staging buffer. Yields where each is in the block, and in the arena."""
     start, size_bytes, piece = 0, 0, list[Span]()
     for offset, length in spans:
         while length:
@@ -149,7 +149,7 @@ def _pieces(spans: Sequence[Span]) -> Iterator[tuple[slice, list[Span]]]:
 
 
 def _ip_towards(segment: str) -> str:
-    """This host's address on the route there. No packet is sent."""
+    """Returns this host's address on the route there. No packet is sent."""
     host, _, port = segment.rpartition(":")
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host.strip("[]"), int(port)))

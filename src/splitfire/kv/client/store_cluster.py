@@ -16,12 +16,13 @@ from splitfire.errors import ConfigError
 from splitfire.kv.client import mooncake
 from splitfire.kv.client.store_client import BlockSlice, StoreClient, WriteResult
 from splitfire.kv.client.stripes import CHOICES, ranking
+from splitfire.kv.client.transports import InPlace, Placements
 from splitfire.rpc.discovery import Discovery, Endpoint
 
 log = structlog.get_logger()
 
 _THREADS = 16
-_ROUNDS = 2  # a copy that finds a store gone, or replaced, goes once more
+_ROUNDS = 2  # a transfer that finds a store gone, or replaced, goes once more
 _SHORT_TIMEOUT_S = 1.5  # where there is another store to turn to, which takes time too
 _PROBE_S = 1.0
 
@@ -30,9 +31,10 @@ Share = Callable[[StoreClient, list[int]], None]  # moves the blocks with these 
 
 
 class StoreCluster:
-    """Blocking and thread-safe. Callbacks may run on several threads at once, and none outlasts its call.
+    """A blocking, thread-safe client of all the stores.
 
-    A store that fails a call is left out until it answers again. Nothing is sent to stores that are idle and well.
+    Callbacks may run on several threads at once, and none outlasts its call. A store that fails a call is left out
+    until it answers again. Nothing is sent to stores that are idle and well.
     """
 
     def __init__(self, entries: Sequence[str], transport: Transport) -> None:
@@ -59,22 +61,33 @@ class StoreCluster:
         answers = [client.connect(max(deadline - time.monotonic(), 0.01)) for client in self._clients.values()]
         return bool(answers) and all(answers)
 
-    def write(self, blocks: Sequence[BlockSlice], produce: Callable[[int], memoryview]) -> WriteResult:
-        """As a client's, with each block going to its own store."""
+    def write(
+        self, blocks: Sequence[BlockSlice], produce: Callable[[int], memoryview], in_place: InPlace | None = None
+    ) -> WriteResult:
+        """Stores a chain as `StoreClient.write` does, with each block going to its own store."""
         placed: set[int] = set()
         written: set[int] = set()
 
         def write_share(client: StoreClient, share: list[int]) -> None:
-            result = client.write([blocks[index] for index in share], lambda at: produce(share[at]))
+            own = [blocks[index] for index in share]
+            result = client.write(own, lambda at: produce(share[at]), _for_share(in_place, share))
             placed.update(share[at] for at in result.placed)
             written.update(share[at] for at in result.written)
 
         self._in_rounds(lambda members: self._spread(write_share, members, blocks, range(len(blocks)), 0))
         return WriteResult(tuple(sorted(placed)), tuple(sorted(written)))
 
-    def read(self, blocks: Sequence[BlockSlice], consume: Callable[[int, memoryview], bool]) -> int:
-        """As a client's, but in no order."""
+    def read(
+        self, blocks: Sequence[BlockSlice], consume: Callable[[int, memoryview], bool], in_place: InPlace | None = None
+    ) -> int:
+        """Fetches a chain as `StoreClient.read` does, but in no order."""
         lacking = set(range(len(blocks)))
+
+        def take_in_place(indices: Sequence[int], placements: Placements) -> int:
+            assert in_place
+            good = in_place(indices, placements)
+            lacking.difference_update(indices[:good])
+            return good
 
         def read_share(client: StoreClient, share: list[int]) -> None:
             def take(at: int, data: memoryview) -> bool:
@@ -82,7 +95,7 @@ class StoreCluster:
                     lacking.remove(share[at])
                 return good
 
-            client.read([blocks[index] for index in share], take)
+            client.read([blocks[index] for index in share], take, _for_share(in_place and take_in_place, share))
 
         def read_round(members: Members) -> None:
             for choice in range(min(CHOICES, len(members))):
@@ -106,13 +119,17 @@ class StoreCluster:
                 return
 
     def _members(self) -> Members:
-        """If none answers, there is nothing to lose by trying them all."""
+        """Returns the stores that answer. If none does, there is nothing to lose by trying them all."""
         clients = self._clients.values()
         return {client: client.store_id for client in [each for each in clients if each.answering] or clients}
 
     def _spread(
         self, move: Share, members: Members, blocks: Sequence[BlockSlice], indices: Iterable[int], choice: int
     ) -> None:
+        """Moves each block to or from its store of this rank in the rendezvous order, with all stores at once."""
+        if len(members) == 1:
+            move(next(iter(members)), list(indices))
+            return
         clients, stores_of = list(members), cache(partial(ranking, store_ids=list(members.values())))
         shares: defaultdict[StoreClient, list[int]] = defaultdict(list)
         for index in indices if clients else ():
@@ -158,3 +175,10 @@ class StoreCluster:
                     self._probed.remove(client)
                     return
             time.sleep(max(started + _PROBE_S - time.monotonic(), 0))
+
+
+def _for_share(in_place: InPlace | None, share: list[int]) -> InPlace | None:
+    """Adapts a callback that takes indices in the whole chain to a client that knows only its share."""
+    if in_place is None:
+        return None
+    return lambda indices, placements: in_place([share[at] for at in indices], placements)

@@ -16,6 +16,6 @@ def stripe_start(index: int) -> int:
 
 
 def ranking(stripe: bytes, store_ids: Sequence[int]) -> list[int]:
-    """Rendezvous hashing: the positions in `store_ids` of a stripe's stores, best first."""
+    """Returns the positions in `store_ids` of a stripe's stores, best first, by rendezvous hashing."""
     scores = [xxh3_64_intdigest(stripe, store_id) for store_id in store_ids]
     return sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[:CHOICES]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 
@@ -10,7 +11,8 @@ from splitfire.config import WorkerConfig
 from splitfire.kv.client.codec import BlockCodec
 from splitfire.kv.client.pages import Block, GroupPages
 from splitfire.kv.client.store_cluster import StoreCluster
-from splitfire.kv.client.transfer_queue import Lane, Transfer
+from splitfire.kv.client.transfer_queue import Transfer, TransferQueue
+from splitfire.kv.client.transports import Placements
 
 STORE_WAIT_S = 2.0
 
@@ -19,23 +21,28 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Moved:
-    missing: list[int]  # the places of the blocks whose part this rank did not move
+    """The result of one rank's part of a transfer."""
+
+    missing: list[int]  # the indices of the blocks whose part this rank did not move
     tokens_sent: int = 0
 
 
-# Moves one rank's slice of the blocks, to the store if the flag is set. It keeps the promises of a BlockMover.
+# Moves one rank's slice of the blocks, to the store if the flag is set. It calls back once, from any thread.
 Copier = Callable[[list[Block], bool, Callable[[Moved], None]], None]
 
 
 class SliceMover:
-    """Reads and writes have a lane each, so that a job's first step never waits behind blocks that are going out."""
+    """Moves one rank's slice of each block. Fetches have their own queue, so that none waits behind a publish.
 
-    def __init__(self, pages: Sequence[GroupPages], store: StoreCluster) -> None:
+    If `paced`, nobody waits for the publishes, and under load they may wait briefly to share their calls to the store.
+    """
+
+    def __init__(self, pages: Sequence[GroupPages], store: StoreCluster, paced: bool = False) -> None:
         self._store = store
         self._sends = [group.writes for group in pages]
         self._codec = BlockCodec(pages)
-        self._reads = Lane("reads", self._read)
-        self._writes = Lane("writes", self._write)
+        self._reads = TransferQueue("reads", self._read)
+        self._writes = TransferQueue("writes", self._write, paced)
 
     def copy(self, blocks: list[Block], writes: bool, done: Callable[[Moved], None]) -> None:
         sizes = [self._codec.slice_bytes(block) if self._sends[block.group] or not writes else 0 for block in blocks]
@@ -45,7 +52,8 @@ class SliceMover:
             return
 
         def ended(transfer: Transfer) -> None:
-            done(Moved([index for at, index in enumerate(own) if at not in transfer.arrived], transfer.tokens_sent))
+            missing = [] if transfer.is_complete else [own[at] for at in range(len(own)) if at not in transfer.arrived]
+            done(Moved(missing, transfer.tokens_sent))
 
         (self._writes if writes else self._reads).submit(Transfer([blocks[index] for index in own], sum(sizes), ended))
 
@@ -53,33 +61,68 @@ class SliceMover:
         self._reads.close()
         self._writes.close()
 
-    def _read(self, transfer: Transfer) -> None:
+    # A batch becomes one chain, the newest transfer first. The store takes a chain's head for the most recently used,
+    # so its eviction order is what a call for each transfer would have left.
+
+    def _read(self, batch: list[Transfer]) -> None:
+        chain = [(each, at) for each in reversed(batch) for at in range(len(each.blocks)) if at not in each.arrived]
+        blocks = [transfer.blocks[at] for transfer, at in chain]
+
+        def receive(indices: Sequence[int], decode: Callable[[], int]) -> int:
+            owners = {chain[index][0] for index in indices}
+            with self._reads.using_pages(owners):
+                good = decode()
+                for index in indices[:good]:
+                    transfer, at = chain[index]
+                    transfer.arrived.add(at)
+            # The sequence can run while its lease is being released.
+            self._reads.end(each for each in batch if each in owners and each.is_complete)
+            return good
+
         def consume(index: int, data: memoryview) -> bool:
-            with transfer.using_pages():
-                if not self._codec.decode(transfer.blocks[index], data):
-                    return False
-                transfer.arrived.add(index)
-                return True
+            return bool(receive([index], partial(self._codec.decode, blocks[index], data)))
 
-        self._store.read([self._codec.slice_of(block) for block in transfer.blocks], consume)
+        def in_place(indices: Sequence[int], placements: Placements) -> int:
+            return receive(indices, partial(self._codec.move, [blocks[index] for index in indices], placements, False))
 
-    def _write(self, transfer: Transfer) -> None:
+        self._store.read(list(map(self._codec.slice_of, blocks)), consume, in_place if self._codec.is_native else None)
+
+    def _write(self, batch: list[Transfer]) -> None:
+        senders: dict[bytes, tuple[Transfer, Block]] = {}  # a block that several transfers have is sent once
+        for transfer in reversed(batch):
+            for block in transfer.blocks:
+                senders.setdefault(block.key, (transfer, block))
+        owners, blocks = zip(*senders.values(), strict=True)
+
         def produce(index: int) -> memoryview:
-            with transfer.using_pages():
-                return self._codec.encode(transfer.blocks[index])
+            with self._writes.using_pages([owners[index]]):
+                return self._codec.encode(blocks[index])
 
-        result = self._store.write([self._codec.slice_of(block) for block in transfer.blocks], produce)
-        transfer.arrived = set(result.placed)
-        transfer.tokens_sent = _tokens(transfer.blocks[index] for index in result.written)
+        def in_place(indices: Sequence[int], placements: Placements) -> int:
+            with self._writes.using_pages({owners[index] for index in indices}):
+                return self._codec.move([blocks[index] for index in indices], placements, True)
+
+        slices = list(map(self._codec.slice_of, blocks))
+        result = self._store.write(slices, produce, in_place if self._codec.is_native else None)
+        for index in result.written:
+            owners[index].tokens_sent += _tokens([blocks[index]])
+        placed = {blocks[index].key for index in result.placed}
+        for transfer in batch:
+            transfer.arrived |= {at for at, block in enumerate(transfer.blocks) if block.key in placed}
 
 
 class StoreMover:
-    """The whole worker's. A copy ends when every rank's part has, and lacks each block that any of them lacks."""
+    """Moves blocks for the whole worker. `done` gets the indices of the blocks that any rank failed to move.
 
-    def __init__(self, pages: Sequence[GroupPages], store: StoreCluster, other_ranks: Sequence[Copier] = ()) -> None:
+    It is called once, from any thread, when every rank has finished with the pages. `paced` is as for `SliceMover`.
+    """
+
+    def __init__(
+        self, pages: Sequence[GroupPages], store: StoreCluster, other_ranks: Sequence[Copier] = (), paced: bool = False
+    ) -> None:
         self.tokens_received = 0
         self.tokens_sent = 0
-        self._own = SliceMover(pages, store)
+        self._own = SliceMover(pages, store, paced)
         self._copiers = [*other_ranks, self._own.copy]
         self._lock = threading.Lock()
 
@@ -111,6 +154,7 @@ class StoreMover:
 
 
 def open_store(config: WorkerConfig) -> StoreCluster | None:
+    """Connects to the worker's stores, if it has any. One that does not answer yet is used once it does."""
     if not config.kvstore:
         return None
     store = StoreCluster(config.kvstore, config.kv_transport)
@@ -120,5 +164,5 @@ def open_store(config: WorkerConfig) -> StoreCluster | None:
 
 
 def _tokens(blocks: Iterable[Block]) -> int:
-    """Every KV group has a block for the same tokens."""
+    """Counts the first cache group's tokens, since every other group has blocks for the same ones."""
     return sum(block.tokens for block in blocks if block.group == 0)

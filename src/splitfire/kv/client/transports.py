@@ -1,11 +1,14 @@
 """The ways in which a block's bytes travel between a client and the store."""
 
+import mmap
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from splitfire.kv.client.arena import CHUNK_BYTES, Arena, Span
 from splitfire.v1 import kvstore_pb2 as pb
@@ -34,7 +37,23 @@ class Batch:
         return left_s
 
 
+@dataclass(frozen=True)
+class Placements:
+    """Where some blocks' ranges are, in memory that this process can address."""
+
+    memory: NDArray[np.uint8]
+    populated: NDArray[np.uint8] | None  # for a mapped arena, a flag for each OS page that is safe to touch
+    spans: Sequence[Sequence[Span]]
+    expires_at: float  # on time.monotonic()
+
+
+# Moves the blocks with these indices straight to or from their placements, and returns how many leading ones were good.
+InPlace = Callable[[Sequence[int], Placements], int]
+
+
 class ByteTransport(Protocol):
+    """Copies blocks between private buffers and the store."""
+
     name: str
 
     def put(self, batch: Batch, blocks: Iterable[tuple[int, memoryview]]) -> None:
@@ -49,6 +68,16 @@ class ShmTransport:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
+
+    def placements(self, spans: Sequence[Sequence[Span]], expires_at: float) -> Placements | None:
+        """Returns where these spans are in a mapping of the arena, or None if this system cannot map it safely."""
+        return Placements(*self._mapping, spans, expires_at) if self._mapping else None
+
+    @cached_property
+    def _mapping(self) -> tuple[NDArray[np.uint8], NDArray[np.uint8]] | None:
+        if (mapping := self._arena.mapped_for_populating()) is None:
+            return None
+        return np.frombuffer(mapping, np.uint8), np.zeros(-(-len(mapping) // mmap.PAGESIZE), np.uint8)
 
     def put(self, batch: Batch, blocks: Iterable[tuple[int, memoryview]]) -> None:
         for number, data in blocks:
@@ -113,5 +142,5 @@ def _chunks(lease_id: int, blocks: Iterable[tuple[int, memoryview]]) -> Iterator
 
 
 def buffer_for(spans: Sequence[Span]) -> memoryview:
-    """Unlike a bytearray, it is not zeroed under the GIL."""
+    """Returns a buffer for these spans. Unlike a bytearray, it is not zeroed under the GIL."""
     return np.empty(sum(length for _, length in spans), np.uint8).data
