@@ -2,10 +2,26 @@
 
 import signal
 import threading
-from concurrent.futures import Future
 
 from splitfire.errors import SplitfireError
 from splitfire.launcher.model_files import ModelFiles, Stamp, describe_change
+
+
+class _HashThread(threading.Thread):
+    """Hashes the model's files once. It is a daemon, so that the launcher can exit in the middle."""
+
+    def __init__(self, files: ModelFiles, stamp: Stamp) -> None:
+        super().__init__(name="model-hash", daemon=True)
+        self.stamp = stamp
+        self.result: bytes | BaseException | None = None
+        self._files = files
+
+    def run(self) -> None:
+        try:
+            self.result = self._files.content()
+        except BaseException as error:
+            self.result = error
+        signal.raise_signal(signal.SIGCHLD)  # wakes the event loop, and is ignored once that has ended
 
 
 class ModelWatcher:
@@ -22,7 +38,7 @@ class ModelWatcher:
         self._files = files
         self._content: bytes | None = None  # the hash of the files at `stamp`, once it is known
         self._checked_stamp = self.stamp  # of the files that were last hashed
-        self._hashing: tuple[Stamp, Future[bytes]] | None = None
+        self._hashing: _HashThread | None = None
 
     def record_content(self) -> None:
         """Starts to hash the files that the services have loaded, for later files to be compared with."""
@@ -38,17 +54,15 @@ class ModelWatcher:
 
     def poll(self) -> str | None:
         """Applies a hash that has finished. If the model has changed, `stamp` moves on, and the files are named."""
-        if not (self._hashing and self._hashing[1].done()):
+        if not self._hashing or (result := self._hashing.result) is None:
             return None
-        (stamp, result), self._hashing = self._hashing, None
-        changed = None
-        try:
-            content = result.result()
-        except (SplitfireError, OSError) as error:
-            if stamp != self.stamp:
-                self._checked_stamp, self.error, self.is_checking = stamp, str(error), False
-                return None
-            content = None
+        stamp, self._hashing, changed = self._hashing.stamp, None, None
+        if not isinstance(result, bytes | SplitfireError | OSError):
+            raise result
+        if not isinstance(result, bytes) and stamp != self.stamp:
+            self._checked_stamp, self.error, self.is_checking = stamp, str(result), False
+            return None
+        content = result if isinstance(result, bytes) else None
         if self._files.stamp() == stamp:  # or else the hash may be of two versions
             if stamp != self.stamp and content != self._content:
                 changed = describe_change(self.stamp, stamp)
@@ -60,14 +74,6 @@ class ModelWatcher:
         return changed
 
     def _start_hashing(self, stamp: Stamp) -> None:
-        """Starts a thread, unless one is running. It is a daemon, so that it does not delay the launcher's exit."""
         if not self._hashing:
-            self._hashing = stamp, Future()
-            threading.Thread(target=self._hash, args=(self._hashing[1],), name="model-hash", daemon=True).start()
-
-    def _hash(self, result: Future[bytes]) -> None:
-        try:
-            result.set_result(self._files.content())
-        except BaseException as error:
-            result.set_exception(error)
-        signal.raise_signal(signal.SIGCHLD)  # wakes the event loop, and is ignored once that has ended
+            self._hashing = _HashThread(self._files, stamp)
+            self._hashing.start()

@@ -147,7 +147,7 @@ def _has_changed(old: os.stat_result, new: os.stat_result) -> bool:
 def _parse_header(path: Path, raw: bytes, file_bytes: int) -> Header:
     try:
         with reading(path), _private_copy(path, raw, file_bytes) as copy:
-            file = safe_open(copy, "numpy", backend="pread")  # type: ignore[no-untyped-call]
+            file: Any = safe_open(copy, "numpy", backend="pread")
     except SafetensorError as error:
         raise _explain(path, raw, file_bytes, error) from None
     tensors, offset = {}, 0
