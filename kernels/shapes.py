@@ -68,8 +68,10 @@ class ExpertsOp:
 
     top_k: int
     hidden: int
-    columns: int  # of each expert, on this rank
+    width: int  # of an expert, whole
+    outputs: int  # the rows of an expert's down projection that this rank has
     weighs_input: bool
+    held: int  # under EP, the most results of one token that wait here for the ranks' exchange
 
 
 Operation = MatmulOp | AttentionOp | ExpertsOp  # those that need scratch memory

@@ -71,7 +71,7 @@ def row_bytes(width: int) -> int:
 
 
 def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: int) -> int:
-    """Counts the staged inputs of the widest matmul, and the results of a wave of experts."""
+    """Counts the staged inputs of the widest matmul, and a wave of experts' results, or under EP a whole step's."""
     staged = results = 0
     for op in work.operations:
         if isinstance(op, MatmulOp):
@@ -79,8 +79,9 @@ def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: i
             staged = max(staged, tokens * inputs * FORMATS[format_name(op.shape)].staged_bytes)
         elif isinstance(op, ExpertsOp):
             rows = min(tokens * op.top_k, WAVE_ROWS)
-            staged = max(staged, rows * padded(max(op.hidden, op.columns), _SPAN_INPUTS) * FLOAT_BYTES)
-            results = max(results, rows * (op.columns + op.hidden) * FLOAT_BYTES)
+            staged = max(staged, rows * padded(max(op.hidden, op.width), _SPAN_INPUTS) * FLOAT_BYTES)
+            outputs = tokens * op.held * op.hidden if op.held else rows * op.outputs
+            results = max(results, (rows * op.width + outputs) * FLOAT_BYTES)
     return staged + results
 
 

@@ -123,4 +123,4 @@ def _operation_bytes(op: Operation, tokens: int, sequences: int, blocks: int) ->
         case ExpertsOp():
             choices = tokens * op.top_k
             staged = 2 * (choices if op.weighs_input else tokens) * padded(op.hidden)
-            return 4 * PARTIAL_VALUES + staged + choices * (2 * padded(op.columns) + 4 * op.hidden + 8)
+            return 4 * PARTIAL_VALUES + staged + choices * (2 * padded(op.width) + 4 * op.outputs + 8)

@@ -78,15 +78,30 @@ def test_stages_change_no_bit(saved, name):
         np.testing.assert_array_equal(logprobs(folder, one_thread, tp=tp, pp=2), logprobs(folder, one_thread, tp=tp))
 
 
-def test_a_stage_takes_two_reductions_a_layer_and_one_for_the_embedding(saved):
-    calls = []
+@pytest.mark.parametrize(
+    ("name", "tp", "expert_parallel"),
+    [("llama-biased", 4, False), ("qwen3-int4", 3, False), ("deepseek-fp8", 3, False), ("llama4", 2, True)],
+)
+def test_tp_and_ep_change_no_bit(saved, name, tp, expert_parallel):
+    folder, _ = saved(name)
+    sharded = logprobs(folder, one_thread, tp=tp, expert_parallel=expert_parallel)
+    np.testing.assert_array_equal(sharded, logprobs(folder, one_thread))
+
+
+def test_a_stage_takes_four_gathers_a_layer_and_adds_up_only_the_embedding(saved):
+    sums, gathers = [], []
 
     class Counting(ReferenceKernels):
         def all_reduce(self, x):
-            calls.append(self)
+            sums.append(self)
             super().all_reduce(x)
 
-    model = open_sharded(saved("deepseek")[0], partial(Counting, 1), tp=2, pp=2, expert_parallel=True)
+        def all_gather(self, x, columns):
+            gathers.append(self)
+            super().all_gather(x, columns)
+
+    model = open_sharded(saved("llama")[0], partial(Counting, 1), tp=2, pp=2)
     model.run([(TOKENS, 0, 5, [0])])
     for rank in (rank for stage in model.stages for rank in stage):
-        assert calls.count(rank.kernels) == 2 * len(rank.shard.layers) + rank.shard.is_first
+        assert sums.count(rank.kernels) == rank.shard.is_first
+        assert gathers.count(rank.kernels) == 4 * len(rank.shard.layers) + rank.shard.is_last

@@ -84,7 +84,6 @@ def test_no_other_cut_is_better(spec_of, config, changes, pp):
         (LLAMA, {"intermediate_size": 64}, Shape(3), "32 columns of an MLP", "TP 1 to 2,"),
         (SCOUT, {}, Shape(20, 1, True), "an expert, and it has 16", "40 (with --enable-expert-parallel, 1 to 16)"),
         (KIMI, {"moe_intermediate_size": 64, "n_shared_experts": 2}, Shape(3), "an expert,", "parallel, 1 to 4)"),
-        (LLAMA, {"head_dim": 48, "quantization_config": INT4}, Shape(8), "group of quantised", "TP 1 to 2, 4,"),
     ],
 )
 def test_an_impossible_shape_is_refused_with_those_that_work(spec_of, config, changes, shape, cause, choices):

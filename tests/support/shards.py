@@ -38,6 +38,10 @@ class ThreadPeers:
         for rank, values in enumerate(self._exchange(np.asarray(own).copy())):
             np.asarray(everyone)[rank] = values
 
+    def all_to_all(self, own, theirs):
+        for rank, values in enumerate(self._exchange(np.asarray(own).copy())):
+            np.asarray(theirs)[rank] = values[self.rank]
+
     def _exchange(self, offer):
         self.offers[self.rank] = offer
         self.barrier.wait(120)
@@ -79,7 +83,7 @@ class Rank:
         if hidden is not None:
             np.asarray(self.decoder.hidden.data)[:row, 0] = hidden
         self._forward()
-        result = self.decoder.logits if self.shard.is_last else self.decoder.hidden
+        result = self.decoder.all_logits if self.shard.is_last else self.decoder.hidden
         return on_host(result.data)[: result.row_set.count[0], 0].copy()
 
 
@@ -92,7 +96,9 @@ class Sharded:
         for ranks in self.stages:
             results = _together(lambda rank, hidden=hidden: rank.run(runs, hidden=hidden), ranks)
             hidden = results[0]
-        return np.concatenate(results, axis=1)
+            for other in results[1:]:
+                np.testing.assert_array_equal(other, hidden)
+        return hidden
 
 
 def open_whole(folder, kernels, max_tokens=MAX_TOKENS):

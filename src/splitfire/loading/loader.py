@@ -46,11 +46,11 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     # On their way to a GPU, the weights need never be in the host's memory together.
     streamed = kernels.storage.backend is Backend.GPU and not cache_bytes
     blobs = build() if streamed else cached_blobs(key, build, cache_bytes, least_bytes).items()
-    shapes, matrices, vectors, size_bytes = {each.name: each.matrix for each in wanted}, {}, {}, 0
+    by_name, matrices, vectors, size_bytes = {each.name: each for each in wanted}, {}, {}, 0
     for name, blob in blobs:
         size_bytes += blob.size
-        if shape := shapes[name]:
-            matrices[name] = kernels.matrix(blob, shape)
+        if shape := by_name[name].matrix:
+            matrices[name] = kernels.matrix(blob, shape, by_name[name].whole_rows)
         else:
             vectors[name] = kernels.constant(blob.view(np.float32))
     return Weights(matrices, vectors, size_bytes, content)

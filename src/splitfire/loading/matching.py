@@ -27,15 +27,15 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     tied = shard.spec.tied_head and (head not in dtypes or checkpoint.are_equal(head, embedding))
     spec = replace(shard.spec, layout=layout, tied_head=tied)
     used = {head} if tied else set()
-    stored_dtypes: dict[str, set[str]] = {}
+    wholes: dict[str, tuple[set[str], Weight]] = {}
     for weight in list_weights(Shard.whole(spec)):
         slices = [each for member in weight.members for each in weight.slices_of(member)]
         used.update(name for each in slices for name in _checked_tensors(checkpoint, each))
-        stored_dtypes[weight.name] = {dtypes[each.tensor] for each in slices if not each.scheme}
+        wholes[weight.name] = {dtypes[each.tensor] for each in slices if not each.scheme}, weight
     for name in sorted(dtypes.keys() - used):
         if _matters(name, spec):
             raise CheckpointError(f"{checkpoint.folder} has the tensor {name}, which its config.json does not call for")
-    return [weight.with_stored_dtypes(stored_dtypes[weight.name]) for weight in list_weights(replace(shard, spec=spec))]
+    return [weight.matched(*wholes[weight.name]) for weight in list_weights(replace(shard, spec=spec))]
 
 
 def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:

@@ -31,7 +31,7 @@ class Decoder:
     """Runs a shard's layers. `forward` calls only kernels and never reads the batch, so a back end can record it once.
 
     A stage other than the first starts from `hidden`, and one other than the last leaves its result there.
-    Only the last has `logits`, whose columns are the shard's tokens.
+    Every rank of the last has `all_logits`, over the whole vocabulary. `logits` is the view of its own columns.
     """
 
     def __init__(
@@ -64,15 +64,15 @@ class Decoder:
         self.hidden = self._tokens["residual"]
         if shard.is_last:
             self._outputs = {name: buffer(batch.outputs, width) for name, width in shard.buffer_widths.items()}
-            self.logits = buffer(batch.outputs, len(shard.tokens))
+            self.all_logits = buffer(batch.outputs, spec.vocab_size)
+            self.logits = self.all_logits.columns(shard.tokens.start, len(shard.tokens))
 
     def forward(self) -> None:
         shard, kernels, matrices, space = self._shard, self._kernels, self._weights.matrices, self._tokens
         if shard.is_first:
             scale = shard.spec.embedding_scale
             kernels.embed(matrices["embedding"], self._batch.token_ids, self.hidden, shard.tokens.start, scale)
-            if shard.shape.tp > 1:
-                kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
+            kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
         for index in shard.layers:
             layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
@@ -86,6 +86,7 @@ class Decoder:
         if shard.is_last:
             self._norm("norm", space)
             kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self.logits)
+            kernels.all_gather(self.all_logits, shard.tp.split(lambda rank: rank.columns(shard.spec.vocab_size)))
         else:
             kernels.add(self.hidden, space["delta"], shard.spec.residual_scale)
 

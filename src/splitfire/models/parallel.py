@@ -1,5 +1,10 @@
-"""How the TP ranks of a pipeline stage divide heads, columns and experts."""
+"""How the TP ranks of a pipeline stage divide heads, columns and experts.
 
+Every matrix is split by output row, never by input column, and ranks gather the activations in between. So each sum is
+whole on one rank, in TP 1's order, and no bit depends on the TP or EP size.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 COLUMN_UNIT = 32  # a kernel's panel
@@ -32,6 +37,14 @@ class TpRank:
         """Returns this rank's part of `width` columns, cut at multiples of `unit`."""
         own = self.part(-(-width // unit))
         return range(own.start * unit, min(own.stop * unit, width))
+
+    def outputs(self) -> range:
+        """Returns this rank's rows of a layer's output projection, and so its columns of the result."""
+        return self.columns(self.hidden, max(min(COLUMN_UNIT, self.hidden // self.size), 1))
+
+    def split(self, part_of: Callable[["TpRank"], range]) -> tuple[range, ...]:
+        """Returns every rank's part, as the collectives take it."""
+        return tuple(map(part_of, self.peers))
 
     def cache_heads(self, count: int) -> range:
         """Returns this rank's heads of a cache. With more ranks than heads, several hold the same one."""

@@ -44,6 +44,7 @@ class Weight:
     members: range = range(1)  # experts or heads
     member_rows: int = 0  # from one member to the next, where they share a tensor
     top_k: int = 0  # if the members are experts, how many of them a token chooses
+    whole_rows: int | None = None  # of the same matrix at TP 1, by which a GPU orders its sums
     offset: float = 0.0  # is added to a vector
     factor: float = 1.0  # then multiplies it
 
@@ -104,9 +105,10 @@ class Weight:
         scale_bits = 16 if self.scale_dtype == "BF16" else 32
         return Quantisation(scheme.kind, group_inputs or inputs, 1 if group_rows % 16 else group_rows, scale_bits)
 
-    def with_stored_dtypes(self, dtypes: set[str]) -> "Weight":
-        """Returns the weight for slices of these types. fp32 holds any mixture exactly."""
-        return replace(self, stored_dtype=min(dtypes) if len(dtypes) == 1 else "F32")
+    def matched(self, dtypes: set[str], whole: "Weight") -> "Weight":
+        """Returns this shard of `whole`, for slices of these types. fp32 holds any mixture exactly."""
+        dtype = min(dtypes) if len(dtypes) == 1 else "F32"
+        return replace(self, stored_dtype=dtype, whole_rows=whole.matrix.rows if whole.matrix else None)
 
 
 @dataclass(frozen=True)
@@ -127,13 +129,16 @@ class Cutter:
         """Returns the cutter for a child module, whose name ends in a dot."""
         return replace(self, prefix=self.prefix + module)
 
-    def linear(
-        self, module: str, height: int, width: int, rows: range | None = None, columns: range | None = None
-    ) -> Slice:
-        """Returns a slice of a linear module's weight, which the checkpoint may have quantised."""
-        rows, columns = range(height) if rows is None else rows, range(width) if columns is None else columns
+    def linear(self, module: str, height: int, width: int, rows: range | None = None) -> Slice:
+        """Returns some rows of a linear module's weight, which the checkpoint may have quantised."""
         scheme = self.layout.scheme((self.prefix + module).replace(EXPERT, "0"))
-        return Slice(f"{self.prefix}{module}.weight", (height, width), rows, columns, scheme)
+        return Slice(
+            f"{self.prefix}{module}.weight",
+            (height, width),
+            range(height) if rows is None else rows,
+            range(width),
+            scheme,
+        )
 
     def tensor(self, tensor: str, shape: tuple[int, ...], part: range | None = None) -> Slice:
         """Returns a range of the first axis of an unquantised tensor of any rank, or all of it."""
@@ -159,8 +164,7 @@ class Cutter:
     def affine(self, name: str, *slices: Slice, bias: bool, gated: bool = False) -> Iterator[Weight]:
         """Yields a matrix, and with `bias` the biases of its rows, which `LayerContext.linear` adds."""
         yield self.matrix(name, *slices, gated=gated)
-        # Where ranks add their results up, only one of them adds the bias.
-        if bias and slices[0].columns.start == 0:
+        if bias:
             parts = (Slice(s.tensor.removesuffix("weight") + "bias", s.shape[:1], range(1), s.rows) for s in slices)
             yield self.vector(f"{name}.bias", *parts)
 
@@ -168,7 +172,7 @@ class Cutter:
         self, name: str, module: str, inner_columns: Callable[[TpRank], range], bias: bool = False
     ) -> Iterator[Weight]:
         """Yields the projection that ends a layer, for `LayerContext.project_out`. Pass the layer's own method."""
-        piece = self.linear(module, self.hidden, len(inner_columns(self.rank.whole)), columns=inner_columns(self.rank))
+        piece = self.linear(module, self.hidden, len(inner_columns(self.rank.whole)), self.rank.outputs())
         yield from self.affine(name, piece, bias=bias)
 
 

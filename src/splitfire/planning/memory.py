@@ -69,13 +69,12 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
     """Returns the bytes of all that is neither a weight nor a cache. A link between stages needs no buffer."""
     spec, tp, layout = shard.spec, shard.shape.tp, storage.layout
     outputs = limits.sequences if shard.is_last else 0
-    gathered = min(outputs, GATHERED_ROWS) if tp > 1 and shard.tp_rank == 0 else 0
     page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
     return {
         "activations": (limits.tokens + outputs) * sum(map(storage.row_bytes, shard.buffer_widths.values())),
-        "logits": outputs * storage.row_bytes(len(shard.tokens)) + gathered * storage.row_bytes(spec.vocab_size),
+        "logits": outputs * storage.row_bytes(spec.vocab_size),
         "positions": limits.context_tokens * (spec.rope.dim + len(shard.position_tables)) * FLOAT_BYTES,
-        "batch": (page_tables + 3 * (limits.tokens + limits.sequences)) * _INDEX_BYTES,
+        "batch": (page_tables + 6 * limits.tokens + 3 * limits.sequences) * _INDEX_BYTES,
         "reductions": layout.reduction_bytes(tp, limits.tokens, spec.hidden),
         "scratch": layout.scratch_bytes(shard, limits.tokens, limits.sequences, limits.context_tokens),
     }

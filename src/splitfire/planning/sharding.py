@@ -5,7 +5,7 @@ from itertools import groupby
 
 from splitfire.config import Shape
 from splitfire.errors import ConfigError
-from splitfire.models.shard import Shard, list_weights
+from splitfire.models.shard import Shard
 from splitfire.models.spec import ModelSpec
 
 _MAX_LISTED_TP = 256
@@ -39,18 +39,8 @@ def shape_fault(spec: ModelSpec, shape: Shape) -> str | None:
             return fault
     if not smallest.tokens:
         return f"its vocabulary of {spec.vocab_size} is too small for each rank to have a part"
-    return _quantisation_fault(replace(smallest, layers=range(1))) if spec.layout.rules else None
-
-
-def _quantisation_fault(shard: Shard) -> str | None:
-    """MLPs are cut between groups, but attention is cut between heads, wherever they fall."""
-
-    def quantised(each: Shard) -> set[str]:
-        return {weight.name for weight in list_weights(each) if weight.matrix and weight.matrix.quantisation}
-
-    whole = quantised(replace(shard, shape=Shape()))
-    if any(whole - quantised(replace(shard, rank=rank)) for rank in range(shard.shape.tp)):
-        return "a rank's heads would end inside a group of quantised weights"
+    if not smallest.tp.outputs():
+        return f"each rank needs a part of its hidden size, which is {spec.hidden}"
     return None
 
 

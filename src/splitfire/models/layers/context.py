@@ -62,9 +62,15 @@ class LayerContext:
 
     def project_out(self, name: str, inner_columns: Callable[[TpRank], range], space: Workspace) -> None:
         """Ends a layer: puts its `Cutter.output_projection` of all ranks' `inner` columns into "delta"."""
-        self.linear(name, self.inner(inner_columns, space), space["delta"])
-        self.all_reduce(space["delta"])
+        self.project_own(name, inner_columns, space)
+        self.gather_delta(space)
 
-    def all_reduce(self, x: Rows) -> None:
-        if self.rank.size > 1:
-            self.kernels.all_reduce(x)
+    def project_own(self, name: str, inner_columns: Callable[[TpRank], range], space: Workspace) -> Rows:
+        """Does the first half of `project_out`. Returns this rank's columns of "delta", which are then complete."""
+        inner, own = space["inner"].columns(0, len(inner_columns(self.rank.whole))), self.rank.outputs()
+        self.kernels.all_gather(inner, self.rank.split(inner_columns))
+        return self.linear(name, inner, space["delta"].columns(own.start, len(own)))
+
+    def gather_delta(self, space: Workspace) -> None:
+        """Does the second half of `project_out`: fetches the other ranks' columns of "delta"."""
+        self.kernels.all_gather(space["delta"], self.rank.split(TpRank.outputs))

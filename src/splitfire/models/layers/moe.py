@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ExpertMlp(FeedForward):
-    """An MoE. Under EP a rank holds some whole experts, and otherwise a part of each."""
+    """An MoE. Under EP a rank holds some whole experts, and otherwise some rows of each one's matrices."""
 
     routing: Routing
     width: int
@@ -76,20 +76,32 @@ class ExpertMlp(FeedForward):
         return {"scores": self.routing.experts + self.shared_gate, "choices": 2 * self.routing.top_k}
 
     def operations(self, rank: TpRank) -> Iterator[Operation]:
-        yield ExpertsOp(self.routing.top_k, rank.hidden, len(self._expert_columns(rank)), self.weighs_input)
+        exchanged = rank.expert_parallel and rank.size > 1
+        yield ExpertsOp(
+            top_k=self.routing.top_k,
+            hidden=rank.hidden,
+            width=self.width,
+            outputs=rank.hidden if rank.expert_parallel else len(rank.outputs()),
+            weighs_input=self.weighs_input,
+            held=min(self.routing.top_k, len(self._experts(rank))) if exchanged else 0,
+        )
 
     def forward(self, context: "LayerContext", space: "Workspace") -> None:
+        from splitfire.kernels.collectives import ExpertSplit
+
         kernels, routing, x = context.kernels, self.routing, space["normed"]
         scores, choices = context.linear("router", x, space["scores"]), space["choices"].columns(0, 2 * routing.top_k)
         kernels.route(scores.columns(0, routing.experts), routing, context.vectors.get("router_bias"), choices)
         if self.shared:
-            context.linear("down", context.linear("up", x, context.inner(self.inner_columns, space)), space["delta"])
-        if self.shared_gate:
-            kernels.gate(space["delta"], scores.columns(routing.experts, 1))
-        up, down = context.matrices["experts.up"], context.matrices["experts.down"]
-        first = self._experts(context.rank).start
-        kernels.experts(x, choices, up, down, self.weighs_input, space["delta"], first, self.shared is not None)
-        context.all_reduce(space["delta"])
+            context.linear("up", x, context.inner(self.inner_columns, space))
+            shared = context.project_own("down", self.inner_columns, space)
+            if self.shared_gate:
+                kernels.gate(shared, scores.columns(routing.experts, 1))
+        up, down, rank = context.matrices["experts.up"], context.matrices["experts.down"], context.rank
+        parts = rank.split(self._experts if rank.expert_parallel else self._expert_columns)
+        split = ExpertSplit(rank.expert_parallel, parts, rank.split(TpRank.outputs))
+        kernels.experts(x, choices, up, down, self.weighs_input, space["delta"], adds=bool(self.shared), split=split)
+        context.gather_delta(space)
 
     def _experts(self, rank: TpRank) -> range:
         return rank.part(self.routing.experts) if rank.expert_parallel else range(self.routing.experts)
@@ -100,11 +112,11 @@ class ExpertMlp(FeedForward):
     def _expert_slices(self, cut: Cutter) -> tuple[Slice, Slice, Slice]:
         """Returns the first expert's gate, up and down projections, whether or not the checkpoint stacks experts."""
         own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.layout.stacks
-        down_part = hidden, own
+        outputs = hidden if cut.rank.expert_parallel else cut.rank.outputs()
         if not stacks:
             cut = cut.under(f"experts.{EXPERT}.")
             gate, up = (cut.linear(module, self.width, cut.hidden, own) for module in ("gate_proj", "up_proj"))
-            return gate, up, cut.linear("down_proj", cut.hidden, self.width, *down_part)
+            return gate, up, cut.linear("down_proj", cut.hidden, self.width, outputs)
 
         def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
             if cut.layout.stacks_transposed:
@@ -113,4 +125,4 @@ class ExpertMlp(FeedForward):
 
         halves = own, range(self.width + own.start, self.width + own.stop)
         gate, up = (stacked(stacks[0], 2 * self.width, cut.hidden, half, hidden) for half in halves)
-        return gate, up, stacked(stacks[1], cut.hidden, self.width, *down_part)
+        return gate, up, stacked(stacks[1], cut.hidden, self.width, outputs, range(self.width))
