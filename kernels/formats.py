@@ -85,6 +85,16 @@ class Storage:
         return self.layout.row_bytes(width)
 
 
+@dataclass(frozen=True)
+class GpuMemory:
+    """What a GPU reports of its memory."""
+
+    gpu: int
+    total_bytes: int
+    free_bytes: int  # others may be using some too
+    tensor_bytes: int  # what this process's allocator holds
+
+
 def format_name(shape: MatrixShape, dtype: str = "BF16", packed: bool = False) -> str:
     """Returns the format of a stack. A back end may still leave one dense that packing would not shrink."""
     if shape.quantisation:

@@ -125,7 +125,7 @@ def test_a_missing_config_is_named(tmp_path):
     assert "does not exist" in invoke("plan", "absent/config.json", "--gpus", "1xL4").error()
 
 
-def test_it_imports_none_of_the_tensor_layers(scout):
+def test_it_imports_neither_arrays_nor_a_back_end(scout):
     command = [sys.executable, "-P", "-X", "importtime", "-m", "splitfire", "plan", str(scout), "--gpus", "2xH200"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "splitfire.planning.memory" in imports

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -14,10 +15,41 @@ from packaging.utils import canonicalize_name
 
 import splitfire
 
-TENSOR_LAYERS = ["worker", "engine", "model", "weights", "kernels"]
-LAYERS = ["__main__", "cli", "bench", "services", *TENSOR_LAYERS, "rpc", "scheduling", "text", "spec"]
-BASE = ["telemetry", "host", "devices", "config", "errors", "v1", "__init__"]  # these may import each other
-DEPTHS = {name: depth for depth, name in enumerate(LAYERS)} | dict.fromkeys(BASE, len(LAYERS))
+# From the top. A module belongs to the longest name that it is within, and names in one entry may import each other.
+LAYERS = [
+    "__main__",
+    "cli",
+    "bench",
+    "launcher",
+    "services",
+    "worker",
+    "distributed",
+    "engine kv.manager kv.connector",  # the scheduler's two helpers read its sequences
+    "chat",
+    "grammar",
+    "tokenizer",
+    "models.decoder",
+    "loading.loader loading.matching loading.reading",  # these load a shard; the rest of the package reads files
+    "planning",
+    "engine.policy",
+    "models",
+    "loading",
+    "kv",
+    "kernels",
+    "rpc",
+    "kv.spec kv.keys",
+    "telemetry host devices files sizes config errors v1 __init__",
+]
+DEPTHS = {f"splitfire.{name}": depth for depth, names in enumerate(LAYERS) for name in names.split()}
+# Imports that still go up, through names that have moved.
+EXCEPTIONS = {
+    "splitfire.kernels": ["splitfire.models.spec", "splitfire.models.tensors", "splitfire.planning.memory"],
+}
+# What needs a back end or a loaded model.
+COMPUTE = [
+    f"splitfire.{name}"
+    for name in ("worker", "distributed", "engine", "models.decoder", "loading.loader", "kernels.choice")
+] + [f"splitfire.kernels.{name}.backend" for name in ("cpu", "cuda", "reference")]
 TORCH_USERS = [
     "splitfire.kernels.reference",
     "splitfire.kernels.cuda",
@@ -26,15 +58,24 @@ TORCH_USERS = [
 ]
 FORBIDDEN = {
     "splitfire": ["transformers"],
-    "splitfire.bench": ["splitfire.services", *(f"splitfire.{name}" for name in TENSOR_LAYERS)],
+    "splitfire.bench": ["splitfire.services", *COMPUTE],
     "splitfire.engine": ["grpc"],
-    "splitfire.services.gateway": [f"splitfire.{name}" for name in TENSOR_LAYERS],
-    "splitfire.services.kvstore": [f"splitfire.{name}" for name in TENSOR_LAYERS],
+    "splitfire.services.gateway": COMPUTE,
+    "splitfire.services.kvstore": COMPUTE,
+    "splitfire.cli.plan": COMPUTE,
 }
 
 
 def within(name, package):
     return f"{name}.".startswith(f"{package}.")
+
+
+def depth(module):
+    return DEPTHS[max((name for name in DEPTHS if within(module, name)), key=len)]
+
+
+def listed(table, module, imported):
+    return any(within(module, part) and within(imported, name) for part, names in table.items() for name in names)
 
 
 def imports(module, source):
@@ -48,7 +89,7 @@ def imports(module, source):
 
 
 def is_allowed(module, imported):
-    if any(within(module, part) and within(imported, name) for part, names in FORBIDDEN.items() for name in names):
+    if listed(FORBIDDEN, module, imported):
         return False
     if within(imported, "torch"):
         return any(within(module, name) for name in TORCH_USERS)
@@ -57,7 +98,7 @@ def is_allowed(module, imported):
     if within(module, "splitfire.services") and within(imported, "splitfire.services"):
         return module.split(".")[2:3] == imported.split(".")[2:3]
     if imported.startswith("splitfire."):
-        return DEPTHS[imported.split(".")[1]] >= DEPTHS[module.split(".")[1]]
+        return depth(imported) >= depth(module) or listed(EXCEPTIONS, module, imported)
     return True
 
 
@@ -77,8 +118,21 @@ def sources():
 
 
 def test_the_package_keeps_to_its_layers(sources):
-    assert {module.split(".")[1] for module in sources} == set(DEPTHS)
+    assert {module.split(".")[1] for module in sources} == {name.split(".")[1] for name in DEPTHS}
     assert [fault for module, source in sources.items() for fault in faults(module, source)] == []
+
+
+def test_the_gateway_and_the_store_load_no_back_end():
+    """Not through other modules either. The gateway reads config.json, and so imports every family and layer."""
+    code = (
+        "import sys, splitfire.services.gateway.main, splitfire.services.kvstore.main;"
+        "from splitfire.models.families import _families; _families(); print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "splitfire.models.layers.moe" in loaded
+    assert [module for module in loaded if any(within(module, name) for name in ("torch", *COMPUTE))] == []
 
 
 def test_a_plain_install_has_all_that_is_imported(sources):
@@ -98,6 +152,9 @@ def test_a_plain_install_has_all_that_is_imported(sources):
     [
         ("splitfire.kv.keys", "from splitfire.rpc import server"),
         ("splitfire.kv.keys", "from .. import engine"),
+        ("splitfire.kernels.cpu.layout", "from splitfire.models.shard import Shard"),
+        ("splitfire.models.layers.mlp", "from splitfire.planning import memory"),
+        ("splitfire.planning.memory", "from splitfire.loading.loader import Weights"),
         ("splitfire.config", "import splitfire.kv.keys"),
         ("splitfire.services.prefill.main", "from ..decode.main import run"),
         ("splitfire.services.gateway.main", "from splitfire.engine import runner"),

@@ -6,9 +6,9 @@ from splitfire.config import WeightFormat, WorkerConfig
 from splitfire.devices import require_gpus, survey
 from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.errors import ConfigError
-from splitfire.kernels.formats import Backend, Storage
+from splitfire.kernels.formats import Backend, GpuMemory, Storage
 from splitfire.models.spec import ModelSpec
-from splitfire.planning.memory import RUNTIME_BYTES, GpuMemory, StepLimits, context_length, shard_memory
+from splitfire.planning.memory import RUNTIME_BYTES, StepLimits, context_length, shard_memory
 from splitfire.planning.pools import Pools, gpu_pages
 from splitfire.planning.stages import cut_model
 

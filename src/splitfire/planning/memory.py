@@ -7,6 +7,7 @@ from splitfire.config import MIB, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.kernels.cpu.layout import round_rows as round_rows
 from splitfire.kernels.formats import FLOAT_BYTES, Storage
+from splitfire.kernels.formats import GpuMemory as GpuMemory
 from splitfire.kv.keys import blocks_for
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
@@ -36,14 +37,6 @@ class ShardMemory:
     @property
     def fixed_bytes(self) -> int:
         return self.weight_bytes + self.workspace_bytes
-
-
-@dataclass(frozen=True)
-class GpuMemory:
-    gpu: int
-    total_bytes: int
-    free_bytes: int  # others may be using some too
-    tensor_bytes: int  # what this process's allocator holds
 
 
 def context_length(config: WorkerConfig, spec: ModelSpec) -> int:

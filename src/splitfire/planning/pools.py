@@ -11,11 +11,11 @@ from functools import cached_property
 from splitfire.config import GIB, MIB, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.host import available_memory_bytes
-from splitfire.kernels.formats import Storage
+from splitfire.kernels.formats import GpuMemory, Storage
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import CacheGroup, pages_for
 from splitfire.models.shard import Shard, cache_groups
-from splitfire.planning.memory import RUNTIME_BYTES, GpuMemory
+from splitfire.planning.memory import RUNTIME_BYTES
 
 Pages = tuple[int, ...]  # a count for each pool
 
