@@ -102,6 +102,11 @@ def format_name(shape: MatrixShape, dtype: str = "BF16", packed: bool = False) -
     return "packed" if packed and dtype == "BF16" else _PLAIN_FORMATS[dtype]
 
 
+def round_values(most_values: int, ranks: int, max_rows: int, width: int) -> int:
+    """Returns the fp32 values that a rank sends in one round of a collective: at least a row for each rank."""
+    return padded(max(min(most_values, ranks * max_rows * width), ranks * width), 16)  # whole cache lines
+
+
 def ceil_div(size: int, unit: int) -> int:
     return -(-size // unit)
 

@@ -1,6 +1,14 @@
 """The native back end's weight formats and memory, as src/layout.h lays them out. It imports no arrays."""
 
-from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, ceil_div, format_name, padded
+from splitfire.kernels.formats import (
+    ESCAPED_SHARE,
+    FLOAT_BYTES,
+    MatrixFormat,
+    ceil_div,
+    format_name,
+    padded,
+    round_values,
+)
 from splitfire.kernels.shapes import ExpertsOp, MatmulOp, MatrixShape, Workload
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape
@@ -14,7 +22,7 @@ _TILE = (PANEL_ROWS, GROUP_INPUTS)
 _SPAN_INPUTS = 512  # staged inputs are padded to this
 _PALETTE_BYTES = 24  # with the end of its panel's list of escapes
 _ESCAPE_BYTES = 4
-_ROUND_BYTES = 1 << 20
+ROUND_VALUES = 1 << 18  # of a collective, which then stays in the cache
 
 
 def header_bytes(shape: MatrixShape) -> int:
@@ -85,11 +93,6 @@ def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: i
     return staged + results
 
 
-def round_rows(max_rows: int, width: int) -> int:
-    """Returns how many rows the ranks exchange at a time, which keeps the buffers small and in the cache."""
-    return min(max_rows, max(1, _ROUND_BYTES // (FLOAT_BYTES * width)))
-
-
 def reduction_bytes(ranks: int, max_rows: int, width: int) -> int:
     """Counts the buffers for gloo. Those in shared memory are smaller."""
-    return (1 + ranks) * round_rows(max_rows, width) * width * FLOAT_BYTES if ranks > 1 else 0
+    return (1 + ranks) * round_values(ROUND_VALUES, ranks, max_rows, width) * FLOAT_BYTES if ranks > 1 else 0

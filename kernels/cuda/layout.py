@@ -1,6 +1,6 @@
 """The GPU back end's weight formats, how it cuts its work up, and the memory that follows. It imports no arrays."""
 
-from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, format_name
+from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, format_name, round_values
 from splitfire.kernels.shapes import AttentionOp, ExpertsOp, MatmulOp, MatrixShape, Operation, Workload
 from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
 from splitfire.kv.spec import KvShape
@@ -17,7 +17,7 @@ MAX_UNPACKED_BYTES = 512 << 20
 
 _MAX_SPANS = 8192
 _SPANS_BYTES = 128 << 20
-_ROUND_VALUES = 8 << 20
+ROUND_VALUES = 8 << 20  # of a collective
 _SMALL_BUFFERS_BYTES = 1 << 20  # lists of work, and alignment
 
 
@@ -93,14 +93,9 @@ def span_capacity(rows: int, blocks: int, heads: int, value_dim: int) -> int:
     return min(wanted, _MAX_SPANS, _SPANS_BYTES // (4 * heads * (value_dim + 2)))
 
 
-def round_values(ranks: int, max_rows: int, width: int) -> int:
-    """Returns the most that a rank receives at a time while ranks add their rows up."""
-    return padded(min(_ROUND_VALUES, ranks * max_rows * width), ranks * TILE)
-
-
 def reduction_bytes(ranks: int, max_rows: int, width: int) -> int:
-    """Over two ranks, each also holds its share of the sum."""
-    return 4 * round_values(ranks, max_rows, width) * (ranks + (ranks > 2)) // ranks if ranks > 1 else 0
+    """Counts one buffer to send from, and one to receive into."""
+    return 2 * FLOAT_BYTES * round_values(ROUND_VALUES, ranks, max_rows, width) if ranks > 1 else 0
 
 
 def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: int) -> int:

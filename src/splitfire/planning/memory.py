@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from splitfire.config import MIB, WorkerConfig
 from splitfire.errors import ConfigError
-from splitfire.kernels.cpu.layout import round_rows as round_rows
 from splitfire.kernels.formats import FLOAT_BYTES, Storage
 from splitfire.kernels.formats import GpuMemory as GpuMemory
 from splitfire.kv.keys import blocks_for
