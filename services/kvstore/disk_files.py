@@ -232,7 +232,7 @@ class BlockFiles:
         return self.home / f"{key[0]:02x}/{key.hex()}"
 
     def _chunks(self, extents: Sequence[Span], size_bytes: int) -> Iterator[tuple[list[Span], memoryview]]:
-        """A thread's one buffer stays in the processor's cache between the read, the checksum and the write."""
+        """A thread's one buffer stays in the CPU's cache between the read, the checksum and the write."""
         if not hasattr(self._local, "buffer"):
             self._local.buffer = np.empty(CHUNK_BYTES, np.uint8).data
         for offset in range(0, size_bytes, CHUNK_BYTES):

@@ -11,6 +11,7 @@ from splitfire import host
 from splitfire.config import MIB
 from splitfire.kv.client.arena import Arena
 from splitfire.services.kvstore import disk as disk_module
+from splitfire.services.kvstore import loader as loader_module
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier
 from splitfire.services.kvstore.disk_files import BlockFiles
@@ -127,3 +128,25 @@ def test_erasing_meanwhile_takes_the_blocks_that_are_not_listed_yet_and_those_be
 
     asyncio.run(asyncio.wait_for(check(), 60))
     assert [bytes.fromhex(path.name) for path in files.home.glob("*/*")] == [b"after"]
+
+
+def test_a_large_block_gets_longer_to_come_from_disk_but_not_beyond_its_readers_deadline(files, monkeypatch):
+    monkeypatch.setattr(loader_module, "WAIT_S", 0.01)
+    monkeypatch.setattr(loader_module, "_WAIT_BYTES", 0.001)  # so that 7 bytes get 70 s
+    files.may_list.set()
+    may_read, read = threading.Event(), files.read
+    monkeypatch.setattr(files, "read", lambda *arguments: may_read.wait(30) and read(*arguments))
+
+    async def check():
+        disk = DiskTier(files.folder, files.arena, limit_bytes=MIB, expiry_s=3600)
+        catalog = Catalog(Allocator(MIB), lease_s=60, lower=disk)
+        running = asyncio.create_task(disk.run())
+        await disk.settle(30)
+        await Loader(catalog, disk, files.arena).wait_for_first(KEYS[:1], time_left_s=0.02)
+        assert not catalog.in_memory(KEYS[0])
+        asyncio.get_running_loop().call_later(0.1, may_read.set)
+        await Loader(catalog, disk, files.arena).wait_for_first(KEYS[1:2])
+        assert catalog.in_memory(KEYS[1])
+        running.cancel()
+
+    asyncio.run(check())

@@ -25,6 +25,7 @@ TEMPLATE = (
     "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}|{% endfor %}"
     "<think>{{ '</think>' if enable_thinking is false }}"
 )
+MARKERS = ("<think>", "</think>", "[TOOL_CALLS]", "[ARGS]")
 HI = [{"role": "user", "content": "Hi"}]
 APIS = ("chat", "chat stream", "responses", "responses stream", "messages", "messages stream", "grpc")
 _REASONS = {
@@ -137,13 +138,12 @@ class Rig:
 
 
 @contextmanager
-def scripted_rig(model_folder, folder, generation_config=None):
-    """Makes the model in `folder`."""
+def scripted_rig(model_folder, folder, generation_config=None, template=TEMPLATE, markers=MARKERS, special=True):
+    """Makes the model in `folder`. Its markers are added tokens."""
     for name in ("config.json", "tokenizer.json"):
         shutil.copy(model_folder / name, folder)
-    markers = ("<think>", "</think>", "[TOOL_CALLS]", "[ARGS]")
-    added = {49152 + at: {"content": marker, "special": True} for at, marker in enumerate(markers)}
-    config = {"added_tokens_decoder": added, "chat_template": TEMPLATE, "eos_token": "<|im_end|>"}
+    added = {49152 + at: {"content": marker, "special": special} for at, marker in enumerate(markers)}
+    config = {"added_tokens_decoder": added, "chat_template": template, "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))

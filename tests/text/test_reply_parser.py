@@ -186,3 +186,18 @@ def test_any_arguments_survive(name, text, value):
     arguments = {"from": text, "-i": [value]}
     reply = write_calls(PARSERS[name], [{"name": "f", "arguments": arguments}])
     assert read(name, reply, tools=[tool]) == ("", "", [("f", arguments)])
+
+
+def test_qwens_calls_count_in_unclosed_reasoning_only_if_the_completion_ends_with_them():
+    def thought(text, **use):
+        whole, by_character = (read("qwen3_coder", pieces, THINK.after("<think>"), **use) for pieces in ([text], text))
+        assert whole == by_character
+        return whole
+
+    calls = SAMPLES["qwen3_coder"]
+    assert thought(f"Use <tool_call>.\n{calls}\n") == ("Use <tool_call>.", "", CALLS)
+    assert thought(f"Hm. {calls}", parallel=False) == ("Hm.", "", CALLS[:1])
+    assert thought(f"Hm. {calls}</think>No.") == (f"Hm. {calls}", "No.", [])
+    for text in (f"{calls} or not", f"Hm. {calls[:-30]}"):
+        assert thought(text) == (text, "", [])
+    assert thought(calls, choice="required") == (calls, "", [])

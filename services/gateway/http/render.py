@@ -11,7 +11,7 @@ from orjson import dumps
 from splitfire.chat.tools.calls import ToolCall
 from splitfire.services.gateway.http.gathered import JsonArray
 from splitfire.services.gateway.request import Delta, Echoed, Usage
-from splitfire.tokenizer.pieces import Pieces
+from splitfire.tokenizer.tokenizer import Pieces
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from splitfire.v1.worker_pb2 import TokenScores
 

@@ -1,4 +1,4 @@
-"""How one model chats: its template, its tool calls and its reasoning, from the prompt to the reply."""
+"""How one model chats: its template, its tool calls and its reasoning, from the prompt to the completion."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,10 +12,10 @@ from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.reasoning import Reasoning, find_reasoning
 from splitfire.chat.template import BrokenTemplate, ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool, ToolUse
-from splitfire.chat.tools.capabilities import TemplateCapabilities, probe_capabilities
+from splitfire.chat.tools.capabilities import TemplateCapabilities, probe_capabilities, refuses_later_system
 from splitfire.chat.tools.formats import HERMES, Format, choose_format
 from splitfire.chat.tools.grammar import constrain_output
-from splitfire.chat.tools.history import adapt, has_tool_turns
+from splitfire.chat.tools.history import adapt, has_later_system, has_tool_turns, with_one_system
 from splitfire.chat.tools.writing import RESULT_TAGS
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
@@ -23,6 +23,7 @@ from splitfire.tokenizer.spellings import BREAK
 from splitfire.tokenizer.tokenizer import Tokenizer
 
 _ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
+_CONTENT_MARK = "7305918"  # a message's content that no change of case and no escaping alters
 _USER_STAND_IN = {"role": "user", "content": "Hi"}
 _NEXT_TURN = ({"role": "assistant", "content": "Hello"}, _USER_STAND_IN)
 
@@ -46,7 +47,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What the replies to one prompt may hold besides text."""
+    """What the completions to one prompt may hold besides text."""
 
     reasoning: Reasoning | None
     format: Format
@@ -65,6 +66,8 @@ def nested_too_deeply() -> RequestError:
 
 
 class ChatFormat:
+    """Renders one model's chats, and says how its completions are to be parsed."""
+
     def __init__(
         self, template: ChatTemplate | BrokenTemplate | None, tokenizer: Tokenizer, tool_call_parser: str | None = None
     ) -> None:
@@ -140,31 +143,35 @@ class ChatFormat:
     def _render(
         self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
     ) -> str:
-        template = self._usable_template()
-        prefix = ""
-        if chat.continue_final_message:
-            *messages, last = messages
-            if last["role"] != "assistant" or "tool_calls" in last or not messages:
-                raise RequestError(
-                    "only an assistant's text, after another message, can be continued", field="messages"
-                )
-            prefix = last["content"]
-        definitions = None
+        if has_later_system(messages) and self._refuses_later_system:
+            messages = with_one_system(messages)
+        if not chat.continue_final_message:
+            return self._apply_template(messages, tools, variables, chat.add_generation_prompt is not False)
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            raise RequestError("only an assistant's text, after another message, can be continued", field="messages")
+        prefix: str = last["content"]
+        text, reasoning = self._apply_template(earlier, tools, variables, True), self._reasoning
+        if not (prefix and reasoning and text.rstrip().endswith(reasoning.opening)):
+            return text + prefix
+        if prefix.lstrip().startswith(reasoning.opening):  # the reasoning itself is continued
+            return text + prefix
+        # The block is closed as the template closes it in a finished turn, if it shows one there.
+        finished = self._apply_template([*earlier, {**last, "content": _CONTENT_MARK}], tools, variables, False)
+        head = finished.rpartition(_CONTENT_MARK)[0]
+        return (head if head.rstrip().endswith(reasoning.closing) else text + reasoning.closing) + prefix
+
+    def _apply_template(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], generates: bool
+    ) -> str:
+        template, definitions = self._usable_template(), None
         if tools or has_tool_turns(messages):
             template, messages = template.for_tools, adapt(messages, tools, self.format, self._capabilities)
             definitions = [tool.definition() for tool in tools] if self._capabilities.shows_tools else None
-        text = template.render(
-            messages,
-            add_generation_prompt=chat.continue_final_message or chat.add_generation_prompt is not False,
-            tools=definitions,
-            variables=variables,
-        )
-        if prefix and self._reasoning and text.rstrip().endswith(self._reasoning.opening):
-            text += "" if prefix.lstrip().startswith(self._reasoning.opening) else self._reasoning.closing
-        return text + prefix
+        return template.render(messages, add_generation_prompt=generates, tools=definitions, variables=variables)
 
     def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
-        """None if the replies can only be text, which then needs no parser."""
+        """Returns what a chat's completions may hold, or None if that is only text, which needs no parser."""
         reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
         can_call = bool(chat.tool_use.allowed())
         if not reasoning and not can_call:
@@ -180,6 +187,10 @@ class ChatFormat:
     @cached_property
     def _capabilities(self) -> TemplateCapabilities:
         return probe_capabilities(self._usable_template().for_tools, trust_tools=self._own_format is not None)
+
+    @cached_property
+    def _refuses_later_system(self) -> bool:
+        return refuses_later_system(self._usable_template())
 
     def _usable_template(self) -> ChatTemplate:
         if self._template is None:

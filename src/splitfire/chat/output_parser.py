@@ -1,5 +1,6 @@
-"""Splits a chat's reply into reasoning, text and tool calls, as it arrives. Every front door gets its results."""
+"""Splits a chat's completion into reasoning, text and tool calls, as it arrives. Every API gets its results."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from splitfire.chat.cursor import Cursor, Step
@@ -17,10 +18,12 @@ class Parsed(NamedTuple):
 
 
 class OutputParser:
-    """A call is given only once it is whole, since until then it may turn out malformed, and so be text.
+    """An incremental parser of one completion.
 
-    White space around the reasoning, and between calls and the ends of the reply, is dropped. Stop strings are looked
-    for only in the text, so they cut neither the reasoning nor a call.
+    A call is given only once it is whole, since until then it may turn out malformed, and so be text.
+
+    White space around the reasoning, and between calls and the ends of the completion, is dropped. Stop strings are
+    looked for only in the text, so they cut neither the reasoning nor a call.
     """
 
     def __init__(self, reasoning: Reasoning | None, format: Format, use: ToolUse) -> None:
@@ -35,11 +38,14 @@ class OutputParser:
         self._has_text = False
         self._thinking = bool(reasoning and reasoning.opened)
         self._reader = CallReader(self._cursor, format, use, self._on_call) if use.allowed() else None
+        # A grammar closes the reasoning before any call that it holds to a schema.
+        calls_unclosed = self._reader and format.ends_reasoning and not use.needs_grammar()
+        self._unclosed = _UnclosedCalls(format, use) if calls_unclosed else None
         self._steps = self._read(reasoning, format, self._reader)
 
     @property
     def complete(self) -> bool:
-        """The one call that was allowed has been made."""
+        """Whether the one call that was allowed has been made."""
         return self.called and not self._parallel
 
     @property
@@ -48,7 +54,7 @@ class OutputParser:
         return self._thinking or bool(self._reader and self._reader.in_slot)
 
     def push(self, piece: str, *, last: bool) -> Parsed:
-        """What is now certain."""
+        """Takes the next piece of text, and returns what is now certain."""
         self._cursor.feed(piece, last=last)
         next(self._steps, None)
         parsed = Parsed(self._reasoning, self._text, tuple(self._calls))
@@ -60,6 +66,8 @@ class OutputParser:
         """Breaks the reference cycles that would keep the request's tools in memory until a full collection."""
         self._steps.close()
         self._reader = None
+        if self._unclosed:
+            self._unclosed.release()
 
     def _read(self, reasoning: Reasoning | None, format: Format, reader: CallReader | None) -> Step[None]:
         cursor, stops = self._cursor, self.stops
@@ -98,13 +106,25 @@ class OutputParser:
         self._trims_start = self._thinking = True
         yield from cursor.skip_space()
         cursor.take()
-        space = _TrailingSpace()
+        space, unclosed = _TrailingSpace(), self._unclosed
+        markers = (reasoning.closing, *(unclosed.markers if unclosed else ()))
         while True:
-            closed = cursor.seek([reasoning.closing])
-            self._reasoning += space.hold_from(cursor.take())
-            if closed or cursor.ended:
+            marker = cursor.seek(markers)
+            text = cursor.take()
+            self._reasoning += space.hold_from(unclosed.push(text) if unclosed else text)
+            if unclosed and marker and marker != reasoning.closing:
+                cursor.at += len(marker)
+                self._reasoning += space.hold_from(unclosed.push_marker(cursor.take()))
+            elif marker or cursor.ended:
                 break
-            yield
+            else:
+                yield
+        if unclosed:
+            calls = [] if marker else unclosed.final_calls()
+            held = unclosed.release()
+            self._reasoning += space.hold_from("" if calls else held)
+            for call in calls:
+                self._on_call(call)
         if (yield from cursor.accept(reasoning.closing)):
             self._stop_at(reasoning.closing)
         cursor.take()
@@ -136,6 +156,49 @@ class OutputParser:
             self._space.take()
         self._calls.append(call)
         self.called = self._trims_start = True
+
+
+class _UnclosedCalls:
+    """Holds back the calls within a block of reasoning. They are real if the completion ends with them, block unclosed.
+
+    Any others are the model's drafts, and stay a part of its reasoning.
+    """
+
+    def __init__(self, format: Format, use: ToolUse) -> None:
+        self.markers = format.markers
+        self._format = format
+        self._use = replace(use, parallel=True)
+        self._parser: OutputParser | None = None  # of the held text
+        self._held: list[str] = []
+        self._calls: list[ToolCall] = []
+
+    def push_marker(self, marker: str) -> str:
+        self._parser = self._parser or OutputParser(None, self._format, self._use)
+        return self.push(marker)
+
+    def push(self, text: str) -> str:
+        """Returns the text that is now known to be reasoning."""
+        if not self._parser:
+            return text
+        self._held.append(text)
+        parsed = self._parser.push(text, last=False)
+        self._calls += parsed.calls
+        return self.release() if parsed.text.strip() else ""
+
+    def final_calls(self) -> list[ToolCall]:
+        """Returns the held calls, at the completion's end, unless text follows them."""
+        if not self._parser:
+            return []
+        parsed = self._parser.push("", last=True)
+        return [] if parsed.text.strip() else [*self._calls, *parsed.calls]
+
+    def release(self) -> str:
+        """Returns the held text, and forgets it."""
+        if self._parser:
+            self._parser.close()
+        held = "".join(self._held)
+        self._parser, self._held, self._calls = None, [], []
+        return held
 
 
 class _TrailingSpace:

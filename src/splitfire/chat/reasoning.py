@@ -10,7 +10,7 @@ class Reasoning:
     opened: bool = False  # by the prompt
 
     def after(self, prompt_ending: str) -> "Reasoning | None":
-        """None if the prompt has closed the block, which is how templates turn thinking off."""
+        """Returns the block as a prompt leaves it, or None if closed, which is how templates turn thinking off."""
         ending = prompt_ending.rstrip()
         return None if ending.endswith(self.closing) else replace(self, opened=ending.endswith(self.opening))
 
@@ -23,5 +23,5 @@ def find_reasoning(template_source: str) -> Reasoning | None:
 
 
 def thinking_variables(enabled: bool) -> dict[str, bool]:
-    """The switch has one name in Qwen's templates, and another in DeepSeek's, Kimi's and Granite's."""
+    """Returns the thinking switch under both its names: Qwen's, and that of DeepSeek, Kimi and Granite."""
     return {"enable_thinking": enabled, "thinking": enabled}

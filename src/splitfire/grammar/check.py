@@ -27,7 +27,7 @@ _NOISE = re.compile(r"at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|Enable 'coerce_one_of
 
 
 def cause_of(error: str) -> str:
-    """One short line from one of llguidance's messages. The end of a long one says most."""
+    """Makes one short line from one of llguidance's messages. The end of a long one says most."""
     if plain := next((cause for sign, cause in _PLAIN_CAUSES.items() if sign in error), None):
         return plain
     cause = " ".join(_NOISE.sub("", error).split())
@@ -36,11 +36,11 @@ def cause_of(error: str) -> str:
 
 
 def fault_in(grammar: str) -> str:
-    """Empty if there is none."""
+    """Returns what is wrong with a grammar, or nothing."""
     if _TOKEN.search(grammar):  # it may name tokens, which only the model's tokeniser has
         return cause_of(LLMatcher.validate_grammar(grammar, limits=LIMITS))
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
-    # As far as every reply goes, so that such a fault is found before a stream begins.
+    # As far as every completion goes, so that such a fault is found before a stream begins.
     for _ in range(_FORCED_BYTES):
         allowed = [] if matcher.is_stopped() else [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
         if len(allowed) != 1 or matcher.is_accepting():

@@ -1,4 +1,4 @@
-"""What a reply must look like. Every kind becomes a grammar in llguidance's dialect of Lark."""
+"""What a completion must look like. Every kind becomes a grammar in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Sequence
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from splitfire.errors import RequestError
-from splitfire.grammar.normalisation import Inexact, narrow
-from splitfire.grammar.schemas import map_schemas
+from splitfire.grammar.normalisation import Inexact, map_schemas, normalise
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_COMPILE_CPU_S = 2.0
@@ -18,7 +17,10 @@ _JSON_OPTIONS = {"whitespace_pattern": " "}
 
 @dataclass(frozen=True)
 class Constraint:
-    """Making one checks only its size. The gateway compiles it before any worker sees it."""
+    """A constraint on a completion's text.
+
+    Making one checks only its size. The gateway compiles it before any worker sees it.
+    """
 
     expression: str  # the right side of a rule, so it can be a part of another grammar
     field: str  # what the client called it
@@ -50,7 +52,7 @@ class Constraint:
             if not isinstance(schema, dict):
                 raise RequestError(f"{field} must be a JSON schema, which is an object", field=field)
             cls(_json_expression(schema), field)  # its size is checked before it is walked
-            return cls(_json_expression(map_schemas(schema, narrow)), field)
+            return cls(_json_expression(map_schemas(schema, normalise)), field)
         except Inexact as error:
             raise RequestError(f"{field} cannot be used: {error}", field=field) from None
         except RecursionError:
@@ -60,7 +62,7 @@ class Constraint:
 
     @classmethod
     def regex(cls, pattern: str, field: str) -> Self:
-        """The whole reply matches. As in JSON Schema, `\\d` and `\\w` are ASCII."""
+        """The whole completion matches. As in JSON Schema, `\\d` and `\\w` are ASCII."""
         from llguidance import regex_to_lark  # most requests never need the library
 
         checked = cls(pattern, field).expression
@@ -84,7 +86,7 @@ class Constraint:
 
 
 def literal(text: str) -> str:
-    """As a string in a grammar."""
+    """Returns `text` as a string literal of the grammar."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -1,4 +1,4 @@
-"""Turns a reply into text, a token at a time."""
+"""Turns a completion into text, a token at a time."""
 
 import codecs
 from collections.abc import Set
@@ -7,9 +7,9 @@ from splitfire.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Gives whole characters, at a cost that does not depend on the reply's length.
+    """An incremental detokeniser that gives whole characters, at a constant cost for each token.
 
-    A reply continues its prompt, so a space that opens it is kept. Bytes that can be no character become U+FFFD.
+    A completion continues its prompt, so a space that opens it is kept. Bytes that can be no character become U+FFFD.
     """
 
     __slots__ = ("_partial", "_pieces", "_skipped_ids")
@@ -36,6 +36,6 @@ class Detokenizer:
         return token_id in self._skipped_ids
 
     def flush(self) -> str:
-        """What is left when the reply ends in the middle of a character."""
+        """Returns what is left when the completion ends in the middle of a character."""
         data, self._partial = self._partial, b""
         return data.decode(errors="replace")

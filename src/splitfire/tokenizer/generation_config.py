@@ -1,4 +1,4 @@
-"""How a checkpoint's authors want it to be sampled, and which tokens end its replies."""
+"""How a checkpoint's authors want it to be sampled, and which tokens end its completions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from splitfire.errors import CheckpointError
-from splitfire.tokenizer.files import read_optional_json
+from splitfire.tokenizer.tokenizer_files import read_optional_json
 
 _SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),

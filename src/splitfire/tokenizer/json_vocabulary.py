@@ -1,5 +1,6 @@
 """A `tokenizer.json`, which most checkpoints have."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, pre_tokenizers
 
 from splitfire.files import damaged
 from splitfire.tokenizer.tokenizer_files import Token, TokenizerFiles
@@ -16,6 +17,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Decoders drop the space that opens a text, so a token is decoded behind this one.
 _ANCHOR = "a"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Qwen's pattern for splitting a text, given what its words are made of.
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2_SPLIT = _QWEN_SPLIT % (r"\p{L}", r"\p{L}")
+_QWEN3_5_SPLIT = _QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -41,6 +48,8 @@ class JsonVocabulary:
         self._byte_level = self._text_of("\u0120") == " "
         if files.has_llama_class and not self._byte_level:
             _mark_spaces_as_llama(backend, files.config)
+        if files.model_type.startswith("qwen3_5"):
+            _keep_marks_in_words(backend)
         _add_tokens(backend, files)
         added = backend.get_added_tokens_decoder()
         self.added_ids: Mapping[str, int] = {token.content: token_id for token_id, token in added.items()}
@@ -139,6 +148,19 @@ def _add_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
             if any(token.get(name) != own.get(content, {}).get(name, "") for name in _TOKEN_FLAGS)
         ]
     )
+
+
+def _keep_marks_in_words(backend: tokenizers.Tokenizer) -> None:
+    """Restores Qwen3.5's split pattern in a file that has Qwen2's, which cuts Hindi or Thai words at each vowel sign.
+
+    The published config names the class Qwen2Tokenizer, so a copy that this class has saved has the older pattern.
+    """
+    steps = backend.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence):
+        saved = json.loads(steps.__getstate__())["pretokenizers"]
+        if saved and saved[0].get("pattern") == {"Regex": _QWEN2_SPLIT}:
+            split = pre_tokenizers.Split(Regex(_QWEN3_5_SPLIT), "isolated")
+            backend.pre_tokenizer = pre_tokenizers.Sequence([split, *(steps[at] for at in range(1, len(saved)))])
 
 
 def _mark_spaces_as_llama(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:

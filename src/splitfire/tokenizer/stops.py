@@ -12,10 +12,10 @@ _INDEX_MASK = (1 << _INDEX_BITS) - 1
 
 
 class StopStrings:
-    """An Aho-Corasick automaton over one request's stop strings, which all of its replies share.
+    """An Aho-Corasick automaton over one request's stop strings, which all of its completions share.
 
     A state is a prefix of a stop string: its length, shifted, and the index of the first string that begins with it.
-    States are linked only when a reply reaches them, so that long strings cost next to nothing to set up. The
+    States are linked only when a completion reaches them, so that long strings cost next to nothing to set up. The
     aho-corasick packages build every state first, and cannot say how much text to hold back.
     """
 
@@ -68,7 +68,7 @@ class StopStrings:
 
 
 class StopMatcher:
-    """Lets one reply's text through, but for an ending that may yet become a stop string.
+    """Lets one completion's text through, but for an ending that may yet become a stop string.
 
     The stop string that is complete first wins, so the result does not depend on where the pieces were cut.
     """

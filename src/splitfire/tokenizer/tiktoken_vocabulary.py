@@ -9,8 +9,7 @@ from pathlib import Path
 import tiktoken
 
 from splitfire.files import damaged
-from splitfire.tokenizer.files import TOKENIZER_CONFIG
-from splitfire.tokenizer.tokenizer_files import TokenizerFiles
+from splitfire.tokenizer.tokenizer_files import TOKENIZER_CONFIG, TokenizerFiles
 
 _RESERVED_TOKENS = 256  # they follow the file's own, whether the config names them or not
 

@@ -1,7 +1,7 @@
 """A checkpoint's tokeniser."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -9,7 +9,6 @@ from typing import Protocol
 from splitfire.errors import CheckpointError
 from splitfire.files import TIKTOKEN, TOKENIZER
 from splitfire.tokenizer.json_vocabulary import JsonVocabulary
-from splitfire.tokenizer.pieces import Pieces
 from splitfire.tokenizer.spellings import BREAK, any_of
 from splitfire.tokenizer.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
@@ -35,6 +34,18 @@ class Vocabulary(Protocol):
     def decode(self, token_ids: Sequence[int]) -> str: ...
 
     def piece(self, token_id: int) -> bytes: ...
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes that each token id adds to a text, filled on first use. An id that the tokeniser lacks has no bytes."""
+
+    def __init__(self, look_up: Callable[[int], bytes]) -> None:
+        super().__init__()
+        self._look_up = look_up
+
+    def __missing__(self, token_id: int) -> bytes:
+        piece = self[token_id] = self._look_up(token_id)
+        return piece
 
 
 class Tokenizer:
@@ -95,7 +106,7 @@ class Tokenizer:
         return False
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """A whole text, special tokens included. For a reply as it grows, see `Detokenizer`."""
+        """Decodes a whole text, special tokens included. For a completion as it grows, see `Detokenizer`."""
         return self._vocabulary.decode(token_ids)
 
     @cached_property

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from splitfire.files import CONFIG, TIKTOKEN, TOKENIZER, damaged, reading
-from splitfire.tokenizer.files import TOKENIZER_CONFIG, read_optional_json
+from splitfire.files import CONFIG, TIKTOKEN, TOKENIZER, damaged, read_json, reading
 
 Token = Mapping[str, Any]  # its `content`, and flags such as `special` and `lstrip`
+
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 _LLAMA_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 # For these, `transformers` disregards a `tokenizer_class` of LlamaTokenizer.
@@ -26,11 +27,16 @@ class TokenizerFiles:
     named: Mapping[str, Token]  # by role, such as "bos_token"
     extra: list[Token]  # special tokens that have no role
     has_llama_class: bool  # whether `transformers` would load it as a LlamaTokenizer
+    model_type: str  # from config.json
 
     @property
     def special(self) -> list[Token]:
         """The tokens that are special because a config names them. New ones get their ids in this order."""
         return [*self.named.values(), *self.extra]
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
@@ -55,7 +61,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles | None:
     is_llama = kind in _LLAMA_CLASSES and model.get("model_type") not in _TYPES_WITH_OWN_CLASS
     if is_llama and kind == "CodeLlamaTokenizer":  # which has no legacy mode
         config = {**config, "legacy": False}
-    return TokenizerFiles(path, data, config, added, named, extra, is_llama)
+    return TokenizerFiles(path, data, config, added, named, extra, is_llama, str(model.get("model_type")))
 
 
 def _listed_in_config(path: Path, listed: Any) -> dict[int, Token]:

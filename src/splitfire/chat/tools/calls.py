@@ -1,4 +1,4 @@
-"""The tools that a request offers, and the calls that a reply makes."""
+"""The tools that a request offers, and the calls that a completion makes."""
 
 import re
 from collections.abc import Mapping, Sequence

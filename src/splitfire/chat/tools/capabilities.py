@@ -1,4 +1,4 @@
-"""What a chat template does with tools. Templates do not say, so each is tried on a small chat."""
+"""Template capabilities: what a chat template can show. Templates do not say, so each is tried on small chats."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -27,7 +27,10 @@ class TemplateCapabilities:
 
 
 def probe_capabilities(template: ChatTemplate, *, trust_tools: bool) -> TemplateCapabilities:
-    """A template that shows calls in a format that we cannot read is not trusted: the model would imitate it."""
+    """Finds what a template does with tools, calls and results.
+
+    A template that shows calls in a format that we cannot read is not trusted: the model would imitate it.
+    """
 
     def render(*messages: Message) -> str:
         try:
@@ -49,6 +52,16 @@ def probe_capabilities(template: ChatTemplate, *, trust_tools: bool) -> Template
             )
     text = render(_USER, {"role": "assistant", "content": "a"}, {"role": "tool", "content": "probe_result"})
     return TemplateCapabilities(shows_system, shows_tools, shows_results=shows_tools and "probe_result" in text)
+
+
+def refuses_later_system(template: ChatTemplate) -> bool:
+    """Returns whether the template raises on a system message that is not the chat's first, as Qwen3.5's does."""
+    system = {"role": "system", "content": "probe_system"}
+    try:
+        template.render([system, _USER, {"role": "assistant", "content": "a"}, system, _USER])
+    except RequestError:
+        return True
+    return False
 
 
 def _exchange(calls: int, null_content: bool, string_arguments: bool) -> list[Message]:

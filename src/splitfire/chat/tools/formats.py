@@ -32,10 +32,11 @@ class Format:
     between: tuple[str, ...] = ()
     closing: tuple[str, ...] = ()
     trailer: str = ""  # may follow the closing
-    bare_start: str = ""  # a reply that starts with this may be calls with no marker
+    bare_start: str = ""  # a completion that starts with this may be calls with no marker
     writes_marker: bool = True
     arguments_key: str = "arguments"
     history_id: str | None = None  # what the model expects of earlier calls' ids
+    ends_reasoning: bool = False  # its models sometimes call without closing their reasoning first
 
     def literals(self) -> set[str]:
         parts = (*self.markers, *self.opening, *self.call, *self.between, *self.closing, self.trailer)
@@ -51,7 +52,10 @@ HERMES = Format(
     between=("\n", "<tool_call>"),
 )
 QWEN3_CODER = replace(
-    HERMES, name="qwen3_coder", call=("\n", "<function=", Slot.NAME, ">", "\n", Slot.XML, "\n", "</tool_call>")
+    HERMES,
+    name="qwen3_coder",
+    call=("\n", "<function=", Slot.NAME, ">", "\n", Slot.XML, "\n", "</tool_call>"),
+    ends_reasoning=True,
 )
 LLAMA_JSON = Format(
     "llama3_json",
@@ -152,7 +156,7 @@ def check_parser(name: str | None) -> str | None:
 
 
 def choose_format(template_source: str, parser: str | None) -> Format | None:
-    """None if no parser is named, and the template has no format that we know."""
+    """Returns the named format, or else the template's, or None if that is not one that we know."""
     detected = next((format for format, signs in _SIGNS if all(sign in template_source for sign in signs)), None)
     if parser is None or (parser == "mistral" and detected is MISTRAL_ARGS):
         return detected

@@ -1,4 +1,4 @@
-"""Grammars that hold a reply to calls in the model's own format, and that leave its reasoning free."""
+"""Grammars that hold a completion to calls in the model's own format, and that leave its reasoning free."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +11,14 @@ from splitfire.chat.tools.formats import KEY_CHARS, Format, Slot
 from splitfire.chat.tools.values import plain_string, properties, resolve
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint, literal
-from splitfire.grammar.schemas import map_schemas
+from splitfire.grammar.normalisation import map_schemas
 
 _ANY = "/(?s:.*)/"
 _FIELD = "tools"
 _END_OF_PARAMETER = literal("\n</parameter>\n")
-_LOOSE: Schema = {"type": "object"}  # for a tool that is not strict, in a reply that is constrained for another reason
+_LOOSE: Schema = {
+    "type": "object"
+}  # for a tool that is not strict, in a completion that is constrained for another reason
 # These tie parameters to each other, and the formats that are not JSON are constrained one parameter at a time.
 _JOINT_KEYWORDS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "minProperties", "maxProperties"),
@@ -35,7 +37,10 @@ def constrain_output(
     use: ToolUse,
     special_ids: Mapping[str, int],
 ) -> Constraint | None:
-    """`content` is what the client asked of the text. `special_ids` has the markers that are special tokens."""
+    """Returns the constraint on a whole completion: its reasoning, its text and its calls.
+
+    `content` is what the client asked of the text. `special_ids` has the markers that are special tokens.
+    """
     holds_calls = use.needs_grammar() or (content is not None and bool(use.allowed()))
     if not holds_calls and (content is None or reasoning is None):
         return content
@@ -77,13 +82,13 @@ class _Rules:
         return block if reasoning.opened else f"({self._sequence([reasoning.opening])} {block})?"
 
     def free_text(self, reasoning: Reasoning | None) -> _Symbol:
-        """Text in which the reply's parser would find no call, and no reasoning."""
+        """Text in which the completion's parser would find no call, and no reasoning."""
         starts = (self._format.bare_start, reasoning.opening if reasoning and not reasoning.opened else "")
         others = "".join(rf" & ~(/\s*/ {literal(start)} {_ANY})" for start in starts if start)
         return self.add(_without(self._format.markers) + others, terminal=True)
 
     def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
-        """The ways to answer. With `text`, it may stand before the calls or in their place."""
+        """Lists the ways to answer. With `text`, that may stand before the calls or in their place."""
         format = self._format
         schemas = {tool.name: _closed(tool) if use.holds(tool) else _LOOSE for tool in use.allowed()}
         if Slot.OBJECT in format.call:
@@ -120,7 +125,7 @@ class _Rules:
         return self._sequence(self._fill(self._format.call, slots))
 
     def _parameters(self, name: str, root: Schema, separator: str) -> str:
-        """In the schema's order, each at most once."""
+        """Returns the rule for a call's parameters: in the schema's order, each at most once."""
         slot = Slot.XML if Slot.XML in self._format.call else Slot.KEYWORDS
         if root is _LOOSE:
             return self._any_parameters(slot)
@@ -162,7 +167,9 @@ class _Rules:
     def _xml_parameter(self, key: str, schema: Any, root: Schema) -> str:
         opening = literal(f"<parameter={key}>\n")
         if not (plain := plain_string(schema, root)):
-            return f"{opening} {self._part(schema, root)} {_END_OF_PARAMETER}"
+            # Qwen3.5's template, and so the model, writes a boolean as Python does.
+            python = ' | "True" | "False"' * _is_any_boolean(schema)
+            return f"{opening} ({self._part(schema, root)}{python}) {_END_OF_PARAMETER}"
         own = plain.schema
         lengths = (own.get("minLength", 0), own.get("maxLength", ""))
         listed = [own["const"]] if "const" in own else own.get("enum", [""])
@@ -180,7 +187,7 @@ class _Rules:
         return f"{opening} {value}"
 
     def _part(self, schema: Any, root: Schema) -> _Symbol:
-        """One property's value. Its references still lead into the whole."""
+        """Returns the rule for one property's value. Its references still lead into the whole."""
         moved = _moved(schema, root, "root")
         whole = {"$defs": {"root": _moved(root, root, "root")}} if moved != schema else {}
         return self._json({"allOf": [moved]} | whole)
@@ -224,7 +231,7 @@ def _closed(tool: Tool) -> Schema:
 
 
 def _moved(part: Any, root: Schema, name: str) -> Any:
-    """As it must read once `root` is `$defs[name]` of another schema."""
+    """Returns `part` as it must read once `root` is `$defs[name]` of another schema."""
     own_id = root["$id"].rstrip("#") if isinstance(root.get("$id"), str) else ""
 
     def move(schema: dict[str, Any]) -> None:

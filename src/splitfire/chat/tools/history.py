@@ -1,6 +1,7 @@
-"""Puts a chat's tools, calls and results in the form that its template expects."""
+"""Puts a chat's system messages, tools, calls and results in the form that its template expects."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import orjson
@@ -12,10 +13,11 @@ from splitfire.chat.tools.formats import Format
 from splitfire.chat.tools.writing import to_json, write_calls, write_result, write_tools
 
 _RESULT_ROLES = ("tool", "function")
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """An item of a message's `tool_calls`. Arguments that are no JSON object must not bar the rest of the chat."""
+    """Returns an item of a message's `tool_calls`. Arguments that are no JSON object are wrapped in one."""
     if isinstance(arguments, str):
         try:
             value = orjson.loads(arguments or "{}")
@@ -23,6 +25,18 @@ def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> di
             value = None
         arguments = value if isinstance(value, dict) else {"arguments": arguments}
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def has_later_system(messages: Sequence[Message]) -> bool:
+    return any(message["role"] in _SYSTEM_ROLES for message in messages[1:])
+
+
+def with_one_system(messages: Sequence[Message]) -> list[Message]:
+    """Joins the system messages that open a chat, and makes each later one a user's."""
+    opening = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    joined = [{**opening[0], "content": "\n\n".join(each["content"] for each in opening)}] if opening else []
+    later = messages[len(opening) :]
+    return [*joined, *({**each, "role": "user"} if each["role"] in _SYSTEM_ROLES else each for each in later)]
 
 
 def has_tool_turns(messages: Sequence[Message]) -> bool:
@@ -64,7 +78,7 @@ def adapt(
 
 
 def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
-    """Each message, with the results that follow it."""
+    """Yields each message, with the results that follow it."""
     last: Message | None = None
     results: list[Message] = []
     for message in messages:
@@ -77,7 +91,7 @@ def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, li
 
 
 def _match(results: list[Message], sent_ids: list[str], shown_ids: list[str]) -> list[Message]:
-    """In the order of the calls, since most templates show no ids. One without a known id answers by its position."""
+    """Orders results as their calls are, since most templates show no ids. One with no known id keeps its position."""
     places = {call_id: at for at, call_id in enumerate(sent_ids)} if len(set(sent_ids)) == len(sent_ids) else {}
     placed = sorted((places.get(result.get("tool_call_id", ""), at), at) for at, result in enumerate(results))
     return [
@@ -109,7 +123,7 @@ def _shown(results: list[Message], capabilities: TemplateCapabilities) -> list[M
 
 def _with_tools(turns: list[Message], text: str, capabilities: TemplateCapabilities) -> list[Message]:
     first = turns[0]
-    if first["role"] in ("system", "developer"):
+    if first["role"] in _SYSTEM_ROLES:
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *turns[1:]]
     if capabilities.shows_system:
         return [{"role": "system", "content": text}, *turns]

@@ -61,7 +61,7 @@ class CallReader:
         calls: list[ToolCall] = []
         for part in self._format.call:
             if isinstance(part, str):
-                # Once the arguments are whole, nothing is lost if the reply ends.
+                # Once the arguments are whole, nothing is lost if the completion ends.
                 yield from self._expect(part, or_cut_short=bool(calls))
                 continue
             yield from cursor.skip_space()
