@@ -37,6 +37,7 @@ LAYERS = [
     "kv",
     "kernels",
     "rpc",
+    "process",
     "kv.spec kv.keys",
     "telemetry host devices files sizes config errors v1 __init__",
 ]
