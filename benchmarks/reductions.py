@@ -1,4 +1,4 @@
-"""The time of one sum over ranks through shared memory. Ranks are threads here, as the library releases the GIL."""
+"""The time of one all-gather through shared memory. Ranks are threads here, as the library releases the GIL."""
 
 import mmap
 import time
@@ -11,7 +11,7 @@ from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
 
-WIDTH, SUMS, ROUNDS = 960, 64, 20
+WIDTH, GATHERS, ROUNDS = 960, 64, 20
 
 
 @dataclass
@@ -29,12 +29,13 @@ def best_time_s(peers, rows):
     kernels.join(peers, rows, WIDTH)
     batch.tokens.count[0] = rows
     x = Rows(kernels.zeros(rows, WIDTH), batch.tokens)
-    step, times_s = kernels.capture(lambda: [kernels.all_reduce(x) for _ in range(SUMS)]), []
+    columns = tuple(range(WIDTH * rank // peers.size, WIDTH * (rank + 1) // peers.size) for rank in range(peers.size))
+    step, times_s = kernels.capture(lambda: [kernels.all_gather(x, columns) for _ in range(GATHERS)]), []
     for _ in range(ROUNDS):
         start = time.perf_counter()
         step()
         times_s.append(time.perf_counter() - start)
-    return min(times_s) / SUMS
+    return min(times_s) / GATHERS
 
 
 def measure(size, rows):

@@ -40,12 +40,12 @@ def open_kernels(config: WorkerConfig) -> Kernels:
 
 
 def open_alone(config: WorkerConfig) -> Kernels:
-    """With no seat on the core board."""
+    """Opens the back end without a seat on the core board, so that it lends and borrows no cores."""
     return open_kernels(replace(config, core_board_fd=None))
 
 
 def device_of(config: WorkerConfig) -> "TorchDevice | None":
-    """Where the Triton kernels run, if the settled settings have them."""
+    """Returns the device that the Triton kernels run on, or None if the resolved config chose others."""
     if config.kernels is not KernelChoice.TRITON:
         return None
     from splitfire.kernels.cuda.device import open_device  # imports torch
@@ -63,9 +63,9 @@ def _triton_kernels(config: WorkerConfig, device: "TorchDevice", threads: int) -
 
 
 def instruction_set() -> str:
-    """The best that the processor has, unless the environment asks for another."""
+    """Returns the best instruction set of this CPU, unless the environment asks for another."""
     supported = abi.supported_instruction_sets()
     wanted = os.environ.get(ISA_VARIABLE, "").strip().lower() or supported[0]
     if wanted not in supported:
-        raise ConfigError(f"{ISA_VARIABLE} is {wanted!r}, but this processor runs only {', '.join(supported)}")
+        raise ConfigError(f"{ISA_VARIABLE} is {wanted!r}, but this CPU runs only {', '.join(supported)}")
     return wanted

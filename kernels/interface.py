@@ -38,12 +38,12 @@ class Kernels(Protocol):
     # Memory.
 
     def zeros(self, rows: int, width: int) -> DeviceArray:
-        """fp32 [rows, 1, width]."""
+        """Allocates an activation buffer, fp32 [rows, 1, width]."""
 
     def constant(self, values: NDArray[np.float32]) -> DeviceArray: ...
 
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
-        """Takes the stack's matrices one at a time: `Quantised` ones if the shape says so. Thread-safe."""
+        """Encodes a stack, one matrix at a time: `Quantised` ones if the shape says so. It is thread-safe."""
 
     def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
         """Places an encoded stack on the device.
@@ -63,7 +63,7 @@ class Kernels(Protocol):
     # The forward pass.
 
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
-        """The table holds the tokens from `first_token` on. Any other token gets zeros."""
+        """Looks tokens up in a table that holds those from `first_token` on. Any other token gets zeros."""
 
     def norm(
         self,
@@ -74,16 +74,16 @@ class Kernels(Protocol):
         add: Rows | None = None,
         add_scale: float = 1.0,
     ) -> None:
-        """RMS norm of each head. With `add`, first `x += add * add_scale`. `out` may be `x`."""
+        """Applies an RMS norm to each head. With `add`, first `x += add * add_scale`. `out` may be `x`."""
 
     def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
-        """`x += delta * scale`, with the same bits as in `norm`."""
+        """Computes `x += delta * scale`, with the same bits as in `norm`."""
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: DeviceArray | None = None) -> None:
-        """Head i goes through matrix i of the stack. Only a stack of one can have a bias."""
+        """Multiplies head i by matrix i of the stack. Only a stack of one can have a bias."""
 
     def rope(self, x: Rows, table: DeviceArray, interleaved: bool, out: Rows) -> None:
-        """`table` is [position, (cosines, sines)]. `out` may be `x`."""
+        """Applies RoPE. `table` is [position, (cosines, sines)]. `out` may be `x`."""
 
     def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None: ...
 
@@ -97,7 +97,7 @@ class Kernels(Protocol):
         window: Window | None = None,
         position_scales: DeviceArray | None = None,
     ) -> None:
-        """Causal attention over the cache, which already holds the queries' own tokens.
+        """Computes causal attention over the cache, which already holds the queries' own tokens.
 
         Pages wholly before the window of a sequence's first query may hold anything.
         """
@@ -105,10 +105,10 @@ class Kernels(Protocol):
     def gated_deltanet(self, call: DeltaNetCall) -> None: ...
 
     def gate(self, x: Rows, gates: Rows) -> None:
-        """`x *= sigmoid(gates)`. `gates` has a value for each of a head's columns, or one for all of them."""
+        """Computes `x *= sigmoid(gates)`. `gates` has a value for each of a head's columns, or one for all of them."""
 
     def route(self, scores: Rows, routing: Routing, bias: DeviceArray | None, choices: Rows) -> None:
-        """A row of `choices` is the top_k experts' numbers, then their weights."""
+        """Chooses experts. A row of `choices` is the top_k experts' numbers, then their weights."""
 
     def experts(
         self,
@@ -155,10 +155,10 @@ class Kernels(Protocol):
         """
 
     def progress(self) -> int:
-        """Grows while a step computes, but not while it waits for a peer. Any thread may ask."""
+        """Returns a counter that grows while a step computes, but not while it waits for a peer. It is thread-safe."""
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """A function that does what `forward` does, for whatever the batch holds when it is called."""
+        """Returns a function that does what `forward` does, for whatever the batch holds when it is called."""
 
     def sampler(self, slots: int) -> Sampler: ...
 
@@ -166,7 +166,7 @@ class Kernels(Protocol):
         """One draw for each row. It may overwrite the logits."""
 
     def rest(self) -> None:
-        """No step follows for now."""
+        """Says that no step follows for now, so that a CPU can lend its cores."""
 
     def announce(self, prompts: bool) -> bool:
-        """Says whether the next step reads prompts. True if a worker that shares our cores is reading some."""
+        """Says whether the next step has prefill. Returns whether a worker that shares our cores is in prefill."""

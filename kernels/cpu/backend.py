@@ -39,7 +39,7 @@ class NativeKernels:
 
     def __init__(self, isa: str, threads: int, packed: bool, board_fd: int | None = None, seat: int = 0) -> None:
         if isa not in abi.supported_instruction_sets():
-            raise ValueError(f"this processor lacks {isa}")
+            raise ValueError(f"this CPU lacks {isa}")
         self.name = f"native-{isa}"
         self.matrix_format = f"cpu-{LAYOUT_VERSION}-{'packed' if packed else 'dense'}"
         self.storage, self._library = Storage(Backend.NATIVE, packed), abi.library()
@@ -193,7 +193,7 @@ class NativeKernels:
         return partial(self._replay, program, forward)
 
     def _replay(self, program: int, _forward: object) -> None:
-        """`_forward` is held for its buffers, of which the program has only the addresses."""
+        """Runs a recorded program. `_forward` is held for its buffers, of which the program has only the addresses."""
         self._library.sf_replay(self._engine, program)
 
     def sampler(self, slots: int) -> NativeSampler:

@@ -1,4 +1,4 @@
-"""Cuts a step's attention into tiles of prompts and spans of lone rows, and launches both."""
+"""Cuts a step's attention into tiles of prefill rows and spans of decode rows, and launches both."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,13 +39,16 @@ class Attention(Protocol):
     name: str
 
     def replayable(self, prompts: bool) -> bool:
-        """Whether a graph may hold its launches, for steps with prompts or for those without."""
+        """Says whether a graph may hold its launches, for steps with prefill or for those without."""
 
     def __call__(self, step: Step, call: AttentionCall) -> None: ...
 
 
 class Widths(NamedTuple):
-    """A key is a front and a back. Only a latent has a back: what follows its values."""
+    """The sizes of a head, as the kernels take them. A key is a front and a back.
+
+    Only a latent has a back: what follows its values.
+    """
 
     front: int
     front_block: int
@@ -67,7 +70,10 @@ class Widths(NamedTuple):
 
 @dataclass(frozen=True)
 class _Tiling:
-    """Both kinds of tile must get the same instruction: either both have at least 64 lines, or neither has."""
+    """The tiles of the prefill kernel and of the decode kernel.
+
+    Both must get the same instruction: either both have at least 64 lines, or neither has.
+    """
 
     prompt_lines: int
     prompt_warps: int
@@ -164,7 +170,7 @@ def _plan(
 
 
 def _spread(counts: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """For each of the things counted: whose it is, and which of theirs."""
+    """Returns, for each of the `counts.sum()` items, the index of its count and its place within that count."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 

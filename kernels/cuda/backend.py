@@ -14,7 +14,7 @@ from torch.utils.dlpack import from_dlpack
 from splitfire.kernels.batch import Integers, Rows, RowSet
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
 from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
-from splitfire.kernels.cuda import deltanet, products, rowwise
+from splitfire.kernels.cuda import deltanet, matmul, rowwise
 from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
 from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of
@@ -49,7 +49,7 @@ class TritonKernels:
     def __init__(
         self, device: torch.device | str, packed: bool = True, attention: Attention | None = None, graphs: bool = True
     ) -> None:
-        """On "cpu" the kernels run in Triton's interpreter, and on "meta" their launches are only recorded."""
+        """Opens a device. On "cpu" the kernels run in Triton's interpreter, and on "meta" they are only recorded."""
         self.device = torch.device(device)
         if self.device.type == "cuda" and self.device.index is None:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -77,7 +77,7 @@ class TritonKernels:
     def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
         # Through DLPack, since from_numpy warns of a read-only mapping.
         data = from_dlpack(encoded).to(self.device, copy=True)
-        return Matrix(products.Stack.within(data, shape, encoding_of(encoded), whole_rows), shape)
+        return Matrix(matmul.Stack.within(data, shape, encoding_of(encoded), whole_rows), shape)
 
     def page_bytes(self, shape: KvShape) -> int:
         return self.storage.page_bytes(shape)
@@ -92,7 +92,7 @@ class TritonKernels:
         return copier_of(cache)
 
     def embed(self, table: Matrix, token_ids: Integers, out: Rows, first_token: int = 0, scale: float = 1.0) -> None:
-        self._run(products.embed, table.data, token_ids, out, first_token, scale)
+        self._run(matmul.embed, table.data, token_ids, out, first_token, scale)
 
     def norm(
         self, x: Rows, weight: Tensor | None, eps: float, out: Rows, add: Rows | None = None, add_scale: float = 1.0
@@ -103,7 +103,7 @@ class TritonKernels:
         self._run(rowwise.add_and_norm, x, delta, scale, None, None, 0.0)
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
-        self._run(products.linear, x, matrix.data, out, bias)
+        self._run(matmul.linear, x, matrix.data, out, bias)
 
     def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
         self._run(rowwise.rope, x, table, interleaved, out)
@@ -144,8 +144,8 @@ class TritonKernels:
         adds: bool = True,
         split: ExpertSplit | None = None,
     ) -> None:
-        stacks = products.Experts(up.data, down.data, weighs_input, first_expert, split, self._collectives)
-        self._run(products.experts, x, choices, stacks, out, adds)
+        stacks = matmul.Experts(up.data, down.data, weighs_input, first_expert, split, self._collectives)
+        self._run(matmul.experts, x, choices, stacks, out, adds)
 
     def all_gather(self, x: Rows, columns: Split) -> None:
         if self._collectives:
@@ -170,7 +170,7 @@ class TritonKernels:
         return self.launcher.progress()
 
     def capture(self, forward: Callable[[], None]) -> Program:
-        """Peers call it together."""
+        """Compiles the forward pass and captures its graphs. Peers call it together."""
         program = self._program(forward)
         if self.open_graphs or self.device.type != "cpu":  # the interpreter has nothing to compile
             program.prepare(self.open_graphs() if self.open_graphs else None, self._attention.replayable)
@@ -194,7 +194,7 @@ class TritonKernels:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> None:
-        """Outside a captured pass, an operation is a step of its own."""
+        """Adds an operation to the pass that is being launched. Outside one, it runs as a step of its own."""
         if run := getattr(self._current, "run", None):
             run.step.begin_operation()
             operation(run.step, *args, **kwargs)

@@ -1,6 +1,6 @@
-"""flash-attn for the rows of prompts.
+"""Runs prefill attention on flash-attn.
 
-It reads only pages of 256 tokens, so it is given a copy of the KV that a prompt can see. For a stream's one row, that
+It reads only pages of 256 tokens, so it is given a copy of the KV that a prompt can see. For a decode row, that
 copy would cost more than the attention, so those rows stay with our own kernel, and their steps stay in graphs.
 """
 
@@ -22,13 +22,13 @@ from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import Window
 
 MAX_COPIED_BYTES = 256 << 20  # taken from what --gpu-memory-utilization leaves
-_MAX_HEAD_WIDTH = 256
+_MAX_HEAD_DIM = 256
 _WIDTH_UNIT = 8  # it would copy narrower heads again, to pad them
 
 
 @dataclass(frozen=True)
 class _Segment:
-    """To flash-attn, a sequence: its last row is at the position of its last key."""
+    """What flash-attn takes as one sequence: its last row is at the position of its last key."""
 
     rows: range
     keys: range
@@ -92,10 +92,10 @@ class FlashAttention:
 
 
 def _segments_to_take(call: AttentionCall) -> list[_Segment]:
-    """None at all, if our kernel has to do the whole step."""
+    """Returns the segments for flash-attn, or none if our kernel has to do the whole step."""
     shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
     width, count = shape.key_dim, row_set.count[0]
-    if shape.values_in_keys or shape.value_dim != width or width > _MAX_HEAD_WIDTH or width % _WIDTH_UNIT:
+    if shape.values_in_keys or shape.value_dim != width or width > _MAX_HEAD_DIM or width % _WIDTH_UNIT:
         return []
     starts = np.flatnonzero(np.diff(row_set.sequences[:count], prepend=-1)).tolist()
     segments: list[_Segment] = []
@@ -112,7 +112,7 @@ def _segments_to_take(call: AttentionCall) -> list[_Segment]:
 
 
 def _cut(row_set: RowSet, rows: range, window: Window | None) -> Iterator[_Segment]:
-    """At each chunk's start, and wherever the positions skip, as those that need logits may."""
+    """Cuts a sequence's rows at each chunk's start, and where positions skip, as those that need logits may."""
     positions = row_set.positions[rows.start : rows.stop]
     breaks = np.diff(positions) != 1
     if window and window.chunked:
@@ -123,7 +123,7 @@ def _cut(row_set: RowSet, rows: range, window: Window | None) -> Iterator[_Segme
 
 
 def _uploaded(step: Step, *arrays: NDArray[np.integer]) -> tuple[Tensor, ...]:
-    """As int32, in one copy that does not block."""
+    """Uploads the arrays as int32, in one copy that does not block."""
     sizes = [len(array) for array in arrays]
     staging = step.launcher.staging(sum(sizes), torch.int32)
     staging.numpy()[:] = np.concatenate(arrays)

@@ -14,12 +14,12 @@ _PROGRAM_VALUES = 2048
 
 
 def block_for(width: int) -> int:
-    """Triton's blocks are powers of two, and a product's at least 16."""
+    """Returns the block that covers `width`: a power of two, and at least the 16 that a matmul needs."""
     return max(16, 1 << (width - 1).bit_length())
 
 
 def cut_lines(lines: int, width: int, splits_lines: bool = False) -> tuple[tuple[int, int], dict[str, int]]:
-    """A grid and its constants. These depend only on the width, and so does the order of a sum along a line."""
+    """Returns a grid and its constants. These depend only on the width, as does the order of a sum along a line."""
     block = min(block_for(width), _PROGRAM_VALUES) if splits_lines else block_for(width)
     together = max(1, _PROGRAM_VALUES // block)
     constants = {"LINES": together, "BLOCK": block, "num_warps": 4 if block <= _PROGRAM_VALUES else 8}
@@ -59,7 +59,7 @@ def take_rows(step: Step, x: Rows, indices: Integers, out: Rows) -> None:
 
 
 def paging(step: Step, cache: KvCache, layer: int, rows: Rows) -> tuple[Tensor | int, ...]:
-    """What a kernel needs to find the rows' pages."""
+    """Returns what a kernel needs to find the rows' pages."""
     row_set, table = rows.row_set, step.table(rows.row_set)
     places = (step.ints(row_set.positions), step.ints(row_set.sequences))
     return cache.data[:, layer], cache.data.stride(0), table, table.stride(0), *places

@@ -110,7 +110,7 @@ class ReferenceKernels:
     @_counted
     def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
         for head in range(matrix.shape.count):
-            _live(out)[:, head] = _product(_live(x)[:, head], matrix, head, bias)
+            _live(out)[:, head] = _matmul(_live(x)[:, head], matrix, head, bias)
 
     @_counted
     def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
@@ -207,12 +207,12 @@ class ReferenceKernels:
             before, after = (weight, 1) if weighs_input else (1, weight)
             result = torch.zeros(len(rows), down.shape.outputs)
             if 0 <= index < up.shape.count:
-                gated = _product(_live(x)[rows, 0] * before, up, index)
+                gated = _matmul(_live(x)[rows, 0] * before, up, index)
                 if peers and split and not split.expert_parallel:
                     own, gated = gated, torch.empty(len(rows), down.shape.inputs)
                     take_columns(gated, split.parts[peers.rank]).copy_(own)
                     peers.all_gather(gated, split.parts)
-                result = _product(gated, down, index)
+                result = _matmul(gated, down, index)
             if peers and split and split.expert_parallel:
                 result = peers.reduce_scatter(result, split.outputs)  # all ranks but one add zeros
             total[rows] += result * after
@@ -262,7 +262,7 @@ def _indices(values: Integers, rows: Rows) -> Tensor:
     return torch.from_numpy(values[: rows.row_set.count[0]]).long()
 
 
-def _product(x: Tensor, matrix: Matrix, index: int, bias: Tensor | None = None) -> Tensor:
+def _matmul(x: Tensor, matrix: Matrix, index: int, bias: Tensor | None = None) -> Tensor:
     result = torch.nn.functional.linear(x, matrix.data[index], bias)
     if not matrix.shape.gated:
         return result

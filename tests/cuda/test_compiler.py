@@ -64,12 +64,12 @@ def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, a
 
 
 @each_arch
-def test_all_products_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
+def test_all_matmuls_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
-    products = [each for each in compiled[arch] if each["kernel"] == "product"]
-    assert {each["constants"]["FORMAT"] for each in products} == {0, 1, 2, 3}
-    assert {tuple(each["instructions"]) for each in products} == {(INSTRUCTIONS[arch],)}
-    assert {width for each in products for width in each["k_widths"]} <= {"2"}
+    matmuls = [each for each in compiled[arch] if each["kernel"] == "matmul"]
+    assert {each["constants"]["FORMAT"] for each in matmuls} == {0, 1, 2, 3}
+    assert {tuple(each["instructions"]) for each in matmuls} == {(INSTRUCTIONS[arch],)}
+    assert {width for each in matmuls for width in each["k_widths"]} <= {"2"}
 
 
 @each_arch
@@ -89,9 +89,9 @@ def test_weights_and_keys_come_by_wide_asynchronous_loads_and_little_spills(comp
 
 
 def assert_no_race(kernels):
-    products = [each for each in kernels if each["kernel"] == "product"]
-    assert products
-    assert [each for each in products if not each["wgmmas_in_loops"]] == [], "the scan would prove nothing"
+    matmuls = [each for each in kernels if each["kernel"] == "matmul"]
+    assert matmuls
+    assert [each for each in matmuls if not each["wgmmas_in_loops"]] == [], "the scan would prove nothing"
     racing = [each for each in kernels if each["register_races"] or each["shared_memory_races"]]
     assert [(each["file"], *each["register_races"][:1], *each["shared_memory_races"][:1]) for each in racing] == []
 
@@ -114,7 +114,7 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
     formats += [(each.value, "torch.int32") for each in Format if each != Format.PLAIN]
     kinds = {(*each, for_experts, tokens) for each in formats for for_experts in (False, True) for tokens in (16, 64)}
     widest = (*formats[0], False, 128)
-    assert {kind(each) for each in kernels if each["kernel"] == "product"} == {*kinds, widest}
+    assert {kind(each) for each in kernels if each["kernel"] == "matmul"} == {*kinds, widest}
     narrow = [each for each in kernels if "W" in each["constants"] and each["constants"]["W"][0] <= 128]
     assert {(each["kernel"], each["wgmmas_in_loops"] > 0) for each in narrow} == {
         ("attend_prompts", True),
@@ -125,5 +125,5 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
     largest = compile_for(arch, "--largest", "llama", "kimi")
-    assert {each["kernel"] for each in largest} == {"attend_prompts", "attend_spans", "product"}
+    assert {each["kernel"] for each in largest} == {"attend_prompts", "attend_spans", "matmul"}
     assert [each for each in largest if each["shared_bytes"] > SHARED_BYTES[arch]] == []

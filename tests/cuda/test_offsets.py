@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitfire.kernels.cuda import products
+from splitfire.kernels.cuda import matmul
 from splitfire.kernels.interface import Matrix
 from splitfire.kv.spec import KvShape
 from splitfire.models.spec import Quantisation
@@ -65,8 +65,8 @@ def test_the_end_of_a_huge_stack_serves_as_a_small_one_does(packed, rule):
     )
 
     def multiply(step):
-        work = products._Work(products._FEW, 1, products._partials(step), tiles=tiles, order=order)
-        products._multiply(step, x.data, huge, found.data, work)
+        work = matmul._Work(matmul._FEW, 1, matmul._partials(step), tiles=tiles, order=order)
+        matmul._multiply(step, x.data, huge, found.data, work)
 
     kernels._run(multiply)
     assert torch.equal(found.data, expected.data)

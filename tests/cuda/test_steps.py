@@ -59,13 +59,13 @@ def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(n
     assert rank.kernels.reduction_bytes == collective_bytes(True, rank.peers.size, TOKENS, rank.shard.spec.hidden)
 
 
-def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_product():
+def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_matmul():
     rank = meta_rank("llama")
     step, recorded = rank.kernels.capture(rank.decoder.forward), rank.kernels.launcher.recorded
     rank.fill([(0, 1)])
     recorded.clear()
     step()
-    programs = [np.prod(launch.grid) for launch in recorded if launch.kernel.__name__ == "product"]
+    programs = [np.prod(launch.grid) for launch in recorded if launch.kernel.__name__ == "matmul"]
     assert len(programs) == 9
     assert min(programs) >= 132
 

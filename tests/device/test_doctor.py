@@ -96,7 +96,7 @@ def test_the_triton_kernels_pass_the_quick_form_which_has_prompts_streams_and_sp
     config = WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
     quick.check_at_start(config, open_kernels(config))
     assert {"attend_prompts", "attend_spans"} <= dict(grids).keys()
-    assert any(name == "product" and grid[2] > 1 for name, grid in grids)
+    assert any(name == "matmul" and grid[2] > 1 for name, grid in grids)
 
 
 def test_an_interpreter_that_numpy_has_broken_is_refused(monkeypatch):

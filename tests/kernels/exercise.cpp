@@ -44,7 +44,7 @@ void print(const char* name, const float* values, int size) {
     printf("\n");
 }
 
-void products(void* engine) {
+void matmuls(void* engine) {
     std::vector<float> weights = noise(2 * kOutputs * kInputs), x = noise(kRows * kInputs), out(kRows * kInputs);
     std::vector<uint16_t> bf16, f16;
     for (float& weight : weights) {
@@ -90,7 +90,7 @@ void products(void* engine) {
 int main(int, char** arguments) {
     void* engine = sf_open(arguments[1], 2, nullptr, 0);
     std::iota(ramp, ramp + kRows, 0);
-    products(engine);
+    matmuls(engine);
 
     count = kRows;
     std::vector<float> keys = noise(kRows * kWidth), values = noise(kRows * kWidth), table = noise(kRows * kWidth);

@@ -81,7 +81,7 @@ def test_avx512_and_amx_on_stand_ins(stand_in_library, tmp_path, isa, tolerance)
 
 @needs_avx2
 def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("products", "attention", "experts")]
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("matmul", "attention", "experts")]
     arguments = [*files, "-q", "-k", "amx] or amx-", "-p", "no:cacheprovider"]
     output = python_on(stand_in_library, f"import pytest; print(repr(pytest.main({arguments})))")
     assert "ExitCode.OK" in output, output

@@ -8,7 +8,7 @@ from splitfire.models.tensors import MatrixShape
 from support.native import (
     ROUNDING,
     each_back_end,
-    exact_product,
+    exact_matmul,
     interpreted,
     on_host,
     open_back_end,
@@ -55,8 +55,8 @@ def test_our_experts_are_added_up_and_each_row_is_as_it_would_be_alone(back_end,
     expected = before.astype(np.float64) * adds
     for expert, (_, up_weights), (_, down_weights) in zip(ours, ups, downs, strict=True):
         weight = (weights * (chosen == expert)).sum(1, keepdims=True)
-        gated = exact_product(x * weight if weighs_input else x, up_weights, shapes[0])
-        expected += exact_product(gated, down_weights, shapes[1]) * (1 if weighs_input else weight)
+        gated = exact_matmul(x * weight if weighs_input else x, up_weights, shapes[0])
+        expected += exact_matmul(gated, down_weights, shapes[1]) * (1 if weighs_input else weight)
 
     def run(part):
         out = rows_of(kernels, before[part] if adds else before[part] * np.nan)

@@ -12,7 +12,7 @@ from splitfire.models.spec import Quantisation
 from splitfire.models.tensors import MatrixShape
 from support.native import (
     each_back_end,
-    exact_product,
+    exact_matmul,
     interpreted,
     native,
     on_host,
@@ -34,7 +34,7 @@ from support.native import (
         MatrixShape(33, 1030, 1, True, Quantisation("fp8", 4096, 1, 16)),
     ],
 )
-def test_products_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape):
+def test_matmuls_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape):
     kernels, random = open_back_end(back_end), np.random.default_rng(0)
     stored, exact = zip(*(random_matrix(random, shape) for _ in range(shape.count)), strict=True)
     matrix = kernels.matrix(kernels.encode(iter(stored), shape), shape)
@@ -50,7 +50,7 @@ def test_products_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape
 
     together = multiply(len(x))
     for head, weights in enumerate(exact):
-        np.testing.assert_allclose(together[:, head], exact_product(x[:, head], weights, shape), atol=2e-5, rtol=1e-5)
+        np.testing.assert_allclose(together[:, head], exact_matmul(x[:, head], weights, shape), atol=2e-5, rtol=1e-5)
     if back_end != "reference":
         for count in [3] if interpreted(back_end) else range(1, 15):
             np.testing.assert_array_equal(multiply(count), together[:count])

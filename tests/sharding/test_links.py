@@ -12,13 +12,13 @@ from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero, gather_
 from splitfire.errors import ConfigError
 from splitfire.v1.ranks_pb2 import RankReport
 
-FOLLOWER = """
+WORKER_RANK = """
 import socket, sys, time
-from splitfire.distributed import process_group as team
+from splitfire.distributed import process_group
 from splitfire.distributed.link import Link
-team.SILENCE_S = team.LOADING_SILENCE_S = 0.5
+process_group.HEARTBEAT_TIMEOUT_S = process_group.LOADING_HEARTBEAT_TIMEOUT_S = 0.5
 link = Link(socket.socket(fileno=int(sys.argv[1])))
-team.Team(1, {0: team.Member(link, link)})
+process_group.Team(1, {0: process_group.Member(link, link)})
 time.sleep(30)
 """
 
@@ -45,6 +45,6 @@ def test_a_rank_that_is_cut_off_in_the_middle_of_a_message_ends():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.sendall((9000).to_bytes(4, "little") + bytes(1400))
-        command = [sys.executable, "-P", "-c", FOLLOWER, str(theirs.fileno())]
+        command = [sys.executable, "-P", "-c", WORKER_RANK, str(theirs.fileno())]
         result = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True)
     assert result.returncode == 1 and "Traceback" not in result.stderr

@@ -12,7 +12,7 @@ from splitfire.kernels.batch import Batch
 from splitfire.kernels.cuda.backend import TritonKernels
 from splitfire.kernels.cuda.encoding import sections
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED
-from splitfire.kernels.cuda.products import Stack
+from splitfire.kernels.cuda.matmul import Stack
 from splitfire.kernels.interface import Matrix
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.loader import Weights
@@ -38,7 +38,7 @@ PUBLISHED = {
     "scout": (SCOUT, 4, Shape(2)),
     "kimi": (KIMI, 3, Shape(8)),
 }
-# With these, every kind of product and attention is launched.
+# With these, every kind of matmul and attention is launched.
 VARIANTS = {
     "llama-int4": (
         LLAMA | {"quantization_config": KIMI["text_config"]["quantization_config"] | {"ignore": []}},

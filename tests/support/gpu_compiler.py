@@ -99,7 +99,7 @@ if __name__ == "__main__":
         late |= served.keys() - warmed.keys()
     for key, (launch, source, options) in kernels.items():
         is_large = launch.kernel.__name__.startswith("attend") or launch.options.get("TOKENS") == 128
-        multiplies = launch.kernel.__name__.startswith(("attend", "product"))
+        multiplies = launch.kernel.__name__.startswith(("attend", "matmul"))
         if ("--largest" in sys.argv and not is_large) or ("--multiplying" in sys.argv and not multiplies):
             continue
         compiled = triton.compile(source, target, options.__dict__)

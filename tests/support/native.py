@@ -1,4 +1,4 @@
-"""Each back end, the native one on each instruction set that this processor has, and buffers for any of them."""
+"""Each back end, the native one on each instruction set that this CPU has, and buffers for any of them."""
 
 import math
 import mmap
@@ -76,7 +76,7 @@ def random_matrix(random, shape):
     return Quantised(values, scales), values.astype(np.float64) * spread
 
 
-def exact_product(x, weights, shape):
+def exact_matmul(x, weights, shape):
     result = x.astype(np.float64) @ weights.T
     if not shape.gated:
         return result

@@ -42,7 +42,7 @@ public:
         return share_ = std::max(1, cores_ / busy + (later < cores_ % busy));
     }
 
-    // Says what the next claims are for, and returns whether another worker was reading prompts at the last one.
+    // Says what the next claims are for, and returns whether another worker was in prefill at the last one.
     bool announce(bool prompts) {
         prompts_ = prompts;
         return prompts_elsewhere_;

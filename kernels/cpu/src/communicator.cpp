@@ -91,7 +91,9 @@ void all_gather(Context& context, const Rows& x, const Split& columns) {
     for (int first_row = 0; first_row < *x.count; first_row += most_rows) {
         const int rows = least(*x.count - first_row, most_rows);
         for (int first = 0; first < width; first += piece) {
-            const auto at = [&](int rank, int row) { return head_at(x, first_row + row) + columns[rank].first + first; };
+            const auto at = [&](int rank, int row) {
+                return head_at(x, first_row + row) + columns[rank].first + first;
+            };
             const auto count = [&](int rank) { return least(columns[rank].end - columns[rank].first - first, piece); };
             float* slot = peers.begin_round();
             context.each_row(rows, [&](int row) {
@@ -113,7 +115,9 @@ void all_reduce(Context& context, const Rows& x) {
     for (int first_row = 0; first_row < *x.count; first_row += most_rows) {
         const int rows = least(*x.count - first_row, most_rows);
         float* slot = peers.begin_round();
-        context.each_row(rows, [&](int row) { copy_floats(slot + row * x.width, head_at(x, first_row + row), x.width); });
+        context.each_row(rows, [&](int row) {
+            copy_floats(slot + row * x.width, head_at(x, first_row + row), x.width);
+        });
         peers.all_gather(context.pool, rows * x.width);
         context.each_row(rows, [&](int row) {
             float* sum = head_at(x, first_row + row);

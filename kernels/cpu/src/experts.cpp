@@ -42,8 +42,9 @@ Choices list_choices(Context& context, const Rows& rows, const Experts& experts)
     if (!experts.expert_parallel) return choices;
     int held = 0;
     for (Choice& choice : choices) {
-        while (choice.owner + 1 < context.peers.size && !holds(experts.parts[choice.owner], choice.expert)) ++choice.owner;
-        if (choice.owner == context.peers.rank) choice.place = held++;
+        int& owner = choice.owner;
+        while (owner + 1 < context.peers.size && !holds(experts.parts[owner], choice.expert)) ++owner;
+        if (owner == context.peers.rank) choice.place = held++;
     }
     return choices;
 }
@@ -67,7 +68,7 @@ Choices sort_by_expert(Context& context, Choices choices, const Experts& experts
 
 // Adds result_of(choice) to each choice's row, in the order of the list.
 template <class ResultOf>
-void add_results(Context& context, Choices choices, const Experts& experts, const Rows& out, const ResultOf& result_of) {
+void add_results(Context& context, Choices choices, const Experts& experts, const Rows& out, ResultOf result_of) {
     context.pool.run(ceil_div(out.width, kCombinedColumns), [&](int task, int) {
         const int first = task * kCombinedColumns, columns = least(out.width - first, kCombinedColumns);
         for (const Choice& choice : choices) {
@@ -90,17 +91,18 @@ void run_wave(Context& context, const Rows& x, Choices wave, const Experts& expe
     const bool split = !experts.parts.empty() && !experts.expert_parallel;
     const int first_column = split ? experts.parts[context.peers.rank].first : 0;
 
-    Product& product = context.product;
-    product.clear();
+    Matmul& matmul = context.matmul;
+    matmul.clear();
     for (const Choice& choice : wave) {
         const float weight = experts.weighs_input ? choice.weight : 1;
-        product.add(choice.expert - experts.first, head_at(x, choice.row), weight, gated_of(choice) + first_column);
+        matmul.add(choice.expert - experts.first, head_at(x, choice.row), weight, gated_of(choice) + first_column);
     }
-    product.run(context, *experts.up, nullptr);
-    if (split) all_gather(context, {gated, stride, 0, 1, width, &wave.count, nullptr, nullptr, nullptr, 0}, experts.parts);
-    product.clear();
-    for (const Choice& choice : wave) product.add(choice.expert - experts.first, gated_of(choice), 1, result_of(choice));
-    product.run(context, *experts.down, nullptr);
+    matmul.run(context, *experts.up, nullptr);
+    const Rows gated_rows{gated, stride, 0, 1, width, &wave.count, nullptr, nullptr, nullptr, 0};
+    if (split) all_gather(context, gated_rows, experts.parts);
+    matmul.clear();
+    for (const Choice& choice : wave) matmul.add(choice.expert - experts.first, gated_of(choice), 1, result_of(choice));
+    matmul.run(context, *experts.down, nullptr);
     if (!held) add_results(context, wave, experts, out, result_of);
 }
 
@@ -113,15 +115,17 @@ void exchange_results(Context& context, Choices choices, const Experts& experts,
     int* counts = context.expert_ends.reserve<int>(peers.size);
     for (Choices round{choices.data, 0}; round.end() < choices.end();) {
         std::fill_n(counts, peers.size, 0);
-        for (round = {round.end(), 0}; round.end() < choices.end() && counts[round.end()->owner] < room; ++round.count) {
-            round.end()->place = counts[round.end()->owner]++;
+        round = {round.end(), 0};
+        for (Choice* next = round.data; next < choices.end() && counts[next->owner] < room; ++next, ++round.count) {
+            next->place = counts[next->owner]++;
         }
         const int64_t floats = *std::max_element(counts, counts + peers.size) * piece;
         float* slot = peers.begin_round();
         context.each_row(counts[peers.rank], [&](int place) {
             for (int rank = 0; rank < peers.size; ++rank) {
                 const auto [first, end] = experts.outputs[rank];
-                memcpy(slot + rank * floats + place * piece, held + place * width + first, (end - first) * sizeof(float));
+                float* packed = slot + rank * floats + place * piece;
+                memcpy(packed, held + place * width + first, (end - first) * sizeof(float));
             }
         });
         held += counts[peers.rank] * width;

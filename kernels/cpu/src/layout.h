@@ -1,6 +1,6 @@
 // How matrices and KV pages lie in memory. It is the same for every instruction set.
 //
-// A panel holds 32 outputs of a product, as a run of groups of 4 inputs. One output's sum never leaves its panel,
+// A panel holds 32 outputs of a matmul, as a run of groups of 4 inputs. One output's sum never leaves its panel,
 // and always runs through the inputs in ascending order (on AMX, 32 at a time): that is why no batch or thread count
 // changes a bit.
 #pragma once
@@ -124,7 +124,7 @@ static inline Panel panel_at(const Matrix& matrix, int64_t index) {
     return panel;
 }
 
-// A page of one head is kBf16 panels too, so attention runs on the products' tile: first the keys, whose outputs
+// A page of one head is kBf16 panels too, so attention runs on the matmul's tile: first the keys, whose outputs
 // are the 32 tokens, then a panel for each 32 dimensions of the values, whose inputs are the tokens.
 // Values that are a prefix of the keys have no panels of their own.
 struct PageLayout {
@@ -142,7 +142,7 @@ static inline PageLayout page_layout(const Cache& cache) {
 }
 
 // All heads of a page lie together, so a pool costs only the memory that it uses. With an odd number of heads from
-// one page to the next, a head's pages do not compete for the same few sets of the processor's cache.
+// one page to the next, a head's pages do not compete for the same few sets of the CPU's cache.
 static inline int64_t page_stride(const Cache& cache) {
     return (cache.layers * cache.heads | 1) * page_layout(cache).bytes;
 }

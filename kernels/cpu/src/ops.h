@@ -33,9 +33,9 @@ private:
 struct Context;
 
 // Rows, anywhere in memory, each to be multiplied by one matrix of a stack. Its lists keep their memory.
-class Product {
+class Matmul {
 public:
-    explicit Product(int block_rows) : block_rows_(block_rows) {}
+    explicit Matmul(int block_rows) : block_rows_(block_rows) {}
 
     void clear();
     // Rows of one matrix should be added together.
@@ -83,7 +83,7 @@ struct AttentionPlan {
 };
 
 struct Context {
-    Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board), product(isa.block_rows) {}
+    Context(const Isa& isa, int threads, CoreBoard board) : isa(isa), pool(threads, board), matmul(isa.block_rows) {}
 
     // Calls work(task, scratch), where the scratch memory is the thread's own.
     template <class Work>
@@ -105,7 +105,7 @@ struct Context {
     const Isa& isa;
     Pool pool;
     Communicator peers;
-    Product product;
+    Matmul matmul;
     AttentionPlan attention;
     Scratch staged, partials, choices, sorted_choices, expert_ends, expert_rows, expert_results;
 

@@ -1,6 +1,6 @@
 """A rank that rank 0 started, as `python -m splitfire.distributed.child ROLE RANK`.
 
-Its orders come on standard input, since the config holds secrets.
+Its settings come on standard input, since the config holds secrets.
 """
 
 import json
@@ -19,10 +19,10 @@ from splitfire.rpc.configs import config_from_json
 def _main(rank: int) -> None:
     if not (encoded := sys.stdin.buffer.read()):
         sys.exit(1)  # rank 0 has died
-    orders = json.loads(encoded)
-    exit_with_parent(orders["parent"])
-    steps, notes = (Link(socket.socket(fileno=fd)) for fd in orders["links"])
-    follow(config_from_json(WorkerConfig, orders["config"]), Policy(**orders["policy"]), rank, Member(steps, notes))
+    setup = json.loads(encoded)
+    exit_with_parent(setup["parent"])
+    steps, notes = (Link(socket.socket(fileno=fd)) for fd in setup["links"])
+    follow(config_from_json(WorkerConfig, setup["config"]), Policy(**setup["policy"]), rank, Member(steps, notes))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from splitfire import host
 from splitfire.config import LOOPBACK, WorkerConfig
 from splitfire.distributed.link import Link
-from splitfire.distributed.local import LocalPeers, meet_neighbours
+from splitfire.distributed.local import LocalPeers, connect_local_ranks
 from splitfire.distributed.process_group import Team
 from splitfire.errors import ConfigError
 from splitfire.kernels.batch import DeviceArray
@@ -33,22 +33,24 @@ class StagePeers(Peers, Protocol):
         """Like `all_gather`, but only the first rank has an `everyone`."""
 
 
-class Wire(Protocol):
-    """From a rank to its counterpart in the next stage."""
+class PipelineLink(Protocol):
+    """Carries the residual stream from a rank to its counterpart in the next stage."""
 
     def send_array(self, array: DeviceArray) -> None: ...
 
     def receive_array(self, into: DeviceArray) -> None: ...
 
     def ready(self, timeout_s: float) -> bool:
-        """True if an array is known to be arriving, by the end of this wait."""
+        """Waits for an array, and returns whether one is known to be arriving."""
 
 
 @dataclass(frozen=True)
 class Wiring:
+    """A rank's communicators: to its stage, and to the stages before and after it."""
+
     peers: StagePeers | None
-    before: Wire | None
-    after: Wire | None
+    before: PipelineLink | None
+    after: PipelineLink | None
     host_ranks: list[int]  # those on this host, itself too
     board_fd: int
     seat: int
@@ -61,19 +63,21 @@ def rank_transport() -> str:
     return value
 
 
-def wire(team: Team, config: WorkerConfig, rendezvous: "Rendezvous | None", device: "TorchDevice | None") -> Wiring:
-    """All ranks call it together. `rendezvous` is that of torchrun."""
-    rank, tp, ranks = team.rank, config.shape.tp, config.shape.ranks
-    links, hosts = meet_neighbours(team, ranks)
+def wire(
+    process_group: Team, config: WorkerConfig, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
+) -> Wiring:
+    """Sets up this rank's communicators. All ranks call it together. `rendezvous` is that of torchrun."""
+    rank, tp, ranks = process_group.rank, config.shape.tp, config.shape.ranks
+    links, hosts = connect_local_ranks(process_group, ranks)
     host_ranks = [other for other in range(ranks) if hosts[other] == hosts[rank]]
-    seat = team.exchange(RankReport(seat=config.core_board_seat))[hosts[rank]].seat + host_ranks.index(rank)
+    seat = process_group.exchange(RankReport(seat=config.core_board_seat))[hosts[rank]].seat + host_ranks.index(rank)
     board_fd = _share_board(config, rank, host_ranks, links)
 
     stages = [range(first, first + tp) for first in range(0, ranks, tp) if tp > 1]
     pairs = [range(first, first + tp + 1, tp) for first in range(ranks - tp)]
     forced = device or rank_transport() == "gloo"
     apart = {members for members in stages + pairs if forced or len({hosts[other] for other in members}) > 1}
-    connect = _connector(team, rendezvous, device) if apart else None
+    connect = _connector(process_group, rendezvous, device) if apart else None
     # Every rank connects in this one order, so none waits for another that waits for it.
     groups = {
         members: connect(members) for members in stages + pairs if connect and members in apart and rank in members
@@ -93,7 +97,7 @@ def wire(team: Team, config: WorkerConfig, rendezvous: "Rendezvous | None", devi
 
 
 def _share_board(config: WorkerConfig, rank: int, host_ranks: list[int], links: dict[int, Link]) -> int:
-    """A host's first rank has the launcher's core board, or makes one."""
+    """Returns the descriptor of the host's core board. The host's first rank has the launcher's, or makes one."""
     if rank != host_ranks[0]:
         return links[host_ranks[0]].receive_descriptor()
     fd = config.core_board_fd
@@ -105,16 +109,16 @@ def _share_board(config: WorkerConfig, rank: int, host_ranks: list[int], links: 
 
 
 def _connector(
-    team: Team, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
+    process_group: Team, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
 ) -> Callable[[range], "Group | DeviceGroup"]:
     from splitfire.distributed.device_group import connect_devices
     from splitfire.distributed.gloo import Group, Rendezvous
 
-    if team.rank == 0:
+    if process_group.rank == 0:
         rendezvous = rendezvous or Rendezvous.serve_on_loopback()
-    address = _own_address(team)
+    address = _own_address(process_group)
     report = RankReport(address=address, start_id=secrets.token_hex(8), store_port=rendezvous.port if rendezvous else 0)
-    first = team.exchange(report)[0]
+    first = process_group.exchange(report)[0]
     store = rendezvous or Rendezvous.on_loopback(first.store_port)
     # A rank that reaches rank 0 through loopback is on its host, and other hosts know that by rank 0's address.
     address = first.address if address == LOOPBACK else address
@@ -122,15 +126,15 @@ def _connector(
     def connect(members: range) -> "Group | DeviceGroup":
         name = f"{first.start_id}/{members}"
         if device:
-            return connect_devices(store, name, members, team.rank, address, device.torch)
-        return Group(store.gloo(name, members.index(team.rank), len(members), address))
+            return connect_devices(store, name, members, process_group.rank, address, device.torch)
+        return Group(store.gloo(name, members.index(process_group.rank), len(members), address))
 
     return connect
 
 
-def _own_address(team: Team) -> str:
-    """The one by which this rank and those of other hosts have reached each other. Host names often resolve wrongly."""
-    for member in team.members.values():
+def _own_address(process_group: Team) -> str:
+    """Returns the address by which this rank has reached those of other hosts. Host names often resolve wrongly."""
+    for member in process_group.members.values():
         if (connection := member.steps.socket).family != socket.AF_UNIX:
             address = ipaddress.ip_address(connection.getsockname()[0].removeprefix("::ffff:"))
             if not address.is_loopback:

@@ -21,7 +21,7 @@ from splitfire.kernels.sampling import Draw, Drawn
 
 
 class DeviceGroup:
-    """A stage's ranks, as its peers; or two ranks of adjacent stages, as the wire between them."""
+    """A device communicator: the `Peers` of a stage, or the `PipelineLink` between two ranks of adjacent stages."""
 
     def __init__(self, backend: Any, device: torch.device) -> None:
         self.rank: int = backend.rank()
@@ -55,7 +55,7 @@ class DeviceGroup:
         return False
 
     def send_array(self, array: Tensor) -> None:
-        """From a copy, so that this stage can go on before the next is ready."""
+        """Sends a copy, so that this stage can go on before the next is ready."""
         with connected():
             if self._sending is not None:
                 self._sending.wait()
@@ -95,7 +95,7 @@ class DeviceSampler(SpreadSampler):
 def connect_devices(
     rendezvous: Rendezvous, name: str, members: range, rank: int, address: str, device: torch.device
 ) -> DeviceGroup:
-    """`rank` is this one's in the worker, and `address` its own."""
+    """Connects the worker's ranks `members`. `rank` and `address` are this one's own."""
     if device.type != "cuda":
         return DeviceGroup(rendezvous.gloo(name, members.index(rank), len(members), address), device)
     if not torch.distributed.is_nccl_available():
@@ -108,7 +108,7 @@ def open_nccl(rendezvous: Rendezvous, name: str, members: range, rank: int, addr
     # Left to itself, NCCL listens on the first interface that is not loopback.
     if "NCCL_SOCKET_IFNAME" not in os.environ and (interface := _interface_of(address)):
         os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
-    # The warning is about sends that queue behind other work, and each wire has a communicator to itself.
+    # The warning is about sends that queue behind other work, and each pipeline link has a communicator to itself.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options()

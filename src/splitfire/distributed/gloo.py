@@ -18,10 +18,10 @@ from splitfire.config import LOOPBACK
 from splitfire.errors import ConfigError
 from splitfire.kernels.batch import DeviceArray
 
-MEETING_S = 900.0  # how long ranks wait for each other to start
+RENDEZVOUS_TIMEOUT_S = 900.0  # how long ranks wait for each other to start
 
-# Also the limit of one operation. The team notices a lost rank long before.
-TIMEOUT = timedelta(seconds=MEETING_S)
+# Also the limit of one operation. The process group notices a lost rank long before.
+TIMEOUT = timedelta(seconds=RENDEZVOUS_TIMEOUT_S)
 
 
 class Rendezvous:
@@ -36,7 +36,7 @@ class Rendezvous:
 
     @classmethod
     def serve_on_loopback(cls) -> Self:
-        """Left to itself, the store would listen on every address."""
+        """Starts a store on loopback. Left to itself, it would listen on every address."""
         listener = socket.create_server((LOOPBACK, 0))
         port, fd = listener.getsockname()[1], listener.detach()
         return cls(TCPStore(LOOPBACK, port, is_master=True, timeout=TIMEOUT, master_listen_fd=fd), port)
@@ -67,7 +67,7 @@ class Rendezvous:
 
 
 class Group:
-    """A stage's ranks, as its peers; or two ranks of adjacent stages, as the wire between them."""
+    """A gloo communicator: the `Peers` of a stage, or the `PipelineLink` between two ranks of adjacent stages."""
 
     def __init__(self, backend: Any) -> None:
         self.rank: int = backend.rank()
@@ -99,7 +99,7 @@ class Group:
         return False
 
     def send_array(self, array: DeviceArray) -> None:
-        """From a copy, so that this stage can go on before the next is ready."""
+        """Sends a copy, so that this stage can go on before the next is ready."""
         with connected():
             if self._sending is not None:
                 self._sending.wait()
@@ -114,6 +114,7 @@ class Group:
 
 @contextmanager
 def connected() -> Iterator[None]:
+    """Turns torch's error for a lost peer into ConnectionError."""
     try:
         yield
     except RuntimeError as error:
@@ -122,6 +123,7 @@ def connected() -> Iterator[None]:
 
 @contextmanager
 def refusing(problem: str) -> Iterator[None]:
+    """Turns torch's error at start-up into a ConfigError of one line."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

@@ -41,13 +41,13 @@ def _start(config: WorkerConfig, policy: Policy, rank: int) -> Member:
         fds = (their_steps.fileno(), their_notes.fileno())
         command = [sys.executable, "-P", "-m", "splitfire.distributed.child", policy.role, str(rank)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds)
-    orders = {
+    setup = {
         "config": dataclasses.asdict(dataclasses.replace(config, core_board_fd=None, gpu=config.gpu + rank)),
         "policy": dataclasses.asdict(policy),
         "links": fds,
         "parent": os.getpid(),
     }
     assert process.stdin is not None
-    with suppress(BrokenPipeError), process.stdin:  # the team reports a rank that is already dead
-        process.stdin.write(json.dumps(orders).encode())
+    with suppress(BrokenPipeError), process.stdin:  # the process group reports a rank that is already dead
+        process.stdin.write(json.dumps(setup).encode())
     return Member(Link(steps), Link(notes), process)

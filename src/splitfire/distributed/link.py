@@ -18,7 +18,7 @@ _LENGTH = struct.Struct("<I")
 
 
 class Link:
-    """Any thread may send a message. One thread receives."""
+    """A connection to another rank. Any thread may send a message, and one thread receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
@@ -35,7 +35,7 @@ class Link:
             self.socket.sendall(_LENGTH.pack(len(data)) + data)
 
     def receive(self, kind: type[M], before_reading: Callable[[], None] | None = None) -> M:
-        """`before_reading` does all the waiting, so that it can give up in the middle of a message."""
+        """Returns the next message. `before_reading` does all the waiting, so it can give up within a message."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size, before_reading))
         return kind.FromString(self._read(length, before_reading))
 
@@ -44,7 +44,7 @@ class Link:
         return bool(self._poll.poll(1000 * timeout_s))
 
     def send_array(self, array: DeviceArray) -> None:
-        """The peer must know its shape and type."""
+        """Sends only the values: the peer must know the shape and the type."""
         self.socket.sendall(np.ascontiguousarray(array).reshape(-1).data)
 
     def receive_array(self, into: DeviceArray) -> None:

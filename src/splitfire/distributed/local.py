@@ -20,8 +20,8 @@ from splitfire.v1.ranks_pb2 import RankReport
 _RANK = struct.Struct("<I")
 
 
-def meet_neighbours(team: Team, ranks: int) -> tuple[dict[int, Link], list[int]]:
-    """A link to each other rank on this host, and for every rank, the first rank of its host.
+def connect_local_ranks(process_group: Team, ranks: int) -> tuple[dict[int, Link], list[int]]:
+    """Returns a link to each other rank on this host, and for every rank, the first rank of its host.
 
     Two ranks are on one host if one can reach the other's socket, which is also what sharing memory takes.
     """
@@ -32,11 +32,11 @@ def meet_neighbours(team: Team, ranks: int) -> tuple[dict[int, Link], list[int]]
         if not address.startswith("\0"):
             cleanup.callback(Path(address).unlink)
         listener.listen(ranks)
-        for rank, report in enumerate(team.exchange(RankReport(socket_name=name))[: team.rank]):
-            if link := _call(report.socket_name, team.rank):
+        for rank, report in enumerate(process_group.exchange(RankReport(socket_name=name))[: process_group.rank]):
+            if link := _call(report.socket_name, process_group.rank):
                 links[rank] = link
-        reports = team.exchange(RankReport(reached=links))
-        callers = {rank for rank, report in enumerate(reports) if team.rank in report.reached}
+        reports = process_group.exchange(RankReport(reached=links))
+        callers = {rank for rank, report in enumerate(reports) if process_group.rank in report.reached}
         while callers - links.keys():
             connection = listener.accept()[0]
             if host.peer_is_same_user(connection):
@@ -58,14 +58,18 @@ def _call(name: str, own_rank: int) -> Link | None:
 
 
 class LocalPeers:
-    """A stage's ranks. The first has a link to each of the others, in order, and they have one to it."""
+    """The `Peers` of a stage on one host. The first has a link to every other, in order, and they have one to it."""
 
     def __init__(self, rank: int, size: int, links: Sequence[Link]) -> None:
         self.rank, self.size = rank, size
         self._links = links
 
     def shared_memory(self, size_bytes: int) -> memoryview | None:
-        fd = self._links[0].receive_descriptor() if self.rank else host.anonymous_memory(size_bytes, "splitfire-sums")
+        fd = (
+            self._links[0].receive_descriptor()
+            if self.rank
+            else host.anonymous_memory(size_bytes, "splitfire-collectives")
+        )
         try:
             for link in () if self.rank else self._links:
                 link.send_descriptor(fd)

@@ -20,7 +20,10 @@ class Placement:
 
 
 def torchrun_placement(config: WorkerConfig) -> Placement | None:
-    """None for a worker that starts its own ranks, or has only one. Any other is tied to its torchrun's life."""
+    """Returns this rank's place under torchrun, or None for a worker that starts its own ranks or has only one.
+
+    A process that torchrun started is also made to exit with it.
+    """
     if not _under_torchrun(config):
         return None
     shape, (rank, ranks) = config.shape, (_number(name) for name in ("RANK", "WORLD_SIZE"))
@@ -38,7 +41,7 @@ def torchrun_placement(config: WorkerConfig) -> Placement | None:
 
 
 def with_gpu(config: WorkerConfig) -> WorkerConfig:
-    """Under torchrun, a rank's GPU is its LOCAL_RANK. Otherwise the ranks take GPUs in a row."""
+    """Returns the config with this rank's GPU: under torchrun its LOCAL_RANK. Otherwise ranks take GPUs in a row."""
     if config.device is not Device.CUDA:
         return config
     if not _under_torchrun(config):

@@ -1,7 +1,7 @@
-"""The ranks of one worker, as one of them sees them: who is alive, and what they agree on.
+"""The process group of a worker's ranks: their links, their heartbeats, and the reports that they exchange.
 
 Rank 0 has two links to every other rank. One carries the start-up's rounds and then the steps. The other has a thread
-at each end, so that pulses and KV copies get through however long a load or a step takes.
+at each end, so that heartbeats and KV transfers get through however long a load or a step takes.
 """
 
 import os
@@ -20,9 +20,9 @@ from splitfire.distributed.link import Link
 from splitfire.errors import ConfigError, SplitfireError
 from splitfire.v1.ranks_pb2 import RankNote, RankPulse, RankReport, RankReports
 
-PULSE_S = 0.5
-SILENCE_S = 6.0
-LOADING_SILENCE_S = 120.0  # importing a library from a cold disk stops every thread of a process
+HEARTBEAT_INTERVAL_S = 0.5
+HEARTBEAT_TIMEOUT_S = 6.0
+LOADING_HEARTBEAT_TIMEOUT_S = 120.0  # importing a library from a cold disk stops every thread of a process
 _EXIT_WAIT_S = 2.0
 
 OnRefusal = Callable[[SplitfireError], None]
@@ -32,7 +32,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Member:
-    """Another rank."""
+    """The links to another rank."""
 
     steps: Link
     notes: Link
@@ -40,7 +40,10 @@ class Member:
 
 
 class Team:
-    """`members` are all the other ranks for rank 0, and rank 0 for the others. Losing one ends this process."""
+    """One rank's view of the process group. Losing a member ends this process.
+
+    The driver, rank 0, has all other ranks as `members`. A worker rank has only the driver.
+    """
 
     def __init__(self, rank: int, members: Mapping[int, Member], on_refusal: OnRefusal = lambda error: None) -> None:
         self.rank = rank
@@ -54,10 +57,10 @@ class Team:
         self._ending = threading.Lock()  # taken for good by the first thread that knows why the worker ends
         for other in members:
             threading.Thread(target=self._listen, args=(other,), name=f"rank-{other}", daemon=True).start()
-        threading.Thread(target=self._beat, name="rank-pulse", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="rank-heartbeat", daemon=True).start()
 
     def exchange(self, report: RankReport) -> list[RankReport]:
-        """Every rank's report, once all have given one. Raises if their settings differ."""
+        """Returns every rank's report, once all have given one. Raises if their settings differ."""
         if self.rank:
             self.members[0].steps.send(report)
             return list(self.members[0].steps.receive(RankReports).reports)
@@ -71,18 +74,21 @@ class Team:
         return reports
 
     def tell(self, note: RankNote) -> None:
-        """A member that is gone is left to the thread that listens to it."""
+        """Sends a note to every member. One that is gone is left to the thread that listens to it."""
         for member in self.members.values():
             with suppress(OSError):
                 member.notes.send(note)
 
     @contextmanager
     def awaiting_verdict(self) -> Iterator[None]:
-        """When a rank dies, its neighbours' calls fail too. They must not end first, and take the blame."""
+        """Delays a ConnectionError until the heartbeats have shown which rank was lost.
+
+        When a rank dies, its peers' calls fail too. If they ended first, the log would name the wrong rank.
+        """
         try:
             yield
         except ConnectionError:
-            time.sleep(SILENCE_S)
+            time.sleep(HEARTBEAT_TIMEOUT_S)
             raise
 
     def refuse(self, error: SplitfireError) -> NoReturn:
@@ -92,28 +98,30 @@ class Team:
             signal.pause()
 
     def disband(self, in_order: bool = True) -> None:
-        """Rank 0's last call."""
+        """Ends the other ranks. It is rank 0's last call."""
         if self._ending.acquire(blocking=False):
             if in_order:
                 self.tell(RankNote(farewell=True))
             self._end_processes()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
-            pulse = self.own_pulse()
-            pulse.stopping = self.stopping
-            self.tell(RankNote(pulse=pulse))
-            time.sleep(PULSE_S)
+            heartbeat = self.own_pulse()
+            heartbeat.stopping = self.stopping
+            self.tell(RankNote(pulse=heartbeat))
+            time.sleep(HEARTBEAT_INTERVAL_S)
 
     def _listen(self, other: int) -> None:
         notes = self.members[other].notes
 
         def wait_for_bytes() -> None:
-            # Missed pulses are counted rather than timed, so that time in which this process stood still is no fault.
+            # Missed heartbeats are counted rather than timed, so a pause of this process does not count.
             missed = 0
-            while not notes.ready(PULSE_S):
+            while not notes.ready(HEARTBEAT_INTERVAL_S):
                 missed += 1
-                if missed * PULSE_S >= (LOADING_SILENCE_S if self.loading else SILENCE_S):
+                if missed * HEARTBEAT_INTERVAL_S >= (
+                    LOADING_HEARTBEAT_TIMEOUT_S if self.loading else HEARTBEAT_TIMEOUT_S
+                ):
                     self._lose(other, "is stopped or cut off")
 
         try:

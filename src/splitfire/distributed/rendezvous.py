@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 import structlog
 
 from splitfire.config import LOOPBACK
-from splitfire.distributed.gloo import MEETING_S, Rendezvous
+from splitfire.distributed.gloo import RENDEZVOUS_TIMEOUT_S, Rendezvous
 from splitfire.distributed.link import Link
 from splitfire.distributed.placement import Placement
 from splitfire.distributed.process_group import Member
@@ -34,8 +34,8 @@ log = structlog.get_logger()
 
 
 def gather_ranks(placement: Placement, rendezvous: Rendezvous, token: str | None) -> dict[int, Member]:
-    """Rank 0 listens only until all have come."""
-    ticket, deadline = secrets.token_bytes(16), time.monotonic() + MEETING_S
+    """Accepts the other ranks' links on rank 0, which listens only until all have connected."""
+    ticket, deadline = secrets.token_bytes(16), time.monotonic() + RENDEZVOUS_TIMEOUT_S
     links: dict[tuple[int, bool], Link] = {}
     others = range(1, placement.ranks)
     everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
@@ -45,7 +45,7 @@ def gather_ranks(placement: Placement, rendezvous: Rendezvous, token: str | None
         rendezvous.put("invitation", invitation)
         while missing := [rank for rank in others if (rank, False) not in links or (rank, True) not in links]:
             if time.monotonic() > deadline:
-                raise ConfigError(f"rank {missing[0]} did not reach rank 0 within {MEETING_S:.0f} s")
+                raise ConfigError(f"rank {missing[0]} did not reach rank 0 within {RENDEZVOUS_TIMEOUT_S:.0f} s")
             with suppress(OSError), ExitStack() as unwanted:
                 connection, (caller, *_) = listener.accept()
                 unwanted.enter_context(connection).settimeout(_GREETING_S)
@@ -64,7 +64,10 @@ def gather_ranks(placement: Placement, rendezvous: Rendezvous, token: str | None
 
 
 def find_rank_zero(placement: Placement, rendezvous: Rendezvous, token: str | None) -> Member:
-    host, deadline = LOOPBACK if placement.one_host else placement.master_address, time.monotonic() + MEETING_S
+    host, deadline = (
+        LOOPBACK if placement.one_host else placement.master_address,
+        time.monotonic() + RENDEZVOUS_TIMEOUT_S,
+    )
     while True:
         invitation = rendezvous.get("invitation")
         try:

@@ -1,4 +1,4 @@
-"""Launches matrix products, for one matrix, for each head's, or for experts."""
+"""Launches matmuls, for one matrix, for each head's, or for experts."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.encoding import Format, sections
 from splitfire.kernels.cuda.jit import experts as expert_kernels
-from splitfire.kernels.cuda.jit import product as product_kernels
+from splitfire.kernels.cuda.jit import matmul as matmul_kernels
 from splitfire.kernels.cuda.jit import weights as weight_kernels
 from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
 from splitfire.kernels.cuda.rowwise import cut_lines
@@ -72,8 +72,8 @@ class Stack:
     def constants(self) -> dict[str, int]:
         rule = self.shape.quantisation
         bits, inputs = (rule.scale_bits, rule.group_inputs) if rule else (0, 1)
-        whole_rows = rule is not None and inputs >= self.shape.inputs
-        return {"FORMAT": self.format.value, "SCALE_BITS": bits, "GROUP_INPUTS": 1 << 30 if whole_rows else inputs}
+        per_channel = rule is not None and inputs >= self.shape.inputs
+        return {"FORMAT": self.format.value, "SCALE_BITS": bits, "GROUP_INPUTS": 1 << 30 if per_channel else inputs}
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class _Tiling:
-    """None of it changes a bit."""
+    """A matmul's tile and pipeline depth. None of them changes a bit of the result."""
 
     height: int
     tokens: int
@@ -103,7 +103,7 @@ _FEW, _SOME, _MANY = _Tiling(TILE, 16, 4, 5), _Tiling(TILE, 64, 4, 4), _Tiling(2
 
 @dataclass(frozen=True)
 class _Work:
-    """Which rows a product takes: the live ones, or those that `sort_choices` has listed."""
+    """Which rows a matmul takes: the live ones, or those that `sort_choices` has listed."""
 
     tiling: _Tiling
     row_tiles: int
@@ -186,7 +186,7 @@ def _staged(step: Step, x: Rows, width: int, weights: Tensor | None = None) -> T
     staged = step.scratch(torch.bfloat16, rows, heads, padded(width))
     grid, cut = cut_lines(rows * heads, width, splits_lines=True)
     sizes = (padded(width), width, heads, step.count(x.row_set))
-    step.launch(product_kernels.stage, grid, *strided(x), staged, *sizes, weights, weight_row, sharers, **cut)
+    step.launch(matmul_kernels.stage, grid, *strided(x), staged, *sizes, weights, weight_row, sharers, **cut)
     return staged
 
 
@@ -201,7 +201,7 @@ def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bia
     # Only the older instruction needs it, and Triton 3.6 cannot pipeline it for sm_100.
     opaque = step.launcher.generation not in (9, 10, 11)
     step.launch(
-        product_kernels.product, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
+        matmul_kernels.matmul, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
         work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
         **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
         OPAQUE=opaque, AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16,

@@ -1,4 +1,4 @@
-// Matrix products: the inputs are staged once, then the threads share the panels.
+// Matmuls: the inputs are staged once, then the threads share the panels.
 #include "ops.h"
 
 namespace splitfire {
@@ -13,13 +13,13 @@ void prefetch_start(const Matrix& matrix) {
 
 }  // namespace
 
-void Product::clear() {
+void Matmul::clear() {
     blocks_.clear();
     inputs_.clear();
     outputs_.clear();
 }
 
-void Product::add(int matrix, const float* input, float scale, float* output) {
+void Matmul::add(int matrix, const float* input, float scale, float* output) {
     if (blocks_.empty() || blocks_.back().matrix != matrix || blocks_.back().rows == block_rows_) {
         blocks_.push_back({matrix, int(inputs_.size()), 0, 0});
     }
@@ -29,7 +29,7 @@ void Product::add(int matrix, const float* input, float scale, float* output) {
 }
 
 // A block with the same inputs as the one before it, as when one token goes to several experts, shares their staging.
-void Product::place_blocks() {
+void Matmul::place_blocks() {
     const Block* last = nullptr;
     for (Block& block : blocks_) {
         bool same = last && last->rows == block.rows;
@@ -42,7 +42,7 @@ void Product::place_blocks() {
     }
 }
 
-void Product::run(Context& context, const Stack& stack, const float* bias) {
+void Matmul::run(Context& context, const Stack& stack, const float* bias) {
     if (blocks_.empty()) return;
     const Isa& isa = context.isa;
     const Matrix& shape = matrix_at(stack, blocks_[0].matrix);
@@ -82,12 +82,12 @@ void Product::run(Context& context, const Stack& stack, const float* bias) {
 }
 
 void linear(Context& context, const Rows& x, const Stack& stack, const Rows& out, const float* bias) {
-    Product& product = context.product;
-    product.clear();
+    Matmul& matmul = context.matmul;
+    matmul.clear();
     for (int head = 0; head < stack.count; ++head) {
-        for (int row = 0; row < *x.count; ++row) product.add(head, head_at(x, row, head), 1, head_at(out, row, head));
+        for (int row = 0; row < *x.count; ++row) matmul.add(head, head_at(x, row, head), 1, head_at(out, row, head));
     }
-    product.run(context, stack, bias);
+    matmul.run(context, stack, bias);
 }
 
 }  // namespace splitfire

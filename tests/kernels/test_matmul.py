@@ -1,4 +1,4 @@
-"""Matrix products and the packed memory format, against numpy in fp64."""
+"""Matmuls and the packed memory format, against numpy in fp64."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def read_back(kernels, matrix):
     dtype=st.sampled_from([bfloat16, bfloat16, np.float16, np.float32]),
 )
 def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outputs, inputs, gated, dtype):
-    check_product(isa, rows, outputs, inputs, gated, dtype)
+    check_matmul(isa, rows, outputs, inputs, gated, dtype)
 
 
 @each_own_back_end
@@ -56,10 +56,10 @@ def test_any_shape_is_right_and_each_row_is_as_it_would_be_alone(isa, rows, outp
 )
 def test_shapes_at_the_edges_of_tiles_and_splits(back_end, rows, outputs, inputs, gated, dtype):
     """Few and fixed, since a GPU compiles kernels for each."""
-    check_product(back_end, rows, outputs, inputs, gated, dtype)
+    check_matmul(back_end, rows, outputs, inputs, gated, dtype)
 
 
-def check_product(back_end, rows, outputs, inputs, gated, dtype):
+def check_matmul(back_end, rows, outputs, inputs, gated, dtype):
     random = np.random.default_rng(rows)
     height = outputs * (2 if gated else 1)
     # A few tiny weights make escapes. The inputs are exact in bf16, so no instruction set rounds them.

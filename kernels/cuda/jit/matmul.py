@@ -39,7 +39,7 @@ def _finish(total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT: 
         "gated", "panels", "tiles", "group_rows", "groups", "scale_rows", "biased", "split_tiles", "sweep", "sharers"
     ]
 )  # fmt: skip
-def product(
+def matmul(
     values, scales, bases, starts, escapes, outputs, gated, panels, tiles, group_rows, groups, scale_rows,
     x, x_row, x_head, out, out_row, out_head, inputs, bias, biased, count, work, order, sharers,
     split_tiles, sweep, partials, arrivals,
