@@ -35,8 +35,8 @@ def test_only_a_rank_with_the_cluster_token_gets_a_link():
         finally:
             rank_zero = None if gathered.done() else find_rank_zero(second, ours, "sesame")
         member = gathered.result()[1]
-    member.steps.send(RankReport(pages=7))
-    assert rank_zero.steps.receive(RankReport).pages == 7
+    member.steps.send(RankReport(pages=[7]))
+    assert rank_zero.steps.receive(RankReport).pages == [7]
     for link in (member.steps, member.notes, rank_zero.steps, rank_zero.notes):
         link.socket.close()
 
