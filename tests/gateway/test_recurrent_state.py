@@ -211,6 +211,8 @@ def test_a_chat_names_where_its_next_prompts_stop_matching(stores):
         assert positions == [(turn_end - 1) // 32 * 32]
         looping, later = await named(question, thought, {"role": "tool", "content": "Rayleigh"})
         assert later == [*positions, (len(looping) - len(tokenizer.encode("<think>")) - 1) // 32 * 32]
+        long = thought | {"reasoning_content": " " * 70_000}  # so that the child process renders it
+        assert (await named(question, long, {"role": "tool", "content": "Rayleigh"}))[1][0] == positions[0]
         following, _ = await named(question, thought, {"role": "user", "content": "And at night?"})
         assert following[:turn_end] == first[:turn_end]
         assert following[: turn_end + 1] != first[: turn_end + 1]
