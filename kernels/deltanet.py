@@ -11,10 +11,14 @@ For each token and value head, with S a [key_dim, value_dim] matrix in fp32:
 Prefill and decode both run this token by token, so no bit depends on how a sequence is cut into steps.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from splitfire.kernels.batch import DeviceArray, Integers, Rows
-from splitfire.kernels.cache import StateCache
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # `plan` sizes the state without numpy
+    from splitfire.kernels.batch import DeviceArray, Integers, Rows
+    from splitfire.kernels.cache import StateCache
 
 STRIP = 32  # columns of S. Each column is a recurrence of its own, and a strip of them fits an L1 cache
 L2_NORM_EPS = 1e-6
@@ -35,9 +39,14 @@ class DeltaNetHead:
     conv_taps: int
 
     @property
+    def values_dim(self) -> int:
+        """The width of its value heads together."""
+        return self.value_heads * self.value_dim
+
+    @property
     def channels(self) -> int:
         """The convolution's channels: the query's, the key's, then each value's."""
-        return 2 * self.key_dim + self.value_heads * self.value_dim
+        return 2 * self.key_dim + self.values_dim
 
     @property
     def strips(self) -> int:
@@ -62,7 +71,7 @@ class DeltaNetCall:
     state_pages: Integers  # `Batch.state_pages`
     q: Rows  # key_dim wide
     k: Rows
-    v: Rows  # value_heads * value_dim wide
+    v: Rows  # values_dim wide
     z: Rows
     b: Rows  # value_heads wide
     a: Rows

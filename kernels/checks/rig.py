@@ -76,7 +76,7 @@ class Rig:
 
     def deltanet_call(self, head: DeltaNetHead, cache: StateCache, batch: Batch, inputs: Rows) -> DeltaNetCall:
         """Returns a call on the cache's last layer. Each head of `inputs` holds q, k, v, z, b and a side by side."""
-        heads, values = cache.shape.heads, head.value_heads * head.value_dim
+        heads, values = cache.shape.heads, head.values_dim
         widths = (head.key_dim, head.key_dim, values, values, head.value_heads, head.value_heads)
         q, k, v, z, b, a = map(inputs.columns, accumulate(widths, initial=0), widths)
         return DeltaNetCall(

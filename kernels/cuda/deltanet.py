@@ -27,7 +27,7 @@ def gated_deltanet(step: Step, call: DeltaNetCall) -> None:
     paging = (states, states.stride(0), head.state_values, step.ints(call.state_pages.reshape(-1)))
     sizes = {"KEY": head.key_dim, "KEY_BLOCK": block_for(head.key_dim), "TAPS": head.conv_taps}
     value_sizes = {"VALUE": head.value_dim, "VALUE_HEADS": head.value_heads}
-    values, strips = head.value_heads * head.value_dim, head.value_heads * head.strips
+    values, strips = head.values_dim, head.value_heads * head.strips
     step.launch(
         kernels.deltanet_convolve, (ceil_div(rows, _CONVOLVED_ROWS), heads),
         *streams, normed, call.conv_weight, *paging, first_rows, heads, count,

@@ -10,7 +10,7 @@ from splitfire.kernels.deltanet import L2_NORM_EPS, STRIP, DeltaNetCall, DeltaNe
 
 def gated_deltanet(call: DeltaNetCall) -> None:
     head, row_set, pages = call.head, call.q.row_set, call.cache.data[:, call.layer]
-    heads, widths = call.q.data.shape[1], [head.key_dim, head.key_dim, head.value_heads * head.value_dim]
+    heads, widths = call.q.data.shape[1], [head.key_dim, head.key_dim, head.values_dim]
     by_value_head = (heads, head.value_heads, -1)
     parts = call.conv_weight.view(head.conv_taps, -1).split([heads * width for width in widths], 1)
     taps = torch.cat([part.view(head.conv_taps, heads, -1) for part in parts], 2).transpose(0, 1)

@@ -123,13 +123,22 @@ WRAPPED_WITH_STATE = {
     "qwen3.5-vision": ("qwen3_5", "qwen3.5", QWEN_TOWER),
     "qwen3.5-moe-vision": ("qwen3_5_moe", "qwen3.5-moe", QWEN_TOWER),
 }
+QUANTISED_WITH_STATE = {
+    "qwen3.5-moe-fp8": (
+        "qwen3.5-moe-vision", {"hidden_size": 192, "num_hidden_layers": 4},
+        BLOCK_FP8 | {"modules_to_not_convert": [
+            f"model.language_model.layers.{index}.linear_attn.in_proj_{gate}" for index in range(3) for gate in "ab"
+        ]},
+        r"language_model.*_proj(_qkv|_z)?\.",
+    ),
+}  # fmt: skip
 HYBRIDS = list(CONFIGS_WITH_STATE)
 
 
 def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving):
     """Weights large enough that attention is sharp and every term matters."""
-    if name in QUANTISED:
-        plain, sizes, config, modules = QUANTISED[name]
+    if quantised := (QUANTISED | QUANTISED_WITH_STATE).get(name):
+        plain, sizes, config, modules = quantised
         quantise(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
         return folder
     wrapper, text, outer = (WRAPPED | WRAPPED_WITH_STATE).get(name, (None, name, None))
