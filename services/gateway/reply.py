@@ -262,8 +262,9 @@ class Reply:
     def _leave_blocks(self) -> list[Mark]:
         """Those that stay on its worker, which also publishes them. The last token has no KV."""
         keys = self._plan.prefix.keys_with(self._plan.prompt_ids, self.token_ids[:-1])
-        # A worker takes no snapshot within what it found cached.
-        known_tokens = max(self._stored_tokens, self.cached_tokens if self._fleet.snapshots else 0)
+        known_tokens = self._stored_tokens
+        if self._fleet.snapshots:  # the prompt's may follow its hand-over; none is taken within what was cached
+            known_tokens = max(self._plan.prefix.stored_tokens, self.cached_tokens)
         for end in () if self._sink.paused else (*self._plan.prefix.snapshot_positions, len(keys) * BLOCK_TOKENS):
             if end > known_tokens:
                 self._fleet.expect_stored(keys[: end // BLOCK_TOKENS])

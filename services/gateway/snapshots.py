@@ -94,5 +94,5 @@ def is_worth_a_snapshot(shared_blocks: int, resumed_blocks: int) -> bool:
 def count_snapshots(stored_tokens: int, prompt_tokens: int, named: Iterable[int]) -> int:
     """Counts the snapshots that a prefill worker writes for a prompt, the hand-over's included."""
     periodic = range(0, prompt_tokens, SNAPSHOT_INTERVAL_TOKENS)
-    boundaries = {position - position % BLOCK_TOKENS for position in (*periodic, *named, prompt_tokens)}
+    boundaries = {position - position % BLOCK_TOKENS for position in (*periodic, *named, prompt_tokens - 1)}
     return sum(position > stored_tokens for position in boundaries | {prompt_tokens})

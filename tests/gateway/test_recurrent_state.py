@@ -220,11 +220,12 @@ def test_a_chat_names_where_its_next_prompts_stop_matching(stores):
     run(check, stores, chat_template=TEMPLATE)
 
 
-def test_the_next_turn_waits_for_a_snapshot_that_is_on_its_way(stores, monkeypatch):
+@pytest.mark.parametrize("prompt_tokens", [40, 65])  # the snapshot is decode's, or prefill's
+def test_the_next_turn_waits_for_a_snapshot_that_is_on_its_way(stores, monkeypatch, prompt_tokens):
     monkeypatch.setattr(prefixes, "PUBLISH_S", 60)
 
     async def check(cluster):
-        prompt = fresh(40)
+        prompt = fresh(prompt_tokens)
         await cluster.ask(prompt, 30)
         turn = prompt + cluster.decode.script[:30]
         cluster.publish(turn[:64])
