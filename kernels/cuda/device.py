@@ -1,10 +1,11 @@
-"""The GPU that a rank runs on, or the processor standing in for one under Triton's interpreter."""
+"""The GPU that a rank runs on, or the CPU standing in for one under Triton's interpreter."""
 
 import gc
 import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -24,7 +25,7 @@ class TorchDevice:
 
     def describe(self) -> str:
         if self.gpu is None:
-            return "the processor, in Triton's interpreter"
+            return "the CPU, in Triton's interpreter"
         has_nccl = torch.distributed.is_nccl_available()
         nccl = ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "(absent)"  # type: ignore[no-untyped-call]
         return f"GPU {self.gpu}, with CUDA {torch.version.cuda} and NCCL {nccl}"
@@ -35,13 +36,21 @@ class TorchDevice:
             torch.cuda.set_device(self.gpu)
 
     def use_threads(self, threads: int) -> None:
-        """For what torch computes on the processor."""
+        """For what torch computes on the CPU."""
         torch.set_num_threads(threads)
 
     def finish(self) -> None:
         """Waits for this thread's stream, without the GIL. Copies and sends have other streams."""
         if self.gpu is not None:
             torch.cuda.current_stream(self.gpu).synchronize()
+
+    def fence(self) -> Callable[[], None] | None:
+        """Returns a function, for any thread, that waits for all that this thread's stream has been given so far."""
+        if self.gpu is None:
+            return None
+        event: torch.cuda.Event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.gpu))  # type: ignore[no-untyped-call]
+        return event.synchronize
 
     def release(self) -> None:
         """Gives the driver back what is no longer used."""

@@ -63,7 +63,8 @@ class Launcher:
         """An event after all that was launched so far. Not while a graph is being captured."""
         if not self.on_gpu:
             return None
-        event = torch.cuda.current_stream(self.device).record_event()
+        # A thread that waits for a blocking event sleeps, and does not spin.
+        event = torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
         self.progress()
         self._pending.append(event)
         return event  # type: ignore[no-any-return]

@@ -54,25 +54,25 @@ def test_a_copy_is_found_and_found_again_after_an_edit():
     text = random.Random(0).sample(range(5000), 300)
     text[250] = text[141]  # a later, misleading occurrence
     lookup = Lookup(token_ids := [*text, 7000, *text[100:103]], 1000)
-    assert (first := lookup.guess(31)).token_ids[:3] == text[103:106]
+    assert (first := lookup.propose(31)).token_ids[:3] == text[103:106]
     token_ids += text[103:140]
-    assert (later := lookup.guess(31)).token_ids == text[140:171] and later.chances[0] > 0.9 > first.chances[0]
+    assert (later := lookup.propose(31)).token_ids == text[140:171] and later.chances[0] > 0.9 > first.chances[0]
     token_ids.append(7001)
-    assert lookup.guess(31).token_ids == []
+    assert lookup.propose(31).token_ids == []
     token_ids.append(text[141])
-    assert lookup.guess(3).token_ids == text[142:145]
+    assert lookup.propose(3).token_ids == text[142:145]
 
 
 def test_a_reply_that_repeats_itself_is_continued_beyond_its_end():
     lookup = Lookup(token_ids := [1], 100)
     token_ids += [5, 6, 7] * 12
-    assert lookup.guess(7).token_ids == [5, 6, 7, 5, 6, 7, 5]
+    assert lookup.propose(7).token_ids == [5, 6, 7, 5, 6, 7, 5]
 
 
 def test_a_long_prompt_is_indexed_in_bounded_memory():
     text = random.Random(0).choices(range(50_000), k=300_000)
     lookup = Lookup(text + text[280_000:280_009], 1 << 20)
-    assert lookup.guess(4).token_ids == text[280_009:280_013]
+    assert lookup.propose(4).token_ids == text[280_009:280_013]
     assert len(lookup._ends) * lookup._ends.itemsize == 1 << 20
 
 
@@ -80,7 +80,7 @@ def run_s(speculator, streams, rounds=3, step_s=lambda rows: 3 + rows):
     rig = Rig(pages=200, speculator=speculator, step_s=step_s)
     for first in range(0, rounds * streams, streams):
         rig.run(*(make_job(at, prompt(110, at), 96) for at in range(first, first + streams)))
-    return rig.runner.busy_s - sum(step_s(len(plan.token_ids)) for plan in rig.runner.plans if plan.has_prompts)
+    return rig.runner.busy_s - sum(step_s(len(plan.token_ids)) for plan in rig.runner.plans if plan.has_prefill)
 
 
 @pytest.mark.parametrize("streams", [1, 16])

@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -39,7 +40,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grammars(folder):
-    return Grammars(lambda: GrammarFiles.read(folder), VOCAB_SIZE)
+    return Grammars(GrammarFiles.read(folder), VOCAB_SIZE)
 
 
 def constrained(job_id, grammar=GRAMMAR):
@@ -52,9 +53,9 @@ def finish(rig, *jobs):
     rig.assert_empty()
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_replies_validate_and_go_on_the_same_from_any_token(folder, grammars, stages):
-    rig, jobs = Rig(grammars=grammars, stages=stages), [constrained(job_id) for job_id in range(16)]
+@pytest.mark.parametrize("device", [{}, {"stages": 2}, {"overlap": True}])
+def test_replies_validate_and_go_on_the_same_from_any_token(folder, grammars, device):
+    rig, jobs = Rig(grammars=grammars, **device), [constrained(job_id) for job_id in range(16)]
     finish(rig, *jobs)
     for job in jobs:
         assert rig.updates[job.id][-1].finish == Finish.STOP
@@ -65,9 +66,10 @@ def test_replies_validate_and_go_on_the_same_from_any_token(folder, grammars, st
     assert [other.tokens(at) for at in range(len(whole))] == [whole[at:] for at in range(len(whole))]
 
 
-def test_others_run_while_a_grammar_compiles(folder):
-    may_load = threading.Event()
-    rig = Rig(grammars=Grammars(lambda: may_load.wait() and GrammarFiles.read(folder), VOCAB_SIZE))
+def test_others_run_while_a_grammar_compiles(folder, monkeypatch):
+    may_load, renew = threading.Event(), Compiled.renew
+    monkeypatch.setattr(Compiled, "renew", lambda self: may_load.wait() and renew(self))
+    rig = Rig(grammars=Grammars(GrammarFiles.read(folder), VOCAB_SIZE))
     rig.submit(constrained(0), constrained(1), constrained(2))
     rig.engine.cancel(rig.client, 1)
     rig.engine.pause(rig.client, 2)
@@ -85,11 +87,11 @@ def test_others_run_while_a_grammar_compiles(folder):
 
 
 def test_a_prepared_worker_loads_nothing_more_and_may_lack_a_tokeniser(folder, tmp_path):
-    folders = [GrammarFiles.read(folder)]
-    prepared = Grammars(folders.pop, VOCAB_SIZE)
+    prepared = Grammars(GrammarFiles.read(folder), VOCAB_SIZE)
     prepared.prepare()
-    assert not folders and prepared.start(GRAMMAR, []).result().allowed.any()
-    lacking = Grammars(lambda: GrammarFiles.read(tmp_path), VOCAB_SIZE)
+    with mock.patch.object(Tokenizer, "__init__", side_effect=AssertionError):
+        assert prepared.start(GRAMMAR, []).result().allowed.any()
+    lacking = Grammars(GrammarFiles.read(tmp_path), VOCAB_SIZE)
     lacking.prepare()
     assert "tokenizer.json is missing" in str(lacking.start(GRAMMAR, []).exception())
 
@@ -124,7 +126,7 @@ def test_a_lexer_that_fills_up_fails_neither_a_long_reply_nor_the_next(folder, m
     renewals, renew = [], Compiled.renew
     monkeypatch.setattr(Compiled, "renew", lambda self: renewals.append(renew(self)))
     grammars, text = (
-        Grammars(lambda: GrammarFiles.read(folder), VOCAB_SIZE),
+        Grammars(GrammarFiles.read(folder), VOCAB_SIZE),
         Tokenizer(folder).encode('"' + "xy " * 200),
     )
     grammar = Constraint.json_schema({"type": "string", "maxLength": 9000, "pattern": r"\S"}, "schema").grammar

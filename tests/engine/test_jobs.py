@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from splitfire.engine.engine import Client
 from splitfire.engine.jobs import Finish, Handover
 from splitfire.engine.policy import PREFILL
 from splitfire.engine.sampler import SamplingParams
+from splitfire.engine.sequence import Client
 from splitfire.errors import Code
-from support.engine_rig import Rig, make_job, prompt, right_reply
+from support.engine_rig import Rig, flattened, make_job, prompt, right_reply
 from support.fake_runner import POISON, VOCAB_SIZE
 
 GOOD = make_job(1, prompt(40))
@@ -23,6 +23,7 @@ BAD_FIELDS = [
     ({"token_ids": prompt(300)}, "context of 300"),
     ({"stored_tokens": 41}, "stored_tokens"),
     ({"stored_tokens": -1}, "stored_tokens"),
+    ({"snapshot_positions": (32,) * 17}, "snapshot_positions"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"prompt_tokens": 32}, "max_tokens"),
     ({"max_tokens": 89}, "needs 129 tokens of KV cache, and the worker has 128"),
@@ -65,10 +66,10 @@ def test_logits_that_are_not_finite_fail_only_their_job():
 
 def test_an_id_in_use_fails_but_only_on_its_own_stream():
     rig, others = Rig(), []
-    rig.engine.submit(Client(others.extend), GOOD)
+    rig.engine.submit(Client(lambda outputs: others.extend(flattened(outputs))), GOOD)
     rig.run(GOOD, GOOD)
     assert ["already in use" in str(update.error) for update in rig.updates[1]] == [True]
-    assert [update.drawn.token_id for update in others] == right_reply(GOOD)
+    assert [update.token_id for update in others] == right_reply(GOOD)
     rig.assert_empty()
 
 

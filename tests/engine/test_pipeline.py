@@ -14,7 +14,7 @@ def fill(rig):
     """The runs of each step in flight, once no other can start."""
     while rig.engine.step():
         pass
-    return [plan.lengths for plan, _, _ in rig.runner.flights]
+    return [plan.lengths for plan in rig.runner.flights]
 
 
 def turn(rig, steps):
@@ -66,9 +66,9 @@ def test_a_burst_fills_the_stages():
 def test_a_block_is_neither_shared_nor_published_before_its_step_ends():
     rig = Rig(PREFILL.with_step_tokens(64), store={}, stages=3)
     rig.submit(make_job(1, prompt(130)), make_job(2, prompt(130)))
-    assert (fill(rig), rig.mover.copies) == ([[64], [64], [2]], [])
+    assert (fill(rig), rig.transfers.copies) == ([[64], [64], [2]], [])
     turn(rig, 1)
-    assert [len(blocks) for _, blocks, _ in rig.mover.copies] == [2]
+    assert [len(blocks) for _, blocks, _ in rig.transfers.copies] == [2]
     rig.run()
     assert (rig.tokens(1), rig.counters.prompt_tokens_computed) == (rig.tokens(2), 132)
 
@@ -81,7 +81,7 @@ def test_a_job_that_leaves_keeps_its_pages_until_its_last_step_ends(leave):
     getattr(rig.engine, leave)(rig.client, 1)
     rig.engine.resume(rig.client, 1)
     turn(rig, 1)
-    assert rig.engine.pool.in_use == 5
+    assert rig.engine.manager.pages_in_use == 5
     rig.run()
     assert rig.tokens(1) == (right_reply(job) if leave == "pause" else [])
     rig.assert_empty()
@@ -100,10 +100,10 @@ def test_a_job_that_is_resumed_at_once_takes_nothing_from_the_step_that_it_left(
 
 def test_the_loop_wakes_for_a_step_that_ends_on_another_thread_and_dies_of_one_that_fails():
     rig, submitted, delivered, errors = Rig(stages=2), threading.Semaphore(0), threading.Event(), []
-    submit = rig.runner.submit
+    sample = rig.runner.sample
 
-    def submit_and_tell(plan, draws):
-        future = submit(plan, draws)
+    def sample_and_tell(constraints):
+        future = sample(constraints)
         submitted.release()
         return future
 
@@ -113,7 +113,7 @@ def test_the_loop_wakes_for_a_step_that_ends_on_another_thread_and_dies_of_one_t
         except OSError as error:
             errors.append(error)
 
-    rig.runner.submit, rig.client.deliver = submit_and_tell, lambda updates: delivered.set()
+    rig.runner.sample, rig.client.deliver = sample_and_tell, lambda updates: delivered.set()
     rig.engine.post(partial(rig.submit, make_job(1, prompt(5))))
     thread = threading.Thread(target=loop, daemon=True)
     thread.start()
@@ -122,7 +122,7 @@ def test_the_loop_wakes_for_a_step_that_ends_on_another_thread_and_dies_of_one_t
     rig.runner.complete()
     assert delivered.wait(60) and submitted.acquire(timeout=60)
     assert rig.engine.progress() > before
-    rig.runner.flights[0][2].set_exception(OSError("a rank died"))
+    rig.runner.flights[0].future.set_exception(OSError("a rank died"))
     thread.join(60)
     assert [str(error) for error in errors] == ["a rank died"]
 
@@ -150,7 +150,7 @@ def test_suspects_run_one_at_a_time_between_the_streams_steps(stages):
     jobs = [make_job(n, prompt(5, n), max_tokens=60) for n in range(3)]
     rig.submit(*jobs)
     turn(rig, 6)
-    jobs += [make_job(3, prompt(250, 3), alone=True), make_job(4, prompt(70, 4), alone=True)]
+    jobs += [make_job(3, prompt(250, 3), quarantined=True), make_job(4, prompt(70, 4), quarantined=True)]
     rig.submit(*jobs[3:], make_job(5, prompt(9, 5)))
     turn(rig, len(rig.runner.flights) - 1)
     assert [turn(rig, 1) for _ in range(7)] == [

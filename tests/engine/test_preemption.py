@@ -16,14 +16,14 @@ def test_a_job_that_is_preempted_after_its_lease_has_ended_goes_on(evicted):
     decode.submit(older, replace(job, token_ids=job.token_ids + prefill.tokens(2), stored_tokens=70))
     while not decode.counters.preemptions:
         assert decode.engine.step()
-        while decode.mover.copies:
-            decode.mover.complete()
-    assert (decode.mover.tokens_received, decode.counters.prompt_tokens_computed) == (70, 20)
+        while decode.transfers.copies:
+            decode.transfers.complete()
+    assert (decode.transfers.tokens_received, decode.counters.prompt_tokens_computed) == (70, 20)
     if evicted:
         store.clear()
     decode.run()
     assert prefill.tokens(2) + decode.tokens(2) == right_reply(job)
     assert decode.tokens(1) == right_reply(older)
-    assert (decode.mover.tokens_received == 70) == evicted
+    assert (decode.transfers.tokens_received == 70) == evicted
     assert decode.counters.prompt_tokens_computed == 20 + 70 * evicted
     decode.assert_empty()

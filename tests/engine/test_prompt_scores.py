@@ -9,7 +9,7 @@ from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.engine.sampler import SamplingParams
 from splitfire.kv.spec import Window
 from support.engine_rig import Rig, make_job, prompt, right_reply
-from support.fake_runner import NO_WINDOWS, expected_reply
+from support.fake_runner import HYBRID, NO_WINDOWS, expected_reply
 
 SCORED = SamplingParams(temperature=0, logprobs=0)
 ROWS = 6
@@ -21,19 +21,19 @@ def scored_job(job_id, token_ids, max_tokens=4, score_from=1):
 
 def scores(rig, job_id):
     updates = [update for update in rig.updates[job_id] if isinstance(update, PromptScores)]
-    return [(each.token_id, each.logprob) for update in updates for each in update.drawn]
+    return [each.logprob for update in updates for each in update.logprobs]
 
 
 def right_scores(job, windows=NO_WINDOWS):
-    """The fake model's score is minus the token that it would have picked."""
+    """The fake model's score is minus the sum of the token and the one that it would have picked."""
     ids = job.token_ids
-    return [(ids[at], -expected_reply(ids[:at], at, SCORED, 1, windows)[0]) for at in range(job.score_from, len(ids))]
+    return [-ids[at] - expected_reply(ids[:at], at, SCORED, 1, windows)[0] for at in range(job.score_from, len(ids))]
 
 
-@pytest.mark.parametrize("stages", [1, 3])
-@pytest.mark.parametrize("windows", [NO_WINDOWS, (None, Window(40, False))])
-def test_cached_prompts_are_scored_in_the_rows_that_streams_leave(stages, windows):
-    rig, ids = Rig(max_num_seqs=ROWS, stages=stages, windows=windows, store={}), prompt(130)
+@pytest.mark.parametrize("device", [{}, {"stages": 3}, {"overlap": True}])
+@pytest.mark.parametrize("windows", [NO_WINDOWS, (None, Window(40, False)), HYBRID])
+def test_cached_prompts_are_scored_in_the_rows_that_decode_leaves(device, windows):
+    rig, ids = Rig(max_num_seqs=ROWS, windows=windows, store={}, **device), prompt(130)
     rig.run(make_job(0, ids))
     jobs = [make_job(1, prompt(3, 1), 60), scored_job(2, ids), scored_job(3, ids[:97], 0), make_job(4, ids[:70])]
     rig.run(*jobs)
@@ -61,7 +61,7 @@ def test_a_moved_job_fetches_only_what_has_been_scored():
     assert scores(first, 0) == right_scores(job) and first.updates[0][-1] == Handover(0, 130)
     second.run(moved := replace(job, score_from=70, stored_tokens=128))
     assert (scores(second, 0), second.tokens(0)) == (right_scores(moved), right_reply(job))
-    assert (second.mover.tokens_received, second.counters.prompt_tokens_computed) == (64, 66)
+    assert (second.transfers.tokens_received, second.counters.prompt_tokens_computed) == (64, 66)
 
 
 @pytest.mark.parametrize("policy", [PREFILL, DECODE])

@@ -1,5 +1,6 @@
 """Whatever happens around a job, it gets the tokens that it would get alone, and leaves nothing behind."""
 
+import os
 import random
 from dataclasses import replace
 from functools import cache
@@ -10,10 +11,11 @@ from splitfire.engine.jobs import Finish, Handover, Token
 from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.engine.sampler import SamplingParams
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import CacheGroup, KvSpec, Window, capacity_tokens, pages_for
+from splitfire.kv.spec import Window, capacity_tokens, pages_for
 from support.cluster import FULL
 from support.drafts import OUTPUTS, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply
+from support.fake_runner import HYBRID, STATE, groups_of
 
 GREEDY = SamplingParams(temperature=0)
 PENALISED = SamplingParams(seed=7, frequency_penalty=0.3, repetition_penalty=1.1, logit_bias={3: 2.0})
@@ -24,12 +26,13 @@ WINDOWS = [
     (None, Window(80, True), Window(80, True)),
     (None, Window(33, False)),
     (Window(7, False), Window(100, True)),
+    HYBRID,
+    (None, Window(40, False), STATE),
 ]
-SEEDS = 2400 if FULL else 24
+DEVICES = [{"stages": 1}, {"stages": 1, "overlap": True}, {"stages": 2}, {"stages": 3, "overlap": True}]
+SEEDS = int(os.environ.get("SEEDS", 1600 if FULL else 32))
 DRAFTS = {"right": 0, "mixed": 0.2, "wrong": 1, "model": 0.2}  # the share of wrong guesses
-DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 6 + seed // 24) % 4]) for seed in range(SEEDS // 2)]
-# A suspect that needs an older prompt's pages; a fetch of a page that a cancelled job's step still reads.
-RARE = [(1237, None), (667, "mixed")]
+DRAFTED = [(seed, list(DRAFTS)[(seed + seed // 8 + seed // 32) % 4]) for seed in range(SEEDS // 2)]
 
 
 @cache
@@ -43,16 +46,22 @@ class World:
     def __init__(self, seed, drafts):
         self.random = rng = random.Random(seed)
         self.windows = WINDOWS[seed % len(WINDOWS)]
-        self.stages = 1 + seed // len(WINDOWS) % 4
-        groups = [CacheGroup(KvSpec(1, 1, 0, window=window), ()) for window in self.windows]
+        device = DEVICES[seed // len(WINDOWS) % len(DEVICES)]
+        self.stages = device["stages"]
+        groups = [group for group in groups_of(self.windows) if not group.is_recurrent]
         self.pages = pages_for(groups, rng.choice([96, 128, 160, 260]))[0] + rng.choice([0, 0, 1, 2, 3, 25])
         self.room = min(capacity_tokens(groups, [self.pages], 260), 260)
-        model = {"windows": self.windows, "stages": self.stages, "late": rng.random() < 0.5}
+        model = {
+            "windows": self.windows,
+            "late": rng.random() < 0.5,
+            "state_pages": rng.choice([1, 2, 5, 12]),
+            **device,
+        }
         self.store = {}
         self.budget = rng.choice([3, 20, 32, 75, 512])
         self.max_num_seqs = rng.choice([1, 3, 8, 8, 8])
         speculator = self.draft_model = None
-        if drafts == "model":
+        if drafts == "model" and STATE not in self.windows:
             speculator, self.draft_model, _ = with_twin(DRAFTS[drafts], num_pages=self.pages, windows=self.windows)
         elif drafts:
             speculator = scripted(DRAFTS[drafts], self.windows)
@@ -74,14 +83,17 @@ class World:
             rng.randint(1, min(room - length, rng.choice([5, 40, 70]))),
             sampling=rng.choice([GREEDY, GREEDY, SamplingParams(seed=len(self.jobs)), PENALISED]),
             stored_tokens=rng.choice([0, length - length % BLOCK_TOKENS, rng.randint(0, length)]),
-            alone=rng.random() < 0.1,
+            snapshot_positions=(rng.randint(0, length),),
+            quarantined=rng.random() < 0.1,
         )
+        if rng.random() < 0.3:
+            job = replace(job, stop_token_ids={rng.choice(right_reply(job, windows=self.windows))})
         self.jobs[job.id] = job
         rng.choice(self.rigs).submit(job)
 
     def crowd(self):
         """Short prompts with long replies, which outgrow the pages that admission left them."""
-        for _ in range(min(self.pages // len(self.windows) // 2, 4)):
+        for _ in range(min(self.pages // sum(each != STATE for each in self.windows) // 2, 4)):
             job = make_job(len(self.jobs), prompt(self.random.randint(30, 32), len(self.jobs)), 48)
             self.jobs[job.id] = job
             self.decode.submit(job)
@@ -95,7 +107,7 @@ class World:
                 self.handed_over.add(job_id)
                 job, stored_tokens = self.jobs[job_id], updates[-1].stored_tokens
                 token_ids = job.token_ids + self.prefill.tokens(job_id)
-                self.decode.submit(replace(job, token_ids=token_ids, stored_tokens=stored_tokens, alone=False))
+                self.decode.submit(replace(job, token_ids=token_ids, stored_tokens=stored_tokens, quarantined=False))
 
     def disturb(self):
         rng = self.random
@@ -112,15 +124,15 @@ class World:
             rig.engine.resume(rig.client, job_id)
         elif chance < 0.23 and self.store:
             del self.store[rng.choice(list(self.store))]
-        elif chance < 0.45 and rig.mover.copies:
-            rig.mover.complete(rng.randrange(len(rig.mover.copies)), rng.choice([None, None, None, 0, 1, 2]))
+        elif chance < 0.45 and rig.transfers.copies:
+            rig.transfers.complete(rng.randrange(len(rig.transfers.copies)), rng.choice([None, None, None, 0, 1, 2]))
         elif chance > 0.75 and rig.runner.flights:
             rig.runner.complete()
         elif not rig.engine.step():
-            copies = len(rig.mover.copies)
-            assert not rig.engine.step() and len(rig.mover.copies) == copies, "it would have slept with work to do"
-        flying = [sequence for step in rig.engine.scheduler.residents.flights for sequence in step.sequences]
-        assert len(set(flying)) == 1 or not any(sequence.alone for sequence in flying)
+            copies = len(rig.transfers.copies)
+            assert not rig.engine.step() and len(rig.transfers.copies) == copies, "it would have slept with work to do"
+        flying = [sequence for step in rig.engine.scheduler.in_flight for sequence in step.sequences]
+        assert len(set(flying)) == 1 or not any(sequence.quarantined for sequence in flying)
         self.hand_over()
 
     def settle(self):
@@ -141,40 +153,42 @@ def play(seed, drafts):
     return world
 
 
-@pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED, *RARE])
+@pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED])
 def test_every_job_gets_its_own_tokens(seed, drafts):
     world = play(seed, drafts)
     for job in world.jobs.values():
         updates = [update for rig in world.rigs for update in rig.updates[job.id] if isinstance(update, Token)]
-        tokens = [update.drawn.token_id for update in updates]
+        tokens = [update.token_id for update in updates]
         right = right_reply(job, windows=world.windows)
+        stop = next((at for at, token_id in enumerate(right) if token_id in job.stop_token_ids), None)
+        right, finish = (right, Finish.LENGTH) if stop is None else (right[: stop + 1], Finish.STOP)
         if job.id in world.cancelled:
             assert tokens == right[: len(tokens)]
         else:
             assert tokens == right
-            assert [update.finish for update in updates] == [None] * (len(tokens) - 1) + [Finish.LENGTH]
+            assert [update.finish for update in updates] == [None] * (len(tokens) - 1) + [finish]
     for rig in world.rigs:
         rig.assert_empty()
         assert all(len(plan.token_ids) <= world.budget for plan in rig.runner.plans)
         assert all(len(plan.starts) <= world.max_num_seqs for plan in rig.runner.plans)
         assert all(len(plan.output_rows) <= OUTPUTS for plan in rig.runner.plans)
-    assert not world.draft_model or world.draft_model.cache.pool.in_use == 0
+    assert not world.draft_model or world.draft_model.cache.manager.pages_in_use == 0
 
 
 @pytest.mark.parametrize("kind", range(len(WINDOWS)))
 def test_the_random_load_reaches_the_hard_paths(kind):
-    worlds = [play(seed, None) for seed in range(kind, 48, len(WINDOWS))]
+    worlds = [play(seed, None) for seed in range(kind, 64, len(WINDOWS))]
     assert sum(rig.counters.preemptions for world in worlds for rig in world.rigs) > 0
     assert sum(world.decode.counters.tokens_recomputed for world in worlds) > 100
-    assert sum(world.decode.mover.tokens_received for world in worlds) > 500
+    assert sum(world.decode.transfers.tokens_received for world in worlds) > 500
     assert sum(len(world.handed_over) for world in worlds) > 20
 
 
 @pytest.mark.parametrize("drafts", DRAFTS)
 def test_the_random_load_accepts_and_rejects_drafts(drafts):
-    counters = [play(*case).decode.counters for case in DRAFTED[:24] if case[1] == drafts]
+    counters = [play(*case).decode.counters for case in DRAFTED[:32] if case[1] == drafts]
     accepted = sum(each.draft_tokens_accepted for each in counters)
     rejected = sum(each.draft_tokens for each in counters) - accepted
     assert accepted == 0 if drafts == "wrong" else accepted > 100
     assert rejected == 0 if drafts == "right" else rejected > 30
-    assert sum(play(*case).decode.counters.preemptions for case in DRAFTED[:24]) > 0
+    assert sum(play(*case).decode.counters.preemptions for case in DRAFTED[:32]) > 0

@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.engine.sampler import Sampler, SamplingParams, uniform
-from splitfire.kernels.sampling import Draw
+from splitfire.engine.sampler import LogitsProcessor, SamplingParams, SlotParams, uniform
 
 VOCAB_SIZE = 50
 TOKENS = st.integers(0, VOCAB_SIZE - 1)
@@ -13,10 +12,10 @@ PENALTIES = st.floats(-2, 2)
 
 def edited(logits, edits):
     logits = logits.copy()
-    if edits:
-        assert len(set(edits.token_ids)) == len(edits.token_ids)
-        old = logits[edits.token_ids]
-        logits[edits.token_ids] = np.where(old > 0, old / edits.penalties, old * edits.penalties) + edits.shifts
+    if edits is not None:
+        assert len(set(edits["token_id"])) == len(edits["token_id"])
+        old = logits[edits["token_id"]]
+        logits[edits["token_id"]] = np.where(old > 0, old / edits["penalty"], old * edits["penalty"]) + edits["shift"]
     return logits
 
 
@@ -33,24 +32,25 @@ def test_edits_follow_the_definitions_and_survive_a_move(prompt, reply, presence
     params = SamplingParams(
         presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=repetition, logit_bias=bias
     )
-    sampler = Sampler(params, prompt, len(prompt), VOCAB_SIZE)
+    processor = LogitsProcessor(params, prompt, len(prompt))
     for token in reply:
-        sampler.accept(token)
-    moved = Sampler(params, prompt + reply, len(prompt), VOCAB_SIZE)
+        processor.accept(token)
+    moved = LogitsProcessor(params, prompt + reply, len(prompt))
     logits = np.linspace(-5, 5, VOCAB_SIZE, dtype=np.float32)
     expected = []
     for token, logit in enumerate(logits.tolist()):
         if token in prompt + reply:
             logit = logit / repetition if logit > 0 else logit * repetition
         expected.append(logit - presence * (token in reply) - frequency * reply.count(token) + bias.get(token, 0))
-    np.testing.assert_allclose(edited(logits, sampler.draw().edits), expected, atol=1e-4)
-    assert np.array_equal(edited(logits, sampler.draw().edits), edited(logits, moved.draw().edits))
-    assert sampler.draw().uniform == moved.draw().uniform == uniform(0, len(prompt + reply))
+    np.testing.assert_allclose(edited(logits, processor.edits()), expected, atol=1e-4)
+    assert np.array_equal(edited(logits, processor.edits()), edited(logits, moved.edits()))
+    along_a_draft = LogitsProcessor(params, prompt + reply[:3], len(prompt)).edits(reply[3:])
+    assert np.array_equal(edited(logits, along_a_draft), edited(logits, moved.edits()))
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, {"temperature": 1e-9}, {"top_k": 1}])
 def test_greedy(fields):
-    assert Sampler(SamplingParams(**fields), [1], 1, VOCAB_SIZE).draw() == Draw()
+    assert SlotParams.of(0, SamplingParams(**fields)).temperature == 0
 
 
 @pytest.mark.parametrize("temperature", [1e-5, 1e308])
@@ -58,10 +58,10 @@ def test_greedy(fields):
 def test_extreme_values_stay_finite_in_float32(temperature, repetition):
     params = SamplingParams(temperature, top_p=5e-324, top_k=2**31 - 1, repetition_penalty=repetition)
     params.check()
-    draw = Sampler(params, [0, 1], 2, VOCAB_SIZE).draw()
-    scaled = edited(np.array([-1e4, 1e4], np.float32), draw.edits) / np.float32(draw.temperature)
+    slot, edits = SlotParams.of(0, params), LogitsProcessor(params, [0, 1], 2).edits()
+    scaled = edited(np.array([-1e4, 1e4], np.float32), edits) / np.float32(slot.temperature)
     assert np.isfinite(scaled).all() and scaled.all()
-    assert np.float32(draw.top_p) > 0 and draw.top_k == 0
+    assert np.float32(slot.top_p) > 0
 
 
 def test_random_numbers_are_uniform_and_unrelated_across_seeds_and_positions():

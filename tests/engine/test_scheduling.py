@@ -8,7 +8,7 @@ from splitfire.engine.jobs import Finish, Handover
 from splitfire.engine.policy import DECODE, PREFILL
 from support.engine_rig import Rig, make_job, prompt, right_reply
 
-SMALL_STEPS = replace(DECODE, step_tokens=100, opening_tokens=100, prompt_tokens_beside_decoding=40)
+SMALL_STEPS = replace(DECODE, step_tokens=100, opening_tokens=100, prefill_tokens_beside_decode=40)
 
 
 def test_decoding_comes_first_and_prompts_share_the_rest_in_order():
@@ -119,12 +119,12 @@ def test_prefill_publishes_as_it_goes_and_hands_over_after_its_token():
     rig = Rig(PREFILL.with_step_tokens(100), store={})
     rig.submit(make_job(1, prompt(150)))
     rig.steps(1)
-    assert [len(blocks) for _, blocks, _ in rig.mover.copies] == [3]
+    assert [len(blocks) for _, blocks, _ in rig.transfers.copies] == [3]
     rig.steps(1)
     assert len(rig.updates[1]) == len(rig.tokens(1)) == 1
     rig.run()
     assert rig.updates[1][1:] == [Handover(1, 150)]
-    assert len(rig.mover.store) == 5
+    assert len(rig.transfers.store) == 5
     rig.assert_empty()
 
 
@@ -132,7 +132,7 @@ def test_a_first_token_that_ends_the_reply_needs_no_partial_block():
     rig = Rig(PREFILL, store={})
     rig.run(make_job(1, prompt(70), max_tokens=1))
     assert [update.finish for update in rig.updates[1]] == [Finish.LENGTH]
-    assert len(rig.mover.store) == 2
+    assert len(rig.transfers.store) == 2
 
 
 def test_prefill_without_a_store_hands_over_nothing():
@@ -154,7 +154,7 @@ def test_a_common_prefix_is_fetched_once_while_others_run():
     rig.steps(2)
     assert list(rig.updates) == [3]
     rig.run()
-    assert (rig.mover.tokens_received, rig.counters.prompt_tokens_computed) == (320 + 3 * 10, 5)
+    assert (rig.transfers.tokens_received, rig.counters.prompt_tokens_computed) == (320 + 3 * 10, 5)
 
 
 def test_a_prompt_that_is_stored_whole_computes_only_its_last_token():
@@ -169,7 +169,7 @@ def test_a_job_cancelled_in_mid_fetch_keeps_its_pages_until_the_copy_ends():
     assert not rig.engine.step()
     rig.engine.cancel(rig.client, 1)
     rig.submit(job)
-    assert not rig.engine.step() and rig.engine.pool.in_use == 4
+    assert not rig.engine.step() and rig.engine.manager.pages_in_use == 4
     rig.run()
     assert rig.tokens(2) == right_reply(job)
     rig.assert_empty()

@@ -9,10 +9,11 @@ import torch
 from transformers.generation import logits_process as theirs
 
 from splitfire.engine.jobs import Job, Limits
-from splitfire.engine.sampler import Sampler, SamplingParams
+from splitfire.engine.sampler import LogitsProcessor, SamplingParams
 from splitfire.engine.token_rules import TokenRules
 from splitfire.errors import RequestError
-from splitfire.kernels.reference.sampling import draw_token
+from support.native import open_back_end
+from support.sampling import sample_rows
 
 VOCAB_SIZE = 6
 
@@ -28,11 +29,11 @@ def test_the_logits_are_those_of_transformers_after_a_move_and_along_a_draft():
         biases = {tuple(tokens(1, 3)): random.choice([-2.0, 3.0, -math.inf]) for _ in range(4)}
         rules = TokenRules(random.randint(0, 6), [0], [1], random.randint(0, 4), biases)
         params = SamplingParams(logit_bias={2: -math.inf, 3: 1.5}, rules=rules)
-        sampler = Sampler(params, prompt + moved, len(prompt), VOCAB_SIZE)
+        sampler = LogitsProcessor(params, prompt + moved, len(prompt))
         for token_id in accepted:
             sampler.accept(token_id)
-        edits, ours = sampler.draw(draft=draft).edits, np.zeros(VOCAB_SIZE)
-        ours[edits.token_ids] = edits.shifts
+        edits, ours = sampler.edits(draft), np.zeros(VOCAB_SIZE)
+        ours[edits["token_id"]] = edits["shift"]
 
         processors = [
             theirs.SequenceBiasLogitsProcessor(biases),
@@ -49,9 +50,12 @@ def test_the_logits_are_those_of_transformers_after_a_move_and_along_a_draft():
 
 @pytest.mark.parametrize("temperature", [0, 1e-5, 0.1])
 def test_a_banned_token_is_chosen_only_where_a_grammar_allows_no_other(temperature):
-    logits = torch.tensor([300.0, 290, -300, -300, -300, -300])
-    sampler = Sampler(SamplingParams(temperature, logit_bias={0: -math.inf, 1: -math.inf}), [0], 1, VOCAB_SIZE)
-    chosen = [draw_token(logits, sampler.draw(np.array([mask], np.uint32))).token_id for mask in (0b111, 0b11, 0b10)]
+    logits = np.float32([300, 290, -300, -300, -300, -300])
+    edits = LogitsProcessor(SamplingParams(logit_bias={0: -math.inf, 1: -math.inf}), [0], 1).edits()
+    rows = [
+        {"temperature": temperature, "uniform": 0.1, "edits": edits, "mask": [mask]} for mask in (0b111, 0b11, 0b10)
+    ]
+    chosen = sample_rows(open_back_end("reference"), logits, rows)["token_id"].tolist()
     assert chosen == [2, 0, 1]
 
 

@@ -22,12 +22,16 @@ def open_rig(folder, policy, pages, store=None):
     config = WorkerConfig(str(folder), weight_cache_bytes=0, kernels=KernelChoice.NATIVE, threads=1)
     fit = fit_shard(config, policy.step_tokens)
     runner = Runner(fit, fit.load_weights(), [pages])
-    runner.flights = ()
     return Rig(policy, store=store, runner=runner)
 
 
-def drawn(*rigs):
-    return [update.drawn for rig in rigs for update in rig.updates[JOB.id] if isinstance(update, Token)]
+def sampled(*rigs):
+    return [
+        (update.token_id, update.logprobs)
+        for rig in rigs
+        for update in rig.updates[JOB.id]
+        if isinstance(update, Token)
+    ]
 
 
 @pytest.mark.parametrize(("name", "pages"), [("mistral", 3), ("llama4", 15 + 3 * 2), ("qwen2", 15 + 2 * 3)])
@@ -36,7 +40,7 @@ def test_the_least_pool_gives_the_bits_of_a_huge_one_through_the_hand_over_too(n
     huge, small = open_rig(folder, DECODE, 500), open_rig(folder, DECODE, pages)
     huge.run(JOB)
     small.run(JOB)
-    assert len(drawn(huge)) == REPLY_TOKENS and drawn(small) == drawn(huge)
+    assert len(sampled(huge)) == REPLY_TOKENS and sampled(small) == sampled(huge)
     assert pages < len(huge.runner.cache_groups) * blocks_for(PROMPT_TOKENS), "it could have kept every block"
     assert (small.most_pages, small.counters.preemptions, small.counters.tokens_recomputed) == (pages, 0, 0)
 
@@ -45,9 +49,9 @@ def test_the_least_pool_gives_the_bits_of_a_huge_one_through_the_hand_over_too(n
     prefill.run(JOB)
     assert prefill.updates[JOB.id][-1] == Handover(JOB.id, PROMPT_TOKENS)
     decode.run(replace(JOB, token_ids=JOB.token_ids + prefill.tokens(JOB.id), stored_tokens=PROMPT_TOKENS))
-    assert drawn(prefill, decode) == drawn(huge)
+    assert sampled(prefill, decode) == sampled(huge)
     assert (decode.counters.prompt_tokens_computed, decode.counters.tokens_recomputed) == (0, 0)
 
     expected = oracle_logprobs(folder, JOB.token_ids + huge.tokens(JOB.id))[PROMPT_TOKENS - 1 : -1]
-    errors = [abs(row[token.token_id] - token.logprob) for row, token in zip(expected, drawn(huge), strict=True)]
+    errors = [abs(row[token_id] - own.logprob) for row, (token_id, own) in zip(expected, sampled(huge), strict=True)]
     assert sum(errors) / len(errors) < 0.02

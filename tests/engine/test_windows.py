@@ -10,14 +10,11 @@ from splitfire.engine.policy import PREFILL
 from splitfire.kv.keys import BLOCK_TOKENS, blocks_for, chain_start, full_block_keys, group_key
 from splitfire.kv.spec import CacheGroup, KvSpec, Window, capacity_tokens, pages_for
 from support.engine_rig import Rig, make_job, prompt, right_reply
+from support.fake_runner import groups_of
 
 SLIDING = (Window(65, False),)
 LLAMA4 = (None, *[Window(128, True)] * 3)
 MIXED = (None, Window(65, False))
-
-
-def groups_of(windows):
-    return [CacheGroup(KvSpec(1, 1, 0, window=window), ()) for window in windows]
 
 
 def chain(rig, token_ids):
@@ -30,7 +27,7 @@ def handed_over(windows, job):
     prefill.run(job)
     assert prefill.updates[job.id][-1] == Handover(job.id, job.prompt_tokens)
     moved = replace(job, token_ids=job.token_ids + prefill.tokens(job.id), stored_tokens=job.prompt_tokens)
-    return prefill.mover.store, moved
+    return prefill.transfers.store, moved
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -57,7 +54,9 @@ def test_a_long_sequence_runs_in_the_least_pool_that_the_formula_allows(windows,
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=windows)
     assert (rig.counters.preemptions, rig.counters.prompt_tokens_computed) == (0, 900)
-    assert set(chain(rig, job.token_ids + rig.tokens(1))) <= set(rig.mover.store), "the gateway's hint would stop short"
+    assert set(chain(rig, job.token_ids + rig.tokens(1))) <= set(rig.transfers.store), (
+        "the gateway's hint would stop short"
+    )
     rig.assert_empty()
 
 
@@ -66,7 +65,7 @@ def test_a_prompt_borrows_pages_for_whole_chunks_and_its_stream_holds_only_its_w
     rig.submit(make_job(1, prompt(1500)))
     rig.steps(5)
     assert [plan.lengths for plan in rig.runner.plans] == [[512], [512], [476], [1], [1]]
-    assert (rig.most_pages, rig.engine.pool.in_use) == (18, 3)
+    assert (rig.most_pages, rig.engine.manager.pages_in_use) == (18, 3)
 
 
 @pytest.mark.parametrize(("windows", "fetched"), [(SLIDING, 84), (LLAMA4, 500 + 3 * 116), (MIXED, 500 + 84)])
@@ -75,7 +74,7 @@ def test_the_hand_over_fetches_only_what_is_inside_each_window(windows, fetched)
     rig = Rig(store=store, windows=windows)
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=windows)
-    assert (rig.mover.tokens_received, rig.counters.tokens_recomputed) == (fetched, 0)
+    assert (rig.transfers.tokens_received, rig.counters.tokens_recomputed) == (fetched, 0)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,7 @@ def test_a_lost_block_is_computed_again_from_the_last_position_whose_windows_are
 
 def test_a_store_that_has_lost_everything_is_asked_only_a_few_times():
     job, rig = handed_over(SLIDING, make_job(1, prompt(1500)))[1], Rig(store={}, windows=SLIDING)
-    fetched = rig.mover.fetch = mock.Mock(wraps=rig.mover.fetch)
+    fetched = rig.transfers.fetch = mock.Mock(wraps=rig.transfers.fetch)
     rig.run(job)
     assert rig.tokens(1) == right_reply(job, windows=SLIDING)
     assert (fetched.call_count, rig.runner.plans[0].starts) == (4, [0])

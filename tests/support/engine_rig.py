@@ -2,14 +2,16 @@
 
 import random
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
-from splitfire.engine.engine import Client, Engine
+from splitfire.engine.engine import Engine
 from splitfire.engine.jobs import Job, Token
 from splitfire.engine.policy import DECODE
-from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.engine.sequence import Client
 from support.fake_runner import NO_WINDOWS, POISON, FakeRunner, expected_reply
+from support.garbage import fill_with_garbage
 
 
 def prompt(length, seed=0):
@@ -25,16 +27,17 @@ def right_reply(job, count=None, windows=NO_WINDOWS):
     return expected_reply(job.token_ids, job.prompt_tokens, job.sampling, count, windows)
 
 
-def _block_buffer(pages, tokens):
-    """Full of values that are large but finite in every KV type."""
-    return np.full((pages.block_units, pages.unit_bytes(tokens)), 0x4F, np.uint8)
+def flattened(outputs):
+    """A step's outputs as updates alone."""
+    plain = zip(outputs.job_ids, outputs.token_ids, strict=True)
+    return [*(Token(job_id, token_id, None, None, None) for job_id, token_id in plain), *outputs.updates]
 
 
-def pages_in_flight(runner):
-    return {page for plan, _, _ in runner.flights for page in plan.page_ids}
+def pages_in_flight(runner, pool):
+    return {page for step in getattr(runner, "flights", ()) for page in step.pages(pool)}
 
 
-class ManualMover:
+class ManualTransfers:
     """A copy touches its pages only as it ends, which is when a page that was let go too early does most harm."""
 
     def __init__(self, runner, store):
@@ -43,7 +46,9 @@ class ManualMover:
         self.tokens_received = 0
 
     def fetch(self, blocks, done):
-        assert not pages_in_flight(self.runner).intersection(block.page for block in blocks), "a fetch under a step"
+        busy = [pages_in_flight(self.runner, pool) for pool in range(len(self.runner.pool_pages))]
+        groups = self.runner.cache_groups
+        assert not any(block.page in busy[groups[block.group].pool] for block in blocks), "a fetch under a step"
         self.copies.append((self._read, blocks, done))
 
     def publish(self, blocks, done):
@@ -62,7 +67,7 @@ class ManualMover:
 
     def _write(self, block):
         pages = self.runner.group_pages[block.group]
-        data = _block_buffer(pages, block.tokens)
+        data = np.empty((pages.block_units, pages.unit_bytes(block.tokens)), np.uint8)
         pages.copier.export_page(block.page, block.tokens, data)
         assert np.array_equal(self.store.setdefault(block.key, data), data), "one key, two contents"
         return True
@@ -81,25 +86,25 @@ class Rig:
         **settings,
     ):
         self.runner = runner or FakeRunner(pages, **settings)
-        self.mover = ManualMover(self.runner, store)
-        mover = None if store is None else self.mover
-        self.engine = Engine(self.runner, policy, max_num_seqs, mover, grammars, speculator)
+        self.transfers = ManualTransfers(self.runner, store)
+        transfers = None if store is None else self.transfers
+        self.engine = Engine(self.runner, policy, max_num_seqs, transfers, grammars, speculator)
         self.counters = self.engine.counters
         self.client = Client(self._receive)
         self.updates = defaultdict(list)
         self.most_pages = 0
-        self._allocate, self.engine.pool.allocate = self.engine.pool.allocate, self._allocate_poisoned
+        for number, pool in enumerate(self.engine.manager.pools):
+            pool.allocate = partial(self._allocate_garbage, number, pool.allocate)
 
-    def _allocate_poisoned(self):
-        page = self._allocate()
-        assert page not in pages_in_flight(self.runner), "a page was freed under a step"
-        pages = self.runner.group_pages[0]
-        pages.copier.import_page(page, BLOCK_TOKENS, _block_buffer(pages, BLOCK_TOKENS))
-        self.most_pages = max(self.most_pages, self.engine.pool.in_use)
+    def _allocate_garbage(self, pool, allocate):
+        page = allocate()
+        assert page not in pages_in_flight(self.runner, pool), "a page was freed under a step"
+        fill_with_garbage(self.runner, pool, page)
+        self.most_pages = max(self.most_pages, self.engine.manager.pages_in_use)
         return page
 
-    def _receive(self, updates):
-        for update in updates:
+    def _receive(self, outputs):
+        for update in flattened(outputs):
             self.updates[update.job_id].append(update)
 
     def submit(self, *jobs):
@@ -115,16 +120,16 @@ class Rig:
         self.submit(*jobs)
         for _ in range(20_000):
             if not self.engine.step():
-                if self.runner.flights:
+                if getattr(self.runner, "flights", ()):
                     self.runner.complete()
-                elif not self.mover.copies:
+                elif not self.transfers.copies:
                     return
-            while self.mover.copies:
-                self.mover.complete()
+            while self.transfers.copies:
+                self.transfers.complete()
         raise AssertionError("the engine never came to rest")
 
     def tokens(self, job_id):
-        return [update.drawn.token_id for update in self.updates[job_id] if isinstance(update, Token)]
+        return [update.token_id for update in self.updates[job_id] if isinstance(update, Token)]
 
     def assert_empty(self):
-        assert (self.engine.requests, self.engine.pool.in_use, self.client.sequences) == (0, 0, {})
+        assert (self.engine.requests, self.engine.manager.pages_in_use, self.client.sequences) == (0, 0, {})

@@ -72,7 +72,7 @@ class _Runner(FakeModel):
     def progress(self):
         return self._progress
 
-    def run(self, plan, draws):
+    def run(self, plan):
         time.sleep(0.002)
         while self._hold.exists():  # as a long prefill: no step ends, but the work goes on
             self._progress += 1
@@ -82,7 +82,7 @@ class _Runner(FakeModel):
             os.kill(os.getpid(), signal.SIGKILL)
         if (HANGS, HANGS) in pairs:
             time.sleep(600)
-        return super().run(plan, draws)
+        return super().run(plan)
 
 
 def _main(parent, config_digest, folder, settings):

@@ -94,12 +94,11 @@ def observe(folder, instruction_set):
         fit = fit_shard(config, 128)
     runner, store = Runner(fit, fit.load_weights(), [32]), {}
     assert instruction_set in runner.kernels_name
-    runner.flights = ()
     job = make_job(1, PROMPT, COMPLETION_TOKENS, sampling=SamplingParams(temperature=0, logprobs=0))
     prefill, decode = Rig(PREFILL, runner=runner, store=store), Rig(DECODE, runner=runner)
     prefill.run(job)
     decode.run(job)
-    drawn = [update.drawn for update in decode.updates[job.id] if isinstance(update, Token)]
+    tokens = [update for update in decode.updates[job.id] if isinstance(update, Token)]
     identity = {
         "config_digest": runner.config_digest,
         "weights_digest": runner.weights_digest,
@@ -107,8 +106,8 @@ def observe(folder, instruction_set):
         "block_keys": f"{len(store)} {short_hash(sorted(store))}",
     }
     return identity, {
-        "tokens": [each.token_id for each in drawn],
-        "logprobs": shortest(each.logprob for each in drawn),
+        "tokens": [each.token_id for each in tokens],
+        "logprobs": shortest(each.logprobs.logprob for each in tokens),
         "kv": short_hash(store[key].tobytes() for key in sorted(store)),
     }
 

@@ -117,7 +117,7 @@ def _main(parent, role, store_address, transport, fault, runner_settings):
             ThreadPoolExecutor().submit(time.sleep, 600).result()  # as a download does
         runner = FakeModel(**runner_settings)
         if fault == "step":
-            runner.run = lambda plan, draws: 1 / 0
+            runner.run = lambda plan: 1 / 0
         return runner
 
     host.exit_with_parent(parent)

@@ -1,23 +1,28 @@
-"""Rank 0: to the engine, it is the whole model."""
+"""The driver rank, rank 0: it sends each step to the worker ranks, and to the engine it is the whole model."""
 
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from queue import SimpleQueue
+
+import numpy as np
 
 from splitfire.config import WorkerConfig
 from splitfire.distributed.communicators import rank_transport
 from splitfire.distributed.launch import start_ranks
-from splitfire.distributed.messages import add_draws, read_result, write_copy, write_plan
+from splitfire.distributed.messages import write_constraints, write_copy, write_plan
 from splitfire.distributed.placement import Placement
 from splitfire.distributed.process_group import OnRefusal, Team
 from splitfire.distributed.stage import LINGER_S, StageRunner, load_stage
-from splitfire.engine.plan import StepPlan
+from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import Policy
-from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.engine.sampler import Constraints
+from splitfire.engine.step import StepPlan
+from splitfire.kernels.sampler import SAMPLED_TOKEN
 from splitfire.kv.client.pages import Block
 from splitfire.kv.client.transfers import Copier, Moved
 from splitfire.loading.source import resolve_model
@@ -27,30 +32,38 @@ from splitfire.v1.ranks_pb2 import RankNote, RankResult
 from splitfire.v1.status_pb2 import RankStatus
 
 
-class LeadRunner(StageRunner):
+class DriverRunner(StageRunner):
     def begin(self) -> None:
         """Waits until every rank has loaded."""
         reports = self.report_loaded()
         self._loaded = [report.status for report in reports]
         self.reductions = "+".join(sorted({report.reductions for report in reports}))
-        self._last_stage = (self.stages - 1) * self.shard.shape.tp  # its first rank
-        self._in_flight: deque[Future[list[Drawn]]] = deque()
+        self._in_flight: SimpleQueue[tuple[Future[StepOutput], Future[StepOutput]]] = SimpleQueue()
+        self._unfinished: deque[Future[StepOutput]] = deque()
         if self.stages > 1:
             threading.Thread(target=self._collect, name="step-results", daemon=True).start()
 
-    def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
+    def execute(self, plan: StepPlan) -> None:
         with self.team.awaiting_verdict():
-            if self.stages == 1:
-                self._broadcast(plan, draws)
-                return super().submit(plan, draws)
-            earlier = self._in_flight.copy()
-            self._in_flight.append(future := Future[list[Drawn]]())
-            self._broadcast(plan, draws)
-            self.step(plan, draws)
+            step = write_plan(plan)
+            for member in self.team.members.values():
+                member.steps.send(step)
+            super().execute(plan)
+
+    def sample(self, constraints: Constraints) -> Future[StepOutput]:
+        with self.team.awaiting_verdict():
+            for rank in filter(None, self.sampling_ranks):
+                self.team.members[rank].steps.send(write_constraints(constraints))
+            own = super().sample(constraints)
+        if self.stages == 1:
+            return own
+        earlier = self._unfinished.copy()
+        self._unfinished.append(whole := Future[StepOutput]())
+        self._in_flight.put((own, whole))
         # The engine has another step for this stage as soon as an earlier one comes out of the pipeline.
-        if not (earlier and wait([earlier[0]], LINGER_S).done):
-            self.kernels.rest()
-        return future
+        if not (self._on_gpu or (earlier and wait([earlier[0]], LINGER_S).done)):
+            self._lend_cores()
+        return whole
 
     def progress(self) -> int:
         return super().progress() + sum(pulse.progress for pulse in self.team.pulses.values())
@@ -65,19 +78,20 @@ class LeadRunner(StageRunner):
     def close(self) -> None:
         self.team.disband()
 
-    def _broadcast(self, plan: StepPlan, draws: Sequence[Draw]) -> None:
-        step, first_to_draw = write_plan(plan), max(self._last_stage, 1)
-        for rank, member in self.team.members.items():
-            if rank == first_to_draw:
-                add_draws(step, draws)
-            member.steps.send(step)
-
     def _collect(self) -> None:
-        results = self.team.members[self._last_stage].steps
-        with suppress(OSError):  # the team ends the worker
-            while True:
-                drawn = read_result(results.receive(RankResult))
-                self._in_flight.popleft().set_result(drawn)
+        """Ends each step when its tokens come from the last stage. Its time is this stage's, for all of the stages."""
+        results = self.team.members[self.sampling_ranks[0]].steps
+        while True:
+            own, whole = self._in_flight.get()
+            try:
+                with self.team.awaiting_verdict():  # if a rank has died, the process group ends the worker
+                    seconds = own.result().seconds * self.stages
+                    sampled = np.frombuffer(results.receive(RankResult).sampled, SAMPLED_TOKEN)
+            except BaseException as error:
+                whole.set_exception(error)
+                return
+            self._unfinished.popleft()
+            whole.set_result(StepOutput(sampled, seconds))
 
 
 class OtherRanks:
@@ -104,7 +118,9 @@ class OtherRanks:
         self._waiting.pop(note.copied.id)(Moved(list(note.copied.missing), note.copied.tokens_sent))
 
 
-def lead(config: WorkerConfig, policy: Policy, placement: Placement | None, on_refusal: OnRefusal) -> LeadRunner:
+def start_driver(
+    config: WorkerConfig, policy: Policy, placement: Placement | None, on_refusal: OnRefusal
+) -> DriverRunner:
     """Starts or meets the other ranks, and loads the model on all."""
     rendezvous = None
     if placement:
@@ -121,7 +137,7 @@ def lead(config: WorkerConfig, policy: Policy, placement: Placement | None, on_r
     team = Team(0, members, on_refusal)
     try:
         with team.awaiting_verdict():
-            runner = load_stage(LeadRunner, config, policy, team, rendezvous)
+            runner = load_stage(DriverRunner, config, policy, team, rendezvous)
             runner.begin()
     except BaseException:
         team.disband(in_order=False)

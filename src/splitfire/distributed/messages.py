@@ -1,59 +1,40 @@
 """Between the ranks' messages and the engine's values."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from splitfire.engine.plan import StepPlan
-from splitfire.kernels.sampling import Draw, Drawn, LogitEdits
+from splitfire.engine.sampler import Constraints, SlotParams
+from splitfire.engine.step import StepPlan
+from splitfire.kernels.sampler import LOGIT_EDIT
 from splitfire.kv.client.pages import Block
-from splitfire.v1.ranks_pb2 import RankCopy, RankDraw, RankResult, RankStep
+from splitfire.v1.ranks_pb2 import RankCopy, RankSample, RankSlot, RankStep
+
+_LISTS = ("token_ids", "slots", "starts", "lengths", "outputs", "drafts", "table_entries", "state_pages")
 
 
 def write_plan(plan: StepPlan) -> RankStep:
-    return RankStep(**vars(plan))
+    new_slots = [RankSlot(**each._asdict()) for each in plan.new_slots]
+    return RankStep(decodes=plan.decodes, new_slots=new_slots, **{name: getattr(plan, name) for name in _LISTS})
 
 
-def add_draws(step: RankStep, draws: Sequence[Draw]) -> None:
-    for draw in draws:
-        message = step.draws.add(
-            temperature=draw.temperature,
-            top_k=draw.top_k,
-            top_p=draw.top_p,
-            min_p=draw.min_p,
-            uniform=draw.uniform,
-            top_logprobs=draw.top_logprobs,
-            scored_token=draw.scored_token,
-        )
-        if draw.allowed is not None:
-            message.allowed = draw.allowed.tobytes()
-        if edits := draw.edits:
-            message.edit_token_ids = edits.token_ids.tobytes()
-            message.edit_penalties = edits.penalties.tobytes()
-            message.edit_shifts = edits.shifts.tobytes()
+def read_plan(step: RankStep) -> StepPlan:
+    new_slots = [SlotParams(*(getattr(each, name) for name in SlotParams._fields)) for each in step.new_slots]
+    return StepPlan(decodes=step.decodes, new_slots=new_slots, **{name: getattr(step, name)[:] for name in _LISTS})
 
 
-def read_step(step: RankStep) -> tuple[StepPlan, list[Draw]]:
-    plan = StepPlan(**{name: getattr(step, name)[:] for name in StepPlan.__dataclass_fields__})
-    return plan, [_read_draw(draw) for draw in step.draws]
+def write_constraints(constraints: Constraints) -> RankSample:
+    return RankSample(
+        edits={row: edits.tobytes() for row, edits in constraints.edits.items()},
+        masks={row: mask.tobytes() for row, mask in constraints.masks.items()},
+        scored_tokens=constraints.scored_tokens,
+    )
 
 
-def write_result(drawn: Sequence[Drawn]) -> RankResult:
-    result = RankResult()
-    for each in drawn:
-        result.drawn.add(
-            token_id=each.token_id,
-            logprob=each.logprob,
-            top_token_ids=each.top_token_ids,
-            top_logprobs=each.top_logprobs,
-        )
-    return result
-
-
-def read_result(result: RankResult) -> list[Drawn]:
-    return [
-        Drawn(each.token_id, each.logprob, tuple(each.top_token_ids), tuple(each.top_logprobs)) for each in result.drawn
-    ]
+def read_constraints(message: RankSample) -> Constraints:
+    return Constraints(
+        {row: np.frombuffer(data, LOGIT_EDIT) for row, data in message.edits.items()},
+        {row: np.frombuffer(data, np.uint32) for row, data in message.masks.items()},
+        dict(message.scored_tokens),
+    )
 
 
 def write_copy(copy_id: int, writes: bool, blocks: list[Block]) -> RankCopy:
@@ -65,18 +46,3 @@ def write_copy(copy_id: int, writes: bool, blocks: list[Block]) -> RankCopy:
 
 def read_blocks(copy: RankCopy) -> list[Block]:
     return [Block(block.key, block.page, block.tokens, block.group, stripe=block.stripe) for block in copy.blocks]
-
-
-def _read_draw(draw: RankDraw) -> Draw:
-    edits = None
-    if draw.edit_token_ids:
-        edits = LogitEdits(
-            np.frombuffer(draw.edit_token_ids, np.int32),
-            np.frombuffer(draw.edit_penalties, np.float32),
-            np.frombuffer(draw.edit_shifts, np.float32),
-        )
-    top_logprobs = draw.top_logprobs if draw.HasField("top_logprobs") else None
-    allowed = np.frombuffer(draw.allowed, np.uint32) if draw.allowed else None
-    scored = draw.scored_token if draw.HasField("scored_token") else None
-    filters = (draw.top_k, draw.top_p, draw.min_p)
-    return Draw(draw.temperature, *filters, draw.uniform, top_logprobs, edits, allowed, scored)

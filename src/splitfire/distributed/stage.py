@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, TypeVar
 from splitfire.config import SPECULATE_OFF, KernelChoice, WorkerConfig
 from splitfire.distributed.communicators import TRANSPORT_VARIABLE, Wiring, rank_transport, wire
 from splitfire.distributed.process_group import Team
-from splitfire.distributed.sampling import SpreadSampler
 from splitfire.engine.fit import Fit, fit_shard
-from splitfire.engine.plan import StepPlan
 from splitfire.engine.policy import Policy
 from splitfire.engine.runner import Runner
+from splitfire.engine.step import StepPlan
 from splitfire.host import usable_cores
 from splitfire.kernels.choice import device_of
-from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.loading.loader import Weights
 from splitfire.v1.ranks_pb2 import RankReport
 
@@ -33,11 +31,9 @@ class StageRunner(Runner):
         if peers:
             kernels.join(peers, fit.limits.tokens, shard.spec.hidden, shard.most_heads)
         self.team, self._wiring = team, wiring
-        self._sampler: SpreadSampler | None = None
         super().__init__(fit, weights, pool_pages)
 
-    def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
-        """Only the first rank of the last stage gets tokens."""
+    def _execute(self, plan: StepPlan) -> None:
         before, after = self._wiring.before, self._wiring.after
         hidden = self._decoder.hidden.data[: len(plan.token_ids)]
         if before:
@@ -45,35 +41,15 @@ class StageRunner(Runner):
             if not before.ready(LINGER_S):
                 self.kernels.rest()
             before.receive_array(hidden)
-        drawn = super().step(plan, draws)
+        super()._execute(plan)
         if after:
             after.send_array(hidden)
-        return drawn
 
     def report_loaded(self) -> list[RankReport]:
         """The start-up's last round."""
         reports = self.team.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
         self.team.loading = False
         return reports
-
-    def _build(self, pool_pages: Sequence[int]) -> None:
-        super()._build(pool_pages)
-        if (peers := self._wiring.peers) and self.shard.is_last:
-            kind = SpreadSampler
-            if self._device:
-                from splitfire.distributed.device_group import DeviceSampler  # imports torch
-
-                kind = DeviceSampler
-            self._sampler = kind(self.shard, self.kernels, peers, self._decoder.logits)
-
-    def _drop(self) -> None:
-        super()._drop()
-        self._sampler = None
-
-    def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        if self._sampler:
-            return self._sampler.sample(draws)
-        return super()._sample(draws) if self.shard.is_last else []
 
 
 Stage = TypeVar("Stage", bound=StageRunner)

@@ -1,22 +1,27 @@
-"""Every rank but 0: it serves nothing, and runs the steps and the copies that it is sent."""
+"""A worker rank, which is any rank but 0: it serves nothing, and runs the steps and transfers that it is sent."""
 
 import gc
 import os
 import signal
+from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
 from splitfire.config import WorkerConfig
-from splitfire.distributed.messages import read_blocks, read_step, write_result
+from splitfire.distributed.link import Link
+from splitfire.distributed.messages import read_blocks, read_constraints, read_plan
 from splitfire.distributed.placement import Placement
 from splitfire.distributed.process_group import Member, Team
 from splitfire.distributed.stage import LINGER_S, StageRunner, load_stage
+from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import Policy
+from splitfire.engine.sampler import Constraints
 from splitfire.errors import SplitfireError
 from splitfire.kv.client.transfers import Moved, SliceMover, open_store
 from splitfire.rpc.server import start_process
-from splitfire.v1.ranks_pb2 import RankCopied, RankNote, RankPulse, RankStep
+from splitfire.v1.ranks_pb2 import RankCopied, RankNote, RankPulse, RankResult, RankSample, RankStep
 
 if TYPE_CHECKING:
     from splitfire.distributed.gloo import Rendezvous
@@ -56,18 +61,35 @@ def follow(
             log.error(str(error))
         team.refuse(error)
     except BaseException:
-        log.exception("the rank has failed")
-        os._exit(1)  # an ordinary exit would wait for threads, while this rank's pulse went on
+        _fail()
 
 
 def _run_steps(runner: StageRunner, rank_zero: Member) -> NoReturn:
-    steps, has_tokens = rank_zero.steps, runner.shard.is_last and runner.shard.tp_rank == 0
+    steps, samples = rank_zero.steps, runner.shard.rank in runner.sampling_ranks
+    finish = partial(_finish_step, steps if samples and runner.stages > 1 else None)
     while True:
         if not steps.ready(LINGER_S):
             runner.rest()
-        drawn = runner.step(*read_step(steps.receive(RankStep)))
-        if has_tokens:
-            steps.send(write_result(drawn))
+        runner.execute(read_plan(steps.receive(RankStep)))
+        constraints = read_constraints(steps.receive(RankSample)) if samples else Constraints()
+        runner.sample(constraints).add_done_callback(finish)
+
+
+def _finish_step(results: Link | None, output: Future[StepOutput]) -> None:
+    """Sends a step's tokens to the driver rank, if it waits for them. It may run on the runner's thread."""
+    try:
+        sampled = output.result().sampled
+        if results:
+            results.send(RankResult(sampled=sampled.tobytes()))
+    except ConnectionError:
+        pass  # a rank has died, and the process group ends the worker
+    except BaseException:
+        _fail()
+
+
+def _fail() -> NoReturn:
+    log.exception("the rank has failed")
+    os._exit(1)  # an ordinary exit would wait for threads, while this rank's heartbeat went on
 
 
 def _take_copies(team: Team, mover: SliceMover) -> None:

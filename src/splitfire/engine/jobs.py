@@ -5,7 +5,9 @@ from enum import Enum, auto
 
 from splitfire.engine.sampler import SamplingParams
 from splitfire.errors import RequestError
-from splitfire.kernels.sampling import Drawn
+from splitfire.kernels.sampler import SamplerOutput
+
+MAX_SNAPSHOT_POSITIONS = 16
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,10 @@ class Job:
     stored_tokens: int = 0
     request_id: str = ""
     traceparent: str = ""
-    alone: bool = False  # until its first token, no other job is in flight with it
+    quarantined: bool = False  # until its first token, no other job is in flight with it
     grammar: str = ""  # in llguidance's Lark, for the whole reply
     score_from: int = 0  # unless 0, the prompt's tokens from this index on get log-probabilities
+    snapshot_positions: tuple[int, ...] = ()  # where later requests are expected to resume a recurrent state
 
     @property
     def only_scores(self) -> bool:
@@ -35,21 +38,36 @@ class Finish(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The log-probability of one token, and those of the likeliest tokens at its position."""
+
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+def logprobs_of(sampled: SamplerOutput, count: int) -> Logprobs:
+    """Reads one record of the sampler's output, which has `count` likeliest tokens."""
+    top_token_ids, top_logprobs = (sampled[name][:count].tolist() for name in ("top_token_ids", "top_logprobs"))
+    return Logprobs(float(sampled["logprob"]), top_token_ids, top_logprobs)
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     job_id: int
-    drawn: Drawn
-    scored: bool  # whether `drawn` has log-probabilities
+    token_id: int
+    logprobs: Logprobs | None
     cached_tokens: int | None  # only with the job's first token
     finish: Finish | None
 
 
 @dataclass(frozen=True, slots=True)
 class PromptScores:
-    """Of the prompt's next tokens. All come before the job's first token."""
+    """The log-probabilities of the prompt's next tokens. All come before the job's first token."""
 
     job_id: int
-    drawn: list[Drawn]
-    finish: Finish | None  # if the job wants no reply
+    logprobs: list[Logprobs]
+    finish: Finish | None  # if the job wants no completion
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +83,19 @@ class Failure:
 
 
 Update = Token | PromptScores | Handover | Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """One step's outputs for one gateway. A job is in `updates` or in `job_ids`, never in both."""
+
+    updates: list[Update] = field(default_factory=list)
+    # Most tokens of a decode step need nothing said about them, and so are only a job's id and a token's.
+    job_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.updates) + len(self.job_ids)
 
 
 @dataclass(frozen=True)
@@ -90,6 +121,8 @@ class Limits:
             raise RequestError(f"{tokens} tokens leave no room for a reply in a context of {self.max_model_len}")
         if job.max_tokens is not None and job.prompt_tokens + job.max_tokens < least:
             raise RequestError(f"max_tokens must be more than {tokens - job.prompt_tokens}, not {job.max_tokens}")
+        if len(job.snapshot_positions) > MAX_SNAPSHOT_POSITIONS:
+            raise RequestError(f"a job may have at most {MAX_SNAPSHOT_POSITIONS} snapshot_positions")
         needed = tokens if self.hands_over else max(self.final_length(job), least)
         if needed > self.kv_capacity_tokens:
             raise RequestError(
@@ -107,11 +140,11 @@ class Limits:
         job.sampling.check()
 
     def final_length(self, job: Job) -> int:
-        """The length of prompt and reply together at which the reply is cut off."""
+        """Returns the length of prompt and completion together at which the completion is cut off."""
         if job.max_tokens is not None:
             return min(job.prompt_tokens + job.max_tokens, self.max_model_len)
         return self.max_model_len if self.hands_over else min(self.kv_capacity_tokens, self.max_model_len)
 
     def max_kv_tokens(self, job: Job) -> int:
-        """The last token that a worker samples is never run."""
+        """Returns the most tokens that a job will have KV for here. The last one that is sampled is never computed."""
         return len(job.token_ids) if self.hands_over else self.final_length(job) - 1

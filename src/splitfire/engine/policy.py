@@ -1,4 +1,4 @@
-"""All that tells a prefill worker from a decode worker."""
+"""The scheduling policies, which are all that tells a prefill worker from a decode worker."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ class Policy:
     role: str
     step_tokens: int  # the most tokens in one step
     chunk_tokens: int  # of those, the most for one prompt, whose KV can then leave while the rest is computed
-    prompt_tokens_beside_decoding: int  # the most for prompts while a stream waits for the step's end
+    prefill_tokens_beside_decode: int  # the most for prefill while sequences decode, which protects their ITL
     # The most in the first step after a rest. The rest of a burst arrives during that step, and all finish together:
     # if the first went ahead, decode would take half of the cores to serve it alone.
     opening_tokens: int
@@ -23,10 +23,10 @@ PREFILL = Policy(
     "prefill",
     step_tokens=2048,
     chunk_tokens=512,
-    prompt_tokens_beside_decoding=2048,
+    prefill_tokens_beside_decode=2048,
     opening_tokens=64,
     hands_over=True,
 )
 DECODE = Policy(
-    "decode", step_tokens=512, chunk_tokens=512, prompt_tokens_beside_decoding=96, opening_tokens=512, hands_over=False
+    "decode", step_tokens=512, chunk_tokens=512, prefill_tokens_beside_decode=96, opening_tokens=512, hands_over=False
 )

@@ -1,20 +1,22 @@
-"""Runs step plans on a loaded shard. The whole model is a shard too."""
+"""The model runner: runs steps on one rank's shard of the model."""
 
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-
-import numpy as np
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from splitfire.config import WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
+from splitfire.engine.input_batch import InputBatch
+from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.model_shard import ModelShard
 from splitfire.engine.pace import Pace
-from splitfire.engine.plan import StepPlan
+from splitfire.engine.sampler import Constraints
+from splitfire.engine.step import StepPlan
 from splitfire.engine.warm_up import warm_up_steps
 from splitfire.kernels.formats import Backend
-from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kernels.sampler import NO_OUTPUT, SamplerOutput
 from splitfire.kv.keys import CPU_NUMERICS, GPU_NUMERICS
 from splitfire.loading.loader import Weights
 from splitfire.models.shard import cache_groups
@@ -23,72 +25,46 @@ from splitfire.v1.status_pb2 import RankStatus
 
 
 class Runner:
+    """On a CPU, a step runs inside `execute` and `sample`. A GPU only queues it there, and a thread awaits its end.
+
+    With `--async-scheduling`, a CPU's steps run on that thread, which makes it an asynchronous device too.
+    """
+
     def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int]) -> None:
-        shard, kernels, limits = fit.shard, fit.kernels, fit.limits
+        shard, kernels = fit.shard, fit.kernels
         self.shard, self.kernels = shard, kernels
         self._fit, self._weights, self._device = fit, weights, fit.device
         self.kernels_name, self.kv_dtype, self.reductions = kernels.name, kernels.kv_dtype, kernels.reductions
         self.numerics = GPU_NUMERICS if kernels.storage.backend is Backend.GPU else CPU_NUMERICS
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
-        self.vocab_size, self.max_model_len = shard.spec.vocab_size, limits.context_tokens
+        self.vocab_size, self.max_model_len = shard.spec.vocab_size, fit.limits.context_tokens
         self.cache_groups, self.stages = cache_groups(shard.spec), shard.shape.pp
+        self._on_gpu = bool(fit.device and fit.device.gpu is not None)
+        self.is_async = self._on_gpu or bool(os.environ.get("FORCE_OVERLAP"))
         self.busy_s = 0.0
+        self._thread = ThreadPoolExecutor(1, "device") if self.is_async else None
+        self._executed: Future[None] | None = None
+        self._plan, self._started_s, self._ended_s, self._contended = StepPlan(), 0.0, 0.0, False
+        self._pace, self._paces = Pace(), shard.rank == 0 and self.stages == 1
         self._sizes = RankStatus(weight_bytes=weights.size_bytes, workspace_bytes=fit.workspace_bytes)
-
         self._build(fit.least_pages if fit.device else pool_pages)
-        self._pace = Pace()
-        self._contended = False
-        self._ramp = np.arange(self.max_model_len, dtype=np.int32)
 
-    def fill_device(self, agree: Callable[[Sequence[int]], Sequence[int]] = tuple) -> None:
-        """Gives the KV pool the memory that is free once everything else has run. All ranks call it together.
+    # Steps.
 
-        Graphs hold the pool's address, so they are captured twice: first for their size, beside a pool of one block.
-        """
-        if not (device := self._device):
-            return
-        device.release()
-        self._warm_up()
-        pool_pages = agree(self._fit.measure_pages(self.pool_pages))
-        self._drop()
-        device.release()
-        self._build(pool_pages)
-        self._warm_up()
+    def execute(self, plan: StepPlan) -> None:
+        if self._thread and not self._on_gpu:
+            self._executed = self._thread.submit(self._execute, plan)
+        else:
+            self._execute(plan)
 
-    def load_draft(self) -> "Runner":
-        """The worker's draft model, whose memory is then reported as this rank's."""
-        fit = self._fit.for_draft()
-        draft = Runner(fit, fit.load_weights(), fit.pages)
-        if self._device:
-            draft._warm_up()
-        self._sizes.weight_bytes += draft._sizes.weight_bytes
-        self._sizes.workspace_bytes += draft._sizes.workspace_bytes
-        self._sizes.kv_bytes += draft._sizes.kv_bytes
-        return draft
-
-    def submit(self, plan: StepPlan, draws: Sequence[Draw]) -> Future[list[Drawn]]:
-        drawn = self.step(plan, draws)
-        # After the step rather than before it, so that the wait absorbs the step's own jitter.
-        streams = 0 if plan.has_prompts else len(plan.lengths)
-        if wait_s := self._pace.wait_s(time.monotonic(), streams, self._contended, sum(plan.drafts)):
-            self.kernels.rest()
-            time.sleep(wait_s)
-        future: Future[list[Drawn]] = Future()
-        future.set_result(drawn)
+    def sample(self, constraints: Constraints) -> Future[StepOutput]:
+        if self._thread and self._on_gpu:
+            return self._thread.submit(self._launch_sampling(constraints))
+        if self._thread:
+            return self._thread.submit(self._sample_after, self._executed, constraints)
+        future: Future[StepOutput] = Future()
+        future.set_result(self._launch_sampling(constraints)())
         return future
-
-    def step(self, plan: StepPlan, draws: Sequence[Draw]) -> list[Drawn]:
-        """One draw for each of the plan's output rows."""
-        started_s = time.monotonic()
-        self._contended = self.kernels.announce(plan.has_prompts)
-        self._enter()
-        self._fill(plan)
-        self._forward()
-        drawn = self._sample(draws)
-        if self._device:  # a rank that samples nothing would run ahead, and overwrite a batch that is still being read
-            self._device.finish()
-        self.busy_s += time.monotonic() - started_s
-        return drawn
 
     def progress(self) -> int:
         self._enter()  # or asking about an event would make a context on GPU 0
@@ -97,7 +73,83 @@ class Runner:
 
     def rest(self) -> None:
         self._pace.interrupt()
-        self.kernels.rest()
+        self._lend_cores()
+
+    def _lend_cores(self) -> None:
+        """Lets other workers have this one's cores, once the steps that are queued on them have run."""
+        if self._thread and not self._on_gpu:
+            self._thread.submit(self.kernels.rest)
+        else:
+            self.kernels.rest()
+
+    def _execute(self, plan: StepPlan) -> None:
+        self._plan, self._started_s = plan, time.monotonic()
+        self._contended = self.kernels.announce(plan.has_prefill)
+        self._enter()
+        self._input_batch.update(plan)
+        self._forward()
+
+    def _sample_after(self, executed: Future[None] | None, constraints: Constraints) -> StepOutput:
+        if executed:
+            executed.result()
+        return self._launch_sampling(constraints)()
+
+    def _launch_sampling(self, constraints: Constraints) -> Callable[[], StepOutput]:
+        """Returns a function that waits for the step's end."""
+        if self.shard.rank in self.sampling_ranks:
+            metadata = self._input_batch.sampling_metadata(constraints)
+            result = self._sampler.sample(self._decoder.all_logits, metadata)
+        else:
+            result = partial(_no_output, self._device.fence() if self._device else None)
+        return partial(self._await, result, self._plan, self._started_s)
+
+    def _await(self, result: Callable[[], SamplerOutput], plan: StepPlan, started_s: float) -> StepOutput:
+        sampled, now_s = result(), time.monotonic()
+        seconds, self._ended_s = now_s - max(started_s, self._ended_s), now_s
+        self.busy_s += seconds
+        if self._paces:  # after the step rather than before it, so that the wait absorbs the step's own jitter
+            decodes = 0 if plan.has_prefill else plan.decodes
+            if wait_s := self._pace.wait_s(now_s, decodes, self._contended, len(plan.token_ids) - decodes):
+                self.kernels.rest()
+                time.sleep(wait_s)
+        return StepOutput(sampled, seconds)
+
+    @property
+    def sampling_ranks(self) -> range:
+        """The ranks that pick tokens. Where steps overlap, every rank needs them on its own device, and picks alike."""
+        tp = self.shard.shape.tp
+        first = (self.stages - 1) * tp
+        return range(first, first + (tp if self.is_async and self.stages == 1 else 1))
+
+    # Loading.
+
+    def fill_device(self, agree: Callable[[Sequence[int]], Sequence[int]] = tuple) -> None:
+        """Gives the pools the memory that is free once everything else has run. All ranks call it together.
+
+        Graphs hold the pools' addresses, so they are captured twice: first for their size, beside the smallest pools.
+        """
+        if not (device := self._device):
+            return
+        device.release()
+        self._warm_up()
+        pool_pages = agree(self._fit.measure_pages(self.pool_pages))
+        del self._forward, self._decoder, self.group_pages
+        device.release()
+        self._build(pool_pages)
+        self._warm_up()
+
+    def load_draft(self) -> "Runner":
+        """Loads the worker's draft model, whose memory is then reported as this rank's."""
+        fit = self._fit.for_draft()
+        draft = Runner(fit, fit.load_weights(), fit.pages)
+        draft._paces = False
+        draft._thread = self._thread  # the two share the kernels, which run one step at a time
+        if self._device:
+            draft._warm_up()
+        self._sizes.weight_bytes += draft._sizes.weight_bytes
+        self._sizes.workspace_bytes += draft._sizes.workspace_bytes
+        self._sizes.kv_bytes += draft._sizes.kv_bytes
+        return draft
 
     def own_status(self) -> RankStatus:
         status = RankStatus(pid=os.getpid(), stage=self.shard.stage, busy_seconds=self.busy_s)
@@ -112,47 +164,39 @@ class Runner:
 
     def _build(self, pool_pages: Sequence[int]) -> None:
         model = ModelShard(self._fit, self._weights, pool_pages)
-        self.pool_pages, self.num_pages, self._sizes.kv_bytes = model.pool_pages, pool_pages[0], model.cache_bytes
-        self._batch, self._decoder, self.group_pages = model.batch, model.decoder, model.group_pages
-        self._forward = self.kernels.capture(self._decoder.forward)
+        self.pool_pages, self.group_pages, self._sizes.kv_bytes = model.pool_pages, model.group_pages, model.cache_bytes
+        batch, decoder = model.batch, model.decoder
+        self._decoder, self._input_batch = decoder, InputBatch(batch, self.vocab_size)
+        self._sampler = sampler = self.kernels.sampler(self._fit.limits.sequences)
+        has_placeholders = self.is_async and self.stages == 1
 
-    def _drop(self) -> None:
-        del self._forward, self._decoder, self.group_pages
+        def forward() -> None:
+            if has_placeholders:
+                sampler.fill_placeholders(batch)
+            decoder.forward()
+
+        self._forward = self.kernels.capture(forward)
 
     def _warm_up(self) -> None:
-        # The interpreter has nothing to compile.
-        limits = self._fit.limits if self._device and self._device.gpu is not None else StepLimits(1, 1, 1)
-        for plan, draws in warm_up_steps(limits, len(self.cache_groups)):
-            self.step(plan, draws)
+        limits = self._fit.limits if self._on_gpu else StepLimits(1, 1, 1)  # the interpreter has nothing to compile
+        for plan, constraints in warm_up_steps(limits):
+            self._execute(plan)
+            self._launch_sampling(constraints)()
         self.busy_s = 0.0
 
     def _enter(self) -> None:
         if self._device:
             self._device.enter()
 
-    def _sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        return self.kernels.sample(self._decoder.logits, draws)
 
-    def _fill(self, plan: StepPlan) -> None:
-        batch, tokens, outputs = self._batch, self._batch.tokens, self._batch.outputs
-        row = 0
-        for sequence, (start, length) in enumerate(zip(plan.starts, plan.lengths, strict=True)):
-            tokens.positions[row : row + length] = self._ramp[start : start + length]
-            tokens.sequences[row : row + length] = sequence
-            row += length
-        for group, sequence, first, pages in plan.tables():
-            batch.page_tables[group, sequence, first : first + len(pages)] = pages
-        tokens.count[0] = row
-        batch.token_ids[:row] = plan.token_ids
-        outputs.count[0] = count = len(plan.output_rows)
-        rows = batch.output_rows[:count]
-        rows[:] = plan.output_rows
-        outputs.positions[:count] = tokens.positions[rows]
-        outputs.sequences[:count] = tokens.sequences[rows]
+def _no_output(wait: Callable[[], None] | None) -> SamplerOutput:
+    if wait:
+        wait()
+    return NO_OUTPUT
 
 
 def load_runner(config: WorkerConfig, max_batch_tokens: int) -> Runner:
-    """For a worker of one rank."""
+    """Loads the model for a worker of one rank."""
     fit = fit_shard(config, max_batch_tokens)
     runner = Runner(fit, fit.load_weights(), fit.pages)
     runner.fill_device()

@@ -1,21 +1,25 @@
-"""Turns a job's settings and tokens into the draw for its next token.
+"""A job's sampling parameters, and what the sampler needs of them at each position.
 
-A draw depends on nothing else, so a job that moves to another worker goes on with the same text.
+That depends only on the parameters and the tokens so far, so a job that moves to another worker goes on with the same
+text.
 """
 
 import math
 import struct
 import sys
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from splitfire.engine.token_rules import BAN, RuleState, TokenRules
 from splitfire.errors import RequestError
-from splitfire.kernels.sampling import MAX_TOP_LOGPROBS, Draw, LogitEdits, TokenMask
+from splitfire.kernels.sampler import LOGIT_EDIT, MAX_TOP_LOGPROBS, LogitEdits, TokenMask
+
+_pack = struct.Struct("<qq").pack
 
 MIN_TEMPERATURE = 1e-5
 # Factors are kept within this of 1. Beyond it they would change no choice, and only overflow a float32.
@@ -36,6 +40,10 @@ class SamplingParams:
     seed: int = 0
     logprobs: int | None = None
     rules: TokenRules | None = None
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     def check(self) -> None:
         """Raises RequestError. Each comparison is false for NaN."""
@@ -60,102 +68,105 @@ class SamplingParams:
                 raise RequestError(f"{name} must be {expected}", field=name)
 
 
+class SlotParams(NamedTuple):
+    """The sampling parameters that stay in a slot of the InputBatch, within the ranges that the kernels take."""
+
+    slot: int
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    top_logprobs: int  # -1 for no log-probabilities
+    seed: int
+
+    @classmethod
+    def of(cls, slot: int, params: SamplingParams) -> "SlotParams":
+        is_greedy = params.temperature < MIN_TEMPERATURE or params.top_k == 1
+        temperature, top_p = (
+            0.0 if is_greedy else min(params.temperature, MAX_FACTOR),
+            max(params.top_p, 1 / MAX_FACTOR),
+        )
+        top_logprobs = -1 if params.logprobs is None else params.logprobs
+        return cls(slot, temperature, max(params.top_k, 0), top_p, params.min_p, top_logprobs, params.seed)
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """What some rows of a step's logits need beyond their slots' parameters, by row."""
+
+    edits: dict[int, LogitEdits] = field(default_factory=dict)
+    masks: dict[int, TokenMask] = field(default_factory=dict)
+    scored_tokens: dict[int, int] = field(default_factory=dict)  # nothing is sampled: this token is scored
+
+    def __bool__(self) -> bool:
+        return bool(self.edits or self.masks or self.scored_tokens)
+
+    def add(self, row: int, edits: LogitEdits | None, mask: TokenMask | None) -> None:
+        if edits is not None:
+            self.edits[row] = edits
+        if mask is not None:
+            self.masks[row] = mask
+
+
 def uniform(seed: int, position: int) -> float:
-    """A random number in [0, 1), with no state to carry from one token or worker to the next."""
-    return (xxh3_64_intdigest(struct.pack("<qq", seed, position)) >> (64 - UNIFORM_BITS)) / (1 << UNIFORM_BITS)
+    """Returns a random number in [0, 1), with no state to carry from one token or worker to the next."""
+    return (xxh3_64_intdigest(_pack(seed, position)) >> (64 - UNIFORM_BITS)) / (1 << UNIFORM_BITS)
 
 
-class Sampler:
-    def __init__(self, params: SamplingParams, token_ids: list[int], prompt_tokens: int, vocab_size: int) -> None:
+class LogitsProcessor:
+    """Turns one sequence's penalties, biases and token rules into logit edits. A new token changes one edit."""
+
+    def __init__(self, params: SamplingParams, token_ids: list[int], prompt_tokens: int) -> None:
         self._params = params
-        self._greedy = params.temperature < MIN_TEMPERATURE or params.top_k == 1
-        self._greedy_draw = Draw(top_logprobs=params.logprobs)
-        self._temperature = min(params.temperature, MAX_FACTOR)
-        self._top_k = params.top_k if 0 < params.top_k < vocab_size else 0
-        self._top_p = max(params.top_p, 1 / MAX_FACTOR)
-        self._position = prompt_tokens
-        penalises = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        self._edits = _Edits(params, token_ids[:prompt_tokens]) if penalises or params.logit_bias else None
+        self._penalty = min(max(params.repetition_penalty, 1 / MAX_FACTOR), MAX_FACTOR)
+        self._counts: Counter[int] = Counter()  # of the completion's tokens
         self._rules = RuleState(params.rules, token_ids[:prompt_tokens]) if params.rules else None
+        penalised = set(token_ids[:prompt_tokens]) if self._penalty != 1 else set()
+        edited = sorted(penalised.union(params.logit_bias))
+        self._places = {token_id: place for place, token_id in enumerate(edited)}
+        edits = [(each, self._penalty if each in penalised else 1, self._bias(each)) for each in edited]
+        self._edits = np.array(edits, LOGIT_EDIT)
         for token_id in token_ids[prompt_tokens:]:
             self.accept(token_id)
 
+    @classmethod
+    def of(cls, params: SamplingParams, token_ids: list[int], prompt_tokens: int) -> "LogitsProcessor | None":
+        """Returns None if the parameters leave every logit as it is."""
+        return cls(params, token_ids, prompt_tokens) if params.penalises or params.logit_bias or params.rules else None
+
     def accept(self, token_id: int) -> None:
-        """Takes note of the reply's next token."""
-        self._position += 1
-        if self._edits:
-            self._edits.count(token_id)
+        """Takes note of the completion's next token."""
         if self._rules:
             self._rules.accept(token_id)
+        if self._params.penalises:
+            place = self._places.setdefault(token_id, len(self._places))
+            if place == len(self._edits):
+                self._edits = np.resize(self._edits, 2 * place + 16)
+            self._counts[token_id] += 1
+            self._edits[place] = self._edit(token_id, 0)
 
-    def draw(self, allowed: TokenMask | None = None, draft: Sequence[int] = ()) -> Draw:
-        """What it would be once `draft` had been accepted. Valid until the next `accept`."""
-        params = self._params
-        edits = self._edits.view(draft) if self._edits else None
-        if self._rules and (shifts := self._rules.shifts(draft)):
-            edits = _shifted(edits, shifts)
-        if self._greedy:
-            if edits is None and allowed is None:
-                return self._greedy_draw
-            return Draw(top_logprobs=params.logprobs, edits=edits, allowed=allowed)
-        number = uniform(params.seed, self._position + len(draft))
-        return Draw(self._temperature, self._top_k, self._top_p, params.min_p, number, params.logprobs, edits, allowed)
+    def edits(self, draft: Sequence[int] = ()) -> LogitEdits | None:
+        """Returns the edits for the position after `draft`. They are valid until the next `accept`."""
+        edits, places = self._edits[: len(self._places)], self._places
+        drafted = Counter(draft) if draft and self._params.penalises else {}
+        shifts = self._rules.shifts(draft) if self._rules else {}
+        if drafted or shifts:
+            added = [token_id for token_id in {**drafted, **shifts} if token_id not in places]
+            edits = np.concatenate((edits, np.array([(token_id, 1, 0) for token_id in added], LOGIT_EDIT)))
+            place_of = ChainMap({token_id: place for place, token_id in enumerate(added, len(places))}, places)
+            for token_id, count in drafted.items():
+                edits[place_of[token_id]] = self._edit(token_id, count)
+            edits["shift"][[place_of[token_id] for token_id in shifts]] += np.fromiter(shifts.values(), np.float32)
+        return edits if len(edits) else None
 
-
-def _shifted(edits: LogitEdits | None, shifts: Mapping[int, float]) -> LogitEdits:
-    """Returns `edits` with more shifts added, and still one row for each token."""
-    token_ids = np.fromiter(shifts, np.int32)
-    all_ids = np.union1d(edits.token_ids, token_ids) if edits else np.sort(token_ids)
-    merged = LogitEdits(all_ids, np.ones(len(all_ids), np.float32), np.zeros(len(all_ids), np.float32))
-    if edits:
-        rows = np.searchsorted(all_ids, edits.token_ids)
-        merged.penalties[rows], merged.shifts[rows] = edits.penalties, edits.shifts
-    merged.shifts[np.searchsorted(all_ids, token_ids)] += np.fromiter(shifts.values(), np.float32)
-    return merged
-
-
-class _Edits:
-    """One row for each token that has a bias or a penalty. A new token of the reply changes one row."""
-
-    def __init__(self, params: SamplingParams, prompt: list[int]) -> None:
-        self._params = params
-        self._penalty = min(max(params.repetition_penalty, 1 / MAX_FACTOR), MAX_FACTOR)
-        self._in_reply: Counter[int] = Counter()
-        penalised = set(prompt) if self._penalty != 1 else set()
-        token_ids = sorted(penalised.union(params.logit_bias))
-        self._rows = {token_id: row for row, token_id in enumerate(token_ids)}
-        self._token_ids = np.array(token_ids, np.int32)
-        self._penalties = np.array([self._penalty if token in penalised else 1 for token in token_ids], np.float32)
-        self._shifts = np.array([max(params.logit_bias.get(token, 0), BAN) for token in token_ids], np.float32)
-
-    def count(self, token_id: int) -> None:
-        row = self._rows.setdefault(token_id, len(self._rows))
-        if row == len(self._token_ids):
-            capacity = 2 * row + 16
-            self._token_ids = np.resize(self._token_ids, capacity)
-            self._penalties = np.resize(self._penalties, capacity)
-            self._shifts = np.resize(self._shifts, capacity)
-        self._in_reply[token_id] += 1
-        self._token_ids[row] = token_id
-        self._penalties[row] = self._penalty
-        self._shifts[row] = self._shift(token_id, self._in_reply[token_id])
-
-    def view(self, draft: Sequence[int]) -> LogitEdits | None:
-        rows = len(self._rows)
-        edits = LogitEdits(self._token_ids[:rows], self._penalties[:rows], self._shifts[:rows])
-        if not draft:
-            return edits if rows else None
-        counts = Counter(draft)
-        added = [token_id for token_id in counts if token_id not in self._rows]
-        token_ids = np.concatenate((edits.token_ids, np.array(added, np.int32)))
-        penalties, shifts = np.resize(edits.penalties, len(token_ids)), np.resize(edits.shifts, len(token_ids))
-        for token_id, count in counts.items():
-            row = self._rows[token_id] if token_id in self._rows else rows + added.index(token_id)
-            penalties[row], shifts[row] = self._penalty, self._shift(token_id, self._in_reply[token_id] + count)
-        return LogitEdits(token_ids, penalties, shifts)
-
-    def _shift(self, token_id: int, count: int) -> float:
-        params = self._params
-        return max(params.logit_bias.get(token_id, 0), BAN) - (
-            params.presence_penalty + params.frequency_penalty * count
+    def _edit(self, token_id: int, drafted: int) -> tuple[int, float, float]:
+        """Returns the edit of a token that the completion has, counting `drafted` more occurrences."""
+        params, count = self._params, self._counts[token_id] + drafted
+        return (
+            token_id,
+            self._penalty,
+            self._bias(token_id) - (params.presence_penalty + params.frequency_penalty * count),
         )
+
+    def _bias(self, token_id: int) -> float:
+        return max(self._params.logit_bias.get(token_id, 0), BAN)

@@ -1,163 +1,604 @@
-"""Decides what each step computes. There are no phases: a step spends its tokens on whatever lacks KV.
+"""The scheduler: decides which sequences run and what each step computes, and applies each step's output to them.
 
-Streams come first, then prompts, oldest first. With several pipeline stages, each step takes one stage's share of
-both. Every layer runs the steps in order, so a prompt's next chunk need not wait for the last one to end. Streams'
-drafts get only the tokens and pages that nothing else needs.
+There are no phases. A step spends a budget of tokens on whatever lacks KV: decode first, then prefill, oldest first,
+and draft tokens get only what is left. With several pipeline stages, each step takes one stage's share of both.
 
-A page has one writer at a time. Of the sequences that hold a block, whichever gets to it first computes or fetches
-it, and the others step over it once it is filled. Only a block that is filled in some groups and not in others is
-computed again, which writes to the filled pages what they already hold.
+- Admission is strictly in order, and takes all the pages that a sequence's tokens need, so no prefill stalls half way.
+- When pages run out, the youngest sequence is preempted. The oldest can therefore always finish.
+- A page has one writer at a time. Of the sequences that share a block, whichever gets to it first computes or fetches
+  it, and the others skip it once it is filled. A block that some cache group lacks is computed again, which writes to
+  the filled pages what they already hold.
+- A sequence that stops running, for any reason, takes nothing from its steps in flight, and these keep its pages.
 """
 
-from splitfire.engine.policy import Policy
-from splitfire.engine.residents import Residents
-from splitfire.engine.sequence import Sequence
-from splitfire.engine.step import Step
-from splitfire.kv.block_pool import BlockPool
-from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
-from splitfire.kv.spec import CacheGroup
+import heapq
+from bisect import insort
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
-# Prompts are not cut finer than this to fill stages: each step reads all the weights again.
-_MIN_SHARE_TOKENS = 64
+from splitfire.engine.jobs import Failure, Finish, Outputs, PromptScores, Token, logprobs_of
+from splitfire.engine.policy import Policy
+from splitfire.engine.sampler import SlotParams
+from splitfire.engine.sequence import Client, Sequence, SequenceStatus
+from splitfire.engine.step import Fetch, Step, StepPlan
+from splitfire.errors import Code, RequestError
+from splitfire.kernels.batch import NO_PAGE, STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET
+from splitfire.kernels.sampler import PLACEHOLDER, SamplerOutput
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
+from splitfire.kv.manager import KVCacheManager, Page, PageRequest
+
+if TYPE_CHECKING:
+    from splitfire.grammar.matcher import Matcher
+
+SNAPSHOT_INTERVAL = 2048  # the most tokens that a recurrent model computes again after a failover
+_MIN_SHARE_TOKENS = 64  # prefill is not cut finer than this to fill stages: each step reads all the weights again
+_EMPTY_FETCHES = 3
+_RUNNING = SequenceStatus.RUNNING
+_by_age = attrgetter("arrival")
+
+
+@dataclass
+class Counters:
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    tokens_recomputed: int = 0  # whose KV had been computed before, here or elsewhere
+    preemptions: int = 0
+    draft_tokens: int = 0  # that a step has verified
+    draft_tokens_accepted: int = 0
+
+
+@dataclass(slots=True)
+class StepResult:
+    """What a step has brought, for the engine to act on."""
+
+    outputs: defaultdict[Client, Outputs] = field(default_factory=lambda: defaultdict(Outputs))
+    # The sequences that may have blocks to publish or may have ended, each with its last update in the step, if any.
+    changed: list[tuple[Sequence, PromptScores | Token | Failure | None]] = field(default_factory=list)
 
 
 class Scheduler:
-    """Call `schedule` and start the plan, while fewer steps than stages are in flight. As each ends, call `commit`,
-    then give each sampled sequence that is still running its next token, or remove it.
+    """Call `schedule` and launch the step that it returns; call `update` as each step ends, oldest first.
 
-    An empty plan stays empty until a sequence is added, resumed or removed, or a step or a copy ends.
+    An empty step stays empty until a sequence is added, resumed or finished, or a step or a transfer ends.
     """
 
     def __init__(
         self,
-        pool: BlockPool,
-        groups: tuple[CacheGroup, ...],
+        manager: KVCacheManager,
         policy: Policy,
         max_num_seqs: int,
-        stages: int,
+        stages: int = 1,
+        overlaps: bool = False,
         max_outputs: int = 0,
     ) -> None:
-        # With no more sequences than tokens, those that decode can never leave a prompt without any.
+        """If it `overlaps`, a sequence's next token is scheduled as a placeholder, before it has reached the host."""
+        # With no more sequences than tokens, those that decode can never leave prefill without any.
         self.max_num_seqs = min(max_num_seqs, policy.step_tokens)
-        self.residents = Residents(pool, groups, self.max_num_seqs)
-        self._flights = self.residents.flights
-        self._max_outputs = max(max_outputs, self.max_num_seqs)
-        self._pool = pool
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: list[Sequence] = []  # oldest first
+        self.in_flight: deque[Step] = deque()  # oldest first
+        self.counters = Counters()
+        self._manager = manager
         self._policy = policy
         self._stages = stages
-        self._rested = True  # nothing was in flight after the last call
-        self._last_alone = False  # the last step was that of a sequence that runs alone
+        self._overlaps = overlaps and stages == 1  # a pipeline's other steps keep its stages busy
+        self._max_outputs = max(max_outputs, self.max_num_seqs)
+        self._arrivals = count()
+        self._free_slots = list(range(self.max_num_seqs))  # a heap
+        self._plan = StepPlan()  # the next step's, which gathers changes to the InputBatch until a step takes it
+        self._incoming: set[Page] = set()  # the pages that fetches are writing to
+        self._short_of_pages = False  # a running sequence waits for pages, so none that is younger may take any
+        self._refused: tuple[Sequence, int] | None = None  # not worth another look until a page is released
+        self._was_idle = True  # nothing was in flight after the last `schedule`
+        self._after_quarantine = False  # the last step was a quarantined sequence's
+        self._speculating = False  # draft tokens need the last token on the host, so steps must not overlap
+
+    # A sequence's life.
+
+    def add(self, sequence: Sequence) -> None:
+        """The caller has checked that the pools can hold the sequence at its longest."""
+        job = sequence.job
+        sequence.arrival, sequence.num_tokens = next(self._arrivals), len(sequence.token_ids)
+        sequence.quarantined, sequence.scoring_from = job.quarantined, job.score_from - 1 if job.score_from else None
+        last = len(job.token_ids) - 1
+        sequence.seen_tokens = last if last >= job.prompt_tokens else min(job.stored_tokens, last)
+        sequence.snapshot_positions = {each - each % BLOCK_TOKENS for each in job.snapshot_positions}
+        self._enqueue(sequence)
+
+    def set_grammar(self, sequence: Sequence, matcher: "Matcher") -> None:
+        sequence.matcher, sequence.compiling = matcher, None
+        if sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
+            self._enqueue(sequence)
+
+    def set_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
+        """A draft for a sequence that already has its next step in flight is too late, but ends the overlap."""
+        for sequence, draft in drafts.items():
+            if not sequence.steps_in_flight:
+                sequence.draft = draft
+            self._speculating = True
+
+    def pause(self, sequence: Sequence) -> None:
+        """Its full blocks go to the prefix cache, where it finds them again unless others have needed the room."""
+        self._take_out(sequence, SequenceStatus.PAUSED)
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence.status is SequenceStatus.PAUSED:
+            self._enqueue(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._take_out(sequence, SequenceStatus.FINISHED)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        if sequence.compiling:
+            sequence.status = SequenceStatus.WAITING_FOR_GRAMMAR
+        else:
+            sequence.status = SequenceStatus.WAITING
+            insort(self.waiting, sequence, key=_by_age)
+
+    def _take_out(self, sequence: Sequence, status: SequenceStatus) -> None:
+        """Removes a sequence from the queue that it is in, and frees its pages and its slot."""
+        if sequence.status is SequenceStatus.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.status is _RUNNING:
+            self.running.remove(sequence)
+            steps = (step for step in reversed(self.in_flight) if sequence in step.sequences)
+            self._manager.close(sequence.cache, next(steps).pinned if sequence.steps_in_flight else None)
+            heapq.heappush(self._free_slots, sequence.slot)
+            self._move_to(sequence, 0)
+            sequence.num_tokens, sequence.replay_tokens, sequence.fetching = len(sequence.token_ids), 0, None
+        sequence.status = status
+
+    def _move_to(self, sequence: Sequence, position: int) -> None:
+        sequence.seen_tokens = max(sequence.seen_tokens, sequence.computed)
+        sequence.computed = sequence.scheduled = position
+
+    # Scheduling a step.
+
+    @property
+    def can_schedule(self) -> bool:
+        """Whether another step may be put in flight."""
+        return len(self.in_flight) < self._stages + (self._overlaps and not self._speculating)
 
     def schedule(self) -> Step:
-        step = Step()
-        self.residents.provide(step)
-        streams, prompts, loners = self._runnable()
-        if loners or self._last_alone:
-            self._isolate(streams, prompts, loners, step)
+        step, self._speculating = Step(self._plan), False
+        if self._manager.is_windowed:
+            for sequence in self.running:
+                self._manager.trim(sequence.cache, sequence.computed)
+        self._short_of_pages = not self._grow(step)
+        if self.waiting and not self._short_of_pages:
+            self._admit(step)
+        decodes, prefills, quarantined = self._runnable()
+        if quarantined or self._after_quarantine:
+            self._fill_around_quarantine(step, decodes, prefills, quarantined)
         else:
-            self._fill(streams, prompts, self._stages, step)
+            self._fill(step, decodes, prefills, self._stages)
         if step.sequences:
-            self._flights.append(step)
-            self._last_alone = step.alone
-        self._rested = not self._flights
+            self.in_flight.append(step)
+            self._plan, self._after_quarantine = StepPlan(), step.quarantine
+        self._was_idle = not self.in_flight
         return step
 
-    def commit(self, step: Step) -> None:
-        self.residents.commit(step)
-        if step.alone and step.sampled and step.sampled[0].tables:
-            step.sampled[0].alone = False
-
     def _runnable(self) -> tuple[list[Sequence], list[Sequence], list[Sequence]]:
-        """Those with one token to compute, those with more, and all that have yet to run alone."""
-        streams, prompts, loners = [], [], []
-        for sequence in self.residents.running:
-            pending = len(sequence.token_ids) - sequence.scheduled
-            if sequence.alone:
-                loners.append(sequence)
-            if pending == 1 and sequence.scheduled < sequence.room:
-                streams.append(sequence)
-            elif pending > 1 and sequence.computed >= sequence.stored_position and sequence.sees(sequence.computed):
-                prompts.append(sequence)
-        return streams, prompts, loners
+        """Returns the running sequences that can decode, those that can prefill, and all that are quarantined."""
+        decodes, prefills, quarantined = [], [], []
+        for sequence in self.running:
+            pending = sequence.num_tokens - sequence.scheduled
+            if sequence.quarantined:
+                quarantined.append(sequence)
+            if pending == 1 + sequence.replay_tokens:
+                if sequence.scheduled < sequence.cache.room:
+                    decodes.append(sequence)
+            elif pending and self._can_prefill(sequence):
+                prefills.append(sequence)
+        return decodes, prefills, quarantined
 
-    def _isolate(self, streams: list[Sequence], prompts: list[Sequence], loners: list[Sequence], step: Step) -> None:
-        """Empties the pipeline for the oldest loner. Streams and older prompts get every other step.
+    def _can_prefill(self, sequence: Sequence) -> bool:
+        """Not while it waits for a fetch, or for an older sequence to take the snapshot where the two diverge."""
+        if sequence.computed < sequence.stored_position or not sequence.cache.sees(sequence.computed):
+            return False
+        return sequence.computed >= sequence.shared_position or not any(
+            other.arrival < sequence.arrival for other in self._on_their_way_to(sequence, sequence.shared_position)
+        )
 
-        Younger prompts wait. An older one may hold pages that the loner needs, and cannot be preempted for it.
-        """
-        ready = [sequence for sequence in loners[:1] if sequence in streams or sequence in prompts]
-        streams, prompts = ([sequence for sequence in kind if not sequence.alone] for kind in (streams, prompts))
-        if self._flights and (ready or self._last_alone):
-            return
-        if not ready:
-            self._fill(streams, prompts, self._stages, step)
-            return
-        elders = [sequence for sequence in prompts if sequence.arrival < ready[0].arrival]
-        if (streams or elders) and self._last_alone:
-            self._fill(streams, elders, 1, step)
-        if not step.sequences:
-            self._fill([], ready, 1, step)
-            step.alone = bool(step.sequences)
-        if not step.sequences:
-            self._fill(streams, elders, 1, step)
+    def _fill(self, step: Step, decodes: list[Sequence], prefills: list[Sequence], stages: int) -> None:
+        if stages > 1:
+            decodes = decodes[: self._decode_share(len(decodes), stages)]
+        spare_tokens = self._policy.step_tokens - len(decodes)
+        if prefills:
+            spare_tokens = max(spare_tokens - self._policy.prefill_tokens_beside_decode, 0)
+        spare_rows = self._max_outputs - len(decodes) - len(prefills)
+        for sequence in decodes:
+            if not (sequence.draft or sequence.replay_tokens):
+                self._add_run(step, sequence, 1)
+                continue
+            replayed = min(sequence.replay_tokens, spare_tokens, sequence.cache.room - sequence.scheduled - 1)
+            is_complete = replayed == sequence.replay_tokens
+            sequence.replay_tokens -= replayed + (not is_complete)
+            drafts = self._room_for_draft(sequence, min(spare_tokens - replayed, spare_rows)) if is_complete else 0
+            self._add_run(step, sequence, 1 + replayed, drafts)
+            spare_tokens, spare_rows = spare_tokens - replayed - drafts, spare_rows - drafts
+        step.plan.decodes = len(decodes)
+        if prefills:
+            self._fill_prefills(step, prefills, stages)
 
-    def _fill(self, streams: list[Sequence], prompts: list[Sequence], stages: int, step: Step) -> None:
-        streams = streams[: self._stream_share(len(streams), stages)] if stages > 1 else streams
-        free_tokens = self._policy.step_tokens - len(streams)
-        if prompts:
-            free_tokens -= self._policy.prompt_tokens_beside_decoding
-        spare = max(min(free_tokens, self._max_outputs - len(streams) - len(prompts)), 0)
-        for sequence in streams:
-            drafts = self._draftable(sequence, spare) if sequence.draft else 0
-            step.add(sequence, 1, drafts)
-            spare -= drafts
-        step.streams = len(step.sequences)
-        if not prompts:
-            return
-        budget, writers = self._prompt_budget(prompts, stages, step), self.residents.writers()
-        for sequence in prompts:
+    def _fill_prefills(self, step: Step, prefills: list[Sequence], stages: int) -> None:
+        budget, writers = self._prefill_budget(step, prefills, stages), self._writers()
+        for sequence in prefills:
             start = sequence.scheduled
             # The workspace has a row of logits for each sequence that can run. A scored prompt takes the spare ones.
-            with_rows = max(sequence.first_output - start, 0) + self._max_outputs - len(step.plan.output_rows)
-            wanted = min(budget, self._policy.chunk_tokens, sequence.pending, with_rows)
-            tokens = self._writable(sequence, wanted, writers) if wanted else 0
-            if tokens:
-                step.add(sequence, tokens)
+            with_rows = max(sequence.first_output - start, 0) + self._max_outputs - step.output_rows
+            wanted = min(budget, self._policy.chunk_tokens, sequence.num_tokens - start, with_rows)
+            if tokens := self._writable_tokens(sequence, wanted, writers) if wanted > 0 else 0:
+                self._add_run(step, sequence, tokens)
                 for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):
-                    step.writers.update(dict.fromkeys(sequence.pages_at(index), sequence))
+                    step.writers.update(dict.fromkeys(sequence.cache.pages_at(index), sequence))
                 writers.update(step.writers)
                 budget -= tokens
-            if not budget or tokens == self._policy.chunk_tokens:
+            if budget <= 0 or tokens == self._policy.chunk_tokens:
                 return  # long prompts take turns: side by side, each would finish as late as the last
 
-    def _draftable(self, sequence: Sequence, spare: int) -> int:
-        """A draft is shorter than a block, so it needs at most one more."""
-        start, drafts = sequence.scheduled + 1, min(len(sequence.draft), spare)
-        if start + drafts > sequence.room:
-            self.residents.lend(sequence, sequence.room // BLOCK_TOKENS)
-        return min(drafts, sequence.room - start)
+    def _fill_around_quarantine(
+        self, step: Step, decodes: list[Sequence], prefills: list[Sequence], quarantined: list[Sequence]
+    ) -> None:
+        """Gives the oldest quarantined sequence the whole pipeline. Decode and older prefills get every other step.
 
-    def _stream_share(self, ready: int, stages: int) -> int:
-        """Within one round of the pipeline, the steps' numbers of streams come to differ by at most one."""
-        share, odd = divmod(ready + sum(step.streams for step in self._flights), stages)
-        return share + (sum(step.streams > share for step in self._flights) < odd)
+        Younger prefills wait. An older one may hold pages that the quarantined sequence needs, and cannot be preempted.
+        """
+        ready = [sequence for sequence in quarantined[:1] if sequence in decodes or sequence in prefills]
+        decodes, prefills = ([each for each in kind if not each.quarantined] for kind in (decodes, prefills))
+        if self.in_flight and (ready or self._after_quarantine):
+            return
+        if not ready:
+            self._fill(step, decodes, prefills, self._stages)
+            return
+        older = [sequence for sequence in prefills if sequence.arrival < ready[0].arrival]
+        if (decodes or older) and self._after_quarantine:
+            self._fill(step, decodes, older, 1)
+        if not step.sequences:
+            self._fill(step, [], ready, 1)
+            step.quarantine = bool(step.sequences)
+        if not step.sequences:
+            self._fill(step, decodes, older, 1)
 
-    def _prompt_budget(self, prompts: list[Sequence], stages: int, step: Step) -> int:
-        policy = self._policy
-        budget = policy.opening_tokens if self._rested else policy.step_tokens
-        if step.streams or any(flight.streams for flight in self._flights):
-            budget = min(policy.step_tokens - step.streams, policy.prompt_tokens_beside_decoding)
-        tokens = sum(sequence.pending for sequence in prompts) + sum(flight.prompt_tokens for flight in self._flights)
+    def _add_run(self, step: Step, sequence: Sequence, tokens: int, drafts: int = 0) -> None:
+        """Schedules a sequence's next tokens, then `drafts` draft tokens, which count only once they are accepted."""
+        start = sequence.scheduled
+        sequence.scheduled = end = start + tokens
+        sequence.steps_in_flight += 1
+        token_ids, samples = sequence.token_ids[start:end] or [PLACEHOLDER], end == sequence.num_tokens
+        outputs = samples + drafts
+        if not sequence.is_plain:
+            if sequence.scoring_from is not None:
+                outputs = min(max(end - sequence.scoring_from, 0), tokens)
+            if outputs and (sequence.processor or sequence.matcher or sequence.scoring_from is not None):
+                step.constrained.append((len(step.sequences), step.output_rows))
+                step.awaits_tokens |= token_ids[0] == PLACEHOLDER
+        if self._manager.is_recurrent:
+            self._add_state_pages(step, sequence, start, end)
+        if sequence.draft:
+            del sequence.draft[drafts:]
+        if drafts:
+            token_ids += sequence.draft
+            self._speculating = True
+        elif samples and self._overlaps and self._goes_on(sequence):
+            sequence.num_tokens += 1
+        step.plan.add_run(sequence.slot, start, token_ids, outputs, drafts)
+        step.sequences.append(sequence)
+        step.output_rows += outputs
+
+    def _goes_on(self, sequence: Sequence) -> bool:
+        """Whether the token that is about to be sampled will be computed here too, unless it is a stop token."""
+        return sequence.num_tokens < sequence.cache.max_kv_tokens and not (
+            sequence.quarantined or sequence.scoring_from is not None
+        )
+
+    def _add_state_pages(self, step: Step, sequence: Sequence, start: int, end: int) -> None:
+        """Says where a run reads its recurrent state, where it leaves it, and where it takes snapshots on the way."""
+        manager, cache, first_row = self._manager, sequence.cache, len(step.plan.token_ids) - start
+        entries = step.plan.state_pages
+        entries += first_row + start, STATE_SOURCE, manager.take_state_source(cache, start, step.pinned)
+        entries += first_row + end - 1, STATE_TARGET, cache.state_page
+        for position in range(blocks_for(start + 1) * BLOCK_TOKENS, end + 1, BLOCK_TOKENS):
+            if position + BLOCK_TOKENS < sequence.num_tokens and not self._keeps_snapshot(sequence, position):
+                continue
+            if (page := manager.allocate_snapshot(cache, position, step.pinned)) != NO_PAGE:
+                entries += first_row + position - 1, STATE_SNAPSHOT, page
+                step.snapshots.append((sequence, position, page))
+
+    def _keeps_snapshot(self, sequence: Sequence, position: int) -> bool:
+        """Whether later requests are expected to resume there. Of other snapshots, only the completion's last stays."""
+        ends_prompt = 0 <= sequence.job.prompt_tokens - position <= BLOCK_TOKENS
+        return ends_prompt or position in sequence.snapshot_positions or not position % SNAPSHOT_INTERVAL
+
+    def _room_for_draft(self, sequence: Sequence, spare: int) -> int:
+        """Returns how many draft tokens fit in the step and the pages. A draft needs at most one more block."""
+        drafts, cache = max(min(len(sequence.draft), spare), 0), sequence.cache
+        if sequence.num_tokens + drafts > cache.room:
+            self._borrow(sequence, cache.room // BLOCK_TOKENS)
+        return min(drafts, cache.room - sequence.num_tokens)
+
+    def _decode_share(self, ready: int, stages: int) -> int:
+        """Returns one stage's share of decode. Within a round of the pipeline, shares come to differ by at most one."""
+        share, odd = divmod(ready + sum(step.plan.decodes for step in self.in_flight), stages)
+        return share + (sum(step.plan.decodes > share for step in self.in_flight) < odd)
+
+    def _prefill_budget(self, step: Step, prefills: list[Sequence], stages: int) -> int:
+        policy, plans = self._policy, [each.plan for each in self.in_flight]
+        budget = policy.opening_tokens if self._was_idle else policy.step_tokens
+        if step.sequences or any(plan.decodes for plan in plans):
+            budget = min(policy.step_tokens - len(step.plan.token_ids), policy.prefill_tokens_beside_decode)
+        tokens = sum(each.num_tokens - each.scheduled for each in prefills) + sum(plan.prefill_tokens for plan in plans)
         return min(budget, max(-(-tokens // stages), _MIN_SHARE_TOKENS))
 
-    def _writable(self, sequence: Sequence, tokens: int, writers: dict[int, Sequence | None]) -> int:
-        """Cuts a run short of the first block that has no pages, has another writer, or is filled."""
-        start = sequence.scheduled
+    def _writable_tokens(self, sequence: Sequence, tokens: int, writers: dict[Page, Sequence | None]) -> int:
+        """Cuts a run short of the first block that has no pages, has another writer, or can be skipped."""
+        start, manager = sequence.scheduled, self._manager
         for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):
-            if index * BLOCK_TOKENS < sequence.room or self.residents.lend(sequence, index):
-                pages = sequence.pages_at(index)
+            if index * BLOCK_TOKENS < sequence.cache.room or self._borrow(sequence, index):
+                pages = sequence.cache.pages_at(index)
                 is_taken = any(writers.get(page, sequence) is not sequence for page in pages)
-                if not is_taken and not all(map(self._pool.is_filled, pages)):
+                if not is_taken and (manager.is_recurrent or not all(map(manager.is_filled, pages))):
                     continue
             return max(index * BLOCK_TOKENS - start, 0)
         return tokens
+
+    def _writers(self) -> dict[Page, Sequence | None]:
+        """Returns who is writing to each page that others may hold. None is a fetch, or a stopped sequence's step."""
+        writers: dict[Page, Sequence | None] = dict.fromkeys(self._incoming)
+        for step in self.in_flight:
+            writers.update(dict.fromkeys(page for page in step.pinned if not self._manager.is_filled(page)))
+            writers.update(step.writers)
+        return writers
+
+    # Pages: growth, preemption, admission and fetches.
+
+    def _grow(self, step: Step) -> bool:
+        """Gives running sequences their pages. Returns False if one must wait for a step or a transfer to end."""
+        for sequence in self.running:  # preemption shortens the list, from the end that is still to come
+            if sequence.num_tokens - 1 <= sequence.scheduled < sequence.cache.room or sequence.fetching:
+                continue
+            position, request = self._look_up(sequence)
+            while sequence.status is _RUNNING and not self._manager.fits(sequence.cache, request):
+                if sequence.num_tokens > len(sequence.token_ids) or self._manager.draining_pages():
+                    return False
+                self._take_out(youngest := self.running[-1], SequenceStatus.WAITING)
+                self._enqueue(youngest)
+                self.counters.preemptions += 1
+                step.preempted.append(youngest)
+            if sequence.status is _RUNNING:
+                self._allocate(step, sequence, position, request)
+        return True
+
+    def _admit(self, step: Step) -> None:
+        manager = self._manager
+        while self.waiting and self._free_slots:
+            sequence = self.waiting[0]
+            if sequence.steps_in_flight or self._refused == (sequence, manager.releases):
+                return
+            manager.open(sequence.cache)
+            position, request = self._look_up(sequence)
+            if not manager.fits(sequence.cache, request, headroom=bool(self.running)):
+                manager.close(sequence.cache)
+                self._refused = (sequence, manager.releases)
+                return
+            if manager.is_recurrent:
+                self._note_divergence(sequence)
+            sequence.status, sequence.slot = _RUNNING, heapq.heappop(self._free_slots)
+            insort(self.running, self.waiting.pop(0), key=_by_age)
+            step.plan.new_slots.append(SlotParams.of(sequence.slot, sequence.job.sampling))
+            self._allocate(step, sequence, position, request)
+
+    def _note_divergence(self, sequence: Sequence) -> None:
+        """Asks for a snapshot where a new sequence leaves a prefix that it shares, from whoever gets there first."""
+        position = self._manager.shared_position(sequence.cache, sequence.shareable_blocks)
+        sequence.shared_position = position
+        for each in (sequence, *self._on_their_way_to(sequence, position)):
+            each.snapshot_positions.add(position)
+
+    def _on_their_way_to(self, sequence: Sequence, position: int) -> list[Sequence]:
+        """Lists the running sequences that share its tokens up to a block boundary, and have yet to compute them."""
+        index = position // BLOCK_TOKENS - 1
+        behind = (other for other in self.running if other.computed < position <= len(other.token_ids))
+        return [other for other in behind if other.cache.key(index) == sequence.cache.key(index)]
+
+    def _look_up(self, sequence: Sequence) -> tuple[int, PageRequest]:
+        """Returns the position from which the prefix cache lets a sequence go on, and the pages that it then lacks.
+
+        Its windows are moved as far as the prefix cache or the store goes.
+        """
+        manager, cache, position = self._manager, sequence.cache, sequence.computed
+        if not (sequence.steps_in_flight or sequence.replay_tokens):
+            position = manager.cached_position(cache, position, sequence.shareable_blocks)
+        if manager.is_windowed:
+            manager.slide(cache, max(position, sequence.stored_position))
+            if not cache.sees(sequence.computed):
+                manager.drop_resume_page(cache)
+                self._move_to(sequence, 0)
+            position = position if cache.sees(position) else sequence.computed
+        missing, resume_at = manager.missing_blocks(cache, sequence.num_tokens), position
+        return position, PageRequest(missing, sequence.shareable_blocks, resume_at * (position > sequence.computed))
+
+    def _allocate(self, step: Step, sequence: Sequence, position: int, request: PageRequest) -> None:
+        """Takes the pages that `_look_up` asked for, skips what they hold, and fetches what the store adds."""
+        manager, cache = self._manager, sequence.cache
+        self._extend_tables(sequence, request)
+        if position > sequence.computed:
+            self._move_to(sequence, position)
+        if sequence.computed >= sequence.stored_position:
+            return
+        blocks = cache.kv_blocks(sequence.computed // BLOCK_TOKENS, sequence.stored_tokens)
+        pages = manager.pages_of(blocks)
+        blocks = [block for block, page in zip(blocks, pages, strict=True) if not manager.is_filled(page)]
+        if manager.is_recurrent:
+            blocks.append(cache.state_block(sequence.stored_tokens, cache.state_page))
+        if not (pages := manager.pages_of(blocks)):
+            self._move_to(sequence, sequence.stored_position)
+        elif self._writers().keys().isdisjoint(pages):
+            sequence.fetching = blocks
+            manager.pin(pages)
+            self._incoming.update(pages)
+            step.fetches.append(Fetch(sequence, blocks))
+
+    def _borrow(self, sequence: Sequence, index: int) -> bool:
+        """Extends a sequence's tables over a block beyond their due, if nobody else is about to need the pages."""
+        missing = self._manager.missing_blocks(sequence.cache, sequence.num_tokens, index + 1)
+        request = PageRequest(missing, sequence.shareable_blocks)
+        if self._short_of_pages or not self._manager.fits(sequence.cache, request, headroom=True):
+            return False
+        self._extend_tables(sequence, request)
+        return True
+
+    def _extend_tables(self, sequence: Sequence, request: PageRequest) -> None:
+        for group, index, page in self._manager.allocate(sequence.cache, request):
+            self._plan.table_entries += group, sequence.slot, index, page
+
+    def fetched(self, fetch: Fetch, missing: list[int]) -> None:
+        """Ends a fetch, of whose blocks all but those at the indices `missing` are now in their pages."""
+        sequence, blocks, manager, holes = fetch.sequence, fetch.blocks, self._manager, set(missing)
+        shareable = sequence.shareable_blocks
+        manager.cache_fetched(block for at, block in enumerate(blocks) if at not in holes and block.index < shareable)
+        if sequence.fetching is blocks:  # else it has lost its pages since
+            sequence.fetching = None
+            if missing:
+                self._settle_for_less(sequence, blocks[missing[0]].index, is_empty=not missing[0])
+            else:
+                manager.drop_resume_page(sequence.cache)
+                self._move_to(sequence, sequence.stored_position)
+        self._incoming.difference_update(pages := manager.pages_of(blocks))
+        manager.unpin(pages)
+
+    def _settle_for_less(self, sequence: Sequence, first_missing: int, is_empty: bool) -> None:
+        """Lowers a sequence's hopes of the store to the first block that a fetch lacked.
+
+        To go on from there takes the windows before it, which are worth another fetch. If even the fetch's first block
+        was missing, the store may have nothing, so that is tried only a few times. No snapshot is known to be there.
+        """
+        sequence.empty_fetches += is_empty
+        skipped_ahead = first_missing * BLOCK_TOKENS > sequence.computed
+        goes_on = not is_empty or (skipped_ahead and sequence.empty_fetches <= _EMPTY_FETCHES)
+        sequence.cache.published_blocks = blocks = first_missing if goes_on else 0
+        sequence.stored_tokens = 0 if self._manager.is_recurrent else blocks * BLOCK_TOKENS
+
+    # Applying a step's output.
+
+    def update(self, sampled: SamplerOutput) -> StepResult:
+        """Applies the output of the oldest step in flight to those of its sequences that are still running."""
+        step, result = self.in_flight.popleft(), StepResult()
+        plan, token_ids, row, plain_tokens = step.plan, sampled["token_id"].tolist(), 0, 0
+        for sequence, length, outputs, drafts in zip(
+            step.sequences, plan.lengths, plan.outputs, plan.drafts, strict=True
+        ):
+            row += outputs
+            sequence.steps_in_flight -= 1
+            if sequence.status is not _RUNNING:
+                continue
+            own = result.outputs[sequence.client]
+            if sequence.is_plain and length == outputs == 1:
+                token_id, known = token_ids[row - 1], len(sequence.token_ids) + 1
+                if token_id >= 0 and known < sequence.final_length and token_id not in sequence.job.stop_token_ids:
+                    # The common case, with no Python object of its own.
+                    sequence.token_ids.append(token_id)
+                    own.job_ids.append(sequence.job.id)
+                    own.token_ids.append(token_id)
+                    sequence.computed = computed = known - 1
+                    if sequence.num_tokens < known:
+                        sequence.num_tokens = known
+                    if not computed % BLOCK_TOKENS:
+                        self._manager.cache_blocks(sequence.cache, computed - 1, computed)
+                        result.changed.append((sequence, None))
+                    plain_tokens += 1
+                    continue
+            self._count_run(sequence, length - drafts)
+            self._advance(sequence, length - drafts)
+            updates = self._accept(sequence, sampled[row - outputs : row]) if outputs else []
+            own.updates.extend(updates)
+            result.changed.append((sequence, updates[-1] if updates else None))
+        self.counters.tokens_generated += plain_tokens
+        for sequence, position, page in step.snapshots:
+            if sequence.status is _RUNNING:
+                self._manager.cache_snapshot(
+                    sequence.cache, position, page, not self._keeps_snapshot(sequence, position)
+                )
+        if step.pinned:
+            self._manager.unpin(step.pinned)
+        return result
+
+    def _advance(self, sequence: Sequence, tokens: int) -> None:
+        sequence.computed += tokens
+        self._manager.cache_blocks(sequence.cache, sequence.computed - tokens, sequence.computed)
+
+    def _count_run(self, sequence: Sequence, tokens: int) -> None:
+        start, end = sequence.computed, sequence.computed + tokens
+        self.counters.tokens_recomputed += max(min(end, sequence.seen_tokens) - start, 0)
+        prompt_tokens = max(min(end, sequence.job.prompt_tokens) - start, 0)
+        sequence.prompt_tokens_computed += prompt_tokens
+        self.counters.prompt_tokens_computed += prompt_tokens
+
+    def _accept(self, sequence: Sequence, rows: SamplerOutput) -> list[PromptScores | Token | Failure]:
+        """Gives a sequence the output of its run's rows. Only the last of the updates returned can end it."""
+        job, updates = sequence.job, list[PromptScores | Token | Failure]()
+        if sequence.scoring_from is not None:
+            if rows["token_id"].min() < 0:
+                return [_not_finite(sequence)]
+            unscored = job.prompt_tokens - 1 - sequence.scoring_from
+            is_complete, scores = (
+                len(rows) >= unscored,
+                [logprobs_of(row, sequence.top_logprobs) for row in rows[:unscored]],
+            )
+            sequence.scoring_from = None if is_complete else sequence.scoring_from + len(scores)
+            updates.append(PromptScores(job.id, scores, Finish.LENGTH if is_complete and job.only_scores else None))
+            return updates + [self._append_token(sequence, row) for row in rows[unscored:]]
+        # Each row but the first was computed on a draft token, and counts only if the row before sampled that token.
+        draft, sequence.draft = sequence.draft, []
+        updates.append(last := self._append_token(sequence, rows[0]))
+        for draft_id, row in zip(draft, rows[1:], strict=False):
+            if isinstance(last, Failure) or last.finish or last.token_id != draft_id:
+                break
+            updates.append(last := self._append_token(sequence, row))
+        if len(rows) > 1 and isinstance(last, Token):
+            self._confirm_draft(sequence, len(rows) - 1, len(updates) - 1)
+        return updates
+
+    def _confirm_draft(self, sequence: Sequence, verified: int, accepted: int) -> None:
+        """Keeps the KV of the accepted draft tokens. A recurrent state cannot be rolled back, so it has seen none."""
+        self.counters.draft_tokens += verified
+        self.counters.draft_tokens_accepted += accepted
+        if self._manager.is_recurrent:
+            sequence.replay_tokens = accepted
+        else:
+            self._advance(sequence, accepted)
+            sequence.scheduled = sequence.computed
+        if sequence.cache.room >= sequence.num_tokens + BLOCK_TOKENS:
+            self._manager.retract(sequence.cache)
+
+    def _append_token(self, sequence: Sequence, row: SamplerOutput) -> Token | Failure:
+        job, token_ids, matcher = sequence.job, sequence.token_ids, sequence.matcher
+        if (token_id := int(row["token_id"])) < 0:
+            return _not_finite(sequence)
+        is_first = len(token_ids) == len(job.token_ids)
+        cached_tokens = max(job.prompt_tokens - sequence.prompt_tokens_computed, 0) if is_first else None
+        token_ids.append(token_id)
+        sequence.num_tokens, sequence.quarantined = max(sequence.num_tokens, len(token_ids)), False
+        sequence.is_plain = not (sequence.processor or matcher or job.sampling.logprobs is not None)
+        self.counters.tokens_generated += 1
+        if sequence.processor:
+            sequence.processor.accept(token_id)
+        finish = None
+        if token_id in job.stop_token_ids or (matcher and token_id in matcher.end_token_ids):
+            finish = Finish.STOP
+        elif len(token_ids) >= sequence.final_length:
+            finish = Finish.LENGTH
+        elif matcher:
+            try:
+                matcher.accept(token_id)
+            except RequestError as error:
+                return Failure(job.id, error)
+        logprobs = None if job.sampling.logprobs is None else logprobs_of(row, sequence.top_logprobs)
+        return Token(job.id, token_id, logprobs, cached_tokens, finish)
+
+
+def _not_finite(sequence: Sequence) -> Failure:
+    return Failure(sequence.job.id, RequestError("the model's logits are not finite", Code.INTERNAL))

@@ -1,98 +1,108 @@
-"""One reply's tokens, and how far their KV has come."""
+"""A worker's one record of a request."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
+from splitfire.engine.jobs import Job, Outputs
+from splitfire.engine.sampler import LogitsProcessor
+from splitfire.kernels.sampler import LogitEdits, TokenMask
 from splitfire.kv.client.pages import Block
-from splitfire.kv.client.stripes import stripe_start
-from splitfire.kv.keys import BLOCK_TOKENS, block_key, blocks_for, full_block_keys, group_key
-from splitfire.kv.spec import CacheGroup
+from splitfire.kv.keys import BLOCK_TOKENS
+from splitfire.kv.manager import SequenceCache
+from splitfire.telemetry.job_trace import JobTrace
+
+if TYPE_CHECKING:
+    from splitfire.grammar.matcher import Matcher
+
+MAX_DRAFT_TOKENS = BLOCK_TOKENS - 1
 
 
-@dataclass(eq=False, slots=True)
-class Table:
-    """The pages of a sequence's consecutive blocks, in one KV group."""
+class SequenceStatus(Enum):
+    WAITING_FOR_GRAMMAR = auto()
+    WAITING = auto()  # for pages and a slot; a preempted sequence waits again
+    RUNNING = auto()
+    PAUSED = auto()  # its client has stopped reading
+    FINISHED = auto()
 
-    group: CacheGroup
-    first: int = 0
-    pages: list[int] = field(default_factory=list)
 
-    @property
-    def end(self) -> int:
-        return self.first + len(self.pages)
+@dataclass(eq=False)
+class Client:
+    """One gateway. `deliver` gets its part of each step's outputs, from any thread, and must not block."""
+
+    deliver: Callable[[Outputs], None]
+    sequences: dict[int, "Sequence"] = field(default_factory=dict)  # by job id
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    token_ids: list[int]
-    chain_start: bytes  # the parent of its first block
-    max_kv_tokens: int  # the most tokens that it will ever have KV for
-    stored_tokens: int = 0  # how many leading tokens the store is believed to hold
-    published_blocks: int = 0  # how many leading blocks need not be sent there
-    alone: bool = False  # until its next token, nothing else is in flight with it
-    scoring_from: int | None = None  # every position from this one on needs logits, not just the last
-    draft: list[int] = field(default_factory=list)  # guesses at its next tokens, which a step checks if it has room
+    """A job's tokens, and how far they have been computed. Anyone may read it, but only the scheduler changes it.
 
-    # The scheduler's own.
+    Its positions always stand in this order: `computed` <= `scheduled` <= `num_tokens`. The last token is computed
+    whatever the caches hold, for the sake of its logits.
+    """
+
+    job: Job
+    client: Client
+    trace: JobTrace
+    cache: SequenceCache
+    token_ids: list[int]  # the prompt and the completion, as far as they have reached the host
+    final_length: int  # at which the completion is cut off
+    processor: LogitsProcessor | None  # of penalties, biases and token rules
+    top_logprobs: int  # how many of the likeliest tokens come with a log-probability
+    compiling: "Future[Matcher] | None" = None  # its grammar, until that is ready
+    matcher: "Matcher | None" = None
+
+    status: SequenceStatus = SequenceStatus.WAITING
     arrival: int = 0  # lower is older, and comes first in everything
-    tables: list[Table] = field(default_factory=list)  # one for each KV group; empty unless it is running
-    room: int = 0  # the position at which the first of them ends
-    computed: int = 0  # the position from which those pages let it go on
+    slot: int = -1  # in the InputBatch, while it runs
+    num_tokens: int = 0  # `token_ids`, and a placeholder for each token that a step in flight is sampling
+    computed: int = 0  # the tokens whose KV and recurrent state its pages hold
     scheduled: int = 0  # the same, once its steps in flight have ended
-    steps: int = 0  # how many those are
-    fetching: list[Block] | None = None
-    blind_fetches: int = 0  # those that lacked even their first block
-    _keys: list[bytes] = field(default_factory=list)
+    steps_in_flight: int = 0
+    draft: list[int] = field(default_factory=list)  # draft tokens, which its next step verifies if it has room
+    replay_tokens: int = 0  # accepted draft tokens that must be computed again, to enter the recurrent state
+    scoring_from: int | None = None  # each position from this one on needs logits, to score the prompt
+    quarantined: bool = False  # until its first token, nothing else is in flight with it
+    is_plain: bool = False  # its tokens need nothing but a check for the end
 
-    @property
-    def pending(self) -> int:
-        """0 only while its next token is being drawn: the last one is always computed, for the sake of its logits."""
-        return len(self.token_ids) - self.scheduled
+    stored_tokens: int = 0  # how many leading tokens the store is believed to hold
+    fetching: list[Block] | None = None
+    empty_fetches: int = 0  # those that lacked even their first block
+    snapshot_positions: set[int] = field(default_factory=set)  # block boundaries from which others will resume
+    shared_position: int = 0  # where it diverged from all other sequences when it was admitted
+
+    seen_tokens: int = 0  # how many leading tokens have been computed before, here or elsewhere
+    prompt_tokens_computed: int = 0
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are still wanted. No cache has those, so it is computed whatever is there."""
+        """The first position whose logits are still wanted."""
         return len(self.token_ids) - 1 if self.scoring_from is None else self.scoring_from
 
     @property
     def shareable_blocks(self) -> int:
-        """Those before the first output's, which this sequence has to write to."""
+        """How many leading blocks it can share with others. It has to write to the one that holds `first_output`."""
         return self.first_output // BLOCK_TOKENS
 
     @property
     def stored_position(self) -> int:
-        """Where it would go on after a fetch."""
+        """The position from which it would go on after a fetch."""
         return min(self.stored_tokens, len(self.token_ids) - 1)
 
-    def sees(self, position: int) -> bool:
-        """Whether every table reaches back as far as a token there attends."""
-        return all(table.first <= table.group.first_block(position) for table in self.tables)
+    @property
+    def max_draft_tokens(self) -> int:
+        """The longest draft that is of use: a step gives one token beyond its draft, within `final_length`."""
+        return min(self.final_length - len(self.token_ids) - 1, MAX_DRAFT_TOKENS)
 
-    def pages_at(self, index: int) -> list[int]:
-        """A block's page in each group."""
-        return [table.pages[index - table.first] for table in self.tables]
+    def viable_length(self, draft: list[int]) -> int:
+        """Returns how many leading tokens of a draft it could accept without ending or breaking its grammar."""
+        length = next((at for at, token_id in enumerate(draft) if token_id in self.job.stop_token_ids), len(draft))
+        return len(self.matcher.allowed_along(draft[:length])) - 1 if self.matcher else length
 
-    def key(self, index: int, group: int) -> bytes:
-        """Of a full block. Its tokens are hashed once."""
-        if index >= len(self._keys):
-            hashed = len(self._keys)
-            self._keys += full_block_keys(self._parent(hashed), self.token_ids[hashed * BLOCK_TOKENS :])
-        return group_key(self._keys[index], group)
-
-    def blocks(self, first: int, end_token: int) -> list[Block]:
-        """Those in its tables from block `first` up to a token, head first. The last ones may be partial."""
-        blocks = []
-        for index in range(max(first, min(table.first for table in self.tables)), blocks_for(end_token)):
-            tokens = min(end_token - index * BLOCK_TOKENS, BLOCK_TOKENS)
-            if tokens == BLOCK_TOKENS:
-                key = self.key(index, 0)
-            else:
-                key = block_key(self._parent(index), self.token_ids[end_token - tokens : end_token])
-            stripe = key if stripe_start(index) == index else self.key(stripe_start(index), 0)
-            for group, table in enumerate(self.tables):
-                if index >= table.first:
-                    page = table.pages[index - table.first]
-                    blocks.append(Block(group_key(key, group), page, tokens, group, index, stripe))
-        return blocks
-
-    def _parent(self, index: int) -> bytes:
-        return self.key(index - 1, 0) if index else self.chain_start
+    def constraints_after(self, draft: list[int]) -> tuple[LogitEdits | None, TokenMask | None]:
+        """Returns the logit edits and the grammar's mask for the position after a draft, which must be viable."""
+        edits = self.processor.edits(draft) if self.processor else None
+        return edits, self.matcher.allowed_along(draft)[-1] if self.matcher else None

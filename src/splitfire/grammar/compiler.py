@@ -1,7 +1,6 @@
 """Compiles grammars beside the step loop."""
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -42,8 +41,8 @@ class GrammarFiles:
 class Grammars:
     """No tokeniser is imported or built until the first grammar or `prepare`, since most workers never see one."""
 
-    def __init__(self, get_files: Callable[[], GrammarFiles], vocab_size: int) -> None:
-        self._get_files = get_files
+    def __init__(self, files: GrammarFiles, vocab_size: int) -> None:
+        self._files = files
         self._vocab_size = vocab_size
         self._threads = ThreadPoolExecutor(_THREADS, "grammars")
         self._loading = threading.Lock()
@@ -54,15 +53,15 @@ class Grammars:
         """Loads the tokeniser now, which holds the GIL at length. A fault is left for the first job that it hinders."""
         self.start('start: "a"', []).exception()
 
-    def start(self, grammar: str, reply_ids: list[int]) -> Future["Matcher"]:
-        """A matcher that has accepted the reply so far. The future fails only with RequestError."""
-        return self._threads.submit(self._start, grammar, reply_ids)
+    def start(self, grammar: str, completion_ids: list[int]) -> Future["Matcher"]:
+        """Builds a matcher that has accepted the completion so far. The future fails only with RequestError."""
+        return self._threads.submit(self._start, grammar, completion_ids)
 
-    def _start(self, grammar: str, reply_ids: list[int]) -> "Matcher":
+    def _start(self, grammar: str, completion_ids: list[int]) -> "Matcher":
         try:
             from splitfire.grammar.matcher import Matcher
 
-            return Matcher(self._compiled(grammar), frozenset(self._load().eos_tokens), reply_ids)
+            return Matcher(self._compiled(grammar), frozenset(self._load().eos_tokens), completion_ids)
         except RequestError:
             raise
         except SplitfireError as error:
@@ -85,7 +84,7 @@ class Grammars:
 
         with self._loading:
             if self._tokenizer is None:
-                files = self._get_files()
+                files = self._files
                 if not files.tokenizer:
                     raise CheckpointError(f"{TOKENIZER} is missing from its model's folder")
                 tokenizer = Tokenizer(files.tokenizer)

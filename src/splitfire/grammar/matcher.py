@@ -1,4 +1,4 @@
-"""Where one reply stands in its grammar."""
+"""Where one completion stands in its grammar."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from splitfire.errors import RequestError
 from splitfire.grammar.check import cause_of
-from splitfire.kernels.sampling import TokenMask
+from splitfire.kernels.sampler import TokenMask
 
 
 class Compiled:
@@ -22,21 +22,21 @@ class Compiled:
 
 
 class Matcher:
-    """Its state follows from the reply's tokens alone. Every method may raise RequestError, and it is then of no use.
+    """A grammar's state after a completion's tokens. Every method may raise RequestError, and it is then of no use.
 
-    llguidance reports a fault by stopping, which would pass for the end of the reply, so each call is checked.
+    llguidance reports a fault by stopping, which would pass for the end of the completion, so each call is checked.
     """
 
-    def __init__(self, compiled: Compiled, end_token_ids: frozenset[int], reply_ids: list[int]) -> None:
+    def __init__(self, compiled: Compiled, end_token_ids: frozenset[int], completion_ids: list[int]) -> None:
         self.end_token_ids = end_token_ids  # allowed once the text is complete, and never to be accepted
-        self._compiled, self._reply_ids = compiled, list(reply_ids)
+        self._compiled, self._completion_ids = compiled, list(completion_ids)
         self._restart()
         self.allowed = self._mask_despite("lexer error")
         self._ahead: list[tuple[int, TokenMask]] = []  # the last draft's tokens, each with the mask after it
         self._takes_drafts = True
 
     def accept(self, token_id: int) -> None:
-        self._reply_ids.append(token_id)
+        self._completion_ids.append(token_id)
         self._matcher.consume_token(token_id)
         if self._ahead and self._ahead[0][0] == token_id:
             self.allowed = self._ahead.pop(0)[1]
@@ -48,7 +48,7 @@ class Matcher:
     def allowed_along(self, draft_ids: Sequence[int]) -> list[TokenMask]:
         """`allowed`, then what it would be after each drafted token, up to the first that is forbidden or an end.
 
-        The matcher is left where it was. This never raises: a fault on a path that is only guessed is not the reply's.
+        The matcher is left where it was. This never raises: a fault along a draft is not the completion's.
         """
         masks = [self.allowed]
         for token_id, (known_id, mask) in zip(draft_ids, self._ahead, strict=False):
@@ -77,7 +77,7 @@ class Matcher:
 
     def _restart(self) -> None:
         self._matcher = self._compiled.start.deep_copy()
-        self._matcher.consume_tokens(self._reply_ids)
+        self._matcher.consume_tokens(self._completion_ids)
 
     def _mask_despite(self, fault: str) -> TokenMask:
         """One that a new lexer may cure."""

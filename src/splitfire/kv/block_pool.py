@@ -1,4 +1,4 @@
-"""Who holds which page of KV memory, and what the pages that nobody holds still contain."""
+"""The block pool: who holds each page, and what the pages that nobody holds still contain (the prefix cache)."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -16,7 +16,7 @@ class BlockPool:
         self.num_pages = num_pages
         self.releases = 0  # grows whenever a holder lets go of a page
         self._holders: Counter[int] = Counter()
-        self._pins: Counter[int] = Counter()  # the holders that are copies or steps in flight
+        self._pins: Counter[int] = Counter()  # the holders that are transfers or steps in flight
         self._filled: set[int] = set()
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -37,13 +37,8 @@ class BlockPool:
     def free(self) -> int:
         return self.num_pages - len(self._holders)
 
-    @property
-    def draining(self) -> bool:
-        """Whether some page will come free as soon as the copies and steps in flight end."""
-        return any(pins == self._holders[page] for page, pins in self._pins.items())
-
     def draining_pages(self) -> set[int]:
-        """Returns the pages that only copies and steps in flight hold."""
+        """Returns the pages that only transfers and steps in flight hold."""
         return {page for page, pins in self._pins.items() if pins == self._holders[page]}
 
     def drop_cached(self) -> None:
@@ -60,9 +55,24 @@ class BlockPool:
         """Whether some page is filled with that block."""
         return self._page_of.get(key) in self._filled
 
-    def cost(self, keys: Sequence[bytes]) -> int:
-        """How many free pages `acquire` would use up."""
-        return sum(self._page_of.get(key) not in self._holders for key in keys)
+    def knows(self, key: bytes) -> bool:
+        """Whether some page holds that block, or is meant to."""
+        return key in self._page_of
+
+    def is_held(self, key: bytes) -> bool:
+        """Whether that block's page is in use, so that `acquire` would take no free page for it."""
+        return self._page_of.get(key) in self._holders
+
+    def find(self, key: bytes) -> int | None:
+        """Returns the page that is filled with that block, if there is one."""
+        return self._page_of[key] if self.has(key) else None
+
+    def discard(self, key: bytes) -> None:
+        """Forgets a cached block, unless someone holds its page."""
+        if (page := self._page_of.get(key)) in self._cached:
+            del self._cached[page]
+            self._forget(page)
+            heapq.heappush(self._blank, page)
 
     def acquire(self, keys: Sequence[bytes]) -> list[int]:
         """Holds each key's page, and gives a new one to each key that has none."""
@@ -105,7 +115,7 @@ class BlockPool:
                 heapq.heappush(self._blank, page)
 
     def pin(self, pages: Sequence[int]) -> None:
-        """Holds pages for a copy or a step, whatever becomes of the sequence that they belong to."""
+        """Holds pages for a transfer or a step, whatever becomes of the sequence that they belong to."""
         self._hold(pages)
         self._pins.update(pages)
 

@@ -2,11 +2,10 @@
 
 import secrets
 
-from splitfire.engine.jobs import Failure, Finish, Job, PromptScores, Token, Update
+from splitfire.engine.jobs import Failure, Finish, Job, Logprobs, Outputs, PromptScores, Token
 from splitfire.engine.sampler import SamplingParams
 from splitfire.engine.token_rules import read_token_rules
 from splitfire.errors import RequestError
-from splitfire.kernels.sampling import Drawn
 from splitfire.v1 import sampling_pb2, worker_pb2
 
 _FINISH_REASONS = {Finish.STOP: sampling_pb2.FINISH_REASON_STOP, Finish.LENGTH: sampling_pb2.FINISH_REASON_LENGTH}
@@ -41,24 +40,28 @@ def read_job(message: worker_pb2.Job) -> Job:
         cache_namespace=message.cache_namespace,
         stored_tokens=message.stored_tokens,
         request_id=message.request_id,
-        alone=message.alone,
+        quarantined=message.alone,
         traceparent=message.traceparent,
         grammar=message.grammar,
         score_from=message.score_from,
+        snapshot_positions=tuple(message.snapshot_positions),
     )
 
 
-def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
-    response = worker_pb2.RunResponse()
+def write_outputs(outputs: Outputs, response: worker_pb2.RunResponse) -> None:
+    """Adds a step's outputs to a message."""
+    add = response.updates.add
+    for job_id, token_id in zip(outputs.job_ids, outputs.token_ids, strict=True):
+        add(id=job_id, token_ids=(token_id,))
     open_job_id = None  # a job's consecutive tokens share a message
-    for update in updates:
+    for update in outputs.updates:
         if not (isinstance(update, Token) and update.job_id == open_job_id):
-            message = response.updates.add(id=update.job_id)
+            message = add(id=update.job_id)
         open_job_id = update.job_id if isinstance(update, Token) and not update.finish else None
         if isinstance(update, Token):
             _write_token(update, message)
         elif isinstance(update, PromptScores):
-            message.prompt_scores.extend(map(_scores, update.drawn))
+            message.prompt_scores.extend(map(_scores, update.logprobs))
             if update.finish:
                 message.finish_reason = _FINISH_REASONS[update.finish]
         elif isinstance(update, Failure):
@@ -68,19 +71,18 @@ def write_updates(updates: list[Update]) -> worker_pb2.RunResponse:
         else:
             message.handover.SetInParent()
             message.handover.stored_tokens = update.stored_tokens
-    return response
 
 
-def _scores(drawn: Drawn) -> worker_pb2.TokenScores:
+def _scores(logprobs: Logprobs) -> worker_pb2.TokenScores:
     return worker_pb2.TokenScores(
-        logprob=drawn.logprob, top_token_ids=drawn.top_token_ids, top_logprobs=drawn.top_logprobs
+        logprob=logprobs.logprob, top_token_ids=logprobs.top_token_ids, top_logprobs=logprobs.top_logprobs
     )
 
 
 def _write_token(token: Token, message: worker_pb2.JobUpdate) -> None:
-    message.token_ids.append(token.drawn.token_id)
-    if token.scored:
-        message.scores.append(_scores(token.drawn))
+    message.token_ids.append(token.token_id)
+    if token.logprobs:
+        message.scores.append(_scores(token.logprobs))
     if token.cached_tokens is not None:
         message.cached_tokens = token.cached_tokens
     if token.finish:

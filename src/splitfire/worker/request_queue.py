@@ -1,7 +1,8 @@
-"""The gate in front of the engine, for the jobs of all gateways: their number, their deadlines and their trials.
+"""The request queue in front of the engine: it bounds the jobs of all gateways, and keeps their deadlines.
 
-A job on trial is one that a gateway suspects of killing workers. So that a death can be laid on it and on no other, it
-starts once every earlier job has had a token, and later jobs are held until it has had its own.
+A quarantined job is one that a gateway suspects of being a poison request, which kills workers. So that a death can be
+laid on it and on no other, it starts once every earlier job has had a token, and later jobs are held until it has had
+its own.
 """
 
 import asyncio
@@ -9,28 +10,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import structlog
 
-from splitfire.engine.engine import Client, Engine
-from splitfire.engine.jobs import Failure, Job, PromptScores, Token, Update
+from splitfire.engine.engine import Engine
+from splitfire.engine.jobs import Failure, Job, Outputs, PromptScores, Token, Update
+from splitfire.engine.sequence import Client
 from splitfire.errors import Code, RequestError
 from splitfire.v1 import worker_pb2
 from splitfire.worker.messages import Declined, read_job
-from splitfire.worker.output_queue import Outbox
+from splitfire.worker.output_queue import OutputQueue
 
 log = structlog.get_logger()
 
 # A worker holds this many jobs for each that it can run, which is more than one gateway sends it by default.
 _JOBS_PER_SEQ = 8
 MIN_JOBS = 1024
-# For the news of a trial to leave the process that the job may be about to kill.
+# For the notice of a quarantine to leave the process that the job may be about to kill.
 _NOTICE_S = 0.02
 _LOAD_REPORT_S = 0.25
 
 
 @dataclass(eq=False, slots=True)
-class _Ticket:
+class _Request:
     caller: "Caller"
     job: Job
     paused: bool = False
@@ -40,25 +43,25 @@ class _Ticket:
 class Caller:
     """One gateway's stream."""
 
-    def __init__(self, intake: "Intake") -> None:
+    def __init__(self, request_queue: "RequestQueue") -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(updates: list[Update]) -> None:
+        def deliver(outputs: Outputs) -> None:
             with suppress(RuntimeError):  # the loop is closed: the process is on its way out
-                loop.call_soon_threadsafe(intake.pass_on, self, updates)
+                loop.call_soon_threadsafe(request_queue.pass_on, self, outputs)
 
         def give_up() -> None:
-            log.warning("a gateway has stopped reading, so its jobs are dropped", jobs=len(self.tickets))
-            intake.disconnect(self)
+            log.warning("a gateway has stopped reading, so its jobs are dropped", jobs=len(self.requests))
+            request_queue.disconnect(self)
 
         self.client = Client(deliver)
-        self.outbox = Outbox(give_up)
-        self.tickets: dict[int, _Ticket] = {}  # by job id
+        self.output_queue = OutputQueue(give_up)
+        self.requests: dict[int, _Request] = {}  # by job id
         self.others = worker_pb2.WorkerLoad()  # as it was last told
 
 
-class Intake:
-    """It lives on the event loop."""
+class RequestQueue:
+    """Lives on the event loop, and reaches the engine only through `post`."""
 
     def __init__(self, engine: Engine, max_num_seqs: int) -> None:
         self.draining = False
@@ -67,9 +70,9 @@ class Intake:
         self._max_jobs = max(MIN_JOBS, _JOBS_PER_SEQ * max_num_seqs)
         self._loop = asyncio.get_running_loop()
         self._callers: set[Caller] = set()
-        self._held: dict[_Ticket, None] = {}  # oldest first
-        self._unproven: set[_Ticket] = set()  # in the engine, with no token yet
-        self._trial: _Ticket | None = None
+        self._held: dict[_Request, None] = {}  # oldest first
+        self._before_first_token: set[_Request] = set()  # of those in the engine
+        self._quarantined: _Request | None = None
         self._actions: list[Callable[[], None]] = []
         self._reporting = False
 
@@ -89,50 +92,52 @@ class Intake:
 
     def disconnect(self, caller: Caller) -> None:
         self._callers.discard(caller)
-        caller.outbox.close()
-        for ticket in list(caller.tickets.values()):
-            self._cancel(ticket)
+        caller.output_queue.close()
+        for request in list(caller.requests.values()):
+            self._cancel(request)
         self._advance()
 
     def start_draining(self) -> None:
         self.draining = True
         for caller in self._callers:
-            caller.outbox.notify(worker_pb2.RunResponse(draining=True))
+            caller.output_queue.notify(worker_pb2.RunResponse(draining=True))
 
     def close(self, error: RequestError | None = None) -> None:
         self.draining = True
         for caller in list(self._callers):
-            caller.outbox.close(error)
+            caller.output_queue.close(error)
             self.disconnect(caller)
 
-    def apply(self, caller: Caller, request: worker_pb2.RunRequest) -> None:
+    def apply(self, caller: Caller, message: worker_pb2.RunRequest) -> None:
         if caller not in self._callers:
             return
-        refusals: list[Update] = [refusal for job in request.submit if (refusal := self._accept(caller, job))]
-        for job_ids, paused in ((request.pause, True), (request.resume, False)):
-            for ticket in filter(None, map(caller.tickets.get, job_ids)):
-                self._set_paused(ticket, paused)
-        for ticket in filter(None, map(caller.tickets.get, request.cancel)):
-            self._cancel(ticket)
+        refusals: list[Update] = [refusal for job in message.submit if (refusal := self._accept(caller, job))]
+        for job_ids, paused in ((message.pause, True), (message.resume, False)):
+            for request in filter(None, map(caller.requests.get, job_ids)):
+                self._set_paused(request, paused)
+        for request in filter(None, map(caller.requests.get, message.cancel)):
+            self._cancel(request)
         self._advance()
         if refusals:
-            caller.outbox.put(refusals)
+            caller.output_queue.put(Outputs(refusals))
 
-    def pass_on(self, caller: Caller, updates: list[Update]) -> None:
-        """Takes the engine's news."""
-        wanted, settled = [], False
-        for update in updates:
-            if (ticket := caller.tickets.get(update.job_id)) is None:  # cancelled or expired a moment ago
+    def pass_on(self, caller: Caller, outputs: Outputs) -> None:
+        """Takes the engine's outputs, and drops those of jobs that were cancelled or expired a moment ago."""
+        job_ids, token_ids, wanted, settled = outputs.job_ids, outputs.token_ids, [], False
+        if not all(is_wanted := list(map(caller.requests.__contains__, job_ids))):
+            job_ids, token_ids = list(compress(job_ids, is_wanted)), list(compress(token_ids, is_wanted))
+        for update in outputs.updates:
+            if (request := caller.requests.get(update.job_id)) is None:
                 continue
             wanted.append(update)
             if not isinstance(update, Token | PromptScores) or update.finish:
-                self._forget(ticket)
+                self._forget(request)
                 settled = True
-            elif ticket in self._unproven and isinstance(update, Token):
-                self._settle(ticket)
+            elif request in self._before_first_token and isinstance(update, Token):
+                self._settle(request)
                 settled = True
-        if wanted:
-            caller.outbox.put(wanted)
+        if wanted or job_ids:
+            caller.output_queue.put(Outputs(wanted, job_ids, token_ids))
         if settled:
             self._advance()
 
@@ -145,21 +150,21 @@ class Intake:
             others = worker_pb2.WorkerLoad(queued_tokens=queued, replies=replies, held_tokens=held)
             if others != caller.others:
                 caller.others = others
-                caller.outbox.notify(worker_pb2.RunResponse(others=others))
+                caller.output_queue.notify(worker_pb2.RunResponse(others=others))
         self._reporting = len(loads) > 1
         if self._reporting:
             self._loop.call_later(_LOAD_REPORT_S, self._report_loads)
 
     def _load_of(self, caller: Caller) -> tuple[int, int, int]:
-        tickets = [ticket for ticket in caller.tickets.values() if not ticket.paused]
-        waiting = [ticket.job for ticket in tickets if ticket in self._unproven or ticket in self._held]
+        requests = [request for request in caller.requests.values() if not request.paused]
+        waiting = [request.job for request in requests if request in self._before_first_token or request in self._held]
         queued = sum(max(0, len(job.token_ids) - max(0, job.stored_tokens)) for job in waiting)
         if self._engine.limits.hands_over:
             return queued, 0, 0
-        return queued, len(tickets), sum(len(ticket.job.token_ids) for ticket in tickets)
+        return queued, len(requests), sum(len(request.job.token_ids) for request in requests)
 
     def _accept(self, caller: Caller, message: worker_pb2.Job) -> Failure | None:
-        if twin := caller.tickets.get(message.id):
+        if twin := caller.requests.get(message.id):
             self._cancel(twin)  # the error is that id's last update, so neither job can go on
             return Failure(message.id, RequestError(f"job id {message.id} is already in use on this stream"))
         if self.draining:
@@ -169,71 +174,71 @@ class Intake:
         has_deadline = message.HasField("timeout_seconds")
         if has_deadline and not message.timeout_seconds > 0:
             return _expired(message.id)
-        ticket = caller.tickets[message.id] = _Ticket(caller, read_job(message))
-        self._held[ticket] = None
+        request = caller.requests[message.id] = _Request(caller, read_job(message))
+        self._held[request] = None
         self.jobs += 1
         if has_deadline:
-            ticket.expiry = self._loop.call_later(message.timeout_seconds, self._expire, ticket)
+            request.expiry = self._loop.call_later(message.timeout_seconds, self._expire, request)
         return None
 
-    def _set_paused(self, ticket: _Ticket, paused: bool) -> None:
-        ticket.paused = paused
+    def _set_paused(self, request: _Request, paused: bool) -> None:
+        request.paused = paused
         if paused:  # it may stay so for long, and nobody should wait for it
-            self._settle(ticket)
-        if ticket not in self._held:
+            self._settle(request)
+        if request not in self._held:
             action = self._engine.pause if paused else self._engine.resume
-            self._actions.append(partial(action, ticket.caller.client, ticket.job.id))
+            self._actions.append(partial(action, request.caller.client, request.job.id))
 
-    def _expire(self, ticket: _Ticket) -> None:
-        self._cancel(ticket)
+    def _expire(self, request: _Request) -> None:
+        self._cancel(request)
         self._advance()
-        ticket.caller.outbox.put([_expired(ticket.job.id)])
+        request.caller.output_queue.put(Outputs([_expired(request.job.id)]))
 
-    def _cancel(self, ticket: _Ticket) -> None:
-        if ticket not in self._held:
-            self._actions.append(partial(self._engine.cancel, ticket.caller.client, ticket.job.id))
-        self._forget(ticket)
+    def _cancel(self, request: _Request) -> None:
+        if request not in self._held:
+            self._actions.append(partial(self._engine.cancel, request.caller.client, request.job.id))
+        self._forget(request)
 
-    def _forget(self, ticket: _Ticket) -> None:
-        del ticket.caller.tickets[ticket.job.id]
+    def _forget(self, request: _Request) -> None:
+        del request.caller.requests[request.job.id]
         self.jobs -= 1
-        self._held.pop(ticket, None)
-        self._settle(ticket)
-        if ticket.expiry:
-            ticket.expiry.cancel()
+        self._held.pop(request, None)
+        self._settle(request)
+        if request.expiry:
+            request.expiry.cancel()
 
-    def _settle(self, ticket: _Ticket) -> None:
-        self._unproven.discard(ticket)
-        if ticket is self._trial:
-            self._trial = None
+    def _settle(self, request: _Request) -> None:
+        self._before_first_token.discard(request)
+        if request is self._quarantined:
+            self._quarantined = None
 
     def _advance(self) -> None:
         """Lets in the jobs that may start. The engine gets all at once, so jobs sent together start together."""
-        while self._held and not self._trial:
-            ticket = next(iter(self._held))
-            if ticket.paused or not ticket.job.alone:
-                self._submit(ticket)
-            elif self._unproven:
+        while self._held and not self._quarantined:
+            request = next(iter(self._held))
+            if request.paused or not request.job.quarantined:
+                self._submit(request)
+            elif self._before_first_token:
                 break
             else:
-                self._trial = ticket
-                ticket.caller.outbox.notify(worker_pb2.RunResponse(running_alone=[ticket.job.id]))
-                self._loop.call_later(_NOTICE_S, self._begin_trial, ticket)
+                self._quarantined = request
+                request.caller.output_queue.notify(worker_pb2.RunResponse(running_alone=[request.job.id]))
+                self._loop.call_later(_NOTICE_S, self._begin_quarantine, request)
         if self._actions:
             actions, self._actions = self._actions, []
             self._engine.post(partial(_run_all, actions))
 
-    def _begin_trial(self, ticket: _Ticket) -> None:
-        if ticket is self._trial and ticket in self._held:
-            self._submit(ticket)
+    def _begin_quarantine(self, request: _Request) -> None:
+        if request is self._quarantined and request in self._held:
+            self._submit(request)
             self._advance()
 
-    def _submit(self, ticket: _Ticket) -> None:
-        del self._held[ticket]
-        self._actions.append(partial(self._engine.submit, ticket.caller.client, ticket.job))
-        self._unproven.add(ticket)
-        if ticket.paused:
-            self._set_paused(ticket, True)
+    def _submit(self, request: _Request) -> None:
+        del self._held[request]
+        self._actions.append(partial(self._engine.submit, request.caller.client, request.job))
+        self._before_first_token.add(request)
+        if request.paused:
+            self._set_paused(request, True)
 
 
 def _run_all(actions: list[Callable[[], None]]) -> None:

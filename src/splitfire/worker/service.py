@@ -24,10 +24,9 @@ from splitfire.rpc import heartbeat as pulse
 from splitfire.rpc.server import RpcServer, run_service
 from splitfire.tokenizer.draft_check import check_draft_model
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
-from splitfire.worker.loaded import LoadedModel
 from splitfire.worker.servicer import WorkerServicer
 from splitfire.worker.watchdog import watch
-from splitfire.worker.worker import Worker
+from splitfire.worker.worker import LoadedModel, Worker
 
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
 STOP_WAIT_S = 2.0
@@ -110,9 +109,9 @@ def _start(
         check_draft_model(config.draft_model, resolve_model(config.model, config.revision, weights=False))
     if config.shape.ranks == 1:
         return Worker(config, policy, load(config, policy.step_tokens), open_store(config))
-    from splitfire.distributed.driver import OtherRanks, lead
+    from splitfire.distributed.driver import OtherRanks, start_driver
 
-    runner = lead(config, policy, placement, partial(_fail, started))
+    runner = start_driver(config, policy, placement, partial(_fail, started))
     return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).copiers())
 
 

@@ -1,4 +1,4 @@
-"""WorkerService, on the event loop. It only carries messages to and from the intake."""
+"""WorkerService, on the event loop. It only carries messages to and from the request queue."""
 
 import asyncio
 import secrets
@@ -23,7 +23,7 @@ from splitfire.v1.worker_pb2 import (
 )
 from splitfire.v1.worker_pb2_grpc import WorkerServiceServicer
 from splitfire.worker.readiness import Readiness
-from splitfire.worker.request_queue import Caller, Intake
+from splitfire.worker.request_queue import Caller, RequestQueue
 from splitfire.worker.worker import Worker
 
 
@@ -35,17 +35,17 @@ class WorkerServicer(WorkerServiceServicer):
         self._instance_id = secrets.token_bytes(16)
 
     @cached_property
-    def intake(self) -> Intake:
+    def request_queue(self) -> RequestQueue:
         assert self.worker
-        return Intake(self.worker.engine, self.worker.describe().max_num_seqs)
+        return RequestQueue(self.worker.engine, self.worker.describe().max_num_seqs)
 
     async def status(self) -> list[ServiceStatus]:
         if not self.worker:
             return [ServiceStatus(role=self._role, state="starting")]
         status = self.worker.status()
-        status.requests += self.intake.held
-        status.queued_requests += self.intake.held
-        if self.intake.draining:
+        status.requests += self.request_queue.held
+        status.queued_requests += self.request_queue.held
+        if self.request_queue.draining:
             status.state = "draining"
         return [status]
 
@@ -58,18 +58,18 @@ class WorkerServicer(WorkerServiceServicer):
         self, request_iterator: AsyncIterator[RunRequest], context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[RunResponse]:
         self._serving()
-        caller = self.intake.connect()
+        caller = self.request_queue.connect()
         listener = asyncio.create_task(self._listen(request_iterator, caller))
         try:
             await context.send_initial_metadata(())
-            async with aclosing(caller.outbox.messages()) as messages:
+            async with aclosing(caller.output_queue.messages()) as messages:
                 async for message in messages:
                     yield message
             if listener.done():
                 await listener
         finally:
             listener.cancel()
-            self.intake.disconnect(caller)
+            self.request_queue.disconnect(caller)
 
     async def Refuse(self, request: RefuseRequest, context: grpc.aio.ServicerContext[Any, Any]) -> RefuseResponse:
         self.readiness.refuse(request.reason)
@@ -85,13 +85,13 @@ class WorkerServicer(WorkerServiceServicer):
     async def _listen(self, requests: AsyncIterator[RunRequest], caller: Caller) -> None:
         try:
             async for request in requests:
-                self.intake.apply(caller, request)
+                self.request_queue.apply(caller, request)
         finally:
-            self.intake.disconnect(caller)
+            self.request_queue.disconnect(caller)
 
     def _serving(self) -> Worker:
         if not self.worker:
             raise RequestError(f"the {self._role} worker is still loading its model", Code.UNAVAILABLE)
-        if self.intake.draining:
+        if self.request_queue.draining:
             raise RequestError(f"the {self._role} worker is draining", Code.UNAVAILABLE)
         return self.worker

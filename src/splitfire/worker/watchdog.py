@@ -27,15 +27,15 @@ async def watch(
 ) -> None:
     """Returns, with every stream ended, after the drain or once `stepping` is done. A hang ends the process."""
     assert servicer.worker
-    intake = servicer.intake
-    reporting = asyncio.create_task(servicer.readiness.report(lambda: intake.in_use, server.set_ready))
+    request_queue = servicer.request_queue
+    reporting = asyncio.create_task(servicer.readiness.report(lambda: request_queue.in_use, server.set_ready))
 
     async def drain_when_told() -> None:
         await stopped
         reporting.cancel()
-        intake.start_draining()
+        request_queue.start_draining()
         await server.set_ready(False)
-        await drain(lambda: intake.jobs, drain_timeout_s)
+        await drain(lambda: request_queue.jobs, drain_timeout_s)
 
     drained = asyncio.create_task(drain_when_told())
     hung = asyncio.create_task(until_stuck(servicer.worker.engine.progress))
@@ -43,7 +43,7 @@ async def watch(
     for task in (drained, hung, reporting):
         task.cancel()
     await server.set_ready(False)
-    intake.close(None if drained in done else RequestError("the worker's step loop has failed", Code.INTERNAL))
+    request_queue.close(None if drained in done else RequestError("the worker's step loop has failed", Code.INTERNAL))
     if hung in done:
         log.error("the step loop hangs, so the worker exits", still_s=STILL_LOOKS * LOOK_S)
         await server.stop()

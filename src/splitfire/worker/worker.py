@@ -3,25 +3,44 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from splitfire.config import Device, WorkerConfig
+from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
 from splitfire.engine.engine import Engine
+from splitfire.engine.interfaces import ModelRunner
 from splitfire.engine.policy import Policy
+from splitfire.engine.spec_decode.costs import CPU_WEIGHTS_ROWS, GPU_WEIGHTS_ROWS, StepCosts
+from splitfire.engine.spec_decode.draft_model import DraftModel
+from splitfire.engine.spec_decode.ngram import NgramProposer
+from splitfire.engine.spec_decode.speculator import Proposer, Speculator
 from splitfire.grammar.compiler import GrammarFiles, Grammars
+from splitfire.kv.client.pages import GroupPages
 from splitfire.kv.client.store_cluster import StoreCluster
 from splitfire.kv.client.transfers import Copier, StoreMover
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.loading.source import resolve_model
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
-from splitfire.v1.status_pb2 import ServiceStatus
+from splitfire.v1.status_pb2 import RankStatus, ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
-from splitfire.worker.loaded import LoadedModel
-from splitfire.worker.speculation import load_speculator
 
 _RESET_POLL_S = 0.01
 
 T = TypeVar("T")
+
+
+class LoadedModel(ModelRunner, Protocol):
+    """What a worker needs of a runner, beyond what its engine does."""
+
+    group_pages: tuple[GroupPages, ...]
+    kernels_name: str
+    reductions: str
+
+    def rank_statuses(self) -> list[RankStatus]: ...
+
+    def load_draft(self) -> ModelRunner: ...
+
+    def close(self) -> None:
+        """Says that no step and no transfer follows."""
 
 
 class Worker:
@@ -39,10 +58,10 @@ class Worker:
         self._mover = StoreMover(runner.group_pages, store, other_ranks) if store else None
         files = GrammarFiles.read(resolve_model(config.model, config.revision, weights=False))
         self._vocabulary_digest = vocabulary_digest(files.tokenizer)
-        grammars = Grammars(lambda: files, runner.vocab_size)
+        grammars = Grammars(files, runner.vocab_size)
         if config.device is Device.CUDA:  # its start is long anyway, and its many streams have short steps
             grammars.prepare()
-        speculator = load_speculator(config, policy, runner)
+        speculator = _load_speculator(config, policy, runner)
         self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars, speculator)
 
     def run(self) -> None:
@@ -56,12 +75,12 @@ class Worker:
 
     async def reset_cache(self) -> None:
         """Drops the prefix cache. Pages that finished jobs are still publishing are waited for, and dropped too."""
-        pool = self.engine.pool
-        pinned = await self._on_engine(pool.draining_pages)
+        manager = self.engine.manager
+        pinned = await self._on_engine(manager.draining_pages)
         while pinned:
             await asyncio.sleep(_RESET_POLL_S)
-            pinned &= await self._on_engine(pool.draining_pages)
-        await self._on_engine(pool.drop_cached)
+            pinned &= await self._on_engine(manager.draining_pages)
+        await self._on_engine(manager.drop_cached)
 
     async def _on_engine(self, action: Callable[[], T]) -> T:
         result: Future[T] = Future()
@@ -94,9 +113,9 @@ class Worker:
             state="ready",
             requests=engine.requests,
             queued_requests=engine.queued,
-            blocks_in_use=engine.pool.in_use,
-            blocks_cached=engine.pool.cached,
-            blocks_total=runner.num_pages,
+            blocks_in_use=engine.manager.pages_in_use,
+            blocks_cached=engine.manager.pages_cached,
+            blocks_total=sum(runner.pool_pages),
             weight_bytes=sum(rank.weight_bytes for rank in ranks),
             kv_bytes=sum(rank.kv_bytes for rank in ranks),
             prompt_tokens_computed=engine.counters.prompt_tokens_computed,
@@ -112,3 +131,19 @@ class Worker:
             ranks=ranks,
             reductions=runner.reductions,
         )
+
+
+def _load_speculator(config: WorkerConfig, policy: Policy, runner: LoadedModel) -> Speculator | None:
+    if config.speculate == SPECULATE_OFF:
+        return None
+    proposer = _load_draft_model(runner) if config.draft_model else NgramProposer()
+    costs = StepCosts(GPU_WEIGHTS_ROWS if config.device is Device.CUDA else CPU_WEIGHTS_ROWS)
+    return Speculator(proposer, costs, min(config.max_outputs, policy.step_tokens))
+
+
+def _load_draft_model(runner: LoadedModel) -> Proposer:
+    """Until their steps have been timed, the two models are compared by the weights that this rank reads for each."""
+    own_bytes = runner.rank_statuses()[0].weight_bytes
+    draft = runner.load_draft()
+    draft_bytes = runner.rank_statuses()[0].weight_bytes - own_bytes
+    return DraftModel(draft, runner.vocab_size, draft_bytes / own_bytes / runner.stages)

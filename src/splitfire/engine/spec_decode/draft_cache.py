@@ -1,70 +1,72 @@
-"""A draft model's pages. It has a pool of its own, with the same prefix cache and windows as the target's."""
+"""A draft model's KV cache. It has pools of its own, with the same prefix cache and windows as the target's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from splitfire.engine.sequence import Sequence
-from splitfire.kv.block_pool import BlockPool
-from splitfire.kv.keys import blocks_for
-from splitfire.kv.manager import Pager
+from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
+from splitfire.kv.manager import KVCacheManager, PageRequest, SequenceCache
 from splitfire.kv.spec import CacheGroup
 
 
 @dataclass(eq=False, slots=True)
-class Shadow:
-    """A reply as the draft model has it."""
+class DraftSequence:
+    """A sequence as the draft model has it."""
 
-    sequence: Sequence  # shares the reply's list of tokens
-    ahead: list[int] = field(default_factory=list)  # the guesses that have KV, from `sequence.computed` on
+    cache: SequenceCache  # shares the target sequence's list of tokens
+    computed: int = 0
+    ahead: list[int] = field(default_factory=list)  # the draft tokens that have KV, from `computed` on
 
     @property
     def behind(self) -> int:
-        """How many tokens it must compute to make its next guess."""
-        return len(self.sequence.token_ids) - self.sequence.computed
+        """How many tokens it must compute to propose its next draft token."""
+        return len(self.cache.token_ids) - self.computed
+
+    @property
+    def shareable_blocks(self) -> int:
+        return (len(self.cache.token_ids) - 1) // BLOCK_TOKENS
 
 
 class DraftCache:
-    """Nothing is preempted: a reply that finds no pages gets no drafts."""
+    """Nothing is preempted: a sequence that finds no pages gets no drafts."""
 
-    def __init__(self, num_pages: int, groups: tuple[CacheGroup, ...]) -> None:
-        self.pool = BlockPool(num_pages)
-        self._pager = Pager(self.pool, groups)
+    def __init__(self, groups: Sequence[CacheGroup], pool_pages: Sequence[int]) -> None:
+        self.manager = KVCacheManager(groups, pool_pages)
 
-    def open(self, target: Sequence) -> Shadow:
-        sequence = Sequence(target.token_ids, target.chain_start, target.max_kv_tokens)
-        self._pager.open(sequence)
-        cached = self._pager.cached_position(sequence)
-        self._pager.slide(sequence, cached)
-        if self.reach(sequence, cached):
-            sequence.computed = cached
+    def open(self, target: SequenceCache) -> DraftSequence:
+        own = DraftSequence(cache := SequenceCache(target.token_ids, target.chain_start, target.max_kv_tokens))
+        self.manager.open(cache)
+        cached = self.manager.cached_position(cache, 0, own.shareable_blocks)
+        self.manager.slide(cache, cached)
+        if self.reach(own, cached):
+            own.computed = cached
         else:
-            self._pager.slide(sequence, 0)
-        return Shadow(sequence)
+            self.manager.slide(cache, 0)
+        return own
 
-    def close(self, shadow: Shadow) -> None:
-        self.pool.release(self._pager.close(shadow.sequence))
+    def close(self, own: DraftSequence) -> None:
+        self.manager.close(own.cache)
 
-    def reach(self, sequence: Sequence, end: int) -> bool:
-        """Gives it pages for the tokens before `end`, if there are enough."""
-        if end <= sequence.room:
+    def reach(self, own: DraftSequence, end: int) -> bool:
+        """Gives a sequence pages for the tokens before `end`. Returns False if there are too few."""
+        if end <= own.cache.room:
             return True
         blocks = blocks_for(end)
-        slots = [slot for slot in self._pager.lacking(sequence, blocks) if slot[0] < blocks]
-        if self._pager.cost(sequence, slots) > self.pool.free:
-            return False
-        self._pager.extend(sequence, slots)
-        return True
+        missing = self.manager.missing_blocks(own.cache, len(own.cache.token_ids), blocks)
+        request = PageRequest([pair for pair in missing if pair[0] < blocks], own.shareable_blocks)
+        if fits := self.manager.fits(own.cache, request):
+            self.manager.allocate(own.cache, request)
+        return fits
 
-    def advance(self, sequence: Sequence, tokens: int) -> None:
-        """That many more of the reply's own tokens have their KV."""
-        sequence.computed += tokens
-        self._pager.fill(sequence, sequence.computed - tokens)
+    def advance(self, own: DraftSequence, tokens: int) -> None:
+        """Records that so many more of the sequence's real tokens have their KV."""
+        own.computed += tokens
+        self.manager.cache_blocks(own.cache, own.computed - tokens, own.computed)
 
-    def settle(self, shadow: Shadow) -> None:
-        """Keeps the KV of the guesses that the reply has since made its own."""
-        sequence, kept = shadow.sequence, 0
-        most = min(len(shadow.ahead), shadow.behind - 1)
-        while kept < most and shadow.ahead[kept] == sequence.token_ids[sequence.computed + kept]:
+    def settle(self, own: DraftSequence) -> None:
+        """Keeps the KV of the draft tokens that the sequence has since accepted."""
+        kept, most = 0, min(len(own.ahead), own.behind - 1)
+        while kept < most and own.ahead[kept] == own.cache.token_ids[own.computed + kept]:
             kept += 1
-        shadow.ahead.clear()
-        self.advance(sequence, kept)
-        self._pager.trim(sequence)
+        own.ahead.clear()
+        self.advance(own, kept)
+        self.manager.trim(own.cache, own.computed)

@@ -1,16 +1,16 @@
-"""Guesses that a reply goes on as some earlier part of its prompt, or of itself, did."""
+"""The n-gram proposer: drafts that a completion goes on as some earlier part of its prompt, or of itself, did."""
 
 from array import array
 
 import numpy as np
 
-from splitfire.engine.reply import Reply
+from splitfire.engine.sequence import Sequence
+from splitfire.engine.spec_decode.acceptance import AcceptanceRates
 from splitfire.engine.spec_decode.costs import StepCosts
-from splitfire.engine.spec_decode.odds import Odds
-from splitfire.engine.spec_decode.speculator import Guess
+from splitfire.engine.spec_decode.speculator import Draft
 
 _ORDERS = (1, 2, 4, 8)  # the lengths of the n-grams that are indexed
-_MOST_SLOT_BITS = 18  # 1 MiB for a reply; in a longer text, later n-grams displace earlier ones
+_MOST_SLOT_BITS = 18  # 1 MiB for a sequence; in a longer text, later n-grams displace earlier ones
 _MULTIPLIER = 0x9E3779B1
 _WORD_BITS = 32
 _WORD = (1 << _WORD_BITS) - 1
@@ -18,7 +18,7 @@ _WORD = (1 << _WORD_BITS) - 1
 # How often a copy goes on, by how many tokens have matched: 0, 1, 2-3, 4-7, ..., 32 or more.
 _PRIORS = (0, 0.2, 0.45, 0.7, 0.87, 0.93, 0.96)
 _LONG_MATCH = 1 << (len(_PRIORS) - 2)
-_PRIOR_GUESSES, _MEMORY_GUESSES = 8, 64
+_PRIOR_DRAFT_TOKENS, _MEMORY_DRAFT_TOKENS = 8, 64
 _LEAST_CHANCE = 0.05
 
 # After an edit, a copy usually resumes where it broke off. A match there counts as this much longer.
@@ -27,23 +27,25 @@ _RESUMED_MATCH = 6
 
 
 class NgramProposer:
+    uses_device = False
+
     def __init__(self) -> None:
-        self._lookups: dict[Reply, Lookup] = {}
+        self._lookups: dict[Sequence, Lookup] = {}
 
-    def propose(self, replies: list[Reply], costs: StepCosts, spare_rows: int) -> list[Guess]:
-        for reply in replies:
-            if reply not in self._lookups:
-                self._lookups[reply] = Lookup(reply.sequence.token_ids, reply.sequence.max_kv_tokens)
-        return [self._lookups[reply].guess(min(reply.draft_room, spare_rows)) for reply in replies]
+    def propose(self, sequences: list[Sequence], costs: StepCosts, spare_rows: int) -> list[Draft]:
+        for sequence in sequences:
+            if sequence not in self._lookups:
+                self._lookups[sequence] = Lookup(sequence.token_ids, sequence.cache.max_kv_tokens)
+        return [self._lookups[sequence].propose(min(sequence.max_draft_tokens, spare_rows)) for sequence in sequences]
 
-    def forget(self, reply: Reply) -> None:
-        self._lookups.pop(reply, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
 
 
 class Lookup:
     """Follows a list of tokens as it grows, at a constant cost for each.
 
-    It learns its odds from every token, drafted or not, so finding that a reply has begun to copy wastes no rows.
+    It learns from every token, drafted or not, so finding that a completion has begun to copy wastes no rows.
     """
 
     def __init__(self, token_ids: list[int], most_tokens: int) -> None:
@@ -51,31 +53,31 @@ class Lookup:
         slot_bits = min((2 * len(_ORDERS) * most_tokens).bit_length(), _MOST_SLOT_BITS)
         self._shift = _WORD_BITS - slot_bits
         self._ends = array("i", bytes(4 << slot_bits))  # by hash: where an n-gram last ended; 0 if nowhere
-        self._odds = Odds(_PRIORS, _PRIOR_GUESSES, _MEMORY_GUESSES)
+        self._acceptance = AcceptanceRates(_PRIORS, _PRIOR_DRAFT_TOKENS, _MEMORY_DRAFT_TOKENS)
         self._source = 0  # the position of the token that is expected next; 0 if none is
         self._matched = 0
         self._broke_at, self._broken_source = -_EDIT_TOKENS, 0  # of the last copy that was worth resuming
         self._seen = len(token_ids) - 1
         self._index_all(self._seen)
 
-    def guess(self, most_tokens: int) -> Guess:
-        token_ids, guess = self._token_ids, Guess()
+    def propose(self, most_tokens: int) -> Draft:
+        token_ids, draft = self._token_ids, Draft()
         for position in range(self._seen, len(token_ids)):
             self._follow(position)
         self._seen = len(token_ids)
         period = len(token_ids) - self._source  # a copy that reaches its own start repeats
         for index in range(most_tokens if self._source else 0):
-            chance = self._odds.chances[_kind(self._matched + index)]
-            if guess.chance * chance < _LEAST_CHANCE:
+            chance = self._acceptance.chances[_kind(self._matched + index)]
+            if draft.chance * chance < _LEAST_CHANCE:
                 break
-            guess.add(token_ids[self._source + index % period], chance)
-        return guess
+            draft.add(token_ids[self._source + index % period], chance)
+        return draft
 
     def _follow(self, position: int) -> None:
         earlier = self._index(position + 1)
         if self._source:
             right = self._token_ids[self._source] == self._token_ids[position]
-            self._odds.count(_kind(self._matched), right)
+            self._acceptance.count(_kind(self._matched), right)
             if right:
                 self._source += 1
                 self._matched += 1
@@ -110,7 +112,7 @@ class Lookup:
         return earlier
 
     def _index_all(self, end: int) -> None:
-        """`_index` for every position up to `end`, without holding up the other streams."""
+        """`_index` for every position up to `end`, without holding up the other sequences."""
         start = max(end - len(self._ends), 0)
         tokens, ends = np.array(self._token_ids[start:end], np.uint32), np.frombuffer(self._ends, np.int32)
         codes = np.zeros(len(tokens) + 1, np.uint32)

@@ -1,63 +1,68 @@
-"""Gives streams the drafts that their next step will check.
+"""Speculative decoding: chooses the draft tokens that each sequence's next step will verify.
 
-Nothing here can change a reply: a step draws its own token at every drafted position, and a guess counts only if it
-is that token.
+Nothing here can change a completion. A step samples its own token at every drafted position, and a draft token counts
+only if it is that token.
 """
 
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from splitfire.engine.plan import StepPlan
-from splitfire.engine.reply import Reply
+from splitfire.engine.sequence import Sequence
 from splitfire.engine.spec_decode.costs import StepCosts
 from splitfire.engine.spec_decode.lengths import choose_lengths
+from splitfire.engine.step import StepPlan
 
 
 @dataclass(frozen=True, slots=True)
-class Guess:
+class Draft:
     token_ids: list[int] = field(default_factory=list)
-    chances: list[float] = field(default_factory=list)  # that each token and all before it are right
+    chances: list[float] = field(default_factory=list)  # that each token and all before it are accepted
 
     @property
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
     def add(self, token_id: int, chance: float) -> None:
-        """`chance` is given that those before it are right."""
+        """Appends a token, whose `chance` is that of its acceptance if those before it are accepted."""
         self.chances.append(self.chance * chance)
         self.token_ids.append(token_id)
 
 
 class Proposer(Protocol):
-    def propose(self, replies: list[Reply], costs: StepCosts, spare_rows: int) -> list[Guess]:
-        """One for each of the streams of a step, no longer than its `draft_room`."""
+    uses_device: bool  # then it would only wait behind a step that was launched ahead, so none is
 
-    def forget(self, reply: Reply) -> None:
-        """It has stopped running, for now or for good."""
+    def propose(self, sequences: list[Sequence], costs: StepCosts, spare_rows: int) -> list[Draft]:
+        """Returns a draft for each sequence, no longer than its `max_draft_tokens`."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """Drops what it keeps for a sequence that has stopped running, for now or for good."""
 
 
 class Speculator:
     def __init__(self, proposer: Proposer, costs: StepCosts, max_outputs: int) -> None:
         self.max_outputs = max_outputs  # the rows of logits that a step can have
+        self.uses_device = proposer.uses_device
         self._costs = costs
         self._proposer = proposer
 
     def measure(self, plan: StepPlan, seconds: float) -> None:
-        if plan.has_prompts:
+        if plan.has_prefill:
             self._costs.interrupt()
         else:
             self._costs.record(len(plan.token_ids), seconds)
 
-    def draft(self, replies: list[Reply]) -> None:
-        """For streams that have just been given a token."""
-        spare_rows = self.max_outputs - len(replies)
-        if not replies or spare_rows <= 0:
-            return
-        guesses = self._proposer.propose(replies, self._costs, spare_rows)
-        lengths = choose_lengths([guess.chances for guess in guesses], self._costs, spare_rows).lengths
-        for reply, guess, length in zip(replies, guesses, lengths, strict=True):
-            if draft := guess.token_ids[:length]:
-                reply.sequence.draft = draft[: reply.viable(draft)]
+    def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Returns the drafts that are worth their rows, for sequences that have just been given a token."""
+        spare_rows = self.max_outputs - len(sequences)
+        if not sequences or spare_rows <= 0:
+            return {}
+        drafts = self._proposer.propose(sequences, self._costs, spare_rows)
+        lengths = choose_lengths([draft.chances for draft in drafts], self._costs, spare_rows).lengths
+        chosen = {}
+        for sequence, draft, length in zip(sequences, drafts, lengths, strict=True):
+            if length and (viable := sequence.viable_length(draft.token_ids[:length])):
+                chosen[sequence] = draft.token_ids[:viable]
+        return chosen
 
-    def forget(self, reply: Reply) -> None:
-        self._proposer.forget(reply)
+    def forget(self, sequence: Sequence) -> None:
+        self._proposer.forget(sequence)

@@ -1,4 +1,4 @@
-"""The gate in front of the engine, which the tests step by hand."""
+"""The request queue in front of the engine, which the tests step by hand."""
 
 import asyncio
 
@@ -9,8 +9,7 @@ from splitfire.engine.policy import DECODE
 from splitfire.errors import Code
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.worker_pb2 import Job, RunRequest
-from splitfire.worker import output_queue as outbox
-from splitfire.worker import request_queue as intake
+from splitfire.worker import output_queue, request_queue
 from splitfire.worker import watchdog as watch
 from support.fake_runner import FakeRunner
 
@@ -22,7 +21,7 @@ def job(job_id, max_tokens=100, **fields):
 class Rig:
     def __init__(self):
         self.engine = Engine(FakeRunner(), DECODE, 8, None)
-        self.intake = intake.Intake(self.engine, 0)
+        self.queue = request_queue.RequestQueue(self.engine, 0)
 
     async def step(self, times=1):
         for _ in range(times):
@@ -30,12 +29,12 @@ class Rig:
             await asyncio.sleep(0.001)
 
     def send(self, caller, **fields):
-        self.intake.apply(caller, RunRequest(**fields))
+        self.queue.apply(caller, RunRequest(**fields))
 
     async def heard(self, caller):
         """Ends the stream."""
-        self.intake.disconnect(caller)
-        return [message async for message in caller.outbox.messages()]
+        self.queue.disconnect(caller)
+        return [message async for message in caller.output_queue.messages()]
 
     async def errors(self, caller):
         updates = [update for message in await self.heard(caller) for update in message.updates]
@@ -51,27 +50,27 @@ def on_the_loop(scenario):
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(intake, "MIN_JOBS", 3)
-    monkeypatch.setattr(intake, "_NOTICE_S", 0)
-    monkeypatch.setattr(outbox, "MAX_UPDATES", 20)
+    monkeypatch.setattr(request_queue, "MIN_JOBS", 3)
+    monkeypatch.setattr(request_queue, "_NOTICE_S", 0)
+    monkeypatch.setattr(output_queue, "MAX_UPDATES", 20)
 
 
 @on_the_loop
 async def test_the_bound_covers_all_gateways_and_a_draining_worker_takes_nothing(rig):
-    one, other = rig.intake.connect(), rig.intake.connect()
+    one, other = rig.queue.connect(), rig.queue.connect()
     rig.send(one, submit=[job(1), job(2)])
     rig.send(other, submit=[job(1), job(2)])
     assert await rig.errors(one) == {}
     rig.send(other, submit=[job(3)])
-    rig.intake.start_draining()
+    rig.queue.start_draining()
     rig.send(other, submit=[job(4)])
-    assert rig.intake.jobs == 2
+    assert rig.queue.jobs == 2
     assert await rig.errors(other) == {2: Code.RESOURCE_EXHAUSTED, 4: Code.UNAVAILABLE}
 
 
 @on_the_loop
 async def test_expired_work_is_dropped(rig):
-    caller = rig.intake.connect()
+    caller = rig.queue.connect()
     rig.send(caller, submit=[job(1, timeout_seconds=-1), job(2, timeout_seconds=0.01), job(3, timeout_seconds=600)])
     await asyncio.sleep(0.05)
     await rig.step()
@@ -81,25 +80,25 @@ async def test_expired_work_is_dropped(rig):
 
 @on_the_loop
 async def test_a_gateway_that_stops_reading_loses_its_jobs(rig):
-    caller = rig.intake.connect()
+    caller = rig.queue.connect()
     rig.send(caller, submit=[job(1)])
     await rig.step(30)
-    assert rig.engine.requests == rig.engine.pool.in_use == 0 and rig.engine.counters.tokens_generated < 25
+    assert rig.engine.requests == rig.engine.manager.pages_in_use == 0 and rig.engine.counters.tokens_generated < 25
     assert await rig.heard(caller) == []
 
 
 @on_the_loop
-async def test_trials_take_turns_across_gateways_and_no_new_job_starts_beside_one(rig):
-    one, other = rig.intake.connect(), rig.intake.connect()
+async def test_quarantined_jobs_take_turns_across_gateways_and_no_new_job_starts_beside_one(rig):
+    one, other = rig.queue.connect(), rig.queue.connect()
     rig.send(one, submit=[job(1, alone=True)])
     rig.send(other, submit=[job(2, alone=True), job(3)])
     await asyncio.sleep(0.01)
-    assert rig.intake.held == 2
+    assert rig.queue.held == 2
     assert await rig.heard(other) == []
-    other = rig.intake.connect()
+    other = rig.queue.connect()
     rig.send(other, submit=[job(2, alone=True), job(3)])
     await rig.step(8)
-    assert rig.intake.held == 0
+    assert rig.queue.held == 0
     for caller, job_id in ((one, 1), (other, 2)):
         notice, first, *_ = await rig.heard(caller)
         assert notice.running_alone == [job_id] == [update.id for update in first.updates]

@@ -24,8 +24,8 @@ class JobTrace:
         self._enter("queue")
 
     @contextmanager
-    def copying(self, name: str, blocks: int, done: Done) -> Iterator[Done]:
-        """Gives a `done` that also ends the copy's span. The store's spans of a copy begun inside go under it."""
+    def transfer(self, name: str, blocks: int, done: Done) -> Iterator[Done]:
+        """Yields a `done` that also ends the transfer's span. The store's spans of one begun inside go under it."""
         span = self._span.child(name, {"splitfire.blocks": blocks})
 
         def end(missing: list[int]) -> None:

@@ -1,10 +1,10 @@
-"""How often guesses of each kind have been right."""
+"""Acceptance rates: how often draft tokens of each kind have been accepted."""
 
 from collections.abc import Iterable
 
 
-class Odds:
-    """Running means, which start from priors that count as `weight` guesses, and follow the last `memory` or so."""
+class AcceptanceRates:
+    """Running means, which start from priors that weigh as `weight` tokens, and follow the last `memory` or so."""
 
     def __init__(self, priors: Iterable[float], weight: float, memory: float) -> None:
         self.chances = list(priors)

@@ -46,11 +46,11 @@ def test_a_page_drains_once_only_copies_hold_it():
     pool = BlockPool(1)
     pages = [pool.allocate()]
     pool.pin(pages)
-    assert not pool.draining
+    assert not pool.draining_pages()
     pool.release(pages)
-    assert pool.draining and pool.free == 0
+    assert pool.draining_pages() and pool.free == 0
     pool.unpin(pages)
-    assert not pool.draining and pool.free == 1
+    assert not pool.draining_pages() and pool.free == 1
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -60,7 +60,7 @@ def test_pages_hold_what_their_keys_say_and_all_come_back(num_pages, actions):
     pool, held, content = BlockPool(num_pages), [], {}
     for word, number in actions:
         keys = [word[: end + 1].encode() for end in range(len(word))]
-        cost, free = pool.cost(keys), pool.free
+        cost, free = sum(not pool.is_held(key) for key in keys), pool.free
         if cost > free:
             if held:
                 pool.release(held.pop(number % len(held))[1])
