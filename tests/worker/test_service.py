@@ -185,7 +185,7 @@ def test_a_batch_has_one_response_a_step_and_a_bad_job_hurts_only_itself(lone):
     assert [stream.tokens(job.id) for job in jobs] == [right_reply(job) for job in jobs]
     assert [update.HasField("cached_tokens") for update in stream.updates[0]] == [True] + [False] * 39
     assert [stream.last(job.id).scores[0].top_logprobs for job in jobs] == [[], [0], [0, -1]]
-    assert stream.last(0).scores[0].logprob == -stream.tokens(0)[-1]
+    assert stream.last(0).scores[0].logprob == -2 * stream.tokens(0)[-1]
 
 
 def test_unset_sampling_fields_take_their_defaults(lone):
