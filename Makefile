@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -P -m pytest --dist loadfile --no-loadscope-reorder
 # Each layer's own logic, with no real model's weights.
 QUICK := $(addprefix tests/,project engine routing/test_router.py host rpc/test_server.py kvstore/test_catalog.py \
 	kvstore/test_format.py kernels/test_stored_layout.py kernels/test_amx.py weights/test_checkpoint.py \
-	text/test_dialect.py text/test_reply_parser.py cli/test_flags.py release/test_pinned.py \
+	text/test_chat_format.py text/test_output_parser.py cli/test_flags.py release/test_pinned.py \
 	gateway/test_openai.py gateway/test_grpc.py gateway/test_wire.py gateway/test_browsers.py)
 
 .PHONY: serve quick test test-full image-check lint bench gpu-check gpu-wheels

@@ -7,7 +7,9 @@ import pytest
 from splitfire.devices import survey
 from splitfire.loading.source import resolve_model
 from support.cluster import FULL
-from support.stack import MODEL, serve
+from support.stack import MODEL, serve, stressed
+
+STRESSED = bool(os.environ.get("SPLITFIRE_TEST_STRESSED"))
 
 if survey().obstacle:  # Triton looks when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -31,6 +33,8 @@ def _own_environment():
         for name in [name for name in os.environ if name.startswith(("SPLITFIRE_", "OTEL_"))]:
             patch.delenv(name)
         patch.setenv("SPLITFIRE_CACHE_DIR", cache)
+        for name, value in stressed().items() if STRESSED else ():
+            patch.setenv(name, value)
         yield
 
 

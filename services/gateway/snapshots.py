@@ -10,11 +10,9 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from splitfire.kv.client.stripes import stripe_start
-from splitfire.kv.keys import BLOCK_TOKENS, group_key
+from splitfire.kv.keys import BLOCK_TOKENS, SNAPSHOT_INTERVAL_TOKENS, group_key
 from splitfire.services.gateway.store import Stores
 
-# Workers take a snapshot by themselves at each multiple of this.
-SNAPSHOT_INTERVAL_TOKENS = 2048
 # The search goes backwards. Its first window reaches the periodic snapshots, and each later one is this much wider.
 _FIRST_WINDOW_BLOCKS = 2 * SNAPSHOT_INTERVAL_TOKENS // BLOCK_TOKENS
 _WINDOW_GROWTH = 8

@@ -9,7 +9,7 @@ import pytest
 from splitfire.kv.keys import BLOCK_TOKENS
 from support.cluster import FULL
 from support.replies import generate, request_of, story_tokens, wait_until_idle
-from support.stack import run, serve
+from support.stack import run, serve, stressed
 
 REPLY_TOKENS = 82  # far more than the one spare block that admission leaves a reply, so that small pools preempt
 PENALISED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2, "frequency_penalty": 0.4}
@@ -80,6 +80,13 @@ def test_with_no_prefill_worker_and_odd_chunks(few):
         few.check(stack)
         decode = stack.service("decode")
     assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (0, few.prompt_tokens)
+
+
+def test_with_overlapped_steps_and_garbage_in_new_pages(few):
+    with serve(env=stressed()) as stack:
+        few.check(stack)
+        assert_handed_over(stack, few.prompt_tokens)
+        assert stack.log().count("garbage; asynchronous: True") == 2
 
 
 @pytest.mark.full

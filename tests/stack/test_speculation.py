@@ -4,7 +4,6 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -16,15 +15,13 @@ from splitfire.tokenizer.draft_check import check_draft_model
 from support.cluster import SMALL_POOL
 from support.models import COMMON, random_tokens, save_random_model, servable_model
 from support.replies import generate, request_of, story_tokens, wait_until_idle
-from support.stack import MODEL, fetch, run, serve, wait_for
+from support.stack import MODEL, fetch, hooked, run, serve, wait_for
 
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.5, "top_p": 0.95, "frequency_penalty": 0.1, "seed": 1}]
-UNTIMED = str(Path(__file__).parents[1] / "support/untimed")
 
 
 def speculating(proposer, *flags, **options):
-    path = os.pathsep.join(filter(None, (UNTIMED, os.environ.get("PYTHONPATH"))))
-    return serve(f"--speculate={proposer}", SMALL_POOL, *flags, env={"PYTHONPATH": path}, **options)
+    return serve(f"--speculate={proposer}", SMALL_POOL, *flags, env=hooked("untimed"), **options)
 
 
 def assert_some_drafts_were_right(stack):

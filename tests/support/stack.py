@@ -19,6 +19,17 @@ START_LIMIT_S = 240
 ON_CPU = {"SPLITFIRE_DEVICE": "cpu"}  # even where there are GPUs, unless a flag says otherwise
 
 
+def hooked(*hooks):
+    """The variables under which workers start with these hooks of hooks/sitecustomize.py, and any that they have."""
+    path = os.pathsep.join(filter(None, (str(Path(__file__).with_name("hooks")), os.environ.get("PYTHONPATH"))))
+    return {"PYTHONPATH": path, "TEST_HOOKS": " ".join((*hooks, os.environ.get("TEST_HOOKS", "")))}
+
+
+def stressed():
+    """The variables under which steps overlap on any back end, and each page starts out full of garbage."""
+    return hooked("garbage") | {"FORCE_OVERLAP": "true"}
+
+
 def wait_for(condition, timeout_s=30):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s

@@ -27,13 +27,12 @@ from splitfire.engine.step import Fetch, Step, StepPlan
 from splitfire.errors import Code, RequestError
 from splitfire.kernels.batch import NO_PAGE, STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET
 from splitfire.kernels.sampler import PLACEHOLDER, SamplerOutput
-from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
+from splitfire.kv.keys import BLOCK_TOKENS, SNAPSHOT_INTERVAL_TOKENS, blocks_for
 from splitfire.kv.manager import KVCacheManager, Page, PageRequest
 
 if TYPE_CHECKING:
     from splitfire.grammar.matcher import Matcher
 
-SNAPSHOT_INTERVAL = 2048  # the most tokens that a recurrent model computes again after a failover
 _MIN_SHARE_TOKENS = 64  # prefill is not cut finer than this to fill stages: each step reads all the weights again
 _EMPTY_FETCHES = 3
 _RUNNING = SequenceStatus.RUNNING
@@ -311,7 +310,7 @@ class Scheduler:
     def _keeps_snapshot(self, sequence: Sequence, position: int) -> bool:
         """Whether later requests are expected to resume there. Of other snapshots, only the completion's last stays."""
         ends_prompt = 0 <= sequence.job.prompt_tokens - position <= BLOCK_TOKENS
-        return ends_prompt or position in sequence.snapshot_positions or not position % SNAPSHOT_INTERVAL
+        return ends_prompt or position in sequence.snapshot_positions or not position % SNAPSHOT_INTERVAL_TOKENS
 
     def _room_for_draft(self, sequence: Sequence, spare: int) -> int:
         """Returns how many draft tokens fit in the step and the pages. A draft needs at most one more block."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from blake3 import blake3
 
 BLOCK_TOKENS = 32
+SNAPSHOT_INTERVAL_TOKENS = 2048  # a recurrent state is kept at each multiple, which bounds the work after a failover
 # CPU and GPU kernels version their numerics apart. A new version orphans every block that its kind of kernels stored,
 # so it changes only to correct a wrong result, or with the layout of a stored block, which changes both.
 CPU_NUMERICS = "2"

@@ -1,0 +1,30 @@
+"""On PYTHONPATH, this changes a worker process in the ways that TEST_HOOKS lists. `support.stack.hooked` sets both."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+HOOKS = os.environ.get("TEST_HOOKS", "").split() if {"prefill", "decode"} & set(sys.orig_argv) else []
+
+if "untimed" in HOOKS:  # so that its drafts are the same on a busy machine
+    from splitfire.engine.spec_decode.costs import StepCosts
+
+    StepCosts.record = lambda self, rows, seconds: None
+
+if "garbage" in HOOKS:  # in the driver rank's part of each page, as it is allocated
+    sys.path.append(str(Path(__file__).parents[2]))
+    from splitfire.engine.engine import Engine
+    from support.garbage import fill_with_garbage
+
+    def allocate_garbage(runner, pool, allocate):
+        fill_with_garbage(runner, pool, page := allocate())
+        return page
+
+    def start(engine, runner, *arguments, _start=Engine.__init__):
+        _start(engine, runner, *arguments)
+        for number, pool in enumerate(engine.manager.pools):
+            pool.allocate = partial(allocate_garbage, runner, number, pool.allocate)
+        print("pages are filled with garbage; asynchronous:", runner.is_async, file=sys.stderr, flush=True)
+
+    Engine.__init__ = start
