@@ -42,6 +42,9 @@ class BackendLayout(Protocol):
 
     def kv_page_bytes(self, shape: KvShape) -> int: ...
 
+    def copier_bytes(self) -> int:
+        """Returns the most that the copier of one pool holds."""
+
     def row_bytes(self, width: int) -> int:
         """Returns the size of one row of an activation buffer."""
 

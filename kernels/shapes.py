@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from splitfire.kv.spec import PageShape
-
 
 @dataclass(frozen=True)
 class Quantisation:
@@ -82,10 +80,6 @@ class Workload(Protocol):
 
     @property
     def operations(self) -> Sequence[Operation]: ...
-
-    @property
-    def page_shapes(self) -> Sequence[PageShape]:
-        """One for each pool."""
 
     @property
     def group_layers(self) -> Sequence[Sequence[int]]:

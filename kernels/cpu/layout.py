@@ -74,6 +74,10 @@ def kv_page_bytes(shape: KvShape) -> int:
     return (shape.layers * shape.heads | 1) * BLOCK_TOKENS * (padded(shape.key_dim, GROUP_INPUTS) + values) * 2
 
 
+def copier_bytes() -> int:
+    return 0
+
+
 def row_bytes(width: int) -> int:
     return padded(width * FLOAT_BYTES, LINE_BYTES) | LINE_BYTES
 

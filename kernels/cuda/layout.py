@@ -17,6 +17,7 @@ MAX_UNPACKED_BYTES = 512 << 20
 
 _MAX_SPANS = 8192
 _SPANS_BYTES = 128 << 20
+STAGING_BYTES = 16 << 20  # at most, for each direction in which a pool's pages are copied
 ROUND_VALUES = 8 << 20  # of a collective
 _SMALL_BUFFERS_BYTES = 1 << 20  # lists of work, and alignment
 
@@ -77,6 +78,10 @@ def kv_page_bytes(shape: KvShape) -> int:
     return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_dim * 2
 
 
+def copier_bytes() -> int:
+    return 2 * STAGING_BYTES
+
+
 def row_bytes(width: int) -> int:
     return width * FLOAT_BYTES
 
@@ -99,12 +104,11 @@ def reduction_bytes(ranks: int, max_rows: int, width: int) -> int:
 
 
 def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: int) -> int:
-    """Operations take turns in one buffer, so the neediest counts. Each KV pool's pages are copied through two more."""
+    """Operations take turns in one buffer, so the neediest counts."""
     blocks = blocks_for(context_tokens)
     shared_bytes = max(_operation_bytes(op, tokens, sequences, blocks) for op in work.operations)
-    page_bytes = sum(kv_page_bytes(shape) for shape in work.page_shapes if isinstance(shape, KvShape))
     uploaded_tables_bytes = 4 * len(work.group_layers) * sequences * blocks
-    return shared_bytes + 2 * page_bytes + uploaded_tables_bytes + _SMALL_BUFFERS_BYTES
+    return shared_bytes + uploaded_tables_bytes + _SMALL_BUFFERS_BYTES
 
 
 def _operation_bytes(op: Operation, tokens: int, sequences: int, blocks: int) -> int:

@@ -1,12 +1,15 @@
-"""The reference back end's weight formats and memory. All is fp32 and unpadded, but for quantised matrices."""
+"""The reference back end's weight formats and memory. All is fp32 and unpadded, but for quantised matrices.
 
-from splitfire.kernels.cpu.layout import reduction_bytes, scratch_bytes  # it is allowed what the native kernels take
+For its working memory, it is allowed what the native back end takes.
+"""
+
+from splitfire.kernels.cpu.layout import copier_bytes, reduction_bytes, scratch_bytes
 from splitfire.kernels.formats import FLOAT_BYTES, MatrixFormat, ceil_div
 from splitfire.kernels.shapes import MatrixShape
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape
 
-__all__ = ["FORMATS", "kv_page_bytes", "reduction_bytes", "row_bytes", "scale_bytes", "scratch_bytes"]
+__all__ = ["FORMATS", "copier_bytes", "kv_page_bytes", "reduction_bytes", "row_bytes", "scale_bytes", "scratch_bytes"]
 
 
 def scale_bytes(shape: MatrixShape) -> int:

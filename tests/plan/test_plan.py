@@ -8,10 +8,13 @@ from unittest import mock
 
 import pytest
 
-from splitfire.config import GIB, Shape
+from splitfire.config import GIB, Shape, WorkerConfig
+from splitfire.errors import ConfigError
+from splitfire.kernels.formats import Storage
 from splitfire.loading.source import resolve_model
+from splitfire.planning.draft import size_draft
 from support.cli import invoke
-from support.published import KIMI, SCOUT, write_config
+from support.published import KIMI, QWEN3_5, SCOUT, write_config
 from support.stack import MODEL
 
 DOCS = Path(__file__).parents[2] / "docs" / "plan.md"
@@ -25,6 +28,11 @@ def scout(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kimi(tmp_path_factory):
     return write_config(tmp_path_factory.mktemp("kimi"), KIMI)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_config(tmp_path_factory.mktemp("qwen"), QWEN3_5)
 
 
 def plan(model, gpus, *flags):
@@ -70,6 +78,25 @@ def test_weight_totals_are_the_size_of_the_real_file(model):
     figures = plan(model, "1xL4", "--weights", "dense")
     assert figures["checkpoint_bytes"] == pytest.approx(file_bytes, rel=2e-4)
     assert figures["weight_bytes_per_gpu"] == pytest.approx(file_bytes, rel=2e-3)
+
+
+def test_recurrent_state_is_counted_and_bounded_in_every_layout(qwen, scout):
+    state_bytes = 48 * 4 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128)  # the matrices, and the convolution's last inputs
+    best = plan(qwen, "2xH100", "--max-num-seqs", 16)
+    for each in best["shapes"]:
+        assert (each["state_sequences"], each["state_bytes_total"]) == (48, 48 * state_bytes)
+        assert each["kv_bytes_total"] == each["kv_tokens"] * 16 * 4 * 256 * 2 * 2
+        for rank in each["ranks"]:
+            assert sum(size for part, size in rank.items() if part != "layers") <= best["budget_bytes_per_gpu"]
+    many = plan(qwen, "1xH100")
+    assert 0.95 * many["kv_bytes_total"] < many["state_bytes_total"] <= many["kv_bytes_total"]
+    assert f"for {many['state_sequences']} sequences" in invoke("plan", qwen, "--gpus", "1xH100").stdout
+    assert plan(scout, "2xH200")["state_sequences"] is None
+
+
+def test_a_draft_model_with_recurrent_state_is_refused_by_name(qwen):
+    with pytest.raises(ConfigError, match=rf"{qwen} \(qwen3_5_text\) has recurrent layers"):
+        size_draft(WorkerConfig(draft_model=str(qwen)), 1024, Storage())
 
 
 def test_a_model_that_does_not_fit_says_so_with_the_numbers(scout):
@@ -125,19 +152,19 @@ def test_a_missing_config_is_named(tmp_path):
     assert "does not exist" in invoke("plan", "absent/config.json", "--gpus", "1xL4").error()
 
 
-def test_it_imports_neither_arrays_nor_a_back_end(scout):
-    command = [sys.executable, "-P", "-X", "importtime", "-m", "splitfire", "plan", str(scout), "--gpus", "2xH200"]
+def test_it_imports_neither_arrays_nor_a_back_end(qwen):
+    command = [sys.executable, "-P", "-X", "importtime", "-m", "splitfire", "plan", str(qwen), "--gpus", "2xH200"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "splitfire.planning.memory" in imports
     assert not re.findall(r" (?:torch|numpy|splitfire\.(?:worker|distributed|kernels\.\w+\.backend))\b", imports)
 
 
 @pytest.mark.full
-def test_the_docs_show_what_it_prints(scout, kimi):
+def test_the_docs_show_what_it_prints(scout, kimi, qwen):
     docs = DOCS.read_text()
     examples = re.findall(r"\$ splitfire plan (\S+) (.*)\n((?s:.*?))```", docs)
-    assert len(examples) == 2
-    for (name, flags, printed), folder in zip(examples, (scout, kimi), strict=True):
+    assert len(examples) == 3
+    for (name, flags, printed), folder in zip(examples, (scout, kimi, qwen), strict=True):
         assert invoke("plan", folder, *shlex.split(flags)).stdout.replace(str(folder), name) == printed
     rows = re.findall(r"^\| (Scout|Kimi) \| `--gpus (.*)` \| .* \| ([\d.]+) GiB \| ([\d,]+) \|", docs, re.MULTILINE)
     assert len(rows) == 3

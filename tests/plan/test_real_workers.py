@@ -42,15 +42,15 @@ def _plan_for_these_kernels(monkeypatch):
     monkeypatch.setattr(placement, "Backend", SimpleNamespace(GPU=Backend.NATIVE))
 
 
-def planned(folder, tp, pp):
-    """On GPUs that have just the room for one context."""
+def planned(folder, tp, pp, spare_bytes=0, limits=LIMITS):
+    """On GPUs that have just the room for one context, and this much to spare."""
 
     def on(size_bytes):
         gpus = f"{tp * pp}x{size_bytes}B"
-        outcome = invoke("plan", folder, "--gpus", gpus, "--gpu-memory-utilization", 1, *LIMITS, "--json")
+        outcome = invoke("plan", folder, "--gpus", gpus, "--gpu-memory-utilization", 1, *limits, "--json")
         return next(each for each in json.loads(outcome.stdout)["shapes"] if (each["tp"], each["pp"]) == (tp, pp))
 
-    return on(on(1)["needed_bytes_per_gpu"] + RUNTIME_BYTES)
+    return on(on(1)["needed_bytes_per_gpu"] + RUNTIME_BYTES + spare_bytes)
 
 
 def resident_bytes(pid):
@@ -61,7 +61,7 @@ def resident_bytes(pid):
 
 def held(folder, plan):
     """Each rank's status and resident bytes, once a request has filled the context."""
-    pool_bytes = max(plan["kv_bytes_total"], MIB)
+    pool_bytes = max(plan["kv_bytes_total"] + plan["state_bytes_total"], MIB)
     with serve(*plan["flags"], f"--kv-cache-memory={pool_bytes}", model=folder, env=RETURN_FREED_MEMORY) as stack:
         body = {"model": stack.model, "prompt": [5] * (CONTEXT - 2), "max_tokens": 2, "ignore_eos": True}
         status, reply = fetch(f"{stack.url}/v1/completions", body)
@@ -71,7 +71,7 @@ def held(folder, plan):
 
 
 def total_bytes(rank):
-    return sum(rank[part] for part in PARTS)
+    return sum(rank[part] for part in PARTS) + rank.get("state_bytes", 0)
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2)])
@@ -89,3 +89,16 @@ def test_the_plan_is_within_3_percent_of_real_workers(model_folder, tmp_path, tp
     _, tiny_resident = held(tiny, tiny_plan)
     beyond_tiny = sum(map(total_bytes, plan["ranks"])) - sum(map(total_bytes, tiny_plan["ranks"]))
     assert sum(resident) - sum(tiny_resident) == pytest.approx(beyond_tiny, rel=0.03)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.full
+def test_recurrent_state_is_planned_within_3_percent(tmp_path, tp):
+    folder, limits = servable_model("qwen3.5", tmp_path), ("--max-model-len", CONTEXT, "--max-num-seqs", 128)
+    small, large = (planned(folder, tp, 1, spare_bytes, limits) for spare_bytes in (16 * MIB, 400 * MIB))
+    assert large["state_bytes_total"] > 100 * MIB
+    (_, small_resident), (ranks, resident) = held(folder, small), held(folder, large)
+    for wanted, rank in zip(large["ranks"], ranks, strict=True):
+        assert total_bytes(wanted) == pytest.approx(total_bytes(rank), rel=0.03)
+    growth = sum(map(total_bytes, large["ranks"])) - sum(map(total_bytes, small["ranks"]))
+    assert sum(resident) - sum(small_resident) == pytest.approx(growth, rel=0.03)

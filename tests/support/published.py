@@ -1,4 +1,4 @@
-"""The arithmetic of two models that are too large to download, as their config.json states it."""
+"""The arithmetic of models that are too large to download, as their config.json states it."""
 
 import json
 
@@ -77,6 +77,29 @@ KIMI = {
                 r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
             ],
         },
+    },
+}
+QWEN3_5 = {  # the 27B
+    "model_type": "qwen3_5",
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "text_config": {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": 248_320,
+        "hidden_size": 5120,
+        "intermediate_size": 17_408,
+        "num_hidden_layers": 64,
+        "full_attention_interval": 4,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
     },
 }
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from splitfire.engine.fit import Fit
 from splitfire.kernels.batch import Batch
-from splitfire.kernels.cache import Bytes
+from splitfire.kernels.cache import Bytes, HostPages
 from splitfire.kernels.formats import FLOAT_BYTES
 from splitfire.kv.client.pages import GroupPages
 from splitfire.kv.keys import blocks_for
@@ -48,6 +50,8 @@ class ModelShard:
 
 class _NoPages:
     """The copier of a pool in which this stage has no layer. Its blocks have no units here."""
+
+    host_pages = HostPages(np.empty((0, 0, 0), np.uint8))  # so that the other pools keep the batched, native path
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None:
         assert not block.size

@@ -1,4 +1,4 @@
-"""Each service checks its own memory. Only the launcher can tell that they do not fit together."""
+"""Checks that a stack's services fit in memory together, which none of them can tell alone."""
 
 from collections import Counter
 from pathlib import Path
@@ -20,7 +20,7 @@ _BACKENDS = {KernelChoice.REFERENCE: Backend.REFERENCE, KernelChoice.TRITON: Bac
 def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) -> None:
     """Counts the least that the stack can need. A size that was left unset adapts to the free memory.
 
-    The workers differ only in their shapes, and in whether they draft.
+    The workers differ only in their parallel layouts, and in whether they draft.
     """
     spec, worker = read_spec(folder), configs[0]
     if worker.device is Device.CUDA:

@@ -57,7 +57,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Rules:
-    """The patterns are regular expressions for a module's name. The first target that matches decides."""
+    """Which modules are quantised, by regular expressions for their names. The first target that matches decides."""
 
     targets: tuple[tuple[str, Scheme], ...]
     ignored: str
@@ -66,7 +66,7 @@ class Rules:
 
 @lru_cache(1 << 12)
 def scheme_of(rules: Rules, *names: str) -> Scheme | None:
-    """For a linear module that goes by any of these names."""
+    """Returns the scheme of a linear module that goes by any of these names."""
     if any(re.match(rules.ignored, name) for name in names):
         return None
     return next((scheme for pattern, scheme in rules.targets if any(re.match(pattern, name) for name in names)), None)

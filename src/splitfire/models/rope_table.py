@@ -25,7 +25,7 @@ def rope_table(rope: Rope, positions: int) -> Floats:
 
 
 def _frequencies(rope: Rope) -> NDArray[np.float64]:
-    """Each scaling slows a pair by its factor, wholly, partly or not at all."""
+    """Returns each pair's frequency. A scaling slows a pair by its factor, wholly, partly or not at all."""
     pairs = np.arange(rope.dim // 2, dtype=np.float64)
     plain: NDArray[np.float64] = np.power(rope.theta, -2 * pairs / rope.dim)
     match scaling := rope.scaling:
@@ -48,5 +48,5 @@ def _frequencies(rope: Rope) -> NDArray[np.float64]:
 
 
 def _ramp(values: NDArray[np.float64], start: float, end: float) -> NDArray[np.float64]:
-    """From 0 at `start` to 1 at `end`; a step where the two are equal."""
+    """Rises from 0 at `start` to 1 at `end`; a step where the two are equal."""
     return np.clip((values - start) / ((end - start) or 1e-9), 0, 1)

@@ -9,7 +9,7 @@ from splitfire.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as unset, except in a flag. A setting with no default is required."""
+    """One object of config.json. A null counts as unset, except in a flag. A setting with no default is required."""
 
     values: dict[str, Any]
     source: str
@@ -30,7 +30,7 @@ class Settings:
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:
-        """A null is false, as it is to `transformers`."""
+        """Reads a boolean. A null is false, as it is to `transformers`."""
         value = self._get(name, default and name not in self.values)
         if not isinstance(value, int):
             raise self.error(f"{name} must be true or false, not {value!r}")

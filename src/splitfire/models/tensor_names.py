@@ -13,7 +13,7 @@ HEADS = ("lm_head", WRAPPED + "lm_head")
 
 @dataclass(frozen=True)
 class Layout:
-    """A family's reader gives the layout that it is published in."""
+    """The names and types of a checkpoint's tensors. A family's reader gives those that it is published with."""
 
     body: str = BODIES[0]
     head: str = HEADS[0]
@@ -28,7 +28,7 @@ class Layout:
     rules: Rules | None = None
 
     def scheme(self, module: str) -> Scheme | None:
-        """A config may name a module as it is in the file, in the text model alone, or in `transformers`."""
+        """Returns how a module is quantised. A config may use its name in the file, text model or `transformers`."""
         if self.rules is None:
             return None
         if module == self.head:
@@ -37,7 +37,7 @@ class Layout:
         return scheme_of(self.rules, *(f"{body}layers.{inner}" for body in BODIES))
 
     def fitted(self, dtypes: Mapping[str, str]) -> "Layout":
-        """The variant that has these tensors: `transformers` can also save under the names that it has in memory."""
+        """Returns the variant that has these tensors: `transformers` can also save under its names in memory."""
         body = next((body for body in BODIES if f"{body}embed_tokens.weight" in dtypes), self.body)
         head = next((head for head in HEADS if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)
         inner = {name.partition("." + self.mlp)[2] for name in dtypes if name.startswith(body)}

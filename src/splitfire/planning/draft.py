@@ -11,7 +11,7 @@ from splitfire.models.shard import Shard, cache_groups
 from splitfire.planning.memory import ShardMemory, StepLimits, shard_memory
 from splitfire.planning.pools import Pages, Pools
 
-DRAFT_STREAMS = 64  # in one of its steps
+DRAFT_STREAMS = 64  # sequences in one of its steps
 DRAFT_STEP_TOKENS = 2 * DRAFT_STREAMS
 _USUAL_POOL_BYTES, _LARGEST_POOL_BYTES = 512 * MIB, 2 * GIB
 

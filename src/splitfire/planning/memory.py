@@ -12,7 +12,7 @@ from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
 from splitfire.models.weights import Weight
 
-GATHERED_ROWS = 16  # of whole logits, which the last stage's first rank collects at a time for sampling
+GATHERED_ROWS = 16  # of logits that are sampled at a time under TP
 RUNTIME_BYTES = 1536 * MIB  # an estimate of what the CUDA context, NCCL and graphs take on each GPU
 _INDEX_BYTES = 4
 
@@ -68,5 +68,6 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
         "positions": limits.context_tokens * (spec.rope.dim + len(shard.position_tables)) * FLOAT_BYTES,
         "batch": (page_tables + 6 * limits.tokens + 3 * limits.sequences) * _INDEX_BYTES,
         "reductions": layout.reduction_bytes(tp, limits.tokens, spec.hidden),
+        "copiers": sum(layout.copier_bytes() for shape in shard.page_shapes if shape.layers),
         "scratch": layout.scratch_bytes(shard, limits.tokens, limits.sequences, limits.context_tokens),
     }

@@ -54,7 +54,7 @@ def decoder(config: Settings, rope: Rope, default_eps: float, layers: list[Layer
 
 
 def _max_positions(config: Settings, rope: Rope) -> int:
-    """Qwen's long contexts are turned on by adding YaRN to the config, whose own limit stays as it was."""
+    """Returns the context limit. Qwen's users extend it by adding YaRN, and leave the stated limit as it was."""
     stated = config.count("max_position_embeddings")
     if not isinstance(rope.scaling, YarnScaling):
         return stated
