@@ -35,12 +35,28 @@ SETTINGS = {
 }
 
 
+STORAGE_ONLY = {"rows_by_head"}  # these say how tensors are stored, which changes no arithmetic
+
+
+def example(kind):
+    if not dataclasses.is_dataclass(kind):
+        return 3
+    return kind(**{f.name: example(f.type) for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING})
+
+
+def variants(settings):
+    """Each copy that differs in one field at any depth, with that field's name."""
+    for name in {field.name for field in dataclasses.fields(settings)} - STORAGE_ONLY:
+        value = getattr(settings, name)
+        for changed, other in variants(value) if dataclasses.is_dataclass(value) else [(name, -7)]:
+            yield changed, dataclasses.replace(settings, **{name: other})
+
+
 @pytest.mark.parametrize("kind", sorted(SETTINGS, key=str))
 def test_every_setting_reaches_the_frozen_text(kind):
-    fields = [field for field in dataclasses.fields(kind) if field.compare]
-    settings = kind(**{field.name: 3 for field in fields if field.default is dataclasses.MISSING})
-    for field in fields:
-        assert dataclasses.replace(settings, **{field.name: -7}).config_text() != settings.config_text(), field.name
+    settings = example(kind)
+    for name, other in variants(settings):
+        assert other.config_text() != settings.config_text(), name
 
 
 @pytest.mark.parametrize("size", range(1, 13))

@@ -96,7 +96,7 @@ def test_recurrent_state_is_counted_and_bounded_in_every_layout(qwen, scout):
 
 def test_a_draft_model_with_recurrent_state_is_refused_by_name(qwen):
     with pytest.raises(ConfigError, match=rf"{qwen} \(qwen3_5_text\) has recurrent layers"):
-        size_draft(WorkerConfig(draft_model=str(qwen)), 1024, Storage())
+        size_draft(WorkerConfig(speculate=str(qwen)), 1024, Storage())
 
 
 def test_a_model_that_does_not_fit_says_so_with_the_numbers(scout):

@@ -113,8 +113,8 @@ class _Report:
         lines = [f"The best is {shape_name(best.shape)}. {roles}"]
         if best.states is not None:
             lines.append(
-                f"Recurrent state takes {format_size(best.state_bytes)} in all, for {best.states:,} sequences."
-                " What running sequences leave of it holds the prefix cache's snapshots."
+                f"Recurrent state takes {format_size(best.state_bytes)} in all, for {best.states:,} sequences,"
+                " running or cached."
             )
         if best.short_kv_tokens < best.kv_tokens:
             lines.append(f"Requests too short to free any blocks share {best.short_kv_tokens:,} tokens of KV.")
