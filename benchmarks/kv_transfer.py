@@ -98,7 +98,9 @@ def decode_cost_us(together):
         for step in plan:
             for move, blocks in step:
                 move(blocks, ends.put)
+            start -= time.thread_time()  # the sleep stands in for the step, and its cost is not the transfers'
             time.sleep(STEP_S)
+            start += time.thread_time()
         assert not any(ends.get() for _ in range(3 * SEQUENCES))
         return 1e6 * (time.process_time() - start) / (SEQUENCES * TOKENS)
 

@@ -71,7 +71,7 @@ public:
         }
     }
 
-    Lookahead lookahead(int64_t size) const { return {at_, at_ + least(size, end_ - at_)}; }
+    Lookahead lookahead(int64_t size) const { return {at_, least(size, end_ - at_)}; }
 
 private:
     uint8_t *data_, *at_ = nullptr, *end_ = nullptr;
@@ -83,8 +83,9 @@ void stream(uint8_t* to, const uint8_t* from, int64_t size, Lookahead& lookahead
     Lookahead ahead = lookahead;
     int64_t done = least(size, -reinterpret_cast<uintptr_t>(to) % kLine);
     memcpy(to, from, done);
-    for (; done + kLine <= size; done += kLine) {
-        ahead.advance();
+    const int64_t period = most(size / kLine / most(ahead.steps_left(), 1), 1);
+    for (int64_t countdown = 1; done + kLine <= size; done += kLine) {
+        if (--countdown == 0) ahead.advance(), countdown = period;
 #if defined(__x86_64__)
         for (int i = 0; i < kLine; i += 16) {
             const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done + i));
@@ -127,8 +128,8 @@ public:
         if (const int64_t error = begin(record, kPopulateWrite)) return error;
         Cursor cursor = first_unit(record);
         for (int64_t i = 0; i < pages_.count; ++i) {
-            const uint8_t *source = page_unit(record, i), *next = source + pages_.unit_stride;
-            Lookahead ahead{next, i + 1 < pages_.count ? next + pages_.unit_stride : next};
+            const uint8_t* source = page_unit(record, i);
+            Lookahead ahead(source + pages_.unit_stride, i + 1 < pages_.count ? pages_.unit_stride : 0);
             if (pages_.panels.data) export_unit(pages_.panels, source, record.tokens, unit_, ahead);
             else memcpy(unit_, source, unit_bytes_);
             const uint64_t sum = checksum_of(record, i);

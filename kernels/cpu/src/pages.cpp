@@ -14,10 +14,11 @@
 namespace splitfire {
 namespace {
 
-// Every CPU has vectors of 16 bytes, and they transpose faster than memory delivers, so there is no ISA dispatch.
+// Every CPU has vectors of 16 bytes, so there is no ISA dispatch.
 typedef uint32_t Pairs __attribute__((vector_size(16)));
 typedef uint16_t Values __attribute__((vector_size(16)));
 constexpr int kTileTokens = 4, kTileValues = 8;
+constexpr int kLookaheadValues = 64;  // so that a transpose prefetches half a unit, and leaves half to the copy after it
 
 template <class Vector>
 Vector load(const uint8_t* from) {
@@ -78,14 +79,14 @@ void move_tiles(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lo
     Lookahead ahead = lookahead;  // a copy that stays in registers
     for (int slot = 0; slot < tokens; slot += kTileTokens, unit += kTileTokens * stride) {
         uint8_t* keys = page + 2 * paired_index(0, slot);
-        for (int64_t i = 0; i < key_width; i += kTileValues, keys += kTileValues / 2 * pair_stride) {
-            if (i & kTileValues) ahead.advance();
+        for (uint64_t i = 0; i < uint64_t(key_width); i += kTileValues, keys += kTileValues / 2 * pair_stride) {
+            if (i % kLookaheadValues == 0) ahead.advance();
             if (kExports) transpose(keys, pair_stride, unit + 2 * i, stride);
             else transpose(unit + 2 * i, stride, keys, pair_stride);
         }
         uint8_t* values = panels + slot / 2 * pair_stride;
         for (uint64_t i = 0; i < uint64_t(value_width); i += kTileValues) {
-            if (i & kTileValues) ahead.advance();
+            if (i % kLookaheadValues == 0) ahead.advance();
             for (int pair = 0; pair < kTileTokens / 2; ++pair) {
                 uint8_t* paged = values + i / kPanel * kValuePanelBytes + pair * pair_stride + i % kPanel * 4;
                 uint8_t* stored = unit + 2 * pair * stride + 2 * (key_width + i);

@@ -5,15 +5,25 @@
 
 namespace splitfire {
 
-// Prefetches the next unit a line at a time, from within the loops that work on this one.
-struct Lookahead {
-    const uint8_t *next = nullptr, *end = nullptr;
+// Prefetches the next unit from within the loops that work on this one. It walks the unit's four quarters side by side,
+// since the hardware prefetcher then follows four streams.
+class Lookahead {
+public:
+    Lookahead() = default;
+    Lookahead(const uint8_t* unit, int64_t bytes) : next_(unit), quarter_(bytes / 4), end_(unit + quarter_) {}
+
+    int64_t steps_left() const { return ceil_div(end_ - next_, kLine); }
 
     void advance() {
-        if (next >= end) return;
-        __builtin_prefetch(next, 0, 2);
-        next += kLine;
+        if (next_ >= end_) return;
+        for (int i = 0; i < 4; ++i) __builtin_prefetch(next_ + i * quarter_, 0, 2);
+        next_ += kLine;
     }
+
+private:
+    const uint8_t* next_ = nullptr;
+    int64_t quarter_ = 0;
+    const uint8_t* end_ = nullptr;
 };
 
 static inline int64_t token_bytes(const Cache& cache) {
