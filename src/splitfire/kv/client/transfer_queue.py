@@ -100,7 +100,7 @@ class TransferQueue:
             pass  # a copy that began before this has finished, and no other can begin
         try:
             for transfer in ending:
-                transfer.done(transfer)
+                transfer.context.copy().run(transfer.done, transfer)  # we may be in the context of another
         finally:
             with self._lock:
                 for transfer in ending:
