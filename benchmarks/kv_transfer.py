@@ -15,7 +15,7 @@ from splitfire.config import MIB, Transport
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kv.client.pages import Block, GroupPages
 from splitfire.kv.client.store_cluster import StoreCluster
-from splitfire.kv.client.transfers import StoreMover
+from splitfire.kv.client.transfers import TransferAgent
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape
 from support.native import native
@@ -48,7 +48,7 @@ def mover_of(group, store_bytes, paced=False):
         closing(StoreCluster([store.address], Transport.SHM)) as client,
     ):
         assert client.connect(30)
-        with closing(StoreMover([group], client, paced=paced)) as mover:
+        with closing(TransferAgent([group], client, paced=paced)) as mover:
             yield mover
 
 

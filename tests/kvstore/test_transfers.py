@@ -24,7 +24,7 @@ from splitfire.kv.client.codec import BlockCodec
 from splitfire.kv.client.pages import Block, GroupPages
 from splitfire.kv.client.store_client import StoreClient
 from splitfire.kv.client.store_cluster import StoreCluster
-from splitfire.kv.client.transfers import StoreMover
+from splitfire.kv.client.transfers import TransferAgent
 from splitfire.kv.client.transports import Placements, ShmTransport, StoreError
 from splitfire.kv.spec import KvShape, StateShape
 from splitfire.telemetry import tracing
@@ -161,7 +161,7 @@ def connect():
         def connect(stores, pools, transport=Transport.SHM, paced=False):
             cluster = held.enter_context(closing(StoreCluster([store.address for store in stores], transport)))
             assert cluster.connect(30)
-            return held.enter_context(closing(StoreMover([pool.group for pool in pools], cluster, paced=paced)))
+            return held.enter_context(closing(TransferAgent([pool.group for pool in pools], cluster, paced=paced)))
 
         yield connect
 

@@ -24,7 +24,7 @@ from splitfire.engine.sampler import Constraints
 from splitfire.engine.step import StepPlan
 from splitfire.kernels.sampler import SAMPLED_TOKEN
 from splitfire.kv.client.pages import Block
-from splitfire.kv.client.transfers import Copier, Moved
+from splitfire.kv.client.transfers import RankTransfer, TransferResult
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.planning.stages import cut_model
@@ -95,27 +95,27 @@ class DriverRunner(StageRunner):
 
 
 class OtherRanks:
-    """Has each of the other ranks move its slice of a copy."""
+    """Has each of the other ranks move its slice of a transfer."""
 
     def __init__(self, team: Team) -> None:
         self._team = team
         self._ids = itertools.count()
-        self._waiting: dict[int, Callable[[Moved], None]] = {}
+        self._waiting: dict[int, Callable[[TransferResult], None]] = {}
         team.on_copy_note = self._copied
 
-    def copiers(self) -> list[Copier]:
-        def copier(rank: int) -> Copier:
-            def copy(blocks: list[Block], writes: bool, done: Callable[[Moved], None]) -> None:
+    def transfers(self) -> list[RankTransfer]:
+        def transfer_on(rank: int) -> RankTransfer:
+            def transfer(blocks: list[Block], writes: bool, done: Callable[[TransferResult], None]) -> None:
                 self._waiting[copy_id := next(self._ids)] = done
                 with suppress(OSError):  # the team ends the worker
                     self._team.members[rank].notes.send(RankNote(copy=write_copy(copy_id, writes, blocks)))
 
-            return copy
+            return transfer
 
-        return [copier(rank) for rank in self._team.members]
+        return [transfer_on(rank) for rank in self._team.members]
 
     def _copied(self, note: RankNote) -> None:
-        self._waiting.pop(note.copied.id)(Moved(list(note.copied.missing), note.copied.tokens_sent))
+        self._waiting.pop(note.copied.id)(TransferResult(list(note.copied.missing), note.copied.tokens_sent))
 
 
 def start_driver(

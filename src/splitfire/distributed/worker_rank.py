@@ -19,7 +19,7 @@ from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import Policy
 from splitfire.engine.sampler import Constraints
 from splitfire.errors import SplitfireError
-from splitfire.kv.client.transfers import Moved, SliceMover, open_store
+from splitfire.kv.client.transfers import RankTransferAgent, TransferResult, open_store
 from splitfire.rpc.server import start_process
 from splitfire.v1.ranks_pb2 import RankCopied, RankNote, RankPulse, RankResult, RankSample, RankStep
 
@@ -52,7 +52,7 @@ def follow(
             runner = load_stage(StageRunner, config, policy, team, rendezvous)
             team.own_pulse = lambda: RankPulse(progress=runner.progress(), busy_seconds=runner.busy_s)
             if store := open_store(config):
-                _take_copies(team, SliceMover(runner.group_pages, store))
+                _take_transfers(team, RankTransferAgent(runner.group_pages, store, paced=not policy.hands_over))
             runner.report_loaded()
             gc.freeze()
             _run_steps(runner, rank_zero)
@@ -92,13 +92,13 @@ def _fail() -> NoReturn:
     os._exit(1)  # an ordinary exit would wait for threads, while this rank's heartbeat went on
 
 
-def _take_copies(team: Team, mover: SliceMover) -> None:
+def _take_transfers(team: Team, agent: RankTransferAgent) -> None:
     def take(note: RankNote) -> None:
-        def answer(moved: Moved) -> None:
+        def answer(result: TransferResult) -> None:
             team.tell(
-                RankNote(copied=RankCopied(id=note.copy.id, missing=moved.missing, tokens_sent=moved.tokens_sent))
+                RankNote(copied=RankCopied(id=note.copy.id, missing=result.missing, tokens_sent=result.tokens_sent))
             )
 
-        mover.copy(read_blocks(note.copy), note.copy.writes, answer)
+        agent.transfer(read_blocks(note.copy), note.copy.writes, answer)
 
     team.on_copy_note = take

@@ -112,7 +112,7 @@ def _start(
     from splitfire.distributed.driver import OtherRanks, start_driver
 
     runner = start_driver(config, policy, placement, partial(_fail, started))
-    return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).copiers())
+    return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).transfers())
 
 
 def _fail(outcome: Future[T], error: BaseException) -> None:

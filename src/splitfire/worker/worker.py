@@ -16,7 +16,7 @@ from splitfire.engine.spec_decode.speculator import Proposer, Speculator
 from splitfire.grammar.compiler import GrammarFiles, Grammars
 from splitfire.kv.client.pages import GroupPages
 from splitfire.kv.client.store_cluster import StoreCluster
-from splitfire.kv.client.transfers import Copier, StoreMover
+from splitfire.kv.client.transfers import RankTransfer, TransferAgent
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.loading.source import resolve_model
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
@@ -50,25 +50,27 @@ class Worker:
         policy: Policy,
         runner: LoadedModel,
         store: StoreCluster | None,
-        other_ranks: Sequence[Copier] = (),
+        other_ranks: Sequence[RankTransfer] = (),
     ) -> None:
         self._role = policy.role
         self._runner = runner
         self._store = store
-        self._mover = StoreMover(runner.group_pages, store, other_ranks) if store else None
+        self._transfers = (
+            TransferAgent(runner.group_pages, store, other_ranks, not policy.hands_over) if store else None
+        )
         files = GrammarFiles.read(resolve_model(config.model, config.revision, weights=False))
         self._vocabulary_digest = vocabulary_digest(files.tokenizer)
         grammars = Grammars(files, runner.vocab_size)
-        if config.device is Device.CUDA:  # its start is long anyway, and its many streams have short steps
+        if config.device is Device.CUDA:  # its start is long anyway, and its many sequences have short steps
             grammars.prepare()
         speculator = _load_speculator(config, policy, runner)
-        self.engine = Engine(runner, policy, config.max_num_seqs, self._mover, grammars, speculator)
+        self.engine = Engine(runner, policy, config.max_num_seqs, self._transfers, grammars, speculator)
 
     def run(self) -> None:
-        """Steps until the engine is stopped, and leaves no copy running."""
+        """Steps until the engine is stopped, and leaves no transfer running."""
         self.engine.run()
-        if self._mover:
-            self._mover.close()
+        if self._transfers:
+            self._transfers.close()
         if self._store:
             self._store.close()
         self._runner.close()
@@ -106,7 +108,7 @@ class Worker:
         )
 
     def status(self) -> ServiceStatus:
-        runner, engine, mover = self._runner, self.engine, self._mover
+        runner, engine, transfers = self._runner, self.engine, self._transfers
         ranks = runner.rank_statuses()
         return ServiceStatus(
             role=self._role,
@@ -120,8 +122,8 @@ class Worker:
             kv_bytes=sum(rank.kv_bytes for rank in ranks),
             prompt_tokens_computed=engine.counters.prompt_tokens_computed,
             tokens_generated=engine.counters.tokens_generated,
-            kv_tokens_received=mover.tokens_received if mover else 0,
-            kv_tokens_sent=mover.tokens_sent if mover else 0,
+            kv_tokens_received=transfers.tokens_received if transfers else 0,
+            kv_tokens_sent=transfers.tokens_sent if transfers else 0,
             tokens_recomputed=engine.counters.tokens_recomputed,
             preemptions=engine.counters.preemptions,
             draft_tokens=engine.counters.draft_tokens,

@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Moved:
+class TransferResult:
     """The result of one rank's part of a transfer."""
 
     missing: list[int]  # the indices of the blocks whose part this rank did not move
@@ -28,10 +28,10 @@ class Moved:
 
 
 # Moves one rank's slice of the blocks, to the store if the flag is set. It calls back once, from any thread.
-Copier = Callable[[list[Block], bool, Callable[[Moved], None]], None]
+RankTransfer = Callable[[list[Block], bool, Callable[[TransferResult], None]], None]
 
 
-class SliceMover:
+class RankTransferAgent:
     """Moves one rank's slice of each block. Fetches have their own queue, so that none waits behind a publish.
 
     If `paced`, nobody waits for the publishes, and under load they may wait briefly to share their calls to the store.
@@ -44,16 +44,16 @@ class SliceMover:
         self._reads = TransferQueue("reads", self._read)
         self._writes = TransferQueue("writes", self._write, paced)
 
-    def copy(self, blocks: list[Block], writes: bool, done: Callable[[Moved], None]) -> None:
+    def transfer(self, blocks: list[Block], writes: bool, done: Callable[[TransferResult], None]) -> None:
         sizes = [self._codec.slice_bytes(block) if self._sends[block.group] or not writes else 0 for block in blocks]
         own = [index for index, size in enumerate(sizes) if size]
         if not own:
-            done(Moved([]))
+            done(TransferResult([]))
             return
 
         def ended(transfer: Transfer) -> None:
             missing = [] if transfer.is_complete else [own[at] for at in range(len(own)) if at not in transfer.arrived]
-            done(Moved(missing, transfer.tokens_sent))
+            done(TransferResult(missing, transfer.tokens_sent))
 
         (self._writes if writes else self._reads).submit(Transfer([blocks[index] for index in own], sum(sizes), ended))
 
@@ -111,37 +111,41 @@ class SliceMover:
             transfer.arrived |= {at for at, block in enumerate(transfer.blocks) if block.key in placed}
 
 
-class StoreMover:
+class TransferAgent:
     """Moves blocks for the whole worker. `done` gets the indices of the blocks that any rank failed to move.
 
-    It is called once, from any thread, when every rank has finished with the pages. `paced` is as for `SliceMover`.
+    It is called once, from any thread, when every rank has finished with the pages. `paced` is as for one rank.
     """
 
     def __init__(
-        self, pages: Sequence[GroupPages], store: StoreCluster, other_ranks: Sequence[Copier] = (), paced: bool = False
+        self,
+        pages: Sequence[GroupPages],
+        store: StoreCluster,
+        other_ranks: Sequence[RankTransfer] = (),
+        paced: bool = False,
     ) -> None:
         self.tokens_received = 0
         self.tokens_sent = 0
-        self._own = SliceMover(pages, store, paced)
-        self._copiers = [*other_ranks, self._own.copy]
+        self._own = RankTransferAgent(pages, store, paced)
+        self._ranks = [*other_ranks, self._own.transfer]
         self._lock = threading.Lock()
 
     def fetch(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None:
-        self._copy(blocks, False, done)
+        self._transfer(blocks, False, done)
 
     def publish(self, blocks: list[Block], done: Callable[[list[int]], None]) -> None:
-        self._copy(blocks, True, done)
+        self._transfer(blocks, True, done)
 
     def close(self) -> None:
         self._own.close()
 
-    def _copy(self, blocks: list[Block], writes: bool, done: Callable[[list[int]], None]) -> None:
-        parts: list[Moved] = []
+    def _transfer(self, blocks: list[Block], writes: bool, done: Callable[[list[int]], None]) -> None:
+        parts: list[TransferResult] = []
 
-        def collect(moved: Moved) -> None:
+        def collect(result: TransferResult) -> None:
             with self._lock:
-                parts.append(moved)
-                if len(parts) < len(self._copiers):
+                parts.append(result)
+                if len(parts) < len(self._ranks):
                     return
                 missing = {at for part in parts for at in part.missing}
                 self.tokens_sent += max(part.tokens_sent for part in parts)
@@ -149,8 +153,8 @@ class StoreMover:
                     self.tokens_received += _tokens(block for at, block in enumerate(blocks) if at not in missing)
             done(sorted(missing))
 
-        for copier in self._copiers:
-            copier(blocks, writes, collect)
+        for transfer in self._ranks:
+            transfer(blocks, writes, collect)
 
 
 def open_store(config: WorkerConfig) -> StoreCluster | None:

@@ -10,7 +10,7 @@ from splitfire.kv.client import transfer_queue
 from splitfire.kv.client.codec import BlockCodec
 from splitfire.kv.client.pages import Block, GroupPages
 from splitfire.kv.client.store_client import WriteResult
-from splitfire.kv.client.transfers import Moved, StoreMover
+from splitfire.kv.client.transfers import TransferAgent, TransferResult
 from support.worker_process import FakeModel
 
 
@@ -72,7 +72,7 @@ class HangingStore:
 def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypatch, verb):
     monkeypatch.setattr(transfer_queue, "GRACE_S", 0.5)
     store, ends = HangingStore(BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))), queue.SimpleQueue()
-    mover = StoreMover(runner.group_pages, store)
+    mover = TransferAgent(runner.group_pages, store)
     copy, blocks = getattr(mover, verb), [Block(b"key", 1, 32)]
     copy(blocks, ends.put)
     copy(blocks, ends.put)
@@ -89,7 +89,7 @@ def test_an_overdue_copy_ends_and_never_touches_its_pages_again(runner, monkeypa
 def test_a_copy_that_raises_is_a_miss_and_the_queue_goes_on(runner):
     store, ends = HangingStore(None), queue.SimpleQueue()
     store.wake.set()
-    mover = StoreMover(runner.group_pages, store)
+    mover = TransferAgent(runner.group_pages, store)
     mover.fetch([Block(b"key", 1, 32)], ends.put)
     assert ends.get(timeout=30) == [0]
     store.data = BlockCodec(runner.group_pages).encode(Block(b"key", 0, 32))
@@ -123,11 +123,11 @@ def test_a_copy_ends_with_its_last_rank_and_lacks_what_any_lacks(runner):
         [],
     )
     store.wake.set()
-    mover = StoreMover(runner.group_pages, store, [lambda blocks, writes, done: waiting.append(done)])
+    mover = TransferAgent(runner.group_pages, store, [lambda blocks, writes, done: waiting.append(done)])
     for _ in range(2):
         mover.fetch([Block(b"key", 1, 32)], ends.put)
     mover.close()
     assert ends.empty()
-    waiting[0](Moved([0]))
-    waiting[1](Moved([]))
+    waiting[0](TransferResult([0]))
+    waiting[1](TransferResult([]))
     assert (ends.get(timeout=30), ends.get(timeout=30), mover.tokens_received) == ([0], [], 32)
