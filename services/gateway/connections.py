@@ -117,6 +117,11 @@ class Acceptor:
             self._loop.remove_reader(self._listener.fileno())
             self._listener.close()
 
+    async def wait_for_accepted(self, timeout_s: float) -> None:
+        """Waits until the connections that were accepted have their protocols, so that they can be closed."""
+        if self._starting:
+            await asyncio.wait(self._starting, timeout=timeout_s)
+
     def _resume(self) -> None:
         if self._listener.fileno() >= 0:
             self._loop.add_reader(self._listener.fileno(), self._accept, _ACCEPTS_A_TURN)

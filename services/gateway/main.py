@@ -68,9 +68,9 @@ async def _serve(
         gateway.fleet.start_draining()
         await _drain(http, rpc, config.drain_timeout_s)
         gateway.fail_all()
+        await asyncio.gather(http.stop(), rpc.stop())
         for task in background:
             task.cancel()
-        await asyncio.gather(http.stop(), rpc.stop())
         await gateway.close()
 
 

@@ -114,6 +114,7 @@ class WorkerConfig:
     gpu_memory_utilization: float = 0.95
     attention_backend: AttentionBackend = AttentionBackend.TRITON
     speculate: str = SPECULATE_OFF  # or SPECULATE_NGRAM, or a draft model
+    async_scheduling: bool | None = None  # None: only on a GPU
     threads: int | None = None  # None: every core that the process may use
     shape: Shape = Shape()
     drain_timeout_s: float = DRAIN_TIMEOUT_S

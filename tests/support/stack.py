@@ -27,7 +27,7 @@ def hooked(*hooks):
 
 def stressed():
     """The variables under which steps overlap on any back end, and each page starts out full of garbage."""
-    return hooked("garbage") | {"FORCE_OVERLAP": "true"}
+    return hooked("garbage") | {"SPLITFIRE_ASYNC_SCHEDULING": "true"}
 
 
 def wait_for(condition, timeout_s=30):

@@ -77,6 +77,7 @@ class HttpServer:
 
     async def stop(self) -> None:
         self.stop_accepting()
+        await self._accepting.wait_for_accepted(_STOP_GRACE_S)
         if self.state.tasks:
             await asyncio.wait(self.state.tasks, timeout=_STOP_GRACE_S)
         for connection in self._open():

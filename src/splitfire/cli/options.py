@@ -147,6 +147,14 @@ TensorParallelSize = Annotated[int, _count_option("The ranks that split each lay
 PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
 RoleTp = Annotated[int | None, _count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
 RolePp = Annotated[int | None, _count_option("The pipeline-parallel size of this role.", "--pipeline-parallel-size")]
+AsyncScheduling = Annotated[
+    bool | None,
+    typer.Option(
+        "--async-scheduling/--no-async-scheduling",
+        help="Launch each step before the last one's tokens have reached the host.",
+        show_default="on GPUs",
+    ),
+]
 EnableExpertParallel = Annotated[
     bool, typer.Option("--enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
 ]
@@ -231,6 +239,7 @@ class WorkerFlags:
     gpu_memory_utilization: GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization
     attention_backend: Attention = WorkerConfig.attention_backend
     speculate: Speculate = WorkerConfig.speculate
+    async_scheduling: AsyncScheduling = None
     threads: Threads = None
     tensor_parallel_size: TensorParallelSize = 1
     pipeline_parallel_size: PipelineParallelSize = 1
@@ -254,6 +263,7 @@ class WorkerFlags:
             gpu_memory_utilization=self.gpu_memory_utilization,
             attention_backend=self.attention_backend,
             speculate=self.speculate,
+            async_scheduling=self.async_scheduling,
             threads=self.threads,
             shape=Shape(
                 tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel

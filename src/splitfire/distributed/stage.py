@@ -68,6 +68,7 @@ def load_stage(
         "--tensor-parallel-size": shape.tp,
         "--pipeline-parallel-size": shape.pp,
         "--enable-expert-parallel": shape.expert_parallel,
+        "--async-scheduling": config.async_scheduling,
         "--max-num-seqs": config.max_num_seqs,
         "--max-num-batched-tokens": policy.step_tokens,
         "whether they --speculate": config.speculate != SPECULATE_OFF,

@@ -27,7 +27,7 @@ from splitfire.v1.status_pb2 import RankStatus
 class Runner:
     """On a CPU, a step runs inside `execute` and `sample`. A GPU only queues it there, and a thread awaits its end.
 
-    With `--async-scheduling`, a CPU's steps run on that thread, which makes it an asynchronous device too.
+    `--async-scheduling` runs a CPU's steps on that thread, and `--no-async-scheduling` waits for a GPU in `sample`.
     """
 
     def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int]) -> None:
@@ -40,7 +40,7 @@ class Runner:
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, fit.limits.context_tokens
         self.cache_groups, self.stages = cache_groups(shard.spec), shard.shape.pp
         self._on_gpu = bool(fit.device and fit.device.gpu is not None)
-        self.is_async = self._on_gpu or bool(os.environ.get("FORCE_OVERLAP"))
+        self.is_async = self._on_gpu if fit.config.async_scheduling is None else fit.config.async_scheduling
         self.busy_s = 0.0
         self._thread = ThreadPoolExecutor(1, "device") if self.is_async else None
         self._executed: Future[None] | None = None
