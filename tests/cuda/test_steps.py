@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from splitfire.config import Shape
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.collectives import collective_bytes
@@ -68,6 +69,47 @@ def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_matmul():
     programs = [np.prod(launch.grid) for launch in recorded if launch.kernel.__name__ == "matmul"]
     assert len(programs) == 9
     assert min(programs) >= 132
+
+
+def orders_of_sums(rank):
+    """Lists what fixes the order of each matmul's, norm's and router's sums in compiled code.
+
+    For a matmul that is its split-K. For the others it is their threads' layout, which follows the input's alignment.
+    """
+    step, recorded = rank.kernels.capture(rank.decoder.forward), rank.kernels.launcher.recorded
+    rank.fill([(0, 7)])
+    recorded.clear()
+    step()
+    for launch in recorded:
+        name, arguments = launch.kernel.__name__, dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
+        if name == "matmul":
+            yield name, arguments["inputs"], arguments["split_tiles"], launch.options["FORMAT"]
+        elif name in ("add_and_norm", "route", "deltanet_convolve", "deltanet_recur", "deltanet_norm"):
+            tensors = [each for each in launch.arguments if torch.is_tensor(each)]
+            strides = [value for key, value in arguments.items() if key.endswith(("_row", "_head"))]
+            aligned = [each.storage_offset() * each.itemsize % 16 == 0 for each in tensors]
+            yield name, launch.options, aligned, [stride % 16 == 0 for stride in strides]
+
+
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [("llama-fp8", [Shape(3)]), ("scout", [Shape(3), Shape(2, 1, True)]), ("kimi", [Shape(3, 1, True), Shape(8)])],
+)
+def test_every_layout_orders_its_sums_as_one_rank_does(name, layouts):
+    whole = list(orders_of_sums(meta_rank(name, layout=Shape())))
+    assert len({each[1:3] for each in whole if each[0] == "matmul"}) > 2
+    for layout in layouts:
+        assert list(orders_of_sums(meta_rank(name, layout=layout))) == whole
+
+
+def test_under_ep_a_rank_receives_only_its_own_columns_of_the_experts_results():
+    rank = meta_rank("kimi")
+    step, hidden = rank.kernels.capture(rank.decoder.forward), rank.shard.spec.hidden
+    rank.fill([(0, TOKENS)])
+    rank.peers.exchanged.clear()
+    step()
+    # The last layer runs only on the rows that need logits.
+    assert sum(rank.peers.exchanged) == (TOKENS + SEQUENCES) * 8 * hidden * 7 // 8
 
 
 def test_a_long_step_of_many_latent_heads_stays_within_the_grids_limits():

@@ -31,7 +31,7 @@ def hang_up_on_each(stack):
 
 
 def outgrow_the_pool(stack):
-    """Whether REQUESTS preempt each other depends on when each arrives. Replies that each fill the pool must."""
+    """Whether REQUESTS preempt each other depends on when each arrives. Completions that each fill the pool must."""
     capacity = json.loads(fetch(f"{stack.url}/v1/models")[1])["data"][0]["max_model_len"]
     pair = [request_of(random_tokens(33, seed), capacity - 40, temperature=1, seed=seed) for seed in (100, 101)]
     assert generate(stack, pair, "together") == generate(stack, pair, "alone", at_once=1)
@@ -41,7 +41,7 @@ def outgrow_the_pool(stack):
 @pytest.mark.full
 def test_no_bit_changes_and_no_page_leaks(tmp_path, name, tp, prefill_pp, decode_pp, pool):
     model, shape = servable_model(name, tmp_path), f"--tensor-parallel-size={tp}"
-    with serve(shape, "--prefill-workers=0", SMALL_POOL, model=model) as stack:
+    with serve("--prefill-workers=0", SMALL_POOL, model=model) as stack:
         expected = generate(stack, REQUESTS)
     stages = f"--prefill-pp={prefill_pp}", f"--decode-pp={decode_pp}"
     with serve(shape, *stages, f"--kv-cache-memory={pool}", model=model) as stack, ThreadPoolExecutor() as threads:

@@ -2,16 +2,14 @@
 
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from support.cluster import SMALL_POOL, Gateway, shape_flags
 from support.models import random_tokens, servable_model
 from support.network import private_network
-from support.oracle import Oracle
 from support.processes import children_of, is_alive
-from support.stack import COMMAND, fetch, wait_for
+from support.stack import COMMAND, fetch, serve, wait_for
 
 PROMPT = random_tokens(45)
 
@@ -30,9 +28,7 @@ def complete(gateway, model, temperature):
         f"{gateway.url}/v1/completions", body | {"model": str(model), "cache_salt": str(temperature)}
     )
     assert status == 200, answer
-    logprobs = json.loads(answer)["choices"][0]["logprobs"]
-    token_ids = [int(token.strip().removeprefix("w")) for token in logprobs["tokens"]]
-    return SimpleNamespace(token_ids=token_ids, logprobs=logprobs["token_logprobs"])
+    return json.loads(answer)["choices"][0]["logprobs"]
 
 
 CASES = [(2, 2, "shm", "cut"), (2, 1, "gloo", "terminate"), (1, 2, "", "kill")]
@@ -73,5 +69,5 @@ def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions,
             assert "rank 1 has died" in nodes[0].log()
         else:
             assert all("is stopped or cut off" in node.log() for node in nodes)
-    ours, theirs = Oracle(model).distances([SimpleNamespace(token_ids=PROMPT)] * 2, replies)
-    assert ours <= theirs
+    with serve("--prefill-workers=0", SMALL_POOL, model=model) as unsharded:
+        assert replies == [complete(unsharded, model, temperature) for temperature in (0, 1)]

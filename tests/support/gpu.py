@@ -18,6 +18,7 @@ from splitfire.kv.keys import blocks_for
 from splitfire.loading.loader import Weights
 from splitfire.models.decoder import Decoder
 from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
 from splitfire.models.tensors import list_weights
 from splitfire.planning.stages import cut_model
 from support.published import KIMI, SCOUT, write_config
@@ -36,7 +37,7 @@ PUBLISHED = {
     "llama": (LLAMA, 2, Shape()),
     "llama-fp8": (LLAMA | {"quantization_config": FP8}, 2, Shape()),
     "scout": (SCOUT, 4, Shape(2)),
-    "kimi": (KIMI, 3, Shape(8)),
+    "kimi": (KIMI, 3, Shape(8, 1, True)),
 }
 # With these, every kind of matmul and attention is launched.
 VARIANTS = {
@@ -63,25 +64,24 @@ STEPS = [
 
 
 class AbsentPeers:
-    """Notes the values that each exchange would bring."""
+    """Notes the values that each all-to-all would bring."""
 
     rank = 0
 
     def __init__(self, size):
-        self.size, self.received = size, []
+        self.size, self.exchanged = size, []
 
     def all_gather(self, own, everyone):
         assert everyone.shape == (self.size, *own.shape)
-        self.received.append((self.size - 1) * own.numel())
 
     def all_to_all(self, own, theirs):
         assert own.shape == theirs.shape
-        self.received.append((self.size - 1) * own.shape[1])
+        self.exchanged.append((self.size - 1) * own.shape[1])
 
 
-def meta_matrix(shape, encoding):
+def meta_matrix(shape, encoding, whole_rows=None):
     size = sections(shape, encoding)[-1].start + 4 * (encoding == "packed") + 1
-    return Matrix(Stack.within(torch.empty(size, dtype=torch.uint8, device="meta"), shape, encoding), shape)
+    return Matrix(Stack.within(torch.empty(size, dtype=torch.uint8, device="meta"), shape, encoding, whole_rows), shape)
 
 
 @dataclass
@@ -102,19 +102,21 @@ class MetaRank:
         batch.outputs.sequences[: len(runs)] = range(len(runs))
 
 
-def meta_rank(name, encoding="packed"):
+def meta_rank(name, encoding="packed", layout=None):
     """The first rank of a published model, with fewer layers. `encoding` is that of its unquantised matrices."""
     config, layers, shape = (PUBLISHED | VARIANTS)[name]
+    shape = layout or shape
     with tempfile.TemporaryDirectory() as folder:
         shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), shape)[0]
     kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(shape.tp), {}, {}
+    whole = {weight.name: weight.matrix for weight in list_weights(Shard.whole(shard.spec))}
     for weight in list_weights(shard):
         if weight.matrix is None:
             vectors[weight.name] = torch.empty(weight.width, device="meta")
         else:
             rule = weight.matrix.quantisation
             plain = "float32" if weight.dtype == "F32" else encoding
-            matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain)
+            matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain, whole[weight.name].rows)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
     cache = kernels.kv_cache(shard.kv, 100_000)

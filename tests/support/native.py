@@ -1,6 +1,5 @@
 """Each back end, the native one on each instruction set that this CPU has, and buffers for any of them."""
 
-import math
 import mmap
 import os
 import threading
@@ -30,7 +29,7 @@ def native(isa=BEST, threads=2, packed=True, board_fd=None):
     return NativeKernels(isa, threads, packed, board_fd)
 
 
-def open_back_end(name, threads=2, packed=True):
+def open_back_end(name, threads=2, packed=True, graphs=True):
     """The reference and Triton import torch."""
     if name == "reference":
         from splitfire.kernels.reference.backend import ReferenceKernels
@@ -39,7 +38,7 @@ def open_back_end(name, threads=2, packed=True):
     if name == "triton":
         from support.gpu import DEVICE, TritonKernels
 
-        return TritonKernels(DEVICE, packed)
+        return TritonKernels(DEVICE, packed, graphs=graphs)
     return native(name, threads, packed)
 
 
@@ -88,7 +87,7 @@ class ThreadPeers:
     """One of a stage's ranks, which are threads here: the native library releases the GIL."""
 
     def __init__(self, rank, barrier, posted, memory):
-        self.rank, self.size, self.barrier, self.sent_values = rank, len(posted), barrier, 0
+        self.rank, self.size, self.barrier = rank, len(posted), barrier
         self._posted, self._memory = posted, memory
 
     @classmethod
@@ -105,7 +104,6 @@ class ThreadPeers:
 
     def all_gather(self, own, everyone, part=...):
         self._posted[self.rank] = own
-        self.sent_values += (self.size - 1) * math.prod(own[part].shape)
         self.barrier.wait()
         for rank, theirs in enumerate(self._posted):
             everyone[rank] = theirs[part]
@@ -119,7 +117,7 @@ def on_each_rank(path, size, max_rows, width, work):
     """Returns each rank's `work(kernels, peers)`. `path` is "shm" or "gloo" for the native kernels, or a back end."""
 
     def run(peers):
-        kernels = native(threads=1 + peers.rank % 2) if path in ("shm", "gloo") else open_back_end(path)
+        kernels = native(threads=1 + peers.rank % 2) if path in ("shm", "gloo") else open_back_end(path, graphs=False)
         kernels.join(peers, max_rows, width)
         try:
             return work(kernels, peers)
