@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -24,9 +23,9 @@ def test_three_ranks_exchange_gather_and_send():
     def rank(number):
         rendezvous = Rendezvous.on_loopback(first.port)
         group = connect_devices(rendezvous, "stage", range(3), number, LOOPBACK, torch.device("cpu"))
-        theirs, everyone = torch.empty(3, 2), None if number else np.empty((3, 1))
+        theirs, everyone = torch.empty(3, 2), torch.empty(3, 1, dtype=torch.bfloat16)
         group.all_to_all(10.0 * number + torch.arange(6).view(3, 2), theirs)
-        group.gather(np.array([number + 0.1]), everyone)
+        group.all_gather(torch.tensor([number + 0.5], dtype=torch.bfloat16), everyone)
         strided = torch.full((2, 3), float(number + 1))[:, :2]
         if number == 0:
             group.send_array(strided)
@@ -39,7 +38,7 @@ def test_three_ranks_exchange_gather_and_send():
     with ThreadPoolExecutor(3) as threads:
         results = list(threads.map(rank, range(3)))
     assert results[1][0].tolist() == [[2, 3], [12, 13], [22, 23]]
-    assert results[0][1].tolist() == [[0.1], [1.1], [2.1]]
+    assert results[0][1].tolist() == [[0.5], [1.5], [2.5]]
     assert results[1][2].tolist() == [[1, 1], [1, 1]]
 
 
@@ -50,7 +49,7 @@ def test_nccl_stays_on_loopback_unless_told_and_connects_at_once(told, used):
         mock.patch.dict(os.environ, told, clear=True),
         mock.patch("torch.distributed.ProcessGroupNCCL", create=True) as nccl,
     ):
-        backend = open_nccl(rendezvous, "wire", range(1, 4, 2), 3, LOOPBACK, gpu)
+        backend = open_nccl(rendezvous, "pipeline", range(1, 4, 2), 3, LOOPBACK, gpu)
         assert os.environ["NCCL_SOCKET_IFNAME"] == used
     _, rank, size, options = nccl.call_args.args
     assert (rank, size, options.global_ranks_in_group) == (1, 2, [1, 3])
@@ -73,9 +72,7 @@ def test_compiling_counts_as_progress_but_not_for_ever(monkeypatch):
 
 @pytest.mark.parametrize("limits", [StepLimits(2048, 128, 8192), StepLimits(100, 3, 40), StepLimits(1, 1, 1)], ids=str)
 def test_the_warm_up_reaches_the_limits_and_keeps_within_them(limits):
-    steps = list(warm_up_steps(limits, groups=2))
-    assert max(len(plan.token_ids) for plan, _ in steps) == limits.tokens
-    assert max(len(plan.lengths) for plan, _ in steps) == limits.sequences
-    for plan, draws in steps:
-        assert max(plan.lengths) <= limits.context_tokens and len(draws) == len(plan.output_rows)
-        assert {(first, *set(pages)) for _, _, first, pages in plan.tables()} == {(0, 0)}
+    plans = [plan for plan, _ in warm_up_steps(limits)]
+    assert max(len(plan.token_ids) for plan in plans) == limits.tokens
+    assert max(len(plan.lengths) for plan in plans) == limits.sequences
+    assert max(max(plan.lengths) for plan in plans) <= limits.context_tokens

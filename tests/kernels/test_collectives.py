@@ -1,4 +1,4 @@
-"""Collectives, and experts that are shared between ranks, on each back end and transport."""
+"""Collectives, and sharded experts, on each back end and transport."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -94,7 +94,7 @@ def shard_of(kernels, stack, shape, members, outputs):
     return kernels.matrix(kernels.encode(parts[members.start : members.stop], own), own, shape.rows)
 
 
-@each_path
+@pytest.mark.parametrize("path", ["shm", "gloo", "reference", pytest.param("triton", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("split", "weighs_input", "rule"),
     [
@@ -105,7 +105,7 @@ def shard_of(kernels, stack, shape, members, outputs):
     ],
     ids=["TP 2", "TP 3", "EP 2", "EP 3"],
 )
-def test_shared_experts_give_the_bits_of_one_rank(path, split, weighs_input, rule):
+def test_sharded_experts_give_the_bits_of_one_rank(path, split, weighs_input, rule):
     random, ranks, hidden, width, experts = np.random.default_rng(0), len(split.parts), 72, 40, 5
     rows = 6 if interpreted(path) else 400  # several waves
     shapes = MatrixShape(width, hidden, experts, True, rule), MatrixShape(hidden, width, experts, False, rule)

@@ -12,7 +12,7 @@ import torch
 from splitfire.models.families import read_spec
 from support import shards
 from support.cluster import FULL, OVER_GLOO, SMALL_POOL, address_of, gateway_of
-from support.models import NAMES, random_tokens, save_random_model, servable_model
+from support.models import HYBRIDS, NAMES, random_tokens, save_random_model, servable_model
 from support.native import ThreadPeers, each_isa, native, open_back_end
 from support.replies import generate, request_of
 from support.stack import running, wait_for
@@ -62,7 +62,7 @@ def check_decoder(folder, kernels, tokens=TOKENS, chunks=(37, 1, 1, 64), sizes=(
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
-@pytest.mark.parametrize("name", NAMES if FULL else [DENSE, MOE, MLA, "kimi-int4", "deepseek-fp8"])
+@pytest.mark.parametrize("name", [*NAMES, *HYBRIDS] if FULL else [DENSE, MOE, MLA, "kimi-int4", "deepseek-fp8"])
 def test_the_decoder_gives_one_ranks_logits_at_tp_2_and_3_with_and_without_ep(saved, monkeypatch, name, transport):
     if transport == "gloo":
         share_no_memory(monkeypatch)

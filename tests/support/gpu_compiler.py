@@ -19,9 +19,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
-from splitfire.kernels.cuda.sampling import launch_draws
-from splitfire.kernels.sampling import Draw
-from support.gpu import SHARED_BYTES, STEPS, meta_rank
+from support.gpu import SEQUENCES, SHARED_BYTES, STEPS, meta_rank
+from support.sampling import metadata_of
 from support.wgmma import Listing
 
 
@@ -30,14 +29,15 @@ def launches_of(model, arch):
     name, _, encoding = model.partition(":")
     rank = meta_rank(name, encoding or "packed")
     rank.kernels.launcher.generation, rank.kernels.launcher.shared_bytes = arch // 10, SHARED_BYTES[arch]
-    step = rank.kernels.capture(rank.decoder.forward)
-    launch_draws(rank.kernels.launcher, rank.decoder.logits, [])
+    sampler = rank.kernels.sampler(SEQUENCES)
+    step = rank.kernels.capture(lambda: (sampler.fill_placeholders(rank.batch), rank.decoder.forward()))
+    sampler.sample(rank.decoder.all_logits, metadata_of([]))
     recorded = rank.kernels.launcher.recorded
     warming = len(recorded)
     for runs in STEPS:
         rank.fill(runs)
         step()
-        launch_draws(rank.kernels.launcher, rank.decoder.logits, [Draw()] * len(runs))
+        sampler.sample(rank.decoder.all_logits, metadata_of([{}] * len(runs)))
     return recorded[:warming], recorded[warming:]
 
 

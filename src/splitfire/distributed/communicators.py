@@ -28,11 +28,6 @@ _TRANSPORTS = ("auto", "gloo")
 _BOARD_BYTES = 4096
 
 
-class StagePeers(Peers, Protocol):
-    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
-        """Like `all_gather`, but only the first rank has an `everyone`."""
-
-
 class PipelineLink(Protocol):
     """Carries the residual stream from a rank to its counterpart in the next stage."""
 
@@ -48,7 +43,7 @@ class PipelineLink(Protocol):
 class Wiring:
     """A rank's communicators: to its stage, and to the stages before and after it."""
 
-    peers: StagePeers | None
+    peers: Peers | None
     before: PipelineLink | None
     after: PipelineLink | None
     host_ranks: list[int]  # those on this host, itself too
@@ -83,7 +78,7 @@ def wire(
         members: connect(members) for members in stages + pairs if connect and members in apart and rank in members
     }
 
-    peers: StagePeers | None = None
+    peers: Peers | None = None
     if stage := next((members for members in stages if rank in members), None):
         ends: Iterable[int] = stage[1:] if rank == stage[0] else stage[:1]
         peers = groups.get(stage) or LocalPeers(stage.index(rank), tp, [links.pop(other) for other in ends])

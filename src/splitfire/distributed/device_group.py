@@ -1,11 +1,10 @@
 """Ranks whose buffers are tensors on a device: NCCL between GPUs, and the same calls over gloo under the interpreter.
 
-On a GPU nothing here makes the host wait, but for `gather`. There, `wait` only orders one stream after another.
+On a GPU no exchange makes the host wait: `wait` only orders one stream after another. The NCCL path has never run.
 """
 
 import os
 import socket
-from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -14,10 +13,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions  # type: ignore[attr-defined]
 
 from splitfire.distributed.gloo import TIMEOUT, Rendezvous, connected, refusing
-from splitfire.distributed.sampling import SpreadSampler
 from splitfire.errors import ConfigError
-from splitfire.kernels.batch import DeviceArray
-from splitfire.kernels.sampling import Draw, Drawn
 
 
 class DeviceGroup:
@@ -26,13 +22,15 @@ class DeviceGroup:
     def __init__(self, backend: Any, device: torch.device) -> None:
         self.rank: int = backend.rank()
         self.size: int = backend.size()
-        self._backend, self._device = backend, device
+        self._backend = backend
         self._sending: Any = None
         self._gathering, self._exchanging = AllgatherOptions(), AllToAllOptions()
         # NCCL then runs on the current stream, which may be capturing, and gives no work to wait for.
         self._gathering.asyncOp = self._exchanging.asyncOp = False
         # NCCL connects at a first use, which must not fall inside a capture.
-        self._gathered(torch.zeros(1, device=device)).cpu()
+        everyone = torch.zeros(self.size, 1, device=device)
+        self.all_gather(torch.zeros(1, device=device), everyone)
+        everyone.cpu()
 
     def shared_memory(self, size_bytes: int) -> memoryview | None:
         return None
@@ -44,12 +42,6 @@ class DeviceGroup:
     def all_to_all(self, own: Tensor, theirs: Tensor) -> None:
         with connected():
             _wait(self._backend.alltoall_base(theirs, own, [], [], self._exchanging))  # no sizes: equal parts
-
-    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
-        """Either may be in the host's memory. All ranks receive: sends would need buffers for each pair of them."""
-        gathered = self._gathered(torch.as_tensor(own, device=self._device))
-        if everyone is not None:
-            torch.as_tensor(everyone).copy_(gathered)
 
     def ready(self, timeout_s: float) -> bool:
         return False
@@ -67,29 +59,6 @@ class DeviceGroup:
             self._backend.recv([landing], 0, 0).wait()
         if landing is not into:
             into.copy_(landing)
-
-    def _gathered(self, own: Tensor) -> Tensor:
-        everyone = own.new_empty((self.size, *own.shape))
-        self.all_gather(own.contiguous(), everyone)
-        return everyone
-
-
-class DeviceSampler(SpreadSampler):
-    """A sampled row's logits go from device to device."""
-
-    def _sample_whole(self, rows: list[int], draws: Sequence[Draw]) -> list[Drawn]:
-        logits, peers = self._logits.data, self._peers
-        own = logits.new_zeros((len(rows), max(map(len, self._columns))))
-        for place, row in enumerate(rows):  # a list as an index would be copied to the device, with a wait
-            own[place, : len(self._own)] = logits[row, 0]
-        everyone = own.new_empty((peers.size, *own.shape))
-        peers.all_gather(own, everyone)
-        if peers.rank:
-            return []
-        for part, columns in zip(everyone, self._columns, strict=True):
-            self._whole.data[: len(rows), 0, columns.start : columns.stop] = part[:, : len(columns)]
-        self._whole.row_set.count[0] = len(rows)
-        return self._kernels.sample(self._whole, draws)
 
 
 def connect_devices(

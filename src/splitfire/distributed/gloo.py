@@ -86,15 +86,6 @@ class Group:
         with connected():
             self._backend.alltoall_base(torch.as_tensor(theirs), torch.as_tensor(own), [], []).wait()
 
-    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
-        with connected():
-            if everyone is None:
-                self._backend.send([torch.as_tensor(own)], 0, 0).wait()
-                return
-            everyone[0] = own
-            for work in [self._backend.recv([torch.as_tensor(everyone[r])], r, 0) for r in range(1, self.size)]:
-                work.wait()
-
     def ready(self, timeout_s: float) -> bool:
         return False
 

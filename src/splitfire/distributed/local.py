@@ -78,23 +78,18 @@ class LocalPeers:
             os.close(fd)
 
     def all_gather(self, own: DeviceArray, everyone: DeviceArray) -> None:
-        self.gather(own, None if self.rank else everyone)
+        if self.rank:
+            self._links[0].send_array(own)
+            self._links[0].receive_array(everyone)
+            return
+        np.asarray(everyone)[0] = np.asarray(own)
+        for rank, link in enumerate(self._links, 1):
+            link.receive_array(everyone[rank])
         for link in self._links:
-            if self.rank:
-                link.receive_array(everyone)
-            else:
-                link.send_array(everyone)
+            link.send_array(everyone)
 
     def all_to_all(self, own: DeviceArray, theirs: DeviceArray) -> None:
         """Every rank receives everything: only the reference back end comes here, as the others share memory."""
         everyone = np.empty((self.size, *own.shape), np.float32)
         self.all_gather(own, everyone)
         np.asarray(theirs)[...] = everyone[:, self.rank]
-
-    def gather(self, own: DeviceArray, everyone: DeviceArray | None) -> None:
-        if everyone is None:
-            self._links[0].send_array(own)
-            return
-        np.asarray(everyone)[0] = np.asarray(own)
-        for rank, link in enumerate(self._links, 1):
-            link.receive_array(everyone[rank])
