@@ -45,7 +45,8 @@ class ModelShard:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(pages * size for pages, size in zip(self.pool_pages, self.page_bytes, strict=True))
+        """What the pools take, as allocated."""
+        return sum(cache.data.nbytes for cache in self.caches if cache)
 
 
 class _NoPages:
