@@ -12,7 +12,6 @@ from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
 from splitfire.models.weights import Weight
 
-GATHERED_ROWS = 16  # of logits that are sampled at a time under TP
 RUNTIME_BYTES = 1536 * MIB  # an estimate of what the CUDA context, NCCL and graphs take on each GPU
 _INDEX_BYTES = 4
 
