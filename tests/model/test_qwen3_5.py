@@ -30,6 +30,10 @@ UNUSUAL = {
 each_hybrid = pytest.mark.parametrize("name", HYBRIDS)
 
 
+def in_full(*values):
+    return [pytest.param(each, marks=pytest.mark.full) for each in values]
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda name: save_random_model(name, tmp_path_factory.mktemp("model"), torch.bfloat16))
@@ -40,9 +44,9 @@ def truth(folder, dtype=torch.float32):
     return oracle_logprobs(folder, TOKENS, dtype)
 
 
-def assert_exact(folder, kernels=None, tokens=TOKENS):
+def assert_exact(folder, tokens):
     """The reference computes in fp32 throughout."""
-    ours = logits_in_chunks(open_whole(folder, kernels or open_back_end("reference")), tokens, [30, 1, 1, 2])
+    ours = logits_in_chunks(open_whole(folder, open_back_end("reference")), tokens, [30, 1, 1, 2])
     np.testing.assert_allclose(log_softmax(ours), truth(folder)[: len(tokens)], atol=2e-3)
 
 
@@ -55,23 +59,23 @@ def with_tensors(original, folder, change):
 
 @each_hybrid
 def test_the_reference_matches_transformers(saved, name):
-    assert_exact(saved(name), tokens=TOKENS[:40])
+    assert_exact(saved(name), TOKENS[:40])
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-vision", "qwen3.5-moe-fp8"])
 def test_the_published_forms_match_transformers(saved, name):
-    assert_exact(saved(name), tokens=TOKENS[:8])
+    assert_exact(saved(name), TOKENS[:8])
 
 
 def test_unusual_settings_match_transformers(tmp_path):
     folder = save_random_model("qwen3-next", tmp_path, changes=UNUSUAL)
-    assert_exact(folder, tokens=TOKENS[:40])
+    assert_exact(folder, TOKENS[:40])
     runner, runs = open_whole(folder, native()), [(TOKENS, 0, 20, [0])]
     np.testing.assert_array_equal(runner.run(runs, output_rows=[7, 19]), runner.run(runs)[[7, 19]])
 
 
 @each_isa
-@pytest.mark.parametrize("name", [HYBRIDS[0], *(pytest.param(each, marks=pytest.mark.full) for each in HYBRIDS[1:])])
+@pytest.mark.parametrize("name", [HYBRIDS[0], *in_full(*HYBRIDS[1:])])
 def test_native_is_no_further_from_fp32_than_transformers_in_bf16(saved, name, isa):
     folder = saved(name)
     ours = log_softmax(logits_in_chunks(open_whole(folder, native(isa)), TOKENS, [100, *[1] * 50]))
@@ -148,7 +152,7 @@ def test_fused_experts_fp32_vectors_and_mtp_load_as_published(saved, tmp_path):
 
     original, runs = saved("qwen3.5-moe-vision"), [(TOKENS, 0, 10, [0])]
     folder = with_tensors(original, tmp_path, publish)
-    assert_exact(folder, tokens=TOKENS[:4])
+    assert_exact(folder, TOKENS[:4])
     np.testing.assert_array_equal(open_whole(folder, native()).run(runs), open_whole(original, native()).run(runs))
 
 
@@ -179,7 +183,7 @@ def test_a_setting_that_would_be_dropped_is_refused_by_name(saved, tmp_path, cha
         read_spec(tmp_path)
 
 
-@pytest.mark.parametrize("model", ["27B", "35B-A3B", "397B-A17B"])
+@pytest.mark.parametrize("model", ["27B", *in_full("35B-A3B", "397B-A17B")])
 def test_the_published_configs_plan(model):
     if not (folder := PUBLISHED / f"Qwen--Qwen3.5-{model}").exists():
         pytest.skip("needs the published configs")

@@ -42,9 +42,11 @@ void l2_norm(float* x, int width, float scale) {
 }
 
 // Writes each token's q, k and v to `mixed`, [token][channel], and moves the convolution's history on.
+// kTaps is the convolution's width where that is known, which unrolls its loop, and otherwise 0.
+template <int kTaps>
 void convolve(const DeltaNet& op, const DeltaNetTask& task, float* window, float* mixed) {
     const int64_t channels = conv_channels(op), history = history_floats(op), heads = op.q.heads;
-    const int taps = op.conv_taps;
+    const int taps = kTaps ? kTaps : op.conv_taps;
     memcpy(window, task.from, history * sizeof(float));
     const Rows* const parts[] = {&op.q, &op.k, &op.v};
     int64_t first = 0;
@@ -59,7 +61,7 @@ void convolve(const DeltaNet& op, const DeltaNetTask& task, float* window, float
             for (int token = 0; token < task.rows; ++token) {
                 const int64_t at = token * channels + first + i;
                 Vec sum{};
-                for (int tap = 0; tap < taps; ++tap) {
+                _Pragma("GCC unroll 4") for (int tap = 0; tap < taps; ++tap) {
                     const Vec weight = load_some(weights + tap * heads * channels + i, width - i);
                     sum = fused(weight, load_some(window + at + tap * channels, width - i), sum);
                 }
@@ -177,7 +179,7 @@ void gated_deltanet(const DeltaNet& op, const DeltaNetTask& task, float* scratch
     const int64_t channels = conv_channels(op), history = history_floats(op);
     const int width = op.value_dim;
     float* const mixed = scratch + history + kDeltaNetRows * channels;
-    convolve(op, task, scratch, mixed);
+    op.conv_taps == 4 ? convolve<4>(op, task, scratch, mixed) : convolve<0>(op, task, scratch, mixed);
     int64_t offset = history;
     for (int value_head = 0; value_head < op.value_heads; ++value_head) {
         const Gates gates = gates_of(op, task, value_head);
