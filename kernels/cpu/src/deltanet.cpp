@@ -21,7 +21,7 @@ float* state_at(const DeltaNet& op, int page, int head) {
 
 // Runs rows [row, end) of one sequence. The state is computed in the next page that it is due in, so a decode step
 // reads and writes it once. Only draft tokens, which have no such page, work in `spare`.
-void run_sequence(const Isa& isa, const DeltaNet& op, int head, int row, int end, const float* next, float* scratch) {
+void run_sequence(const Isa& isa, const DeltaNet& op, int head, int row, int end, float* scratch) {
     float* const spare = scratch + round_up(deltanet_scratch_floats(op), kLine);
     const float* from = state_at(op, op.pages[row].source, head);
     while (row < end) {
@@ -36,7 +36,7 @@ void run_sequence(const Isa& isa, const DeltaNet& op, int head, int row, int end
         }
         for (int rows; row <= last; row += rows, from = to) {
             rows = least(last + 1 - row, kDeltaNetRows);
-            isa.gated_deltanet(op, {head, row, rows, from, to, next && row + rows == end ? next : to}, scratch);
+            isa.gated_deltanet(op, {head, row, rows, from, to}, scratch);
         }
         if (snapshot && snapshot != to) std::copy_n(to, state_floats(op), snapshot);
     }
@@ -50,14 +50,11 @@ void gated_deltanet(Context& context, const DeltaNet& op) {
         if (row == 0 || op.q.sequences[row] != op.q.sequences[row - 1]) starts[sequences++] = row;
     }
     starts[sequences] = rows;
-    const int tasks = sequences * heads;
     const int64_t floats = round_up(deltanet_scratch_floats(op), kLine) + state_floats(op);
-    context.run_with_scratch(tasks, floats * sizeof(float), [&](int task, uint8_t* scratch) {
+    context.run_with_scratch(sequences * heads, floats * sizeof(float), [&](int task, uint8_t* scratch) {
         [[maybe_unused]] const FlushSubnormals flush;
-        const int after = least(task + 1, tasks - 1);
-        const float* next = state_at(op, op.pages[starts[after / heads]].source, after % heads);
         const int* bounds = starts + task / heads;
-        run_sequence(context.isa, op, task % heads, bounds[0], bounds[1], next, reinterpret_cast<float*>(scratch));
+        run_sequence(context.isa, op, task % heads, bounds[0], bounds[1], reinterpret_cast<float*>(scratch));
     });
 }
 

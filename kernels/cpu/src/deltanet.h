@@ -28,7 +28,6 @@ struct DeltaNetTask {
     int head, first_row, rows;
     const float* from;  // the head's state before them
     float* to;          // and after them, which may be the same memory
-    const float* next;  // the state that the thread will probably read next, to prefetch
 };
 
 static constexpr int64_t conv_channels(const DeltaNet& op) { return 2 * op.key_dim + op.value_heads * op.value_dim; }

@@ -68,7 +68,7 @@ static constexpr int64_t sampling_scratch_bytes(int64_t vocabulary) {
 struct Isa {
     int tile_rows, latent_tile_rows;  // the most queries in an AttentionTask; the second is for MLA
     int block_rows;                   // up to kBlockRows
-    bool bf16_inputs;  // a product with bf16 weights rounds its inputs to bf16
+    bool bf16_inputs;  // a matmul with bf16 weights rounds its inputs to bf16
 
     void (*stage_input)(const StagingTask& task);
     void (*multiply_panel)(const PanelTask& task, uint8_t* scratch);

@@ -4,7 +4,7 @@
 
 #include "../amx/attention.h"
 #include "../amx/check.h"
-#include "../amx/product.h"
+#include "../amx/matmul.h"
 
 namespace splitfire {
 namespace {

@@ -1,4 +1,4 @@
-// For any little-endian processor: the compiler's generic vectors, and no intrinsics.
+// For any little-endian CPU: the compiler's generic vectors, and no intrinsics.
 constexpr int kLanes = 4, kAccumulators = 8, kDirectRows = 1;
 #include "../simd/vector.h"
 

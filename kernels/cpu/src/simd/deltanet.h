@@ -1,5 +1,6 @@
 // Gated DeltaNet for a few tokens of one key head. Each token gets the same arithmetic wherever it is among them.
 #pragma once
+#include "prefetch.h"
 #include "rowwise.h"
 
 namespace splitfire {
@@ -19,7 +20,12 @@ SF_INLINE float* row_of(const Rows& rows, int64_t row, int head) {
 }
 
 SF_INLINE void prefetch_floats(const float* from, int64_t count) {
-    for (int64_t i = 0; i < count; i += kLine / sizeof(float)) __builtin_prefetch(from + i, 0, 2);
+    for (int64_t i = 0; i < count; i += kLine / sizeof(float)) __builtin_prefetch(from + i, 0, kToL2);
+}
+
+// Runs ahead of a reader of states. A layer's heads are adjacent, and a thread takes them in turn.
+SF_INLINE MemoryPrefetcher<kToL2> prefetcher_at(const float* state) {
+    return MemoryPrefetcher<kToL2>(reinterpret_cast<const uint8_t*>(state));
 }
 
 // log(1 + e^x), as max(x, 0) + 2 atanh(u / (2 + u)) for u = e^-|x|, which keeps its precision where it is tiny.
@@ -101,7 +107,7 @@ struct Sweep {
     const float* from;
     float* to;
     const float *q, *k, *next_k;
-    const float* ahead;  // half a strip to prefetch
+    MemoryPrefetcher<kToL2> ahead;
     float decay;
     StripRow delta, out, recalled;
 };
@@ -112,7 +118,8 @@ template <bool kUpdates, bool kRecalls>
 SF_INLINE void sweep(Sweep& pass, int key_dim) {
     StripRow out[kKeyChains] = {}, recalled[kKeyChains] = {};
     const auto visit = [&](int64_t key, int chain) SF_LAMBDA {
-        if (kUpdates != kRecalls) __builtin_prefetch(pass.ahead + key * kStrip / 2, 0, 2);
+        // A strip's first and last pass each prefetch half as much as they read.
+        if (kUpdates != kRecalls && key % (2 * kBurstBytes / sizeof(StripRow)) == 0) pass.ahead.burst();
         const Vec k = kUpdates ? splat(pass.k[key]) : Vec{}, q = kUpdates ? splat(pass.q[key]) : Vec{};
         const Vec next_k = kRecalls ? splat(pass.next_k[key]) : Vec{};
         SF_UNROLL for (int i = 0; i < kStripVectors; ++i) {
@@ -145,18 +152,17 @@ SF_INLINE void prefetch_activations(const DeltaNet& op, int64_t row, int head, i
     if (column >= op.key_dim) return;
     prefetch_floats(row_of(op.q, row + kDeltaNetRows, head) + column, kStrip);
     prefetch_floats(row_of(op.k, row + kDeltaNetRows, head) + column, kStrip);
-    __builtin_prefetch(row_of(column ? op.a : op.b, row + kDeltaNetRows, head), 0, 2);
+    __builtin_prefetch(row_of(column ? op.a : op.b, row + kDeltaNetRows, head), 0, kToL2);
 }
 
 // Runs the tokens over one strip, which stays in the L1 cache. Each token's output replaces its values in `mixed`.
 // The strip is at `offset` in the state, and has `columns` of the key head's values from `column` on.
 void run_strip(const DeltaNet& op, const DeltaNetTask& task, const Gates& gates, int64_t offset, int column,
                int columns, float* mixed) {
-    const int64_t channels = conv_channels(op), key_dim = op.key_dim, end = offset + key_dim * kStrip;
-    const float* ahead = end == state_floats(op) ? task.next + history_floats(op) : task.from + end;
+    const int64_t channels = conv_channels(op), key_dim = op.key_dim;
+    const auto ahead = prefetcher_at(task.from + offset);
     Sweep pass{task.from + offset, task.to + offset, nullptr, nullptr, mixed + key_dim, ahead, 0, {}, {}, {}};
     sweep<false, true>(pass, key_dim);
-    pass.ahead += key_dim * kStrip / 2;
     for (int token = 0; token < task.rows; ++token, mixed += channels, pass.from = pass.to) {
         float* const values = mixed + 2 * key_dim + column;
         if (task.rows > 1) prefetch_activations(op, task.first_row + token, task.head, column);
@@ -179,6 +185,8 @@ void gated_deltanet(const DeltaNet& op, const DeltaNetTask& task, float* scratch
     const int64_t channels = conv_channels(op), history = history_floats(op);
     const int width = op.value_dim;
     float* const mixed = scratch + history + kDeltaNetRows * channels;
+    auto ahead = prefetcher_at(task.from);
+    for (int64_t i = 0; i < history; i += kBurstBytes / sizeof(float)) ahead.burst();
     op.conv_taps == 4 ? convolve<4>(op, task, scratch, mixed) : convolve<0>(op, task, scratch, mixed);
     int64_t offset = history;
     for (int value_head = 0; value_head < op.value_heads; ++value_head) {
@@ -196,7 +204,6 @@ void gated_deltanet(const DeltaNet& op, const DeltaNetTask& task, float* scratch
             }
         }
     }
-    prefetch_floats(task.next, history);
 }
 
 }  // namespace

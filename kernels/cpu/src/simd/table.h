@@ -7,7 +7,7 @@
 #include "attention.h"
 #include "deltanet.h"
 #include "limits.h"
-#include "product.h"
+#include "matmul.h"
 #include "rowwise.h"
 #include "sampling.h"
 

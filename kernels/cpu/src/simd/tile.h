@@ -1,4 +1,4 @@
-// The register tile that products and attention run on without AMX. The including file has defined kAccumulators.
+// The register tile that matmuls and attention run on without AMX. The including file has defined kAccumulators.
 #pragma once
 #include "sources.h"
 

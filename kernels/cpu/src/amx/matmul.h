@@ -106,7 +106,7 @@ void multiply_strip(const PanelTask& task, float* sums, uint8_t* unpacked) {
     const int rows = task.rows, steps = ceil_div(task.panel.groups, kStepGroups);
     Ring ring(unpacked, kLeadSteps + 1);
     Unpacker<format> unpacker(task.panel, ring);
-    WeightPrefetcher<kToL1> ahead(task.panel.data);
+    MemoryPrefetcher<kToL1> ahead(task.panel.data);
     const uint8_t* inputs = task.staged;
     start_strip(sums, rows, false);
     for (int step = 0; step < steps; ++step, inputs += rows * kLine) {
@@ -163,7 +163,7 @@ void multiply_strips(const PanelTask& task, float* sums, uint8_t* unpacked) {
     const int strips = ceil_div(task.rows, kStripRows), rows_per_step = ceil_div(kStripRows, pass_steps);
     Ring ring(unpacked, pass_steps + kLeadSteps);
     Unpacker<format> unpacker(task.panel, ring);
-    WeightPrefetcher<kToL2> ahead(task.panel.data + pass_steps * kWeightBytes);
+    MemoryPrefetcher<kToL2> ahead(task.panel.data + pass_steps * kWeightBytes);
     OutputWriter writer(task, sums);
     for (int first = 0, credit = 0; first < steps; first += pass_steps) {
         const int end = least(first + pass_steps, steps);
