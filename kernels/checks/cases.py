@@ -22,7 +22,7 @@ INT4, FP8 = Quantisation("int4", 32, scale_bits=16), Quantisation("fp8", 64, 64)
 GROUPED, WIDE = KvShape(2, 2, 32, 32, False), KvShape(2, 2, 128, 128, False)
 LATENT, WIDE_LATENT = KvShape(2, 1, 80, 64, True), KvShape(2, 1, 576, 512, True)
 ROUNDED = 0.04  # for operations that may round their inputs to bf16
-_SHORT_RUNS = (range(65, 70), range(8, 9))  # a GPU has one kernel for prompts, and another for streams
+_SHORT_RUNS = (range(65, 70), range(8, 9))  # a GPU has one kernel for prefill, and another for decode
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, win
 
 
 def _gated_deltanet(head: DeltaNetHead, tokens: int, rig: Rig) -> Floats:
-    """A prefill chunk from zeros with a snapshot, then a step in place beside a token and a draft from the snapshot."""
+    """Runs a prefill with a snapshot, then two decode steps of it and of a fork from the snapshot, with a draft."""
     cache, results = rig.kernels.state_cache(StateShape(1, 1, head.state_values), 2), []
     prefill, decode = batch_of([range(tokens)]), batch_of([range(1), range(2)])
     prefill.state_pages[1, STATE_SNAPSHOT], prefill.state_pages[-1, STATE_TARGET] = 1, 0
@@ -202,7 +202,7 @@ def _all_reduce(rig: Rig) -> Floats:
     return read(x)
 
 
-def _product(name: str, run: Callable[[Rig], Floats], quick: bool = True) -> Check:
+def _matmul(name: str, run: Callable[[Rig], Floats], quick: bool = True) -> Check:
     return Check(name, run, ROUNDED, quick)
 
 
@@ -212,35 +212,35 @@ CHECKS = (
     Check("norm", _norm),
     Check("norm, wide", partial(_norm, width=7168), quick=False),
     Check("add", _add),
-    _product("linear", partial(_linear, replace(_SMALL, inputs=576), 3)),  # so long that a GPU splits its sums
-    _product("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
-    _product("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
-    _product("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),
-    _product("linear, by head", partial(_linear, MatrixShape(40, 64, 2), 3), quick=False),
-    _product("linear, fp16", partial(_linear, _SMALL, 3, dtype=np.float16), quick=False),
-    _product("linear, fp32", partial(_linear, _SMALL, 3, dtype=np.float32), quick=False),
-    _product("linear, one long row", partial(_linear, _LARGE, 1), quick=False),
-    _product("linear, many rows", partial(_linear, _LARGE, 520), quick=False),
+    _matmul("linear", partial(_linear, replace(_SMALL, inputs=576), 3)),  # so long that a GPU splits its sums
+    _matmul("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
+    _matmul("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
+    _matmul("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),
+    _matmul("linear, by head", partial(_linear, MatrixShape(40, 64, 2), 3), quick=False),
+    _matmul("linear, fp16", partial(_linear, _SMALL, 3, dtype=np.float16), quick=False),
+    _matmul("linear, fp32", partial(_linear, _SMALL, 3, dtype=np.float32), quick=False),
+    _matmul("linear, one long row", partial(_linear, _LARGE, 1), quick=False),
+    _matmul("linear, many rows", partial(_linear, _LARGE, 520), quick=False),
     Check("rope", _rope),
     Check("import_page and export_page", _copy_pages),
     Check("write_kv", _write_kv),
-    _product("attend", partial(_attend, GROUPED)),
-    _product("attend, sliding", partial(_attend, GROUPED, window=Window(40, False)), quick=False),
-    _product("attend, chunked", partial(_attend, GROUPED, window=Window(68, True)), quick=False),
-    _product("attend, latent", partial(_attend, LATENT)),
-    _product("attend, long streams", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
-    _product("attend, prompts", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
-    _product("attend, wide latent", partial(_attend, WIDE_LATENT, runs=(range(560, 580), range(1))), quick=False),
+    _matmul("attend", partial(_attend, GROUPED)),
+    _matmul("attend, sliding", partial(_attend, GROUPED, window=Window(40, False)), quick=False),
+    _matmul("attend, chunked", partial(_attend, GROUPED, window=Window(68, True)), quick=False),
+    _matmul("attend, latent", partial(_attend, LATENT)),
+    _matmul("attend, long decode", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
+    _matmul("attend, prefill", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
+    _matmul("attend, wide latent", partial(_attend, WIDE_LATENT, runs=(range(560, 580), range(1))), quick=False),
     Check("gated_deltanet", partial(_gated_deltanet, DeltaNetHead(32, 32, 2, 4), 4), 1e-3),
     Check("gated_deltanet, wide", partial(_gated_deltanet, DeltaNetHead(128, 128, 3, 4), 40), 1e-3, quick=False),
     Check("gate", _gate),
     Check("route", partial(_route, Routing(8, 2, softmax=True, normalise=True)), 1e-3),
     Check("route, grouped", partial(_route, Routing(16, 3, 4, 2, True, True, 2.5)), 1e-3),
-    _product("experts", partial(_experts, None, 3)),
-    _product("experts, weighing inputs", partial(_experts, None, 3, weighs_input=True), quick=False),
-    _product("experts, int4", partial(_experts, INT4, 3)),
-    _product("experts, FP8", partial(_experts, FP8, 3), quick=False),
-    _product("experts, many rows", partial(_experts, None, 150), quick=False),
+    _matmul("experts", partial(_experts, None, 3)),
+    _matmul("experts, weighing inputs", partial(_experts, None, 3, weighs_input=True), quick=False),
+    _matmul("experts, int4", partial(_experts, INT4, 3)),
+    _matmul("experts, FP8", partial(_experts, FP8, 3), quick=False),
+    _matmul("experts, many rows", partial(_experts, None, 150), quick=False),
     Check("take_rows", _take_rows),
     Check("sample", partial(_sample, 300), 1e-3),
     Check("sample, large vocabulary", partial(_sample, 20_000), 1e-4, quick=False),

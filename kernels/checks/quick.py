@@ -21,7 +21,7 @@ QUICK = [check for check in CHECKS if check.quick]
 
 
 def check_at_start(config: WorkerConfig, serving: Kernels) -> None:
-    """On a twin of the serving back end, which keeps none of the checks' scratch."""
+    """Runs the quick checks on a twin of the serving back end, so that the latter keeps none of their scratch."""
     if serving.storage.backend is Backend.REFERENCE:
         return
     rig = Rig(open_alone(config))

@@ -24,14 +24,14 @@ _ARENA_VALUES = 1 << 19
 
 
 def noise(seed: int, *shape: int) -> Floats:
-    """Even from -2 to 2, and exact in bf16."""
+    """Returns values that are uniform from -2 to 2, and exact in bf16."""
     mixed = (np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(seed * 1_000_003)) * np.uint32(2654435761)
     mixed = (mixed ^ mixed >> 15) * np.uint32(2246822519)
     return np.asarray((mixed >> 24) / 64 - 2, np.float32).reshape(shape)
 
 
 def batch_of(runs: Sequence[range]) -> Batch:
-    """One run of positions for each sequence. Their pages are interleaved, so a sequence has the same in any batch."""
+    """Returns a batch with one run of positions for each sequence. The sequences' pages are interleaved."""
     positions, blocks = [position for run in runs for position in run], blocks_for(max(run.stop for run in runs))
     batch = Batch(len(positions), len(positions), len(runs), blocks)
     batch.tokens.count[0], batch.tokens.positions[:] = len(positions), positions
@@ -51,7 +51,7 @@ class Rig:
         self._free: DeviceArray = ()
 
     def empty(self, row_set: RowSet, width: int, heads: int = 1) -> Rows:
-        """Cut from an arena, since a native buffer of its own would cost the zeroing of a huge page."""
+        """Returns a buffer from an arena, since a native one of its own would cost the zeroing of a huge page."""
         stride = self.kernels.storage.row_bytes(heads * width) // FLOAT_BYTES
         if (size := row_set.capacity * stride) > len(self._free):
             self._free = self.kernels.zeros(1, max(size, _ARENA_VALUES - 64))[0, 0]
@@ -62,7 +62,7 @@ class Rig:
         return self.kernels.constant(np.asarray(values, np.float32))
 
     def holding(self, row_set: RowSet, values: NDArray[Any]) -> Rows:
-        """`values` is [row, head, column]."""
+        """Returns a buffer that holds `values`, which is [row, head, column]."""
         rows = self.empty(row_set, values.shape[2], values.shape[1])
         rows.data[:] = self.constant(values)
         return rows

@@ -3,7 +3,6 @@
 import json
 import re
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,10 +15,11 @@ from splitfire.models.families import read_spec
 from support.cli import invoke
 from support.models import HYBRIDS, edited, log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.native import each_isa, native, open_back_end
+from support.pinned import PUBLISHED
 from support.shards import logits_in_chunks, open_sharded, open_whole
 
 TOKENS = random_tokens(150)
-PUBLISHED = Path(__file__).parents[2].parent / "shared" / "published"
+
 # Settings that no published model has, and a recurrent last layer.
 UNUSUAL = {
     "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"],

@@ -14,8 +14,8 @@ TINY_REQUESTS = [
 ]
 
 
-class _ProductsInFp32(torch.overrides.TorchFunctionMode):
-    """The arithmetic of a bf16 product, which sums in fp32 and rounds once. Without bf16 hardware, torch's crawls."""
+class _MatmulsInFp32(torch.overrides.TorchFunctionMode):
+    """The arithmetic of a bf16 matmul, which sums in fp32 and rounds once. Without bf16 hardware, torch's crawls."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.linear and not kwargs:
@@ -38,7 +38,7 @@ class Oracle:
     def _teacher_forced(self, request, reply):
         key = (tuple(request.token_ids), tuple(reply.token_ids))
         if key not in self._known:
-            with _ProductsInFp32():
+            with _MatmulsInFp32():
                 logits = [model(torch.tensor([sum(key, ())])).logits[0].float() for model in self._models]
             self._known[key] = [chosen_logprobs(each.log_softmax(-1).numpy(), request, reply) for each in logits]
         return self._known[key]
