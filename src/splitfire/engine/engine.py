@@ -29,7 +29,7 @@ from splitfire.kv.manager import KVCacheManager, SequenceCache
 from splitfire.kv.spec import capacity_tokens
 from splitfire.telemetry.job_trace import JobTrace
 
-log = structlog.get_logger()
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 
 class Engine:
@@ -280,6 +280,4 @@ def _announce_handover(sequence: Sequence, stored_tokens: int) -> None:
 
 
 def _log(sequence: Sequence) -> structlog.typing.FilteringBoundLogger:
-    bound: structlog.typing.FilteringBoundLogger
-    bound = log.bind(request_id=sequence.job.request_id, trace_id=sequence.trace.trace_id)
-    return bound
+    return log.bind(request_id=sequence.job.request_id, trace_id=sequence.trace.trace_id)

@@ -59,7 +59,7 @@ class InputBatch:
             rows["uniform"] = list(map(uniform, self._seeds[slots].tolist(), next_positions.tolist()))
         if not constraints:
             return SamplingMetadata(rows)
-        scored, edited, masked = map(list, (constraints.scored_tokens, constraints.edits, constraints.masks))
+        scored, edited, masked = [*constraints.scored_tokens], [*constraints.edits], [*constraints.masks]
         rows["scored_token"][scored], rows["temperature"][scored] = list(constraints.scored_tokens.values()), 0
         bounds = np.cumsum([0, *map(len, constraints.edits.values())])
         rows["first_edit"][edited], rows["end_edit"][edited] = bounds[:-1], bounds[1:]

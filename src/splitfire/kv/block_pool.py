@@ -69,7 +69,7 @@ class BlockPool:
 
     def discard(self, key: bytes) -> None:
         """Forgets a cached block, unless someone holds its page."""
-        if (page := self._page_of.get(key)) in self._cached:
+        if (page := self._page_of.get(key)) is not None and page in self._cached:
             del self._cached[page]
             self._forget(page)
             heapq.heappush(self._blank, page)

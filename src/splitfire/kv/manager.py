@@ -209,7 +209,7 @@ class KVCacheManager:
 
     def allocate(self, cache: SequenceCache, request: PageRequest) -> list[tuple[int, int, int]]:
         """Takes the pages of a request that fits. Returns the tables' new entries, as (group, block, page)."""
-        shared = {}
+        shared: dict[tuple[int, int], int] = {}
         if keyed := [pair for pair in request.blocks if pair[0] < request.shareable_blocks]:
             for number, pool in enumerate(self.pools):
                 own = [pair for pair in keyed if self._attention[pair[1]].pool == number]
