@@ -21,10 +21,9 @@ from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.matrices import Quantised
 from splitfire.kernels.sampling import Draw
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.kv.keys import blocks_for
 from splitfire.kv.spec import KvShape
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
 
 HIDDEN, MLP, HEADS, KV_HEADS, WIDTH, LAYERS, VOCABULARY = 960, 2560, 15, 5, 64, 32, 49152
 EXPERTS, TOP_K, EXPERT_HIDDEN, EXPERT_WIDTH = 32, 8, 1024, 512

@@ -13,8 +13,8 @@ from splitfire.config import Device, KernelChoice, WorkerConfig
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.choice import open_kernels
+from splitfire.kernels.shapes import MatrixShape
 from splitfire.kv.spec import KvShape
-from splitfire.models.tensors import MatrixShape
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from ml_dtypes import bfloat16
 from streams import arrivals
 
 from splitfire.models.families import read_spec
-from splitfire.models.shard import Shard
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
 from support.checkpoints import write_safetensors
 from support.stack import serve
 

@@ -16,8 +16,7 @@ from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
-from splitfire.models.shard import Shard
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
 
 
 def cpu_seconds(*pids):

@@ -15,9 +15,8 @@ from splitfire.kernels.formats import Storage
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.sampler import Sampler
 from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
-from splitfire.models.spec import Routing
-from splitfire.models.tensors import MatrixShape
 
 
 @dataclass(frozen=True)

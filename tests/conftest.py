@@ -4,14 +4,14 @@ import tempfile
 
 import pytest
 
-from splitfire.devices import survey
+from splitfire.devices import find_gpus
 from splitfire.loading.source import resolve_model
 from support.cluster import FULL
 from support.stack import MODEL, serve, stressed
 
 STRESSED = bool(os.environ.get("SPLITFIRE_TEST_STRESSED"))
 
-if survey().obstacle:  # Triton looks when it is first imported
+if find_gpus().obstacle:  # Triton looks when it is first imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Tests run side by side, and PyTorch's threads spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -13,10 +13,9 @@ from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
 from splitfire.kernels.deltanet import DeltaNetHead
 from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
-from splitfire.models.spec import Quantisation, Routing
-from splitfire.models.tensors import MatrixShape
 
 INT4, FP8 = Quantisation("int4", 32, scale_bits=16), Quantisation("fp8", 64, 64)
 GROUPED, WIDE = KvShape(2, 2, 32, 32, False), KvShape(2, 2, 128, 128, False)

@@ -15,8 +15,8 @@ from splitfire.kernels.deltanet import DeltaNetCall, DeltaNetHead
 from splitfire.kernels.formats import FLOAT_BYTES
 from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kernels.matrices import Quantised, Unencoded
+from splitfire.kernels.shapes import MatrixShape
 from splitfire.kv.keys import blocks_for
-from splitfire.models.tensors import MatrixShape
 
 Floats = NDArray[np.float32]
 

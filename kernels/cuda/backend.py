@@ -29,9 +29,8 @@ from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
-from splitfire.models.spec import Routing
-from splitfire.models.tensors import MatrixShape
 
 _Arguments = ParamSpec("_Arguments")
 

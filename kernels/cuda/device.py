@@ -11,7 +11,7 @@ from functools import cache
 import torch
 
 from splitfire.errors import ConfigError
-from splitfire.planning.memory import GpuMemory
+from splitfire.kernels.formats import GpuMemory
 
 COMPILE_LIMIT_S = 300.0
 _SLOW_CODE = tuple(f"/triton/{part}" for part in ("compiler/", "runtime/build.py", "runtime/interpreter.py"))

@@ -17,7 +17,7 @@ from splitfire.kernels.cuda.jit import weights as weight_kernels
 from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
 from splitfire.kernels.cuda.rowwise import cut_lines
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape
 
 _FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8}
 _SWEEP_TILES = 16

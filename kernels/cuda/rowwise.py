@@ -8,7 +8,7 @@ from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import rowwise as kernels
 from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.models.spec import Routing
+from splitfire.kernels.shapes import Routing
 
 _PROGRAM_VALUES = 2048
 

@@ -24,10 +24,9 @@ from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantis
 from splitfire.kernels.reference.sampler import ReferenceSampler
 from splitfire.kernels.reference.sampling import draw_token
 from splitfire.kernels.sampling import Draw, Drawn
+from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
-from splitfire.models.spec import Routing
-from splitfire.models.tensors import MatrixShape
 
 _Arguments = ParamSpec("_Arguments")
 

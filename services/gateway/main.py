@@ -9,10 +9,9 @@ from functools import partial
 import structlog
 
 from splitfire.config import GatewayConfig
+from splitfire.process.lifecycle import drain, run_service
 from splitfire.rpc.channels import join_address
-from splitfire.rpc.draining import drain
 from splitfire.rpc.listening import listen
-from splitfire.rpc.server import run_service
 from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import BACKLOG

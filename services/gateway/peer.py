@@ -10,9 +10,8 @@ from typing import Any
 import grpc
 import structlog
 
-from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
+from splitfire.rpc.channels import aio_channel, auth_failure, likely_tls_failure, protocol_mismatch
 from splitfire.rpc.discovery import Endpoint
-from splitfire.rpc.protocol import protocol_mismatch
 from splitfire.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
 
@@ -95,8 +94,8 @@ class Peer(ABC):
                     await self.attend()
                 doubts = 0
             except grpc.RpcError as error:
-                doubts = doubts + 1 if (doubt := doubt_of(error)) else 0
-                self.set_refused(refusal_of(error) or (doubt if doubts >= _DOUBTFUL_ATTEMPTS else None))
+                doubts = doubts + 1 if (doubt := likely_tls_failure(error)) else 0
+                self.set_refused(auth_failure(error) or (doubt if doubts >= _DOUBTFUL_ATTEMPTS else None))
             recent = time.monotonic() - self._away_since_s < _QUICK_PHASE_S
             await asyncio.sleep(_QUICK_POLL_S if recent and not self.refusal else _SLOW_POLL_S)
 

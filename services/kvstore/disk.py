@@ -177,7 +177,7 @@ class DiskTier(LowerTier):
         def stopped() -> bool:
             return self._stopped or self._erased
 
-        def survey() -> None:
+        def scan() -> None:
             nonlocal used_bytes, free_bytes
             self._folder.adopt_orphans(stopped)
             for key, entry in self.files.scan(stopped):
@@ -187,7 +187,7 @@ class DiskTier(LowerTier):
                     oversized.append(key)
             free_bytes = shutil.disk_usage(self.files.home).free
 
-        if await self._on_thread(survey):
+        if await self._on_thread(scan):
             share_bytes = (free_bytes // self._folder.stores + used_bytes) // 2
             self.limit_bytes = self.limit_bytes or min(_MAX_DEFAULT_BYTES, share_bytes)
         if not self._erased:

@@ -17,7 +17,8 @@ from splitfire.config import GIB, MIB, StoreConfig
 from splitfire.errors import ConfigError
 from splitfire.kv.client import mooncake
 from splitfire.kv.client.arena import TICKET_BYTES, Arena, socket_address
-from splitfire.rpc.server import RpcServer, run_service
+from splitfire.process.lifecycle import run_service
+from splitfire.rpc.server import RpcServer
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.disk import DiskTier
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator

@@ -46,7 +46,7 @@ class Transport(StrEnum):
 
 
 @dataclass(frozen=True)
-class Shape:
+class ParallelLayout:
     """A worker's parallel layout: how its model is spread over its ranks."""
 
     tp: int = 1
@@ -66,7 +66,7 @@ class Security:
     tls_cert: str | None = None  # paths of PEM files
     tls_key: str | None = None
     tls_ca: str | None = None
-    inner_tls: bool = True  # False: the certificate is for the gateway's public ports alone
+    internal_tls: bool = True  # False: the certificate is for the gateway's public ports alone
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class WorkerConfig:
     speculate: str = SPECULATE_OFF  # or SPECULATE_NGRAM, or a draft model
     async_scheduling: bool | None = None  # None: only on a GPU
     threads: int | None = None  # None: every core that the process may use
-    shape: Shape = Shape()
+    layout: ParallelLayout = ParallelLayout()
     drain_timeout_s: float = DRAIN_TIMEOUT_S
     security: Security = Security()
     # Workers that one launcher starts inherit a page of shared memory, through which they lend each other cores.

@@ -25,7 +25,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Survey:
+class GpuInventory:
     """The visible GPUs, and whether Splitfire can use them."""
 
     gpus: tuple[Gpu, ...] = ()  # in CUDA's order
@@ -34,22 +34,22 @@ class Survey:
 
 
 @cache
-def survey() -> Survey:
+def find_gpus() -> GpuInventory:
     """Lists the GPUs through the driver, which applies CUDA_VISIBLE_DEVICES. It takes no GPU memory."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        return Survey(obstacle=f"0 GPUs were found, since there is no NVIDIA driver ({_DRIVER})")
+        return GpuInventory(obstacle=f"0 GPUs were found, since there is no NVIDIA driver ({_DRIVER})")
     try:
         gpus = _list_gpus(driver)
     except OSError as error:
-        return Survey(obstacle=f"0 GPUs were found, since {error}", expected=False)
+        return GpuInventory(obstacle=f"0 GPUs were found, since {error}", expected=False)
     if not gpus:
-        return Survey(obstacle="the NVIDIA driver shows 0 GPUs (it obeys CUDA_VISIBLE_DEVICES)")
-    return Survey(gpus, _obstacle(gpus), expected=False)
+        return GpuInventory(obstacle="the NVIDIA driver shows 0 GPUs (it obeys CUDA_VISIBLE_DEVICES)")
+    return GpuInventory(gpus, _obstacle(gpus), expected=False)
 
 
-def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
+def resolve_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
     """Resolves `--device auto`. Returns the new config, and a warning if GPUs are present but cannot be used."""
     device, warning = config.device, ""
     wants_gpu = config.kernels is KernelChoice.TRITON or config.attention_backend is AttentionBackend.FLASH_ATTN
@@ -58,7 +58,7 @@ def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
             raise ConfigError(f"--kernels {config.kernels} runs on the CPU: use --device cpu, not cuda")
         device = Device.CPU
     elif device is not Device.CPU:
-        found = survey()
+        found = find_gpus()
         if found.obstacle and (device is Device.CUDA or wants_gpu):
             cause = "--device cuda" if device is Device.CUDA else "a GPU back end"
             raise ConfigError(f"{cause} needs a GPU, but {found.obstacle}")
@@ -78,7 +78,7 @@ def settle_device(config: WorkerConfig) -> tuple[WorkerConfig, str]:
 
 def require_gpus(count: int, who: str) -> None:
     """Raises ConfigError if fewer than `count` GPUs are visible. NCCL refuses two ranks of one worker on one GPU."""
-    if count > (found := len(survey().gpus)):
+    if count > (found := len(find_gpus().gpus)):
         raise ConfigError(
             f"{who} needs {count} GPUs, one for each rank, but {found} {'is' if found == 1 else 'are'} visible"
         )

@@ -80,5 +80,5 @@ class ContextExceeded(RequestError):
         return "context_length_exceeded"
 
 
-class HungUp(Exception):
+class ClientDisconnected(Exception):
     """The client has gone, so there is nobody to answer."""

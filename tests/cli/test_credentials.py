@@ -125,7 +125,7 @@ def test_services_that_start_together_agree_on_a_new_token(tmp_path):
 def test_serve_keeps_a_public_certificate_for_its_public_ports(config_of, tmp_path):
     public = Authority(tmp_path).issue("llm.example.com", mutual=False, token="t")
     front, *inner = securities(config_of("serve", *tls_flags(public), env={"SPLITFIRE_CLUSTER_TOKEN": "t"}))
-    assert (front, set(inner)) == (replace(public, inner_tls=False), {Security("t")})
+    assert (front, set(inner)) == (replace(public, internal_tls=False), {Security("t")})
 
 
 def test_bad_certificates_are_named(tmp_path):

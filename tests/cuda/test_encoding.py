@@ -9,8 +9,7 @@ from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encodi
 from splitfire.kernels.cuda.layout import matrix_bytes
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.matrices import Quantised
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 
 
 def unpack(encoded, shape):

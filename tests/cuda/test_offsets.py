@@ -8,9 +8,8 @@ import torch
 
 from splitfire.kernels.cuda import matmul
 from splitfire.kernels.interface import Matrix
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.kv.spec import KvShape
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
 from support.native import on_host, open_back_end, random_matrix, rows_of
 
 

@@ -10,9 +10,8 @@ from ml_dtypes import bfloat16
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cuda import attention
 from splitfire.kernels.cuda import layout as gpu_layout
+from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from splitfire.kv.spec import KvShape
-from splitfire.models.spec import Quantisation, Routing
-from splitfire.models.tensors import MatrixShape
 from support.gpu import DEVICE, TritonKernels
 from support.native import ThreadPeers, on_host, open_back_end, random_matrix, rows_of
 from support.sampling import sample_rows

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.collectives import collective_bytes
@@ -55,7 +55,7 @@ def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(n
         has_prompts = any(launch.kernel.__name__ == "attend_prompts" for launch in recorded)
         assert has_prompts == any(length > 4 for _, length in runs)
     declared = gpu_layout.scratch_bytes(rank.shard, TOKENS, SEQUENCES, CONTEXT)
-    held = step.step.size_bytes + 2 * rank.kernels.page_bytes(rank.shard.kv)
+    held = step.step.size_bytes + 2 * rank.kernels.page_bytes(rank.shard.page_shapes[0])
     assert 0.98 * declared <= held <= declared
     assert rank.kernels.reduction_bytes == collective_bytes(True, rank.peers.size, TOKENS, rank.shard.spec.hidden)
 
@@ -93,10 +93,14 @@ def orders_of_sums(rank):
 
 @pytest.mark.parametrize(
     ("name", "layouts"),
-    [("llama-fp8", [Shape(3)]), ("scout", [Shape(3), Shape(2, 1, True)]), ("kimi", [Shape(3, 1, True), Shape(8)])],
+    [
+        ("llama-fp8", [ParallelLayout(3)]),
+        ("scout", [ParallelLayout(3), ParallelLayout(2, 1, True)]),
+        ("kimi", [ParallelLayout(3, 1, True), ParallelLayout(8)]),
+    ],
 )
 def test_every_layout_orders_its_sums_as_one_rank_does(name, layouts):
-    whole = list(orders_of_sums(meta_rank(name, layout=Shape())))
+    whole = list(orders_of_sums(meta_rank(name, layout=ParallelLayout())))
     assert len({each[1:3] for each in whole if each[0] == "matmul"}) > 2
     for layout in layouts:
         assert list(orders_of_sums(meta_rank(name, layout=layout))) == whole
@@ -157,11 +161,11 @@ def test_replays_give_an_eager_steps_bits_and_padding_rows_touch_nothing(tmp_pat
             numbers[:] = 1 << 30
         for row_set in (batch.tokens, batch.outputs):
             row_set.positions[:] = row_set.sequences[:] = 1 << 30
-        replayed.decoder.logits.data.fill_(7)
+        replayed.decoder.all_logits.data.fill_(7)
         logits = replayed.run(runs)
         assert np.isfinite(logits).all()
         np.testing.assert_array_equal(logits, eager.run(runs))
-        assert (replayed.decoder.logits.data[len(logits) :] == 7).all()
+        assert (replayed.decoder.all_logits.data[len(logits) :] == 7).all()
     assert (replayed._forward.replays, replayed._forward.eager_steps) == (len(steps), 0)
     written = ~replayed.cache.data.isnan().flatten(1, 2).all(-1).all(1)
     assert written.nonzero().tolist() == [

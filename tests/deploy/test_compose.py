@@ -127,7 +127,7 @@ def test_ports_counts_and_layouts_mean_what_they_do_to_serve(tmp_path):
     assert {config.host for config in configs.values()} == {"0.0.0.0"}
     assert (*gateway.prefill, *gateway.decode, *gateway.kvstore) == tuple(f"{r}:{configs[r].port}" for r in ROLES[1:])
     assert gateway.allowed_hosts == ("gateway", "llm.example.com")
-    workers = [(services[role]["scale"], configs[role].shape.tp, configs[role].shape.pp) for role in ROLES[1:3]]
+    workers = [(services[role]["scale"], configs[role].layout.tp, configs[role].layout.pp) for role in ROLES[1:3]]
     assert workers == [(0, 2, 3), (3, 4, 5)]
 
 

@@ -68,7 +68,7 @@ def config_of(name, workloads=WORKLOADS):
     launch = parse_args(arguments)
     config = check_command(launch.training_script_args, environment)
     assert (launch.module, launch.training_script) == (True, "splitfire")
-    assert int(launch.nnodes) * int(launch.nproc_per_node) == config.shape.ranks
+    assert int(launch.nnodes) * int(launch.nproc_per_node) == config.layout.ranks
     assert int(launch.nnodes) == 1 + WORKLOADS["splitfire-follower"]["replicas"]
     assert launch.master_addr == f"splitfire-leader-0.{WORKLOADS['splitfire-leader']['serviceName']}"
     return config
@@ -167,4 +167,4 @@ def test_the_gpu_overlay_gives_each_rank_a_gpu():
     for name in ("splitfire-prefill", "splitfire-decode"):
         container, config = container_of(name, workloads), config_of(name, workloads)
         assert container["image"].endswith("-cuda") and config.kv_cache_bytes is None
-        assert config.shape.ranks == int(container["resources"]["limits"]["nvidia.com/gpu"])
+        assert config.layout.ranks == int(container["resources"]["limits"]["nvidia.com/gpu"])

@@ -21,7 +21,7 @@ def show_gpus(driver, monkeypatch):
         monkeypatch.setattr(devices, "_DRIVER", str(driver))
         monkeypatch.setattr(devices, "_torch_has_cuda", lambda: torch_has_cuda)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        devices.survey.cache_clear()
+        devices.find_gpus.cache_clear()
 
     yield show
-    devices.survey.cache_clear()
+    devices.find_gpus.cache_clear()

@@ -1,16 +1,12 @@
-"""Which GPUs `serve` gives its workers, and how they size their pools."""
+"""Which GPUs `serve` gives its workers."""
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 
-from splitfire.config import GIB, MIB, WorkerConfig
-from splitfire.errors import ConfigError
+from splitfire.config import WorkerConfig
 from splitfire.launcher import launcher
-from splitfire.planning.memory import GpuMemory
-from splitfire.planning.sizing import GpuNeeds, gpu_pool_pages
 from support.cli import invoke
 from support.published import KIMI, SCOUT, write_config
 from support.stack import FREE_PORTS
@@ -94,29 +90,3 @@ def test_serve_places_what_plan_prints(serve_on, tmp_path, config, flags):
         roles, gpus, shares = zip(*started, strict=True)
         assert sorted(gpus) == list(range(0, 8, each["tp"] * each["pp"]))
         assert ("prefill" in roles, set(shares)) == (each["both_roles"], {0.8 if flags else 0.95})
-
-
-NEEDS = GpuNeeds(least_pages=1, page_bytes=2 * MIB, own_page_bytes=MIB, model_bytes=10 * GIB)
-
-
-def pool_gib(share, free_gib, tensor_gib=10, **settings):
-    """Once the model is in a GPU of 80 GiB."""
-    config = replace(WorkerConfig(gpu_memory_utilization=share), **settings)
-    return gpu_pool_pages(config, NEEDS, GpuMemory(0, 80 * GIB, int(free_gib * GIB), tensor_gib * GIB), 10 * GIB) / 1024
-
-
-def test_the_pool_takes_what_is_measured_to_be_free():
-    for runtime_gib in (0.5, 3):  # less than the estimate, and more
-        assert pool_gib(0.95, 70 - runtime_gib) == pytest.approx(76 - 10 - runtime_gib, abs=0.002)
-    assert pool_gib(1, 69) == 69
-    assert pool_gib(0.95, 69, kv_cache_bytes=8 * GIB) == 4  # this rank's half
-
-
-def test_workers_on_one_gpu_get_the_same_whichever_is_first():
-    assert pool_gib(0.475, 80 - 2 * 11.5) == pool_gib(0.475, 80 - 38 - 11.5) == pytest.approx(38 - 11.5, abs=0.002)
-
-
-def test_memory_that_others_hold_is_not_counted_on():
-    assert pool_gib(0.95, 9) == pytest.approx(5, abs=0.002)
-    with pytest.raises(ConfigError, match=r"takes 10240 MiB .* leaves 921\d MiB \(of 81920 MiB, with 13312 MiB free"):
-        pool_gib(0.95, 3)

@@ -7,21 +7,21 @@ import sys
 import pytest
 
 from splitfire import devices
-from splitfire.config import GIB, AttentionBackend, Device, KernelChoice, Shape, WorkerConfig
-from splitfire.devices import Gpu, settle_device, survey
+from splitfire.config import GIB, AttentionBackend, Device, KernelChoice, ParallelLayout, WorkerConfig
+from splitfire.devices import Gpu, find_gpus, resolve_device
 from splitfire.distributed.placement import with_gpu
 from splitfire.errors import ConfigError
 from support.cli import invoke
 
 
 def settled(**settings):
-    config, warning = settle_device(WorkerConfig(**settings))
+    config, warning = resolve_device(WorkerConfig(**settings))
     return config.device, config.kernels, warning
 
 
 def test_auto_takes_the_visible_gpus(show_gpus):
     show_gpus("3,1")
-    assert survey().gpus == (Gpu("Card 3", 83 * GIB, (9, 0)), Gpu("Card 1", 81 * GIB, (9, 0)))
+    assert find_gpus().gpus == (Gpu("Card 3", 83 * GIB, (9, 0)), Gpu("Card 1", 81 * GIB, (9, 0)))
     assert settled() == ("cuda", "triton", "")
     assert settled(device=Device.CPU) == ("cpu", "auto", "")
     assert settled(kernels=KernelChoice.REFERENCE) == ("cpu", "reference", "")
@@ -74,7 +74,7 @@ def test_settings_that_cannot_work_are_refused(show_gpus, monkeypatch, settings,
 
 def test_each_rank_needs_a_gpu_and_under_torchrun_takes_its_local_ranks(show_gpus, monkeypatch):
     show_gpus("0,1")
-    config = WorkerConfig(device=Device.CUDA, shape=Shape(4))
+    config = WorkerConfig(device=Device.CUDA, layout=ParallelLayout(4))
     with pytest.raises(ConfigError, match="needs 4 GPUs, one for each rank, but 2 are visible"):
         with_gpu(config)
     torchrun = {"RANK": 3, "WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "LOCAL_RANK": 1}
@@ -87,7 +87,7 @@ def test_each_rank_needs_a_gpu_and_under_torchrun_takes_its_local_ranks(show_gpu
 
 
 def test_looking_for_gpus_imports_nothing_heavy(driver):
-    code = "import sys; from splitfire.devices import survey; print(len(survey().gpus), *sys.modules)"
+    code = "import sys; from splitfire.devices import find_gpus; print(len(find_gpus().gpus), *sys.modules)"
     env = os.environ | {"LD_LIBRARY_PATH": str(driver.parent), "CUDA_VISIBLE_DEVICES": "0,1"}
     count, *loaded = subprocess.check_output([sys.executable, "-Pc", code], env=env, text=True).split()
     assert count == "2" and not {"torch", "triton", "numpy"} & set(loaded)

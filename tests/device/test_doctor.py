@@ -38,7 +38,7 @@ def test_the_native_kernels_are_healthy(isa):
     outcome = invoke("doctor", "--device=cpu", env={ISA_VARIABLE: isa})
     assert outcome.status == 0, outcome
     assert f"native-{isa} on the processor" in outcome.stdout and outcome.stdout.count("  ok  ") == len(CHECKS)
-    assert all(topic in outcome.stdout for topic in ("Processor", "Instruction sets", "GPU", "torch 2."))
+    assert all(topic in outcome.stdout for topic in ("CPU", "Instruction sets", "GPU", "torch 2."))
 
 
 def test_a_wrong_kernel_and_one_that_raises_are_both_named(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from splitfire.v1.gateway_pb2 import Logprobs
-from support.cluster import shape_flags
+from support.cluster import layout_flags
 from support.gpu import DEVICE
 from support.models import oracle_logprobs, random_tokens, servable_model
 from support.replies import generate, request_of
@@ -86,7 +86,7 @@ def test_latent_experts_int4(tmp_path):
 def test_sharded_chunked_experts_fp8_and_a_rank_that_dies(tmp_path):
     folder, gpus = small_model("llama4-fp8", tmp_path), torch.cuda.device_count() if ON_GPU else 4
     tp, pp = min(gpus, 2), 2 if gpus >= 4 else 1
-    with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", *shape_flags(tp, pp), model=folder) as stack:
+    with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", *layout_flags(tp, pp), model=folder) as stack:
         check_replies(stack, folder, temperatures=(0, 1))
         decode = stack.service("decode")
         assert (len(decode["ranks"]), decode["kernels"]) == (tp * pp, "triton")

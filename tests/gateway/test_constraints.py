@@ -7,7 +7,7 @@ from collections import defaultdict
 import grpc
 import pytest
 
-from splitfire.errors import HungUp, RequestError
+from splitfire.errors import ClientDisconnected, RequestError
 from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
@@ -122,15 +122,21 @@ def test_a_tenants_queue_of_grammars_holds_up_no_other_and_ends_with_its_request
             for name, each in generations.items()
         ]
         await settle()
-        generations["a3"].fail(HungUp())
+        generations["a3"].fail(ClientDisconnected())
         gates["a1"].set()
         await settle()
         assert asked == ["a1", "a2", "b1"]
-        generations["a2"].fail(HungUp())
+        generations["a2"].fail(ClientDisconnected())
         for name in ("a4", "b1"):
             gates[name].set()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-        assert asked[3:] == ["a4"] and list(map(type, outcomes)) == [str, HungUp, HungUp, str, str]
+        assert asked[3:] == ["a4"] and list(map(type, outcomes)) == [
+            str,
+            ClientDisconnected,
+            ClientDisconnected,
+            str,
+            str,
+        ]
 
     monkeypatch.setattr(GrammarChecker, "_ask", ask)
     asyncio.run(check())

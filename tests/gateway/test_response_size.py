@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, suppress
 import orjson
 import pytest
 
-from splitfire.errors import Code, HungUp, RequestError
+from splitfire.errors import ClientDisconnected, Code, RequestError
 from splitfire.services.gateway.http.fields import Fields
 from splitfire.services.gateway.http.parse import parse_chat, parse_completion
 from splitfire.services.gateway.http.render import ChatRenderer
@@ -106,11 +106,11 @@ def test_the_limits_on_one_response_and_on_all(monkeypatch):
 
 
 async def use(gateway, request, hang_up):
-    with suppress(RequestError, HungUp):
+    with suppress(RequestError, ClientDisconnected):
         async with gateway.generate(request) as generation:
             async for _ in generation:
                 if hang_up:
-                    generation.fail(HungUp())
+                    generation.fail(ClientDisconnected())
 
 
 def test_a_request_that_fails_or_is_cancelled_leaves_nothing_behind():

@@ -10,8 +10,7 @@ import pytest
 
 from splitfire.kernels.collectives import ExpertSplit, collective_bytes
 from splitfire.kernels.matrices import Quantised
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 from support.native import (
     BEST,
     ThreadPeers,

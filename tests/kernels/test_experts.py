@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from splitfire.models.spec import Quantisation, Routing
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from support.native import (
     ROUNDING,
     each_back_end,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from xxhash import xxh3_64_hexdigest
 
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape
 from support.native import each_isa, each_own_back_end, interpreted, native, on_host, open_back_end, rows_of
 
 

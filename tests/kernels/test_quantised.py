@@ -8,8 +8,7 @@ from xxhash import xxh3_64_hexdigest
 from splitfire.errors import CheckpointError
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION
 from splitfire.kernels.matrices import Quantised
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 from support.native import (
     each_back_end,
     exact_matmul,

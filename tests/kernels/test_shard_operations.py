@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from splitfire.kernels.shapes import MatrixShape
 from splitfire.kv.spec import KvShape
-from splitfire.models.tensors import MatrixShape
 from support.native import each_back_end, on_host, open_back_end, rows_of
 
 

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
+from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.kv.spec import KvShape
-from splitfire.models.spec import Quantisation
-from splitfire.models.tensors import MatrixShape
 from support.native import open_back_end, random_matrix
 
 

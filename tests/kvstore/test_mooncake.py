@@ -19,12 +19,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from splitfire.config import Security
-from splitfire.rpc import own
+from splitfire.process import credentials
 from splitfire.kv.client.store_cluster import StoreCluster
 from support.stack import wait_for
 from support.store import made_up_chain, read, write
 
-own.set_security(Security("secret"))
+credentials.set_security(Security("secret"))
 cluster, plain = (StoreCluster([sys.argv[1]], transport) for transport in ("mooncake", "grpc"))
 assert cluster.connect(60) and plain.connect(60)
 blocks = made_up_chain("small", 9) + made_up_chain("larger than a stage", 1, 17 << 20)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.errors import CheckpointError
 from splitfire.loading import checkpoint as checkpoint_module
 from splitfire.loading.checkpoint import open_checkpoint
@@ -34,8 +34,8 @@ def kimi(tmp_path_factory):
     return servable_model("kimi-int4", tmp_path_factory.mktemp("kimi"))
 
 
-def logits(folder, **shape):
-    return logits_in_chunks(open_sharded(folder, lambda: native(threads=1), **shape), TOKENS, [40])
+def logits(folder, **layout):
+    return logits_in_chunks(open_sharded(folder, lambda: native(threads=1), **layout), TOKENS, [40])
 
 
 def rewrite(folder, change):
@@ -109,7 +109,7 @@ def test_a_rank_reads_only_its_own_layers_and_experts(kimi, monkeypatch):
     time.sleep(0.05)  # the digest of a file that has only just changed is not remembered
     content = checkpoint.digest()
     monkeypatch.setattr(TensorFile, "read", lambda file, name, *span: names.append(name) or read(file, name, *span))
-    last = cut_model(read_spec(kimi), Shape(2, 2, expert_parallel=True))[3]
+    last = cut_model(read_spec(kimi), ParallelLayout(2, 2, expert_parallel=True))[3]
     assert load_weights(checkpoint, match_weights(checkpoint, last), native(), 0).digest == content
     assert {name.split(".experts.")[1][0] for name in names if ".experts." in name} == {"2", "3"}
     assert not [name for name in names if "layers.0." in name or "embed_tokens" in name or "vision" in name]
@@ -137,7 +137,7 @@ def test_of_ranks_that_start_together_one_hashes_the_checkpoint(tmp_path):
 def test_every_rank_refuses_a_fault_in_any_shard(kimi, tmp_path):
     name = "language_model.model.layers.1.mlp.experts.3.down_proj.weight_scale"
     rewrite(edited(kimi, tmp_path), lambda tensors: tensors | {name: tensors[name][:, 1:].contiguous()})
-    for shard in cut_model(read_spec(tmp_path), Shape(2, 2, expert_parallel=True)):
+    for shard in cut_model(read_spec(tmp_path), ParallelLayout(2, 2, expert_parallel=True)):
         with pytest.raises(CheckpointError, match=f"{name} has shape"):
             match_weights(open_checkpoint(tmp_path), shard)
 

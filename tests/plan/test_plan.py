@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from splitfire.config import GIB, Shape, WorkerConfig
+from splitfire.config import GIB, ParallelLayout, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Storage
 from splitfire.loading.source import resolve_model
@@ -42,12 +42,12 @@ def plan(model, gpus, *flags):
 
 
 def shape_of(figures):
-    return Shape(figures["tp"], figures["pp"], figures["expert_parallel"])
+    return ParallelLayout(figures["tp"], figures["pp"], figures["expert_parallel"])
 
 
 def test_scout_fits_two_h200_with_more_kv_than_infire(scout):
     best = plan(scout, "2xH200")
-    assert (best["fits"], best["both_roles"], shape_of(best)) == (True, False, Shape(2))
+    assert (best["fits"], best["both_roles"], shape_of(best)) == (True, False, ParallelLayout(2))
     assert round(best["checkpoint_bytes"] / 1e9, 1) == 215.5
     assert best["kv_bytes_total"] > 56 * GIB
     assert best["kv_tokens"] >= best["max_model_len"] > 1_200_000
@@ -111,7 +111,7 @@ def test_a_model_that_does_not_fit_says_so_with_the_numbers(scout):
 def test_a_shorter_context_makes_room_for_both_roles(scout):
     assert not plan(scout, "8xH100")["both_roles"]
     best = plan(scout, "8xH100", "--max-model-len", 131_072)
-    assert (best["both_roles"], shape_of(best), best["max_model_len"]) == (True, Shape(4), 131_072)
+    assert (best["both_roles"], shape_of(best), best["max_model_len"]) == (True, ParallelLayout(4), 131_072)
 
 
 def test_serve_takes_the_flags_of_every_shape(scout):
@@ -122,7 +122,7 @@ def test_serve_takes_the_flags_of_every_shape(scout):
             assert invoke("serve", scout, *each["flags"]).status == 0
         roles, workers = zip(*launch.call_args.args[0].workers, strict=True)
         assert (len(roles), "prefill" in roles) == (each["workers"], each["both_roles"])
-        settings = {(worker.shape, worker.max_model_len, worker.weights, worker.max_num_seqs) for worker in workers}
+        settings = {(worker.layout, worker.max_model_len, worker.weights, worker.max_num_seqs) for worker in workers}
         assert settings == {(shape_of(each), each["max_model_len"], "dense", 7)}
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from splitfire import host
-from splitfire.config import GIB, MIB, KernelChoice, Shape, StoreConfig, WeightFormat, WorkerConfig
+from splitfire.config import GIB, MIB, KernelChoice, ParallelLayout, StoreConfig, WeightFormat, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.launcher.memory import check_memory
 
@@ -23,7 +23,10 @@ def test_memory_is_summed_over_the_services(model_folder, monkeypatch):
         (2 * [WorkerConfig(weight_cache_bytes=0)], r"\(2 x 192\.\dMiB for the weights"),
         ([WorkerConfig(weights=WeightFormat.DENSE)], r"\(256\.\dMiB"),
         ([WorkerConfig(kernels=KernelChoice.REFERENCE)], r"\(513\.\dMiB"),
-        ([WorkerConfig(), WorkerConfig(shape=Shape(1, 2))], r"\(192\.\dMiB for the weights \+ 233\.\dMiB"),  # tied
+        (
+            [WorkerConfig(), WorkerConfig(layout=ParallelLayout(1, 2))],
+            r"\(192\.\dMiB for the weights \+ 233\.\dMiB",
+        ),  # tied
     ],
 )
 def test_only_workers_of_one_shape_share_their_weights(model_folder, monkeypatch, workers, terms):

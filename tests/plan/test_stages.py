@@ -2,7 +2,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Storage
 from splitfire.models.families import read_spec
@@ -29,7 +29,7 @@ def spec_of(tmp_path):
 
 
 def depths(spec, pp):
-    return [len(shard.layers) for shard in cut_model(spec, Shape(1, pp))]
+    return [len(shard.layers) for shard in cut_model(spec, ParallelLayout(1, pp))]
 
 
 def test_the_head_takes_the_time_of_layers_and_the_embedding_none(model_folder):
@@ -63,7 +63,7 @@ def test_at_equal_times_the_stage_with_the_embedding_gets_fewer_layers(spec_of):
 )
 def test_no_other_cut_is_better(spec_of, config, changes, pp):
     spec = spec_of(config, **changes)
-    costs, depth, shards = model_costs(spec), len(spec.layers), cut_model(spec, Shape(1, pp))
+    costs, depth, shards = model_costs(spec), len(spec.layers), cut_model(spec, ParallelLayout(1, pp))
     assert [layer for shard in shards for layer in shard.layers] == list(range(depth))
     cuts = [list(pairwise((0, *inner, depth))) for inner in combinations(range(1, depth), pp - 1)]
     outcomes = [(max(costs.time(*each) for each in cut), max(costs.memory(*each) for each in cut)) for cut in cuts]
@@ -74,20 +74,32 @@ def test_no_other_cut_is_better(spec_of, config, changes, pp):
 
 
 @pytest.mark.parametrize(
-    ("config", "changes", "shape", "cause", "choices"),
+    ("config", "changes", "layout", "cause", "choices"),
     [
-        (LLAMA, {}, Shape(9), "attention head, and it has 8", "TP 1 to 8, each with PP 1 to 9"),
-        (LLAMA, {}, Shape(10**9), "attention head", "TP 1 to 8"),
-        (LLAMA, {}, Shape(2, 10), "a layer, and it has 9", "PP 1 to 9"),
-        (LLAMA, {}, Shape(2, 1, True), "no experts", "TP 1 to 8"),
-        (LLAMA, {"vocab_size": 70}, Shape(4), "vocabulary of 70", "TP 1 to 3,"),
-        (LLAMA, {"intermediate_size": 64}, Shape(3), "32 columns of an MLP", "TP 1 to 2,"),
-        (SCOUT, {}, Shape(20, 1, True), "an expert, and it has 16", "40 (with --enable-expert-parallel, 1 to 16)"),
-        (KIMI, {"moe_intermediate_size": 64, "n_shared_experts": 2}, Shape(3), "an expert,", "parallel, 1 to 4)"),
+        (LLAMA, {}, ParallelLayout(9), "attention head, and it has 8", "TP 1 to 8, each with PP 1 to 9"),
+        (LLAMA, {}, ParallelLayout(10**9), "attention head", "TP 1 to 8"),
+        (LLAMA, {}, ParallelLayout(2, 10), "a layer, and it has 9", "PP 1 to 9"),
+        (LLAMA, {}, ParallelLayout(2, 1, True), "no experts", "TP 1 to 8"),
+        (LLAMA, {"vocab_size": 70}, ParallelLayout(4), "vocabulary of 70", "TP 1 to 3,"),
+        (LLAMA, {"intermediate_size": 64}, ParallelLayout(3), "32 columns of an MLP", "TP 1 to 2,"),
+        (
+            SCOUT,
+            {},
+            ParallelLayout(20, 1, True),
+            "an expert, and it has 16",
+            "40 (with --enable-expert-parallel, 1 to 16)",
+        ),
+        (
+            KIMI,
+            {"moe_intermediate_size": 64, "n_shared_experts": 2},
+            ParallelLayout(3),
+            "an expert,",
+            "parallel, 1 to 4)",
+        ),
     ],
 )
-def test_an_impossible_shape_is_refused_with_those_that_work(spec_of, config, changes, shape, cause, choices):
+def test_an_impossible_layout_is_refused_with_those_that_work(spec_of, config, changes, layout, cause, choices):
     with pytest.raises(ConfigError) as refusal:
-        cut_model(spec_of(config, **changes), shape)
+        cut_model(spec_of(config, **changes), layout)
     assert cause in str(refusal.value)
     assert choices in str(refusal.value)

@@ -42,10 +42,6 @@ LAYERS = [
     "telemetry host devices files sizes config errors v1 __init__",
 ]
 DEPTHS = {f"splitfire.{name}": depth for depth, names in enumerate(LAYERS) for name in names.split()}
-# Imports that still go up, through names that have moved.
-EXCEPTIONS = {
-    "splitfire.kernels": ["splitfire.models.spec", "splitfire.models.tensors", "splitfire.planning.memory"],
-}
 # What needs a back end or a loaded model.
 COMPUTE = [
     f"splitfire.{name}"
@@ -99,7 +95,7 @@ def is_allowed(module, imported):
     if within(module, "splitfire.services") and within(imported, "splitfire.services"):
         return module.split(".")[2:3] == imported.split(".")[2:3]
     if imported.startswith("splitfire."):
-        return depth(imported) >= depth(module) or listed(EXCEPTIONS, module, imported)
+        return depth(imported) >= depth(module)
     return True
 
 

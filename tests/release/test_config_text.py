@@ -7,15 +7,22 @@ import pytest
 
 from splitfire.models import spec as model
 from splitfire.models.families import read_spec
+from splitfire.models.layers.attention import GroupedAttention
+from splitfire.models.layers.base import FeedForward, Mixer
+from splitfire.models.layers.mla import LatentAttention
+from splitfire.models.layers.mlp import DenseMlp
+from splitfire.models.layers.moe import ExpertMlp
 from support import pinned
 
-UNCOVERED = {(model.ModelSpec, "layout")}  # how tensors are named and stored
+UNCOVERED = {(model.ModelSpec, "names")}  # how tensors are named and stored
+LAYER_KINDS = {Mixer: (GroupedAttention, LatentAttention), FeedForward: (DenseMlp, ExpertMlp)}  # of the pinned models
 
 
 def classes_within(annotation):
     if dataclasses.is_dataclass(annotation):
         yield annotation
-    for inner in typing.get_args(annotation) or [field.type for field in covered_fields(annotation)]:
+    inners = LAYER_KINDS.get(annotation) or typing.get_args(annotation)
+    for inner in inners or [field.type for field in covered_fields(annotation)]:
         yield from classes_within(inner)
 
 

@@ -5,7 +5,7 @@ import asyncio
 from splitfire.engine.engine import Engine
 from splitfire.engine.policy import DECODE
 from splitfire.v1.worker_pb2 import Job, RunRequest, RunResponse, WorkerLoad
-from splitfire.worker.request_queue import Intake
+from splitfire.worker.request_queue import RequestQueue
 from support.fake_runner import FakeRunner
 from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch, wait_for
@@ -13,14 +13,14 @@ from support.stack import fetch, wait_for
 
 def test_a_worker_reports_the_jobs_of_other_gateways_until_they_are_gone():
     async def scenario():
-        intake = Intake(Engine(FakeRunner(), DECODE, 8, None), 8)
-        theirs, ours = intake.connect(), intake.connect()
+        queue = RequestQueue(Engine(FakeRunner(), DECODE, 8, None), 8)
+        theirs, ours = queue.connect(), queue.connect()
         job = Job(id=1, token_ids=[1] * 40, prompt_tokens=40, stored_tokens=32)
-        intake.apply(theirs, RunRequest(submit=[job]))
-        intake.apply(ours, RunRequest(submit=[job, Job(id=2, token_ids=[1], prompt_tokens=1)]))
-        messages = ours.outbox.messages()
+        queue.apply(theirs, RunRequest(submit=[job]))
+        queue.apply(ours, RunRequest(submit=[job, Job(id=2, token_ids=[1], prompt_tokens=1)]))
+        messages = ours.output_queue.messages()
         assert (await anext(messages)).others == WorkerLoad(queued_tokens=8, replies=1, held_tokens=40)
-        intake.disconnect(theirs)
+        queue.disconnect(theirs)
         assert await anext(messages) == RunResponse(others=WorkerLoad())
 
     asyncio.run(asyncio.wait_for(scenario(), 30))

@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from splitfire.config import GatewayConfig, Security
 from splitfire.process import credentials
 from splitfire.rpc.auth import tenant_of
-from splitfire.rpc.channels import aio_channel, doubt_of, refusal_of
+from splitfire.rpc.channels import aio_channel, auth_failure, likely_tls_failure
 from splitfire.rpc.listening import is_loopback
 from splitfire.rpc.server import RpcServer
 from splitfire.services.gateway.access import Access
@@ -40,7 +40,7 @@ def call(monkeypatch):
             async with aio_channel(server.address, server_name) as link:
                 await status_pb2_grpc.StatusServiceStub(link).GetStatus(status_pb2.GetStatusRequest(), timeout=60)
         except grpc.RpcError as error:
-            return refusal_of(error) or doubt_of(error) or error.code().name
+            return auth_failure(error) or likely_tls_failure(error) or error.code().name
         finally:
             await server.stop()
         return "answered"
@@ -68,7 +68,7 @@ def test_without_an_authority_a_caller_trusts_the_systems(call, tmp_path, monkey
     authority = Authority(tmp_path)
     server_side, client_side = authority.issue(mutual=False), Authority(tmp_path).issue(mutual=False)
     assert "TLS handshake" in call(server_side, client_side)
-    assert call(Security(), replace(client_side, inner_tls=False)) == "answered"
+    assert call(Security(), replace(client_side, internal_tls=False)) == "answered"
     monkeypatch.setenv("SSL_CERT_FILE", authority.path)
     assert call(server_side, client_side) == "answered"
     assert "expects mutual TLS" in call(authority.issue(), client_side)

@@ -4,8 +4,7 @@ import pytest
 
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
-from splitfire.models.spec import ExpertMlp
-from support.cluster import FULL, OVER_GLOO, SMALL_POOL, shape_flags
+from support.cluster import FULL, OVER_GLOO, SMALL_POOL, layout_flags
 from support.models import NAMES, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
 from support.replies import generate, request_of, story_tokens, wait_until_idle
@@ -13,7 +12,7 @@ from support.stack import serve
 
 
 def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ranks=4):
-    if any(isinstance(layer.mlp, ExpertMlp) for layer in read_spec(folder).layers):
+    if any(layer.mlp.has_experts for layer in read_spec(folder).layers):
         flags = (*flags, "--enable-expert-parallel")
     with serve(SMALL_POOL, *flags, model=folder, env=env) as stack:
         requests = requests_for(stack)
@@ -28,7 +27,7 @@ def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ran
 
 @pytest.mark.parametrize("name", NAMES if FULL else ["kimi-int4"])
 def test_a_family_agrees_with_transformers(name, tmp_path):
-    check(servable_model(name, tmp_path), shape_flags(2, 2))
+    check(servable_model(name, tmp_path), layout_flags(2, 2))
 
 
 @pytest.mark.full
@@ -39,7 +38,7 @@ def test_more_ranks_than_kv_heads_read_what_a_pipeline_wrote(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("env", [None, OVER_GLOO], ids=["shm", "gloo"])
 def test_the_reference_kernels_can_be_sharded(tmp_path, env):
-    check(servable_model("llama4", tmp_path), (*shape_flags(2, 2), "--kernels=reference"), env=env)
+    check(servable_model("llama4", tmp_path), (*layout_flags(2, 2), "--kernels=reference"), env=env)
 
 
 @pytest.mark.full
@@ -51,4 +50,4 @@ def test_the_real_granite_agrees_with_transformers(size):
         return [request_of(story[10 * n :][:45], 48, temperature=n % 2, seed=n) for n in range(4)]
 
     folder = resolve_model("ibm-granite/granite-3.1-1b-a400m-instruct")
-    check(folder, shape_flags(size, size), requests_for, ranks=size * size)
+    check(folder, layout_flags(size, size), requests_for, ranks=size * size)

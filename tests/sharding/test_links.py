@@ -18,7 +18,7 @@ from splitfire.distributed import process_group
 from splitfire.distributed.link import Link
 process_group.HEARTBEAT_TIMEOUT_S = process_group.LOADING_HEARTBEAT_TIMEOUT_S = 0.5
 link = Link(socket.socket(fileno=int(sys.argv[1])))
-process_group.Team(1, {0: process_group.Member(link, link)})
+process_group.ProcessGroup(1, {0: process_group.Member(link, link)})
 time.sleep(30)
 """
 

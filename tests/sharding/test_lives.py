@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, shape_flags
+from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, layout_flags
 from support.models import edited, random_tokens, servable_model
 from support.processes import children_of, is_alive
 from support.replies import generate, request_of
@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 @contextmanager
 def worker_of(model, tp, pp, env=None):
     """Also gives its ranks' processes, in order."""
-    with running("decode", str(model), *ALONE, *shape_flags(tp, pp), env=env) as worker:
+    with running("decode", str(model), *ALONE, *layout_flags(tp, pp), env=env) as worker:
         address_of(worker)
         others = sorted(children_of(worker), key=lambda child: child.cmdline()[-1])
         yield worker, [psutil.Process(worker.process.pid), *others]
@@ -85,11 +85,11 @@ def test_ranks_listen_on_loopback_only_show_no_secret_and_stop_together(model, t
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
     [
-        (shape_flags(7, 1), {}, "It can take"),
-        ((*shape_flags(2, 1), "--kv-cache-memory=1KiB"), {}, "--kv-cache-memory is too small"),
-        (shape_flags(2, 1), {"SPLITFIRE_RANK_TRANSPORT": "mpi"}, "SPLITFIRE_RANK_TRANSPORT is 'mpi'"),
+        (layout_flags(7, 1), {}, "It can take"),
+        ((*layout_flags(2, 1), "--kv-cache-memory=1KiB"), {}, "--kv-cache-memory is too small"),
+        (layout_flags(2, 1), {"SPLITFIRE_RANK_TRANSPORT": "mpi"}, "SPLITFIRE_RANK_TRANSPORT is 'mpi'"),
         (
-            shape_flags(2, 1),
+            layout_flags(2, 1),
             {"RANK": "1", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"},
             "torchrun started 3 ranks",
         ),
@@ -111,8 +111,8 @@ def test_a_rank_of_another_host_that_has_another_model_is_refused_by_name(model,
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with running("decode", str(tmp_path), *ALONE, *shape_flags(2, 1), env=env | {"RANK": "1"}) as other:
-        result = run("decode", model, *ALONE, *shape_flags(2, 1), env=env | {"RANK": "0"})
+    with running("decode", str(tmp_path), *ALONE, *layout_flags(2, 1), env=env | {"RANK": "1"}) as other:
+        result = run("decode", model, *ALONE, *layout_flags(2, 1), env=env | {"RANK": "0"})
         assert other.process.wait(30) == result.returncode == 1
     cause = "ranks 0 and 1 differ in their weights" if fault == "weights" else f"rank 1: {weights}"
     assert result.stderr.splitlines()[-1].startswith(f"error: {cause}") and "Traceback" not in result.stderr

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, shape_flags
+from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, layout_flags
 from support.replies import generate, request_of, story_tokens
 from support.stack import running
 
@@ -24,7 +24,7 @@ def paired(model_folder):
 
         @cache
         def worker(role, shape, gloo):
-            flags = ("--port=0", f"--kvstore={store}", SMALL_POOL, *shape_flags(*shape))
+            flags = ("--port=0", f"--kvstore={store}", SMALL_POOL, *layout_flags(*shape))
             return held.enter_context(running(role, str(model_folder), *flags, env=OVER_GLOO if gloo else None))
 
         @contextmanager

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.cluster import SMALL_POOL, Gateway, shape_flags
+from support.cluster import SMALL_POOL, Gateway, layout_flags
 from support.models import random_tokens, servable_model
 from support.network import private_network
 from support.processes import children_of, is_alive
@@ -47,7 +47,7 @@ def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions,
         network.start(near, [*COMMAND, "prefill", *worker_flags])
         torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={near.address}"]
         torchrun += [f"--nproc-per-node={tp * pp // 2}"]
-        splitfire = ["-m", "splitfire", "decode", *worker_flags, *shape_flags(tp, pp)]
+        splitfire = ["-m", "splitfire", "decode", *worker_flags, *layout_flags(tp, pp)]
         nodes = [network.start(host, [*torchrun, f"--node-rank={n}", *splitfire]) for n, host in enumerate(hosts)]
         addresses = (f"--prefill={prefill}", f"--decode={decode}", f"--kvstore={store}")
         gateway = Gateway(network.start(near, [*COMMAND, "gateway", str(model), here, *addresses]))

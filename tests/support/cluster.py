@@ -12,7 +12,7 @@ SMALL_POOL = "--kv-cache-memory=64MiB"
 OVER_GLOO = {"SPLITFIRE_RANK_TRANSPORT": "gloo"}
 
 
-def shape_flags(tp, pp):
+def layout_flags(tp, pp):
     return f"--tensor-parallel-size={tp}", f"--pipeline-parallel-size={pp}"
 
 

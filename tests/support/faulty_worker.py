@@ -92,7 +92,7 @@ def _main(parent, config_digest, folder, settings):
             print(self.port, flush=True)
 
     host.exit_with_parent(parent)
-    service.RpcServer, watch.LOOK_S = AnnouncingServer, 0.2
+    service.RpcServer, watch.POLL_INTERVAL_S = AnnouncingServer, 0.2
     service.run_worker(WorkerConfig(MODEL, **settings), DECODE, lambda *_: _Runner(config_digest, folder))
 
 

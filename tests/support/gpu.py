@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.cuda.backend import TritonKernels
 from splitfire.kernels.cuda.encoding import sections
@@ -16,10 +16,9 @@ from splitfire.kernels.cuda.matmul import Stack
 from splitfire.kernels.interface import Matrix
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.loader import Weights
-from splitfire.models.decoder import Decoder
+from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.families import read_spec
-from splitfire.models.shard import Shard
-from splitfire.models.tensors import list_weights
+from splitfire.models.shard import Shard, list_weights
 from splitfire.planning.stages import cut_model
 from support.published import KIMI, SCOUT, write_config
 
@@ -34,20 +33,20 @@ LLAMA = {
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 # A config, enough layers to have one of each kind before the last, and the ranks that it is served on.
 PUBLISHED = {
-    "llama": (LLAMA, 2, Shape()),
-    "llama-fp8": (LLAMA | {"quantization_config": FP8}, 2, Shape()),
-    "scout": (SCOUT, 4, Shape(2)),
-    "kimi": (KIMI, 3, Shape(8, 1, True)),
+    "llama": (LLAMA, 2, ParallelLayout()),
+    "llama-fp8": (LLAMA | {"quantization_config": FP8}, 2, ParallelLayout()),
+    "scout": (SCOUT, 4, ParallelLayout(2)),
+    "kimi": (KIMI, 3, ParallelLayout(8, 1, True)),
 }
 # With these, every kind of matmul and attention is launched.
 VARIANTS = {
     "llama-int4": (
         LLAMA | {"quantization_config": KIMI["text_config"]["quantization_config"] | {"ignore": []}},
         2,
-        Shape(),
+        ParallelLayout(),
     ),
-    "scout-fp8": (SCOUT | {"quantization_config": FP8}, 4, Shape(2)),
-    **{f"heads-of-{width}": (LLAMA | {"head_dim": width}, 2, Shape()) for width in (64, 96)},
+    "scout-fp8": (SCOUT | {"quantization_config": FP8}, 4, ParallelLayout(2)),
+    **{f"heads-of-{width}": (LLAMA | {"head_dim": width}, 2, ParallelLayout()) for width in (64, 96)},
 }
 # Each is a start and a length for every sequence.
 STEPS = [
@@ -104,11 +103,11 @@ class MetaRank:
 
 def meta_rank(name, encoding="packed", layout=None):
     """The first rank of a published model, with fewer layers. `encoding` is that of its unquantised matrices."""
-    config, layers, shape = (PUBLISHED | VARIANTS)[name]
-    shape = layout or shape
+    config, layers, usual = (PUBLISHED | VARIANTS)[name]
+    layout = layout or usual
     with tempfile.TemporaryDirectory() as folder:
-        shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), shape)[0]
-    kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(shape.tp), {}, {}
+        shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), layout)[0]
+    kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(layout.tp), {}, {}
     whole = {weight.name: weight.matrix for weight in list_weights(Shard.whole(shard.spec))}
     for weight in list_weights(shard):
         if weight.matrix is None:
@@ -119,7 +118,7 @@ def meta_rank(name, encoding="packed", layout=None):
             matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain, whole[weight.name].rows)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
-    cache = kernels.kv_cache(shard.kv, 100_000)
+    caches = allocate_caches(shard, kernels, [100_000])
     return MetaRank(
-        shard, kernels, batch, Decoder(shard, kernels, Weights(matrices, vectors, 0, ""), cache, batch, CONTEXT), peers
+        shard, kernels, batch, Decoder(shard, kernels, Weights(matrices, vectors, 0, ""), caches, batch, CONTEXT), peers
     )

@@ -105,8 +105,8 @@ async def test_quarantined_jobs_take_turns_across_gateways_and_no_new_job_starts
 
 
 def test_only_unbroken_stillness_is_a_hang(monkeypatch):
-    monkeypatch.setattr(watch, "LOOK_S", 0)
-    almost = watch.STILL_LOOKS
+    monkeypatch.setattr(watch, "POLL_INTERVAL_S", 0)
+    almost = watch.MAX_STALLED_POLLS
     readings = iter([None] * 20 + [1] * almost + [2] * almost + [None] + [3] * (almost + 1) + ["unread"])
     asyncio.run(watch.until_stuck(readings.__next__))
     assert list(readings) == ["unread"]

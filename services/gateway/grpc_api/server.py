@@ -5,7 +5,7 @@ import socket
 from functools import partial
 
 from splitfire.config import LOOPBACK
-from splitfire.rpc import own
+from splitfire.process import credentials
 from splitfire.rpc.channels import join_address
 from splitfire.rpc.server import BaseServer, Statuses
 from splitfire.rpc.tls import server_context
@@ -55,7 +55,7 @@ class GrpcServer(BaseServer):
 
     async def start(self, *service_names: str) -> None:
         await super().start(*service_names)
-        tls = server_context(own.security(), "h2")
+        tls = server_context(credentials.security(), "h2")
         self._accepting = Acceptor(self._listener, partial(Relay, self._relays), tls, self.connections)
 
     def start_draining(self) -> None:

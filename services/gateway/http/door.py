@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import structlog
 from google.protobuf.message import Message
 
-from splitfire.errors import Code, HungUp, RequestError
+from splitfire.errors import ClientDisconnected, Code, RequestError
 from splitfire.services.gateway.access import Access
 from splitfire.services.gateway.body_budget import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.gateway import Gateway
@@ -226,7 +226,7 @@ async def _answer(handler: Handler, exchange: Exchange) -> None:
         with exchange.body_share:
             await handler(exchange)
         return
-    except HungUp:
+    except ClientDisconnected:
         return
     except RequestError as error:
         if exchange.method == "POST":  # not the health probes

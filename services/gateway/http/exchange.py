@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from splitfire.config import MIB
-from splitfire.errors import RETRY_AFTER_S, Code, HungUp, RequestError, TooLarge
+from splitfire.errors import RETRY_AFTER_S, ClientDisconnected, Code, RequestError, TooLarge
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.services.gateway.body_budget import BodyShare
 from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
@@ -96,7 +96,7 @@ class Exchange:
 
     @contextlib.contextmanager
     def until_hang_up(self) -> Iterator[None]:
-        """Cancels its block and raises HungUp if the client goes. For use once the body has been read.
+        """Cancels its block and raises ClientDisconnected if the client goes. For use once the body has been read.
 
         A write to a closed connection fails in silence, so we must listen.
         """
@@ -113,7 +113,7 @@ class Exchange:
             yield
         except asyncio.CancelledError:
             if watcher.done() and not handler.uncancel():
-                raise HungUp from None
+                raise ClientDisconnected from None
             raise
         finally:
             watcher.cancel()
@@ -176,14 +176,14 @@ class Exchange:
     async def _next_chunk(self) -> bytes:
         message = await self._receive()
         if message["type"] == "http.disconnect":
-            raise HungUp
+            raise ClientDisconnected
         self._body_read = not message["more_body"]
         chunk: bytes = message["body"]
         return chunk
 
     async def _discard_body(self) -> None:
         """Closing on a client that is still sending would reset the connection before it had read the answer."""
-        with contextlib.suppress(TimeoutError, HungUp):
+        with contextlib.suppress(TimeoutError, ClientDisconnected):
             async with asyncio.timeout(LINGER_S):
                 while not self._body_read:
                     await self._next_chunk()

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from splitfire.errors import RETRY_AFTER_S, RequestError
-from splitfire.rpc import own
+from splitfire.process import credentials
 from splitfire.rpc.server import MAX_HEADER_BYTES
 from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S
@@ -63,7 +63,7 @@ class HttpServer:
         return self.connections.recently_used() or time.monotonic() < self.answered_s + REUSE_S
 
     async def start(self) -> None:
-        tls = server_context(own.security(), "http/1.1")
+        tls = server_context(credentials.security(), "http/1.1")
         self._accepting = Acceptor(self._listener, partial(_Connection, self), tls, self.connections)
 
     def start_draining(self) -> None:

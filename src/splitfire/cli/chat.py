@@ -35,7 +35,7 @@ def chat(
     """Chat with a running server. Each line is a turn; Ctrl-C stops a response, and Ctrl-D leaves."""
     import grpc
 
-    from splitfire.rpc.channels import gateway_channel, join_address, refusal_of
+    from splitfire.rpc.channels import auth_failure, gateway_channel, join_address
     from splitfire.v1.gateway_pb2 import GenerateRequest, ListModelsRequest
     from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
     from splitfire.v1.sampling_pb2 import Sampling
@@ -52,7 +52,7 @@ def chat(
             if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                 raise SplitfireError(f"the server at {address} needs one of its keys in --api-key") from None
             raise SplitfireError(
-                refusal_of(error)
+                auth_failure(error)
                 or f"no Splitfire server answers gRPC at {address}: start one with `splitfire serve`, "
                 "or set --grpc-port or --tls"
             ) from None

@@ -11,7 +11,7 @@ import typer
 from splitfire import host
 from splitfire.cli import options
 from splitfire.config import Device, WorkerConfig
-from splitfire.devices import settle_device, survey
+from splitfire.devices import find_gpus, resolve_device
 from splitfire.sizes import format_size
 
 _LIBRARIES = ("splitfire", "torch", "triton", "flash-attn", "numpy", "grpcio", "tokenizers")
@@ -27,14 +27,14 @@ def doctor(
     """Describe this machine, and check every kernel against the reference."""
     for topic, text in _facts():
         print(f"{topic:<18}{text}", flush=True)
-    config, warning = settle_device(
+    config, warning = resolve_device(
         WorkerConfig(
             device=device, kernels=kernels, attention_backend=attention_backend, weights=weights, threads=threads
         )
     )
     if warning:
         print(f"\n{warning}")
-    gpus = range(len(survey().gpus) if config.device is Device.CUDA else 1)
+    gpus = range(len(find_gpus().gpus) if config.device is Device.CUDA else 1)
     if failed := [name for gpu in gpus for name in _failed_checks(replace(config, gpu=gpu))]:
         from splitfire.kernels.checks.quick import reference_flags
 
@@ -48,17 +48,17 @@ def _facts() -> Iterator[tuple[str, str]]:
     from splitfire.kernels.cpu.abi import supported_instruction_sets
 
     yield "System", f"{platform.platform()}, Python {platform.python_version()}"
-    yield "Processor", f"{host.cpu_name()}, {host.usable_cores()} usable cores"
+    yield "CPU", f"{host.cpu_name()}, {host.usable_cores()} usable cores"
     try:
         yield "Instruction sets", ", ".join(supported_instruction_sets())
     except OSError as error:
         yield "Instruction sets", f"unknown, since the native kernels are missing ({error})"
     yield "Memory", f"{format_size(host.available_memory_bytes())} available"
-    for index, gpu in enumerate(survey().gpus):
+    for index, gpu in enumerate(find_gpus().gpus):
         major, minor = gpu.capability
         yield f"GPU {index}", f"{gpu.name}, {format_size(gpu.memory_bytes)}, compute capability {major}.{minor}"
-    if survey().obstacle:
-        yield "GPUs", survey().obstacle
+    if find_gpus().obstacle:
+        yield "GPUs", find_gpus().obstacle
     yield "Libraries", ", ".join(f"{name} {_version(name)}" for name in _LIBRARIES)
 
 

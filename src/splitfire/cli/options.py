@@ -19,8 +19,8 @@ from splitfire.config import (
     Device,
     GatewayConfig,
     KernelChoice,
+    ParallelLayout,
     Security,
-    Shape,
     StoreConfig,
     Transport,
     WeightFormat,
@@ -265,7 +265,7 @@ class WorkerFlags:
             speculate=self.speculate,
             async_scheduling=self.async_scheduling,
             threads=self.threads,
-            shape=Shape(
+            layout=ParallelLayout(
                 tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size, self.enable_expert_parallel
             ),
             drain_timeout_s=shared.drain_timeout,

@@ -16,7 +16,7 @@ from splitfire.models.spec import ModelSpec
 from splitfire.planning.gpus import Gpus, parse_gpus
 from splitfire.planning.memory import RUNTIME_BYTES, context_length
 from splitfire.planning.placement import Placement, best_placement, placements
-from splitfire.planning.sharding import shape_name
+from splitfire.planning.sharding import layout_name
 from splitfire.sizes import format_size
 
 _COLUMNS = ("Shape", "Workers", "Weights", "Workspace", "KV", "KV in all", "KV tokens")
@@ -105,12 +105,12 @@ class _Report:
         best = self.best
         if not best.fits:
             return [
-                f"It does not fit. {shape_name(best.shape)} comes closest: with {best.context_tokens:,} tokens of KV,"
+                f"It does not fit. {layout_name(best.layout)} comes closest: with {best.context_tokens:,} tokens of KV,"
                 f" it needs {format_size(best.needed_bytes)} on one GPU, which is"
                 f" {format_size(best.needed_bytes - best.budget_bytes)} too much."
             ]
         roles = "Both roles fit." if best.prefill_workers else "It is one worker, which both prefills and decodes."
-        lines = [f"The best is {shape_name(best.shape)}. {roles}"]
+        lines = [f"The best is {layout_name(best.layout)}. {roles}"]
         if best.states is not None:
             lines.append(
                 f"Recurrent state takes {format_size(best.state_bytes)} in all, for {best.states:,} sequences,"
@@ -125,13 +125,13 @@ class _Report:
         return sum(weight.stored_bytes for weight in list_weights(Shard.whole(self.spec)))
 
     def _figures(self, placement: Placement) -> dict[str, Any]:
-        shape, ranks = placement.shape, placement.ranks
+        layout, ranks = placement.layout, placement.ranks
         return {
             "fits": placement.fits,
             "both_roles": placement.fits and placement.prefill_workers > 0,
-            "tp": shape.tp,
-            "pp": shape.pp,
-            "expert_parallel": shape.expert_parallel,
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "expert_parallel": layout.expert_parallel,
             "workers": placement.workers,
             "weight_bytes_per_gpu": max(rank.weight_bytes for rank in ranks),
             "workspace_bytes_per_gpu": max(rank.workspace_bytes for rank in ranks),
@@ -157,11 +157,11 @@ class _Report:
 
     def _flags(self, placement: Placement) -> list[str]:
         """Returns the flags that differ from `serve`'s defaults."""
-        shape, config, usual = placement.shape, self.config, WorkerConfig()
+        layout, config, usual = placement.layout, self.config, WorkerConfig()
         settings = [
             ("--revision", config.revision, None),
-            ("--tensor-parallel-size", shape.tp, 1),
-            ("--pipeline-parallel-size", shape.pp, 1),
+            ("--tensor-parallel-size", layout.tp, 1),
+            ("--pipeline-parallel-size", layout.pp, 1),
             ("--prefill-workers", placement.prefill_workers, 1),
             ("--decode-workers", placement.workers - placement.prefill_workers, 1),
             ("--max-model-len", placement.context_tokens, self.spec.max_positions),
@@ -171,7 +171,7 @@ class _Report:
             ("--gpu-memory-utilization", self.utilization, usual.gpu_memory_utilization),
         ]
         flags = [word for flag, value, default in settings if value != default for word in (flag, str(value))]
-        return flags + ["--enable-expert-parallel"] * shape.expert_parallel
+        return flags + ["--enable-expert-parallel"] * layout.expert_parallel
 
 
 def _row(placement: Placement) -> tuple[str, ...]:
@@ -182,7 +182,7 @@ def _row(placement: Placement) -> tuple[str, ...]:
     roles = "both" if placement.prefill_workers else "one"
     ending = (f"{placement.context_tokens:,}", roles) if placement.fits else ("-", "none")
     return (
-        shape_name(placement.shape),
+        layout_name(placement.layout),
         str(placement.workers),
         *map(format_size, sizes),
         f"{placement.kv_tokens:,}",

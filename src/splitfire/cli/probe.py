@@ -68,7 +68,7 @@ def _main() -> None:
     try:
         fault = _fault(arguments.port, arguments.live)
     except grpc.RpcError as error:
-        fault = f"does not answer: {channels.refusal_of(error) or error.code().name}"
+        fault = f"does not answer: {channels.auth_failure(error) or error.code().name}"
     except (SplitfireError, OSError) as error:
         fault = f"cannot be checked: {error}"
     if fault:

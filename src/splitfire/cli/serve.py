@@ -42,7 +42,7 @@ def serve(
         check_mutual_tls(inner, LOOPBACK)
     elif inner.tls_cert:
         # A public certificate does not name the loopback address, and this traffic never leaves the host.
-        public, inner = replace(public, inner_tls=False), Security(inner.cluster_token)
+        public, inner = replace(public, internal_tls=False), Security(inner.cluster_token)
     prefill = worker_flags.config(shared, inner, prefill_tp, prefill_pp)
     decode = worker_flags.config(shared, inner, decode_tp, decode_pp)
     asked = prefill_workers is not None

@@ -7,13 +7,12 @@ import json
 import socket
 import sys
 
-from splitfire.config import WorkerConfig
+from splitfire.config import WorkerConfig, config_from_json
 from splitfire.distributed.link import Link
 from splitfire.distributed.process_group import Member
-from splitfire.distributed.worker_rank import follow
+from splitfire.distributed.worker_rank import run_worker_rank
 from splitfire.engine.policy import Policy
 from splitfire.host import exit_with_parent
-from splitfire.rpc.configs import config_from_json
 
 
 def _main(rank: int) -> None:
@@ -22,7 +21,9 @@ def _main(rank: int) -> None:
     setup = json.loads(encoded)
     exit_with_parent(setup["parent"])
     steps, notes = (Link(socket.socket(fileno=fd)) for fd in setup["links"])
-    follow(config_from_json(WorkerConfig, setup["config"]), Policy(**setup["policy"]), rank, Member(steps, notes))
+    run_worker_rank(
+        config_from_json(WorkerConfig, setup["config"]), Policy(**setup["policy"]), rank, Member(steps, notes)
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from splitfire import host
 from splitfire.config import LOOPBACK, WorkerConfig
 from splitfire.distributed.link import Link
 from splitfire.distributed.local import LocalPeers, connect_local_ranks
-from splitfire.distributed.process_group import Team
+from splitfire.distributed.process_group import ProcessGroup
 from splitfire.errors import ConfigError
 from splitfire.kernels.batch import DeviceArray
 from splitfire.kernels.collectives import Peers
@@ -40,7 +40,7 @@ class PipelineLink(Protocol):
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Communicators:
     """A rank's communicators: to its stage, and to the stages before and after it."""
 
     peers: Peers | None
@@ -58,11 +58,11 @@ def rank_transport() -> str:
     return value
 
 
-def wire(
-    process_group: Team, config: WorkerConfig, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
-) -> Wiring:
+def connect_communicators(
+    process_group: ProcessGroup, config: WorkerConfig, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
+) -> Communicators:
     """Sets up this rank's communicators. All ranks call it together. `rendezvous` is that of torchrun."""
-    rank, tp, ranks = process_group.rank, config.shape.tp, config.shape.ranks
+    rank, tp, ranks = process_group.rank, config.layout.tp, config.layout.ranks
     links, hosts = connect_local_ranks(process_group, ranks)
     host_ranks = [other for other in range(ranks) if hosts[other] == hosts[rank]]
     seat = process_group.exchange(RankReport(seat=config.core_board_seat))[hosts[rank]].seat + host_ranks.index(rank)
@@ -88,7 +88,7 @@ def wire(
     )
     for unused in links.values():
         unused.socket.close()
-    return Wiring(peers, before, after, host_ranks, board_fd, seat)
+    return Communicators(peers, before, after, host_ranks, board_fd, seat)
 
 
 def _share_board(config: WorkerConfig, rank: int, host_ranks: list[int], links: dict[int, Link]) -> int:
@@ -104,7 +104,7 @@ def _share_board(config: WorkerConfig, rank: int, host_ranks: list[int], links: 
 
 
 def _connector(
-    process_group: Team, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
+    process_group: ProcessGroup, rendezvous: "Rendezvous | None", device: "TorchDevice | None"
 ) -> Callable[[range], "Group | DeviceGroup"]:
     from splitfire.distributed.device_group import connect_devices
     from splitfire.distributed.gloo import Group, Rendezvous
@@ -127,7 +127,7 @@ def _connector(
     return connect
 
 
-def _own_address(process_group: Team) -> str:
+def _own_address(process_group: ProcessGroup) -> str:
     """Returns the address by which this rank has reached those of other hosts. Host names often resolve wrongly."""
     for member in process_group.members.values():
         if (connection := member.steps.socket).family != socket.AF_UNIX:

@@ -14,9 +14,9 @@ import numpy as np
 from splitfire.config import WorkerConfig
 from splitfire.distributed.communicators import rank_transport
 from splitfire.distributed.launch import start_ranks
-from splitfire.distributed.messages import write_constraints, write_copy, write_plan
+from splitfire.distributed.messages import write_constraints, write_plan, write_transfer
 from splitfire.distributed.placement import Placement
-from splitfire.distributed.process_group import OnRefusal, Team
+from splitfire.distributed.process_group import OnRefusal, ProcessGroup
 from splitfire.distributed.stage import LINGER_S, StageRunner, load_stage
 from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import Policy
@@ -44,16 +44,16 @@ class DriverRunner(StageRunner):
             threading.Thread(target=self._collect, name="step-results", daemon=True).start()
 
     def execute(self, plan: StepPlan) -> None:
-        with self.team.awaiting_verdict():
+        with self.process_group.delaying_connection_errors():
             step = write_plan(plan)
-            for member in self.team.members.values():
+            for member in self.process_group.members.values():
                 member.steps.send(step)
             super().execute(plan)
 
     def sample(self, constraints: Constraints) -> Future[StepOutput]:
-        with self.team.awaiting_verdict():
+        with self.process_group.delaying_connection_errors():
             for rank in filter(None, self.sampling_ranks):
-                self.team.members[rank].steps.send(write_constraints(constraints))
+                self.process_group.members[rank].steps.send(write_constraints(constraints))
             own = super().sample(constraints)
         if self.stages == 1:
             return own
@@ -66,25 +66,27 @@ class DriverRunner(StageRunner):
         return whole
 
     def progress(self) -> int:
-        return super().progress() + sum(pulse.progress for pulse in self.team.pulses.values())
+        return super().progress() + sum(each.progress for each in self.process_group.heartbeats.values())
 
     def rank_statuses(self) -> list[RankStatus]:
         statuses = [self.own_status()]
         for rank, loaded in enumerate(self._loaded[1:], 1):
-            statuses.append(status := RankStatus(busy_seconds=self.team.pulses[rank].busy_seconds))
+            statuses.append(status := RankStatus(busy_seconds=self.process_group.heartbeats[rank].busy_seconds))
             status.MergeFrom(loaded)
         return statuses
 
     def close(self) -> None:
-        self.team.disband()
+        self.process_group.shut_down()
 
     def _collect(self) -> None:
         """Ends each step when its tokens come from the last stage. Its time is this stage's, for all of the stages."""
-        results = self.team.members[self.sampling_ranks[0]].steps
+        results = self.process_group.members[self.sampling_ranks[0]].steps
         while True:
             own, whole = self._in_flight.get()
             try:
-                with self.team.awaiting_verdict():  # if a rank has died, the process group ends the worker
+                with (
+                    self.process_group.delaying_connection_errors()
+                ):  # if a rank has died, the process group ends the worker
                     seconds = own.result().seconds * self.stages
                     sampled = np.frombuffer(results.receive(RankResult).sampled, SAMPLED_TOKEN)
             except BaseException as error:
@@ -94,27 +96,29 @@ class DriverRunner(StageRunner):
             whole.set_result(StepOutput(sampled, seconds))
 
 
-class OtherRanks:
+class RemoteTransfers:
     """Has each of the other ranks move its slice of a transfer."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, process_group: ProcessGroup) -> None:
+        self._process_group = process_group
         self._ids = itertools.count()
         self._waiting: dict[int, Callable[[TransferResult], None]] = {}
-        team.on_copy_note = self._copied
+        process_group.on_transfer_note = self._transfer_done
 
     def transfers(self) -> list[RankTransfer]:
         def transfer_on(rank: int) -> RankTransfer:
             def transfer(blocks: list[Block], writes: bool, done: Callable[[TransferResult], None]) -> None:
-                self._waiting[copy_id := next(self._ids)] = done
-                with suppress(OSError):  # the team ends the worker
-                    self._team.members[rank].notes.send(RankNote(copy=write_copy(copy_id, writes, blocks)))
+                self._waiting[transfer_id := next(self._ids)] = done
+                with suppress(OSError):  # the process group ends the worker
+                    self._process_group.members[rank].notes.send(
+                        RankNote(copy=write_transfer(transfer_id, writes, blocks))
+                    )
 
             return transfer
 
-        return [transfer_on(rank) for rank in self._team.members]
+        return [transfer_on(rank) for rank in self._process_group.members]
 
-    def _copied(self, note: RankNote) -> None:
+    def _transfer_done(self, note: RankNote) -> None:
         self._waiting.pop(note.copied.id)(TransferResult(list(note.copied.missing), note.copied.tokens_sent))
 
 
@@ -131,15 +135,15 @@ def start_driver(
     else:
         # Whatever can be refused is refused before any process is started, and the model is fetched only once.
         rank_transport()
-        cut_model(read_spec(resolve_model(config.model, config.revision, weights=False)), config.shape)
+        cut_model(read_spec(resolve_model(config.model, config.revision, weights=False)), config.layout)
         config = replace(config, model=str(resolve_model(config.model, config.revision).absolute()), revision=None)
         members = start_ranks(config, policy)
-    team = Team(0, members, on_refusal)
+    process_group = ProcessGroup(0, members, on_refusal)
     try:
-        with team.awaiting_verdict():
-            runner = load_stage(DriverRunner, config, policy, team, rendezvous)
+        with process_group.delaying_connection_errors():
+            runner = load_stage(DriverRunner, config, policy, process_group, rendezvous)
             runner.begin()
     except BaseException:
-        team.disband(in_order=False)
+        process_group.shut_down(gracefully=False)
         raise
     return runner

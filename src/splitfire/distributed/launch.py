@@ -25,9 +25,9 @@ def start_ranks(config: WorkerConfig, policy: Policy) -> dict[int, Member]:
         # Children inherit the mask. Ctrl-C goes to the whole process group, and is rank 0's to act on.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            started.set_result({rank: _start(config, policy, rank) for rank in range(1, config.shape.ranks)})
+            started.set_result({rank: _start(config, policy, rank) for rank in range(1, config.layout.ranks)})
         except OSError as error:
-            started.set_exception(ConfigError(f"cannot start {config.shape.ranks} ranks: {error.strerror}"))
+            started.set_exception(ConfigError(f"cannot start {config.layout.ranks} ranks: {error.strerror}"))
         else:
             threading.Event().wait()  # the children die with the thread that started them
 

@@ -13,14 +13,14 @@ import numpy as np
 
 from splitfire import host
 from splitfire.distributed.link import Link
-from splitfire.distributed.process_group import Team
+from splitfire.distributed.process_group import ProcessGroup
 from splitfire.kernels.batch import DeviceArray
 from splitfire.v1.ranks_pb2 import RankReport
 
 _RANK = struct.Struct("<I")
 
 
-def connect_local_ranks(process_group: Team, ranks: int) -> tuple[dict[int, Link], list[int]]:
+def connect_local_ranks(process_group: ProcessGroup, ranks: int) -> tuple[dict[int, Link], list[int]]:
     """Returns a link to each other rank on this host, and for every rank, the first rank of its host.
 
     Two ranks are on one host if one can reach the other's socket, which is also what sharing memory takes.

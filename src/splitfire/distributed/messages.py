@@ -37,12 +37,12 @@ def read_constraints(message: RankSample) -> Constraints:
     )
 
 
-def write_copy(copy_id: int, writes: bool, blocks: list[Block]) -> RankCopy:
-    copy = RankCopy(id=copy_id, writes=writes)
+def write_transfer(transfer_id: int, writes: bool, blocks: list[Block]) -> RankCopy:
+    transfer = RankCopy(id=transfer_id, writes=writes)
     for block in blocks:
-        copy.blocks.add(key=block.key, page=block.page, tokens=block.tokens, group=block.group, stripe=block.stripe)
-    return copy
+        transfer.blocks.add(key=block.key, page=block.page, tokens=block.tokens, group=block.group, stripe=block.stripe)
+    return transfer
 
 
-def read_blocks(copy: RankCopy) -> list[Block]:
-    return [Block(block.key, block.page, block.tokens, block.group, stripe=block.stripe) for block in copy.blocks]
+def read_blocks(transfer: RankCopy) -> list[Block]:
+    return [Block(block.key, block.page, block.tokens, block.group, stripe=block.stripe) for block in transfer.blocks]

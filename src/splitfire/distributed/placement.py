@@ -26,11 +26,11 @@ def torchrun_placement(config: WorkerConfig) -> Placement | None:
     """
     if not _under_torchrun(config):
         return None
-    shape, (rank, ranks) = config.shape, (_number(name) for name in ("RANK", "WORLD_SIZE"))
-    if ranks != shape.ranks:
+    layout, (rank, ranks) = config.layout, (_number(name) for name in ("RANK", "WORLD_SIZE"))
+    if ranks != layout.ranks:
         raise ConfigError(
-            f"torchrun started {ranks} ranks (WORLD_SIZE), but --tensor-parallel-size {shape.tp}"
-            f" and --pipeline-parallel-size {shape.pp} make {shape.ranks}"
+            f"torchrun started {ranks} ranks (WORLD_SIZE), but --tensor-parallel-size {layout.tp}"
+            f" and --pipeline-parallel-size {layout.pp} make {layout.ranks}"
         )
     if rank >= ranks:
         raise ConfigError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {ranks}")
@@ -45,7 +45,7 @@ def with_gpu(config: WorkerConfig) -> WorkerConfig:
     if config.device is not Device.CUDA:
         return config
     if not _under_torchrun(config):
-        require_gpus(config.gpu + config.shape.ranks, "the worker")
+        require_gpus(config.gpu + config.layout.ranks, "the worker")
         return config
     # Without them, it is taken that each rank has been shown only its own GPU.
     gpu, host_ranks = (_number(name) if os.environ.get(name) else 0 for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))

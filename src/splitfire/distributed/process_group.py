@@ -39,7 +39,7 @@ class Member:
     process: Popen[bytes] | None = None  # if this one started it
 
 
-class Team:
+class ProcessGroup:
     """One rank's view of the process group. Losing a member ends this process.
 
     The driver, rank 0, has all other ranks as `members`. A worker rank has only the driver.
@@ -48,9 +48,9 @@ class Team:
     def __init__(self, rank: int, members: Mapping[int, Member], on_refusal: OnRefusal = lambda error: None) -> None:
         self.rank = rank
         self.members = members
-        self.pulses = {other: RankPulse() for other in members}  # the latest of each
-        self.own_pulse: Callable[[], RankPulse] = RankPulse
-        self.on_copy_note: Callable[[RankNote], None] = lambda note: None
+        self.heartbeats = {other: RankPulse() for other in members}  # the latest of each
+        self.own_heartbeat: Callable[[], RankPulse] = RankPulse
+        self.on_transfer_note: Callable[[RankNote], None] = lambda note: None
         self.loading = True
         self.stopping = False  # this rank asks rank 0 to drain the worker
         self._on_refusal = on_refusal
@@ -80,7 +80,7 @@ class Team:
                 member.notes.send(note)
 
     @contextmanager
-    def awaiting_verdict(self) -> Iterator[None]:
+    def delaying_connection_errors(self) -> Iterator[None]:
         """Delays a ConnectionError until the heartbeats have shown which rank was lost.
 
         When a rank dies, its peers' calls fail too. If they ended first, the log would name the wrong rank.
@@ -97,16 +97,16 @@ class Team:
         while True:
             signal.pause()
 
-    def disband(self, in_order: bool = True) -> None:
+    def shut_down(self, gracefully: bool = True) -> None:
         """Ends the other ranks. It is rank 0's last call."""
         if self._ending.acquire(blocking=False):
-            if in_order:
+            if gracefully:
                 self.tell(RankNote(farewell=True))
             self._end_processes()
 
     def _send_heartbeats(self) -> None:
         while True:
-            heartbeat = self.own_pulse()
+            heartbeat = self.own_heartbeat()
             heartbeat.stopping = self.stopping
             self.tell(RankNote(pulse=heartbeat))
             time.sleep(HEARTBEAT_INTERVAL_S)
@@ -133,9 +133,9 @@ class Team:
     def _handle(self, other: int, note: RankNote) -> None:
         match note.WhichOneof("kind"):
             case "pulse":
-                if note.pulse.stopping and not self.pulses[other].stopping:
+                if note.pulse.stopping and not self.heartbeats[other].stopping:
                     os.kill(os.getpid(), signal.SIGTERM)
-                self.pulses[other] = note.pulse
+                self.heartbeats[other] = note.pulse
             case "farewell":
                 os._exit(0)
             case "refusal":
@@ -145,7 +145,7 @@ class Team:
                 time.sleep(_EXIT_WAIT_S)
                 os._exit(1)  # an ordinary exit waits for the threads of rank 0's own load
             case _:
-                self.on_copy_note(note)
+                self.on_transfer_note(note)
 
     def _lose(self, other: int, how: str) -> NoReturn:
         self._ending.acquire()

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
 
 from splitfire.config import SPECULATE_OFF, KernelChoice, WorkerConfig
-from splitfire.distributed.communicators import TRANSPORT_VARIABLE, Wiring, rank_transport, wire
-from splitfire.distributed.process_group import Team
+from splitfire.distributed.communicators import TRANSPORT_VARIABLE, Communicators, connect_communicators, rank_transport
+from splitfire.distributed.process_group import ProcessGroup
 from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.policy import Policy
 from splitfire.engine.runner import Runner
@@ -26,15 +26,22 @@ LINGER_S = 0.001
 
 
 class StageRunner(Runner):
-    def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int], team: Team, wiring: Wiring) -> None:
-        shard, kernels, peers = fit.shard, fit.kernels, wiring.peers
+    def __init__(
+        self,
+        fit: Fit,
+        weights: Weights,
+        pool_pages: Sequence[int],
+        process_group: ProcessGroup,
+        communicators: Communicators,
+    ) -> None:
+        shard, kernels, peers = fit.shard, fit.kernels, communicators.peers
         if peers:
             kernels.join(peers, fit.limits.tokens, shard.spec.hidden, shard.most_heads)
-        self.team, self._wiring = team, wiring
+        self.process_group, self._communicators = process_group, communicators
         super().__init__(fit, weights, pool_pages)
 
     def _execute(self, plan: StepPlan) -> None:
-        before, after = self._wiring.before, self._wiring.after
+        before, after = self._communicators.before, self._communicators.after
         hidden = self._decoder.hidden.data[: len(plan.token_ids)]
         if before:
             self._enter()
@@ -47,8 +54,8 @@ class StageRunner(Runner):
 
     def report_loaded(self) -> list[RankReport]:
         """The start-up's last round."""
-        reports = self.team.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
-        self.team.loading = False
+        reports = self.process_group.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
+        self.process_group.loading = False
         return reports
 
 
@@ -56,18 +63,22 @@ Stage = TypeVar("Stage", bound=StageRunner)
 
 
 def load_stage(
-    kind: type[Stage], config: WorkerConfig, policy: Policy, team: Team, rendezvous: "Rendezvous | None"
+    kind: type[Stage],
+    config: WorkerConfig,
+    policy: Policy,
+    process_group: ProcessGroup,
+    rendezvous: "Rendezvous | None",
 ) -> Stage:
     """All ranks call it together."""
-    shape = config.shape
+    layout = config.layout
     flags = {
         "the release": version("splitfire"),
         "the role": policy.role,
         "--device": config.device,
         "using the Triton kernels": config.kernels is KernelChoice.TRITON,
-        "--tensor-parallel-size": shape.tp,
-        "--pipeline-parallel-size": shape.pp,
-        "--enable-expert-parallel": shape.expert_parallel,
+        "--tensor-parallel-size": layout.tp,
+        "--pipeline-parallel-size": layout.pp,
+        "--enable-expert-parallel": layout.expert_parallel,
         "--async-scheduling": config.async_scheduling,
         "--max-num-seqs": config.max_num_seqs,
         "--max-num-batched-tokens": policy.step_tokens,
@@ -75,13 +86,13 @@ def load_stage(
         "having a --kvstore": bool(config.kvstore),
         TRANSPORT_VARIABLE: rank_transport(),
     }
-    team.exchange(RankReport(settings={name: str(value) for name, value in flags.items()}))
-    wiring = wire(team, config, rendezvous, device_of(config))
-    config = replace(config, core_board_fd=wiring.board_fd, core_board_seat=wiring.seat)
+    process_group.exchange(RankReport(settings={name: str(value) for name, value in flags.items()}))
+    communicators = connect_communicators(process_group, config, rendezvous, device_of(config))
+    config = replace(config, core_board_fd=communicators.board_fd, core_board_seat=communicators.seat)
     if config.kernels in (KernelChoice.REFERENCE, KernelChoice.TRITON):  # which know no core board
-        config = replace(config, threads=max((config.threads or usable_cores()) // len(wiring.host_ranks), 1))
+        config = replace(config, threads=max((config.threads or usable_cores()) // len(communicators.host_ranks), 1))
 
-    fit = fit_shard(config, policy.step_tokens, team.rank, wiring.host_ranks)
+    fit = fit_shard(config, policy.step_tokens, process_group.rank, communicators.host_ranks)
     model = {
         "config.json": fit.shard.spec.digest(),
         "their weights": fit.checkpoint.digest(),
@@ -89,11 +100,11 @@ def load_stage(
         "their kernels": fit.kernels.name,
         "--max-model-len": str(fit.limits.context_tokens),
     }
-    pool_pages = _fewest_pages(team.exchange(RankReport(settings=model, pages=fit.pages)))
+    pool_pages = _fewest_pages(process_group.exchange(RankReport(settings=model, pages=fit.pages)))
     weights = fit.load_weights()
-    team.exchange(RankReport())  # what follows may have a time limit, which a slow load must not use up
-    runner = kind(fit, weights, pool_pages, team, wiring)
-    runner.fill_device(lambda pages: _fewest_pages(team.exchange(RankReport(pages=pages))))
+    process_group.exchange(RankReport())  # what follows may have a time limit, which a slow load must not use up
+    runner = kind(fit, weights, pool_pages, process_group, communicators)
+    runner.fill_device(lambda pages: _fewest_pages(process_group.exchange(RankReport(pages=pages))))
     return runner
 
 

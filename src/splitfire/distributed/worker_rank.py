@@ -13,14 +13,14 @@ from splitfire.config import WorkerConfig
 from splitfire.distributed.link import Link
 from splitfire.distributed.messages import read_blocks, read_constraints, read_plan
 from splitfire.distributed.placement import Placement
-from splitfire.distributed.process_group import Member, Team
+from splitfire.distributed.process_group import Member, ProcessGroup
 from splitfire.distributed.stage import LINGER_S, StageRunner, load_stage
 from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import Policy
 from splitfire.engine.sampler import Constraints
 from splitfire.errors import SplitfireError
 from splitfire.kv.client.transfers import RankTransferAgent, TransferResult, open_store
-from splitfire.rpc.server import start_process
+from splitfire.process.lifecycle import start_process
 from splitfire.v1.ranks_pb2 import RankCopied, RankNote, RankPulse, RankResult, RankSample, RankStep
 
 if TYPE_CHECKING:
@@ -29,37 +29,39 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 
-def follow_under_torchrun(config: WorkerConfig, policy: Policy, placement: Placement) -> NoReturn:
+def run_torchrun_rank(config: WorkerConfig, policy: Policy, placement: Placement) -> NoReturn:
     from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero  # imports torch
 
     rendezvous = Rendezvous.of_torchrun()
     rank_zero = find_rank_zero(placement, rendezvous, config.security.cluster_token)
-    follow(config, policy, placement.rank, rank_zero, rendezvous)
+    run_worker_rank(config, policy, placement.rank, rank_zero, rendezvous)
 
 
-def follow(
+def run_worker_rank(
     config: WorkerConfig, policy: Policy, rank: int, rank_zero: Member, rendezvous: "Rendezvous | None" = None
 ) -> NoReturn:
-    """The team ends the process."""
+    """Runs a worker rank. It never returns, since its process group ends the process."""
     start_process(f"{policy.role} rank {rank}", config.security)
-    team = Team(rank, {0: rank_zero})
+    process_group = ProcessGroup(rank, {0: rank_zero})
     # A signal may be meant for the whole worker, which needs this rank until it has drained.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(team, "stopping", True))
+        signal.signal(number, lambda *_: setattr(process_group, "stopping", True))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
-        with team.awaiting_verdict():
-            runner = load_stage(StageRunner, config, policy, team, rendezvous)
-            team.own_pulse = lambda: RankPulse(progress=runner.progress(), busy_seconds=runner.busy_s)
+        with process_group.delaying_connection_errors():
+            runner = load_stage(StageRunner, config, policy, process_group, rendezvous)
+            process_group.own_heartbeat = lambda: RankPulse(progress=runner.progress(), busy_seconds=runner.busy_s)
             if store := open_store(config):
-                _take_transfers(team, RankTransferAgent(runner.group_pages, store, paced=not policy.hands_over))
+                _serve_transfers(
+                    process_group, RankTransferAgent(runner.group_pages, store, paced=not policy.hands_over)
+                )
             runner.report_loaded()
             gc.freeze()
             _run_steps(runner, rank_zero)
     except SplitfireError as error:
         if rendezvous:  # rank 0's log may be on another host
             log.error(str(error))
-        team.refuse(error)
+        process_group.refuse(error)
     except BaseException:
         _fail()
 
@@ -92,13 +94,13 @@ def _fail() -> NoReturn:
     os._exit(1)  # an ordinary exit would wait for threads, while this rank's heartbeat went on
 
 
-def _take_transfers(team: Team, agent: RankTransferAgent) -> None:
+def _serve_transfers(process_group: ProcessGroup, agent: RankTransferAgent) -> None:
     def take(note: RankNote) -> None:
         def answer(result: TransferResult) -> None:
-            team.tell(
+            process_group.tell(
                 RankNote(copied=RankCopied(id=note.copy.id, missing=result.missing, tokens_sent=result.tokens_sent))
             )
 
         agent.transfer(read_blocks(note.copy), note.copy.writes, answer)
 
-    team.on_copy_note = take
+    process_group.on_transfer_note = take

@@ -38,7 +38,7 @@ class Runner:
         self.numerics = GPU_NUMERICS if kernels.storage.backend is Backend.GPU else CPU_NUMERICS
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, fit.limits.context_tokens
-        self.cache_groups, self.stages = cache_groups(shard.spec), shard.shape.pp
+        self.cache_groups, self.stages = cache_groups(shard.spec), shard.layout.pp
         self._on_gpu = bool(fit.device and fit.device.gpu is not None)
         self.is_async = self._on_gpu if fit.config.async_scheduling is None else fit.config.async_scheduling
         self.busy_s = 0.0
@@ -117,7 +117,7 @@ class Runner:
     @property
     def sampling_ranks(self) -> range:
         """The ranks that pick tokens. Where steps overlap, every rank needs them on its own device, and picks alike."""
-        tp = self.shard.shape.tp
+        tp = self.shard.layout.tp
         first = (self.stages - 1) * tp
         return range(first, first + (tp if self.is_async and self.stages == 1 else 1))
 

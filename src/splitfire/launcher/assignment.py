@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from splitfire.config import WeightFormat, WorkerConfig
-from splitfire.devices import require_gpus, survey
+from splitfire.devices import find_gpus, require_gpus
 from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Backend, GpuMemory, Storage
@@ -18,7 +18,7 @@ Workers = tuple[tuple[str, WorkerConfig], ...]  # each with its role
 def assign_gpus(spec: ModelSpec, workers: Workers, prefill_asked_for: bool) -> tuple[Workers, str]:
     """Returns the workers with their GPUs, and a notice for the user if the roles did not get GPUs of their own."""
     decode, prefill = (tuple(each for each in workers if each[0] == role) for role in ("decode", "prefill"))
-    gpus, decode_ranks, prefill_ranks = len(survey().gpus), _ranks(decode), _ranks(prefill)
+    gpus, decode_ranks, prefill_ranks = len(find_gpus().gpus), _ranks(decode), _ranks(prefill)
     require_gpus(decode_ranks, "decode")
     alone = _checked(spec, _in_a_row(decode, 0))
     if decode_ranks + prefill_ranks <= gpus:
@@ -43,7 +43,7 @@ def assign_gpus(spec: ModelSpec, workers: Workers, prefill_asked_for: bool) -> t
 
 
 def _ranks(workers: Workers) -> int:
-    return sum(config.shape.ranks for _, config in workers)
+    return sum(config.layout.ranks for _, config in workers)
 
 
 def _in_a_row(workers: Workers, first: int) -> Workers:
@@ -51,7 +51,7 @@ def _in_a_row(workers: Workers, first: int) -> Workers:
 
 
 def _halved(config: WorkerConfig, shared: range) -> WorkerConfig:
-    if not any(config.gpu + rank in shared for rank in range(config.shape.ranks)):
+    if not any(config.gpu + rank in shared for rank in range(config.layout.ranks)):
         return config
     return replace(config, gpu_memory_utilization=config.gpu_memory_utilization / 2)
 
@@ -61,11 +61,11 @@ def _checked(spec: ModelSpec, workers: Workers, circumstance: str = "") -> Worke
     for role, config in workers:
         policy = (PREFILL if role == "prefill" else DECODE).with_step_tokens(config.max_num_batched_tokens)
         limits = StepLimits.within(policy.step_tokens, config.max_num_seqs, context_length(config, spec))
-        storage, shards = Storage(Backend.GPU, config.weights is WeightFormat.PACKED), cut_model(spec, config.shape)
+        storage, shards = Storage(Backend.GPU, config.weights is WeightFormat.PACKED), cut_model(spec, config.layout)
         worker = Pools.of(shards, storage, limits.context_tokens, config.max_num_seqs)
         for rank, shard in enumerate(shards):
             own = Pools.of([shard], storage, limits.context_tokens, config.max_num_seqs)
-            total_bytes = survey().gpus[config.gpu + rank].memory_bytes
+            total_bytes = find_gpus().gpus[config.gpu + rank].memory_bytes
             memory = GpuMemory(config.gpu + rank, total_bytes, total_bytes - RUNTIME_BYTES, 0)
             try:
                 gpu_pages(config, worker, own, shard_memory(shard, storage, limits).fixed_bytes, memory)

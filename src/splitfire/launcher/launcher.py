@@ -12,7 +12,7 @@ from pathlib import Path
 
 from splitfire import host
 from splitfire.config import LOOPBACK, SPECULATE_OFF, Device, GatewayConfig, StoreConfig
-from splitfire.devices import settle_device
+from splitfire.devices import resolve_device
 from splitfire.errors import ConfigError
 from splitfire.launcher.assignment import Workers, assign_gpus
 from splitfire.launcher.child import ServiceConfig
@@ -44,7 +44,7 @@ class StackConfig:
 
 def launch(stack: StackConfig) -> None:
     """Runs the stack until SIGINT or SIGTERM, or raises if a service fails to start. Either way, no child is left."""
-    ranks = sum(worker.shape.ranks for _, worker in stack.workers)
+    ranks = sum(worker.layout.ranks for _, worker in stack.workers)
     if ranks > MAX_WORKERS:
         raise ConfigError(
             f"--prefill-workers and --decode-workers add up to {ranks} ranks, and the most is {MAX_WORKERS}"
@@ -99,7 +99,7 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
 
 def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
     spec = read_spec(folder)
-    for layout in {worker.shape for _, worker in stack.workers}:
+    for layout in {worker.layout for _, worker in stack.workers}:
         cut_model(spec, layout)
     return _with_draft_folder(_placed(spec, stack), folder)
 
@@ -116,7 +116,7 @@ def _with_draft_folder(workers: Workers, target: Path) -> Workers:
 
 
 def _placed(spec: ModelSpec, stack: StackConfig) -> Workers:
-    settled, note = settle_device(stack.workers[0][1])
+    settled, note = resolve_device(stack.workers[0][1])
     workers = tuple(
         (role, replace(each, device=settled.device, kernels=settled.kernels)) for role, each in stack.workers
     )
@@ -178,6 +178,6 @@ def _configs(held: ExitStack, stack: StackConfig, folder: Path, board_fd: int) -
     for role, worker in workers:
         worker = replace(worker, model=str(folder), kvstore=kvstore, host_workers=len(workers))
         yield role, replace(worker, core_board_fd=board_fd, core_board_seat=seat)
-        seat += worker.shape.ranks
+        seat += worker.layout.ranks
     for store in stores:
         yield "kvstore", store

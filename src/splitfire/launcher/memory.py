@@ -30,9 +30,9 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
     step_tokens = DECODE.with_step_tokens(worker.max_num_batched_tokens).step_tokens
     limits = StepLimits.within(step_tokens, worker.max_outputs, context_length(worker, spec))
     parts, workspace_bytes = [], 0
-    for shape, workers in Counter(config.shape for config in configs).items():
-        ranks = [shard_memory(shard, storage, limits) for shard in cut_model(spec, shape)]
-        copies = 1 if worker.weight_cache_bytes else workers  # workers of one shape map the same files of the cache
+    for layout, workers in Counter(config.layout for config in configs).items():
+        ranks = [shard_memory(shard, storage, limits) for shard in cut_model(spec, layout)]
+        copies = 1 if worker.weight_cache_bytes else workers  # workers of one layout map the same files of the cache
         parts.append(("the weights", copies, sum(rank.weight_bytes for rank in ranks)))
         workspace_bytes += workers * sum(rank.workspace_bytes for rank in ranks)
     drafts = [draft for config in configs if (draft := size_draft(config, limits.context_tokens, storage))]

@@ -31,7 +31,7 @@ __all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
 
 
 @dataclass(frozen=True)
-class Survey:
+class WeightScan:
     """What one pass over all of a checkpoint's tensors found. It is remembered, so a later start reads none."""
 
     digest: str  # of the tensors' names, dtypes, shapes and bytes, however they are stored
@@ -42,7 +42,7 @@ class Checkpoint:
     """The tensors of a model's weight files. Only their headers are in memory."""
 
     def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
-        self._survey: Survey | None = None
+        self._scan: WeightScan | None = None
         self.folder = folder
         self.files = files
         self._file_of: dict[str, WeightFile] = {}
@@ -97,23 +97,23 @@ class Checkpoint:
         return True
 
     def digest(self) -> str:
-        return self.survey().digest
+        return self.scan().digest
 
-    def survey(self) -> Survey:
+    def scan(self) -> WeightScan:
         """Returns the digest and the non-finite tensors. With no memo, it reads every file, and checks packed tiles."""
 
         def compute() -> bytes:
             names = sorted(self.tensors)
-            results = list(ordered_map(self._survey_tensor, names))
+            results = list(ordered_map(self._scan_tensor, names))
             not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
             return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
 
-        if self._survey is None:
+        if self._scan is None:
             content, not_finite = json.loads(remembered_digest([file.status for file in self.files], compute))
-            self._survey = Survey(content, frozenset(not_finite))
-        return self._survey
+            self._scan = WeightScan(content, frozenset(not_finite))
+        return self._scan
 
-    def _survey_tensor(self, name: str) -> tuple[bytes, bool]:
+    def _scan_tensor(self, name: str) -> tuple[bytes, bool]:
         """Returns the tensor's digest, which is a stored format, and whether all of its values are finite."""
         info, hasher, finite = self.tensors[name], blake3(), True
         for chunk in self._file_of[name].chunks(name):

@@ -58,7 +58,7 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
 
 def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:
     """Raises for a tensor with a NaN or an infinity, unless it is never read, as a vision tower's are not."""
-    if not (not_finite := checkpoint.survey().not_finite):
+    if not (not_finite := checkpoint.scan().not_finite):
         return
     for piece in (each for weight in wanted for member in weight.members for each in weight.slices_of(member)):
         for name in (piece.tensor, piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")):

@@ -21,11 +21,11 @@ _UNUSED_MODULES = ("mtp.", "model.visual.")  # multi-token prediction, and a vis
 def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     """Lists a shard's weights as this checkpoint stores them. It checks all tensors, so every rank refuses alike."""
     dtypes = {name: info.dtype for name, info in checkpoint.tensors.items()}
-    layout = shard.spec.layout.fitted(dtypes)
+    names = shard.spec.names.fitted(dtypes)
     # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
-    head, embedding = f"{layout.head}.weight", f"{layout.body}embed_tokens.weight"
+    head, embedding = f"{names.head}.weight", f"{names.body}embed_tokens.weight"
     tied = shard.spec.tied_head and (head not in dtypes or checkpoint.are_equal(head, embedding))
-    spec = replace(shard.spec, layout=layout, tied_head=tied)
+    spec = replace(shard.spec, names=names, tied_head=tied)
     used = {head} if tied else set()
     wholes: dict[str, tuple[set[str], Weight]] = {}
     for weight in list_weights(Shard.whole(spec)):
@@ -61,8 +61,8 @@ def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes
 
 def _matters(name: str, spec: ModelSpec) -> bool:
     """Whether an unused tensor is an error. Those of vision towers and of multi-token prediction are not."""
-    body, depth = spec.layout.body, len(spec.layers)
-    drafts = tuple(f"{body}{spec.layout.layers}{depth + index}." for index in range(spec.draft_layers))
+    body, depth = spec.names.body, len(spec.layers)
+    drafts = tuple(f"{body}{spec.names.layers}{depth + index}." for index in range(spec.draft_layers))
     if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:
         return False
-    return name.startswith((body, *HEADS)) and not (spec.layout.rules and name.endswith(_UNUSED_WITH_QUANTISATION))
+    return name.startswith((body, *HEADS)) and not (spec.names.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

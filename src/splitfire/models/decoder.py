@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from splitfire.kernels.batch import Batch, Rows, RowSet
-from splitfire.kernels.cache import Cache, KvCache
+from splitfire.kernels.cache import Cache
 from splitfire.kernels.interface import Kernels
 from splitfire.kv.spec import KvShape
 from splitfire.loading.loader import Weights
@@ -31,7 +31,7 @@ class Decoder:
     """Runs a shard's layers. `forward` calls only kernels and never reads the batch, so a back end can record it once.
 
     A stage other than the first starts from `hidden`, and one other than the last leaves its result there.
-    Every rank of the last has `all_logits`, over the whole vocabulary. `logits` is the view of its own columns.
+    Every rank of the last has `all_logits`, over the whole vocabulary.
     """
 
     def __init__(
@@ -39,12 +39,12 @@ class Decoder:
         shard: Shard,
         kernels: Kernels,
         weights: Weights,
-        caches: Sequence[Cache | None] | KvCache,
+        caches: Sequence[Cache | None],
         batch: Batch,
         positions: int,
     ) -> None:
         self._shard, self._kernels, self._weights, self._batch = shard, kernels, weights, batch
-        spec, caches = shard.spec, [caches] if isinstance(caches, KvCache) else caches
+        spec = shard.spec
         rope = kernels.constant(rope_table(spec.rope, positions))
         tables = {table: kernels.constant(table.values(positions)) for table in shard.position_tables}
         self._contexts: dict[int, LayerContext] = {}
@@ -65,7 +65,7 @@ class Decoder:
         if shard.is_last:
             self._outputs = {name: buffer(batch.outputs, width) for name, width in shard.buffer_widths.items()}
             self.all_logits = buffer(batch.outputs, spec.vocab_size)
-            self.logits = self.all_logits.columns(shard.tokens.start, len(shard.tokens))
+            self._own_logits = self.all_logits.columns(shard.tokens.start, len(shard.tokens))
 
     def forward(self) -> None:
         shard, kernels, matrices, space = self._shard, self._kernels, self._weights.matrices, self._tokens
@@ -85,7 +85,7 @@ class Decoder:
             layer.mlp.forward(context, space)
         if shard.is_last:
             self._norm("norm", space)
-            kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self.logits)
+            kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self._own_logits)
             kernels.all_gather(self.all_logits, shard.tp.split(lambda rank: rank.columns(shard.spec.vocab_size)))
         else:
             kernels.add(self.hidden, space["delta"], shard.spec.residual_scale)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.kernels.shapes import AttentionOp, MatmulOp, Operation
 from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
 from splitfire.models.layers.base import Layer, PositionTable
@@ -23,25 +23,25 @@ class Shard:
     """What rank `stage * tp + tp_rank` holds. A stage's ranks divide each of its layers, and the vocabulary."""
 
     spec: ModelSpec
-    shape: Shape
+    layout: ParallelLayout
     rank: int
     layers: range
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":
-        return cls(spec, Shape(), 0, range(len(spec.layers)))
+        return cls(spec, ParallelLayout(), 0, range(len(spec.layers)))
 
     @property
     def stage(self) -> int:
-        return self.rank // self.shape.tp
+        return self.rank // self.layout.tp
 
     @property
     def tp_rank(self) -> int:
-        return self.rank % self.shape.tp
+        return self.rank % self.layout.tp
 
     @property
     def tp(self) -> TpRank:
-        return TpRank(self.tp_rank, self.shape.tp, self.shape.expert_parallel, self.spec.hidden)
+        return TpRank(self.tp_rank, self.layout.tp, self.layout.expert_parallel, self.spec.hidden)
 
     @property
     def is_first(self) -> bool:
@@ -51,7 +51,7 @@ class Shard:
     @property
     def is_last(self) -> bool:
         """Whether its stage makes logits."""
-        return self.stage == self.shape.pp - 1
+        return self.stage == self.layout.pp - 1
 
     @property
     def tokens(self) -> range:
@@ -115,13 +115,6 @@ class Shard:
                 shapes[group.pool] = KvShape(slots, heads, spec.key_dim, spec.value_dim, spec.values_in_keys)
         return tuple(shapes.values())
 
-    @property
-    def kv(self) -> KvShape:
-        """The shape of its pages in the first pool."""
-        shape = self.page_shapes[0]
-        assert isinstance(shape, KvShape)
-        return shape
-
     def stored_units(self, group: int) -> list[int]:
         """Returns where a page's leading units belong in a stored block, which is [the group's layer][head]."""
         whole = cache_groups(self.spec)[group]
@@ -136,19 +129,17 @@ class Shard:
 @lru_cache(maxsize=64)  # planning asks for each rank's several times
 def list_weights(shard: Shard) -> Sequence[Weight]:
     """Lists a shard's weights in the order of their use, so that a step reads memory from one end to the other."""
-    spec, layout, weights = shard.spec, shard.spec.layout, []
-    outer, table = Cutter(shard.tp, layout, spec.norm_offset), (spec.vocab_size, spec.hidden)
+    spec, names, weights = shard.spec, shard.spec.names, []
+    outer, table = Cutter(shard.tp, names, spec.norm_offset), (spec.vocab_size, spec.hidden)
     if shard.is_first or (shard.is_last and spec.tied_head):
-        weights.append(
-            outer.matrix("embedding", outer.tensor(layout.body + "embed_tokens.weight", table, shard.tokens))
-        )
+        weights.append(outer.matrix("embedding", outer.tensor(names.body + "embed_tokens.weight", table, shard.tokens)))
     for index in shard.layers:
-        cut, layer = replace(outer, layer=index, prefix=f"{layout.body}{layout.layers}{index}."), spec.layers[index]
+        cut, layer = replace(outer, layer=index, prefix=f"{names.body}{names.layers}{index}."), spec.layers[index]
         weights += [cut.norm("attention_norm", "input_layernorm", spec.hidden), *layer.attention.weights(cut)]
         weights += [cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden), *layer.mlp.weights(cut)]
     if shard.is_last:
         # The head is linear, so the norm before it can scale the logits.
-        weights.append(replace(outer.norm("norm", layout.body + "norm", spec.hidden), factor=spec.logit_scale))
+        weights.append(replace(outer.norm("norm", names.body + "norm", spec.hidden), factor=spec.logit_scale))
         if not spec.tied_head:
-            weights.append(outer.matrix("head", outer.linear(layout.head, *table, rows=shard.tokens)))
+            weights.append(outer.matrix("head", outer.linear(names.head, *table, rows=shard.tokens)))
     return tuple(weights)

@@ -2,25 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from splitfire.kernels.shapes import Quantisation, Routing
 from splitfire.kv.keys import digest
 from splitfire.models.config_text import added, record
-from splitfire.models.layers.attention import GroupedAttention
 from splitfire.models.layers.base import FeedForward, Mixer
-from splitfire.models.layers.mla import LatentAttention
-from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.rope import Rope
-from splitfire.models.tensor_names import Layout
-
-__all__ = ["ExpertMlp", "LayerSpec", "ModelSpec", "Quantisation", "Routing"]
+from splitfire.models.tensor_names import TensorNames
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     """One decoder layer: a norm and a mixer, then a norm and an MLP."""
 
-    attention: Mixer | GroupedAttention | LatentAttention
-    mlp: FeedForward | ExpertMlp
+    attention: Mixer
+    mlp: FeedForward
 
     def config_text(self) -> str:
         return record("LayerSpec", attention=self.attention, mlp=self.mlp)
@@ -41,12 +35,12 @@ class ModelSpec:
     residual_scale: float = 1.0  # of what each block adds
     logit_scale: float = 1.0
     norm_offset: float = 0.0  # 1 where RMS norms multiply by 1 + weight
-    layout: Layout = field(default_factory=Layout)  # left out of the digest, since it changes no arithmetic
+    names: TensorNames = field(default_factory=TensorNames)  # left out of the digest, since it changes no arithmetic
 
     @property
     def dtype(self) -> str:
         """The type that config.json declares, as safetensors spells it."""
-        return self.layout.dtype
+        return self.names.dtype
 
     def digest(self) -> str:
         """Returns the config digest, which the key of every KV block covers."""

@@ -12,7 +12,7 @@ HEADS = ("lm_head", WRAPPED + "lm_head")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorNames:
     """The names and types of a checkpoint's tensors. A family's reader gives those that it is published with."""
 
     body: str = BODIES[0]
@@ -36,7 +36,7 @@ class Layout:
         inner = module.removeprefix(self.body + self.layers)
         return scheme_of(self.rules, *(f"{body}layers.{inner}" for body in BODIES))
 
-    def fitted(self, dtypes: Mapping[str, str]) -> "Layout":
+    def fitted(self, dtypes: Mapping[str, str]) -> "TensorNames":
         """Returns the variant that has these tensors: `transformers` can also save under its names in memory."""
         body = next((body for body in BODIES if f"{body}embed_tokens.weight" in dtypes), self.body)
         head = next((head for head in HEADS if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)

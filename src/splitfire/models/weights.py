@@ -8,7 +8,7 @@ from functools import cached_property
 from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.models.parallel import TpRank
 from splitfire.models.quantisation import Scheme
-from splitfire.models.tensor_names import Layout
+from splitfire.models.tensor_names import TensorNames
 
 FLOAT_BITS = {"BF16": 16, "F16": 16, "F32": 32}
 EXPERT = "*"  # in a tensor's name, stands for the expert's number
@@ -116,7 +116,7 @@ class Cutter:
     """Cuts one rank's weights out of the tensors of the modules under `prefix`."""
 
     rank: TpRank
-    layout: Layout
+    names: TensorNames
     norm_offset: float
     layer: int | None = None
     prefix: str = ""
@@ -131,7 +131,7 @@ class Cutter:
 
     def linear(self, module: str, height: int, width: int, rows: range | None = None) -> Slice:
         """Returns some rows of a linear module's weight, which the checkpoint may have quantised."""
-        scheme = self.layout.scheme((self.prefix + module).replace(EXPERT, "0"))
+        scheme = self.names.scheme((self.prefix + module).replace(EXPERT, "0"))
         return Slice(
             f"{self.prefix}{module}.weight",
             (height, width),
@@ -151,7 +151,7 @@ class Cutter:
     def matrix(self, name: str, *slices: Slice, gated: bool = False) -> Weight:
         """Joins projections of one input into one matrix. It stays quantised only if all share one scheme."""
         name = name if self.layer is None else f"{self.layer}.{name}"
-        return Weight(name, self.layer, slices, self.layout.dtype, self.layout.scale_dtype, gated=gated)
+        return Weight(name, self.layer, slices, self.names.dtype, self.names.scale_dtype, gated=gated)
 
     def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:
         """Joins slices into a vector: row by row, or if `transposed`, column by column of the joined rows."""

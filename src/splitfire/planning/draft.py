@@ -11,8 +11,8 @@ from splitfire.models.shard import Shard, cache_groups
 from splitfire.planning.memory import ShardMemory, StepLimits, shard_memory
 from splitfire.planning.pools import Pages, Pools
 
-DRAFT_STREAMS = 64  # sequences in one of its steps
-DRAFT_STEP_TOKENS = 2 * DRAFT_STREAMS
+DRAFT_SEQUENCES = 64  # sequences in one of its steps
+DRAFT_STEP_TOKENS = 2 * DRAFT_SEQUENCES
 _USUAL_POOL_BYTES, _LARGEST_POOL_BYTES = 512 * MIB, 2 * GIB
 
 
@@ -40,8 +40,8 @@ def size_draft(config: WorkerConfig, context_tokens: int, storage: Storage) -> D
             " back after a rejected draft token: choose one that has only attention layers"
         )
     shard = Shard.whole(spec)
-    limits = StepLimits(DRAFT_STEP_TOKENS, DRAFT_STREAMS, min(context_tokens, spec.max_positions))
-    pools = Pools.of([shard], storage, limits.context_tokens, DRAFT_STREAMS)
+    limits = StepLimits(DRAFT_STEP_TOKENS, DRAFT_SEQUENCES, min(context_tokens, spec.max_positions))
+    pools = Pools.of([shard], storage, limits.context_tokens, DRAFT_SEQUENCES)
     most_bytes = min(config.kv_cache_bytes or _LARGEST_POOL_BYTES, _LARGEST_POOL_BYTES)
     pages = pools.divide(min(max(_USUAL_POOL_BYTES, pools.context_bytes), most_bytes))
     return DraftSize(shard, limits, shard_memory(shard, storage, limits), pools, pages)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from splitfire.config import MIB, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.kernels.formats import FLOAT_BYTES, Storage
-from splitfire.kernels.formats import GpuMemory as GpuMemory
 from splitfire.kv.keys import blocks_for
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
@@ -58,7 +57,7 @@ def weight_bytes(weights: Iterable[Weight], storage: Storage) -> int:
 
 def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[str, int]:
     """Returns the bytes of all that is neither a weight nor a cache. A link between stages needs no buffer."""
-    spec, tp, layout = shard.spec, shard.shape.tp, storage.layout
+    spec, tp, layout = shard.spec, shard.layout.tp, storage.layout
     outputs = limits.sequences if shard.is_last else 0
     page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
     return {

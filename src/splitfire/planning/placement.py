@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from splitfire.config import Shape, WeightFormat, WorkerConfig
+from splitfire.config import ParallelLayout, WeightFormat, WorkerConfig
 from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kv.keys import BLOCK_TOKENS
@@ -13,7 +13,7 @@ from splitfire.models.shard import Shard
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import ShardMemory, StepLimits, shard_memory, workspace_parts
 from splitfire.planning.pools import Pages, Pools, fewest_pages
-from splitfire.planning.sharding import shape_fault
+from splitfire.planning.sharding import layout_fault
 from splitfire.planning.stages import cut_model
 
 LEAST_CONTEXT = 2048  # with less room than this, a model does not count as fitting
@@ -36,8 +36,8 @@ class Placement:
         return self.pools[0].context_tokens
 
     @property
-    def shape(self) -> Shape:
-        return self.shards[0].shape
+    def layout(self) -> ParallelLayout:
+        return self.shards[0].layout
 
     @cached_property
     def pages(self) -> Pages:
@@ -93,9 +93,9 @@ class Placement:
 def placements(spec: ModelSpec, config: WorkerConfig, gpus: int, budget_bytes: int) -> list[Placement]:
     """Lists placements, smallest workers first. Without `max_model_len`, each has the longest context that fits."""
     return [
-        _place(cut_model(spec, shape), config, gpus // shape.ranks, budget_bytes)
-        for shape in _shapes(gpus)
-        if not shape_fault(spec, shape)
+        _place(cut_model(spec, layout), config, gpus // layout.ranks, budget_bytes)
+        for layout in _layouts(gpus)
+        if not layout_fault(spec, layout)
     ]
 
 
@@ -109,12 +109,12 @@ def best_placement(candidates: list[Placement]) -> Placement:
     return next(each for each in fitting if each.context_tokens >= wanted)
 
 
-def _shapes(gpus: int) -> Iterator[Shape]:
+def _layouts(gpus: int) -> Iterator[ParallelLayout]:
     for ranks in _divisors(gpus):
         for pp in _divisors(ranks):
-            yield Shape(ranks // pp, pp)
+            yield ParallelLayout(ranks // pp, pp)
             if ranks > pp:
-                yield Shape(ranks // pp, pp, expert_parallel=True)
+                yield ParallelLayout(ranks // pp, pp, expert_parallel=True)
 
 
 def _divisors(number: int) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.errors import ConfigError
 from splitfire.models.shard import Shard
 from splitfire.models.spec import ModelSpec
@@ -11,29 +11,29 @@ from splitfire.models.spec import ModelSpec
 _MAX_LISTED_TP = 256
 
 
-def check_shape(spec: ModelSpec, shape: Shape) -> None:
-    if fault := shape_fault(spec, shape):
+def check_layout(spec: ModelSpec, layout: ParallelLayout) -> None:
+    if fault := layout_fault(spec, layout):
         choices = f"TP {_working_tp(spec, False)}"
         if _has_experts(spec):
             choices += f" (with --enable-expert-parallel, {_working_tp(spec, True)})"
         raise ConfigError(
-            f"{shape_name(shape)} does not suit this model: {fault}."
+            f"{layout_name(layout)} does not suit this model: {fault}."
             f" It can take {choices}, each with PP {_runs(list(range(1, len(spec.layers) + 1)))}"
         )
 
 
-def shape_name(shape: Shape) -> str:
-    return f"TP {shape.tp} x PP {shape.pp}{', EP' if shape.expert_parallel else ''}"
+def layout_name(layout: ParallelLayout) -> str:
+    return f"TP {layout.tp} x PP {layout.pp}{', EP' if layout.expert_parallel else ''}"
 
 
-def shape_fault(spec: ModelSpec, shape: Shape) -> str | None:
+def layout_fault(spec: ModelSpec, layout: ParallelLayout) -> str | None:
     """Says why the model cannot take this parallel layout."""
     depth = len(spec.layers)
-    if shape.expert_parallel and not _has_experts(spec):
+    if layout.expert_parallel and not _has_experts(spec):
         return "it has no experts, so leave out --enable-expert-parallel"
-    if not 1 <= shape.pp <= depth:
+    if not 1 <= layout.pp <= depth:
         return f"each stage needs a layer, and it has {depth}"
-    smallest = Shard(spec, replace(shape, pp=1), 0, range(depth))
+    smallest = Shard(spec, replace(layout, pp=1), 0, range(depth))
     for layer in smallest.distinct_layers:
         if fault := layer.tp_fault(smallest.tp):
             return fault
@@ -50,7 +50,7 @@ def _has_experts(spec: ModelSpec) -> bool:
 
 def _working_tp(spec: ModelSpec, expert_parallel: bool) -> str:
     sizes = range(1, _MAX_LISTED_TP + 1)
-    return _runs([tp for tp in sizes if not shape_fault(spec, Shape(tp, 1, expert_parallel))])
+    return _runs([tp for tp in sizes if not layout_fault(spec, ParallelLayout(tp, 1, expert_parallel))])
 
 
 def _runs(numbers: list[int]) -> str:

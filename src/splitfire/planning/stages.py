@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
-from splitfire.config import Shape
+from splitfire.config import ParallelLayout
 from splitfire.kernels.formats import Storage
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import weight_bytes
-from splitfire.planning.sharding import check_shape
+from splitfire.planning.sharding import check_layout
 
 _STEP_ROWS = 32  # in a usual decode step, whose time is the bytes that it reads
 _SAME_TIME = 1.02  # within this, memory decides
@@ -41,11 +41,11 @@ class Costs:
         return end == len(self.held_before) - 1
 
 
-def cut_model(spec: ModelSpec, shape: Shape) -> list[Shard]:
+def cut_model(spec: ModelSpec, layout: ParallelLayout) -> list[Shard]:
     """Returns each rank's shard. Raises ConfigError for a parallel layout that the model cannot take."""
-    check_shape(spec, shape)
-    stages = _stages(spec, shape.pp) if shape.pp > 1 else (range(len(spec.layers)),)
-    return [Shard(spec, shape, rank, stages[rank // shape.tp]) for rank in range(shape.ranks)]
+    check_layout(spec, layout)
+    stages = _stages(spec, layout.pp) if layout.pp > 1 else (range(len(spec.layers)),)
+    return [Shard(spec, layout, rank, stages[rank // layout.tp]) for rank in range(layout.ranks)]
 
 
 @cache

@@ -66,7 +66,7 @@ def gateway_channel(address: str, api_key: str | None, tls: bool) -> grpc.Channe
     return cast(grpc.Channel, _with_metadata(_connect(grpc, address, credentials, _OPTIONS), api_key))
 
 
-def refusal_of(error: grpc.RpcError) -> str | None:
+def auth_failure(error: grpc.RpcError) -> str | None:
     """Returns the cause if a call failed over credentials or the protocol version, which no retry will fix."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
@@ -76,7 +76,7 @@ def refusal_of(error: grpc.RpcError) -> str | None:
     return None
 
 
-def doubt_of(error: grpc.RpcError) -> str | None:
+def likely_tls_failure(error: grpc.RpcError) -> str | None:
     """Returns the likely TLS fault if the peer closed the new connection. A peer that is exiting does that once too.
 
     In TLS 1.3 a client's handshake has ended before its certificate is judged, and gRPC's servers give no reason.
@@ -84,7 +84,7 @@ def doubt_of(error: grpc.RpcError) -> str | None:
     if error.code() != grpc.StatusCode.UNAVAILABLE or not _CLOSED_AT_ONCE.search(error.details() or ""):
         return None
     security = own_security()
-    if not (security.tls_cert and security.inner_tls):
+    if not (security.tls_cert and security.internal_tls):
         cause = "expects TLS: set --tls-cert and --tls-key here too"
     elif not security.tls_ca:
         cause = "expects mutual TLS: set --tls-ca here too"
@@ -107,7 +107,7 @@ def protocol_mismatch(metadata: Iterable[Any] | None, peer: str, own: str) -> st
 def _open(api: Any, address: str, server_name: str | None) -> Any:
     security = own_security()
     credentials, options = None, list[tuple[str, Any]]((*_OPTIONS, *KEEPALIVE_OPTIONS))
-    if security.tls_cert and security.inner_tls:
+    if security.tls_cert and security.internal_tls:
         key, chain = read_identity(security) if security.tls_ca else (None, None)
         credentials = grpc.ssl_channel_credentials(read_roots(security.tls_ca, security.tls_cert), key, chain)
         if server_name:

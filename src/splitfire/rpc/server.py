@@ -10,7 +10,6 @@ from grpc_reflection.v1alpha import reflection
 from splitfire.config import MIB
 from splitfire.errors import ConfigError
 from splitfire.process import credentials, heartbeat
-from splitfire.process.lifecycle import run_service, start_process
 from splitfire.rpc import health
 from splitfire.rpc.auth import Guard
 from splitfire.rpc.channels import KEEPALIVE_OPTIONS, PROTOCOL_METADATA, join_address
@@ -20,9 +19,6 @@ from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry.streams import dropped_lines
 from splitfire.v1 import status_pb2, status_pb2_grpc
 from splitfire.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
-
-__all__ = ["HANDSHAKE_TIMEOUT_S", "MAX_HEADER_BYTES", "MAX_MESSAGE_BYTES", "BaseServer", "RpcServer", "Statuses"]
-__all__ += ["run_service", "start_process"]  # old names for those of `splitfire.process.lifecycle`
 
 MAX_MESSAGE_BYTES = 32 * MIB
 MAX_HEADER_BYTES = 64 << 10

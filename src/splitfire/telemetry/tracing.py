@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from splitfire.errors import HungUp, RequestError
+from splitfire.errors import ClientDisconnected, RequestError
 
 Value = str | int | float | Sequence[str]
 Attributes = Mapping[str, Value]
@@ -73,4 +73,4 @@ def remote(traceparent: str | None, tracestate: str | None = None) -> Span:
 def error_type(error: BaseException) -> str:
     if isinstance(error, RequestError):
         return error.code.name
-    return "CANCELLED" if isinstance(error, HungUp) or not isinstance(error, Exception) else "INTERNAL"
+    return "CANCELLED" if isinstance(error, ClientDisconnected) or not isinstance(error, Exception) else "INTERNAL"

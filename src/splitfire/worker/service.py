@@ -15,13 +15,14 @@ from typing import TypeVar
 import structlog
 
 from splitfire.config import SPECULATE_OFF, Device, WorkerConfig
-from splitfire.devices import settle_device
+from splitfire.devices import resolve_device
 from splitfire.distributed.placement import Placement, torchrun_placement, with_gpu
 from splitfire.engine.policy import Policy
 from splitfire.kv.client.transfers import open_store
 from splitfire.loading.source import resolve_model
-from splitfire.rpc import heartbeat as pulse
-from splitfire.rpc.server import RpcServer, run_service
+from splitfire.process import heartbeat
+from splitfire.process.lifecycle import run_service
+from splitfire.rpc.server import RpcServer
 from splitfire.tokenizer.draft_check import check_draft_model
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
 from splitfire.worker.servicer import WorkerServicer
@@ -47,14 +48,14 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> LoadedModel:
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
     policy = policy.with_step_tokens(config.max_num_batched_tokens)
-    config, warning = settle_device(replace(config, speculate=SPECULATE_OFF) if policy.hands_over else config)
+    config, warning = resolve_device(replace(config, speculate=SPECULATE_OFF) if policy.hands_over else config)
     placement, config = torchrun_placement(config), with_gpu(config)
     if placement and placement.rank:
-        from splitfire.distributed.worker_rank import follow_under_torchrun
+        from splitfire.distributed.worker_rank import run_torchrun_rank
 
-        follow_under_torchrun(config, policy, placement)
+        run_torchrun_rank(config, policy, placement)
     # At an ordinary exit, NCCL would wait for ranks that are gone, and for graphs that are never destroyed.
-    has_nccl = config.device is Device.CUDA and config.shape.ranks > 1
+    has_nccl = config.device is Device.CUDA and config.layout.ranks > 1
     try:
         run_service(policy.role, partial(_serve, config, policy, load, placement, warning), config.security)
     except BaseException:
@@ -89,7 +90,7 @@ async def _serve(
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
         stepping = _in_thread("steps", worker.run, Future[None]())
-        pulse.start()
+        heartbeat.start()
         await server.set_ready(not servicer.readiness.refused)
         log.info("ready", address=server.address, kv_tokens=worker.engine.limits.kv_capacity_tokens)
         await watch(servicer, server, stepping, stopped, config.drain_timeout_s)
@@ -107,12 +108,12 @@ def _start(
 ) -> Worker:
     if config.draft_model:
         check_draft_model(config.draft_model, resolve_model(config.model, config.revision, weights=False))
-    if config.shape.ranks == 1:
+    if config.layout.ranks == 1:
         return Worker(config, policy, load(config, policy.step_tokens), open_store(config))
-    from splitfire.distributed.driver import OtherRanks, start_driver
+    from splitfire.distributed.driver import RemoteTransfers, start_driver
 
     runner = start_driver(config, policy, placement, partial(_fail, started))
-    return Worker(config, policy, runner, open_store(config), OtherRanks(runner.team).transfers())
+    return Worker(config, policy, runner, open_store(config), RemoteTransfers(runner.process_group).transfers())
 
 
 def _fail(outcome: Future[T], error: BaseException) -> None:

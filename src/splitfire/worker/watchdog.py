@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.rpc.draining import drain
+from splitfire.process.lifecycle import drain
 from splitfire.rpc.server import RpcServer
 from splitfire.worker.servicer import WorkerServicer
 
 log = structlog.get_logger()
 
-LOOK_S = 1.0
-# Looks are counted, not seconds, so that a pause of the whole process or machine counts as only one.
-STILL_LOOKS = 7
+POLL_INTERVAL_S = 1.0
+# Polls are counted, not seconds, so that a pause of the whole process or machine counts as only one.
+MAX_STALLED_POLLS = 7
 
 
 async def watch(
@@ -45,15 +45,15 @@ async def watch(
     await server.set_ready(False)
     request_queue.close(None if drained in done else RequestError("the worker's step loop has failed", Code.INTERNAL))
     if hung in done:
-        log.error("the step loop hangs, so the worker exits", still_s=STILL_LOOKS * LOOK_S)
+        log.error("the step loop hangs, so the worker exits", stalled_s=MAX_STALLED_POLLS * POLL_INTERVAL_S)
         await server.stop()
         os._exit(1)  # an ordinary exit could wait for whatever is stuck
 
 
 async def until_stuck(progress: Callable[[], int | None]) -> None:
-    last, still_looks = None, 0
-    while still_looks < STILL_LOOKS:
-        await asyncio.sleep(LOOK_S)
+    last, stalled_polls = None, 0
+    while stalled_polls < MAX_STALLED_POLLS:
+        await asyncio.sleep(POLL_INTERVAL_S)
         now = progress()
-        still_looks = still_looks + 1 if now is not None and now == last else 0
+        stalled_polls = stalled_polls + 1 if now is not None and now == last else 0
         last = now

@@ -18,7 +18,7 @@ from splitfire.engine.spec_decode.lengths import Choice, choose_lengths
 from splitfire.engine.spec_decode.speculator import Draft
 from splitfire.engine.step import StepPlan
 from splitfire.kernels.sampler import LogitEdits, TokenMask
-from splitfire.planning.draft import DRAFT_STEP_TOKENS, DRAFT_STREAMS
+from splitfire.planning.draft import DRAFT_SEQUENCES, DRAFT_STEP_TOKENS
 
 MAX_ROUNDS = 8
 CATCH_UP_TOKENS = (32, 64, DRAFT_STEP_TOKENS)  # between two steps: the most of these that takes no longer than a step
@@ -151,7 +151,7 @@ class DraftModel:
         for state in states:
             own, drafted = state.own, state.draft.token_ids
             end, run = state.position + len(drafted), drafted[-1:] or own.cache.token_ids[own.computed :]
-            if len(running) < DRAFT_STREAMS and self.cache.reach(own, end):
+            if len(running) < DRAFT_SEQUENCES and self.cache.reach(own, end):
                 self._add_run(plan, state, end - len(run), run, 1)
                 running.append(state)
         if not running:

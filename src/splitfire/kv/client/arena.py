@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from splitfire import host
 from splitfire.kv.keys import digest
-from splitfire.rpc import own
+from splitfire.process import credentials
 
 Span = tuple[int, int]  # offset and length, in bytes
 
@@ -81,7 +81,7 @@ def socket_address(arena_id: bytes) -> str:
 
 def _ticket(arena_id: bytes) -> bytes:
     """Returns a proof of the cluster token, which a client must show because any process can list the socket."""
-    return digest(b"arena ticket", arena_id, (own.security().cluster_token or "").encode())
+    return digest(b"arena ticket", arena_id, (credentials.security().cluster_token or "").encode())
 
 
 def attach(arena_id: bytes, timeout_s: float) -> Arena:

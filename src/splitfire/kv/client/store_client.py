@@ -15,8 +15,7 @@ from splitfire.errors import ConfigError
 from splitfire.kv.client import arena
 from splitfire.kv.client.mooncake import MooncakeTransport
 from splitfire.kv.client.transports import Batch, ByteTransport, GrpcTransport, InPlace, ShmTransport, StoreError
-from splitfire.rpc.channels import channel, refusal_of
-from splitfire.rpc.protocol import protocol_mismatch
+from splitfire.rpc.channels import auth_failure, channel, protocol_mismatch
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 from splitfire.v1.status_pb2 import GetStatusRequest
@@ -98,7 +97,7 @@ class StoreClient:
                 identity = self._stub.GetArena(pb.GetArenaRequest(), timeout=timeout_s, wait_for_ready=True)
                 self._transport_to(identity.arena_id, identity)
         except grpc.RpcError as error:
-            if refusal_of(error):
+            if auth_failure(error):
                 self._note_failure(error)
             return False
         except StoreError as error:

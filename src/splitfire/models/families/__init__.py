@@ -13,7 +13,7 @@ from splitfire.models.families.foreign import refuse_foreign_settings
 from splitfire.models.quantisation import read_rules
 from splitfire.models.settings import Settings
 from splitfire.models.spec import ModelSpec
-from splitfire.models.tensor_names import WRAPPED, Layout
+from splitfire.models.tensor_names import WRAPPED, TensorNames
 
 _ON_EITHER_LEVEL = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
 _DTYPES = {"float16": "F16", "float32": "F32"}
@@ -70,7 +70,7 @@ def _read_model(outer: Settings) -> ModelSpec:
 
 def _read_text_model(config: Settings, family: Family, prefix: str) -> ModelSpec:
     spec = family.read(config)
-    spec = replace(spec, family=family.model_type, layout=_stored(spec.layout, config, prefix))
+    spec = replace(spec, family=family.model_type, names=_stored(spec.names, config, prefix))
     refuse_foreign_settings(config, spec, family.settings)
     return spec
 
@@ -83,9 +83,9 @@ def _text_config(outer: Settings, family: Family) -> Settings:
     return replace(text, values=text.values | inherited)
 
 
-def _stored(layout: Layout, config: Settings, prefix: str) -> Layout:
+def _stored(names: TensorNames, config: Settings, prefix: str) -> TensorNames:
     dtype = _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "BF16")
     rules = read_rules(config)
     scale_dtype = "F32" if rules and rules.fp32_scales else dtype
-    body, head = prefix + layout.body, prefix + layout.head
-    return replace(layout, body=body, head=head, dtype=dtype, scale_dtype=scale_dtype, rules=rules)
+    body, head = prefix + names.body, prefix + names.head
+    return replace(names, body=body, head=head, dtype=dtype, scale_dtype=scale_dtype, rules=rules)

@@ -16,7 +16,7 @@ class Family:
     """A kind of text model. A module of this package lists its own in `FAMILIES`, and is then found by itself."""
 
     model_type: str  # it enters the config digest
-    read: Callable[[Settings], ModelSpec]  # the spec's `layout` gives the names of the family's tensors
+    read: Callable[[Settings], ModelSpec]  # the spec's `names` are those of the family's tensors
     aliases: tuple[str, ...] = ()  # other values of model_type that mean the same
     wrappers: tuple[str, ...] = ()  # the model types with a vision tower that hold it in their text_config
     settings: tuple[str, ...] = ()  # the keys that `read` handles, of those that foreign.py otherwise refuses

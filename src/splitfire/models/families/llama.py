@@ -16,7 +16,7 @@ from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
 from splitfire.models.spec import LayerSpec, ModelSpec
-from splitfire.models.tensor_names import Layout
+from splitfire.models.tensor_names import TensorNames
 
 
 def llama(config: Settings) -> ModelSpec:
@@ -45,7 +45,7 @@ def granite_moe(config: Settings) -> ModelSpec:
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
-        layout=Layout(
+        names=TensorNames(
             mlp="block_sparse_moe.", router="router.layer", stacks=("input_linear.weight", "output_linear.weight")
         ),
     )

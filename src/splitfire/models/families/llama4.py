@@ -11,7 +11,7 @@ from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
 from splitfire.models.spec import LayerSpec, ModelSpec
-from splitfire.models.tensor_names import FUSED_EXPERTS, Layout
+from splitfire.models.tensor_names import FUSED_EXPERTS, TensorNames
 
 
 def llama4(config: Settings) -> ModelSpec:
@@ -48,7 +48,7 @@ def llama4(config: Settings) -> ModelSpec:
     stacks = None if config.has("quantization_config") else FUSED_EXPERTS
     return replace(
         decoder(config, read_rope(config, attention.head_dim, 500_000, interleaved=True), 1e-5, layers),
-        layout=Layout(
+        names=TensorNames(
             mlp="feed_forward.", router="router", shared_expert="shared_expert.", stacks=stacks, stacks_transposed=True
         ),
     )

@@ -13,7 +13,7 @@ from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
 from splitfire.models.settings import Settings
 from splitfire.models.spec import LayerSpec, ModelSpec
-from splitfire.models.tensor_names import FUSED_EXPERTS, Layout
+from splitfire.models.tensor_names import FUSED_EXPERTS, TensorNames
 
 
 def qwen3_5(config: Settings) -> ModelSpec:
@@ -29,7 +29,7 @@ def qwen3_5_moe(config: Settings) -> ModelSpec:
     spec = _hybrid(config, [_experts(config, normalise=True)] * config.count("num_hidden_layers"), rows_by_head=False)
     # To be quantised, the experts are taken apart into linear modules.
     stacks = None if config.has("quantization_config") else FUSED_EXPERTS
-    return replace(spec, layout=replace(spec.layout, stacks=stacks))
+    return replace(spec, names=replace(spec.names, stacks=stacks))
 
 
 def qwen3_next(config: Settings) -> ModelSpec:
@@ -72,7 +72,9 @@ def _hybrid(config: Settings, mlps: Sequence[FeedForward], rows_by_head: bool) -
         raise config.error("layer_types, or else full_attention_interval, must give at least one full_attention layer")
     layers = [LayerSpec(deltanet if each else attention, mlp) for each, mlp in zip(linear, mlps, strict=True)]
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False, default_partial=0.25)
-    return replace(decoder(config, rope, 1e-6, layers), norm_offset=1.0, layout=Layout(shared_expert="shared_expert."))
+    return replace(
+        decoder(config, rope, 1e-6, layers), norm_offset=1.0, names=TensorNames(shared_expert="shared_expert.")
+    )
 
 
 FAMILIES = [

@@ -30,7 +30,7 @@ class DenseMlp(FeedForward):
         return rank.columns(self.width)
 
     def weights(self, cut: Cutter) -> Iterator[Weight]:
-        return self.module_weights(cut.under(cut.layout.mlp))
+        return self.module_weights(cut.under(cut.names.mlp))
 
     def module_weights(self, cut: Cutter) -> Iterator[Weight]:
         """Yields the weights under the cutter's own prefix, which may be a shared expert's."""

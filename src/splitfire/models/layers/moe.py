@@ -52,23 +52,23 @@ class ExpertMlp(FeedForward):
         return self.shared.inner_columns(rank) if self.shared else range(0)
 
     def weights(self, cut: Cutter) -> Iterator[Weight]:
-        layout, count = cut.layout, self.routing.experts
-        cut = cut.under(layout.mlp)
-        router = [cut.tensor(f"{layout.router}.weight", (count, cut.hidden))]
+        names, count = cut.names, self.routing.experts
+        cut = cut.under(names.mlp)
+        router = [cut.tensor(f"{names.router}.weight", (count, cut.hidden))]
         if self.shared_gate:
             router.append(cut.tensor("shared_expert_gate.weight", (1, cut.hidden)))
         yield cut.matrix("router", *router)
         if self.routing.biased:
-            yield cut.vector("router_bias", cut.tensor(f"{layout.router}.e_score_correction_bias", (count,)))
+            yield cut.vector("router_bias", cut.tensor(f"{names.router}.e_score_correction_bias", (count,)))
         if self.shared:
-            yield from self.shared.module_weights(cut.under(layout.shared_expert))
+            yield from self.shared.module_weights(cut.under(names.shared_expert))
         gate, up, down = self._expert_slices(cut)
         for weight in (cut.matrix("experts.up", gate, up, gated=True), cut.matrix("experts.down", down)):
             yield replace(
                 weight,
                 members=self._experts(cut.rank),
-                member_rows=weight.slices[0].shape[1] if layout.stacks else 0,
-                transposed=bool(layout.stacks) and layout.stacks_transposed,
+                member_rows=weight.slices[0].shape[1] if names.stacks else 0,
+                transposed=bool(names.stacks) and names.stacks_transposed,
                 top_k=self.routing.top_k,
             )
 
@@ -111,7 +111,7 @@ class ExpertMlp(FeedForward):
 
     def _expert_slices(self, cut: Cutter) -> tuple[Slice, Slice, Slice]:
         """Returns the first expert's gate, up and down projections, whether or not the checkpoint stacks experts."""
-        own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.layout.stacks
+        own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.names.stacks
         outputs = hidden if cut.rank.expert_parallel else cut.rank.outputs()
         if not stacks:
             cut = cut.under(f"experts.{EXPERT}.")
@@ -119,7 +119,7 @@ class ExpertMlp(FeedForward):
             return gate, up, cut.linear("down_proj", cut.hidden, self.width, outputs)
 
         def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
-            if cut.layout.stacks_transposed:
+            if cut.names.stacks_transposed:
                 return Slice(cut.prefix + tensor, (self.routing.experts, width, height), columns, rows)
             return Slice(cut.prefix + tensor, (self.routing.experts, height, width), rows, columns)
 

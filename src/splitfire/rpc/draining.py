@@ -1,5 +1,0 @@
-"""An old name for part of `splitfire.process.lifecycle`."""
-
-from splitfire.process.lifecycle import drain
-
-__all__ = ["drain"]
