@@ -193,6 +193,9 @@ class _Multiples:
         for rank in range(self.size):
             everyone[rank] = own * (rank + 1)
 
+    def all_to_all(self, own: DeviceArray, theirs: DeviceArray) -> None:
+        self.all_gather(own[self.rank], theirs)
+
 
 def _all_reduce(rig: Rig) -> Floats:
     x = rig.noisy(1, _rows(3), 72)

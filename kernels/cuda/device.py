@@ -49,7 +49,7 @@ class TorchDevice:
         if self.gpu is None:
             return None
         event: torch.cuda.Event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(self.gpu))  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.gpu))
         return event.synchronize
 
     def release(self) -> None:

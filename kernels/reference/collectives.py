@@ -15,7 +15,7 @@ class Collectives:
     def all_gather(self, x: Tensor, columns: Split) -> None:
         """Fills the other ranks' columns of `x`, which is [row, column]."""
         widest = max(map(len, columns))
-        for rows in x.split(max(1, self._round_values // widest)):
+        for rows in torch.split(x, max(1, self._round_values // widest)):
             own = torch.zeros(max(1, len(rows)), widest)  # without rows, the ranks still wait for each other
             own[: len(rows), : len(columns[self.rank])] = take_columns(rows, columns[self.rank])
             for part, theirs in zip(self._gathered(own), columns, strict=True):
@@ -24,7 +24,7 @@ class Collectives:
     def reduce_scatter(self, x: Tensor, columns: Split) -> Tensor:
         """Returns this rank's columns of the sum of all ranks' `x`, which is [row, column]."""
         ranks, widest, sums = self._peers.size, max(map(len, columns)), []
-        for rows in x.split(max(1, self._round_values // (ranks * widest))):
+        for rows in torch.split(x, max(1, self._round_values // (ranks * widest))):
             own, received = torch.zeros(2, ranks, len(rows), widest)
             for part, theirs in zip(own, columns, strict=True):
                 part[:, : len(theirs)] = take_columns(rows, theirs)
@@ -34,7 +34,7 @@ class Collectives:
         return torch.cat(sums)
 
     def all_reduce(self, x: Tensor) -> None:
-        for rows in x.split(self._round_values // x.shape[1]) if len(x) else ():
+        for rows in torch.split(x, self._round_values // x.shape[1]) if len(x) else ():
             first, *others = self._gathered(rows.contiguous())
             rows.copy_(sum(others, first))
 

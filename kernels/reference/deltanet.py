@@ -21,7 +21,7 @@ def gated_deltanet(call: DeltaNetCall) -> None:
         inputs = torch.cat([call.q.data[row], call.k.data[row], call.v.data[row]], 1)
         window = torch.cat([history, inputs[:, None]], 1)
         history = window[:, 1:]
-        q, k, v = silu((window * taps).sum(1)).split(widths, 1)
+        q, k, v = torch.split(silu((window * taps).sum(1)), list(widths), 1)
         q, k = (_l2_norm(each)[:, None, :, None] for each in (q, k))
         time_step = softplus(call.a.data[row].flatten() + call.dt_bias)
         state = state * torch.exp(-call.a_log.exp() * time_step).view(*by_value_head, 1)
