@@ -43,7 +43,7 @@ class PromptEncoder:
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         self._tokenizer = PromptTokenizer(tokenizer, chat_format)
-        self._small = _Queue("small-prompts")
+        self._small = _Queue("small-prompts", batch_bytes=_SMALL_BYTES)
         self._medium = _Queue("medium-prompts", _lower_thread_priority)
         self._large = _Queue("large-prompts")  # its thread only talks to the child
         self._process: TokenizerProcess | None = None
@@ -113,43 +113,47 @@ class PromptEncoder:
 
 
 class _Queue:
-    """A thread that takes one job at a time. Smaller jobs pass larger ones, but not for ever."""
+    """A thread that takes one job at a time. Smaller jobs pass larger ones, but not for ever.
 
-    def __init__(self, name: str, on_start: Callable[[], None] | None = None) -> None:
+    Jobs of up to `batch_bytes` together get their turns at once. Passing a turn on takes several turns of the event
+    loop, each of which writes a token to every stream, so one by one a burst of short chats would wait for seconds.
+    """
+
+    def __init__(self, name: str, on_start: Callable[[], None] | None = None, batch_bytes: int = 0) -> None:
         self.thread = ThreadPoolExecutor(1, name, on_start)
-        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        self._batch_bytes = batch_bytes
+        self._waiting: list[tuple[float, int, int, asyncio.Future[None]]] = []  # a heap
         self._arrivals = count()
-        self._busy = False
+        self._granted_bytes = 0  # of the jobs whose turn it is
 
     @asynccontextmanager
     async def turn(self, size: int) -> AsyncIterator[None]:
         """Waits until the job is next. The queue keeps nothing of the job, so a cancelled one is freed at once."""
-        if self._busy:
-            granted = asyncio.get_running_loop().create_future()
-            heapq.heappush(
-                self._waiting, (time.monotonic() + size * _PASSING_S_PER_BYTE, next(self._arrivals), granted)
-            )
-            try:
-                await granted
-            except asyncio.CancelledError:
-                if not granted.cancelled():
-                    self._pass_on()
-                raise
-        self._busy = True
+        size, granted = max(size, 1), asyncio.get_running_loop().create_future()
+        due_s = time.monotonic() + size * _PASSING_S_PER_BYTE
+        heapq.heappush(self._waiting, (due_s, next(self._arrivals), size, granted))
+        self._grant()
         try:
+            await granted
             yield
         finally:
-            self._pass_on()
+            granted.cancel()  # unless it has had its turn
+            if not granted.cancelled():
+                self._granted_bytes -= size
+            self._grant()
 
     async def run(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self.thread, work, *arguments)
 
-    def _pass_on(self) -> None:
+    def _grant(self) -> None:
         while self._waiting:
-            if not (granted := heapq.heappop(self._waiting)[-1]).cancelled():
+            _, _, size, granted = self._waiting[0]
+            if not granted.cancelled():
+                if self._granted_bytes and self._granted_bytes + size > self._batch_bytes:
+                    return
+                self._granted_bytes += size
                 granted.set_result(None)
-                return
-        self._busy = False
+            heapq.heappop(self._waiting)
 
 
 def _lower_thread_priority() -> None:

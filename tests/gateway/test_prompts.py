@@ -5,6 +5,7 @@ import json
 import os
 import select
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
@@ -186,5 +187,22 @@ def test_cancelling_a_large_prompt_ends_its_work(model_folder, encode):
         assert await survivor == [encode(LONG)] and not child.is_running()
         assert await encoder.decode(encode(" word") * 70_000) == " word" * 70_000
         encoder.close()
+
+    asyncio.run(scenario())
+
+
+def test_a_burst_of_short_prompts_does_not_wait_for_the_event_loop_one_by_one(model_folder):
+    """Under load, each turn of the loop writes a token to every stream. The sleep stands for that."""
+
+    async def scenario():
+        tokenizer, limits = Tokenizer(model_folder), Limits(49152, 8192, "the limit")
+        encoder, turns = PromptEncoder(tokenizer, ChatFormat(None, tokenizer)), 0
+        burst = asyncio.gather(*(encoder.encode([Text("a"), Text(str(at))], limits) for at in range(256)))
+        while not burst.done():
+            time.sleep(0.01)  # noqa: ASYNC251
+            turns += 1
+            await asyncio.sleep(0)
+        assert burst.result() == [[tokenizer.encode("a"), tokenizer.encode(str(at))] for at in range(256)]
+        assert turns < 256
 
     asyncio.run(scenario())
