@@ -13,8 +13,11 @@ QUICK := $(addprefix tests/,project engine routing/test_router.py host rpc/test_
 	kvstore/test_format.py kernels/test_stored_layout.py kernels/test_amx.py weights/test_checkpoint.py \
 	text/test_chat_format.py text/test_output_parser.py cli/test_flags.py release/test_pinned.py \
 	gateway/test_openai.py gateway/test_grpc.py gateway/test_wire.py gateway/test_browsers.py)
+# Equal bits, chaos, preemption, grammars and speculation, on real processes.
+STRESSED := $(addprefix tests/,chaos sharding/test_pairings.py release $(addprefix stack/test_,same_bits.py \
+	kv_cache.py recurrent_state.py speculation.py constraints_and_echo.py))
 
-.PHONY: serve quick test test-full image-check lint bench gpu-check gpu-wheels
+.PHONY: serve quick test test-full test-stressed image-check lint bench gpu-check gpu-wheels
 
 serve: $(VENV)/installed
 	exec $(BIN)/splitfire serve $(MODEL) $(ARGS)
@@ -28,6 +31,10 @@ test: lint
 
 test-full: lint
 	SPLITFIRE_TEST_FULL=1 $(PYTEST) --numprocesses 3 -rs $(ARGS)
+
+# With overlapped steps on the CPU, and large random values in each page as it is allocated.
+test-stressed: $(VENV)/installed-dev
+	SPLITFIRE_TEST_STRESSED=1 SPLITFIRE_TEST_FULL=1 $(PYTEST) --numprocesses 2 -rs $(STRESSED) $(ARGS)
 
 # It needs root, buildah, debootstrap and Compose. See docs/deployment.md.
 image-check: $(VENV)/installed-dev
