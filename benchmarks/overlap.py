@@ -94,7 +94,8 @@ def busy_shares(store, overlaps):
                 stream = worker.stream(*(Job(id=at, token_ids=each, **settings) for at, each in enumerate(prompts)))
                 tokens = 0
                 while tokens < SEQUENCES * COMPLETION_TOKENS:
-                    tokens += len(next(stream.call).updates)
+                    response = next(stream.call)
+                    tokens += len(response.token_ids) + len(response.updates)
                 stream.close()
                 yield float(process.stdout.readline())
         finally:

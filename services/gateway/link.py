@@ -60,6 +60,9 @@ class JobOwner(Protocol):
     def write_job(self, job: Job) -> None:
         """Fills in all but the id."""
 
+    def on_token(self, token_id: int) -> None:
+        """A token that comes with nothing else. The job has had an update with a token before."""
+
     def on_update(self, update: JobUpdate) -> None: ...
 
     def on_alone(self) -> None:
@@ -180,10 +183,16 @@ class WorkerLink(Peer):
         jobs = self.jobs
         async for response in call:
             self._silent_beats = 0
-            if not (updates := response.updates):
+            if not (response.job_ids or response.updates):
                 self._take_notice(response)
-            for update in updates:
-                # Updates still arrive for a job that was cancelled a moment ago.
+            # Outputs still arrive for a job that was cancelled a moment ago.
+            for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
+                if owner := jobs.get(job_id):
+                    try:
+                        owner.on_token(token_id)
+                    except Exception as error:
+                        _fail(owner, error)
+            for update in response.updates:
                 if (owner := jobs.get(update.id)) is None:
                     continue
                 if update.finish_reason or update.HasField("handover") or update.HasField("error"):
@@ -196,9 +205,8 @@ class WorkerLink(Peer):
                         self._on_change()
                 try:
                     owner.on_update(update)
-                except Exception as error:  # one job's fault must not end the stream that all share
-                    log.error("update failed", request_id=owner.request_id, exception=describe_failure(error))
-                    owner.fail(RequestError("internal error; the server's log has the cause", Code.INTERNAL))
+                except Exception as error:
+                    _fail(owner, error)
 
     def _take_notice(self, response: RunResponse) -> None:
         if response.HasField("others"):
@@ -240,3 +248,9 @@ class WorkerLink(Peer):
         for job_id in self._to_pause.keys() - self._to_submit.keys():
             (message.pause if self._to_pause.pop(job_id) else message.resume).append(job_id)
         return message
+
+
+def _fail(owner: JobOwner, error: Exception) -> None:
+    """Fails one job, since its fault must not end the stream that all share."""
+    log.error("update failed", request_id=owner.request_id, exception=describe_failure(error))
+    owner.fail(RequestError("internal error; the server's log has the cause", Code.INTERNAL))

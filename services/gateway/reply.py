@@ -152,6 +152,9 @@ class Reply:
     def on_alone(self) -> None:
         self._alone = not self._sink.paused
 
+    def on_token(self, token_id: int) -> None:
+        self._emit(token_id, None, FINISH_REASON_UNSPECIFIED)
+
     def on_update(self, update: JobUpdate) -> None:
         if self._echo and update.prompt_scores:
             self._sink.put(self._echo.push(update.prompt_scores))

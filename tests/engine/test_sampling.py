@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.engine.sampler import LogitsProcessor, SamplingParams, SlotParams, uniform
+from splitfire.engine.sampler import LogitsProcessor, SamplingParams, SlotParams, uniforms
 
 VOCAB_SIZE = 50
 TOKENS = st.integers(0, VOCAB_SIZE - 1)
@@ -65,7 +65,7 @@ def test_extreme_values_stay_finite_in_float32(temperature, repetition):
 
 
 def test_random_numbers_are_uniform_and_unrelated_across_seeds_and_positions():
-    grid = np.array([[uniform(seed, position) for position in range(200)] for seed in range(-100, 100)])
+    grid = np.array([uniforms([seed] * 200, range(200)) for seed in range(-100, 100)])
     assert np.array_equal(grid, grid.astype(np.float32)) and grid.min() >= 0 and grid.max() < 1
     counts, _ = np.histogram(grid, bins=20, range=(0, 1))
     assert ((counts - 2000) ** 2 / 2000).sum() < 43.8  # chi-squared with 19 degrees of freedom, at p = 0.001

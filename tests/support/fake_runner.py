@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from splitfire.engine.input_batch import InputBatch
 from splitfire.engine.interfaces import StepOutput
-from splitfire.engine.sampler import LogitsProcessor, SlotParams, uniform
+from splitfire.engine.sampler import LogitsProcessor, SlotParams, uniforms
 from splitfire.kernels.batch import NO_PAGE, Batch
 from splitfire.kernels.sampler import NO_EDITS, PLACEHOLDER, SAMPLED_TOKEN
 from splitfire.kv.client.pages import GroupPages
@@ -72,7 +72,7 @@ def expected_reply(token_ids, prompt_tokens, sampling, count, windows=NO_WINDOWS
         start, processor = end, LogitsProcessor.of(sampling, token_ids, prompt_tokens)
         edits = processor and processor.edits()
         token_ids.append(
-            _pick(hidden[-1], temperature, uniform(sampling.seed, end), NO_EDITS if edits is None else edits)
+            _pick(hidden[-1], temperature, uniforms([sampling.seed], [end])[0], NO_EDITS if edits is None else edits)
         )
     return token_ids[-count:]
 

@@ -51,7 +51,10 @@ class Stream:
 
     def receive(self):
         self.responses += 1
-        for update in next(self.call).updates:
+        response = next(self.call)
+        for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
+            self.updates[job_id].append(worker_pb2.JobUpdate(id=job_id, token_ids=[token_id]))
+        for update in response.updates:
             self.updates[update.id].append(update)
 
     def last(self, job_id):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from splitfire.engine.sampler import Constraints, uniform
+from splitfire.engine.sampler import Constraints, uniforms
 from splitfire.engine.step import StepPlan
 from splitfire.kernels.batch import NO_PAGE, Batch
 from splitfire.kernels.sampler import NO_EDITS, SAMPLING_ROW, SamplingMetadata, sampling_row
@@ -54,9 +54,9 @@ class InputBatch:
         outputs = self._batch.outputs
         slots = outputs.sequences[: outputs.count[0]]
         rows = self._params.take(slots)
-        if rows["temperature"].any():
+        if np.count_nonzero(rows["temperature"]):
             next_positions = outputs.positions[: len(slots)] + 1
-            rows["uniform"] = list(map(uniform, self._seeds[slots].tolist(), next_positions.tolist()))
+            rows["uniform"] = uniforms(self._seeds[slots].tolist(), next_positions.tolist())
         if not constraints:
             return SamplingMetadata(rows)
         scored, edited, masked = [*constraints.scored_tokens], [*constraints.edits], [*constraints.masks]

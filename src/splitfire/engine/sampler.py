@@ -8,11 +8,12 @@ import math
 import struct
 import sys
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from splitfire.engine.token_rules import BAN, RuleState, TokenRules
@@ -108,9 +109,10 @@ class Constraints:
             self.masks[row] = mask
 
 
-def uniform(seed: int, position: int) -> float:
-    """Returns a random number in [0, 1), with no state to carry from one token or worker to the next."""
-    return (xxh3_64_intdigest(_pack(seed, position)) >> (64 - UNIFORM_BITS)) / (1 << UNIFORM_BITS)
+def uniforms(seeds: Iterable[int], positions: Iterable[int]) -> NDArray[np.float64]:
+    """Returns a random number in [0, 1) for each pair, with no state to carry from one token or worker to the next."""
+    hashes = np.fromiter(map(xxh3_64_intdigest, map(_pack, seeds, positions)), np.uint64)
+    return (hashes >> (64 - UNIFORM_BITS)) / (1 << UNIFORM_BITS)
 
 
 class LogitsProcessor:

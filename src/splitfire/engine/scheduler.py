@@ -209,7 +209,11 @@ class Scheduler:
         if prefills:
             spare_tokens = max(spare_tokens - self._policy.prefill_tokens_beside_decode, 0)
         spare_rows = self._max_outputs - len(decodes) - len(prefills)
+        plain, others = list[Sequence](), list[Sequence]()
         for sequence in decodes:
+            (plain if sequence.is_plain and not (sequence.draft or sequence.replay_tokens) else others).append(sequence)
+        self._add_plain_decodes(step, plain)
+        for sequence in others:
             if not (sequence.draft or sequence.replay_tokens):
                 self._add_run(step, sequence, 1)
                 continue
@@ -261,6 +265,23 @@ class Scheduler:
             step.quarantine = bool(step.sequences)
         if not step.sequences:
             self._fill(step, decodes, older, 1)
+
+    def _add_plain_decodes(self, step: Step, sequences: list[Sequence]) -> None:
+        """Schedules one token each, as `_add_run` would, but for the step's first runs all at once."""
+        plan, overlaps = step.plan, self._overlaps
+        for sequence in sequences:
+            start, token_ids = sequence.scheduled, sequence.token_ids
+            if self._manager.is_recurrent:
+                self._add_state_pages(step, sequence, start, start + 1)
+            plan.token_ids.append(token_ids[start] if start < len(token_ids) else PLACEHOLDER)
+            plan.starts.append(start)
+            plan.slots.append(sequence.slot)
+            sequence.scheduled = start + 1
+            sequence.steps_in_flight += 1
+            if overlaps and self._goes_on(sequence):
+                sequence.num_tokens += 1
+        runs = step.output_rows = len(sequences)
+        plan.lengths, plan.outputs, plan.drafts, step.sequences = [1] * runs, [1] * runs, [0] * runs, sequences
 
     def _add_run(self, step: Step, sequence: Sequence, tokens: int, drafts: int = 0) -> None:
         """Schedules a sequence's next tokens, then `drafts` draft tokens, which count only once they are accepted."""

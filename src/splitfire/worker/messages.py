@@ -51,8 +51,12 @@ def read_job(message: worker_pb2.Job) -> Job:
 def write_outputs(outputs: Outputs, response: worker_pb2.RunResponse) -> None:
     """Adds a step's outputs to a message."""
     add = response.updates.add
-    for job_id, token_id in zip(outputs.job_ids, outputs.token_ids, strict=True):
-        add(id=job_id, token_ids=(token_id,))
+    if response.updates:  # of an earlier step, which these tokens must follow
+        for job_id, token_id in zip(outputs.job_ids, outputs.token_ids, strict=True):
+            add(id=job_id, token_ids=(token_id,))
+    else:
+        response.job_ids.extend(outputs.job_ids)
+        response.token_ids.extend(outputs.token_ids)
     open_job_id = None  # a job's consecutive tokens share a message
     for update in outputs.updates:
         if not (isinstance(update, Token) and update.job_id == open_job_id):
