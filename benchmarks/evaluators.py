@@ -16,7 +16,7 @@ from pathlib import Path
 from measure import print_table
 
 from splitfire.loading.source import resolve_model
-from support.replies import STORY
+from support.completions import STORY
 from support.stack import MODEL, serve
 
 TOOLS = ("lm-eval[api]==0.4.13", "accelerate", "guidellm==0.8.1")

@@ -1,1 +1,1 @@
-"""The decode service: generates replies, computing whatever KV the store does not have."""
+"""The decode service: generates completions, computing whatever KV the store does not have."""

@@ -1,4 +1,4 @@
-"""Which blocks the store has, where they are and who holds them. It touches no bytes and no network."""
+"""The store's catalog: which blocks it has, where they are and who holds them. It touches no bytes and no network."""
 
 import secrets
 import time
@@ -48,7 +48,7 @@ class Catalog:
         return next((index for index, key in enumerate(keys) if not self.has(key)), len(keys))
 
     def lacks(self, part: Part) -> bool:
-        """Whether no tier has its block. One of another size does not count."""
+        """Returns whether no tier has the part's block. A block of another size does not count."""
         if self.in_memory(part.key):
             return self._blocks[part.key].size_bytes != part.block_bytes
         return self._lower.size_of(part.key) is None
@@ -77,7 +77,7 @@ class Catalog:
         return [*present, False].index(False)
 
     def borrow_room(self, key: bytes, size_bytes: int) -> Block | None:
-        """For a block on its way up from the lower tier. No client sees it until `return_room`."""
+        """Allocates memory for a block that is loaded from the lower tier. No client sees it until `return_room`."""
         self._expire()
         if block := self._allocate(key, size_bytes):
             self._hold(block)

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 _MAX_DEFAULT_BYTES = 64 * GIB
 _BATCH_BLOCKS = 16
 _EVICTIONS_AT_ONCE = 4096
-_SWEEP_S = 600.0  # between looks at the folders of stores that are not running
+_SWEEP_S = 600.0  # between checks of the folders of stores that are not running
 _TICK_S = 60.0  # the longest sleep, since expiry goes by the wall clock, which may jump
 _DISCOVER_S = 0.3  # less than a gateway allows a lookup
 
@@ -106,7 +106,7 @@ class DiskTier(LowerTier):
         return asyncio.get_running_loop().run_in_executor(self._thread, self._folder.erase, lambda: self._stopped)
 
     async def discover(self, keys: Sequence[bytes]) -> None:
-        """While the folder is still being listed, looks for these blocks' files by name."""
+        """Looks for these blocks' files by name, while the folder is still being listed."""
         if not self._opening or not (unknown := [key for key in keys if key not in self._entries]):
             return
         with suppress(TimeoutError):

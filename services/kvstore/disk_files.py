@@ -78,7 +78,7 @@ class BlockFiles:
 
         Blocks that were stored with no expiry start their time now, in the same order, as do those dated in the future.
         """
-        # A sort holds the GIL, and one of millions of files would silence the store.
+        # A sort holds the GIL, and one of millions of files would stall the store.
         shelves = [sorted(self._list(shelf)) for shelf in _SHELVES if not stopped()]
         expiring, now_ns = self._is_expiring(), time.time_ns()
         first_ns = now_ns - sum(map(len, shelves)) * STAMP_STEP_NS
@@ -104,7 +104,10 @@ class BlockFiles:
         return found
 
     def write(self, key: bytes, size_bytes: int, arena: Arena, extents: Sequence[Span], ok: Callable[[], bool]) -> bool:
-        """The file appears whole or not at all, and only if `ok` says afterwards that the extents were the block's."""
+        """Writes a block's file atomically.
+
+        It appears only if `ok` says afterwards that the extents were still the block's.
+        """
         incoming, path = self.home / _INCOMING, self._path(key)
         self.create()  # someone may have cleared the cache
         path.parent.mkdir(0o700, exist_ok=True)
@@ -232,7 +235,10 @@ class BlockFiles:
         return self.home / f"{key[0]:02x}/{key.hex()}"
 
     def _chunks(self, extents: Sequence[Span], size_bytes: int) -> Iterator[tuple[list[Span], memoryview]]:
-        """A thread's one buffer stays in the CPU's cache between the read, the checksum and the write."""
+        """Yields each chunk's spans, with a buffer for its bytes.
+
+        A thread's one buffer stays in the CPU's cache between the read, the checksum and the write.
+        """
         if not hasattr(self._local, "buffer"):
             self._local.buffer = np.empty(CHUNK_BYTES, np.uint8).data
         for offset in range(0, size_bytes, CHUNK_BYTES):

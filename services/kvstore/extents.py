@@ -14,7 +14,7 @@ def total_bytes(spans: Iterable[Span]) -> int:
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """The same bytes as the fewest spans, in order."""
+    """Returns the fewest spans that cover the same bytes, in order."""
     result: list[Span] = []
     for offset, length in sorted(spans):
         if result and offset <= sum(result[-1]):
@@ -26,7 +26,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def locate(extents: Sequence[Span], ranges: Iterable[Span]) -> list[Span]:
-    """Where `ranges` are, in bytes that are stored in `extents` end to end."""
+    """Returns the arena's spans for `ranges` of a block that is stored in `extents`, end to end."""
     starts = list(accumulate((length for _, length in extents), initial=0))
     spans = []
     for offset, length in ranges:

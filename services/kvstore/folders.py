@@ -114,7 +114,10 @@ class StoreFolder:
         return [BlockFiles(path) for path in paths if path != self.files.home and _is_ours(path)]
 
     def _must_leave(self, folder: Path, stopped: Stopped) -> bool:
-        """Whether work on a folder must end. It holds no lock, which would keep the folder's store from starting."""
+        """Returns whether work on a folder must end.
+
+        The work holds no lock, which would keep the folder's store from starting.
+        """
         return stopped() or self._held_by_another(folder)
 
     def _held_by_another(self, folder: Path) -> bool:
@@ -141,7 +144,10 @@ class StoreFolder:
 
 
 def _claim(root: Path, numbers: Sequence[int]) -> Path:
-    """The first store keeps the folder itself, so that its blocks are still found when the number changes."""
+    """Locks the first free folder among those of `numbers`, and returns it.
+
+    The first store keeps `root` itself, so that its blocks are still found when the number of stores changes.
+    """
     folders = [root if number == 1 else root / f"store-{number}" for number in numbers]
     with suppress(FileExistsError):
         root.mkdir(0o700, parents=True)

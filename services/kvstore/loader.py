@@ -41,7 +41,7 @@ class Loader:
         await self._disk.discover(keys)
 
     def read_ahead(self, keys: Sequence[bytes]) -> None:
-        """For a reader that is still to come."""
+        """Starts loading these blocks from disk, for a reader that is still to come."""
         for key in self._within_reach(keys):
             if self._queued_bytes >= self._ahead_bytes:
                 break
@@ -87,7 +87,7 @@ class Loader:
         return keys
 
     def _enqueue(self, key: bytes) -> bool:
-        """Whether it is in the queue now."""
+        """Queues a block that is only on disk, and returns whether it is in the queue now."""
         if key not in self._queue and key not in self._loading and not self._catalog.in_memory(key):
             if (size_bytes := self._disk.size_of(key)) is None:
                 return False

@@ -41,20 +41,20 @@ class Block:
 
 
 class LowerTier:
-    """What lies behind memory, and what it is told. This one is nothing."""
+    """The tier behind memory, with the events that the catalog reports to it. This base class stores nothing."""
 
     def size_of(self, key: bytes) -> int | None:
-        """Of a block that it has."""
+        """Returns the size of a block in this tier, or None if it is not here."""
         return None
 
     def added(self, block: Block) -> None:
-        """A block in memory has become complete."""
+        """Notes that a block in memory has become complete."""
 
     def evicted(self, block: Block) -> None:
-        """Its room is about to be used again."""
+        """Notes that a block's memory is about to be used again."""
 
     def used(self, chain: Sequence[bytes]) -> None:
-        """Head first."""
+        """Notes a use of a chain of blocks, which is given head first."""
 
     def forget(self, key: bytes) -> None:
         """Removes a block that is damaged or no longer wanted."""
@@ -62,7 +62,7 @@ class LowerTier:
 
 @dataclass(frozen=True)
 class Hold:
-    """One block of a lease."""
+    """A lease's hold on one block."""
 
     block: Block
     spans: list[Span]  # where in the arena the client may write or read

@@ -20,7 +20,10 @@ log = structlog.get_logger()
 
 
 class StoreServicer(KvStoreServiceServicer):
-    """Everything runs on the event loop, and nothing awaits between checking a lease and using it."""
+    """The KV store's gRPC servicer.
+
+    Everything runs on the event loop, and nothing awaits between checking a lease and using it.
+    """
 
     def __init__(self, catalog: Catalog, arena: Arena, identity: pb.GetArenaResponse, loader: Loader | None) -> None:
         self._catalog = catalog

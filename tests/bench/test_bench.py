@@ -107,7 +107,7 @@ def test_a_chat_is_timed_from_its_first_text_however_the_bytes_are_cut(server, b
     assert report["summary"]["output_tokens"] == 2  # with no usage, the pieces
 
 
-def test_a_stall_shows_as_a_gap_and_costs_goodput(server, bench):
+def test_a_stall_shows_in_the_itl_and_costs_goodput(server, bench):
     server.scripts = iter([[*GOOD[:2], 1.0, *GOOD[2:]], [head(), text("a", "stop")]])
     summary = bench(server.url, "--requests=2", "--max-gap-ms=100", "--max-first-token-ms=60000")["summary"]
     assert summary["gap_ms"]["max"] > 100
@@ -116,14 +116,18 @@ def test_a_stall_shows_as_a_gap_and_costs_goodput(server, bench):
 
 def test_concurrency_is_reached_and_never_passed(server, bench):
     server.scripts = itertools.repeat([threading.Barrier(3, timeout=30).wait, *GOOD])
-    replies = bench(server.url, "--requests=9", "--concurrency=3")["requests"]
-    assert [reply["failure"] for reply in replies] == [None] * 9
+    completions = bench(server.url, "--requests=9", "--concurrency=3")["requests"]
+    assert [completion["failure"] for completion in completions] == [None] * 9
     assert (
-        max(sum(other["sent_s"] <= reply["sent_s"] < other["ended_s"] for other in replies) for reply in replies) == 3
+        max(
+            sum(other["sent_s"] <= completion["sent_s"] < other["ended_s"] for other in completions)
+            for completion in completions
+        )
+        == 3
     )
 
 
-def test_a_rate_does_not_wait_for_replies(server, bench):
+def test_a_rate_does_not_wait_for_completions(server, bench):
     server.scripts = itertools.repeat([threading.Barrier(120, timeout=30).wait, *GOOD])
     report = bench(server.url, "--requests=120", "--rate=400", "--seed=1")
     assert report["summary"]["completed"] == 120
@@ -145,12 +149,12 @@ def test_failures_are_counted_by_cause(server, bench, tmp_path):
         "HTTP 502: Bad Gateway": [head("502 Bad Gateway", "text/html")],
         "HTTP 307: Moved": [head("307 Moved", extra=f"Location: {server.url}/elsewhere\r\n")],
         "error event: a worker died": [*GOOD[:2], event(error={"message": "a worker died"}), DONE],
-        "the stream ended before the reply did": GOOD[:2],
-        "the stream held no reply": [head(), DONE],
+        "the stream ended before the completion did": GOOD[:2],
+        "the stream held no completion": [head(), DONE],
         "the connection broke": [head(extra="Content-Length: 999\r\n"), text("a")],
-        "the reply is not HTTP": [b"nonsense\r\n\r\n"],
-        "the reply is not in OpenAI's form": [head(), b"data: [1, 2]\n\n"],
-        "the reply is application/json, not an event stream": [head(kind="application/json"), b"{}"],
+        "the response is not HTTP": [b"nonsense\r\n\r\n"],
+        "the response is not in OpenAI's form": [head(), b"data: [1, 2]\n\n"],
+        "the response is application/json, not an event stream": [head(kind="application/json"), b"{}"],
         "not finished within 2 s": [*GOOD[:2], 4.0],
     }
     server.scripts = iter([*scripts.values(), busy, GOOD])

@@ -18,13 +18,13 @@ def test_percentiles_are_numpys(times_s):
 
 
 def test_a_summary_worked_out_by_hand():
-    replies = [
+    completions = [
         RequestResult(0.0, 1.0, [0.5, 0.75, 1.0], prompt_tokens=10, output_tokens=3),  # just within both limits
         RequestResult(1.0, 2.0, [2.0], prompt_tokens=10, output_tokens=1),  # a late first token
         RequestResult(1.0, 2.0, [1.25, 2.0], prompt_tokens=10, output_tokens=4),  # a stall
         RequestResult(2.0, 4.0, [2.125, 4.0], prompt_tokens=10, output_tokens=2, failure="the connection broke"),
     ]
-    summary = summarise(replies, Limits(first_token_ms=500, gap_ms=250))
+    summary = summarise(completions, Limits(first_token_ms=500, gap_ms=250))
     assert (summary.duration_s, summary.completed, summary.failed, summary.within_limits) == (4, 3, 1, 1)
     assert (summary.first_token_ms.p50, summary.first_token_ms.max) == (500, 1000)
     assert (summary.gap_ms.p50, summary.gap_ms.p90) == (250, 750)

@@ -131,11 +131,11 @@ def test_a_partition_loses_nothing(cluster, calm_texts):
     with Traffic(partial(stream, gateway.url), REQUESTS, AT_ONCE, endless=True) as traffic:
         for role in ("decode", "kvstore", "prefill"):
             member, failovers = cluster.of(role)[0], cluster.count(gateway, "failovers")
-            traffic.wait_for_replies(1)
+            traffic.wait_for_completions(1)
             cluster.network.cut(member.host)
             if role != "kvstore":  # until it is missed, a silent worker is still sent jobs
                 traffic.wait_for(lambda before=failovers: cluster.count(gateway, "failovers") > before)
-            traffic.wait_for_replies(AT_ONCE + 1)  # so at least one began and ended without it
+            traffic.wait_for_completions(AT_ONCE + 1)  # so at least one began and ended without it
             assert cluster.count(member, "state") == "unreachable"
             cluster.network.mend(member.host)
             traffic.wait_for(cluster.is_whole)

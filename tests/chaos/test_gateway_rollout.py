@@ -70,8 +70,8 @@ def test_no_request_fails(tmp_path):
 
             def wait_for_all_clients():
                 before = outcomes.read_text().count("\n")
-                grpc_load.wait_for_replies(8)
-                http_load.wait_for_replies(8)
+                grpc_load.wait_for_completions(8)
+                http_load.wait_for_completions(8)
                 wait_for(lambda: outcomes.read_text().count("\n") >= before + 8, 120)
 
             for index in (0, 1) * ROUNDS:

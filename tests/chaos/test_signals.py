@@ -12,8 +12,8 @@ from functools import partial
 import psutil
 import pytest
 
+from support.completions import wait_until_idle
 from support.processes import children_of, is_alive
-from support.replies import wait_until_idle
 from support.stack import START_LIMIT_S, serve, wait_for
 from support.traffic import Traffic, seeded_requests, stream
 
@@ -94,7 +94,7 @@ def test_no_request_is_lost_and_no_text_changes():
         lines = [json.loads(line) for line in stack.log().splitlines() if line.startswith("{")]
         moves = [line for line in lines if line["event"] == "worker lost under a request"]
         assert stack.service("gateway")["failovers"] == len(moves)
-        # A reply's first token may come from prefill, so only from the second on was it surely being decoded.
+        # A completion's first token may come from prefill, so only from the second on was it surely being decoded.
         in_mid_stream = {move["request_id"] for move in moves if move["tokens"] > 1}
         print(f"{len(faults)} faults in {stormy_s:.0f} s, {len(moves)} moves, {len(in_mid_stream)} streams moved")
         assert len(in_mid_stream) >= LEAST_MOVED

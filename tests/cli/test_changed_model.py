@@ -52,9 +52,9 @@ def change_tokeniser(folder):
 
 def logprobs(stack):
     body = {"prompt": "One, two, three, four. " * 12, "max_tokens": 2, "temperature": 0, "logprobs": 0}
-    status, reply = fetch(f"{stack.url}/v1/completions", body)
-    assert status == 200, reply
-    return json.loads(reply)["choices"][0]["logprobs"]["token_logprobs"]
+    status, completion = fetch(f"{stack.url}/v1/completions", body)
+    assert status == 200, completion
+    return json.loads(completion)["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def pids(stack):

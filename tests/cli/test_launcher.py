@@ -25,18 +25,18 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /
 
 def complete(url, model=MODEL):
     body = {"model": model, "prompt": "One, two, three, four. " * 12, "max_tokens": 4, "temperature": 0}
-    status, reply = fetch(f"{url}/v1/completions", body)
-    assert status == 200, reply
-    return json.loads(reply)["choices"][0]["text"]
+    status, completion = fetch(f"{url}/v1/completions", body)
+    assert status == 200, completion
+    return json.loads(completion)["choices"][0]["text"]
 
 
 def test_the_printed_curl_line_gets_an_answer(stack):
     [curl] = [shlex.split(line) for line in stack.log().splitlines() if line.startswith("curl ")]
     assert curl[1].startswith(stack.url)
-    status, reply = fetch(curl[1], json.loads(curl[curl.index("-d") + 1]))
+    status, completion = fetch(curl[1], json.loads(curl[curl.index("-d") + 1]))
     assert status == 200
-    assert json.loads(reply)["model"] == MODEL
-    assert json.loads(reply)["choices"][0]["message"]["content"]
+    assert json.loads(completion)["model"] == MODEL
+    assert json.loads(completion)["choices"][0]["message"]["content"]
 
 
 def test_four_processes_listen_on_loopback_only(stack):
@@ -147,10 +147,10 @@ def test_every_service_comes_back_on_its_ports_and_sigterm_lets_a_stream_finish(
 
         body = {"prompt": "Once", "max_tokens": 40, "ignore_eos": True}
         with ThreadPoolExecutor() as pool:
-            reply = pool.submit(fetch, f"{stack.url}/v1/completions", body)
+            completion = pool.submit(fetch, f"{stack.url}/v1/completions", body)
             wait_for(lambda: stack.service("gateway")["requests"])
             stack.process.terminate()
-        assert json.loads(reply.result()[1])["usage"]["completion_tokens"] == 40
+        assert json.loads(completion.result()[1])["usage"]["completion_tokens"] == 40
         assert stack.process.wait(30) == 0
 
 

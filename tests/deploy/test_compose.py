@@ -240,8 +240,8 @@ def test_its_commands_serve_with_two_decode_workers(tmp_path, model_folder):
 
         wait_for(lambda: len(ready() or ()) == 5, START_LIMIT_S)
         assert all(is_healthy(*container) for container in containers)
-        status, reply = fetch(f"{url}/v1/completions", {"prompt": "One, two, three. " * 20, "max_tokens": 4})
-        assert status == 200, reply
+        status, completion = fetch(f"{url}/v1/completions", {"prompt": "One, two, three. " * 20, "max_tokens": 4})
+        assert status == 200, completion
         decoders = [entry for entry in ready() if entry["role"] == "decode"]
         assert sum(entry["kv_tokens_received"] for entry in decoders) >= 100
         assert {entry["transport"] for entry in decoders} == {"grpc"}

@@ -64,9 +64,9 @@ def check_serving(containers, url, **request):
             return [entry["state"] for entry in services] == ["ready"] * 4 and {each["role"]: each for each in services}
 
     wait_for(statuses, 2 * START_LIMIT_S)
-    status, reply = fetch(f"{url}/v1/chat/completions", CHAT, **request)
-    assert status == 200, reply
-    assert "Paris" in json.loads(reply)["choices"][0]["message"]["content"]
+    status, completion = fetch(f"{url}/v1/chat/completions", CHAT, **request)
+    assert status == 200, completion
+    assert "Paris" in json.loads(completion)["choices"][0]["message"]["content"]
     services = statuses()
     assert services["decode"]["kv_tokens_received"] > 0
     assert all(services[role]["kernels"].startswith("native") for role in ("prefill", "decode"))

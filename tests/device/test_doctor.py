@@ -16,9 +16,9 @@ from splitfire.kernels.cpu.abi import supported_instruction_sets
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.cuda.launcher import Launcher
 from support.cli import invoke
+from support.completions import generate, request_of
 from support.gpu import DEVICE, TritonKernels
 from support.models import servable_model
-from support.replies import generate, request_of
 from support.stack import FREE_PORTS, run, serve
 
 OPERATIONS = [
@@ -37,7 +37,7 @@ NativeKernels.rope = lambda self, x, table, interleaved, out: rope(self, x, tabl
 def test_the_native_kernels_are_healthy(isa):
     outcome = invoke("doctor", "--device=cpu", env={ISA_VARIABLE: isa})
     assert outcome.status == 0, outcome
-    assert f"native-{isa} on the processor" in outcome.stdout and outcome.stdout.count("  ok  ") == len(CHECKS)
+    assert f"native-{isa} on the CPU" in outcome.stdout and outcome.stdout.count("  ok  ") == len(CHECKS)
     assert all(topic in outcome.stdout for topic in ("CPU", "Instruction sets", "GPU", "torch 2."))
 
 
@@ -82,7 +82,7 @@ def test_on_a_gpu_the_flags_that_it_names_beat_the_variables(show_gpus):
     show_gpus("0")
     flags = quick.reference_flags(WorkerConfig(device=Device.CUDA, kernels=KernelChoice.TRITON)).split()
     outcome = invoke("doctor", *flags, env={"SPLITFIRE_DEVICE": "cuda"})
-    assert outcome.status == 0 and "reference on the processor" in outcome.stdout and "Card 0, 80GiB" in outcome.stdout
+    assert outcome.status == 0 and "reference on the CPU" in outcome.stdout and "Card 0, 80GiB" in outcome.stdout
 
 
 def test_the_triton_kernels_pass_the_quick_form_which_has_prompts_streams_and_split_sums(monkeypatch):

@@ -11,13 +11,13 @@ import torch
 
 from splitfire.v1.gateway_pb2 import Logprobs
 from support.cluster import layout_flags
+from support.completions import generate, request_of
 from support.gpu import DEVICE
 from support.models import oracle_logprobs, random_tokens, servable_model
-from support.replies import generate, request_of
 from support.stack import serve, wait_for
 
 ON_GPU = DEVICE != "cpu"
-PROMPT_TOKENS, REPLY_TOKENS = 50, 40 if ON_GPU else 2  # beyond Mistral's window, and Llama 4's first chunk
+PROMPT_TOKENS, COMPLETION_TOKENS = 50, 40 if ON_GPU else 2  # beyond Mistral's window, and Llama 4's first chunk
 FLAGS = ("--kernels=triton", f"--device={'cuda' if ON_GPU else 'cpu'}", "--max-num-seqs=4", "--max-model-len=128")
 SMALL_POOL = "--kv-cache-memory=4MiB"
 # The interpreter's time goes by the tile, so there most matrices have only one.
@@ -37,22 +37,24 @@ def small_model(name, folder):
     return servable_model(name, folder, None if ON_GPU else SMALL[name])
 
 
-def check_replies(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS):
+def check_completions(stack, folder, temperatures=(0,), prompt_tokens=PROMPT_TOKENS):
     """The likeliest tokens' log-probabilities are about as close to `transformers` in fp32 as its bf16 ones are."""
     requests = [
-        request_of(random_tokens(3 if n else prompt_tokens, n), REPLY_TOKENS, temperature=each, seed=1, logprobs=20)
+        request_of(
+            random_tokens(3 if n else prompt_tokens, n), COMPLETION_TOKENS, temperature=each, seed=1, logprobs=20
+        )
         for n, each in enumerate(temperatures)
     ]
-    for request, reply in zip(requests, replies := generate(stack, requests), strict=True):
-        tokens, first = [*request.token_ids, *reply.token_ids], len(request.token_ids) - 1
+    for request, completion in zip(requests, completions := generate(stack, requests), strict=True):
+        tokens, first = [*request.token_ids, *completion.token_ids], len(request.token_ids) - 1
         exact, rounded = (oracle_logprobs(folder, tokens, dtype)[first:-1] for dtype in (torch.float32, torch.bfloat16))
-        tops = [Logprobs.FromString(position).top for position in reply.logprob_bytes]
-        chosen = np.arange(REPLY_TOKENS)[:, None], [[each.token_id for each in top] for top in tops]
+        tops = [Logprobs.FromString(position).top for position in completion.logprob_bytes]
+        chosen = np.arange(COMPLETION_TOKENS)[:, None], [[each.token_id for each in top] for top in tops]
         errors = np.abs([[each.logprob for each in top] for top in tops] - exact[chosen])
         # Medians, since one rounding can send a token to another expert.
         assert np.median(errors) <= 1.25 * np.median(np.abs(rounded - exact)[chosen])
         assert np.median(errors, axis=1).max() < 0.25
-    return requests, replies
+    return requests, completions
 
 
 @pytest.mark.full
@@ -62,7 +64,7 @@ def test_grouped_sliding_dense_packed_from_prefill_to_decode(tmp_path, monkeypat
         monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep)
         flags += ("--attention-backend=flash-attn",)
     with serve(*FLAGS, *flags, model=folder) as stack:
-        check_replies(stack, folder)
+        check_completions(stack, folder)
         decode = stack.service("decode")
     assert decode["kernels"] == ("triton" if ON_GPU else "triton+flash-attn")
     assert (decode["kv_tokens_received"], decode["prompt_tokens_computed"]) == (PROMPT_TOKENS, 0)
@@ -74,12 +76,14 @@ def test_latent_experts_int4(tmp_path):
     # On a GPU, the pool is measured. Other tests may be running beside this one.
     pool = "--gpu-memory-utilization=0.2" if ON_GPU else SMALL_POOL
     with serve(*FLAGS, pool, "--prefill-workers=0", "--weight-cache-size=0", model=folder) as stack:
-        requests, replies = check_replies(stack, folder, (0, 1)) if ON_GPU else check_replies(stack, folder, (0,), 6)
+        requests, completions = (
+            check_completions(stack, folder, (0, 1)) if ON_GPU else check_completions(stack, folder, (0,), 6)
+        )
         decode = stack.service("decode")
         if ON_GPU:
-            assert generate(stack, requests, salt="alone", at_once=1) == replies
+            assert generate(stack, requests, salt="alone", at_once=1) == completions
             assert 0.6 < decode["kv_bytes"] / (0.2 * torch.cuda.mem_get_info()[1]) < 1
-    assert decode["kernels"] == "triton" and decode["tokens_generated"] >= REPLY_TOKENS
+    assert decode["kernels"] == "triton" and decode["tokens_generated"] >= COMPLETION_TOKENS
 
 
 @pytest.mark.full
@@ -87,11 +91,11 @@ def test_sharded_chunked_experts_fp8_and_a_rank_that_dies(tmp_path):
     folder, gpus = small_model("llama4-fp8", tmp_path), torch.cuda.device_count() if ON_GPU else 4
     tp, pp = min(gpus, 2), 2 if gpus >= 4 else 1
     with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", *layout_flags(tp, pp), model=folder) as stack:
-        check_replies(stack, folder, temperatures=(0, 1))
+        check_completions(stack, folder, temperatures=(0, 1))
         decode = stack.service("decode")
         assert (len(decode["ranks"]), decode["kernels"]) == (tp * pp, "triton")
         if tp == 1:
-            pytest.skip("the replies are right, but NCCL needs two GPUs")
+            pytest.skip("the completions are right, but NCCL needs two GPUs")
         assert decode["reductions"] == ("nccl" if ON_GPU else "gloo")
         ranks = [psutil.Process(rank["pid"]) for rank in decode["ranks"]]
         ranks[-1].send_signal(signal.SIGKILL)

@@ -214,11 +214,11 @@ def test_a_reader_keeps_asking_for_a_large_block_that_is_still_on_its_way_from_d
 def test_a_damaged_block_is_missing_and_dropped_and_the_rest_arrive_from_two_stores(store, small_store, connect):
     pool, blocks = Pool(KV), chain(7)
     contents = [pool.fill(block.page, block.page) for block in blocks]
-    mover, codec = connect([store, small_store], [pool]), BlockCodec([pool.group])
+    agent, codec = connect([store, small_store], [pool]), BlockCodec([pool.group])
     zeros = memoryview(bytes(codec.slice_bytes(blocks[2])))
-    assert mover._own._store.write([codec.slice_of(blocks[2])], lambda _: zeros).placed
-    assert missing(mover.publish, blocks) == []
-    assert missing(mover.fetch, [replace(block, page=block.page + 8) for block in blocks]) == [2]
+    assert agent._own._store.write([codec.slice_of(blocks[2])], lambda _: zeros).placed
+    assert missing(agent.publish, blocks) == []
+    assert missing(agent.fetch, [replace(block, page=block.page + 8) for block in blocks]) == [2]
     assert [np.array_equal(pool.read(8 + at), contents[at]) for at in range(7)] == [at != 2 for at in range(7)]
     wait_for(lambda: store.lookup(blocks[2:3]) + small_store.lookup(blocks[2:3]) == 0)
 
@@ -227,8 +227,8 @@ def test_a_damaged_block_is_missing_and_dropped_and_the_rest_arrive_from_two_sto
 def together(monkeypatch):
     """Gives a function that queues chains behind a stuck transfer, and returns their results and the calls made."""
 
-    def together(mover, verb, chains, traceparents=None):
-        cluster, method = mover._own._store, {"fetch": "read", "publish": "write"}[verb]
+    def together(agent, verb, chains, traceparents=None):
+        cluster, method = agent._own._store, {"fetch": "read", "publish": "write"}[verb]
         real, calls, entered, go = getattr(cluster, method), [], threading.Event(), threading.Event()
 
         def call(blocks, *callbacks):
@@ -241,12 +241,12 @@ def together(monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(cluster, method, call)
-            getattr(mover, verb)(chain(1), lambda _: None)
+            getattr(agent, verb)(chain(1), lambda _: None)
             assert entered.wait(60)
             ends = [queue.SimpleQueue() for _ in chains]
             for blocks, end, traceparent in zip(chains, ends, traceparents or itertools.repeat(""), strict=False):
                 with tracing.remote(traceparent).active():
-                    getattr(mover, verb)(blocks, end.put)
+                    getattr(agent, verb)(blocks, end.put)
             go.set()
             return [end.get(timeout=60) for end in ends], calls
 
@@ -254,13 +254,13 @@ def together(monkeypatch):
 
 
 def test_queued_transfers_share_calls_and_keep_their_results_and_the_order_of_eviction(small_store, connect, together):
-    mover, (old, new) = connect([small_store], [Pool(KV)], paced=True), (chain(4), chain(4, 4))
-    assert together(mover, "publish", [old, new[2:], new]) == ([[], [], []], [(8, "")])
-    assert mover.tokens_sent == 8 * 32
-    assert missing(mover.publish, chain(5)) == []
+    agent, (old, new) = connect([small_store], [Pool(KV)], paced=True), (chain(4), chain(4, 4))
+    assert together(agent, "publish", [old, new[2:], new]) == ([[], [], []], [(8, "")])
+    assert agent.tokens_sent == 8 * 32
+    assert missing(agent.publish, chain(5)) == []
     assert (small_store.lookup(old), small_store.lookup(new)) == (0, 3)
-    results, calls = together(mover, "fetch", [new[:2], [old[0], new[2]], new[:1]])
-    assert (results, calls, mover.tokens_received) == ([[], [0], []], [(5, ""), (1, "")], 4 * 32)
+    results, calls = together(agent, "fetch", [new[:2], [old[0], new[2]], new[:1]])
+    assert (results, calls, agent.tokens_received) == ([[], [0], []], [(5, ""), (1, "")], 4 * 32)
 
 
 def test_a_chain_that_fills_the_store_does_not_fail_those_that_share_its_call(small_store, connect, together):
@@ -269,12 +269,12 @@ def test_a_chain_that_fills_the_store_does_not_fail_those_that_share_its_call(sm
 
 
 def test_a_call_is_not_shared_by_two_traces_nor_with_a_large_transfer(store, connect, together, monkeypatch):
-    mover = connect([store], [Pool(KV)])
+    agent = connect([store], [Pool(KV)])
     first, second = (f"00-{digit * 32}-{digit * 16}-01" for digit in "12")
-    _, calls = together(mover, "publish", [chain(1), chain(2), chain(4)], ["", first, second])
+    _, calls = together(agent, "publish", [chain(1), chain(2), chain(4)], ["", first, second])
     assert calls == [(3, first), (4, second)]
     monkeypatch.setattr(transfer_queue, "COALESCED_BYTES", 4 * 16416)
-    _, calls = together(mover, "publish", [chain(1), chain(2), chain(5), chain(1)])
+    _, calls = together(agent, "publish", [chain(1), chain(2), chain(5), chain(1)])
     assert [blocks for blocks, _ in calls] == [3, 5, 1]
 
 
@@ -282,8 +282,8 @@ def test_an_overdue_fetch_never_touches_its_pages_in_place(store, connect, monke
     monkeypatch.setattr(transfer_queue, "GRACE_S", 0.05)
     pool, blocks, given_up, left = Pool(KV), chain(1), threading.Event(), threading.Event()
     pool.fill(0, 0)
-    mover, codec = connect([store], [pool]), BlockCodec([pool.group])
-    cluster = mover._own._store
+    agent, codec = connect([store], [pool]), BlockCodec([pool.group])
+    cluster = agent._own._store
     assert cluster.write([codec.slice_of(blocks[0])], lambda _: codec.encode(blocks[0])).placed
 
     def late(*arguments, read=cluster.read):
@@ -294,7 +294,7 @@ def test_an_overdue_fetch_never_touches_its_pages_in_place(store, connect, monke
             left.set()
 
     monkeypatch.setattr(cluster, "read", late)
-    assert missing(mover.fetch, [replace(blocks[0], page=1)]) == [0]
+    assert missing(agent.fetch, [replace(blocks[0], page=1)]) == [0]
     given_up.set()
     assert left.wait(60)
     assert not pool.read(1).any()

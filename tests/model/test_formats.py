@@ -14,7 +14,8 @@ from splitfire.config import ParallelLayout
 from splitfire.errors import CheckpointError
 from splitfire.loading import checkpoint as checkpoint_module
 from splitfire.loading.checkpoint import open_checkpoint
-from splitfire.loading.loader import load_weights, match_weights
+from splitfire.loading.loader import load_weights
+from splitfire.loading.matching import match_weights
 from splitfire.loading.memos import remembered_digest
 from splitfire.loading.tensor_file import TensorFile
 from splitfire.models.families import read_spec

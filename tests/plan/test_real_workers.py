@@ -38,7 +38,7 @@ def _small_pages():
 
 @pytest.fixture(autouse=True)
 def _plan_for_these_kernels(monkeypatch):
-    """The workers here are on a processor, whose kernels have other scratch memory and padding than a GPU's."""
+    """The workers here are on a CPU, whose kernels have other scratch memory and padding than a GPU's."""
     monkeypatch.setattr(placement, "Backend", SimpleNamespace(GPU=Backend.NATIVE))
 
 
@@ -64,8 +64,8 @@ def held(folder, plan):
     pool_bytes = max(plan["kv_bytes_total"] + plan["state_bytes_total"], MIB)
     with serve(*plan["flags"], f"--kv-cache-memory={pool_bytes}", model=folder, env=RETURN_FREED_MEMORY) as stack:
         body = {"model": stack.model, "prompt": [5] * (CONTEXT - 2), "max_tokens": 2, "ignore_eos": True}
-        status, reply = fetch(f"{stack.url}/v1/completions", body)
-        assert status == 200, reply
+        status, completion = fetch(f"{stack.url}/v1/completions", body)
+        assert status == 200, completion
         ranks = stack.service("decode")["ranks"]
         return ranks, [resident_bytes(rank["pid"]) for rank in ranks]
 

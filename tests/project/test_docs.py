@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from splitfire.cli.main import COMMANDS, build_cli
+from splitfire.cli.commands import COMMANDS, build_cli
 
 DOCS = Path(__file__).parents[2] / "docs"
 

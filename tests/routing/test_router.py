@@ -36,9 +36,9 @@ def choose(router, demand):
 
 
 def send(router, demand, finish=False):
-    booking = router.book(worker := choose(router, demand), demand)
+    reservation = router.book(worker := choose(router, demand), demand)
     if finish:
-        router.end(booking, demand.marks)
+        router.end(reservation, demand.marks)
     return worker
 
 
@@ -87,7 +87,7 @@ def test_a_declined_job_leaves_no_trace():
     assert choose(router, demand) == "a" and len(router.estimate) == 0
 
 
-def test_decode_weighs_replies_their_kv_and_other_gateways():
+def test_decode_weighs_completions_their_kv_and_other_gateways():
     router, small = router_of("ab"), Demand((), 10, held_tokens=100)
     long = router.book("a", Demand((), 20_000, stored_tokens=19_999, held_tokens=20_000))
     router.start(long)

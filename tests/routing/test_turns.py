@@ -9,7 +9,7 @@ import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.cluster import SMALL_POOL, gateway_of
-from support.replies import generate, request_of, wait_until_idle
+from support.completions import generate, request_of, wait_until_idle
 from support.stack import fetch, serve
 
 TOKEN = {"SPLITFIRE_CLUSTER_TOKEN": "for-a-second-gateway"}  # or `serve` would keep its own to itself
@@ -39,10 +39,10 @@ def growth(stack, name, action):
     return result, [[new - old for old, new in zip(*role, strict=True)] for role in roles]
 
 
-def turn(stack, token_ids, reply_tokens, session):
-    """The reply's tokens, and the prompt's cached ones."""
+def turn(stack, token_ids, completion_tokens, session):
+    """The completion's tokens, and the prompt's cached ones."""
     with grpc.insecure_channel(stack.grpc_address) as channel:
-        request, metadata = request_of(token_ids, reply_tokens, temperature=0), [("x-session-affinity", session)]
+        request, metadata = request_of(token_ids, completion_tokens, temperature=0), [("x-session-affinity", session)]
         pieces = list(GatewayServiceStub(channel).Generate(request, metadata=metadata, timeout=120))
     return [token for piece in pieces for token in piece.token_ids], pieces[-1].usage.cached_tokens
 
@@ -67,8 +67,8 @@ def sessions(cluster):
 @pytest.mark.full
 def test_a_second_turn_is_cached_and_only_what_is_lacking_moves(cluster, sessions, first, second):
     def converse():
-        reply, _ = turn(cluster, prompt, 36, sessions[first])
-        return turn(cluster, prompt + reply + fresh(40), 2, sessions[second])[1]  # with no pause
+        completion, _ = turn(cluster, prompt, 36, sessions[first])
+        return turn(cluster, prompt + completion + fresh(40), 2, sessions[second])[1]  # with no pause
 
     prompt = fresh(62)
     cached, received = growth(cluster, "kv_tokens_received", converse)
@@ -80,22 +80,22 @@ def test_a_second_turn_is_cached_and_only_what_is_lacking_moves(cluster, session
     assert received == [prefill, decode]
 
 
-@pytest.mark.parametrize(("reply_tokens", "cached"), [(4, 32), (5, 64)])
-def test_the_last_token_has_no_kv(cluster, sessions, reply_tokens, cached):
+@pytest.mark.parametrize(("completion_tokens", "cached"), [(4, 32), (5, 64)])
+def test_the_last_token_has_no_kv(cluster, sessions, completion_tokens, cached):
     prompt = fresh(60)
-    reply, _ = turn(cluster, prompt, reply_tokens, sessions[0, 0])
-    assert turn(cluster, prompt + reply + fresh(5), 2, sessions[1, 1])[1] == cached
+    completion, _ = turn(cluster, prompt, completion_tokens, sessions[0, 0])
+    assert turn(cluster, prompt + completion + fresh(5), 2, sessions[1, 1])[1] == cached
 
 
-def test_a_reply_that_is_cut_short_is_published_too(cluster, sessions):
-    prompt, reply = fresh(70), []
+def test_a_completion_that_is_cut_short_is_published_too(cluster, sessions):
+    prompt, completion = fresh(70), []
     with grpc.insecure_channel(cluster.grpc_address) as channel:
         call = GatewayServiceStub(channel).Generate(request_of(prompt, 900, temperature=0))
-        while len(reply) < 30:
-            reply += next(call).token_ids
+        while len(completion) < 30:
+            completion += next(call).token_ids
         call.cancel()
     wait_until_idle(cluster)
-    assert turn(cluster, prompt + reply[:30] + fresh(40), 2, sessions[1, 1])[1] == 96
+    assert turn(cluster, prompt + completion[:30] + fresh(40), 2, sessions[1, 1])[1] == 96
 
 
 def test_a_burst_computes_its_shared_prefix_once(cluster):

@@ -85,7 +85,7 @@ def test_a_wrong_token_is_named_in_the_status_and_once_in_each_log():
 
 
 @pytest.mark.parametrize(("keys", "warnings"), [((), 1), (("key",), 0)])
-def test_an_open_door_beyond_loopback_is_warned_of(keys, warnings):
+def test_an_api_without_keys_beyond_loopback_is_warned_of(keys, warnings):
     assert [is_loopback(host) for host in ("localhost", "127.0.0.2", "0.0.0.0", "[::]")] == [True, True, False, False]
     with capture_logs() as lines:
         Access(GatewayConfig(host="0.0.0.0", api_keys=keys))

@@ -27,9 +27,9 @@ class SecuredStack(Stack):
 
     def complete(self, prompt, key=keys[0], max_tokens=3, **headers):
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        status, reply = self.fetch("/v1/completions", body, key, **headers)
-        assert status == 200, reply
-        return json.loads(reply)
+        status, completion = self.fetch("/v1/completions", body, key, **headers)
+        assert status == 200, completion
+        return json.loads(completion)
 
     def status(self):
         return json.loads(self.fetch("/status")[1])

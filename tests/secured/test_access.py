@@ -126,7 +126,7 @@ def test_chat_and_bench_send_a_key_over_tls(secured):
     assert "TLS handshake" in invoke(*chat).error()
 
 
-def test_a_tenant_finds_only_its_own_prompts_cached_on_either_door(secured):
+def test_a_tenant_finds_only_its_own_prompts_cached_through_either_api(secured):
     prompt = list(range(1000, 1070))
 
     def cached_over_http(key):

@@ -69,16 +69,16 @@ def total(samples, name, **labels):
     return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
-@pytest.mark.parametrize("door", ["POST /v1/completions", "Generate"])
-def test_one_connected_trace_has_all_four_services(secured, collector, door):
+@pytest.mark.parametrize("api", ["POST /v1/completions", "Generate"])
+def test_one_connected_trace_has_all_four_services(secured, collector, api):
     trace_id, traceparent = new_trace()
-    if door == "Generate":
+    if api == "Generate":
         with secured.channel() as channel:
             list(generate(channel, secured, traceparent, 20))
     else:
         secured.complete(new_prompt(), max_tokens=20, traceparent=traceparent)
 
-    request = (f"gateway: {door}", f"gateway: text_completion {secured.model}")
+    request = (f"gateway: {api}", f"gateway: text_completion {secured.model}")
     prefill, decode = ((*request, f"gateway: run on {role}", f"{role}: {role}") for role in ("prefill", "decode"))
     expected = {
         (*request, "kvstore: Lookup"),

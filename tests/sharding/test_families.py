@@ -5,9 +5,9 @@ import pytest
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from support.cluster import FULL, OVER_GLOO, SMALL_POOL, layout_flags
+from support.completions import generate, request_of, story_tokens, wait_until_idle
 from support.models import NAMES, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
-from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import serve
 
 
@@ -16,12 +16,12 @@ def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ran
         flags = (*flags, "--enable-expert-parallel")
     with serve(SMALL_POOL, *flags, model=folder, env=env) as stack:
         requests = requests_for(stack)
-        replies = generate(stack, requests)
+        completions = generate(stack, requests)
         wait_until_idle(stack)
         decode = stack.service("decode")
     # Blocks that lie before every window are never moved.
     assert len(decode["ranks"]) == ranks and decode["prompt_tokens_computed"] == 0 < decode["kv_tokens_received"]
-    ours, theirs = Oracle(folder).distances(requests, replies)
+    ours, theirs = Oracle(folder).distances(requests, completions)
     assert ours <= theirs
 
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from splitfire.distributed.gloo import Rendezvous
 from splitfire.distributed.placement import Placement
-from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero, gather_ranks
+from splitfire.distributed.rendezvous import find_rank_zero, gather_ranks
 from splitfire.errors import ConfigError
 from splitfire.v1.ranks_pb2 import RankReport
 

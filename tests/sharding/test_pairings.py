@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, layout_flags
-from support.replies import generate, request_of, story_tokens
+from support.completions import generate, request_of, story_tokens
 from support.stack import running
 
 WHOLE, TP2, TP3, PP2, BOTH = SHAPES = (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)
@@ -39,11 +39,11 @@ def paired(model_folder):
 def handed_over(gateway, requests, **options):
     """Returns the completions, whose prompts' KV must all have come from prefill."""
     before = gateway.service("decode")
-    replies = generate(gateway, requests, salt=next(SALTS), **options)
+    completions = generate(gateway, requests, salt=next(SALTS), **options)
     after = gateway.service("decode")
     assert after["prompt_tokens_computed"] == before["prompt_tokens_computed"]
     assert after["kv_tokens_received"] - before["kv_tokens_received"] == len(requests) * PROMPT_TOKENS
-    return replies
+    return completions
 
 
 def mixed_requests(gateway):

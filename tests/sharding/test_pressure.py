@@ -10,8 +10,8 @@ import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.cluster import SMALL_POOL
+from support.completions import generate, request_of, wait_until_idle
 from support.models import random_tokens, servable_model
-from support.replies import generate, request_of, wait_until_idle
 from support.stack import fetch, serve, wait_for
 
 SHARED = random_tokens(96)
@@ -52,9 +52,9 @@ def test_no_bit_changes_and_no_page_leaks(tmp_path, name, tp, prefill_pp, decode
         before = stack.service("decode")
         assert before["preemptions"] and before["kv_tokens_received"]
 
-        store_pid, replies = stack.service("kvstore")["pid"], threads.submit(generate, stack, REQUESTS, "again")
+        store_pid, completions = stack.service("kvstore")["pid"], threads.submit(generate, stack, REQUESTS, "again")
         wait_for(lambda: stack.service("decode")["tokens_generated"] > before["tokens_generated"])
         os.kill(store_pid, signal.SIGKILL)
-        assert replies.result() == expected
+        assert completions.result() == expected
         wait_until_idle(stack, 30)
         assert stack.service("decode")["pid"] == before["pid"] and "Traceback" not in stack.log()

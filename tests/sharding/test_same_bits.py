@@ -12,9 +12,9 @@ import torch
 from splitfire.models.families import read_spec
 from support import shards
 from support.cluster import FULL, OVER_GLOO, SMALL_POOL, address_of, gateway_of
+from support.completions import generate, request_of
 from support.models import HYBRIDS, NAMES, random_tokens, save_random_model, servable_model
 from support.native import ThreadPeers, each_isa, native, open_back_end
-from support.replies import generate, request_of
 from support.stack import running, wait_for
 
 DENSE, MOE, MLA = "llama-biased", "llama4", "deepseek"

@@ -52,7 +52,7 @@ def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions,
         addresses = (f"--prefill={prefill}", f"--decode={decode}", f"--kvstore={store}")
         gateway = Gateway(network.start(near, [*COMMAND, "gateway", str(model), here, *addresses]))
 
-        replies = [complete(gateway, model, temperature) for temperature in (0, 1)]
+        completions = [complete(gateway, model, temperature) for temperature in (0, 1)]
         status, ranks = gateway.service("decode"), [rank for node in nodes for rank in children_of(node)]
         assert (status["kv_tokens_received"], status["prompt_tokens_computed"]) == (2 * len(PROMPT), 0)
         assert status["reductions"] == reductions
@@ -70,4 +70,4 @@ def test_a_worker_spans_two_hosts_and_ends_on_both(tmp_path, tp, pp, reductions,
         else:
             assert all("is stopped or cut off" in node.log() for node in nodes)
     with serve("--prefill-workers=0", SMALL_POOL, model=model) as unsharded:
-        assert replies == [complete(unsharded, model, temperature) for temperature in (0, 1)]
+        assert completions == [complete(unsharded, model, temperature) for temperature in (0, 1)]

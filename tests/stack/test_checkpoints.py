@@ -3,9 +3,9 @@
 import pytest
 
 from support.cluster import FULL
+from support.completions import generate
 from support.models import NAMES, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
-from support.replies import generate
 from support.stack import FREE_PORTS, run, running, serve
 
 SAMPLE = ["llama4-fp8"]
@@ -22,14 +22,14 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(("name", "kernels"), [*((name, "native") for name in FAMILIES), ("llama3", "reference")])
 def test_a_family_agrees_with_transformers(name, kernels, tmp_path):
     with serve(f"--kernels={kernels}", model=servable_model(name, tmp_path)) as stack:
-        replies = generate(stack, TINY_REQUESTS)
+        completions = generate(stack, TINY_REQUESTS)
         again = generate(stack, REQUESTS, at_once=1)
         decode = stack.service("decode")
     prompt_tokens = sum(len(request.token_ids) for request in REQUESTS)
     assert decode["kernels"].startswith(kernels) and decode["kv_tokens_received"] >= prompt_tokens
-    assert all(reply.cached_tokens for reply in again)
-    assert kernels == "reference" or again == replies[::4]
-    ours, theirs = Oracle(tmp_path).distances(TINY_REQUESTS, replies)
+    assert all(completion.cached_tokens for completion in again)
+    assert kernels == "reference" or again == completions[::4]
+    ours, theirs = Oracle(tmp_path).distances(TINY_REQUESTS, completions)
     assert ours <= theirs
 
 
@@ -41,12 +41,12 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path):
         with serve(model=folder, env={"SPLITFIRE_CACHE_DIR": str(tmp_path / "cache")}) as stack:
             return generate(stack, REQUESTS), stack.log().count("rebuilding a damaged entry")
 
-    replies, rebuilds = start_and_ask()
-    assert rebuilds == 0 and all(reply.text for reply in replies)
+    completions, rebuilds = start_and_ask()
+    assert rebuilds == 0 and all(completion.text for completion in completions)
     (entry,) = tmp_path.glob("cache/weights/*.blobs")
     sound = entry.read_bytes()
     flip_a_bit(entry)
-    assert start_and_ask() == (replies, 1)
+    assert start_and_ask() == (completions, 1)
     assert entry.read_bytes() == sound
 
 

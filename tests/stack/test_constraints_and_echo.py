@@ -84,7 +84,7 @@ def test_each_kind_holds(stack, fields, holds, temperature):
         assert choice["finish_reason"] == "stop" and holds(choice["text"])
 
 
-def test_the_openai_client_parses_a_reply_that_was_handed_over(stack):
+def test_the_openai_client_parses_a_completion_that_was_handed_over(stack):
     class Pet(pydantic.BaseModel):
         kind: Enum("Kind", {"cat": "cat", "dog": "dog"})
         name: str = pydantic.Field(max_length=5)
@@ -93,8 +93,8 @@ def test_the_openai_client_parses_a_reply_that_was_handed_over(stack):
     before = stack.service("decode")["kv_tokens_received"]
     with openai.OpenAI(base_url=f"{stack.url}/v1", api_key="none", max_retries=0) as client:
         messages = [{"role": "user", "content": "xy" * MIN_PREFILL}]
-        reply = client.chat.completions.parse(model=stack.model, messages=messages, response_format=Pet, seed=1)
-    assert isinstance(reply.choices[0].message.parsed, Pet)
+        completion = client.chat.completions.parse(model=stack.model, messages=messages, response_format=Pet, seed=1)
+    assert isinstance(completion.choices[0].message.parsed, Pet)
     assert stack.service("decode")["kv_tokens_received"] > before
 
 

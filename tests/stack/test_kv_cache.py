@@ -16,7 +16,7 @@ BLOCKS = len(PROMPT) // 32
 
 
 def complete(stack):
-    """The reply, to the bit, and how much of the prompt was cached."""
+    """The completion, to the bit, and how much of the prompt was cached."""
     body = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "logprobs": 1, "ignore_eos": True}
     status, answer = fetch(f"{stack.url}/v1/completions", body)
     assert status == 200, answer
@@ -42,20 +42,20 @@ def kill(stack):
 def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
     flags = (f"--kv-dir={tmp_path}", "--kv-cache-memory=64MiB", "--kv-store-memory=128MiB")
     with serve(*flags, "--kv-stores=3") as stack:
-        reply, cached = complete(stack)
+        completion, cached = complete(stack)
         assert (cached, total(stack, "prompt_tokens_computed", "decode")) == (0, 0)
         wait_for(lambda: total(stack, "disk_blocks", "kvstore") == BLOCKS + 1)
         assert b"splitfire_disk_blocks_written_total{" in fetch(f"{stack.url}/metrics")[1]
         kill(stack)
 
     with serve(*flags, "--kv-stores=3") as stack:
-        assert complete(stack) == (reply, BLOCKS * 32)
+        assert complete(stack) == (completion, BLOCKS * 32)
         assert total(stack, "disk_blocks_read", "kvstore") == BLOCKS
         kill(stack)
 
     with serve(*flags, "--kv-stores=2", "--prefill-pp=2") as stack:
         answer, cached = complete(stack)
-        assert (answer, cached) == (reply, BLOCKS * 32)  # the two have taken over the third's blocks
+        assert (answer, cached) == (completion, BLOCKS * 32)  # the two have taken over the third's blocks
         assert not (tmp_path / "store-3").exists()
         assert total(stack, "prompt_tokens_computed", "prefill", "decode") == len(PROMPT) - cached
         kill(stack)
@@ -65,7 +65,7 @@ def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
         wait_for(lambda: {store["disk_state"] for store in services(stack, "kvstore")} == {"on"})
         kept_tokens = 32 * total(stack, "disk_blocks", "kvstore")
         answer, cached = complete(stack)
-        assert answer == reply
+        assert answer == completion
         assert 0 <= kept_tokens - cached <= 32  # the partial block may be among those kept
         assert total(stack, "prompt_tokens_computed", "prefill", "decode") == len(PROMPT) - cached
         kill(stack)
@@ -75,5 +75,5 @@ def test_a_prompt_outlasts_a_kill_and_losses_cost_only_their_share(tmp_path):
             file.seek(path.stat().st_size // 2)
             file.write(b"damage")
     with serve(*flags) as stack:
-        assert complete(stack) == (reply, 0)
+        assert complete(stack) == (completion, 0)
         assert total(stack, "disk_blocks_damaged", "kvstore") > 0

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from support.cluster import FULL
+from support.completions import STORY, generate, request_of, wait_until_idle
 from support.grammars import save_byte_tokenizer
 from support.models import HYBRIDS, random_tokens, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
-from support.replies import STORY, generate, request_of, wait_until_idle
 from support.stack import fetch, hooked, serve, stressed, wait_for
 
 POOL = "--kv-cache-memory=256MiB"

@@ -1,4 +1,4 @@
-"""A reply's tokens and log-probabilities do not depend on the way that it took through the stack."""
+"""A completion's tokens and log-probabilities do not depend on the way that it took through the stack."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import pytest
 
 from splitfire.kv.keys import BLOCK_TOKENS
 from support.cluster import FULL
-from support.replies import generate, request_of, story_tokens, wait_until_idle
+from support.completions import generate, request_of, story_tokens, wait_until_idle
 from support.stack import run, serve, stressed
 
-REPLY_TOKENS = 82  # far more than the one spare block that admission leaves a reply, so that small pools preempt
+COMPLETION_TOKENS = (
+    82  # far more than the one spare block that admission leaves a completion, so that small pools preempt
+)
 PENALISED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2, "frequency_penalty": 0.4}
 SAMPLINGS = [{"temperature": 0}, PENALISED, {"temperature": 0, "presence_penalty": 0.8}, {"temperature": 1}]
 
@@ -19,36 +21,36 @@ SAMPLINGS = [{"temperature": 0}, PENALISED, {"temperature": 0, "presence_penalty
 @dataclass(frozen=True)
 class Baseline:
     requests: list
-    replies: list
+    completions: list
     prompt_tokens: int
 
     def check(self, stack, salt=""):
         """Sends all the requests at once."""
-        replies = generate(stack, self.requests, salt)
-        assert replies == self.replies
+        completions = generate(stack, self.requests, salt)
+        assert completions == self.completions
         wait_until_idle(stack)
-        return replies
+        return completions
 
 
 @pytest.fixture(scope="module")
 def alone(stack):
     """16 requests that ran one at a time, uncached. No two prompts are equally long."""
     story = story_tokens(stack)
-    requests = [request_of(story[4 * i :][: 49 + i], REPLY_TOKENS, seed=i, **SAMPLINGS[i % 4]) for i in range(16)]
+    requests = [request_of(story[4 * i :][: 49 + i], COMPLETION_TOKENS, seed=i, **SAMPLINGS[i % 4]) for i in range(16)]
     before = stack.service("decode")
-    replies = generate(stack, requests, "alone", at_once=1)
+    completions = generate(stack, requests, "alone", at_once=1)
     prompt_tokens = sum(len(request.token_ids) for request in requests)
     assert_handed_over(stack, prompt_tokens, before)
-    assert not any(reply.cached_tokens for reply in replies)
-    assert len({reply.text for reply in replies}) == 16
-    return Baseline(requests, replies, prompt_tokens)
+    assert not any(completion.cached_tokens for completion in completions)
+    assert len({completion.text for completion in completions}) == 16
+    return Baseline(requests, completions, prompt_tokens)
 
 
 @pytest.fixture(scope="module")
 def few(alone):
     """One for each kind of sampling, where a crowd is not the point."""
     requests = alone.requests if FULL else alone.requests[: len(SAMPLINGS)]
-    return Baseline(requests, alone.replies[: len(requests)], sum(len(request.token_ids) for request in requests))
+    return Baseline(requests, alone.completions[: len(requests)], sum(len(request.token_ids) for request in requests))
 
 
 def assert_handed_over(stack, prompt_tokens, before=None):
@@ -65,14 +67,14 @@ def test_among_fifteen_others(stack, alone):
         most = 0
         while not wait([checked], 0.02).done:
             most = max(most, stack.service("gateway")["requests"])
-    assert most == 16 and not any(reply.cached_tokens for reply in checked.result())
+    assert most == 16 and not any(completion.cached_tokens for completion in checked.result())
     assert_handed_over(stack, alone.prompt_tokens, before)
     assert stack.service("decode")["transport"] == "shm"
 
 
 def test_cached(stack, alone):
-    for request, reply in zip(alone.requests, alone.check(stack, "alone"), strict=True):
-        assert reply.cached_tokens >= (len(request.token_ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS > 0
+    for request, completion in zip(alone.requests, alone.check(stack, "alone"), strict=True):
+        assert completion.cached_tokens >= (len(request.token_ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS > 0
 
 
 def test_with_no_prefill_worker_and_odd_chunks(few):

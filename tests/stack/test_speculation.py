@@ -1,4 +1,4 @@
-"""Speculation changes no bit of a reply."""
+"""Speculation changes no bit of a completion."""
 
 import json
 import os
@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from splitfire.errors import ConfigError
 from splitfire.tokenizer.draft_check import check_draft_model
 from support.cluster import SMALL_POOL
+from support.completions import generate, request_of, story_tokens, wait_until_idle
 from support.models import COMMON, random_tokens, save_random_model, servable_model
-from support.replies import generate, request_of, story_tokens, wait_until_idle
 from support.stack import MODEL, fetch, hooked, run, serve, wait_for
 
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.5, "top_p": 0.95, "frequency_penalty": 0.1, "seed": 1}]
@@ -32,9 +32,9 @@ def assert_some_drafts_were_right(stack):
     return decode
 
 
-def copying_requests(stack, reply_tokens):
+def copying_requests(stack, completion_tokens):
     story = story_tokens(stack)
-    return [request_of(story[:30] + story[:30] + story[:8], reply_tokens, **sampling) for sampling in SAMPLINGS]
+    return [request_of(story[:30] + story[:30] + story[:8], completion_tokens, **sampling) for sampling in SAMPLINGS]
 
 
 def stopped_at(stack, request, stop):
@@ -88,13 +88,13 @@ def test_a_draft_model(pair, shape):
 
 
 @pytest.mark.full
-def test_a_reply_moves_between_drafting_workers(stack):
+def test_a_completion_moves_between_drafting_workers(stack):
     requests = copying_requests(stack, 300)[1:]
     with speculating("ngram", "--decode-workers=2") as drafting, ThreadPoolExecutor(1) as thread:
-        replies = thread.submit(generate, drafting, requests)
+        completions = thread.submit(generate, drafting, requests)
         busy = wait_for(lambda: [each for each in drafting.status()["services"] if each["draft_tokens_accepted"]])
         os.kill(busy[0]["pid"], signal.SIGKILL)
-        assert replies.result() == generate(stack, requests)
+        assert completions.result() == generate(stack, requests)
         assert drafting.service("gateway")["failovers"] == 1
 
 

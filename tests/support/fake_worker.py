@@ -80,7 +80,7 @@ class FakeStore(FakeService, kvstore_pb2_grpc.KvStoreServiceServicer):
 
 
 class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
-    """Every reply is `script`. A token id is sent, a JobError fails the job, and the job idles once it runs out."""
+    """Each completion is `script`. A token id is sent, a JobError fails the job, and the job idles once it runs out."""
 
     def __init__(self, role="decode", port=0, kv_dtype="bfloat16", context=CONTEXT, kv_capacity_tokens=1 << 20):
         super().__init__(role, port)

@@ -1,10 +1,10 @@
-"""The accuracy bound: replies are no further from `transformers` in fp32 than `transformers` in bf16 is."""
+"""The accuracy bound: completions are no further from `transformers` in fp32 than `transformers` in bf16 is."""
 
 import numpy as np
 import torch
 
+from support.completions import chosen_logprobs, request_of
 from support.models import oracle_model, random_tokens
-from support.replies import chosen_logprobs, request_of
 
 # For tiny models. The prompts outgrow every window, and the longer ones span two of Llama 4's chunks. One rounding can
 # send a token to another expert, on either side, so a mean says something only over hundreds of positions.
@@ -26,19 +26,19 @@ class _MatmulsInFp32(torch.overrides.TorchFunctionMode):
 class Oracle:
     def __init__(self, folder):
         self._models = [oracle_model(folder, dtype) for dtype in (torch.float32, torch.bfloat16)]
-        self._known = {}  # shapes that give the same bits give the same replies
+        self._known = {}  # shapes that give the same bits give the same completions
 
-    def distances(self, requests, replies):
-        """The mean distance from `transformers` in fp32: of the replies, and of `transformers` in bf16."""
-        exact, rounded = np.hstack([self._teacher_forced(*pair) for pair in zip(requests, replies, strict=True)])
-        ours = np.concatenate([reply.logprobs for reply in replies])
+    def distances(self, requests, completions):
+        """The mean distance from `transformers` in fp32: of the completions, and of `transformers` in bf16."""
+        exact, rounded = np.hstack([self._teacher_forced(*pair) for pair in zip(requests, completions, strict=True)])
+        ours = np.concatenate([completion.logprobs for completion in completions])
         return np.abs(ours - exact).mean(), np.abs(rounded - exact).mean()
 
     @torch.no_grad()
-    def _teacher_forced(self, request, reply):
-        key = (tuple(request.token_ids), tuple(reply.token_ids))
+    def _teacher_forced(self, request, completion):
+        key = (tuple(request.token_ids), tuple(completion.token_ids))
         if key not in self._known:
             with _MatmulsInFp32():
                 logits = [model(torch.tensor([sum(key, ())])).logits[0].float() for model in self._models]
-            self._known[key] = [chosen_logprobs(each.log_softmax(-1).numpy(), request, reply) for each in logits]
+            self._known[key] = [chosen_logprobs(each.log_softmax(-1).numpy(), request, completion) for each in logits]
         return self._known[key]

@@ -154,7 +154,7 @@ def scripted_rig(model_folder, folder, generation_config=None, template=TEMPLATE
 
 @asynccontextmanager
 async def gateway_in_process(worker, **settings):
-    """A gateway with no front door, for tests that look at the process itself."""
+    """A gateway with no API server, for tests that look at the process itself."""
     gateway = Gateway(GatewayConfig(**{"model": MODEL, "prefill": (), "decode": (worker.address,)} | settings))
     health = asyncio.Queue()
     fleet = asyncio.create_task(gateway.fleet.run(health.put))

@@ -12,7 +12,8 @@ from splitfire.config import ParallelLayout
 from splitfire.kernels.batch import NO_PAGE, STATE_SOURCE, STATE_TARGET, Batch
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.checkpoint import open_checkpoint
-from splitfire.loading.loader import load_weights, match_weights
+from splitfire.loading.loader import load_weights
+from splitfire.loading.matching import match_weights
 from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard

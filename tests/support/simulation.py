@@ -88,10 +88,10 @@ class Simulation:
             demand = Demand(prompt.marks if self._by_cache else (), prompt.tokens, prompt.tokens_in(stored))
             started_s = time.perf_counter()
             rank = self._router.choose(demand, lambda _: True)
-            booking = self._router.book(rank, demand)
+            reservation = self._router.book(rank, demand)
             decision_s.append(time.perf_counter() - started_s)
             queue = self._workers[rank].queue
-            queue.append((prompt, booking, stored, now_s))
+            queue.append((prompt, reservation, stored, now_s))
             if len(queue) == 1:
                 self._begin(now_s, rank)
         while self._endings:
@@ -118,7 +118,7 @@ class Simulation:
 
     def _finish(self, now_s, rank, pages):
         worker = self._workers[rank]
-        prompt, booking, _, arrived_s = worker.queue.popleft()
+        prompt, reservation, _, arrived_s = worker.queue.popleft()
         for page, key in zip(pages, prompt.keys, strict=True):
             worker.pool.fill(page, key)
         worker.pool.release(pages)
@@ -126,7 +126,7 @@ class Simulation:
             parts = [Part(key, GRANULE_BYTES, ((0, GRANULE_BYTES),)) for key in prompt.keys]
             lease_id, holds = self._store.reserve(0, parts)
             self._store.release(lease_id, len(holds))
-        self._router.end(booking, prompt.marks if self._by_cache else ())
+        self._router.end(reservation, prompt.marks if self._by_cache else ())
         self._first_token_s.append(now_s - arrived_s)
         if worker.queue:
             self._begin(now_s, rank)

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from support.replies import STORY
+from support.completions import STORY
 from support.stack import wait_for
 
 PATIENCE_S = 240
-# By a request's number, in each eight. No reply is long enough to complete the pattern.
+# By a request's number, in each eight. No completion is long enough to complete the pattern.
 _EXTRAS = {3: {"guided_regex": "( [a-z]+){200}"}, 6: {"echo": True, "logprobs": 1}}
 
 
@@ -36,7 +36,7 @@ class Refused(Exception):
 
 
 def stream(url, request):
-    """The text. Anything but a whole reply with a clean end raises."""
+    """The text. Anything but a whole completion with a clean end raises."""
     body = request | {"stream": True, "stream_options": {"include_usage": True}}
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_S)) as link:
         try:
@@ -79,7 +79,7 @@ class Traffic:
         """Or for the end of the load. It raises as soon as a request is lost."""
         return wait_for(lambda: self._has_ended() or condition(), PATIENCE_S)
 
-    def wait_for_replies(self, count):
+    def wait_for_completions(self, count):
         wanted = len(self.texts) + count
         self.wait_for(lambda: len(self.texts) >= wanted)
 

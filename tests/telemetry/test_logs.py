@@ -12,6 +12,7 @@ from support.pipes import broken_log, full_pipe
 START = """
 import logging, os, resource, sys, warnings, structlog
 from splitfire.telemetry import logs
+from splitfire.telemetry.streams import dropped_lines
 logs.configure_logging("test")
 log = structlog.get_logger()
 """
@@ -39,7 +40,7 @@ def finish(process):
 def test_lines_that_cannot_be_written_are_counted(kind):
     if kind == "full disk" and sys.platform != "linux":
         pytest.skip("only Linux has /dev/full")
-    program = EVERY_WAY + "import time\nwhile logs.dropped_lines() < 5: time.sleep(0.01)\nprint(logs.dropped_lines())"
+    program = EVERY_WAY + "import time\nwhile dropped_lines() < 5: time.sleep(0.01)\nprint(dropped_lines())"
     with broken_log(kind) as log:
         process = start(program, log, "2>&-" if kind == "closed descriptor" else "")
         assert finish(process) == ("5\n", None, 0)
@@ -49,7 +50,7 @@ def test_a_blocked_pipe_holds_a_bounded_queue_and_one_line_counts_the_rest():
     program = """
 for number in range(2000):
     log.error("line", number=number, text="x" * 10_000)
-print(logs.dropped_lines())
+print(dropped_lines())
 sys.stdin.read()
 """
     with full_pipe() as (reading, writing), start(program, writing, SPLITFIRE_LOG_FORMAT="json") as process:

@@ -34,7 +34,7 @@ def test_each_format_is_read_and_written(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "reply", "text"),
+    ("name", "completion", "text"),
     [
         ("hermes", 'Look.\n<tool_call>{"arguments":{"city":"a"},"name":"weather"}', "Look."),
         ("hermes", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"a\\"}"}</tool_call> Done', "Done"),
@@ -47,8 +47,8 @@ def test_each_format_is_read_and_written(name):
         ("mistral_args", 'So[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "a"}', "So"),
     ],
 )
-def test_what_models_also_write(name, reply, text):
-    assert read(name, reply) == ("", text, [("weather", {"city": "a"})])
+def test_what_models_also_write(name, completion, text):
+    assert read(name, completion) == ("", text, [("weather", {"city": "a"})])
 
 
 @each_format
@@ -56,8 +56,8 @@ def test_a_malformed_call_comes_back_as_text(name):
     sample = SAMPLES[name]
     unknown = sample.replace("weather", "other")
     cut_short = [sample[:end] for end in range(sample.index("2") + 1)]
-    for reply in (unknown, *cut_short, "[1] {a} <b> it's\n"):
-        assert read(name, reply) == ("", reply, [])
+    for completion in (unknown, *cut_short, "[1] {a} <b> it's\n"):
+        assert read(name, completion) == ("", completion, [])
 
 
 @pytest.mark.parametrize(
@@ -66,13 +66,13 @@ def test_a_malformed_call_comes_back_as_text(name):
     ids=lambda text: text[:16],
 )
 def test_arguments_must_be_a_json_object(arguments):
-    reply = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
-    assert read("hermes", [reply]) == ("", reply, [])
+    completion = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
+    assert read("hermes", [completion]) == ("", completion, [])
 
 
 def test_long_numbers_and_bare_line_breaks_are_kept():
-    reply = f'[TOOL_CALLS]weather[ARGS]{{"city": "a\nb", "days": {10**30 + 1}}}'
-    assert read("mistral_args", reply)[2] == [("weather", {"city": "a\nb", "days": 10**30 + 1})]
+    completion = f'[TOOL_CALLS]weather[ARGS]{{"city": "a\nb", "days": {10**30 + 1}}}'
+    assert read("mistral_args", completion)[2] == [("weather", {"city": "a\nb", "days": 10**30 + 1})]
 
 
 def test_a_call_is_given_as_soon_as_it_is_whole():
@@ -103,8 +103,8 @@ def test_a_call_is_given_as_soon_as_it_is_whole():
 )
 def test_the_schema_gives_xml_its_types(schema, text, value):
     tool = Tool("f", parameters={"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}})
-    reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
-    assert read("qwen3_coder", reply, tools=[tool])[2] == [("f", {"a": value})]
+    completion = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert read("qwen3_coder", completion, tools=[tool])[2] == [("f", {"a": value})]
 
 
 def test_reasoning():
@@ -124,15 +124,17 @@ def test_any_split_gives_the_same_result(name, data):
     words = [*re.findall(r"<[^<>]+>|\[[A-Z_]+\]|\w+|\W", sample), "<think>", "</think>", "\\", "'"]
     slices = st.tuples(st.integers(0, len(sample)), st.integers(0, len(sample))).map(lambda ends: sample[slice(*ends)])
     starts = st.integers(0, len(sample)).map(lambda end: sample[:end])
-    reply = "".join(data.draw(st.lists(st.just(sample) | starts | slices | st.sampled_from(words), max_size=6)))
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)), max_size=8)))
+    completion = "".join(data.draw(st.lists(st.just(sample) | starts | slices | st.sampled_from(words), max_size=6)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(completion)), max_size=8)))
     options = {"reasoning": THINK.after(data.draw(st.sampled_from(["", "", "<think>"]))), "parallel": len(cuts) != 1}
     options["stops"] = data.draw(st.lists(st.sampled_from(words), max_size=2)) if len(cuts) % 2 else ()
-    whole = read(name, [reply], **options)
-    assert read(name, reply, **options) == whole
-    assert read(name, [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])], **options) == whole
-    if not whole[2] and "think>" not in reply and not options["reasoning"].opened and not options["stops"]:
-        assert whole == ("", reply, [])
+    whole = read(name, [completion], **options)
+    assert read(name, completion, **options) == whole
+    assert (
+        read(name, [completion[start:end] for start, end in pairwise([0, *cuts, len(completion)])], **options) == whole
+    )
+    if not whole[2] and "think>" not in completion and not options["reasoning"].opened and not options["stops"]:
+        assert whole == ("", completion, [])
 
 
 @each_format
@@ -184,8 +186,8 @@ VALUES = st.recursive(
 def test_any_arguments_survive(name, text, value):
     tool = Tool("f", parameters={"properties": {"from": {"type": "string"}, "-i": {"type": "array"}}})
     arguments = {"from": text, "-i": [value]}
-    reply = write_calls(PARSERS[name], [{"name": "f", "arguments": arguments}])
-    assert read(name, reply, tools=[tool]) == ("", "", [("f", arguments)])
+    completion = write_calls(PARSERS[name], [{"name": "f", "arguments": arguments}])
+    assert read(name, completion, tools=[tool]) == ("", "", [("f", arguments)])
 
 
 def test_qwens_calls_count_in_unclosed_reasoning_only_if_the_completion_ends_with_them():

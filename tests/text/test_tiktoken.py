@@ -119,7 +119,7 @@ def test_a_cut_never_falls_inside_an_added_token(ours):
         assert ours.encode("漢" * length + "<|im_end|>漢").count(BASE + 2) == 1
 
 
-def test_a_chat_in_kimis_dialect_becomes_its_control_tokens(ours, tmp_path):
+def test_a_chat_in_kimis_chat_format_becomes_its_control_tokens(ours, tmp_path):
     (tmp_path / "chat_template.jinja").write_text(
         "{% set seen = namespace(count=0) %}{% for message in messages %}{% if seen.count %}{% break %}{% endif %}"
         "{% set seen.count = 1 %}<|im_user|>{{ message.get('name') or message['role'] }}<|im_middle|>"

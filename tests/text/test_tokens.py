@@ -66,11 +66,11 @@ def test_a_character_is_sent_whole_as_soon_as_it_is_complete(ours):
 
 @seeded
 @given(texts, texts)
-def test_a_sentencepiece_reply_continues_its_prompt(sentencepiece, prompt, reply):
+def test_a_sentencepiece_completion_continues_its_prompt(sentencepiece, prompt, completion):
     prompt_ids = sentencepiece.encode("the" + prompt, add_special_tokens=False)
-    reply_ids = sentencepiece.encode(reply, add_special_tokens=False)
-    streamed = "".join(stream(sentencepiece, reply_ids, skip_special_tokens=False))
-    assert sentencepiece.decode(prompt_ids) + streamed == sentencepiece.decode(prompt_ids + reply_ids)
+    completion_ids = sentencepiece.encode(completion, add_special_tokens=False)
+    streamed = "".join(stream(sentencepiece, completion_ids, skip_special_tokens=False))
+    assert sentencepiece.decode(prompt_ids) + streamed == sentencepiece.decode(prompt_ids + completion_ids)
 
 
 def test_the_space_after_a_prompt_is_kept(sentencepiece):
@@ -127,7 +127,7 @@ def test_stop_strings_cut_the_text_wherever_its_pieces_fall(pieces, stops):
     assert sent + matcher.flush() == seen
 
 
-def test_replies_that_share_stop_strings_agree_with_a_naive_search():
+def test_completions_that_share_stop_strings_agree_with_a_naive_search():
     """An upper-case piece stands for a special token that is matched but not sent."""
     random = Random(0)
 

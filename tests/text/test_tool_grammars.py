@@ -64,21 +64,21 @@ class Model:
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
-    def accepts(self, constraint, reply):
-        parts = re.split(f"({'|'.join(map(re.escape, self.markers))})", reply)
+    def accepts(self, constraint, completion):
+        parts = re.split(f"({'|'.join(map(re.escape, self.markers))})", completion)
         token_ids = [each for part in parts for each in ([self.ids[part]] if part in self.ids else part.encode())]
         matcher = self.matcher(constraint)
         return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
     def babble(self, constraint, rng):
-        matcher, reply = self.matcher(constraint), b""
+        matcher, completion = self.matcher(constraint), b""
         while True:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
             if (token_id := rng.choice(allowed)) == END:
                 assert not matcher.is_error(), matcher.get_error()
-                return reply.decode()
+                return completion.decode()
             assert matcher.consume_token(token_id)
-            reply += self.tokens[token_id]
+            completion += self.tokens[token_id]
 
 
 @pytest.fixture(params=[(name, special) for name in SAMPLES for special in (False, True)], ids=str)
@@ -100,9 +100,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
     form, rng = model.form([Tool("f", parameters=VARIED), Tool("f2")], choice="required"), random.Random(0)
     constraint, seen = form.constrain(None), set()
     while not seen >= VARIED["properties"].keys():
-        reply = model.babble(constraint, rng)
-        _, text, calls = parse(form.new_parser(), [reply])
-        assert calls and not text, reply
+        completion = model.babble(constraint, rng)
+        _, text, calls = parse(form.new_parser(), [completion])
+        assert calls and not text, completion
         for name, arguments in calls:
             jsonschema.validate(arguments, VARIED if name == "f" else {"const": {}})
             seen |= arguments.keys()
@@ -113,9 +113,9 @@ def test_a_strict_tool_leaves_text_free(model):
     sample = SAMPLES[model.name]
     strict = model.form([Tool("weather", parameters=WEATHER_SCHEMA, strict=True), TOOLS[1]], THINK).constrain(None)
     marked = sample if model.format.writes_marker else model.format.markers[0] + sample
-    for reply in ("", "a < b [c]", sample, f"Well.\n{marked}", f"<think>a</think>\n\n{sample}"):
-        assert model.accepts(strict, reply), reply
-        assert "2" not in reply or not model.accepts(strict, reply.replace("2", "x"))
+    for completion in ("", "a < b [c]", sample, f"Well.\n{marked}", f"<think>a</think>\n\n{sample}"):
+        assert model.accepts(strict, completion), completion
+        assert "2" not in completion or not model.accepts(strict, completion.replace("2", "x"))
 
 
 def written(model, arguments):
@@ -126,8 +126,8 @@ def test_a_tool_that_is_not_strict_takes_any_arguments_beside_a_strict_one(model
     loose = Tool("f", parameters={"properties": {"path": {"type": "string"}, "text": {"type": "string"}}})
     form = model.form([loose, Tool("g", strict=True)])
     for arguments in ({}, {"text": "a\nb", "path": "c"}, {"other-key": [1], "on": True, "path": "c"}):
-        assert model.accepts(form.constrain(None), reply := written(model, arguments))
-        assert parse(form.new_parser(), [reply])[2] == [("f", arguments)]
+        assert model.accepts(form.constrain(None), completion := written(model, arguments))
+        assert parse(form.new_parser(), [completion])[2] == [("f", arguments)]
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_a_schema_keeps_its_meaning_among_others(model, schema):
 def test_xml_has_quotes_only_where_a_grammar_needs_them(schema, text, value):
     model = Model("qwen3_coder", False)
     form = model.form([Tool("f", parameters={"properties": {"a": schema}})], choice="required")
-    assert model.accepts(form.constrain(None), reply := written(model, {"a": text}))
-    assert parse(form.new_parser(), [reply])[2] == [("f", {"a": value})]
+    assert model.accepts(form.constrain(None), completion := written(model, {"a": text}))
+    assert parse(form.new_parser(), [completion])[2] == [("f", {"a": value})]
 
 
 def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
@@ -171,8 +171,8 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
     assert model.accepts(opened, f"a < b\n</think>\n\n{answer}") and model.accepts(opened, f"</think>{answer}")
     assert not model.accepts(opened, answer) and not model.accepts(opened, "a</think>b")
     either = model.form(reasoning=THINK).constrain(schema)
-    for reply in (answer, sample, f"<think>a</think>{answer}", f"<think>a</think>{sample}"):
-        assert model.accepts(either, reply), reply
+    for completion in (answer, sample, f"<think>a</think>{answer}", f"<think>a</think>{sample}"):
+        assert model.accepts(either, completion), completion
     assert not model.accepts(either, "Hi")
 
 

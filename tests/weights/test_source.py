@@ -15,7 +15,8 @@ from urllib.parse import unquote
 import pytest
 
 from splitfire.errors import CheckpointError
-from splitfire.loading.source import read_json, resolve_model
+from splitfire.files import read_json
+from splitfire.loading.source import resolve_model
 from support.checkpoints import bf16, contents, write_model
 
 COMMIT = "c0ffee" + "0" * 34

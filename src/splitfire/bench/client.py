@@ -95,7 +95,7 @@ class Client:
 
     async def _read_stream(self, response: aiohttp.ClientResponse, result: RequestResult) -> None:
         if response.content_type != "text/event-stream":
-            raise _Failure(f"the reply is {response.content_type}, not an event stream")
+            raise _Failure(f"the response is {response.content_type}, not an event stream")
         finished = False
         async for data, arrived_s in self._events(response):
             if data == b"[DONE]":
@@ -103,9 +103,9 @@ class Client:
                 break
             finished |= _note_event(orjson.loads(data), arrived_s, result)
         if not finished:
-            raise _Failure("the stream ended before the reply did")
+            raise _Failure("the stream ended before the completion did")
         if not result.pieces_s:
-            raise _Failure("the stream held no reply")
+            raise _Failure("the stream held no completion")
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes, float]]:
         rest = b""
@@ -134,11 +134,11 @@ class Client:
         except aiohttp.ClientConnectorError as error:
             raise _Failure(f"cannot connect: {_reason(error.os_error)}") from None
         except aiohttp.ClientResponseError:
-            raise _Failure("the reply is not HTTP") from None
+            raise _Failure("the response is not HTTP") from None
         except aiohttp.ClientError:
             raise _Failure("the connection broke") from None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise _Failure("the reply is not in OpenAI's form") from None
+            raise _Failure("the response is not in OpenAI's form") from None
 
 
 def _note_event(event: dict[str, Any], arrived_s: float, result: RequestResult) -> bool:

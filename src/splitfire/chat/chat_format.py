@@ -1,4 +1,4 @@
-"""How one model chats: its template, its tool calls and its reasoning, from the prompt to the completion."""
+"""A model's chat format: its template, its tool calls and its reasoning, from the prompt to the completion."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress

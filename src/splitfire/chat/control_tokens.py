@@ -75,7 +75,10 @@ class ControlTokens:
         return text
 
     def _break_first_word(self, text: str) -> str:
-        """A template may write a token's opening bracket itself, as one does that puts a schema's keys in tags."""
+        """Breaks the text's first word if an opening bracket before it would start a control token.
+
+        A template may write a token's opening bracket itself, as one does that puts a schema's keys in tags.
+        """
         match = self._first_word.match(text)
         return _break_at(text, match.start(1) + 1) if match and match[1] in self._first_words else text
 

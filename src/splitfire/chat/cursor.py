@@ -52,7 +52,7 @@ class Cursor:
         return passed
 
     def peek(self) -> Step[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character without consuming it, or the empty string at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]

@@ -30,7 +30,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Implements the `tojson` filter. Jinja's own sorts keys and escapes HTML, which no model was trained on."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     return unescape_breaks(text) if ensure_ascii else text
 

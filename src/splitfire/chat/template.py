@@ -67,9 +67,11 @@ class ChatTemplate:
             cause = str(error).replace(BREAK, "")
             raise RequestError(f"the chat template failed on these messages: {cause}", field="messages") from None
 
-    def _render(self, turns: Sequence[Message], opens_reply: bool, tools: object, variables: Mapping[str, Any]) -> str:
+    def _render(
+        self, turns: Sequence[Message], add_generation_prompt: bool, tools: object, variables: Mapping[str, Any]
+    ) -> str:
         values = {"documents": None, **variables, **self._named_tokens}
-        return self._compiled.render(values, messages=turns, add_generation_prompt=opens_reply, tools=tools)
+        return self._compiled.render(values, messages=turns, add_generation_prompt=add_generation_prompt, tools=tools)
 
     def _shows(self, content: object) -> bool | None:
         """Returns whether a user's message with this content reaches the prompt, or None if the template fails."""
@@ -107,7 +109,7 @@ class BrokenTemplate:
 def load_chat_template(
     folder: Path, named_tokens: Mapping[str, str], override: str | None
 ) -> ChatTemplate | BrokenTemplate | None:
-    """`override` is a template, or the path of one or of a JSON file that has one.
+    """Loads the model's chat template, or `override`: a template, or the path of a text or JSON file with one.
 
     Returns None if the model has no template, as base models do not.
     """
@@ -154,7 +156,7 @@ def _sources_in(text: str, *, must_be_json: bool) -> tuple[str, str | None]:
 
 
 def _source_in(config: Mapping[str, Any], name: str) -> str | None:
-    """A config's `chat_template` is the default template, or several by name."""
+    """Returns the template of this name in a config, whose `chat_template` is the default one or several by name."""
     value = config.get("chat_template")
     if isinstance(value, list):
         value = {entry.get("name"): entry.get("template") for entry in value if isinstance(entry, dict)}

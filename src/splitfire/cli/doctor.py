@@ -77,7 +77,7 @@ def _failed_checks(config: WorkerConfig) -> Iterator[str]:
     from splitfire.kernels.reference.backend import ReferenceKernels
 
     rig, reference = Rig(open_kernels(config)), Rig(ReferenceKernels(config.threads or host.usable_cores()))
-    print(f"\n{rig.kernels.name} on {device.describe() if (device := device_of(config)) else 'the processor'}")
+    print(f"\n{rig.kernels.name} on {device.describe() if (device := device_of(config)) else 'the CPU'}")
     for check in CHECKS:
         verdict = judge(check, rig, check.run(reference))
         print(f"  {'ok' if verdict.passed else 'FAILED':<8}{check.name:<30}{verdict.detail}", flush=True)

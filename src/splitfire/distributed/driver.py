@@ -84,9 +84,8 @@ class DriverRunner(StageRunner):
         while True:
             own, whole = self._in_flight.get()
             try:
-                with (
-                    self.process_group.delaying_connection_errors()
-                ):  # if a rank has died, the process group ends the worker
+                # If a rank has died, the process group ends the worker.
+                with self.process_group.delaying_connection_errors():
                     seconds = own.result().seconds * self.stages
                     sampled = np.frombuffer(results.receive(RankResult).sampled, SAMPLED_TOKEN)
             except BaseException as error:
@@ -97,7 +96,7 @@ class DriverRunner(StageRunner):
 
 
 class RemoteTransfers:
-    """Has each of the other ranks move its slice of a transfer."""
+    """The driver rank's handle on the worker ranks' KV transfers. Each rank moves its own slice of a block."""
 
     def __init__(self, process_group: ProcessGroup) -> None:
         self._process_group = process_group
@@ -128,7 +127,8 @@ def start_driver(
     """Starts or meets the other ranks, and loads the model on all."""
     rendezvous = None
     if placement:
-        from splitfire.distributed.rendezvous import Rendezvous, gather_ranks  # imports torch
+        from splitfire.distributed.gloo import Rendezvous
+        from splitfire.distributed.rendezvous import gather_ranks  # imports torch
 
         rendezvous = Rendezvous.of_torchrun()
         members = gather_ranks(placement, rendezvous, config.security.cluster_token)

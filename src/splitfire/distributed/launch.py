@@ -1,4 +1,4 @@
-"""Rank 0 starts the other ranks as its children."""
+"""Starts the worker ranks as child processes of the driver rank."""
 
 import dataclasses
 import json

@@ -89,7 +89,7 @@ class LocalPeers:
             link.send_array(everyone)
 
     def all_to_all(self, own: DeviceArray, theirs: DeviceArray) -> None:
-        """Every rank receives everything: only the reference back end comes here, as the others share memory."""
+        """Runs an all-to-all as an all-gather. Only the reference back end comes here, as the others share memory."""
         everyone = np.empty((self.size, *own.shape), np.float32)
         self.all_gather(own, everyone)
         np.asarray(theirs)[...] = everyone[:, self.rank]

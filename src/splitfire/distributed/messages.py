@@ -1,4 +1,4 @@
-"""Between the ranks' messages and the engine's values."""
+"""Converts between the ranks' protobuf messages and the engine's values."""
 
 import numpy as np
 

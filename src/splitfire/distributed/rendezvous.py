@@ -1,4 +1,4 @@
-"""Under `torchrun`, the other ranks find rank 0 through the rendezvous store, and open their links to it.
+"""The rendezvous under `torchrun`: worker ranks find rank 0 through the rendezvous store, and open links to it.
 
 Anyone can read that store, and the links carry prompts. So both ends also prove that they have the cluster token.
 """
@@ -19,8 +19,6 @@ from splitfire.distributed.placement import Placement
 from splitfire.distributed.process_group import Member
 from splitfire.errors import ConfigError
 from splitfire.rpc.listening import listen
-
-__all__ = ["Rendezvous", "find_rank_zero", "gather_ranks"]
 
 # The ticket tells this start from an earlier one, whose invitation may still be in the store.
 _INVITATION = struct.Struct("<16sH")  # ticket, port

@@ -20,7 +20,7 @@ from splitfire.v1.ranks_pb2 import RankReport
 if TYPE_CHECKING:
     from splitfire.distributed.gloo import Rendezvous
 
-# A rank keeps its cores for this long after a step. If it lent them in every gap, the borrower's threads would be in
+# A rank keeps its cores for this long after a step. If it lent them between steps, the borrower's threads would be in
 # its way at the start of the next.
 LINGER_S = 0.001
 
@@ -53,7 +53,7 @@ class StageRunner(Runner):
             after.send_array(hidden)
 
     def report_loaded(self) -> list[RankReport]:
-        """The start-up's last round."""
+        """Exchanges the ranks' statuses, which is the last round of the start-up."""
         reports = self.process_group.exchange(RankReport(status=self.own_status(), reductions=self.kernels.reductions))
         self.process_group.loading = False
         return reports
@@ -69,7 +69,7 @@ def load_stage(
     process_group: ProcessGroup,
     rendezvous: "Rendezvous | None",
 ) -> Stage:
-    """All ranks call it together."""
+    """Loads this rank's shard, and returns its runner. All ranks call it together."""
     layout = config.layout
     flags = {
         "the release": version("splitfire"),

@@ -30,7 +30,8 @@ log = structlog.get_logger()
 
 
 def run_torchrun_rank(config: WorkerConfig, policy: Policy, placement: Placement) -> NoReturn:
-    from splitfire.distributed.rendezvous import Rendezvous, find_rank_zero  # imports torch
+    from splitfire.distributed.gloo import Rendezvous
+    from splitfire.distributed.rendezvous import find_rank_zero  # imports torch
 
     rendezvous = Rendezvous.of_torchrun()
     rank_zero = find_rank_zero(placement, rendezvous, config.security.cluster_token)

@@ -9,7 +9,8 @@ from splitfire.kernels.checks.quick import check_at_start
 from splitfire.kernels.choice import device_of, open_kernels
 from splitfire.kernels.interface import Kernels
 from splitfire.loading.checkpoint import Checkpoint, open_checkpoint
-from splitfire.loading.loader import Weights, load_weights, match_weights
+from splitfire.loading.loader import Weights, load_weights
+from splitfire.loading.matching import match_weights
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard

@@ -39,7 +39,10 @@ class GrammarFiles:
 
 
 class Grammars:
-    """No tokeniser is imported or built until the first grammar or `prepare`, since most workers never see one."""
+    """A worker's grammar compiler.
+
+    No tokeniser is imported or built until the first grammar or `prepare`, since most workers never see one.
+    """
 
     def __init__(self, files: GrammarFiles, vocab_size: int) -> None:
         self._files = files

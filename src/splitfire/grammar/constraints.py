@@ -1,4 +1,4 @@
-"""What a completion must look like. Every kind becomes a grammar in llguidance's dialect of Lark."""
+"""Constraints on a completion's text. Every kind becomes a grammar in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Sequence
@@ -62,7 +62,10 @@ class Constraint:
 
     @classmethod
     def regex(cls, pattern: str, field: str) -> Self:
-        """The whole completion matches. As in JSON Schema, `\\d` and `\\w` are ASCII."""
+        """Returns the constraint that the whole completion matches `pattern`.
+
+        As in JSON Schema, `\\d` and `\\w` are ASCII.
+        """
         from llguidance import regex_to_lark  # most requests never need the library
 
         checked = cls(pattern, field).expression
@@ -81,7 +84,10 @@ class Constraint:
 
     @classmethod
     def lark(cls, grammar: str, field: str) -> Self:
-        """A whole grammar, with a `start` rule. Its names are its own."""
+        """Returns the constraint of a whole Lark grammar, with a `start` rule.
+
+        Its rules' names have their own scope.
+        """
         return cls(f"%lark {{\n{grammar}\n}}", field)
 
 

@@ -1,4 +1,4 @@
-"""Where one completion stands in its grammar."""
+"""The grammar matcher, which tracks where one completion stands in its grammar."""
 
 from collections.abc import Callable, Sequence
 
@@ -46,7 +46,7 @@ class Matcher:
             self.allowed = self._mask_despite("too many states")
 
     def allowed_along(self, draft_ids: Sequence[int]) -> list[TokenMask]:
-        """`allowed`, then what it would be after each drafted token, up to the first that is forbidden or an end.
+        """Returns `allowed`, then the mask after each draft token, up to the first that is forbidden or an end.
 
         The matcher is left where it was. This never raises: a fault along a draft is not the completion's.
         """
@@ -80,7 +80,7 @@ class Matcher:
         self._matcher.consume_tokens(self._completion_ids)
 
     def _mask_despite(self, fault: str) -> TokenMask:
-        """One that a new lexer may cure."""
+        """Computes the token mask, with a new lexer if the first attempt fails with `fault`."""
         try:
             return self._mask()
         except RequestError:

@@ -14,7 +14,10 @@ _TOKENS_PER_TURN = 256
 
 
 class _Adapter:
-    """llguidance calls it to tokenise the text that a grammar forces, so that the model sees the usual tokens."""
+    """The tokeniser as llguidance calls it.
+
+    It tokenises the text that a grammar forces, so that the model sees the usual tokens.
+    """
 
     bos_token_id = None
 
@@ -47,7 +50,7 @@ class _Adapter:
 
 
 def _all_pieces(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
-    """An id that only the model has gets no bytes, and is never allowed."""
+    """Returns the bytes of every token. An id that only the model has gets none, and is never allowed."""
     pieces = []
     for token_id in range(vocab_size):
         if not token_id % _TOKENS_PER_TURN:
@@ -57,6 +60,9 @@ def _all_pieces(tokenizer: Tokenizer, vocab_size: int) -> list[bytes]:
 
 
 def grammar_tokenizer(tokenizer: Tokenizer, vocab_size: int, end_token_ids: Collection[int]) -> LLTokenizer:
-    """`vocab_size` is the model's. A grammar's text never matches a special token or an end token."""
+    """Builds llguidance's tokeniser for the model's `vocab_size`.
+
+    A grammar's text never matches a special token or an end token.
+    """
     ends = sorted(end_token_ids)
     return LLTokenizer(TokenizerWrapper(_Adapter(tokenizer, vocab_size, ends)), eos_token=ends)

@@ -52,15 +52,15 @@ class BlockPool:
         return page in self._filled
 
     def has(self, key: bytes) -> bool:
-        """Whether some page is filled with that block."""
+        """Returns whether some page is filled with that block."""
         return self._page_of.get(key) in self._filled
 
     def knows(self, key: bytes) -> bool:
-        """Whether some page holds that block, or is meant to."""
+        """Returns whether some page holds that block, or is meant to."""
         return key in self._page_of
 
     def is_held(self, key: bytes) -> bool:
-        """Whether that block's page is in use, so that `acquire` would take no free page for it."""
+        """Returns whether that block's page is in use, so that `acquire` would take no free page for it."""
         return self._page_of.get(key) in self._holders
 
     def find(self, key: bytes) -> int | None:

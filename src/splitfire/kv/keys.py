@@ -14,7 +14,7 @@ GPU_NUMERICS = "gpu 3"
 
 
 def digest(*fields: bytes) -> bytes:
-    """Each field is tagged with its length, so that no two lists of fields hash alike."""
+    """Hashes a list of fields. Each is tagged with its length, so that no two lists hash alike."""
     return blake3(b"".join(struct.pack("<Q", len(field)) + field for field in fields)).digest()
 
 
@@ -24,17 +24,17 @@ def cache_root(weights_digest: str, config_digest: str, kv_dtype: str, numerics:
 
 
 def chain_start(root: bytes, namespace: bytes) -> bytes:
-    """The parent of a sequence's first block."""
+    """Returns the key that stands as the parent of a sequence's first block."""
     return digest(b"namespace", root, namespace)
 
 
 def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """The key of a full block, or of a partial one, which is no block's parent."""
+    """Returns the key of a full block, or of a partial one, which is no block's parent."""
     return digest(b"block", parent, struct.pack(f"<{len(token_ids)}i", *token_ids))
 
 
 def group_key(key: bytes, group: int) -> bytes:
-    """A block's key in one KV group. The chain's own keys are those of group 0, which a gateway looks up."""
+    """Returns a block's key in one KV group. The chain's own keys are those of group 0, which a gateway looks up."""
     return digest(b"group", key, struct.pack("<I", group)) if group else key
 
 

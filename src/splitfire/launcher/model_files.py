@@ -40,7 +40,8 @@ class ModelFiles:
         Weights that no service has read yet are read in full, and the workers then reuse the result.
         """
         from splitfire.loading.checkpoint import open_checkpoint  # imports numpy, which a start does without
-        from splitfire.loading.loader import check_finite, match_weights
+        from splitfire.loading.loader import check_finite
+        from splitfire.loading.matching import match_weights
 
         parts: list[bytes] = []
         for folder in filter(None, (self.folder, self.draft_folder)):

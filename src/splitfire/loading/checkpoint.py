@@ -27,8 +27,6 @@ from splitfire.loading.tensor_file import (
 )
 from splitfire.loading.threads import ordered_map
 
-__all__ = ["Checkpoint", "TensorInfo", "open_checkpoint"]
-
 
 @dataclass(frozen=True)
 class WeightScan:

@@ -12,14 +12,11 @@ from splitfire.kernels.formats import Backend
 from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kv.keys import digest
 from splitfire.loading.checkpoint import Checkpoint
-from splitfire.loading.matching import match_weights
 from splitfire.loading.reading import read_matrices, read_vector
 from splitfire.loading.threads import ordered_map
 from splitfire.loading.weight_cache import cached_blobs
 from splitfire.models.weights import Weight
 from splitfire.planning.memory import weight_bytes
-
-__all__ = ["Weights", "check_finite", "load_weights", "match_weights"]
 
 
 @dataclass(frozen=True)

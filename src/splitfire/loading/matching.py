@@ -60,7 +60,7 @@ def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes
 
 
 def _matters(name: str, spec: ModelSpec) -> bool:
-    """Whether an unused tensor is an error. Those of vision towers and of multi-token prediction are not."""
+    """Returns whether an unused tensor is an error. Those of vision towers and of multi-token prediction are not."""
     body, depth = spec.names.body, len(spec.layers)
     drafts = tuple(f"{body}{spec.names.layers}{depth + index}." for index in range(spec.draft_layers))
     if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:

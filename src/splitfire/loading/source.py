@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
-from splitfire.files import CONFIG, read_json, reading, weight_names
+from splitfire.files import CONFIG, reading, weight_names
 from splitfire.loading.memos import Need, recall_hub_folder
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
-
-__all__ = ["read_json", "resolve_config", "resolve_model"]
 
 _RESOLVED: dict[tuple[str, str | None], tuple[Need, Path]] = {}
 

@@ -20,7 +20,10 @@ def cache_groups(spec: ModelSpec) -> tuple[CacheGroup, ...]:
 
 @dataclass(frozen=True)
 class Shard:
-    """What rank `stage * tp + tp_rank` holds. A stage's ranks divide each of its layers, and the vocabulary."""
+    """The part of a model that rank `stage * tp + tp_rank` holds.
+
+    A stage's ranks divide each of its layers, and the vocabulary.
+    """
 
     spec: ModelSpec
     layout: ParallelLayout
@@ -45,17 +48,17 @@ class Shard:
 
     @property
     def is_first(self) -> bool:
-        """Whether its stage looks tokens up."""
+        """Whether the rank is in the first pipeline stage, which embeds the tokens."""
         return self.stage == 0
 
     @property
     def is_last(self) -> bool:
-        """Whether its stage makes logits."""
+        """Whether the rank is in the last pipeline stage, which computes the logits."""
         return self.stage == self.layout.pp - 1
 
     @property
     def tokens(self) -> range:
-        """Its rows of the embedding and of the head."""
+        """The rank's rows of the embedding and of the LM head."""
         return self.tp.columns(self.spec.vocab_size)
 
     @cached_property
@@ -81,7 +84,7 @@ class Shard:
 
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
-        """Its operations that need scratch memory, without repeats."""
+        """The shard's operations that need scratch memory, without repeats."""
         weights = (weight for weight in list_weights(self) if not weight.top_k)
         matmuls = [MatmulOp(weight.matrix, weight.layer is None) for weight in weights if weight.matrix]
         others = [operation for layer in self.distinct_layers for operation in layer.operations(self.tp)]
@@ -97,7 +100,7 @@ class Shard:
 
     @cached_property
     def group_layers(self) -> tuple[tuple[int, ...], ...]:
-        """Its layers in each cache group. A layer's place here is its slot in that group's pages."""
+        """The shard's layers in each cache group. A layer's place here is its slot in that group's pages."""
         return tuple(
             tuple(layer for layer in group.layers if layer in self.layers) for group in cache_groups(self.spec)
         )
@@ -122,7 +125,10 @@ class Shard:
         return [whole.layers.index(layer) * count + head for layer in self.group_layers[group] for head in heads]
 
     def writes(self, group: int) -> bool:
-        """Whether it sends its part of a group's blocks to the store. Of ranks with the same heads, the first does."""
+        """Returns whether the rank writes its part of a group's blocks to the store.
+
+        Of ranks with the same heads, the first does.
+        """
         return self.tp_rank == self.tp.sharers(cache_groups(self.spec)[group].spec.heads).start
 
 

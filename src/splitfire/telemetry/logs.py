@@ -11,9 +11,7 @@ from contextlib import contextmanager
 from splitfire.errors import ConfigError
 from splitfire.telemetry import tracing
 from splitfire.telemetry.escapes import escape_controls, escape_line
-from splitfire.telemetry.streams import dropped_lines, flush_streams, guard_streams, report_drops_with
-
-__all__ = ["configure_logging", "describe_failure", "dropped_lines", "flush_streams"]
+from splitfire.telemetry.streams import flush_streams, guard_streams, report_drops_with
 
 
 @contextmanager

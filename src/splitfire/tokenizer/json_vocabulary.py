@@ -26,7 +26,10 @@ _QWEN3_5_SPLIT = _QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the rest, in order, from U+0100 on."""
+    """Returns the byte that each character of byte-level BPE stands for.
+
+    A visible Latin-1 byte is spelt as itself, and the rest, in order, from U+0100 on.
+    """
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     invisible = sorted(set(range(0x100)) - set(visible))
     return {chr(byte): byte for byte in visible} | {chr(0x100 + rank): byte for rank, byte in enumerate(invisible)}

@@ -52,7 +52,7 @@ class TiktokenVocabulary:
         )
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """It adds none. Each part releases the GIL."""
+        """Tokenises the text, and never adds special tokens. Each part releases the GIL."""
         token_ids: list[int] = []
         for part in self._parts(text):
             token_ids += self._encoding.encode(part, allowed_special="all")
@@ -88,7 +88,10 @@ class TiktokenVocabulary:
 
 
 def _read_ranks(path: Path, data: bytes) -> dict[bytes, int]:
-    """The library's own reader would keep a copy of the file in /tmp, by its path, and never look at it again."""
+    """Parses a tiktoken file into each token's rank.
+
+    The library's own reader would keep a copy of the file in /tmp, by its path, and never look at it again.
+    """
     lines = [line.split() for line in data.splitlines() if line]
     try:
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}

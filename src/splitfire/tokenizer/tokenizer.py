@@ -79,7 +79,7 @@ class Tokenizer:
         return Tokenizer, (self.files,)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """In a text that has a BREAK, only exact and unbroken spellings become added tokens."""
+        """Tokenises a text. If it has a BREAK, only exact and unbroken spellings become added tokens."""
         if BREAK in text:
             parts = [part.replace(BREAK, "") for part in self._added_token.split(text)]
             token_ids = self._vocabulary.encode_parts(parts, add_special_tokens)

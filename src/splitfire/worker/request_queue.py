@@ -41,7 +41,7 @@ class _Request:
 
 
 class Caller:
-    """One gateway's stream."""
+    """One gateway's `Run` stream: its requests and its output queue."""
 
     def __init__(self, request_queue: "RequestQueue") -> None:
         loop = asyncio.get_running_loop()

@@ -144,7 +144,10 @@ def _load_speculator(config: WorkerConfig, policy: Policy, runner: LoadedModel) 
 
 
 def _load_draft_model(runner: LoadedModel) -> Proposer:
-    """Until their steps have been timed, the two models are compared by the weights that this rank reads for each."""
+    """Loads the draft model, and returns its proposer.
+
+    Until their steps have been timed, the two models are compared by the weights that this rank reads for each.
+    """
     own_bytes = runner.rank_statuses()[0].weight_bytes
     draft = runner.load_draft()
     draft_bytes = runner.rank_statuses()[0].weight_bytes - own_bytes

@@ -26,7 +26,7 @@ class Tool:
         return self.parameters or {"type": "object", "properties": {}}
 
     def definition(self) -> dict[str, Any]:
-        """As chat templates expect it. Some fail without a description."""
+        """Returns the tool as chat templates expect it. Some fail without a description."""
         function = {"name": self.name, "description": self.description or "", "parameters": self.schema}
         return {"type": "function", "function": function}
 
@@ -64,7 +64,7 @@ class ToolUse:
         return any(map(self.holds, self.allowed()))
 
     def holds(self, tool: Tool) -> bool:
-        """Whether its calls are held to its schema."""
+        """Returns whether a grammar holds the tool's calls to its schema."""
         return tool.strict or self.choice == "required"
 
     def allowed(self) -> list[Tool]:

@@ -98,7 +98,7 @@ MISTRAL_ARGS = Format(
 
 
 def _deepseek(words: str) -> str:
-    """Its markers have a full-width bar, and a low block for each space."""
+    """Spells one of DeepSeek's markers, which have full-width bars, and a low block for each space."""
     return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
 
 

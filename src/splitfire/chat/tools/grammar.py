@@ -70,7 +70,7 @@ class _Rules:
         self._chars += len(expression)
         if self._chars > MAX_GRAMMAR_BYTES:  # early, since a schema may be copied for each of its properties
             raise RequestError(
-                f"the reply's grammar is too large: the limit is {MAX_GRAMMAR_BYTES >> 10} KiB", field=_FIELD
+                f"the completion's grammar is too large: the limit is {MAX_GRAMMAR_BYTES >> 10} KiB", field=_FIELD
             )
         name = f"{'T' if terminal else 'r'}{len(self.lines)}"
         self.lines.append(f"{name}: {expression}")
@@ -82,7 +82,7 @@ class _Rules:
         return block if reasoning.opened else f"({self._sequence([reasoning.opening])} {block})?"
 
     def free_text(self, reasoning: Reasoning | None) -> _Symbol:
-        """Text in which the completion's parser would find no call, and no reasoning."""
+        """Returns the terminal for text in which the completion's parser would find no call, and no reasoning."""
         starts = (self._format.bare_start, reasoning.opening if reasoning and not reasoning.opened else "")
         others = "".join(rf" & ~(/\s*/ {literal(start)} {_ANY})" for start in starts if start)
         return self.add(_without(self._format.markers) + others, terminal=True)
@@ -205,7 +205,10 @@ class _Rules:
         return [slots[part] if isinstance(part, Slot) else part for part in layout]
 
     def _sequence(self, parts: Iterable[str]) -> str:
-        """Text is joined into one literal, or the greedy lexer could take one name for the start of another."""
+        """Returns the Lark expression for `parts` in order.
+
+        Text is joined into one literal, or the greedy lexer could take one name for the start of another.
+        """
         known = (_Symbol(f"<[{self._special_ids[part]}]>") if part in self._special_ids else part for part in parts)
         runs = groupby(filter(None, known), lambda part: isinstance(part, _Symbol))
         return " ".join(" ".join(run) if are_symbols else literal("".join(run)) for are_symbols, run in runs)
@@ -220,7 +223,10 @@ def _is_any_boolean(schema: Any) -> bool:
 
 
 def _closed(tool: Tool) -> Schema:
-    """JSON Schema allows unlisted properties by default, but the function behind a tool does not."""
+    """Returns the tool's schema, closed to unlisted properties.
+
+    JSON Schema allows them by default, but the function behind a tool does not.
+    """
     schema = {"type": "object", **tool.schema}
     listed, required = schema.get("properties"), schema.get("required")
     if not isinstance(listed, dict) or schema.keys() & {*_JOINT_KEYWORDS, "additionalProperties"}:

@@ -70,7 +70,10 @@ def plain_string(schema: Any, root: Schema) -> PlainString | None:
 
 
 def from_text(text: str, key: str, root: Schema, *, held: bool) -> Any:
-    """XML has no quotes, so only the schema can tell 7 from "7". `held` says that a grammar wrote the text."""
+    """Parses the value of an XML tool call's argument by its schema.
+
+    XML has no quotes, so only the schema can tell 7 from "7". `held` says that a grammar wrote the text.
+    """
     schema = properties(root).get(key)
     own = resolve(schema, root)
     types = _types(own).union(*(_types(option) or {"any"} for option in _options(own, root))) or {"any"}
@@ -89,7 +92,7 @@ def from_text(text: str, key: str, root: Schema, *, held: bool) -> Any:
 
 
 def from_literal(text: str) -> Any:
-    """JSON, Python or a mix of the two, as a value that JSON can hold. Raises ValueError."""
+    """Parses JSON, Python or a mix of the two into a value that JSON can hold. Raises ValueError."""
     try:
         try:
             value = json.loads(text, strict=False)  # models leave line breaks unescaped

@@ -15,7 +15,7 @@ def to_json(value: Any) -> str:
 
 
 def write_calls(format: Format, functions: Sequence[Mapping[str, Any]], first_number: int = 0) -> str:
-    """Each function has a name and arguments."""
+    """Renders tool calls in a family's format. Each of `functions` has a name and arguments."""
     calls = (
         "".join(_write(format, part, function["name"], function["arguments"], number) for part in format.call)
         for number, function in enumerate(functions, first_number)

@@ -1,1 +1,1 @@
-"""Guesses the next tokens of streams, so that one step can confirm several."""
+"""Speculative decoding: proposes draft tokens for running sequences, so that one step can verify several."""

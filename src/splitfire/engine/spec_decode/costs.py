@@ -1,4 +1,4 @@
-"""What more rows add to a step's time, on this machine and under this load.
+"""The cost model of speculation: what more rows add to a step's time, on this machine and under this load.
 
 Only the ratios of consecutive steps are learned from, so longer contexts and a busier host leave the curve as it is.
 """
@@ -37,7 +37,7 @@ class StepCosts:
         return self._heights[span] + self._slopes[span] * (at - _KNOTS[span])
 
     def cost(self, rows: int) -> float:
-        """In steps of one row."""
+        """Returns the time of a step with `rows` rows, as a multiple of a step with one."""
         return exp(self.log_cost(rows))
 
     def record(self, rows: int, seconds: float) -> None:
@@ -50,11 +50,11 @@ class StepCosts:
         self.one_row_s += _LEARNING_RATE * (one_row_s - self.one_row_s) if self.one_row_s else one_row_s
 
     def interrupt(self) -> None:
-        """The next step is not to be compared with the last."""
+        """Forgets the last step, so that the next is not compared with it."""
         self._last = None
 
     def _learn(self, last_rows: int, last_s: float, rows: int, seconds: float) -> None:
-        """Normalised least mean squares, on the slopes between the two sizes."""
+        """Updates the slopes between two steps' sizes, by normalised least mean squares."""
         surprise = log(seconds / last_s) - (self.log_cost(rows) - self.log_cost(last_rows))
         surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
         start, end = log(last_rows), log(rows)

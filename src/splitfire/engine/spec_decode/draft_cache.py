@@ -18,7 +18,7 @@ class DraftSequence:
 
     @property
     def behind(self) -> int:
-        """How many tokens it must compute to propose its next draft token."""
+        """The number of tokens that the draft model must compute before it can propose the sequence's next token."""
         return len(self.cache.token_ids) - self.computed
 
     @property
@@ -27,7 +27,7 @@ class DraftSequence:
 
 
 class DraftCache:
-    """Nothing is preempted: a sequence that finds no pages gets no drafts."""
+    """The draft model's KV cache. Nothing is preempted: a sequence that finds no pages gets no drafts."""
 
     def __init__(self, groups: Sequence[CacheGroup], pool_pages: Sequence[int]) -> None:
         self.manager = KVCacheManager(groups, pool_pages)

@@ -25,7 +25,7 @@ CATCH_UP_TOKENS = (32, 64, DRAFT_STEP_TOKENS)  # between two steps: the most of 
 _IN_STEP_TOKENS = 2  # after a draft that was all right, the model has seen neither its last token nor the next
 _HORIZON_TOKENS = 256  # a sequence is expected to go on for this long, or for as long as it has, if it may
 
-_HOPE = 0.7  # the acceptance that is assumed at first, and that estimates return to while they are not tested
+_PRIOR = 0.7  # the acceptance rate assumed at first, and that estimates return to while they are not tested
 _SEQUENCE_RECOVERY, _WORKER_RECOVERY = 1 / 128, 1 / 2048  # a step
 _CONFIDENCES = 5  # kinds of draft token, by the draft model's own probability
 _SMOOTHING = 0.1
@@ -51,14 +51,14 @@ class DraftModel:
         self._vocab_size = vocab_size
         self._relative_cost = self._first_cost = relative_cost
         self._states: dict[Sequence, _Drafting] = {}
-        self._acceptance = AcceptanceRates([_HOPE], 8, 64)
+        self._acceptance = AcceptanceRates([_PRIOR], 8, 64)
         self._by_confidence = AcceptanceRates(
             [(kind + 1) / (_CONFIDENCES + 0.5) for kind in range(_CONFIDENCES)], 8, 64
         )
 
     def propose(self, sequences: list[Sequence], costs: StepCosts, spare_rows: int) -> list[Draft]:
         states = [self._follow(sequence) for sequence in sequences]
-        self._acceptance.chances[0] += _WORKER_RECOVERY * max(_HOPE - self._acceptance.chances[0], 0)
+        self._acceptance.chances[0] += _WORKER_RECOVERY * max(_PRIOR - self._acceptance.chances[0], 0)
         self._relative_cost -= _WORKER_RECOVERY * max(self._relative_cost - self._first_cost, 0)
         self._catch_up(states, costs, spare_rows)
         going, spent = [state for state in states if state.own.behind <= _IN_STEP_TOKENS], 0.0
@@ -183,7 +183,10 @@ class DraftModel:
         return max(min(state.sequence.max_draft_tokens, self._runner.max_model_len - state.position), 0)
 
     def _add_run(self, plan: StepPlan, state: _Drafting, start: int, token_ids: list[int], outputs: int) -> None:
-        """Any number of sequences may have pages here, so each takes a slot for one step only."""
+        """Adds a sequence's tokens to the draft model's step.
+
+        Any number of sequences may have pages here, so each takes a slot for one step only.
+        """
         slot, last = len(plan.slots), self._runner.vocab_size - 1  # the target may pad its vocabulary further
         plan.add_run(slot, start, [min(token_id, last) for token_id in token_ids], outputs)
         plan.decodes += 1

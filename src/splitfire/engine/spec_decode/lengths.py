@@ -1,4 +1,4 @@
-"""How many of each sequence's draft tokens are worth a row."""
+"""Chooses each sequence's draft length: how many of its draft tokens are worth a row of the step."""
 
 import heapq
 from dataclasses import dataclass

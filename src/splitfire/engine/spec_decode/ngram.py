@@ -112,7 +112,7 @@ class Lookup:
         return earlier
 
     def _index_all(self, end: int) -> None:
-        """`_index` for every position up to `end`, without holding up the other sequences."""
+        """Does `_index` for every position up to `end` with numpy, so as not to hold up the other sequences."""
         start = max(end - len(self._ends), 0)
         tokens, ends = np.array(self._token_ids[start:end], np.uint32), np.frombuffer(self._ends, np.int32)
         codes = np.zeros(len(tokens) + 1, np.uint32)

@@ -75,7 +75,7 @@ class StoreClient:
     def __init__(self, address: str, transport: Transport, server_name: str | None = None) -> None:
         self.transport = ""  # its name, as last negotiated
         self.store_id = 0
-        self.answering = False  # it has been reached, and has not fallen silent since
+        self.answering = False  # it has been reached, and has not stopped answering since
         self.short_timeout_s: float | None = None
         self._address = address
         self._choice = transport

@@ -113,7 +113,7 @@ class StoreCluster:
         members = self._members()
         for _ in range(_ROUNDS):
             attempt(members)
-            self._probe_the_silent()
+            self._probe_unresponsive()
             tried, members = members, self._members()
             if members == tried:
                 return
@@ -156,9 +156,9 @@ class StoreCluster:
         for client in former.values():
             client.close()
         self._resolved.set()
-        self._probe_the_silent()
+        self._probe_unresponsive()
 
-    def _probe_the_silent(self) -> None:
+    def _probe_unresponsive(self) -> None:
         with self._lock:
             for client in self._clients.values():
                 if not client.answering and client not in self._probed:

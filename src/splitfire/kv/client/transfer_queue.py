@@ -170,7 +170,11 @@ class TransferQueue:
             log.exception("a KV transfer failed", queue=self._name)
 
     def _watch(self) -> None:
-        """A new deadline is at least GRACE_S away, so looking that often misses none, and `submit` need not wake us."""
+        """Ends the transfers that are overdue.
+
+        A new deadline is at least GRACE_S away, so polling that often misses none, and `submit` need not wake this
+        thread.
+        """
         while True:
             with self._lock:
                 if self._closed and not self._deadlines:

@@ -18,7 +18,7 @@ _PUT_CHUNKS = 8  # bounds the bytes that wait to be sent
 
 
 class StoreError(Exception):
-    """Bytes could not be moved. To the client's caller, this is a miss."""
+    """A failure to move bytes to or from a store. To the client's caller, this is a miss."""
 
 
 @dataclass(frozen=True)

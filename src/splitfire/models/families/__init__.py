@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from splitfire.loading.source import read_json
+from splitfire.files import read_json
 from splitfire.models.families.common import Family
 from splitfire.models.families.foreign import refuse_foreign_settings
 from splitfire.models.quantisation import read_rules

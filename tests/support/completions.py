@@ -1,4 +1,4 @@
-"""Asking a real stack for replies over gRPC, and reading its counters."""
+"""Asking a real stack for completions over gRPC, and reading its counters."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ STORY = (
 
 
 @dataclass(frozen=True)
-class Reply:
-    """Two replies are equal if their text, tokens and log-probabilities are, bit for bit."""
+class Completion:
+    """Two completions are equal if their text, tokens and log-probabilities are, bit for bit."""
 
     text: str
     token_ids: list
@@ -42,22 +42,22 @@ def request_of(token_ids, max_tokens, **sampling):
 
 
 def generate(stack, requests, salt="", at_once=16):
-    """The replies, in the order of the requests."""
+    """The completions, in the order of the requests."""
 
     def ask(request):
         salted = GenerateRequest(cache_salt=salt)
         salted.MergeFrom(request)
         pieces = list(GatewayServiceStub(channel).Generate(salted, timeout=120))
         positions = [position for piece in pieces for position in piece.logprobs]
-        reply = Reply(
+        completion = Completion(
             text="".join(piece.text for piece in pieces),
             token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
             logprob_bytes=[position.SerializeToString() for position in positions],
             logprobs=[position.chosen.logprob for position in positions],
             cached_tokens=pieces[-1].usage.cached_tokens,
         )
-        assert len(reply.token_ids) == len(reply.logprobs) == request.sampling.max_tokens
-        return reply
+        assert len(completion.token_ids) == len(completion.logprobs) == request.sampling.max_tokens
+        return completion
 
     with grpc.insecure_channel(stack.grpc_address) as channel, ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(ask, requests))
@@ -70,6 +70,6 @@ def wait_until_idle(stack, timeout_s=10):
     wait_for(nothing_is_held, timeout_s)
 
 
-def chosen_logprobs(table, request, reply):
-    """Of a [position, token] table over the prompt and its reply, the entries of the reply's tokens."""
-    return table[len(request.token_ids) - 1 + np.arange(len(reply.token_ids)), reply.token_ids]
+def chosen_logprobs(table, request, completion):
+    """Of a [position, token] table over the prompt and its completion, the entries of the completion's tokens."""
+    return table[len(request.token_ids) - 1 + np.arange(len(completion.token_ids)), completion.token_ids]

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from support.cluster import OVER_GLOO, SMALL_POOL, address_of, gateway_of, layout_flags
+from support.completions import generate, request_of
 from support.models import edited, random_tokens, servable_model
 from support.processes import children_of, is_alive
-from support.replies import generate, request_of
 from support.stack import run, running, wait_for
 
 ALONE = ("--port=0", "--kvstore=none", SMALL_POOL)

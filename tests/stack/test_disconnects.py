@@ -13,11 +13,11 @@ import grpc
 import pytest
 
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.replies import generate, request_of, story_tokens, wait_until_idle
+from support.completions import generate, request_of, story_tokens, wait_until_idle
 from support.stack import fetch, serve
 
 SHORT_TOKENS = 4
-ENDLESS_TOKENS = 4000  # a reply that outlived its client would still be running when the test looks
+ENDLESS_TOKENS = 4000  # a completion that outlived its client would still be running when the test looks
 
 
 def body_of(stack, prompt, max_tokens, stream):
