@@ -20,7 +20,7 @@ from splitfire.kernels.choice import instruction_set
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.matrices import Quantised
-from splitfire.kernels.sampling import Draw
+from splitfire.kernels.sampler import SAMPLING_ROW, SamplingMetadata, sampling_row
 from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.kv.keys import blocks_for
 from splitfire.kv.spec import KvShape
@@ -187,9 +187,10 @@ def rowwise():
         repeated(lambda _: torch.cat((a * half - b * half, b * half + a * half), -1), repeats),
     )
     logits = random_rows(full_batch(16, 1, 1), 1, VOCABULARY)
+    metadata = SamplingMetadata(np.array([sampling_row(1, top_p=0.9, uniform=0.5)] * 16, SAMPLING_ROW))
     yield Case(
         "top-p sampling, 16 rows",
-        partial(KERNELS.sample, logits, [Draw(1, top_p=0.9, uniform=0.5)] * 16),
+        partial(KERNELS.sampler(1).sample, logits, metadata),
         partial(sample_top_p, torch.from_numpy(logits.data[:, 0])),
     )
 

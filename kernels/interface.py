@@ -1,6 +1,6 @@
 """The operations that the decoder is written in. Each writes into a buffer that it is given."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +14,6 @@ from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Storage
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.sampler import Sampler
-from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
@@ -160,9 +159,6 @@ class Kernels(Protocol):
         """Returns a function that does what `forward` does, for whatever the batch holds when it is called."""
 
     def sampler(self, slots: int) -> Sampler: ...
-
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
-        """One draw for each row. It may overwrite the logits."""
 
     def rest(self) -> None:
         """Says that no step follows for now, so that a CPU can lend its cores."""

@@ -1,8 +1,7 @@
 """The sampler's interface: a step's sampling parameters and its sampled tokens, both as arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +25,7 @@ SAMPLING_ROW = np.dtype(
         ("end_edit", np.int32),
         ("mask", np.int32),  # an index into the step's masks, or -1
         ("scored_token", np.int32),  # unless -1, nothing is picked, and the output is about this token
-        ("slot", np.int32),  # whose last token the pick becomes
+        ("slot", np.int32),  # a slot's rows are adjacent, and the output of the last becomes its last token
     ]
 )
 # A positive logit is divided by the penalty and a negative one multiplied by it, and then the shift is added.
@@ -46,14 +45,16 @@ SamplerOutput = NDArray[np.void]  # of SAMPLED_TOKEN
 TokenMask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set. At least one must be
 
 NO_EDITS: LogitEdits = np.empty(0, LOGIT_EDIT)
+NO_MASKS: TokenMask = np.empty((0, 0), np.uint32)
 NO_OUTPUT: SamplerOutput = np.empty(0, SAMPLED_TOKEN)
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingMetadata:
+class SamplingMetadata(NamedTuple):
+    """A step's input to the sampler. The arrays are contiguous."""
+
     rows: NDArray[np.void]  # of SAMPLING_ROW, one for each row of logits
-    edits: LogitEdits = field(default_factory=NO_EDITS.view)
-    masks: TokenMask = field(default_factory=lambda: np.empty((0, 0), np.uint32))  # [mask, word]
+    edits: LogitEdits = NO_EDITS
+    masks: TokenMask = NO_MASKS  # [mask, word], with just enough words for the vocabulary
 
     def check(self, logits: Rows) -> None:
         if len(self.rows) != logits.row_set.count[0]:

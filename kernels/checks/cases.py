@@ -12,7 +12,7 @@ from splitfire.kernels.batch import STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET, 
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
 from splitfire.kernels.deltanet import DeltaNetHead
-from splitfire.kernels.sampling import Draw, LogitEdits
+from splitfire.kernels.sampler import LOGIT_EDIT, PLACEHOLDER, SAMPLING_ROW, SamplingMetadata, sampling_row
 from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
@@ -159,14 +159,16 @@ def _take_rows(rig: Rig) -> Floats:
 def _sample(vocabulary: int, rig: Rig) -> Floats:
     logits = noise(1, 5, 1, vocabulary) + np.arange(vocabulary, dtype=np.float32) / (64 * vocabulary)
     logits[:, :, 7 :: vocabulary // 8] += np.float32(9) + np.arange(8, dtype=np.float32) / 4  # a few that matter
-    edits = LogitEdits(np.array([7, 20], np.int32), np.array([2, 1], np.float32), np.array([0, 30], np.float32))
-    plain = Draw(0.7, uniform=0.4, top_logprobs=2)
-    filtered = [replace(plain, top_k=3), replace(plain, top_p=0.6, min_p=0.2)]
-    draws = [Draw(top_logprobs=2), Draw(top_logprobs=2, edits=edits), plain, *filtered]
-    drawn = rig.kernels.sample(rig.holding(_rows(5), logits), draws)
-    # Ids in digits, so that a wrong one is not small beside the right one.
-    ids = [digit for each in drawn for token in (each.token_id, *each.top_token_ids) for digit in divmod(token, 97)]
-    return np.array([*ids, *(value for each in drawn for value in (each.logprob, *each.top_logprobs))], np.float32)
+    edits = np.array([(7, 2, 0), (20, 1, 30)], LOGIT_EDIT)
+    greedy = partial(sampling_row, top_logprobs=2)
+    random = partial(greedy, 0.7, uniform=0.4)
+    rows = [greedy(), greedy(edits=range(2)), random(), random(top_k=3), random(top_p=0.6, min_p=0.2)]
+    metadata = SamplingMetadata(np.array(rows, SAMPLING_ROW), edits)
+    sampled = rig.kernels.sampler(1).sample(rig.holding(_rows(5), logits), metadata)()
+    ids = np.column_stack((sampled["token_id"], sampled["top_token_ids"][:, :2]))
+    digits = np.stack(np.divmod(ids, 97), -1)  # so that a wrong id is not small beside the right one
+    logprobs = np.column_stack((sampled["logprob"], sampled["top_logprobs"][:, :2]))
+    return np.concatenate((digits.ravel(), logprobs.ravel()), dtype=np.float32)
 
 
 def _capture(rig: Rig) -> Floats:
@@ -179,6 +181,23 @@ def _capture(rig: Rig) -> Floats:
         step()
         results.append(read(out))
     return np.concatenate(results)
+
+
+def _fill_placeholders(rig: Rig) -> Floats:
+    """Samples a token for each of three slots, and embeds the next step, in which two of them are placeholders."""
+    batch, sampler = batch_of([range(1)] * 3), rig.kernels.sampler(3)
+    table, out = rig.matrix(1, MatrixShape(64, 128)), rig.empty(batch.tokens, 128)
+    rows = np.array([sampling_row(slot=slot) for slot in (2, 0, 1)], SAMPLING_ROW)
+    sampler.sample(rig.holding(_rows(3), np.eye(64)[[11, 22, 33], None]), SamplingMetadata(rows))()
+
+    def forward() -> None:
+        sampler.fill_placeholders(batch)
+        rig.kernels.embed(table, batch.token_ids, out)
+
+    step = rig.kernels.capture(forward)
+    batch.token_ids[:] = PLACEHOLDER, 5, PLACEHOLDER
+    step()
+    return read(out)
 
 
 class _Multiples:
@@ -224,7 +243,7 @@ CHECKS = (
     _matmul("linear, one long row", partial(_linear, _LARGE, 1), quick=False),
     _matmul("linear, many rows", partial(_linear, _LARGE, 520), quick=False),
     Check("rope", _rope),
-    Check("import_page and export_page", _copy_pages),
+    Check("copier", _copy_pages),
     Check("write_kv", _write_kv),
     _matmul("attend", partial(_attend, GROUPED)),
     _matmul("attend, sliding", partial(_attend, GROUPED, window=Window(40, False)), quick=False),
@@ -247,5 +266,6 @@ CHECKS = (
     Check("sample", partial(_sample, 300), 1e-3),
     Check("sample, large vocabulary", partial(_sample, 20_000), 1e-4, quick=False),
     Check("capture", _capture),
+    Check("fill_placeholders", _fill_placeholders),
     Check("all_reduce", _all_reduce, quick=False),  # last, since a back end joins only once
 )

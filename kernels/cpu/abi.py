@@ -1,4 +1,4 @@
-"""The native library's C interface: the structs of src/types.h and src/layout.h, and the functions of src/api.cpp."""
+"""The native library's C interface: the structs of src/types.h and src/layout.h, and the `sf_` functions."""
 
 import ctypes
 import threading
@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from splitfire.kernels.cpu.build import LIBRARY_NAME
-from splitfire.kernels.sampling import MAX_TOP_LOGPROBS
 
 INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512", "avx2", "neon", "portable")  # best first
-FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "packed": 3, "int4": 4, "fp8": 5}
 LIBRARY_PATH = Path(__file__).with_name(LIBRARY_NAME)
 
 _failure = threading.local()  # `.error` is what a transport raised during this thread's call
@@ -47,25 +45,6 @@ class Routing(ctypes.Structure):
     _fields_ = (*_fields(c_int32, "top_k groups top_groups normalise softmax"), ("scale", c_float))
 
 
-class Draw(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_float, "temperature top_p min_p uniform"),
-        *_fields(c_int32, "top_k top_logprobs"),
-        ("edits", c_int64),
-        *_fields(c_void_p, "edit_tokens penalties shifts allowed"),
-        ("scored_token", c_int32),
-    )
-
-
-class Drawn(ctypes.Structure):
-    _fields_ = (
-        ("token", c_int32),
-        *_fields(c_float, "logit logprob log_sum_exp"),
-        ("top_tokens", c_int32 * MAX_TOP_LOGPROBS),
-        ("top_logprobs", c_float * MAX_TOP_LOGPROBS),
-    )
-
-
 # The result, then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "supports": (c_int32, c_char_p),
@@ -92,7 +71,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows),
     "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, *[c_int32] * 3, Rows, c_int32, c_void_p, c_void_p),
     "take_rows": (c_bool, c_void_p, Rows, c_void_p, Rows),
-    "sample": (c_bool, c_void_p, Rows, c_void_p, c_void_p),
+    "fill_placeholders": (c_bool, *[c_void_p] * 5),
+    "sample": (c_bool, *[c_void_p] * 7),
     "page_bytes": (c_int64, Cache),
     "export_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
     "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),

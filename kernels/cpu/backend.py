@@ -4,7 +4,7 @@ import ctypes
 import math
 import mmap
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -25,7 +25,6 @@ from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
@@ -198,13 +197,6 @@ class NativeKernels:
     def sampler(self, slots: int) -> NativeSampler:
         return NativeSampler(self._engine, slots)
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
-        if len(draws) != logits.row_set.count[0]:
-            raise ValueError("each row of logits needs one draw")
-        wanted, results = (abi.Draw * len(draws))(*map(_draw, draws)), (abi.Drawn * len(draws))()
-        self._library.sf_sample(self._engine, rows_of(logits), wanted, results)
-        return [_drawn(draw, result, logits.data.shape[2]) for draw, result in zip(draws, results, strict=True)]
-
     def rest(self) -> None:
         self._library.sf_rest(self._engine)
 
@@ -238,25 +230,3 @@ def _exchange(peers: Peers, slot: Floats, landing: Floats, all_to_all: bool, flo
 
 def _close(engine: int, _board: object) -> None:
     abi.library().sf_close(engine)
-
-
-def _draw(draw: Draw) -> abi.Draw:
-    top_logprobs = -1 if draw.top_logprobs is None else draw.top_logprobs
-    result = abi.Draw(draw.temperature, draw.top_p, draw.min_p, draw.uniform, draw.top_k, top_logprobs)
-    result.scored_token = -1 if draw.scored_token is None else draw.scored_token
-    if draw.allowed is not None:
-        result.allowed = address(draw.allowed)
-    if edits := draw.edits:
-        result.edits = len(edits.token_ids)
-        result.edit_tokens, result.penalties, result.shifts = map(
-            address, (edits.token_ids, edits.penalties, edits.shifts)
-        )
-    return result
-
-
-def _drawn(draw: Draw, result: abi.Drawn, vocabulary: int) -> Drawn:
-    if draw.top_logprobs is None or result.token < 0:
-        return Drawn(result.token, logit=result.logit)
-    count = min(draw.top_logprobs, vocabulary)
-    likeliest = (tuple(result.top_tokens[:count]), tuple(result.top_logprobs[:count]))
-    return Drawn(result.token, result.logprob, *likeliest, result.logit, result.log_sum_exp)

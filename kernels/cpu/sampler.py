@@ -1,7 +1,7 @@
-"""The native sampler."""
+"""The native sampler, which binds src/sampler.cpp."""
 
+import ctypes
 from collections.abc import Callable
-from ctypes import c_bool, c_void_p
 
 import numpy as np
 
@@ -12,19 +12,37 @@ from splitfire.kernels.sampler import SAMPLED_TOKEN, SamplerOutput, SamplingMeta
 
 
 class NativeSampler:
+    """Samples a step in one foreign call.
+
+    Asking numpy for an array's address costs more than the call does. So the addresses that last are kept, and the
+    small arrays that are new in each step travel as Python's own buffers.
+    """
+
     def __init__(self, engine: int, slots: int) -> None:
-        self._engine, self._last_tokens = engine, np.zeros(slots, np.int32)
-        self._fill = abi.declare(abi.library(), "fill_placeholders", c_bool, *[c_void_p] * 5)
-        self._sample = abi.declare(abi.library(), "sample_rows", c_bool, c_void_p, abi.Rows, *[c_void_p] * 7)
+        self._engine, self._library = engine, abi.library()
+        self._last_tokens = np.zeros(slots, np.int32)
+        self._last_tokens_at = address(self._last_tokens)
+        self._logits: Rows | None = None  # the buffer that `_native_logits` describes
+        self._native_logits = ctypes.byref(abi.Rows())
 
     def fill_placeholders(self, batch: Batch) -> None:
-        arrays = (batch.token_ids, batch.tokens.count, batch.tokens.sequences, self._last_tokens)
-        self._fill(self._engine, *map(address, arrays))
+        arrays = (batch.token_ids, batch.tokens.count, batch.tokens.sequences)
+        self._library.sf_fill_placeholders(self._engine, *map(address, arrays), self._last_tokens_at)
 
     def sample(self, logits: Rows, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
         metadata.check(logits)
-        output = np.empty(len(metadata.rows), SAMPLED_TOKEN)
-        edits = [metadata.edits[name].copy() for name in ("token_id", "penalty", "shift")]
-        arrays = (metadata.rows, *edits, metadata.masks, self._last_tokens, output)
-        self._sample(self._engine, rows_of(logits), *map(address, arrays))
+        if logits is not self._logits:
+            self._logits, self._native_logits = logits, ctypes.byref(rows_of(logits))
+        rows, edits, masks = metadata.rows, metadata.edits, metadata.masks
+        memory = bytearray(len(rows) * SAMPLED_TOKEN.itemsize)
+        self._library.sf_sample(
+            self._engine,
+            self._native_logits,
+            rows.tobytes(),
+            address(edits) if len(edits) else None,
+            address(masks) if len(masks) else None,
+            self._last_tokens_at,
+            ctypes.byref(ctypes.c_char.from_buffer(memory)) if memory else None,
+        )
+        output = np.frombuffer(memory, SAMPLED_TOKEN)
         return lambda: output

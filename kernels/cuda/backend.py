@@ -1,7 +1,7 @@
 """The kernel interface on Triton. Buffers are tensors on the device; the batch stays on the host."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec
 
@@ -22,13 +22,11 @@ from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.pages import DeviceCopier, DeviceKvCache, DeviceStateCache, copier_of
 from splitfire.kernels.cuda.program import CudaGraphs, Graphs, Program
 from splitfire.kernels.cuda.sampler import TritonSampler
-from splitfire.kernels.cuda.sampling import launch_draws, read_draws
 from splitfire.kernels.cuda.step import Step, identity
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
@@ -177,9 +175,6 @@ class TritonKernels:
 
     def sampler(self, slots: int) -> TritonSampler:
         return TritonSampler(self.launcher, self._run, slots)
-
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
-        return read_draws(launch_draws(self.launcher, logits, draws), draws, logits.data.shape[2])
 
     def rest(self) -> None:
         """A GPU idles by itself."""

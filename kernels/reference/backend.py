@@ -1,6 +1,6 @@
 """Every operation, written for clarity. Its results depend on the batch, in the last bits."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec
 
 import numpy as np
@@ -22,8 +22,6 @@ from splitfire.kernels.reference.deltanet import gated_deltanet
 from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
 from splitfire.kernels.reference.sampler import ReferenceSampler
-from splitfire.kernels.reference.sampling import draw_token
-from splitfire.kernels.sampling import Draw, Drawn
 from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
@@ -241,9 +239,6 @@ class ReferenceKernels:
 
     def sampler(self, slots: int) -> ReferenceSampler:
         return ReferenceSampler(slots)
-
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Drawn]:
-        return [draw_token(row, draw) for row, draw in zip(_live(logits)[:, 0], draws, strict=True)]
 
     def rest(self) -> None:
         """PyTorch's threads sleep by themselves."""

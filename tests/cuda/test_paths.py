@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cuda import attention
 from splitfire.kernels.cuda import layout as gpu_layout
+from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from splitfire.kv.spec import KvShape
 from support.gpu import DEVICE, TritonKernels
@@ -119,6 +120,15 @@ def test_a_vocabulary_of_several_blocks_is_sampled_as_the_reference_does():
         np.testing.assert_array_equal(found["top_token_ids"][top], expected["top_token_ids"][top])
         numbers = [(each["logprob"], *each["top_logprobs"][top]) for each in (found, expected)]
         np.testing.assert_allclose(*numbers, atol=1e-5)
+
+
+def test_only_a_slots_last_row_writes_its_last_token(monkeypatch):
+    """On a GPU the rows of a scored prompt end in any order. Here the last row's program has yet to run."""
+    kernels, launch = open_back_end("triton"), Launcher.__call__
+    monkeypatch.setattr(Launcher, "__call__", lambda self, kernel, _, *a, **k: launch(self, kernel, (3,), *a, **k))
+    sampler, logits = kernels.sampler(2), np.eye(16)[[3, 4, 5, 6]]
+    sample_rows(kernels, logits, [{"slot": 0}, {"slot": 1, "scored_token": 9}, {"slot": 1}, {"slot": 1}], sampler)
+    assert sampler._last_tokens.tolist() == [3, 0]
 
 
 def test_an_import_leaves_the_rest_of_its_page_and_a_block_that_is_too_large_is_refused():

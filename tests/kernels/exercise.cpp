@@ -21,7 +21,7 @@ bool sf_norm(void*, Rows, const float*, float, Rows, Rows, float);
 bool sf_rope(void*, Rows, const float*, int32_t, Rows);
 bool sf_write_kv(void*, Cache, int32_t, Rows, Rows);
 bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, Window, const float*);
-bool sf_sample(void*, Rows, const Draw*, Drawn*);
+bool sf_sample(void*, const Rows*, const SamplingRow*, const LogitEdit*, const uint32_t*, int32_t*, SampledToken*);
 }
 
 constexpr int kRows = 530, kInputs = 602, kOutputs = 45, kWidth = 42;
@@ -110,11 +110,17 @@ int main(int, char** arguments) {
     print("latent", out.data(), out.size());
 
     count = 1;
+    const Rows logits = view(table, 1, 1001);
+    const LogitEdit edits[] = {{3, 2, 0.5f}, {1000, 0.5f, 1}};
+    const std::vector<uint32_t> masks(32, 0x1a5);
     for (const float temperature : {0.f, 0.3f, 1.f}) {
-        const Draw draw{temperature, 0.9f, 0.01f, 0.37f, 300, 3, 0, nullptr, nullptr, nullptr};
-        Drawn drawn;
-        sf_sample(engine, view(table, 1, 1001), &draw, &drawn);
-        const float results[] = {float(drawn.token), drawn.logprob, float(drawn.top_tokens[2])};
-        print("sample", results, 3);
+        for (const int constrained : {0, 1}) {
+            const SamplingRow row{temperature, 0.9f, 0.01f, 0.37f, 300, 3, 0, 2 * constrained, constrained - 1, -1, 0};
+            SampledToken sampled;
+            int32_t last_token;
+            sf_sample(engine, &logits, &row, edits, masks.data(), &last_token, &sampled);
+            const float results[] = {float(last_token), sampled.logprob, float(sampled.top_token_ids[2])};
+            print("sample", results, 3);
+        }
     }
 }

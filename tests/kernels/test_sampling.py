@@ -5,8 +5,11 @@ import pytest
 import torch
 import transformers
 
-from support.native import BACK_ENDS, interpreted, open_back_end
-from support.sampling import sample_rows
+from splitfire.kernels.batch import Batch, Rows
+from splitfire.kernels.sampler import PLACEHOLDER
+from splitfire.kernels.shapes import MatrixShape
+from support.native import BACK_ENDS, each_back_end, interpreted, on_host, open_back_end, rows_of
+from support.sampling import metadata_of, sample_rows
 
 VOCABULARY = 1237
 LOGITS = np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32)
@@ -116,10 +119,54 @@ def test_a_lone_allowed_token_beats_any_bias_and_keeps_its_raw_score(sample, tok
     assert sampled[0].logprob == pytest.approx(float(torch.tensor(LOGITS).log_softmax(-1)[token]), abs=1e-5)
 
 
-def test_a_given_token_is_scored(sample):
+@pytest.mark.parametrize("unused", [{}, {"temperature": 1, "uniform": 0.5, "edits": [(0, 2, 9)], "mask": mask_of([7])}])
+def test_a_given_token_is_scored(sample, unused):
     token_ids = [0, int(LOGITS.argmin()), VOCABULARY - 1]
-    sampled = sample([{"top_logprobs": 2, "scored_token": token} for token in token_ids])
+    sampled = sample([unused | {"top_logprobs": 2, "scored_token": token} for token in token_ids])
     expected = torch.tensor(LOGITS).log_softmax(-1)
     assert [each.token_id for each in sampled] == token_ids
     np.testing.assert_allclose([each.logprob for each in sampled], expected[token_ids], atol=1e-5)
     assert sampled[0].top_token_ids[:2].tolist() == expected.topk(2).indices.tolist()
+
+
+def test_each_row_takes_its_own_edits_and_mask(sample):
+    rows = [{"edits": [(3, 1, 90), (4, 1, 80)]}, {"mask": mask_of([40])}, {}, {"edits": [(5, 1, 70), (6, 1, 60)]}]
+    rows.append({"edits": [(8, 1, 99), (9, 1, 50)], "mask": mask_of([9, 40])})
+    assert sample(rows).token_id.tolist() == [3, 40, LOGITS.argmax(), 5, 9]
+
+
+@each_back_end
+def test_an_output_outlives_later_steps_and_a_step_may_have_no_rows(back_end):
+    kernels = open_back_end(back_end)
+    sampler, logits = kernels.sampler(1), rows_of(kernels, np.eye(40)[[7, 9]])
+    first = sampler.sample(logits, metadata_of([{}, {}]))
+    second = sampler.sample(logits, metadata_of([{"scored_token": 1}, {"scored_token": 2}]))
+    with pytest.raises(ValueError, match="2 rows of logits"):
+        sampler.sample(logits, metadata_of([{}]))
+    logits.row_set.count[0] = 0
+    third = sampler.sample(logits, metadata_of([]))
+    assert [each()["token_id"].tolist() for each in (first, second, third)] == [[7, 9], [1, 2], []]
+
+
+@each_back_end
+def test_a_captured_step_replaces_each_placeholder_with_its_slots_last_token(back_end):
+    kernels, batch, shape = open_back_end(back_end), Batch(300, 1, 4, 1), MatrixShape(64, 64)
+    sampler, out = kernels.sampler(4), Rows(kernels.zeros(300, 64), batch.tokens)
+    one_hot = np.eye(64, dtype=np.float32)
+    table = kernels.matrix(kernels.encode([one_hot], shape), shape)
+    step = kernels.capture(lambda: (sampler.fill_placeholders(batch), kernels.embed(table, batch.token_ids, out)))
+
+    def embedded(token_ids, slots):
+        count = batch.tokens.count[0] = len(slots)
+        batch.token_ids[:], batch.tokens.sequences[:] = PLACEHOLDER, 1 << 30  # dead rows must not be followed
+        batch.token_ids[:count], batch.tokens.sequences[:count] = token_ids, slots
+        step()
+        rows, columns = on_host(out.data[:count, 0]).nonzero()
+        assert rows.tolist() == list(range(count))
+        return columns.tolist()
+
+    sample_rows(kernels, one_hot[[11, 22, 33, 44]], [{"slot": slot} for slot in (2, 0, 0, 3)], sampler)
+    assert embedded([PLACEHOLDER, 5, 0, PLACEHOLDER], [0, 1, 1, 2]) == [33, 5, 0, 11]
+    # A row that fails leaves a valid token, since the next step may already have been launched.
+    sample_rows(kernels, np.stack([one_hot[55], np.full(64, np.nan)]), [{"slot": 0}, {"slot": 2}], sampler)
+    assert embedded([6] * 257 + [PLACEHOLDER] * 3, [1] * 257 + [3, 2, 0]) == [6] * 257 + [44, 0, 55]

@@ -133,14 +133,6 @@ SF_API bool sf_take_rows(Engine* engine, Rows x, const int32_t* indices, Rows ou
     return submit(engine, [=] { take_rows(*engine, x, indices, out); });
 }
 
-SF_API bool sf_sample(Engine* engine, Rows logits, const Draw* draws, Drawn* drawn) {
-    return attempt([&] {
-        sample(*engine, logits, draws, drawn);
-        // The step is over. Sending its tokens on needs a core, and should find an idle one.
-        engine->pool.pause();
-    });
-}
-
 SF_API int64_t sf_page_bytes(Cache cache) { return page_stride(cache); }
 
 SF_API void sf_export_page(Cache cache, int32_t page, int32_t tokens, uint8_t* block, int64_t units,

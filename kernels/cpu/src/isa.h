@@ -85,7 +85,9 @@ struct Isa {
     void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
     void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
     void (*gated_deltanet)(const DeltaNet& op, const DeltaNetTask& task, float* scratch);
-    void (*sample)(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* scratch);
+    // `edits` and `masks` are the whole step's, in which `row` says where its own are.
+    SampledToken (*sample)(const float* logits, int vocabulary, const SamplingRow& row, const LogitEdit* edits,
+                           const uint32_t* masks, uint8_t* scratch);
 
     // Runs only the tile's multiply instruction, and returns the floating-point operations done.
     double (*burn)(int64_t rounds);

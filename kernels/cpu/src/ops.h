@@ -136,7 +136,6 @@ void norm(Context&, const Rows& x, const float* weight, float eps, const Rows& o
 void add(Context&, const Rows& x, const Rows& delta, float scale);
 void rope(Context&, const Rows& x, const float* table, bool interleaved, const Rows& out);
 void take_rows(Context&, const Rows& x, const int32_t* indices, const Rows& out);
-void sample(Context&, const Rows& logits, const Draw* draws, Drawn* drawn);
 void linear(Context&, const Rows& x, const Stack& stack, const Rows& out, const float* bias);
 void attend(Context&, const Cache&, int layer, const Rows& queries, float scale, const Rows& out, Window window,
             const float* position_scales);

@@ -62,10 +62,4 @@ void take_rows(Context& context, const Rows& x, const int32_t* indices, const Ro
     });
 }
 
-void sample(Context& context, const Rows& logits, const Draw* draws, Drawn* drawn) {
-    context.run_with_scratch(*logits.count, sampling_scratch_bytes(logits.width), [&](int row, uint8_t* scratch) {
-        context.isa.sample(head_at(logits, row), logits.width, draws[row], drawn[row], scratch);
-    });
-}
-
 }  // namespace splitfire

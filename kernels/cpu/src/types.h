@@ -34,21 +34,21 @@ struct Routing {
 
 constexpr int kMaxTopLogprobs = 20;
 
-struct Draw {
+// These three mirror the array types of kernels/sampler.py, which describes their fields.
+struct SamplingRow {
     float temperature, top_p, min_p, uniform;
-    int32_t top_k;
-    int32_t top_logprobs;  // -1 for no log-probabilities at all
-    int64_t edits;
-    const int32_t* edit_tokens;
-    const float *penalties, *shifts;
-    const uint32_t* allowed = nullptr;  // a bit for each token; null allows all
-    int32_t scored_token = -1;          // if there is one, it stands in for the pick
+    int32_t top_k, top_logprobs, first_edit, end_edit, mask, scored_token, slot;
 };
 
-struct Drawn {
-    int32_t token;
-    float logit, logprob, log_sum_exp;
-    int32_t top_tokens[kMaxTopLogprobs];
+struct LogitEdit {
+    int32_t token_id;
+    float penalty, shift;
+};
+
+struct SampledToken {
+    int32_t token_id;
+    float logprob;
+    int32_t top_token_ids[kMaxTopLogprobs];
     float top_logprobs[kMaxTopLogprobs];
 };
 

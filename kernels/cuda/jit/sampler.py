@@ -16,7 +16,7 @@ ONE_BITS = tl.constexpr(0x3F800000)
 
 @triton.jit
 def _best_after(logits, size, ceiling, ceiling_token, BLOCK: tl.constexpr):
-    """The logit and the token that rank next below these, and whether all logits are finite."""
+    """Returns the logit and the token that rank next below these, and whether all logits are finite."""
     lane = tl.arange(0, BLOCK)
     best, tokens = tl.full((BLOCK,), float("-inf"), tl.float32), lane * 0
     faults = lane * 0
@@ -32,7 +32,7 @@ def _best_after(logits, size, ceiling, ceiling_token, BLOCK: tl.constexpr):
 
 @triton.jit
 def _weights(row, start, BLOCK: tl.constexpr):
-    """Unnormalised probabilities, of which the largest is 1."""
+    """Returns a block of unnormalised probabilities, of which the largest is 1."""
     logits, size, peak, factor = row
     token = start + tl.arange(0, BLOCK)
     return tl.exp2((tl.load(logits + token, token < size, float("-inf")) - peak) * factor)
@@ -49,7 +49,10 @@ def _mass(row, floor, BLOCK: tl.constexpr):
 
 @triton.jit
 def _highest_floor(row, floor, wanted, COUNTS: tl.constexpr, BLOCK: tl.constexpr):
-    """That keeps `wanted` tokens or mass. Positive floats order as their bits do; each pass leaves a quarter."""
+    """Returns the highest threshold that keeps `wanted` tokens or mass.
+
+    Positive floats order as their bits do, and each pass leaves a quarter of the range.
+    """
     low, high = floor.to(tl.int32, bitcast=True), tl.full((), ONE_BITS + 1, tl.int32)
     while high - low > 1:
         step = (high - low + 3) // 4
@@ -69,7 +72,7 @@ def _highest_floor(row, floor, wanted, COUNTS: tl.constexpr, BLOCK: tl.constexpr
 
 @triton.jit
 def _pick(row, floor, uniform, BLOCK: tl.constexpr):
-    """Where rounding carries the sum past the last kept token, that one is the choice."""
+    """Returns the token at `uniform`. Where rounding carries the sum past the last kept token, it is that one."""
     remaining = _mass(row, floor, BLOCK) * uniform.to(tl.float64)
     start, found, within = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32), remaining
     while (start < row[1]) & (remaining >= 0):
@@ -93,24 +96,24 @@ def fill_placeholders(token_ids, slots, last_tokens, count, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["first_mask_word", "rows"])
 def sample(all_logits, logit_row, size, metadata, first_mask_word, results, last_tokens, rows, BLOCK: tl.constexpr):
-    """`metadata` is the arrays of a SamplingMetadata end to end, as words, and each result is a SAMPLED_TOKEN."""
+    """Samples one row into a SAMPLED_TOKEN. `metadata` is the arrays of a SamplingMetadata end to end, as words."""
     index = tl.program_id(0)
     if index >= rows:
         return
     logits, params = all_logits + index.to(tl.int64) * logit_row, metadata + index * ROW_WORDS
     result, edits = results + index * RESULT_WORDS, metadata + rows * ROW_WORDS
     floats, float_result = params.to(tl.pointer_type(tl.float32)), result.to(tl.pointer_type(tl.float32))
-    top_k, top_count, first_edit, end_edit = (
-        tl.load(params + 4),
-        tl.load(params + 5),
-        tl.load(params + 6),
-        tl.load(params + 7),
-    )
-    last_token = last_tokens + tl.load(params + 10)
+    top_k, top_count, scored = tl.load(params + 4), tl.load(params + 5), tl.load(params + 9)
+    picks = scored < 0  # a scored token takes no edits, mask or filters
+    first_edit = tl.load(params + 6)
+    end_edit, mask = tl.where(picks, tl.load(params + 7), first_edit), tl.where(picks, tl.load(params + 8), -1)
+    slot = tl.load(params + 10)
+    # Programs end in any order, so only a slot's last row may write its last token.
+    is_last = tl.load(params + ROW_WORDS + 10, index + 1 < rows, -1) != slot
     raw_peak, token, finite = _best_after(logits, size, float("inf"), 0, BLOCK)
     if not finite:
         tl.store(result, -1)
-        tl.store(last_token, 0)
+        tl.store(last_tokens + slot, 0, is_last)
         return
 
     log_mass = tl.full((), 0, tl.float32)
@@ -133,7 +136,6 @@ def sample(all_logits, logit_row, size, metadata, first_mask_word, results, last
             new = tl.where(old > 0, tl.div_rn(old, penalty), old * penalty) + tl.load(numbers + 2, live, 0.0)
             tl.store(at, tl.minimum(tl.maximum(new, -LARGEST), LARGEST), live)
             tl.store(numbers + 1, old, live)  # for the log-probability
-    mask, scored = tl.load(params + 8), tl.load(params + 9)
     mask_start = first_mask_word + mask * ((size + 31) // 32)
     if mask >= 0:
         tl.debug_barrier()
@@ -143,10 +145,10 @@ def sample(all_logits, logit_row, size, metadata, first_mask_word, results, last
     if (end_edit > first_edit) | (mask >= 0):
         tl.debug_barrier()
         peak, token, finite = _best_after(logits, size, float("inf"), 0, BLOCK)
-    token = tl.where(scored >= 0, scored, token)
+    token = tl.where(picks, token, scored)
 
     temperature, top_p = tl.load(floats), tl.load(floats + 1)
-    if temperature > 0:
+    if picks & (temperature > 0):
         row, floor = (logits, size, peak, LOG2_E / temperature), tl.full((), 0, tl.float32)
         if top_k > 0:
             floor = _highest_floor(row, floor, top_k.to(tl.float32), True, BLOCK)
@@ -162,5 +164,5 @@ def sample(all_logits, logit_row, size, metadata, first_mask_word, results, last
             saved = tl.max(tl.load(edit.to(tl.pointer_type(tl.float32)) + 1, ours, float("-inf")), 0)
             raw = tl.where(saved > float("-inf"), saved, raw)
     tl.store(result, token)
-    tl.store(last_token, token)
+    tl.store(last_tokens + slot, token, is_last)
     tl.store(float_result + 1, raw - raw_peak - log_mass)

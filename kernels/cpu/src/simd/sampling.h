@@ -92,8 +92,8 @@ struct Weights {
     }
 };
 
-float edited(float logit, const Draw& draw, int64_t edit) {
-    logit = (logit > 0 ? logit / draw.penalties[edit] : logit * draw.penalties[edit]) + draw.shifts[edit];
+float edited(float logit, const LogitEdit& edit) {
+    logit = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.shift;
     return logit < __FLT_MAX__ ? (logit > -__FLT_MAX__ ? logit : -__FLT_MAX__) : __FLT_MAX__;
 }
 
@@ -109,26 +109,27 @@ float mask(const float* logits, int vocabulary, const uint32_t* allowed, float* 
     return max_lanes(highest);
 }
 
-int choose(const float* logits, int vocabulary, float maximum, const Draw& draw, float* scratch) {
-    if (draw.scored_token >= 0) return draw.scored_token;
-    if (draw.edits) {
+int choose(const float* logits, int vocabulary, float maximum, const SamplingRow& row, const LogitEdit* edits,
+           const uint32_t* masks, float* scratch) {
+    if (row.scored_token >= 0) return row.scored_token;
+    if (row.first_edit < row.end_edit) {
         logits = static_cast<float*>(memcpy(scratch, logits, vocabulary * sizeof(float)));
-        for (int64_t i = 0; i < draw.edits; ++i) {
-            float& logit = scratch[draw.edit_tokens[i]];
-            logit = edited(logit, draw, i);
+        for (int i = row.first_edit; i < row.end_edit; ++i) {
+            float& logit = scratch[edits[i].token_id];
+            logit = edited(logit, edits[i]);
         }
         maximum = finite_maximum(logits, vocabulary);
     }
-    if (draw.allowed) {
-        maximum = mask(logits, vocabulary, draw.allowed, scratch);
+    if (row.mask >= 0) {
+        maximum = mask(logits, vocabulary, masks + row.mask * ceil_div(vocabulary, 32), scratch);
         logits = scratch;
     }
-    if (draw.temperature == 0) return first_equal(logits, vocabulary, maximum);
-    const Weights weights(logits, vocabulary, maximum, draw.temperature, scratch);
+    if (row.temperature == 0) return first_equal(logits, vocabulary, maximum);
+    const Weights weights(logits, vocabulary, maximum, row.temperature, scratch);
     float floor = 0;
-    if (draw.top_k > 0 && draw.top_k < vocabulary) floor = weights.highest_floor<true>(floor, draw.top_k);
-    if (draw.top_p < 1) floor = weights.highest_floor(floor, draw.top_p * weights.total(floor));
-    return weights.pick(floor > draw.min_p ? floor : draw.min_p, draw.uniform);
+    if (row.top_k > 0 && row.top_k < vocabulary) floor = weights.highest_floor<true>(floor, row.top_k);
+    if (row.top_p < 1) floor = weights.highest_floor(floor, row.top_p * weights.total(floor));
+    return weights.pick(floor > row.min_p ? floor : row.min_p, row.uniform);
 }
 
 void find_likeliest(const float* logits, int vocabulary, int wanted, int32_t* tokens) {
@@ -140,22 +141,19 @@ void find_likeliest(const float* logits, int vocabulary, int wanted, int32_t* to
     }
 }
 
-void sample(const float* logits, int vocabulary, const Draw& draw, Drawn& drawn, uint8_t* memory) {
+SampledToken sample(const float* logits, int vocabulary, const SamplingRow& row, const LogitEdit* edits,
+                    const uint32_t* masks, uint8_t* memory) {
     float* scratch = reinterpret_cast<float*>(memory);
     const float maximum = finite_maximum(logits, vocabulary);
-    drawn.token = maximum == maximum ? choose(logits, vocabulary, maximum, draw, scratch) : -1;
-    if (drawn.token < 0) return;
-    drawn.logit = logits[drawn.token];
-    for (int64_t i = 0; i < draw.edits; ++i) {
-        if (draw.edit_tokens[i] == drawn.token) drawn.logit = edited(drawn.logit, draw, i);
-    }
-    if (draw.top_logprobs < 0) return;
+    SampledToken out{};
+    out.token_id = maximum == maximum ? choose(logits, vocabulary, maximum, row, edits, masks, scratch) : -1;
+    if (out.token_id < 0 || row.top_logprobs < 0) return out;
     const float log_total = __builtin_log(Weights(logits, vocabulary, maximum, 1, scratch).total(0));
-    const int wanted = least(draw.top_logprobs, vocabulary);
-    find_likeliest(logits, vocabulary, wanted, drawn.top_tokens);
-    drawn.log_sum_exp = maximum + log_total;
-    drawn.logprob = logits[drawn.token] - maximum - log_total;
-    for (int i = 0; i < wanted; ++i) drawn.top_logprobs[i] = logits[drawn.top_tokens[i]] - maximum - log_total;
+    const int wanted = least(row.top_logprobs, vocabulary);
+    find_likeliest(logits, vocabulary, wanted, out.top_token_ids);
+    out.logprob = logits[out.token_id] - maximum - log_total;
+    for (int i = 0; i < wanted; ++i) out.top_logprobs[i] = logits[out.top_token_ids[i]] - maximum - log_total;
+    return out;
 }
 
 }  // namespace
