@@ -9,7 +9,7 @@ PROGRAM = f"""
 import sys, structlog
 import splitfire.services.gateway.main
 from splitfire.config import Security
-from splitfire.rpc.server import run_service
+from splitfire.process.lifecycle import run_service
 from splitfire.telemetry import histograms, tracing
 
 async def main(stopping):
