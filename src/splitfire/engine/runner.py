@@ -11,10 +11,10 @@ from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.input_batch import InputBatch
 from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.model_shard import ModelShard
-from splitfire.engine.pace import Pace
 from splitfire.engine.sampler import Constraints
 from splitfire.engine.step import StepPlan
 from splitfire.engine.warm_up import warm_up_steps
+from splitfire.kernels.cpu.pace import Pace
 from splitfire.kernels.formats import Backend
 from splitfire.kernels.sampler import NO_OUTPUT, SamplerOutput
 from splitfire.kv.keys import CPU_NUMERICS, GPU_NUMERICS

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from splitfire.engine.pace import SLOWDOWN, Pace
 from splitfire.host import anonymous_memory
 from splitfire.kernels.cpu.backend import NativeKernels
+from splitfire.kernels.cpu.pace import SLOWDOWN, Pace
 from support.native import BEST
 
 
