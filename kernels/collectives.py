@@ -1,4 +1,4 @@
-"""What a back end needs to exchange activations with the other ranks of its stage, and the memory that this takes.
+"""What a back end needs to exchange activations with the other ranks of its stage.
 
 No sum is ever split between ranks, so they only move values, and any layout gives the bits of a single rank.
 """
@@ -9,9 +9,6 @@ from typing import Protocol
 from splitfire.kernels.batch import DeviceArray, Rows
 
 Split = tuple[range, ...]  # each rank's part of some columns or experts, by rank. Parts may be uneven or empty
-
-_HOST_ROUND_VALUES = 1 << 18  # small enough to stay in the cache
-_DEVICE_ROUND_VALUES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -49,29 +46,3 @@ def check_gathered(x: Rows, columns: Split) -> None:
     _, heads, width = x.data.shape
     if heads != 1 or not any(columns) or any(part and not 0 <= part.start < part.stop <= width for part in columns):
         raise ValueError(f"cannot gather the columns {columns} of {heads} heads of {width}")
-
-
-def round_values(on_device: bool, ranks: int, max_rows: int, width: int) -> int:
-    """Returns the most fp32 values that a rank sends in one round. A larger exchange takes several rounds."""
-    values = max(
-        min(_DEVICE_ROUND_VALUES if on_device else _HOST_ROUND_VALUES, ranks * max_rows * width), ranks * width
-    )
-    return values + -values % 16  # whole cache lines
-
-
-def collective_bytes(on_device: bool, ranks: int, max_rows: int, width: int) -> int:
-    """Returns the memory that `Kernels.join` takes on each rank, at most. `on_device` is for the Triton back end.
-
-    A device has one buffer to send from and one to receive into. A CPU has two slots of shared memory, or over gloo,
-    one to send from and one for each rank to receive into.
-    """
-    buffers = 2 if on_device else 1 + ranks
-    return 4 * buffers * round_values(on_device, ranks, max_rows, width) if ranks > 1 else 0
-
-
-def held_result_bytes(max_rows: int, top_k: int, own_experts: int, width: int) -> int:
-    """Returns the most that a CPU rank holds of its experts' results under EP, until the ranks exchange them.
-
-    This is beside the scratch memory of a wave, whose intermediate rows have an expert's whole width in any layout.
-    """
-    return 4 * max_rows * min(top_k, own_experts) * width

@@ -61,6 +61,14 @@ class AttentionOp:
 
 
 @dataclass(frozen=True)
+class DeltaNetOp:
+    """A call of `Kernels.gated_deltanet`."""
+
+    key_heads: int
+    key_dim: int
+
+
+@dataclass(frozen=True)
 class ExpertsOp:
     """A call of `Kernels.experts`."""
 
@@ -72,7 +80,7 @@ class ExpertsOp:
     held: int  # under EP, the most results of one token that wait here for the ranks' exchange
 
 
-Operation = MatmulOp | AttentionOp | ExpertsOp  # those that need scratch memory
+Operation = MatmulOp | AttentionOp | DeltaNetOp | ExpertsOp  # those that need scratch memory
 
 
 class Workload(Protocol):

@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
-from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered, round_values
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.deltanet import gated_deltanet
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
+from splitfire.kernels.cpu.layout import ROUND_VALUES
 from splitfire.kernels.cpu.pages import NativeCopier
 from splitfire.kernels.cpu.sampler import NativeSampler
 from splitfire.kernels.cpu.views import address, cache_of, rows_of
 from splitfire.kernels.deltanet import DeltaNetCall
-from splitfire.kernels.formats import Backend, Storage
+from splitfire.kernels.formats import Backend, Storage, round_values
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
@@ -167,7 +168,7 @@ class NativeKernels:
         if peers.size == 1:
             return
         self._rank, self._ranks, self._reduced_width = peers.rank, peers.size, width
-        slot_values = round_values(False, peers.size, max_rows, width)
+        slot_values = round_values(ROUND_VALUES, peers.size, max_rows, width)
         size_bytes, transport = self._library.sf_shared_bytes(peers.size, slot_values), None
         if (shared := peers.shared_memory(size_bytes)) is None:
             memory = np.zeros((1 + peers.size) * slot_values, np.float32)

@@ -1,8 +1,7 @@
 """The kernel interface on Triton. Buffers are tensors on the device; the batch stays on the host."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Concatenate, ParamSpec
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from splitfire.kernels.batch import Integers, Rows, RowSet
+from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
 from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
 from splitfire.kernels.cuda import deltanet, matmul, rowwise
@@ -19,10 +18,10 @@ from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAtte
 from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.kernels.cuda.pages import DeviceCopier, DeviceKvCache, DeviceStateCache, copier_of
+from splitfire.kernels.cuda.pages import DeviceKvCache, DeviceStateCache, copier_of
 from splitfire.kernels.cuda.program import CudaGraphs, Graphs, Program
 from splitfire.kernels.cuda.sampler import TritonSampler
-from splitfire.kernels.cuda.step import Step, identity
+from splitfire.kernels.cuda.step import Step
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.interface import Matrix
@@ -31,12 +30,6 @@ from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
 _Arguments = ParamSpec("_Arguments")
-
-
-@dataclass(frozen=True)
-class _Pass:
-    step: Step
-    writes: dict[Hashable, tuple[DeviceCopier, RowSet]] = field(default_factory=dict)  # one for each KV group
 
 
 class TritonKernels:
@@ -60,7 +53,7 @@ class TritonKernels:
         self._attention = attention or PagedAttention()
         self._collectives: Collectives | None = None
         self._most_heads = 0
-        self._current = threading.local()  # `.run` is the pass that this thread is launching
+        self._current = threading.local()  # `.step` is that of the pass that this thread is launching
 
     def zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, 1, width, device=self.device)
@@ -106,7 +99,7 @@ class TritonKernels:
         self._run(rowwise.rope, x, table, interleaved, out)
 
     def write_kv(self, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
-        self._run(self._write_kv, cache, layer, keys, values)
+        self._run(rowwise.write_kv, cache, layer, keys, values)
 
     def attend(
         self,
@@ -189,33 +182,23 @@ class TritonKernels:
         **kwargs: _Arguments.kwargs,
     ) -> None:
         """Adds an operation to the pass that is being launched. Outside one, it runs as a step of its own."""
-        if run := getattr(self._current, "run", None):
-            run.step.begin_operation()
-            operation(run.step, *args, **kwargs)
+        if step := getattr(self._current, "step", None):
+            step.begin_operation()
+            operation(step, *args, **kwargs)
         else:
             self._program(lambda: self._run(operation, *args, **kwargs))()
 
     def _program(self, forward: Callable[[], None]) -> Program:
-        run = _Pass(Step(self.launcher, self._most_heads))
+        step = Step(self.launcher, self._most_heads)
 
         def launch() -> None:
-            self._current.run = run
+            self._current.step = step
             try:
                 forward()
             finally:
-                self._current.run = None
+                self._current.step = None
 
-        def finish() -> None:
-            done = self.launcher.mark()
-            for copier, row_set in run.writes.values():
-                copier.note_writes(row_set, done)
-
-        return Program(run.step, launch, finish)
-
-    def _write_kv(self, step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
-        if step.surveying:
-            self._current.run.writes[id(cache), identity(keys.row_set.page_tables)] = (copier_of(cache), keys.row_set)
-        rowwise.write_kv(step, cache, layer, keys, values)
+        return Program(step, launch)
 
     def _attend(self, step: Step, call: AttentionCall) -> None:
         self._attention(step, call)

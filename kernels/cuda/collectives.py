@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Rows
-from splitfire.kernels.collectives import ExpertSplit, Peers, Split, round_values
+from splitfire.kernels.collectives import ExpertSplit, Peers, Split
 from splitfire.kernels.cuda.jit import collectives as kernels
-from splitfire.kernels.cuda.layout import ceil_div
+from splitfire.kernels.cuda.layout import ROUND_VALUES, ceil_div
 from splitfire.kernels.cuda.step import Step
+from splitfire.kernels.formats import round_values
 
 _BLOCK = 1024
 
@@ -20,7 +21,8 @@ class Collectives:
 
     def __init__(self, peers: Peers, max_rows: int, width: int, device: torch.device) -> None:
         self.rank, self._peers, self._width = peers.rank, peers, width
-        self._sent, self._received = torch.zeros(2, round_values(True, peers.size, max_rows, width), device=device)
+        values = round_values(ROUND_VALUES, peers.size, max_rows, width)
+        self._sent, self._received = torch.zeros(2, values, device=device)
         self.size_bytes = self._sent.nbytes + self._received.nbytes
         self._bounds: dict[Split, Tensor] = {}
 

@@ -39,11 +39,6 @@ class TorchDevice:
         """For what torch computes on the CPU."""
         torch.set_num_threads(threads)
 
-    def finish(self) -> None:
-        """Waits for this thread's stream, without the GIL. Copies and sends have other streams."""
-        if self.gpu is not None:
-            torch.cuda.current_stream(self.gpu).synchronize()
-
     def fence(self) -> Callable[[], None] | None:
         """Returns a function, for any thread, that waits for all that this thread's stream has been given so far."""
         if self.gpu is None:

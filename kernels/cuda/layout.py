@@ -1,7 +1,7 @@
 """The GPU back end's weight formats, how it cuts its work up, and the memory that follows. It imports no arrays."""
 
 from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, format_name, round_values
-from splitfire.kernels.shapes import AttentionOp, ExpertsOp, MatmulOp, MatrixShape, Operation, Workload
+from splitfire.kernels.shapes import AttentionOp, DeltaNetOp, ExpertsOp, MatmulOp, MatrixShape, Operation, Workload
 from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
 from splitfire.kv.spec import KvShape
 
@@ -17,7 +17,7 @@ MAX_UNPACKED_BYTES = 512 << 20
 
 _MAX_SPANS = 8192
 _SPANS_BYTES = 128 << 20
-STAGING_BYTES = 16 << 20  # at most, for each direction in which a pool's pages are copied
+STAGING_BYTES = 16 << 20  # at most, for each direction in which a pool's pages are copied, and again in pinned memory
 ROUND_VALUES = 8 << 20  # of a collective
 _SMALL_BUFFERS_BYTES = 1 << 20  # lists of work, and alignment
 
@@ -69,11 +69,6 @@ FORMATS = {
 }
 
 
-def matrix_bytes(shape: MatrixShape, dtype: str, packed: bool) -> int:
-    descriptor = FORMATS[format_name(shape, dtype, packed)]
-    return descriptor.stack_bytes(descriptor, shape)
-
-
 def kv_page_bytes(shape: KvShape) -> int:
     return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_dim * 2
 
@@ -104,7 +99,7 @@ def reduction_bytes(ranks: int, max_rows: int, width: int) -> int:
 
 
 def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: int) -> int:
-    """Operations take turns in one buffer, so the neediest counts."""
+    """Counts the one buffer that operations take turns in, at the largest need, and the batch's copy."""
     blocks = blocks_for(context_tokens)
     shared_bytes = max(_operation_bytes(op, tokens, sequences, blocks) for op in work.operations)
     uploaded_tables_bytes = 4 * len(work.group_layers) * sequences * blocks
@@ -115,6 +110,8 @@ def _operation_bytes(op: Operation, tokens: int, sequences: int, blocks: int) ->
     match op:
         case AttentionOp():
             return 4 * span_capacity(tokens, blocks, op.heads, op.value_dim) * op.heads * (op.value_dim + 2)
+        case DeltaNetOp():
+            return 4 * tokens * op.key_heads * 2 * op.key_dim  # the normalised queries and keys
         case MatmulOp(shape):
             rows = sequences if op.outputs_only else tokens
             staged = FORMATS[format_name(shape)].staged_bytes * rows * shape.count * padded(shape.inputs)

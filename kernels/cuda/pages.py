@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import RowSet
 from splitfire.kernels.cache import Bytes, Cache, HostPages, KvCache, StateCache
 from splitfire.kernels.cuda.jit.pages import move_block
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.kernels.cuda.layout import ceil_div
+from splitfire.kernels.cuda.layout import STAGING_BYTES, ceil_div
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape
 
-STAGING_BYTES = 16 << 20  # for each direction of each pool, on the device and again in pinned memory
 _BLOCK = 4096
 
 
@@ -41,14 +39,14 @@ class _Staging:
 class DeviceCopier:
     """A `StagedCopier` for KV or recurrent state. A batch takes one launch and one copy, and is over when it returns.
 
-    Copies run on streams of their own. The caller must know that no step in flight writes to the pages.
+    Copies run on streams of their own, and wait for no step. The scheduler publishes only tokens whose step has ended,
+    and keeps a page from reuse while a step in flight may write to it.
     """
 
     def __init__(self, launcher: Launcher, data: Tensor, shape: KvShape | StateShape) -> None:
         self._launcher, self._shape = launcher, shape
         self._pool = data.view(torch.int16).flatten(1, 2).flatten(2)  # [page, unit, value]
         pages, page_units, unit_values = self._pool.shape
-        self._writers = np.full(pages, None, object)  # events
         self.staged_units = max(1, min(pages * page_units, STAGING_BYTES // (2 * unit_values)))
         launcher.enter()
         self._outward, self._inward = (_Staging(launcher, self.staged_units, unit_values) for _ in range(2))
@@ -56,18 +54,13 @@ class DeviceCopier:
         if launcher.on_gpu:
             torch.cuda.synchronize(launcher.device)  # the memory may have served earlier work on the steps' stream
 
-    def note_writes(self, row_set: RowSet, done: torch.cuda.Event | None) -> None:
-        """Makes later copies of the pages that these rows wrote wait for `done`."""
-        count = row_set.count[0]
-        self._writers[row_set.page_tables[row_set.sequences[:count], row_set.positions[:count] // BLOCK_TOKENS]] = done
-
     def export_pages(
         self, pages: Sequence[int], tokens: Sequence[int], units: range, drain: Callable[[HostPages], int]
     ) -> int:
         self._check(pages, tokens, units)
         staging, count = self._outward, len(pages) * len(units)
         with staging.lock:
-            with self._beside_steps(staging, pages):
+            with self._beside_steps(staging):
                 self._move(staging, pages, tokens, units, True)
                 staging.host[:count].copy_(staging.device[:count], non_blocking=True)
             return drain(staging.pages(len(pages), units))
@@ -79,7 +72,7 @@ class DeviceCopier:
         staging = self._inward
         with staging.lock:
             if filled := fill(staging.pages(len(pages), units)):
-                with self._beside_steps(staging, pages):
+                with self._beside_steps(staging):
                     count = filled * len(units)
                     staging.device[:count].copy_(staging.host[:count], non_blocking=True)
                     self._move(staging, pages[:filled], tokens[:filled], units, False)
@@ -113,14 +106,12 @@ class DeviceCopier:
             raise ValueError(f"{units.stop} heads of {max(tokens)} tokens do not fit pages {pages} of {self._shape}")
 
     @contextmanager
-    def _beside_steps(self, staging: _Staging, pages: Sequence[int]) -> Iterator[None]:
+    def _beside_steps(self, staging: _Staging) -> Iterator[None]:
         if staging.stream is None:
             yield
             return
         self._launcher.enter()
         with torch.cuda.stream(staging.stream):
-            for writer in {self._writers[page] for page in pages} - {None}:
-                staging.stream.wait_event(writer)
             yield
         staging.stream.synchronize()
 

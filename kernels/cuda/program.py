@@ -32,10 +32,10 @@ class CudaGraphs:
 
 
 class Program:
-    def __init__(self, step: Step, launch: Callable[[], None], finish: Callable[[], None]) -> None:
-        """`launch` runs the forward pass for the step's `rows` and `prompts`. `finish` follows each step."""
+    def __init__(self, step: Step, launch: Callable[[], None]) -> None:
+        """`launch` runs the forward pass for the step's `rows` and `prompts`."""
         self.step, self.replays, self.eager_steps = step, 0, 0
-        self._launch, self._finish = launch, finish
+        self._launch = launch
         self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
         step.launcher.enter()
         launch()
@@ -66,7 +66,7 @@ class Program:
         else:
             self._launch()
             self.eager_steps += 1
-        self._finish()
+        step.launcher.mark()  # for `progress`
 
 
 @contextmanager

@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from splitfire.kernels.collectives import Peers, Split, collective_bytes, round_values
+from splitfire.kernels.collectives import Peers, Split
+from splitfire.kernels.cpu.layout import ROUND_VALUES, reduction_bytes
+from splitfire.kernels.formats import round_values
 
 
 class Collectives:
     def __init__(self, peers: Peers, max_rows: int, width: int) -> None:
         self.rank, self._peers = peers.rank, peers
-        self._round_values = round_values(False, peers.size, max_rows, width)
-        self.size_bytes = collective_bytes(False, peers.size, max_rows, width)
+        self._round_values = round_values(ROUND_VALUES, peers.size, max_rows, width)
+        self.size_bytes = reduction_bytes(peers.size, max_rows, width)
 
     def all_gather(self, x: Tensor, columns: Split) -> None:
         """Fills the other ranks' columns of `x`, which is [row, column]."""

@@ -16,7 +16,7 @@ from splitfire.kernels.cuda.encoding import Format
 from support.gpu import SHARED_BYTES, VARIANTS
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MODELS = ["llama", "scout", "kimi", "llama-fp8", "llama:bfloat16"]
+MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16"]
 USERS_TRITONS = ["3.6.0", "3.7.1"]  # those that come with PyTorch 2.11 and 2.13
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)

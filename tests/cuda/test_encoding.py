@@ -6,7 +6,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from xxhash import xxh3_64_hexdigest
 
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, encode_stack, encoding_of, sections
-from splitfire.kernels.cuda.layout import matrix_bytes
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.matrices import Quantised
 from splitfire.kernels.shapes import MatrixShape, Quantisation
@@ -46,7 +45,7 @@ def test_rows_of_any_scale_with_outliers_take_what_was_reckoned():
     weights = random.normal(size=(256, 4096)) * np.geomspace(1e-20, 10, 256)[:, None]
     weights[:, 7] *= 1000
     size_bytes = encode_stack([weights.astype(bfloat16)], shape, True).size
-    assert size_bytes == pytest.approx(matrix_bytes(shape, "BF16", True), rel=0.003)
+    assert size_bytes == pytest.approx(Storage(Backend.GPU).matrix_bytes(shape), rel=0.003)
     assert size_bytes == pytest.approx(Storage(Backend.NATIVE).matrix_bytes(shape), rel=0.003)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from splitfire.config import ParallelLayout
 from splitfire.kernels.batch import Rows
-from splitfire.kernels.checks.rig import batch_of
-from splitfire.kernels.collectives import collective_bytes
+from splitfire.kernels.checks.rig import Rig, batch_of
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.program import CudaGraphs
-from splitfire.kv.spec import KvShape
+from splitfire.kernels.deltanet import DeltaNetHead
+from splitfire.kernels.shapes import DeltaNetOp
+from splitfire.kv.spec import KvShape, StateShape
 from support.gpu import CONTEXT, DEVICE, PUBLISHED, SEQUENCES, STEPS, TOKENS, TritonKernels, meta_rank
 from support.models import random_tokens, save_random_model
 from support.shards import open_whole
@@ -42,12 +44,13 @@ class Traffic(TorchDispatchMode):
 def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(name):
     rank = meta_rank(name)
     step, recorded = rank.kernels.capture(rank.decoder.forward), rank.kernels.launcher.recorded
+    tables = len(rank.shard.group_layers) - (name == "qwen3.5")  # recurrent state has no page table
     for runs in STEPS:
         rank.fill(runs)
         recorded.clear()
         with Traffic() as traffic:
             step()
-        assert traffic.seen == [("copy_.default", True)] + [("copy_.default", False)] * len(rank.shard.group_layers)
+        assert traffic.seen == [("copy_.default", True)] + [("copy_.default", False)] * tables
         arguments = [each for launch in recorded for each in launch.arguments]
         assert {each.device.type for each in arguments if isinstance(each, torch.Tensor)} == {"meta"}
         assert {type(each) for each in arguments} == {torch.Tensor, int, float, type(None)}
@@ -55,9 +58,21 @@ def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(n
         has_prompts = any(launch.kernel.__name__ == "attend_prompts" for launch in recorded)
         assert has_prompts == any(length > 4 for _, length in runs)
     declared = gpu_layout.scratch_bytes(rank.shard, TOKENS, SEQUENCES, CONTEXT)
-    held = step.step.size_bytes + 2 * rank.kernels.page_bytes(rank.shard.page_shapes[0])
-    assert 0.98 * declared <= held <= declared
-    assert rank.kernels.reduction_bytes == collective_bytes(True, rank.peers.size, TOKENS, rank.shard.spec.hidden)
+    assert 0.98 * declared <= step.step.size_bytes <= declared
+    for copier in (rank.kernels.copier(cache) for cache in rank.caches if cache):
+        staged = sum(each.device.nbytes for each in (copier._outward, copier._inward))
+        assert 0.98 * gpu_layout.copier_bytes() <= staged <= gpu_layout.copier_bytes()
+    assert rank.kernels.reduction_bytes == gpu_layout.reduction_bytes(rank.peers.size, TOKENS, rank.shard.spec.hidden)
+
+
+def test_the_plan_counts_the_scratch_memory_of_a_deltanet_layer():
+    head, rig, batch = DeltaNetHead(128, 128, 3, 4), Rig(TritonKernels("meta")), batch_of([range(TOKENS)])
+    cache = rig.kernels.state_cache(StateShape(1, 32, head.state_values), 1)
+    call = rig.deltanet_call(head, cache, batch, rig.empty(batch.tokens, 1030, 32))
+    held = rig.kernels.capture(partial(rig.kernels.gated_deltanet, call)).step.size_bytes
+    alone = SimpleNamespace(operations=[DeltaNetOp(32, 128)], group_layers=[])
+    assert held <= gpu_layout.scratch_bytes(alone, TOKENS, 1, TOKENS) <= 1.02 * held
+    assert DeltaNetOp(8, 128) in meta_rank("qwen3.5", layout=ParallelLayout(2)).shard.operations
 
 
 def test_one_row_of_llama_gives_every_multiprocessor_a_part_of_each_matmul():
@@ -85,7 +100,9 @@ def orders_of_sums(rank):
         if name == "matmul":
             yield name, arguments["inputs"], arguments["split_tiles"], launch.options["FORMAT"]
         elif name in ("add_and_norm", "route", "deltanet_convolve", "deltanet_recur", "deltanet_norm"):
-            tensors = [each for each in launch.arguments if torch.is_tensor(each)]
+            settings = getattr(launch.kernel, "kwargs", vars(launch.kernel))  # the interpreter's, or the compiler's
+            arguments = {key: arguments[key] for key in arguments if key not in (settings["do_not_specialize"] or ())}
+            tensors = [each for each in arguments.values() if torch.is_tensor(each)]
             strides = [value for key, value in arguments.items() if key.endswith(("_row", "_head"))]
             aligned = [each.storage_offset() * each.itemsize % 16 == 0 for each in tensors]
             yield name, launch.options, aligned, [stride % 16 == 0 for stride in strides]
@@ -96,6 +113,7 @@ def orders_of_sums(rank):
     [
         ("llama-fp8", [ParallelLayout(3)]),
         ("scout", [ParallelLayout(3), ParallelLayout(2, 1, True)]),
+        ("qwen3.5", [ParallelLayout(2), ParallelLayout(3)]),
         ("kimi", [ParallelLayout(3, 1, True), ParallelLayout(8)]),
     ],
 )

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from splitfire.kernels.collectives import ExpertSplit, collective_bytes
+from splitfire.kernels.collectives import ExpertSplit
 from splitfire.kernels.matrices import Quantised
 from splitfire.kernels.shapes import MatrixShape, Quantisation
 from support.native import (
@@ -50,7 +50,8 @@ def test_every_rank_gets_all_columns_of_the_live_rows(path, columns, max_rows):
         return kernels, results
 
     for rank, (kernels, results) in enumerate(on_each_rank(path, len(columns), max_rows, 40, check)):
-        assert 0 < kernels.reduction_bytes <= collective_bytes(path == "triton", len(columns), max_rows, 40)
+        planned = kernels.storage.layout.reduction_bytes(len(columns), max_rows, 40)
+        assert 0 < kernels.reduction_bytes <= planned if path == "shm" else kernels.reduction_bytes == planned
         for count, result in results:
             np.testing.assert_array_equal(result, np.concatenate((whole[:count], values[rank, count:])))
 

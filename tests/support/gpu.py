@@ -20,7 +20,7 @@ from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard, list_weights
 from splitfire.planning.stages import cut_model
-from support.published import KIMI, SCOUT, write_config
+from support.published import KIMI, QWEN3_5, SCOUT, write_config
 
 DEVICE = "cpu" if INTERPRETED.value else "cuda:0"
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # that one program may have
@@ -37,6 +37,7 @@ PUBLISHED = {
     "llama-fp8": (LLAMA | {"quantization_config": FP8}, 2, ParallelLayout()),
     "scout": (SCOUT, 4, ParallelLayout(2)),
     "kimi": (KIMI, 3, ParallelLayout(8, 1, True)),
+    "qwen3.5": (QWEN3_5, 5, ParallelLayout()),
 }
 # With these, every kind of matmul and attention is launched.
 VARIANTS = {
@@ -90,6 +91,7 @@ class MetaRank:
     batch: Batch
     decoder: Decoder
     peers: AbsentPeers
+    caches: list
 
     def fill(self, runs):
         """Each run is a start and a length, and its last row needs logits."""
@@ -118,7 +120,6 @@ def meta_rank(name, encoding="packed", layout=None):
             matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain, whole[weight.name].rows)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
-    caches = allocate_caches(shard, kernels, [100_000])
-    return MetaRank(
-        shard, kernels, batch, Decoder(shard, kernels, Weights(matrices, vectors, 0, ""), caches, batch, CONTEXT), peers
-    )
+    caches = allocate_caches(shard, kernels, [100_000] * len(shard.page_shapes))
+    decoder = Decoder(shard, kernels, Weights(matrices, vectors, 0, ""), caches, batch, CONTEXT)
+    return MetaRank(shard, kernels, batch, decoder, peers, caches)

@@ -72,7 +72,8 @@ def deltanet_convolve(
     tl.store(out + row * out_row + head * out_head + column, values, live & (column < VALUES))
 
 
-@triton.jit(do_not_specialize=["heads"])
+# The alignment of a and b follows the number of heads. Ignoring it gives every parallel layout the same compiled code.
+@triton.jit(do_not_specialize=["heads", "b", "b_row", "b_head", "a", "a_row", "a_head"])
 def deltanet_recur(
     q, q_row, q_head, k, k_row, k_head, v, v_row, v_head, out, out_row, out_head, b, b_row, b_head, a, a_row, a_head,
     normed, a_log, dt_bias, states, page_stride, state_stride, pages, runs, heads,

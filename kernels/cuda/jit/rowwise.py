@@ -94,15 +94,3 @@ def write_kv(
     if STORED > KEY:
         mask = live & (column < STORED - KEY)
         tl.store(at + KEY, narrow(tl.load(values + row * value_row + head * value_head + column, mask)), mask)
-
-
-@triton.jit(do_not_specialize=["page", "tokens", "gathers"])
-def move_block(pool, page_stride, page, block, tokens, gathers, STORED: tl.constexpr, BLOCK: tl.constexpr):
-    """Gathers the first tokens of a page's heads into a block, or scatters them from one."""
-    unit, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    paged = pool + page.to(tl.int64) * page_stride + unit * (PAGE_TOKENS * STORED) + index
-    compact, mask = block + unit * tokens * STORED + index, index < tokens * STORED
-    if gathers != 0:
-        tl.store(compact, tl.load(paged, mask), mask)
-    else:
-        tl.store(paged, tl.load(compact, mask), mask)

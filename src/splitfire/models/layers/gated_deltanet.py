@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from splitfire.kernels.deltanet import DeltaNetCall, DeltaNetHead
+from splitfire.kernels.shapes import DeltaNetOp, Operation
 from splitfire.kv.spec import StateSpec
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import Mixer
@@ -77,6 +78,9 @@ class GatedDeltaNet(Mixer):
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
         heads = len(self._heads(rank))
         return {"qkv": heads * sum(self._qkvz_dims), "ba": heads * 2 * self.head.value_heads}
+
+    def operations(self, rank: TpRank) -> Iterator[Operation]:
+        yield DeltaNetOp(len(self._heads(rank)), self.head.key_dim)
 
     def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
         heads, vectors, x = len(self._heads(context.rank)), context.vectors, space["normed"]
