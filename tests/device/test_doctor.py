@@ -22,8 +22,8 @@ from support.models import servable_model
 from support.stack import FREE_PORTS, run, serve
 
 OPERATIONS = [
-    "embed", "norm", "add", "linear", "rope", "copier", "write_kv", "attend", "route", "experts",
-    "take_rows", "gated_deltanet", "gate",
+    "embed", "norm", "add", "linear", "rope", "write_kv", "attend", "route", "experts", "take_rows",
+    "gated_deltanet", "gate",
 ]  # fmt: skip
 # Every process that imports the native back end gets a RoPE that ignores the interleaving.
 BREAKAGE = """
@@ -63,6 +63,20 @@ def test_the_stored_answers_are_the_references():
 def test_the_quick_form_sees_a_kernel_that_does_nothing(monkeypatch, operation):
     monkeypatch.setattr(NativeKernels, operation, lambda *_, **__: None)
     with pytest.raises(SplitfireError, match=rf"the kernel '[^']*\b{operation}\b"):
+        quick.check_at_start(WorkerConfig(), open_kernels(WorkerConfig()))
+
+
+@pytest.mark.parametrize("operation", ["import_page", "export_page"])
+def test_the_quick_form_sees_a_page_copy_that_does_nothing(monkeypatch, operation):
+    real_copier = NativeKernels.copier
+
+    def copier(kernels, cache):
+        real = real_copier(kernels, cache)
+        copies = {"import_page": real.import_page, "export_page": real.export_page}
+        return SimpleNamespace(**copies | {operation: lambda *_: None})
+
+    monkeypatch.setattr(NativeKernels, "copier", copier)
+    with pytest.raises(SplitfireError, match=r"the kernel 'copier' .*\(error "):
         quick.check_at_start(WorkerConfig(), open_kernels(WorkerConfig()))
 
 

@@ -1,5 +1,6 @@
 """Traces and metrics of a real stack."""
 
+import fnmatch
 import json
 import os
 import re
@@ -160,8 +161,10 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_are_served(secured):
     for queries in (group["rules"], [target for panel in panels for target in panel["targets"]]):
         named = {name for query in queries for name in pattern.findall(query["expr"])}
         assert named and named <= served
-    documented = set(pattern.findall((ROOT / "docs/observability.md").read_text()))
-    assert documented == {re.sub("_(bucket|count|sum)$", "", name) for name in served}
+    mentioned = set(re.findall(pattern.pattern + r"\*?", (ROOT / "docs/observability.md").read_text()))
+    wildcards = {name for name in mentioned if name.endswith("*")}
+    assert all(fnmatch.filter(served, wildcard) for wildcard in wildcards)
+    assert mentioned - wildcards == {re.sub("_(bucket|count|sum)$", "", name) for name in served}
 
 
 def test_a_stopped_worker_is_left_out_of_a_scrape(secured):
