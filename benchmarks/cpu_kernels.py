@@ -1,7 +1,7 @@
 """Each native kernel, against this machine's limits and against PyTorch.
 
 Shapes are SmolLM2-360M's, Granite 3.1 1B's for experts, and an eighth of Kimi K2.5's heads for MLA.
-Arguments pick groups of rows: products, experts, attention, latent, rowwise.
+Arguments pick groups of rows: matmuls, experts, attention, latent, rowwise.
 """
 
 import sys
@@ -83,7 +83,7 @@ def torch_stacks(shape, copies):
     return [stack.repeat(shape.count, 1, 1) for _ in range(copies)]
 
 
-def products():
+def matmuls():
     shape, copies = MatrixShape(MLP, HIDDEN, gated=True), 64
     theirs = [stack[0] for stack in torch_stacks(shape, copies)]
     formats = ("packed", KERNELS, None), ("dense", DENSE, None), ("int4", KERNELS, INT4), ("FP8", KERNELS, FP8)
@@ -95,13 +95,13 @@ def products():
             yield Case(
                 f"gate and up, batch of {count}, {name}",
                 kernels.capture(repeated(partial(kernels.linear, x, out=out), matrices)),
-                repeated(partial(gated_product, x_torch.to(TORCH_DTYPE)), theirs),
+                repeated(partial(gated_matmul, x_torch.to(TORCH_DTYPE)), theirs),
                 copies * matrices[0].data.size,
                 2 * count * shape.rows * shape.inputs * copies,
             )
 
 
-def gated_product(x, weights):
+def gated_matmul(x, weights):
     gate, rest = functional.linear(x, weights).chunk(2, -1)
     return functional.silu(gate) * rest
 
@@ -133,7 +133,7 @@ def our_experts(x, choices, out, stacks):
 def torch_experts(x, rows_by_expert, stacks):
     out, (up, down) = torch.zeros_like(x), stacks
     for expert, rows in rows_by_expert.items():
-        out.index_add_(0, rows, functional.linear(gated_product(x[rows], up[expert]), down[expert]), alpha=1 / TOP_K)
+        out.index_add_(0, rows, functional.linear(gated_matmul(x[rows], up[expert]), down[expert]), alpha=1 / TOP_K)
 
 
 def attention_case(name, shape, heads, sequences, tokens, context):
@@ -201,7 +201,7 @@ def sample_top_p(logits):
 
 
 def cases():
-    groups = {group.__name__: group for group in (products, experts, attention, latent, rowwise)}
+    groups = {group.__name__: group for group in (matmuls, experts, attention, latent, rowwise)}
     for name in sys.argv[1:] or groups:
         yield from groups[name]()
 

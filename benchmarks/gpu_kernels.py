@@ -25,14 +25,14 @@ class Size:
     kv_heads: int = 8
     width: int = 128
     layers: int = 8  # each with memory of its own, so that the GPU's cache does not help
-    streams: tuple = ((16, 8192), (64, 2048))  # how many, and how long
-    prompts: tuple = (2048, 8192)
+    decodes: tuple = ((16, 8192), (64, 2048))  # sequences, and tokens of context
+    prefills: tuple = (2048, 8192)
     rows: tuple = (1, 4, 16)
     repeats: int = 10
     rounds: int = 7
 
 
-TINY = Size(64, 64, 2, 1, 32, layers=1, streams=((2, 40),), prompts=(33,), rows=(2,), repeats=1, rounds=1)
+TINY = Size(64, 64, 2, 1, 32, layers=1, decodes=((2, 40),), prefills=(33,), rows=(2,), repeats=1, rounds=1)
 
 
 class Bench:
@@ -89,7 +89,7 @@ class Bench:
 
 
 def decode_attention(bench):
-    for count, tokens in bench.size.streams:
+    for count, tokens in bench.size.decodes:
         ours, pool = bench.attention([range(tokens - 1, tokens)] * count)
         spare = torch.empty_like(pool)
         actions = (ours, bench.theirs(count, 1, tokens), lambda spare=spare, pool=pool: spare.copy_(pool))
@@ -101,12 +101,12 @@ def decode_attention(bench):
 
 
 def prefill_attention(bench):
-    for tokens in bench.size.prompts:
+    for tokens in bench.size.prefills:
         ours_s, theirs_s = bench.seconds(bench.attention([range(tokens)])[0], bench.theirs(1, tokens, tokens))
         yield f"Prefill attention, {tokens}, over PyTorch's", theirs_s / ours_s, 0.9
 
 
-def products(bench):
+def matmuls(bench):
     size, kernels, generator = bench.size, bench.kernels, np.random.default_rng(0)
     shapes = [
         MatrixShape((size.heads + 2 * size.kv_heads) * size.width, size.hidden),
@@ -118,7 +118,7 @@ def products(bench):
     encoded = [kernels.encode([values], shape) for values, shape in zip(weights, shapes, strict=True)]
     packed = [kernels.matrix(*pair) for _ in range(size.layers) for pair in zip(encoded, shapes, strict=True)]
     dense = [bench.random(each.shape.rows, each.shape.inputs) for each in packed]
-    for count in (*size.rows, size.prompts[0]):
+    for count in (*size.rows, size.prefills[0]):
         rows = batch_of([range(1)] * count).tokens
         ours = [(bench.rows(rows, each.shape.inputs), each, bench.rows(rows, each.shape.outputs)) for each in packed]
         theirs = [(bench.random(count, each.shape[1]), each) for each in dense]
@@ -126,13 +126,13 @@ def products(bench):
             kernels.capture(lambda ours=ours: [kernels.linear(*each) for each in ours]),
             bench.graphed(lambda theirs=theirs: [linear(*each) for each in theirs]),
         )
-        yield f"A layer's packed products, {count} rows, over cuBLAS", theirs_s / ours_s, 1.1 if count <= 16 else None
+        yield f"A layer's packed matmuls, {count} rows, over cuBLAS", theirs_s / ours_s, 1.1 if count <= 16 else None
 
 
 def main():
     bench = Bench(TINY, Device.CPU) if "--tiny" in sys.argv else Bench(Size(), Device.CUDA)
     name, rows, faults = torch.cuda.get_device_name() if bench.on_gpu else "the interpreter", [], 0
-    for measure in (decode_attention, prefill_attention, products):
+    for measure in (decode_attention, prefill_attention, matmuls):
         try:
             for label, ratio, target in measure(bench):
                 missed = bool(target and ratio < target)

@@ -1,4 +1,4 @@
-"""All that varies from step to step, at fixed addresses, so that a recorded step can be replayed."""
+"""The batch: all that varies from step to step, at fixed addresses, so that a recorded step can be replayed."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,11 +52,11 @@ class Rows:
     row_set: RowSet
 
     def columns(self, start: int, width: int) -> "Rows":
-        """Of each head."""
+        """Returns a view of these columns of each head."""
         return Rows(self.data[:, :, start : start + width], self.row_set)
 
     def paged_by(self, page_tables: Integers) -> "Rows":
-        """For a layer of another KV group."""
+        """Returns the same rows with another KV group's page tables."""
         return Rows(self.data, replace(self.row_set, page_tables=page_tables))
 
     def heads(self, count: int) -> "Rows":

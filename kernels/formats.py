@@ -56,7 +56,7 @@ class BackendLayout(Protocol):
 
 
 class Backend(Enum):
-    """The values name the back ends' packages."""
+    """A kind of back end. The values name their packages."""
 
     NATIVE = "cpu"
     REFERENCE = "reference"

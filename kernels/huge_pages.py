@@ -17,7 +17,7 @@ _MAP_FIXED = 0x10
 
 
 def map_file(fd: int, size_bytes: int) -> Bytes:
-    """Shared and read-only. Not every file system aligns a mapping itself, so this one replaces aligned memory."""
+    """Maps a file, shared and read-only. Not every file system aligns a mapping, so it replaces aligned memory."""
     mapping, memory = _aligned(size_bytes, mmap.PROT_READ)
     call = ctypes.CDLL(None, use_errno=True).mmap
     call.restype = ctypes.c_void_p

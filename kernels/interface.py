@@ -163,5 +163,5 @@ class Kernels(Protocol):
     def rest(self) -> None:
         """Says that no step follows for now, so that a CPU can lend its cores."""
 
-    def announce(self, prompts: bool) -> bool:
+    def announce(self, has_prefill: bool) -> bool:
         """Says whether the next step has prefill. Returns whether a worker that shares our cores is in prefill."""

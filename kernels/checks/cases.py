@@ -172,7 +172,7 @@ def _sample(vocabulary: int, rig: Rig) -> Floats:
 
 
 def _capture(rig: Rig) -> Floats:
-    """A recorded step follows the batch."""
+    """Replays one recorded step over batches of different sizes."""
     batch = batch_of([range(1)] * 3)
     table, out = rig.matrix(1, MatrixShape(64, 128)), rig.empty(batch.tokens, 128)
     step, results = rig.kernels.capture(lambda: rig.kernels.embed(table, batch.token_ids, out)), []

@@ -201,15 +201,15 @@ class NativeKernels:
     def rest(self) -> None:
         self._library.sf_rest(self._engine)
 
-    def announce(self, prompts: bool) -> bool:
-        return bool(self._library.sf_announce(self._engine, prompts))
+    def announce(self, has_prefill: bool) -> bool:
+        return bool(self._library.sf_announce(self._engine, has_prefill))
 
     def burn(self, rounds: int) -> float:
-        """For benchmarks: multiplies on every thread, touching no memory. Returns the operations done."""
+        """Multiplies on every thread, touching no memory, for benchmarks. Returns the operations done."""
         return float(self._library.sf_burn(self._engine, rounds))
 
     def stream(self, memory: Bytes) -> None:
-        """For benchmarks: reads the memory on every thread, and computes nothing."""
+        """Reads the memory on every thread and computes nothing, for benchmarks."""
         self._library.sf_stream(self._engine, address(memory), memory.size)
 
 

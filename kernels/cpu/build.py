@@ -38,7 +38,7 @@ class BuildError(Exception):
 
 
 def build(output: Path, compiler: Sequence[str] = ()) -> None:
-    """The compiler is $CXX unless given. Each instruction set of its target is built, whatever this processor has."""
+    """Builds the library with `compiler` or $CXX, for each instruction set of its target, whatever this CPU has."""
     compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
     target = _run([*compiler, "-dumpmachine"]).split("-")[0]
     instruction_sets = {**_INSTRUCTION_SETS.get(target, {}), "portable": []}

@@ -38,7 +38,7 @@ class AttentionCall:
 class Attention(Protocol):
     name: str
 
-    def replayable(self, prompts: bool) -> bool:
+    def replayable(self, has_prefill: bool) -> bool:
         """Says whether a graph may hold its launches, for steps with prefill or for those without."""
 
     def __call__(self, step: Step, call: AttentionCall) -> None: ...
@@ -54,7 +54,7 @@ class Widths(NamedTuple):
     front_block: int
     back: int
     back_block: int
-    value_width: int  # "value" would name something else in Triton 3.6
+    value_dim: int  # "value" would name something else in Triton 3.6
     value_block: int
     stored: int
     values_in_keys: bool
@@ -75,8 +75,8 @@ class _Tiling:
     Both must get the same instruction: either both have at least 64 lines, or neither has.
     """
 
-    prompt_lines: int
-    prompt_warps: int
+    prefill_lines: int
+    prefill_warps: int
     span_lines: int
     span_warps: int
     stages: int
@@ -84,42 +84,42 @@ class _Tiling:
 
 # Page numbers take half of the stages, so five keep two tiles of keys on their way. Wide keys leave no room for that.
 _NARROW, _WIDE = _Tiling(128, 8, 64, 4, 5), _Tiling(32, 8, 16, 4, 2)
-_PROMPT_SHARED_BYTES = 113 << 10  # that their prompts' tiles take. sm_86, sm_89 and sm_120 have 99 KiB
+_PREFILL_SHARED_BYTES = 113 << 10  # that their prefill tiles take. sm_86, sm_89 and sm_120 have 99 KiB
 
 
 class PagedAttention:
     name = "paged"
 
-    def replayable(self, prompts: bool) -> bool:
+    def replayable(self, has_prefill: bool) -> bool:
         return True
 
     def __call__(self, step: Step, call: AttentionCall) -> None:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
         widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
-        tiling = _NARROW if max(widths.front, widths.value_width) <= 128 else _WIDE
-        if step.launcher.shared_bytes < _PROMPT_SHARED_BYTES:
-            tiling = replace(tiling, prompt_lines=tiling.span_lines, prompt_warps=tiling.span_warps)
+        tiling = _NARROW if max(widths.front, widths.value_dim) <= 128 else _WIDE
+        if step.launcher.shared_bytes < _PREFILL_SHARED_BYTES:
+            tiling = replace(tiling, prefill_lines=tiling.span_lines, prefill_warps=tiling.span_warps)
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_dim)
 
         def most_tiles(rows: int) -> int:
-            return rows * group // tiling.prompt_lines + min(rows, sequences)
+            return rows * group // tiling.prefill_lines + min(rows, sequences)
 
         key = (identity(row_set.count), group, window, tiling, capacity)
         sizes = (1 + 2 * most_tiles(row_set.capacity), 1 + 2 * capacity, 1 + 3 * min(row_set.capacity, capacity))
         common_spans = span_capacity(row_set.capacity, blocks, max(heads, step.most_heads), shape.value_dim)
-        plan = partial(_plan, row_set, group, window, tiling.prompt_lines, common_spans)
+        plan = partial(_plan, row_set, group, window, tiling.prefill_lines, common_spans)
         tiles, spans, lone = step.derived(key, sizes, plan)
         shared = (
             *strided(call.queries), *paging(step, call.cache, call.layer, call.queries),
             call.position_scales, float(call.scale), group, window.tokens, int(window.chunked),
         )  # fmt: skip
         options = {"W": widths, "num_stages": tiling.stages}
-        if step.prompts:
-            cut = {"LINES": tiling.prompt_lines, "num_warps": tiling.prompt_warps}
+        if step.has_prefill:
+            cut = {"LINES": tiling.prefill_lines, "num_warps": tiling.prefill_warps}
             folds = ceil_div(most_tiles(rows), _MAX_GRID_SIDE)
             folded = (shape.heads, ceil_div(most_tiles(rows), folds), folds)
-            step.launch(kernels.attend_prompts, folded, *shared, tiles, *strided(call.out), **options, **cut)
+            step.launch(kernels.attend_prefill, folded, *shared, tiles, *strided(call.out), **options, **cut)
 
         sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_dim, 2)]
         parts = shape.heads * ceil_div(group, tiling.span_lines)
@@ -153,7 +153,7 @@ def _plan(
     first_spans = firsts // SPAN_TOKENS
     span_counts = positions // SPAN_TOKENS + 1 - first_spans
     short = lengths <= LONE_ROWS
-    # The runs whose spans find no room are treated as prompts.
+    # The runs whose spans find no room are treated as prefill.
     short &= np.cumsum(span_counts * np.repeat(short, lengths))[starts + lengths - 1] <= len(spans) // 2
 
     rows = np.flatnonzero(np.repeat(short, lengths))
@@ -164,7 +164,7 @@ def _plan(
 
     first_lines, line_counts = starts[~short] * group, lengths[~short] * group
     owners, places = _spread(-(-line_counts // tile_lines))
-    # A prompt's last tiles take longest, so they go first.
+    # A prefill's last tiles take longest, so they go first.
     _write(tiles, (first_lines[owners] + places * tile_lines)[::-1], (first_lines + line_counts)[owners][::-1])
     return bool(len(owners) or spans[0] > common_spans)
 

@@ -170,9 +170,9 @@ class TritonKernels:
         return TritonSampler(self.launcher, self._run, slots)
 
     def rest(self) -> None:
-        """A GPU idles by itself."""
+        """Does nothing, since a GPU idles by itself."""
 
-    def announce(self, prompts: bool) -> bool:
+    def announce(self, has_prefill: bool) -> bool:
         return False  # it lends no cores
 
     def _run(

@@ -22,7 +22,7 @@ def gated_deltanet(step: Step, call: DeltaNetCall) -> None:
     key = ("deltanet", identity(row_set.count))
     runs, first_rows = step.derived(key, [sequences + 2, row_set.capacity], partial(_find_runs, row_set))
     normed = step.scratch(torch.float32, rows, heads, 2, head.key_dim)
-    streams = (*strided(call.q), *strided(call.k), *strided(call.v), *strided(call.out))
+    operands = (*strided(call.q), *strided(call.k), *strided(call.v), *strided(call.out))
     states = call.cache.data[:, call.layer]
     paging = (states, states.stride(0), head.state_values, step.ints(call.state_pages.reshape(-1)))
     sizes = {"KEY": head.key_dim, "KEY_BLOCK": block_for(head.key_dim), "TAPS": head.conv_taps}
@@ -30,12 +30,12 @@ def gated_deltanet(step: Step, call: DeltaNetCall) -> None:
     values, strips = head.values_dim, head.value_heads * head.strips
     step.launch(
         kernels.deltanet_convolve, (ceil_div(rows, _CONVOLVED_ROWS), heads),
-        *streams, normed, call.conv_weight, *paging, first_rows, heads, count,
+        *operands, normed, call.conv_weight, *paging, first_rows, heads, count,
         **sizes, VALUES=values, VALUES_BLOCK=block_for(values), ROWS=_CONVOLVED_ROWS,
     )  # fmt: skip
     step.launch(
         kernels.deltanet_recur, (min(rows, sequences), heads, strips),
-        *streams, *strided(call.b), *strided(call.a), normed, call.a_log, call.dt_bias, *paging, runs, heads,
+        *operands, *strided(call.b), *strided(call.a), normed, call.a_log, call.dt_bias, *paging, runs, heads,
         **sizes, **value_sizes, STRIPS=head.strips,
         TAPS_BLOCK=next_power_of_2(head.conv_taps), SHARE=block_for(ceil_div(head.channels, strips)),
     )  # fmt: skip

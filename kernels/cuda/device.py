@@ -31,12 +31,12 @@ class TorchDevice:
         return f"GPU {self.gpu}, with CUDA {torch.version.cuda} and NCCL {nccl}"
 
     def enter(self) -> None:
-        """Each thread has its own current device, on which Triton launches."""
+        """Makes this the calling thread's current device, on which Triton launches."""
         if self.gpu is not None:
             torch.cuda.set_device(self.gpu)
 
     def use_threads(self, threads: int) -> None:
-        """For what torch computes on the CPU."""
+        """Sets the number of threads for what torch computes on the CPU."""
         torch.set_num_threads(threads)
 
     def fence(self) -> Callable[[], None] | None:
@@ -60,7 +60,7 @@ class TorchDevice:
         return GpuMemory(self.gpu, total_bytes, free_bytes, torch.cuda.memory_reserved(self.gpu))
 
     def excuse(self, progress: int) -> int:
-        """The back end's progress, which also grows while a kernel compiles, as one may for a new kind of step.
+        """Returns the back end's progress, plus a count that grows while a kernel compiles, for the watchdog.
 
         Triton has hooks for this, but with one set it serialises each kernel's constants, and not all can be.
         """
@@ -76,11 +76,14 @@ class TorchDevice:
 
 @cache
 def open_device(gpu: int | None) -> TorchDevice:
-    """Must come before any kernel is imported, since that is when Triton decides whether to interpret it."""
+    """Opens a GPU, or Triton's interpreter for None.
+
+    Call it before any kernel is imported, since that is when Triton decides whether to interpret it.
+    """
     if gpu is None:
         os.environ["TRITON_INTERPRET"] = "1"
     elif os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
-        raise ConfigError("TRITON_INTERPRET is set, and its bf16 products are wrong: unset it, or use --device cpu")
+        raise ConfigError("TRITON_INTERPRET is set, and its bf16 matmuls are wrong: unset it, or use --device cpu")
     device = TorchDevice(gpu)
     try:
         device.enter()

@@ -124,7 +124,7 @@ def _panels(matrix: NDArray[Any], shape: MatrixShape) -> Iterator[NDArray[Any]]:
 
 
 def _word_order(inputs: int) -> NDArray[np.intp]:
-    """[plane, tile, word]: where each is among a panel's pairs of weights."""
+    """Returns [plane, tile, word]: where each word is among a panel's pairs of weights."""
     pairs = np.arange(TILE * inputs // 2).reshape(4, 2, 8, inputs // TILE, 4, 2, 4)
     return pairs.transpose(4, 3, 0, 2, 6, 5, 1).reshape(4, -1, PLANE_WORDS)
 
@@ -140,7 +140,7 @@ def _exponents(bits: Halves) -> Bytes:
 
 
 def _bases(exponents: Bytes) -> Bytes:
-    """[row, 1]. The 16 exponents reach up to the row's largest, unless that is far above its usual one."""
+    """Returns each row's base exponent. Its 16 reach up to the row's largest, unless that is far above the mean."""
     usual = exponents[:, :: max(1, exponents.shape[1] // 256)].mean(1, keepdims=True)
     top = np.minimum(exponents.max(1, keepdims=True), usual + 6)
     bases: Bytes = np.clip(top - 15, 0, 240).astype(np.uint8)
@@ -148,7 +148,7 @@ def _bases(exponents: Bytes) -> Bytes:
 
 
 def _pack(bits: Halves, order: NDArray[np.intp], target: Words) -> tuple[Bytes, NDArray[np.int64]]:
-    """One panel. Returns its bases and its escapes."""
+    """Packs one panel into `target`, and returns its bases and its escapes."""
     exponents = _exponents(bits)
     bases = _bases(exponents)
     row, column = np.divmod(np.flatnonzero(exponents - bases > 15), bits.shape[1])

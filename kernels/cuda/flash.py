@@ -1,6 +1,6 @@
 """Runs prefill attention on flash-attn.
 
-It reads only pages of 256 tokens, so it is given a copy of the KV that a prompt can see. For a decode row, that
+It reads only pages of 256 tokens, so it is given a copy of the KV that a prefill can see. For a decode row, that
 copy would cost more than the attention, so those rows stay with our own kernel, and their steps stay in graphs.
 """
 
@@ -44,17 +44,17 @@ class FlashAttention:
             raise ConfigError(f"--attention-backend flash-attn cannot load flash-attn: {error}") from None
         self._varlen, self._paged = flash_attn_varlen_func, PagedAttention()
 
-    def replayable(self, prompts: bool) -> bool:
-        return not prompts
+    def replayable(self, has_prefill: bool) -> bool:
+        return not has_prefill
 
     def __call__(self, step: Step, call: AttentionCall) -> None:
-        if step.surveying or not step.prompts or not (segments := _segments_to_take(call)):
+        if step.surveying or not step.has_prefill or not (segments := _segments_to_take(call)):
             self._paged(step, call)
             return
         if sum(len(each.rows) for each in segments) < call.queries.row_set.count[0]:
-            step.prompts = False
+            step.has_prefill = False
             self._paged(step, call)
-            step.prompts = True
+            step.has_prefill = True
         self._attend(step, call, segments)
 
     def _attend(self, step: Step, call: AttentionCall, segments: list[_Segment]) -> None:
@@ -105,7 +105,7 @@ def _segments_to_take(call: AttentionCall) -> list[_Segment]:
             segments += _cut(row_set, range(start, stop), call.window)
         else:
             lone_spans += (stop - start) * (int(row_set.positions[stop - 1]) // SPAN_TOKENS + 1)
-    # Our kernel treats the lone rows that find no room for their spans as prompts.
+    # Our kernel treats the decode rows that find no room for their spans as prefill.
     room = span_capacity(row_set.capacity, row_set.page_tables.shape[1], heads, width)
     copied_bytes = sum(len(each.keys) for each in segments) * shape.heads * shape.stored_dim * 2
     return segments if lone_spans <= room and copied_bytes <= MAX_COPIED_BYTES else []

@@ -51,16 +51,16 @@ class Launcher:
                 self._finished += 1
 
     def enter(self) -> None:
-        """Triton launches on the current device, which each thread has for itself."""
+        """Makes this the calling thread's current device, on which Triton launches."""
         if self.on_gpu:
             torch.cuda.set_device(self.device)
 
     def staging(self, size: int, dtype: torch.dtype) -> Tensor:
-        """Host memory for a copy that does not block. PyTorch hands it out again only once that copy is over."""
+        """Returns pinned memory for a copy that does not block. PyTorch reuses it only once that copy is over."""
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.on_gpu)
 
     def mark(self) -> torch.cuda.Event | None:
-        """An event after all that was launched so far. Not while a graph is being captured."""
+        """Records an event after all that was launched so far. Do not call it while a graph is being captured."""
         if not self.on_gpu:
             return None
         # A thread that waits for a blocking event sleeps, and does not spin.

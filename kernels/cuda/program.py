@@ -33,7 +33,7 @@ class CudaGraphs:
 
 class Program:
     def __init__(self, step: Step, launch: Callable[[], None]) -> None:
-        """`launch` runs the forward pass for the step's `rows` and `prompts`."""
+        """Surveys `launch`, which runs the forward pass for the step's `rows` and `has_prefill`."""
         self.step, self.replays, self.eager_steps = step, 0, 0
         self._launch = launch
         self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
@@ -48,11 +48,11 @@ class Program:
         sequences = max((len(each.page_tables) for each in row_sets), default=1)
         step.empty()
         for rows in sorted({_bucket(min(each, capacity)) for each in (*BUCKETS, capacity)}, reverse=True):
-            step.rows, step.prompts = rows, True
+            step.rows, step.has_prefill = rows, True
             self._launch()
-            for step.prompts in (True, False) if rows <= _bucket(sequences) else (True,):
-                if graphs and rows <= BUCKETS[-1] and replayable(step.prompts):
-                    self._graphs[rows, step.prompts] = graphs.capture(self._launch)
+            for step.has_prefill in (True, False) if rows <= _bucket(sequences) else (True,):
+                if graphs and rows <= BUCKETS[-1] and replayable(step.has_prefill):
+                    self._graphs[rows, step.has_prefill] = graphs.capture(self._launch)
 
     def __call__(self) -> None:
         step = self.step
@@ -60,7 +60,7 @@ class Program:
         step.upload()
         # Peers must send each other as many rows, so the bucket depends on nothing but the count.
         step.rows = _bucket(max((int(each.count[0]) for each in step.row_sets.values()), default=0))
-        if replay := self._graphs.get((step.rows, step.prompts)) or self._graphs.get((step.rows, True)):
+        if replay := self._graphs.get((step.rows, step.has_prefill)) or self._graphs.get((step.rows, True)):
             replay()
             self.replays += 1
         else:
@@ -71,7 +71,7 @@ class Program:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """CUDA fails a capture during which a dead cycle's graph is destroyed."""
+    """Turns the garbage collector off, since CUDA fails a capture during which a dead cycle's graph is destroyed."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -33,7 +33,7 @@ class TritonSampler:
         self._run(fill)
 
     def sample(self, logits: Rows, metadata: SamplingMetadata) -> Callable[[], SamplerOutput]:
-        """With no rows it still launches, and so compiles, the kernel."""
+        """Launches the kernel and the copy of its output. With no rows it still launches, and so compiles, it."""
         metadata.check(logits)
         launcher, rows, vocabulary = self._launcher, len(metadata.rows), logits.data.shape[2]
         launcher.enter()

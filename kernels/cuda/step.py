@@ -18,7 +18,7 @@ from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, padded
 from splitfire.kv.keys import BLOCK_TOKENS
 
-Fill = Callable[..., bool | None]  # fills its host arrays, and says whether they hold work for the prompts' kernels
+Fill = Callable[..., bool | None]  # fills its host arrays, and says whether they hold work for the prefill kernels
 
 _ALIGNMENT_BYTES = 256
 
@@ -40,7 +40,7 @@ class Step:
         self.launcher, self.surveying = launcher, True
         self.most_heads = most_heads  # on any peer
         self.rows = 1 << 30  # that launches cover
-        self.prompts = True  # whether the kernels for prompts are launched
+        self.has_prefill = True  # whether the prefill kernels are launched
         self.row_sets: dict[Hashable, RowSet] = {}
         self.arrivals = torch.zeros(BUSY_PROGRAMS, dtype=torch.int32, device=launcher.device)  # 0 between launches
         self._uploads: dict[Hashable, _Upload] = {}
@@ -62,7 +62,7 @@ class Step:
         self.surveying = False
 
     def upload(self) -> None:
-        """One copy takes the whole batch over. Of the page tables, only the corner in use goes."""
+        """Sends the whole batch to the device in one copy. Of the page tables, only the corner in use goes."""
         sequences = blocks = 0
         for row_set in self.row_sets.values():
             if self._tables and (count := row_set.count[0]):
@@ -71,7 +71,7 @@ class Step:
         corners = [table.host[:sequences, :blocks] for table in self._tables.values()]
         staging = self.launcher.staging(self._fixed_ints + sum(corner.size for corner in corners), torch.int32)
         host = staging.numpy()
-        self.prompts = any([each.fill(*(host[place] for place in each.places)) for each in self._uploads.values()])  # noqa: C419
+        self.has_prefill = any([each.fill(*(host[place] for place in each.places)) for each in self._uploads.values()])  # noqa: C419
         start, landed = self._fixed_ints, []
         for corner in corners:
             host[start : start + corner.size].reshape(corner.shape)[:] = corner
@@ -92,7 +92,7 @@ class Step:
             self.launcher(kernel, grid, *arguments, **options)
 
     def bound(self, row_set: RowSet) -> int:
-        """At least the number of live rows."""
+        """Returns an upper bound on the number of live rows, for grids."""
         self.row_sets.setdefault(identity(row_set.count), row_set)
         return min(self.rows, row_set.capacity)
 
@@ -124,7 +124,10 @@ class Step:
         self._taken_bytes = 0
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        """Until the next operation. None may need more for fewer rows, since the survey sees only the most."""
+        """Returns memory that lasts until the next operation.
+
+        No operation may need more for fewer rows, since the survey sees only the most.
+        """
         start, size_bytes = self._taken_bytes, math.prod(shape) * dtype.itemsize
         self._taken_bytes += padded(size_bytes, _ALIGNMENT_BYTES)
         if self.surveying:
@@ -134,12 +137,12 @@ class Step:
 
 
 def identity(array: Integers) -> Hashable:
-    """The same for two views of the same numbers."""
+    """Returns a key that is equal for two views of the same numbers."""
     return array.__array_interface__["data"][0], array.shape
 
 
 def strided(rows: Rows | Tensor | None) -> tuple[Tensor | None, int, int]:
-    """As kernels take rows. A lone head's stride is left out, or it would make the compiler build another kernel."""
+    """Returns rows as kernels take them. A lone head's stride is 0, or the compiler would build another kernel."""
     if rows is None:
         return None, 0, 0
     data = rows.data if isinstance(rows, Rows) else rows

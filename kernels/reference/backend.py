@@ -243,7 +243,7 @@ class ReferenceKernels:
     def rest(self) -> None:
         """PyTorch's threads sleep by themselves."""
 
-    def announce(self, prompts: bool) -> bool:
+    def announce(self, has_prefill: bool) -> bool:
         return False  # it lends no cores
 
 

@@ -31,7 +31,7 @@ def encode_quantised(matrices: Iterable[Unencoded], shape: MatrixShape, rule: Qu
 
 
 class QuantisedStack:
-    """Indexing it widens one matrix to fp32."""
+    """A stack of quantised matrices. Indexing it widens one matrix to fp32."""
 
     def __init__(self, encoded: Tensor, shape: MatrixShape, rule: Quantisation) -> None:
         scale_bytes, row_bytes = _sizes(shape, rule)

@@ -73,7 +73,7 @@ def test_all_matmuls_use_one_instruction_with_its_inputs_in_one_order(compiled, 
 
 
 @each_arch
-def test_prompts_and_lone_rows_attend_with_the_same_instruction(compiled, arch):
+def test_prefill_and_decode_attend_with_the_same_instruction(compiled, arch):
     kinds = {}
     for each in compiled[arch]:
         if each["kernel"].startswith("attend"):
@@ -117,7 +117,7 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
     assert {kind(each) for each in kernels if each["kernel"] == "matmul"} == {*kinds, widest}
     narrow = [each for each in kernels if "W" in each["constants"] and each["constants"]["W"][0] <= 128]
     assert {(each["kernel"], each["wgmmas_in_loops"] > 0) for each in narrow} == {
-        ("attend_prompts", True),
+        ("attend_prefill", True),
         ("attend_spans", True),
     }
 
@@ -125,5 +125,5 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
     largest = compile_for(arch, "--largest", "llama", "kimi")
-    assert {each["kernel"] for each in largest} == {"attend_prompts", "attend_spans", "matmul"}
+    assert {each["kernel"] for each in largest} == {"attend_prefill", "attend_spans", "matmul"}
     assert [each for each in largest if each["shared_bytes"] > SHARED_BYTES[arch]] == []

@@ -39,7 +39,7 @@ def test_an_embedding_stops_at_the_end_of_its_panels_escapes():
     np.testing.assert_array_equal(on_host(out.data[:, 0]), weights[[0, 64]].astype(np.float32))
 
 
-def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch):
+def test_rows_whose_spans_find_no_room_get_the_same_bits_as_in_prefill(monkeypatch):
     kernels, shape, random = TritonKernels(DEVICE, graphs=False), KvShape(1, 1, 16, 16, False), np.random.default_rng(0)
     cache, batch = kernels.kv_cache(shape, 20), Batch(4, 1, 3, 20)
     cache.data.copy_(torch.from_numpy(random.normal(size=cache.data.shape)))
@@ -47,19 +47,19 @@ def test_rows_whose_spans_find_no_room_get_the_same_bits_as_prompts(monkeypatch)
     batch.tokens.count[0], batch.tokens.sequences[:], batch.tokens.positions[:] = 4, (2, 0, 0, 1), (3, 511, 512, 520)
     queries = Rows(kernels.constant(random.normal(size=(4, 3, 16))), batch.tokens)
     scales, results = kernels.constant(random.uniform(1, 2, 640)), []
-    for room, prompts in [(6, False), (5, True), (2, True)]:
+    for room, has_prefill in [(6, False), (5, True), (2, True)]:
         monkeypatch.setattr(gpu_layout, "_MAX_SPANS", room)
         out = Rows(kernels.zeros(4, 48), batch.tokens).heads(3)
         step = kernels.capture(lambda out=out: kernels.attend(cache, 0, queries, 0.3, out, None, scales))
         step()
-        assert step.step.prompts == prompts
+        assert step.step.has_prefill == has_prefill
         results.append(out.data)
     assert results[0].all()
     assert all(torch.equal(each, results[0]) for each in results)
 
 
-@pytest.mark.parametrize(("last_position", "prompts"), [(511, False), (512, True), (2000, True)])
-def test_ranks_with_uneven_heads_choose_the_same_graph(monkeypatch, last_position, prompts):
+@pytest.mark.parametrize(("last_position", "has_prefill"), [(511, False), (512, True), (2000, True)])
+def test_ranks_with_uneven_heads_choose_the_same_graph(monkeypatch, last_position, has_prefill):
     monkeypatch.setattr(gpu_layout, "_SPANS_BYTES", 2 * 4 * 4 * 18)  # two spans of four heads, or four of two
     for heads in (2, 4):
         kernels, batch = TritonKernels(DEVICE, graphs=False), Batch(2, 1, 2, 64)
@@ -69,7 +69,7 @@ def test_ranks_with_uneven_heads_choose_the_same_graph(monkeypatch, last_positio
         queries, out = (Rows(kernels.zeros(2, 16 * heads), batch.tokens).heads(heads) for _ in range(2))
         step = kernels.capture(partial(kernels.attend, cache, 0, queries, 0.3, out)).step
         step.upload()
-        assert step.prompts == prompts
+        assert step.has_prefill == has_prefill
 
 
 def test_little_shared_memory_and_a_folded_grid_change_no_bit(monkeypatch):

@@ -55,8 +55,8 @@ def test_a_step_uploads_once_and_then_only_launches_within_its_declared_memory(n
         assert {each.device.type for each in arguments if isinstance(each, torch.Tensor)} == {"meta"}
         assert {type(each) for each in arguments} == {torch.Tensor, int, float, type(None)}
         assert all(min(launch.grid) > 0 and max(launch.grid[1:], default=1) < 1 << 16 for launch in recorded)
-        has_prompts = any(launch.kernel.__name__ == "attend_prompts" for launch in recorded)
-        assert has_prompts == any(length > 4 for _, length in runs)
+        has_prefill = any(launch.kernel.__name__ == "attend_prefill" for launch in recorded)
+        assert has_prefill == any(length > 4 for _, length in runs)
     declared = gpu_layout.scratch_bytes(rank.shard, TOKENS, SEQUENCES, CONTEXT)
     assert 0.98 * declared <= step.step.size_bytes <= declared
     for copier in (rank.kernels.copier(cache) for cache in rank.caches if cache):
@@ -139,7 +139,7 @@ def test_a_long_step_of_many_latent_heads_stays_within_the_grids_limits():
     queries, out = (Rows(kernels.zeros(16384, 128 * width), batch.tokens).heads(128) for width in (576, 512))
     kernels.attend(kernels.kv_cache(KvShape(1, 1, 576, 512, True), 512), 0, queries, 0.1, out)
     grids = {launch.kernel.__name__: launch.grid for launch in kernels.launcher.recorded}
-    assert np.prod(grids["attend_prompts"]) >= 1 << 16 > max(grids["attend_prompts"][1:])
+    assert np.prod(grids["attend_prefill"]) >= 1 << 16 > max(grids["attend_prefill"][1:])
 
 
 def test_no_garbage_is_collected_while_a_graph_is_captured():

@@ -109,7 +109,7 @@ def test_the_triton_kernels_pass_the_quick_form_which_has_prompts_streams_and_sp
     monkeypatch.setattr(Launcher, "__call__", noting)
     config = WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
     quick.check_at_start(config, open_kernels(config))
-    assert {"attend_prompts", "attend_spans"} <= dict(grids).keys()
+    assert {"attend_prefill", "attend_spans"} <= dict(grids).keys()
     assert any(name == "matmul" and grid[2] > 1 for name, grid in grids)
 
 

@@ -46,7 +46,7 @@ SF_API Engine* sf_open(const char* isa, int32_t threads, void* board, int32_t se
 
 SF_API void sf_close(Engine* engine) { delete engine; }
 SF_API void sf_rest(Engine* engine) { engine->pool.rest(); }
-SF_API int32_t sf_announce(Engine* engine, int32_t prompts) { return engine->pool.board().announce(prompts); }
+SF_API int32_t sf_announce(Engine* engine, int32_t has_prefill) { return engine->pool.board().announce(has_prefill); }
 
 SF_API void sf_begin_recording(Engine* engine) {
     engine->programs.emplace_back();

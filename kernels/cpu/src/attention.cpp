@@ -57,8 +57,8 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
         task.page_table = page_table(queries, tile.first_query / group);
         task.next_task_page = first_page_of(&tile == &plan.tiles.back() ? tile : (&tile)[1]);
         task.layout = layout;
-        task.key_width = cache.key_width;
-        task.value_width = cache.value_width;
+        task.key_dim = cache.key_dim;
+        task.value_dim = cache.value_dim;
         return task;
     };
 

@@ -27,15 +27,16 @@ public:
     int claim() {
         if (!busy_until_ns_) return cores_;
         const int64_t now = now_ns();
-        if (now < next_look_ns_) return share_;
-        next_look_ns_ = now + kLookNs;
-        busy_until_ns_[seat_].store(((now + kClaimNs) & ~kPrompts) | (prompts_ ? kPrompts : 0), std::memory_order_relaxed);
+        if (now < next_poll_ns_) return share_;
+        next_poll_ns_ = now + kPollNs;
+        const int64_t own = ((now + kClaimNs) & ~kPrefill) | (has_prefill_ ? kPrefill : 0);
+        busy_until_ns_[seat_].store(own, std::memory_order_relaxed);
         int busy = 1, later = 0;
-        prompts_elsewhere_ = false;
+        prefill_elsewhere_ = false;
         for (int seat = 0; seat < kSeats; ++seat) {
             const int64_t claim = busy_until_ns_[seat].load(std::memory_order_relaxed);
             if (seat == seat_ || claim <= now) continue;
-            prompts_elsewhere_ |= claim & kPrompts;
+            prefill_elsewhere_ |= claim & kPrefill;
             ++busy;
             later += seat > seat_;
         }
@@ -43,24 +44,24 @@ public:
     }
 
     // Says what the next claims are for, and returns whether another worker was in prefill at the last one.
-    bool announce(bool prompts) {
-        prompts_ = prompts;
-        return prompts_elsewhere_;
+    bool announce(bool has_prefill) {
+        has_prefill_ = has_prefill;
+        return prefill_elsewhere_;
     }
 
     void release() {
         if (busy_until_ns_) busy_until_ns_[seat_].store(0, std::memory_order_relaxed);
-        next_look_ns_ = 0;
+        next_poll_ns_ = 0;
     }
 
 private:
-    static constexpr int64_t kLookNs = 200'000, kClaimNs = 50'000'000;
-    static constexpr int64_t kPrompts = 1;  // in a claim's lowest bit
+    static constexpr int64_t kPollNs = 200'000, kClaimNs = 50'000'000;
+    static constexpr int64_t kPrefill = 1;  // in a claim's lowest bit
 
     std::atomic<int64_t>* busy_until_ns_;
     int seat_, cores_, share_;
-    int64_t next_look_ns_ = 0;
-    bool prompts_ = false, prompts_elsewhere_ = false;
+    int64_t next_poll_ns_ = 0;
+    bool has_prefill_ = false, prefill_elsewhere_ = false;
 };
 
 }  // namespace splitfire

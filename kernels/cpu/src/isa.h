@@ -49,7 +49,7 @@ struct AttentionTask {
     const int32_t* page_table;
     const uint8_t* next_task_page;  // the first that the next task reads, to prefetch
     PageLayout layout;
-    int key_width, value_width;
+    int key_dim, value_dim;
 };
 
 // A span's softmax: kPanel floats of maxima and sums, then the weighted values, [value panel][row][kPanel].

@@ -135,7 +135,7 @@ struct PageLayout {
 constexpr int kValuePanelBytes = kPanel * kPanel * 2;
 
 static inline PageLayout page_layout(const Cache& cache) {
-    const int key_groups = ceil_div(cache.key_width, kGroup), value_panels = ceil_div(cache.value_width, kPanel);
+    const int key_groups = ceil_div(cache.key_dim, kGroup), value_panels = ceil_div(cache.value_dim, kPanel);
     const int64_t key_bytes = key_groups * group_bytes(Format::kBf16);
     const int64_t value_bytes = cache.values_in_keys ? 0 : value_panels * kValuePanelBytes;
     return {key_groups, value_panels, key_bytes, key_bytes + value_bytes, bool(cache.values_in_keys)};

@@ -59,12 +59,12 @@ void move_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {
     const auto move = [](uint8_t* paged, uint8_t* stored, int bytes) {
         kExports ? memcpy(stored, paged, bytes) : memcpy(paged, stored, bytes);
     };
-    const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
-    uint8_t *keys = page + 2 * paired_index(0, slot), *value = token + 2 * key_width;
-    for (int64_t i = 0; i < key_width; i += 2) move(keys + 2 * kPanel * i, token + 2 * i, 4);
+    const int64_t key_dim = cache.key_dim, value_dim = cache.values_in_keys ? 0 : cache.value_dim;
+    uint8_t *keys = page + 2 * paired_index(0, slot), *value = token + 2 * key_dim;
+    for (int64_t i = 0; i < key_dim; i += 2) move(keys + 2 * kPanel * i, token + 2 * i, 4);
     uint8_t* panel = page + page_layout(cache).values_offset + 2 * paired_index(slot, 0);
-    for (int64_t first = 0; first < value_width; first += kPanel, panel += kValuePanelBytes) {
-        for (int64_t i = 0, count = least(value_width - first, kPanel); i < count; ++i) {
+    for (int64_t first = 0; first < value_dim; first += kPanel, panel += kValuePanelBytes) {
+        for (int64_t i = 0, count = least(value_dim - first, kPanel); i < count; ++i) {
             move(panel + 4 * i, value + 2 * (first + i), 2);
         }
     }
@@ -73,23 +73,23 @@ void move_token(const Cache& cache, uint8_t* page, int slot, uint8_t* token) {
 // Moves whole tiles of tokens. The widths must be whole tiles too.
 template <bool kExports>
 void move_tiles(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lookahead& lookahead) {
-    const int64_t key_width = cache.key_width, value_width = cache.values_in_keys ? 0 : cache.value_width;
+    const int64_t key_dim = cache.key_dim, value_dim = cache.values_in_keys ? 0 : cache.value_dim;
     const int64_t stride = token_bytes(cache), pair_stride = 2 * paired_index(2, 0);
     uint8_t* panels = page + page_layout(cache).values_offset;
     Lookahead ahead = lookahead;  // a copy that stays in registers
     for (int slot = 0; slot < tokens; slot += kTileTokens, unit += kTileTokens * stride) {
         uint8_t* keys = page + 2 * paired_index(0, slot);
-        for (uint64_t i = 0; i < uint64_t(key_width); i += kTileValues, keys += kTileValues / 2 * pair_stride) {
+        for (uint64_t i = 0; i < uint64_t(key_dim); i += kTileValues, keys += kTileValues / 2 * pair_stride) {
             if (i % kLookaheadValues == 0) ahead.advance();
             if (kExports) transpose(keys, pair_stride, unit + 2 * i, stride);
             else transpose(unit + 2 * i, stride, keys, pair_stride);
         }
         uint8_t* values = panels + slot / 2 * pair_stride;
-        for (uint64_t i = 0; i < uint64_t(value_width); i += kTileValues) {
+        for (uint64_t i = 0; i < uint64_t(value_dim); i += kTileValues) {
             if (i % kLookaheadValues == 0) ahead.advance();
             for (int pair = 0; pair < kTileTokens / 2; ++pair) {
                 uint8_t* paged = values + i / kPanel * kValuePanelBytes + pair * pair_stride + i % kPanel * 4;
-                uint8_t* stored = unit + 2 * pair * stride + 2 * (key_width + i);
+                uint8_t* stored = unit + 2 * pair * stride + 2 * (key_dim + i);
                 if (kExports) {
                     Values a = load<Values>(paged), b = load<Values>(paged + 16);
                     zip(a, b), zip(a, b), zip(a, b);  // four zips change nothing, so three undo one
@@ -107,7 +107,7 @@ void move_tiles(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lo
 
 template <bool kExports>
 void move_unit(const Cache& cache, uint8_t* page, int tokens, uint8_t* unit, Lookahead& ahead) {
-    const bool tiles_fit = cache.key_width % kTileValues == 0 && cache.value_width % kTileValues == 0;
+    const bool tiles_fit = cache.key_dim % kTileValues == 0 && cache.value_dim % kTileValues == 0;
     const int tiled = tiles_fit ? tokens - tokens % kTileTokens : 0;
     move_tiles<kExports>(cache, page, tiled, unit, ahead);
     for (int slot = tiled; slot < tokens; ++slot) {
@@ -125,9 +125,9 @@ void write_kv(Context& context, const Cache& cache, int layer, const Rows& keys,
         const int first = task / splits * kPanel;
         for (int head = task % splits; head < heads; head += splits) {
             for (int row = first; row < least(rows, first + kPanel); ++row) {
-                context.isa.to_finite_bf16(head_at(keys, row, head), cache.key_width, token);
+                context.isa.to_finite_bf16(head_at(keys, row, head), cache.key_dim, token);
                 if (!cache.values_in_keys) {
-                    context.isa.to_finite_bf16(head_at(values, row, head), cache.value_width, token + cache.key_width);
+                    context.isa.to_finite_bf16(head_at(values, row, head), cache.value_dim, token + cache.key_dim);
                 }
                 const int position = keys.positions[row], page = page_table(keys, row)[position / kPanel];
                 move_token<false>(cache, page_at(cache, layer * heads + head, page), position % kPanel, scratch);

@@ -27,7 +27,7 @@ private:
 };
 
 static inline int64_t token_bytes(const Cache& cache) {
-    return 2 * (cache.key_width + (cache.values_in_keys ? 0 : cache.value_width));
+    return 2 * (cache.key_dim + (cache.values_in_keys ? 0 : cache.value_dim));
 }
 
 // Both convert the first `tokens` tokens, and leave the rest of the page alone.

@@ -16,7 +16,7 @@ struct Rows {
 // bf16 keys and values, [page][layer][head]. layout.h describes a page.
 struct Cache {
     uint8_t* data;
-    int64_t layers, heads, key_width, value_width, values_in_keys;
+    int64_t layers, heads, key_dim, value_dim, values_in_keys;
 };
 
 struct Range {

@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """Paged attention. A line is one head of one row; the lines of a tile share a sequence and a KV head.
 
-Each span of positions is summed by itself, a tile of keys at a time, and the spans are merged in order. A prompt's
+Each span of positions is summed by itself, a tile of keys at a time, and the spans are merged in order. A prefill's
 lines go through their spans one after another. For a lone row, the spans run side by side and a second kernel merges
 them. Both use `_fold` and `_merge`, in which keys that a line cannot see change nothing, so the bits are the same.
 """
@@ -34,7 +34,7 @@ def _columns(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _queries(at, live, positions, position_scales, scale, W: tl.constexpr):
-    """The lines' two parts in bf16, and what turns their scores into powers of two."""
+    """Returns the lines' two parts in bf16, and the factors that turn their scores into powers of two."""
     front = narrow(_columns(at, live, W.front, W.front_block))
     back = narrow(_columns(at + W.front, live, W.back, W.back_block)) if W.back else front
     factors = tl.full(positions.shape, LOG2_E, tl.float32) * scale
@@ -45,7 +45,7 @@ def _queries(at, live, positions, position_scales, scale, W: tl.constexpr):
 
 @triton.jit
 def _empty(LINES: tl.constexpr, BLOCK: tl.constexpr):
-    """The peak score, the sum of the weights, and the weighted sum of the values."""
+    """Returns an empty online softmax: the peak score, the sum of the weights, and the weighted sum of the values."""
     return (
         tl.full((LINES,), NO_PEAK, tl.float32),
         tl.full((LINES,), 0, tl.float32),
@@ -66,7 +66,7 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     scores = dot(front, tl.trans(keys), tl.full((front.shape[0], KEYS), 0, tl.float32))
     if W.back:
         scores = dot(back, tl.trans(_columns(at + W.front, live, W.back, W.back_block)), scores)
-    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value_width, W.value_block)
+    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value_dim, W.value_block)
     if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
         visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
         scores = tl.where(visible, scores, float("-inf"))
@@ -88,16 +88,19 @@ def _merge(peak, mass, total, span_peak, span_mass, span_total):
 @triton.jit
 def _store(at, live, values, W: tl.constexpr):
     column = tl.arange(0, W.value_block)[None, :]
-    tl.store(at[:, None] + column, values, live[:, None] & (column < W.value_width))
+    tl.store(at[:, None] + column, values, live[:, None] & (column < W.value_dim))
 
 
 @triton.jit(do_not_specialize=["blocks", "group", "window", "chunked"])
-def attend_prompts(
+def attend_prefill(
     queries, query_row, query_head, pool, page_stride, table, blocks, positions, sequences, position_scales, scale,
     group, window, chunked, tiles, out, out_row, out_head,
     W: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
-    """The grid is KV heads, then tiles on two axes. `tiles` is a count, then each's first line and its run's end."""
+    """Attends with tiles of prefill lines.
+
+    The grid is KV heads, then tiles on two axes. `tiles` is a count, then each's first line and its run's end.
+    """
     kv_head, tile = tl.program_id(0), tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
     if tile >= tl.load(tiles):
         return
@@ -135,7 +138,10 @@ def attend_spans(
     group, window, chunked, spans, heads, totals, masses,
     W: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
-    """`spans` is a count, then a row and a span for each. The grid's second axis takes turns at them."""
+    """Attends with decode rows, to one span of positions at a time (split-KV).
+
+    `spans` is a count, then a row and a span for each. The grid's second axis takes turns at them.
+    """
     parts = (group + LINES - 1) // LINES
     kv_head, member = tl.program_id(0) // parts, tl.program_id(0) % parts * LINES + tl.arange(0, LINES)
     live, head = member < group, kv_head * group + member
@@ -154,14 +160,14 @@ def attend_spans(
         for index in range(first, end):
             peak, mass, total = _fold(peak, mass, total, lines, pages, index * KEYS, seen, seen, W)
         slot = item * heads + head
-        _store(totals + slot * W.value_width, live, total, W)
+        _store(totals + slot * W.value_dim, live, total, W)
         tl.store(masses + 2 * slot, peak, live)
         tl.store(masses + 2 * slot + 1, mass, live)
 
 
 @triton.jit(do_not_specialize=["heads"])
 def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.constexpr, LINES: tl.constexpr):
-    """`rows` is a count, then for each the row, and where its spans start and end."""
+    """Merges each row's spans in order. `rows` is a count, then for each the row, and its first and end span."""
     index = tl.program_id(0)
     if index >= tl.load(rows):
         return
@@ -171,7 +177,7 @@ def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.const
     for item in tl.range(tl.load(rows + 2 + 3 * index), tl.load(rows + 3 + 3 * index), num_stages=6):
         slot = item * heads + head
         span_peak, span_mass = tl.load(masses + 2 * slot, live, 0.0), tl.load(masses + 2 * slot + 1, live, 1.0)
-        span_total = _columns(totals + slot * W.value_width, live, W.value_width, W.value_block)
+        span_total = _columns(totals + slot * W.value_dim, live, W.value_dim, W.value_block)
         peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
     row = tl.load(rows + 1 + 3 * index).to(tl.int64)
     _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)

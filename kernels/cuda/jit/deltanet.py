@@ -136,7 +136,7 @@ def deltanet_norm(
     out, out_row, out_head, z, z_row, z_head, weight, eps, heads, count,
     VALUE: tl.constexpr, VALUE_HEADS: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The gated RMS norm, in place. A line is one value head of one row."""
+    """Applies the gated RMS norm, in place. A line is one value head of one row."""
     line, column = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None], tl.arange(0, BLOCK)[None, :]
     row, head = (line // VALUE_HEADS // heads).to(tl.int64), line // VALUE_HEADS % heads
     mask, offset = (row < tl.load(count)) & (column < VALUE), line % VALUE_HEADS * VALUE + column

@@ -18,7 +18,7 @@ def route(
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SOFTMAX: tl.constexpr, NORMALISE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """The choices are distinct and in range whatever the scores are."""
+    """Chooses each row's experts, which are distinct and in range whatever the scores are."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, slot = tl.arange(0, BLOCK)[None, :], tl.arange(0, SLOTS)[None, :]
     live, real = row < tl.load(count), expert < EXPERTS
@@ -60,7 +60,7 @@ def route(
 def sort_choices(
     choices, choice_row, count, first_expert, order, work, tokens, slots, TOP_K: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Each program lists one expert's choices in `order`, and cuts them into `work`: (rows, expert, start) a tile.
+    """Lists one expert's choices in `order`, and cuts them into `work`: (rows, expert, start) a tile.
 
     An expert finds its slots of `work` from the number of choices before its own alone, so no program waits for
     another. That leaves a few slots over, which get no rows.
@@ -94,7 +94,7 @@ def add_results(
     results, result_row, choices, choice_row, first_expert, experts, adds, out, out_row, width, count,
     TOP_K: tl.constexpr, WEIGHS: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """In the order of each row's choices."""
+    """Adds up each row's experts' results, in the order of its choices."""
     row = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = row < tl.load(count)

@@ -46,7 +46,7 @@ def matmul(
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OPAQUE: tl.constexpr, AWAITS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
+    """Computes a GEMM. The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
 
     `sweep` tiles of rows go through the matrix together, so that both factors are found in the L2 cache.
     With `work`, each tile is a run of `order`, which lists choices of experts; `sharers` choices have one input.

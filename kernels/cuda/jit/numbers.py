@@ -10,7 +10,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def narrow(values):
-    """fp32 to bf16, to nearest even."""
+    """Rounds fp32 to bf16, to nearest even."""
     if INTERPRETED:
         bits = values.to(tl.int32, bitcast=True)
         bits = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -26,7 +26,7 @@ def widen(values):
 
 @triton.jit
 def opaque(values):
-    """The same bf16 values. On sm_80 the compiler reorders the sums of factors that it sees being unpacked."""
+    """Returns the same bf16 values, but hides their origin: on sm_80 the compiler reorders unpacked factors' sums."""
     if INTERPRETED:
         return values
     else:
@@ -49,7 +49,7 @@ def awaited(total):
 
 @triton.jit
 def dot(a, b, total):
-    """`total + a @ b`, for bf16 factors."""
+    """Returns `total + a @ b`, for bf16 factors."""
     if INTERPRETED:  # in fp64, where the order in which numpy adds does not show
         exact = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
         return (exact + total.to(tl.float64)).to(tl.float32)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""What is done to each row by itself. A line is one head of one row."""
+"""The kernels that work on each row by itself. A line is one head of one row."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def add_and_norm(
     x, x_row, x_head, delta, delta_row, delta_head, out, out_row, out_head, weight, delta_scale, eps,
     width, heads, count, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Without `delta` it only norms, and without `out` it only adds."""
+    """Adds `delta` to `x`, and writes its RMS norm to `out`. Either may be None."""
     row, head, live = _lines(count, heads, LINES)
     column = tl.arange(0, BLOCK)[None, :]
     mask, at = live & (column < width), x + row * x_row + head * x_head + column
@@ -41,7 +41,7 @@ def gate(
     x, x_row, x_head, gates, gate_row, gate_head, width, heads, count,
     SHARED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """If `SHARED`, one gate serves all of a line's columns."""
+    """Computes `x *= sigmoid(gates)`. If `SHARED`, one gate serves all of a line's columns."""
     row, head, live = _lines(count, heads, LINES)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask, at = live & (column < width), x + row * x_row + head * x_head + column
@@ -83,7 +83,7 @@ def write_kv(
     keys, key_row, key_head, values, value_row, value_head, pool, page_stride, table, blocks, positions, sequences,
     heads, count, KEY: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`pool` starts at the layer."""
+    """Writes keys and values into their pages. `pool` starts at the layer."""
     row, head, live = _lines(count, heads, LINES)
     column = tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + row, live, 0)

@@ -119,11 +119,11 @@ def sample(all_logits, logit_row, size, metadata, first_mask_word, results, last
     log_mass = tl.full((), 0, tl.float32)
     if top_count >= 0:
         log_mass = tl.log(_mass((logits, size, raw_peak, LOG2_E), 0.0, BLOCK).to(tl.float32))
-        value, likely = raw_peak, token
+        value, top_token = raw_peak, token
         for place in range(top_count):
             if place > 0:
-                value, likely, finite = _best_after(logits, size, value, likely, BLOCK)
-            tl.store(result + 2 + place, likely)
+                value, top_token, finite = _best_after(logits, size, value, top_token, BLOCK)
+            tl.store(result + 2 + place, top_token)
             tl.store(float_result + 2 + MAX_TOP + place, value - raw_peak - log_mass)
 
     peak, lane = raw_peak, tl.arange(0, BLOCK)

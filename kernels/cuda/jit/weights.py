@@ -20,7 +20,7 @@ CODES = tl.constexpr(0x87FF87FF - (1 << 32))
 
 @triton.jit
 def load_planes(values, tile, word, base_pairs, FORMAT: tl.constexpr):
-    """Four planes of pairs: bf16 weights but for their escapes, or quantised codes. `tile` counts from the stack's."""
+    """Loads four planes of pairs: bf16 weights but for escapes, or quantised codes. `tile` counts from the stack's."""
     if FORMAT == PACKED:
         at = values + tile * (3 * PLANE) + word
         a, b, c = tl.load(at), tl.load(at + PLANE), tl.load(at + 2 * PLANE)
@@ -37,7 +37,7 @@ def load_planes(values, tile, word, base_pairs, FORMAT: tl.constexpr):
 
 @triton.jit
 def dequantise(codes, FORMAT: tl.constexpr):
-    """By moving bits, since conversions are slow and sm_80 has no FP8."""
+    """Widens codes to fp32 by moving bits, since conversions are slow and sm_80 has no FP8."""
     if FORMAT == INT4:
         return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     else:
@@ -46,7 +46,7 @@ def dequantise(codes, FORMAT: tl.constexpr):
 
 @triton.jit
 def load_scales(scales, index, SCALE_BITS: tl.constexpr):
-    """Whole words are loaded, since smaller loads cannot be asynchronous."""
+    """Loads scales as whole words, since smaller loads cannot be asynchronous."""
     if SCALE_BITS == 16:
         return ((tl.load(scales + (index >> 1)) >> ((index & 1) * 16).to(tl.int32)) << 16).to(tl.float32, bitcast=True)
     else:
@@ -55,7 +55,7 @@ def load_scales(scales, index, SCALE_BITS: tl.constexpr):
 
 @triton.jit
 def open_panel(stack, sizes, matrix, panel, first_tile, FORMAT: tl.constexpr):
-    """What `load_tile` needs of a panel: its rows' bases or places among the scales, and its next escape."""
+    """Returns what `load_tile` needs of a panel: its rows' bases or places among the scales, and its next escape."""
     _, _, bases, starts, escapes = stack
     outputs, gated, panels, tiles, group_rows, _, groups, scale_rows = sizes
     if FORMAT == PACKED:
@@ -71,7 +71,7 @@ def open_panel(stack, sizes, matrix, panel, first_tile, FORMAT: tl.constexpr):
 
 @triton.jit
 def load_tile(stack, sizes, matrix, panel, tile, rows, cursor, escape, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
-    """bf16 [TILE, TILE], and the next escape. Each thread loads just the weights that the tensor cores want of it."""
+    """Returns bf16 [TILE, TILE] and the next escape. Each thread loads just what the tensor cores want of it."""
     values, scales, _, _, escapes = stack
     _, _, panels, tiles, _, group_inputs, groups, scale_rows = sizes
     word = tl.arange(0, PLANE)
@@ -107,7 +107,7 @@ def unpack(
     values, scales, bases, starts, escapes, outputs, gated, panels, tiles, group_rows, groups, scale_rows, out,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """One stretch of one panel, into a plain bf16 matrix."""
+    """Unpacks one stretch of one panel into a plain bf16 matrix."""
     stack = (values, scales, bases, starts, escapes)
     sizes = (outputs, gated, panels, tiles, group_rows, GROUP_INPUTS, groups, scale_rows)
     panel, first = tl.program_id(0), tl.program_id(1) * STRETCH_TILES
@@ -125,7 +125,7 @@ def embed(
     token_ids, first_token, factor, out, out_row, count,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """One stretch of one token's row, exactly."""
+    """Looks up one stretch of one token's row, exactly."""
     token, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if token >= tl.load(count):
         return

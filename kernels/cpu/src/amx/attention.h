@@ -57,8 +57,8 @@ struct AmxAttention {
     static void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
         for (int row = 0; row < task.rows; ++row) {
             const Query& query = task.queries[row];
-            stage_steps(query.vector, task.key_width, 1, scratch.queries + row * kLine, kQueryStepBytes);
-            for (int i = 0; i < task.value_width; i += kLanes) __builtin_prefetch(query.output + i, 1);
+            stage_steps(query.vector, task.key_dim, 1, scratch.queries + row * kLine, kQueryStepBytes);
+            for (int i = 0; i < task.value_dim; i += kLanes) __builtin_prefetch(query.output + i, 1);
         }
     }
 

@@ -91,7 +91,7 @@ inline void weigh_latent(const AttentionTask& task, const SpanPages& span, float
                          const AttentionScratch& scratch) {
     softmax_rows(task, span, false, partial, scratch);
     const float* weights = reinterpret_cast<const float*>(scratch.weights);
-    weigh_keys_of<kTileRows>(task.rows, span.pages, span.count, task.value_width, weights, partial + kPanel);
+    weigh_keys_of<kTileRows>(task.rows, span.pages, span.count, task.value_dim, weights, partial + kPanel);
 }
 
 // Computes one span's partial result on the register tile. amx/attention.h has the other way to do so.
@@ -99,7 +99,7 @@ struct VectorAttention {
     static void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
         for (int row = 0; row < task.rows; ++row) {
             uint8_t* staged = scratch.queries + row * kQueryBytes;
-            stage_row(task.queries[row].vector, task.key_width, 1, kBf16Dot, staged, kMaxTileRows * kQueryBytes);
+            stage_row(task.queries[row].vector, task.key_dim, 1, kBf16Dot, staged, kMaxTileRows * kQueryBytes);
         }
     }
 
@@ -147,9 +147,9 @@ void merge(const AttentionTask& task, float* total, const float* next) {
 void write_attended(const AttentionTask& task, const float* total) {
     for (int row = 0; row < task.rows; ++row) {
         const float scale = 1 / total[kSumsOffset + row];
-        for (int i = 0; i < task.value_width; i += kLanes) {
+        for (int i = 0; i < task.value_dim; i += kLanes) {
             const Vec value = load(total + kPanel + (i / kPanel * task.rows + row) * kPanel + i % kPanel);
-            store_some(task.queries[row].output + i, value * scale, task.value_width - i);
+            store_some(task.queries[row].output + i, value * scale, task.value_dim - i);
         }
     }
 }

@@ -132,7 +132,7 @@ int choose(const float* logits, int vocabulary, float maximum, const SamplingRow
     return weights.pick(floor > row.min_p ? floor : row.min_p, row.uniform);
 }
 
-void find_likeliest(const float* logits, int vocabulary, int wanted, int32_t* tokens) {
+void find_top_tokens(const float* logits, int vocabulary, int wanted, int32_t* tokens) {
     for (int token = 0; token < vocabulary && wanted; ++token) {
         if (token >= wanted && logits[token] <= logits[tokens[wanted - 1]]) continue;
         int place = least(token, wanted - 1);
@@ -150,7 +150,7 @@ SampledToken sample(const float* logits, int vocabulary, const SamplingRow& row,
     if (out.token_id < 0 || row.top_logprobs < 0) return out;
     const float log_total = __builtin_log(Weights(logits, vocabulary, maximum, 1, scratch).total(0));
     const int wanted = least(row.top_logprobs, vocabulary);
-    find_likeliest(logits, vocabulary, wanted, out.top_token_ids);
+    find_top_tokens(logits, vocabulary, wanted, out.top_token_ids);
     out.logprob = logits[out.token_id] - maximum - log_total;
     for (int i = 0; i < wanted; ++i) out.top_logprobs[i] = logits[out.top_token_ids[i]] - maximum - log_total;
     return out;
