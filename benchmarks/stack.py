@@ -28,7 +28,7 @@ def cpu_seconds(*pids):
 def prompt_operations(tokens):
     """Counts only what is computed: the last layer runs for one token, apart from its keys and values."""
     spec = read_spec(resolve_model(DEFAULT_MODEL))
-    last, attention = len(spec.layers) - 1, spec.layers[0].attention
+    last, attention = len(spec.layers) - 1, spec.layers[0].mixer
     weights = list_weights(Shard.whole(spec))
     sizes = {each.name: each.matrix.rows * each.matrix.inputs for each in weights if each.matrix}
     layer = sum(size for name, size in sizes.items() if name.startswith("0."))

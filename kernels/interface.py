@@ -50,8 +50,6 @@ class Kernels(Protocol):
         split-K, and so the order of its sums, by that number.
         """
 
-    def page_bytes(self, shape: KvShape) -> int: ...
-
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache: ...
 
     def state_cache(self, shape: StateShape, pages: int) -> StateCache: ...
@@ -163,5 +161,5 @@ class Kernels(Protocol):
     def rest(self) -> None:
         """Says that no step follows for now, so that a CPU can lend its cores."""
 
-    def announce(self, has_prefill: bool) -> bool:
+    def announce_prefill(self, has_prefill: bool) -> bool:
         """Says whether the next step has prefill. Returns whether a worker that shares our cores is in prefill."""

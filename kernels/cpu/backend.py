@@ -201,7 +201,7 @@ class NativeKernels:
     def rest(self) -> None:
         self._library.sf_rest(self._engine)
 
-    def announce(self, has_prefill: bool) -> bool:
+    def announce_prefill(self, has_prefill: bool) -> bool:
         return bool(self._library.sf_announce(self._engine, has_prefill))
 
     def burn(self, rounds: int) -> float:

@@ -69,9 +69,6 @@ class TritonKernels:
         data = from_dlpack(encoded).to(self.device, copy=True)
         return Matrix(matmul.Stack.within(data, shape, encoding_of(encoded), whole_rows), shape)
 
-    def page_bytes(self, shape: KvShape) -> int:
-        return self.storage.page_bytes(shape)
-
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return DeviceKvCache.allocate(self.launcher, shape, pages)
 
@@ -172,7 +169,7 @@ class TritonKernels:
     def rest(self) -> None:
         """Does nothing, since a GPU idles by itself."""
 
-    def announce(self, has_prefill: bool) -> bool:
+    def announce_prefill(self, has_prefill: bool) -> bool:
         return False  # it lends no cores
 
     def _run(

@@ -59,7 +59,7 @@ class TorchDevice:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.gpu)
         return GpuMemory(self.gpu, total_bytes, free_bytes, torch.cuda.memory_reserved(self.gpu))
 
-    def excuse(self, progress: int) -> int:
+    def progress_with_compilation(self, progress: int) -> int:
         """Returns the back end's progress, plus a count that grows while a kernel compiles, for the watchdog.
 
         Triton has hooks for this, but with one set it serialises each kernel's constants, and not all can be.

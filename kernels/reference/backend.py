@@ -72,9 +72,6 @@ class ReferenceKernels:
             return Matrix(QuantisedStack(from_dlpack(encoded), shape, shape.quantisation), shape)
         return Matrix(from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
 
-    def page_bytes(self, shape: KvShape) -> int:
-        return self.storage.page_bytes(shape)
-
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
         return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim), shape)
 
@@ -243,7 +240,7 @@ class ReferenceKernels:
     def rest(self) -> None:
         """PyTorch's threads sleep by themselves."""
 
-    def announce(self, has_prefill: bool) -> bool:
+    def announce_prefill(self, has_prefill: bool) -> bool:
         return False  # it lends no cores
 
 

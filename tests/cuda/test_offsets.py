@@ -15,7 +15,7 @@ from support.native import on_host, open_back_end, random_matrix, rows_of
 
 def test_the_last_page_of_a_huge_pool_serves_as_the_first_does():
     kernels, shape = open_back_end("triton"), KvShape(2, 1, 64, 64, False)
-    pages = 2**31 // (kernels.page_bytes(shape) // 2) + 2
+    pages = 2**31 // (kernels.storage.page_bytes(shape) // 2) + 2
     cache, inputs = kernels.kv_cache(shape, pages), np.random.default_rng(0).normal(size=(9, 256))
     results = []
     for page in (0, pages - 1):

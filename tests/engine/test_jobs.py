@@ -9,7 +9,7 @@ import pytest
 from splitfire.engine.jobs import Finish, Handover
 from splitfire.engine.policy import PREFILL
 from splitfire.engine.sampler import SamplingParams
-from splitfire.engine.sequence import Client
+from splitfire.engine.sequence import OutputSink
 from splitfire.errors import Code
 from support.engine_rig import Rig, flattened, make_job, prompt, right_reply
 from support.fake_runner import POISON, VOCAB_SIZE
@@ -66,7 +66,7 @@ def test_logits_that_are_not_finite_fail_only_their_job():
 
 def test_an_id_in_use_fails_but_only_on_its_own_stream():
     rig, others = Rig(), []
-    rig.engine.submit(Client(lambda outputs: others.extend(flattened(outputs))), GOOD)
+    rig.engine.submit(OutputSink(lambda outputs: others.extend(flattened(outputs))), GOOD)
     rig.run(GOOD, GOOD)
     assert ["already in use" in str(update.error) for update in rig.updates[1]] == [True]
     assert [update.token_id for update in others] == right_reply(GOOD)

@@ -61,9 +61,9 @@ def test_only_a_worker_in_prefill_slows_the_others():
     def seen(has_prefill):
         for kernels, announced in ((theirs, has_prefill), (ours, False)):
             kernels.rest()
-            kernels.announce(announced)
+            kernels.announce_prefill(announced)
             kernels.burn(1)
-        return ours.announce(False)
+        return ours.announce_prefill(False)
 
     assert any(seen(True) for _ in range(10))  # a claim can expire while this process is descheduled
     assert not seen(False)

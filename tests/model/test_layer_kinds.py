@@ -18,7 +18,7 @@ from splitfire.models import layers, rope, spec
 from splitfire.models.parallel import TpRank
 from splitfire.models.rope_table import rope_table
 from splitfire.models.tensor_names import TensorNames
-from splitfire.models.weights import Cutter
+from splitfire.models.weights import WeightSlicer
 from support.gpu import DEVICE, TritonKernels
 from support.native import native, on_host
 
@@ -74,7 +74,7 @@ def test_ranks_divide_heads_and_outputs_without_gaps(size):
 def test_vectors_are_cut_from_tensors_of_any_rank(tmp_path):
     conv, scale = np.arange(40, dtype=np.float32).reshape(5, 2, 4), np.float32([0.5, -1, 2])
     save_file({"conv": conv, "norm.weight": scale}, tmp_path / "model.safetensors")
-    checkpoint, cut = open_checkpoint(tmp_path), Cutter(TpRank(0, 1, False, 3), TensorNames(), norm_offset=1)
+    checkpoint, cut = open_checkpoint(tmp_path), WeightSlicer(TpRank(0, 1, False, 3), TensorNames(), norm_offset=1)
     slices = [cut.tensor("conv", conv.shape, part) for part in (range(1, 2), range(3, 5))]
     assert cut.vector("v", *slices).width == 24
     assert read_vector(checkpoint, cut.vector("v", *slices)).tolist() == conv[[1, 3, 4]].ravel().tolist()

@@ -24,7 +24,7 @@ LAYERS = [
     "services",
     "worker",
     "distributed",
-    "engine kv.manager kv.connector",  # the scheduler's two helpers read its sequences
+    "engine",
     "chat",
     "grammar",
     "tokenizer",

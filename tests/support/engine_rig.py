@@ -9,7 +9,7 @@ import numpy as np
 from splitfire.engine.engine import Engine
 from splitfire.engine.jobs import Job, Token
 from splitfire.engine.policy import DECODE
-from splitfire.engine.sequence import Client
+from splitfire.engine.sequence import OutputSink
 from support.fake_runner import NO_WINDOWS, POISON, FakeRunner, expected_reply
 from support.garbage import fill_with_garbage
 
@@ -90,7 +90,7 @@ class Rig:
         transfers = None if store is None else self.transfers
         self.engine = Engine(self.runner, policy, max_num_seqs, transfers, grammars, speculator)
         self.counters = self.engine.counters
-        self.client = Client(self._receive)
+        self.client = OutputSink(self._receive)
         self.updates = defaultdict(list)
         self.most_pages = 0
         for number, pool in enumerate(self.engine.manager.pools):

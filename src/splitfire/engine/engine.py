@@ -18,7 +18,7 @@ from splitfire.engine.jobs import Failure, Handover, Job, Limits, Outputs, Token
 from splitfire.engine.policy import Policy
 from splitfire.engine.sampler import LogitsProcessor
 from splitfire.engine.scheduler import Scheduler, StepResult
-from splitfire.engine.sequence import Client, Sequence, SequenceStatus
+from splitfire.engine.sequence import OutputSink, Sequence, SequenceStatus
 from splitfire.engine.spec_decode.speculator import Speculator
 from splitfire.engine.step import Fetch, Step
 from splitfire.errors import Code, RequestError
@@ -170,7 +170,7 @@ class Engine:
 
     # What gateways ask for.
 
-    def submit(self, client: Client, job: Job) -> None:
+    def submit(self, client: OutputSink, job: Job) -> None:
         try:
             if job.id in client.sequences:
                 self.cancel(client, job.id)  # the error is that id's last update, so neither job can go on
@@ -189,35 +189,31 @@ class Engine:
         if sequence.compiling:
             sequence.compiling.add_done_callback(lambda _: self.post(partial(self._compiled, sequence)))
 
-    def pause(self, client: Client, job_id: int) -> None:
+    def pause(self, client: OutputSink, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
             self.scheduler.pause(sequence)
             self._stop_drafting(sequence)
 
-    def resume(self, client: Client, job_id: int) -> None:
+    def resume(self, client: OutputSink, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
             self.scheduler.resume(sequence)
 
-    def cancel(self, client: Client, job_id: int) -> None:
+    def cancel(self, client: OutputSink, job_id: int) -> None:
         if sequence := client.sequences.get(job_id):
             # A stop string ends a completion this way, and the conversation's next turn will want the blocks.
             if sequence.status is SequenceStatus.RUNNING:
                 self._connector.publish_all(sequence.cache, sequence.computed, sequence.trace)
             self._end(sequence, "cancelled")
 
-    def disconnect(self, client: Client) -> None:
-        for job_id in list(client.sequences):
-            self.cancel(client, job_id)
-
-    def _new_sequence(self, client: Client, job: Job) -> Sequence:
+    def _new_sequence(self, client: OutputSink, job: Job) -> Sequence:
         # Without a completion, the prompt's last token is only scored, by the logits of the one before it.
         token_ids = job.token_ids[:-1] if job.only_scores else list(job.token_ids)
         stored = job.stored_tokens if self._connector.has_store else 0
         first_output = job.score_from - 1 if job.score_from else len(token_ids) - 1
         if stored > first_output - (first_output % BLOCK_TOKENS if job.score_from else 0):
-            # KV can be cut anywhere, but scoring starts at a block, and no state can be taken back by a token.
-            is_cut = job.score_from or self.manager.is_recurrent
-            stored = first_output - first_output % BLOCK_TOKENS if is_cut else stored
+            # Scored prompts and recurrent models resume at a block boundary before the first row that needs logits.
+            needs_boundary = job.score_from or self.manager.is_recurrent
+            stored = first_output - first_output % BLOCK_TOKENS if needs_boundary else stored
         start, max_kv_tokens = chain_start(self.cache_root, job.cache_namespace), self.limits.max_kv_tokens(job)
         completion = job.token_ids[job.prompt_tokens :]
         return Sequence(

@@ -22,7 +22,6 @@ class ModelShard:
     def __init__(self, fit: Fit, weights: Weights, pool_pages: Sequence[int]) -> None:
         shard, kernels, limits = fit.shard, fit.kernels, fit.limits
         self.pool_pages, self.cache_groups = tuple(pool_pages), cache_groups(shard.spec)
-        self.page_bytes = fit.own_pools.page_bytes  # of each pool, on this rank
         max_blocks = blocks_for(limits.context_tokens)
         self.batch = Batch(limits.tokens, limits.sequences, limits.sequences, max_blocks, len(self.cache_groups))
         self.caches = allocate_caches(shard, kernels, pool_pages)

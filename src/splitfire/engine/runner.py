@@ -69,7 +69,7 @@ class Runner:
     def progress(self) -> int:
         self._enter()  # or asking about an event would make a context on GPU 0
         progress = self.kernels.progress()
-        return self._device.excuse(progress) if self._device else progress
+        return self._device.progress_with_compilation(progress) if self._device else progress
 
     def rest(self) -> None:
         self._pace.interrupt()
@@ -84,7 +84,7 @@ class Runner:
 
     def _execute(self, plan: StepPlan) -> None:
         self._plan, self._started_s = plan, time.monotonic()
-        self._contended = self.kernels.announce(plan.has_prefill)
+        self._contended = self.kernels.announce_prefill(plan.has_prefill)
         self._enter()
         self._input_batch.update(plan)
         self._forward()

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 from splitfire.engine.jobs import Failure, Finish, Outputs, PromptScores, Token, logprobs_of
 from splitfire.engine.policy import Policy
 from splitfire.engine.sampler import SlotParams
-from splitfire.engine.sequence import Client, Sequence, SequenceStatus
+from splitfire.engine.sequence import OutputSink, Sequence, SequenceStatus
 from splitfire.engine.step import Fetch, Step, StepPlan
 from splitfire.errors import Code, RequestError
 from splitfire.kernels.batch import NO_PAGE, STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET
@@ -53,7 +53,7 @@ class Counters:
 class StepResult:
     """What a step has brought, for the engine to act on."""
 
-    outputs: defaultdict[Client, Outputs] = field(default_factory=lambda: defaultdict(Outputs))
+    outputs: defaultdict[OutputSink, Outputs] = field(default_factory=lambda: defaultdict(Outputs))
     # The sequences that may have blocks to publish or may have ended, each with its last update in the step, if any.
     changed: list[tuple[Sequence, PromptScores | Token | Failure | None]] = field(default_factory=list)
 
@@ -188,7 +188,7 @@ class Scheduler:
             if sequence.quarantined:
                 quarantined.append(sequence)
             if pending == 1 + sequence.replay_tokens:
-                if sequence.scheduled < sequence.cache.room:
+                if sequence.scheduled < sequence.cache.allocated_tokens:
                     decodes.append(sequence)
             elif pending and self._can_prefill(sequence):
                 prefills.append(sequence)
@@ -196,7 +196,7 @@ class Scheduler:
 
     def _can_prefill(self, sequence: Sequence) -> bool:
         """Not while it waits for a fetch, or for an older sequence to take the snapshot where the two diverge."""
-        if sequence.computed < sequence.stored_position or not sequence.cache.sees(sequence.computed):
+        if sequence.computed < sequence.stored_position or not sequence.cache.covers_window(sequence.computed):
             return False
         return sequence.computed >= sequence.shared_position or not any(
             other.arrival < sequence.arrival for other in self._on_their_way_to(sequence, sequence.shared_position)
@@ -217,7 +217,9 @@ class Scheduler:
             if not (sequence.draft or sequence.replay_tokens):
                 self._add_run(step, sequence, 1)
                 continue
-            replayed = min(sequence.replay_tokens, spare_tokens, sequence.cache.room - sequence.scheduled - 1)
+            replayed = min(
+                sequence.replay_tokens, spare_tokens, sequence.cache.allocated_tokens - sequence.scheduled - 1
+            )
             is_complete = replayed == sequence.replay_tokens
             sequence.replay_tokens -= replayed + (not is_complete)
             drafts = self._room_for_draft(sequence, min(spare_tokens - replayed, spare_rows)) if is_complete else 0
@@ -336,9 +338,9 @@ class Scheduler:
     def _room_for_draft(self, sequence: Sequence, spare: int) -> int:
         """Returns how many draft tokens fit in the step and the pages. A draft needs at most one more block."""
         drafts, cache = max(min(len(sequence.draft), spare), 0), sequence.cache
-        if sequence.num_tokens + drafts > cache.room:
-            self._borrow(sequence, cache.room // BLOCK_TOKENS)
-        return min(drafts, cache.room - sequence.num_tokens)
+        if sequence.num_tokens + drafts > cache.allocated_tokens:
+            self._borrow(sequence, cache.allocated_tokens // BLOCK_TOKENS)
+        return min(drafts, cache.allocated_tokens - sequence.num_tokens)
 
     def _decode_share(self, ready: int, stages: int) -> int:
         """Returns one stage's share of decode. Within a round of the pipeline, shares come to differ by at most one."""
@@ -357,7 +359,7 @@ class Scheduler:
         """Cuts a run short of the first block that has no pages, has another writer, or can be skipped."""
         start, manager = sequence.scheduled, self._manager
         for index in range(start // BLOCK_TOKENS, blocks_for(start + tokens)):
-            if index * BLOCK_TOKENS < sequence.cache.room or self._borrow(sequence, index):
+            if index * BLOCK_TOKENS < sequence.cache.allocated_tokens or self._borrow(sequence, index):
                 pages = sequence.cache.pages_at(index)
                 is_taken = any(writers.get(page, sequence) is not sequence for page in pages)
                 if not is_taken and (manager.is_recurrent or not all(map(manager.is_filled, pages))):
@@ -378,7 +380,7 @@ class Scheduler:
     def _grow(self, step: Step) -> bool:
         """Gives running sequences their pages. Returns False if one must wait for a step or a transfer to end."""
         for sequence in self.running:  # preemption shortens the list, from the end that is still to come
-            if sequence.num_tokens - 1 <= sequence.scheduled < sequence.cache.room or sequence.fetching:
+            if sequence.num_tokens - 1 <= sequence.scheduled < sequence.cache.allocated_tokens or sequence.fetching:
                 continue
             position, request = self._look_up(sequence)
             while sequence.status is _RUNNING and not self._manager.fits(sequence.cache, request):
@@ -434,10 +436,10 @@ class Scheduler:
             position = manager.cached_position(cache, position, sequence.shareable_blocks)
         if manager.is_windowed:
             manager.slide(cache, max(position, sequence.stored_position))
-            if not cache.sees(sequence.computed):
+            if not cache.covers_window(sequence.computed):
                 manager.drop_resume_page(cache)
                 self._move_to(sequence, 0)
-            position = position if cache.sees(position) else sequence.computed
+            position = position if cache.covers_window(position) else sequence.computed
         missing, resume_at = manager.missing_blocks(cache, sequence.num_tokens), position
         return position, PageRequest(missing, sequence.shareable_blocks, resume_at * (position > sequence.computed))
 
@@ -463,7 +465,7 @@ class Scheduler:
             step.fetches.append(Fetch(sequence, blocks))
 
     def _borrow(self, sequence: Sequence, index: int) -> bool:
-        """Extends a sequence's tables over a block beyond their due, if nobody else is about to need the pages."""
+        """Allocates pages through block `index`, beyond the reservation, unless a running sequence needs them."""
         missing = self._manager.missing_blocks(sequence.cache, sequence.num_tokens, index + 1)
         request = PageRequest(missing, sequence.shareable_blocks)
         if self._short_of_pages or not self._manager.fits(sequence.cache, request, headroom=True):
@@ -483,23 +485,24 @@ class Scheduler:
         if sequence.fetching is blocks:  # else it has lost its pages since
             sequence.fetching = None
             if missing:
-                self._settle_for_less(sequence, blocks[missing[0]].index, is_empty=not missing[0])
+                self._handle_fetch_miss(sequence, blocks[missing[0]].index, is_empty=not missing[0])
             else:
                 manager.drop_resume_page(sequence.cache)
                 self._move_to(sequence, sequence.stored_position)
         self._incoming.difference_update(pages := manager.pages_of(blocks))
         manager.unpin(pages)
 
-    def _settle_for_less(self, sequence: Sequence, first_missing: int, is_empty: bool) -> None:
-        """Lowers a sequence's hopes of the store to the first block that a fetch lacked.
+    def _handle_fetch_miss(self, sequence: Sequence, first_missing: int, is_empty: bool) -> None:
+        """Cuts a sequence's `stored_tokens` back to the first block that a fetch lacked.
 
-        To go on from there takes the windows before it, which are worth another fetch. If even the fetch's first block
-        was missing, the store may have nothing, so that is tried only a few times. No snapshot is known to be there.
+        Windowed groups then fetch the window before that block. If even the fetch's first block was missing, the store
+        may have nothing, so that is tried only a few times. A recurrent model has no snapshot there, and gives up.
         """
         sequence.empty_fetches += is_empty
         skipped_ahead = first_missing * BLOCK_TOKENS > sequence.computed
         goes_on = not is_empty or (skipped_ahead and sequence.empty_fetches <= _EMPTY_FETCHES)
-        sequence.cache.published_blocks = blocks = first_missing if goes_on else 0
+        blocks = first_missing if goes_on else 0
+        self._manager.note_missing(sequence.cache, blocks)
         sequence.stored_tokens = 0 if self._manager.is_recurrent else blocks * BLOCK_TOKENS
 
     # Applying a step's output.
@@ -591,7 +594,7 @@ class Scheduler:
         else:
             self._advance(sequence, accepted)
             sequence.scheduled = sequence.computed
-        if sequence.cache.room >= sequence.num_tokens + BLOCK_TOKENS:
+        if sequence.cache.allocated_tokens >= sequence.num_tokens + BLOCK_TOKENS:
             self._manager.retract(sequence.cache)
 
     def _append_token(self, sequence: Sequence, row: SamplerOutput) -> Token | Failure:

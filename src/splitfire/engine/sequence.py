@@ -29,7 +29,7 @@ class SequenceStatus(Enum):
 
 
 @dataclass(eq=False)
-class Client:
+class OutputSink:
     """One gateway. `deliver` gets its part of each step's outputs, from any thread, and must not block."""
 
     deliver: Callable[[Outputs], None]
@@ -45,7 +45,7 @@ class Sequence:
     """
 
     job: Job
-    client: Client
+    client: OutputSink
     trace: JobTrace
     cache: SequenceCache
     token_ids: list[int]  # the prompt and the completion, as far as they have reached the host

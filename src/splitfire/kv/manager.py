@@ -43,7 +43,7 @@ class SequenceCache:
     max_kv_tokens: int  # the most tokens that it will ever have KV for
     published_blocks: int = 0  # how many leading blocks need not be sent to the store
     tables: list[BlockTable] = field(default_factory=list)  # one for each attention group, while it has pages
-    room: int = 0  # the position at which the shortest table ends
+    allocated_tokens: int = 0  # the position at which the shortest table ends
     state_page: int = NO_PAGE  # its live recurrent state
     resume_page: int = NO_PAGE  # a snapshot that its next step starts from, in place of the live state
     unpublished_snapshots: list[int] = field(default_factory=list)  # their positions
@@ -57,7 +57,7 @@ class SequenceCache:
             self._keys += full_block_keys(self._parent(hashed), self.token_ids[hashed * BLOCK_TOKENS :])
         return group_key(self._keys[index], group)
 
-    def sees(self, position: int) -> bool:
+    def covers_window(self, position: int) -> bool:
         """Whether every table reaches back as far as a token at this position attends."""
         return all(table.first <= table.group.first_block(position) for table in self.tables)
 
@@ -177,7 +177,7 @@ class KVCacheManager:
             pinned += pages
         for pool, own in self._by_pool(pages):
             pool.release(own)
-        cache.tables, cache.room, cache.state_page, cache.resume_page = [], 0, NO_PAGE, NO_PAGE
+        cache.tables, cache.allocated_tokens, cache.state_page, cache.resume_page = [], 0, NO_PAGE, NO_PAGE
         self._open.remove(cache)
 
     def missing_blocks(self, cache: SequenceCache, tokens: int, at_least: int = 0) -> list[tuple[int, int]]:
@@ -226,7 +226,7 @@ class KVCacheManager:
                 (cache.resume_page,) = self._states.acquire([self._state_key(cache, request.resume_at)])
             if cache.state_page == NO_PAGE:
                 cache.state_page = self._states.allocate()
-        _measure_room(cache)
+        _count_allocated_tokens(cache)
         return entries
 
     def slide(self, cache: SequenceCache, position: int) -> None:
@@ -237,12 +237,16 @@ class KVCacheManager:
                 dropped = first - table.first if first > table.first else len(table.pages)
                 self.pools[table.group.pool].release(table.pages[:dropped])
                 table.first, table.pages = first, table.pages[dropped:]
-                _measure_room(cache)
+                _count_allocated_tokens(cache)
 
     def trim(self, cache: SequenceCache, position: int) -> None:
         """Frees the pages that the windows have left behind at a position. No table moves back."""
         if any(table.first < table.group.first_block(position) for table in cache.tables):
             self.slide(cache, position)
+
+    def note_missing(self, cache: SequenceCache, first_block: int) -> None:
+        """Records that the store lacks the sequence's blocks from this one on, so that they are published."""
+        cache.published_blocks = first_block
 
     def retract(self, cache: SequenceCache) -> None:
         """Frees the pages that rejected draft tokens took beyond the sequence's end."""
@@ -250,7 +254,7 @@ class KVCacheManager:
         for table in cache.tables:
             self.pools[table.group.pool].release(table.pages[blocks - table.first :])
             del table.pages[blocks - table.first :]
-        _measure_room(cache)
+        _count_allocated_tokens(cache)
 
     # The prefix cache.
 
@@ -342,5 +346,5 @@ class KVCacheManager:
         return [(pool, [page for own, page in pages if own == number]) for number, pool in enumerate(self.pools)]
 
 
-def _measure_room(cache: SequenceCache) -> None:
-    cache.room = min((table.end * BLOCK_TOKENS for table in cache.tables), default=cache.max_kv_tokens)
+def _count_allocated_tokens(cache: SequenceCache) -> None:
+    cache.allocated_tokens = min((table.end * BLOCK_TOKENS for table in cache.tables), default=cache.max_kv_tokens)

@@ -39,7 +39,10 @@ class KvSpec:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """The cache of a recurrent layer: a state whose size does not depend on the sequence's length."""
+    """The cache of a recurrent layer: a state whose size does not depend on the sequence's length.
+
+    All recurrent layers of a model must have equal specs. A head's values include its convolution's history.
+    """
 
     heads: int  # the units that ranks can divide
     values: int  # fp32 values in each

@@ -49,12 +49,12 @@ class Decoder:
         tables = {table: kernels.constant(table.values(positions)) for table in shard.position_tables}
         self._contexts: dict[int, LayerContext] = {}
         for group, layers, page_tables in zip(cache_groups(spec), shard.group_layers, batch.page_tables, strict=True):
-            for slot, index in enumerate(layers):
+            for cache_layer, index in enumerate(layers):
                 cache = caches[group.pool]
                 assert cache is not None
                 own = _of_layer(weights.matrices, index), _of_layer(weights.vectors, index)
                 self._contexts[index] = LayerContext(
-                    spec, shard.tp, kernels, batch, *own, rope, tables, cache, slot, page_tables
+                    spec, shard.tp, kernels, batch, *own, rope, tables, cache, cache_layer, page_tables
                 )
 
         def buffer(row_set: RowSet, width: int) -> Rows:
@@ -76,11 +76,11 @@ class Decoder:
         for index in shard.layers:
             layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
-            carried = layer.attention.update_cache(context, space)
+            carried = layer.mixer.update_cache(context, space)
             if shard.is_last and index == shard.layers[-1]:
                 # The caches are all written, so from here on only the rows that need logits matter.
                 space = self._take_outputs({"residual": shard.spec.hidden, **carried})
-            layer.attention.finish(context, space)
+            layer.mixer.finish(context, space)
             self._norm(f"{index}.mlp_norm", space)
             layer.mlp.forward(context, space)
         if shard.is_last:

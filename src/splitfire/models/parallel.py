@@ -61,12 +61,12 @@ class TpRank:
 
     def query_heads(self, heads: int, kv_heads: int) -> range:
         """Returns this rank's query heads: those of its KV heads, divided among the ranks that share them."""
-        own, sharers = times(self.cache_heads(kv_heads), heads // kv_heads), self.sharers(kv_heads)
+        own, sharers = head_columns(self.cache_heads(kv_heads), heads // kv_heads), self.sharers(kv_heads)
         part = _part(len(own), len(sharers), self.index - sharers.start)
         return own[part.start : part.stop]
 
 
-def times(heads: range, width: int) -> range:
+def head_columns(heads: range, width: int) -> range:
     """Returns the columns of these heads, where each has `width` of them."""
     return range(heads.start * width, heads.stop * width)
 

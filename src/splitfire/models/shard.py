@@ -7,15 +7,15 @@ from functools import cache, cached_property, lru_cache
 from splitfire.config import ParallelLayout
 from splitfire.kernels.shapes import AttentionOp, MatmulOp, Operation
 from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
-from splitfire.models.layers.base import Layer, PositionTable
+from splitfire.models.layers.base import PositionTable, Sublayer
 from splitfire.models.parallel import TpRank
 from splitfire.models.spec import ModelSpec
-from splitfire.models.weights import Cutter, Weight
+from splitfire.models.weights import Weight, WeightSlicer
 
 
 @cache
 def cache_groups(spec: ModelSpec) -> tuple[CacheGroup, ...]:
-    return group_layers([layer.attention.cache_spec for layer in spec.layers])
+    return group_layers([layer.mixer.cache_spec for layer in spec.layers])
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Shard:
         return self.tp.columns(self.spec.vocab_size)
 
     @cached_property
-    def distinct_layers(self) -> tuple[Layer, ...]:
+    def distinct_layers(self) -> tuple[Sublayer, ...]:
         """The mixers and MLPs of its layers, without repeats."""
         layers = (self.spec.layers[index] for index in self.layers)
-        return tuple(dict.fromkeys(half for layer in layers for half in (layer.attention, layer.mlp)))
+        return tuple(dict.fromkeys(half for layer in layers for half in (layer.mixer, layer.mlp)))
 
     # Working memory.
 
@@ -100,7 +100,7 @@ class Shard:
 
     @cached_property
     def group_layers(self) -> tuple[tuple[int, ...], ...]:
-        """The shard's layers in each cache group. A layer's place here is its slot in that group's pages."""
+        """The shard's layers in each cache group. A layer has the same place in that group's pages."""
         return tuple(
             tuple(layer for layer in group.layers if layer in self.layers) for group in cache_groups(self.spec)
         )
@@ -111,11 +111,11 @@ class Shard:
         shapes: dict[int, PageShape] = {}
         for group, layers in zip(cache_groups(self.spec), self.group_layers, strict=True):
             spec, heads = group.spec, len(self.tp.cache_heads(group.spec.heads))
-            slots = max(len(layers), shapes[group.pool].layers if group.pool in shapes else 0)
+            depth = max(len(layers), shapes[group.pool].layers if group.pool in shapes else 0)
             if isinstance(spec, StateSpec):
-                shapes[group.pool] = StateShape(slots, heads, spec.values)
+                shapes[group.pool] = StateShape(depth, heads, spec.values)
             else:
-                shapes[group.pool] = KvShape(slots, heads, spec.key_dim, spec.value_dim, spec.values_in_keys)
+                shapes[group.pool] = KvShape(depth, heads, spec.key_dim, spec.value_dim, spec.values_in_keys)
         return tuple(shapes.values())
 
     def stored_units(self, group: int) -> list[int]:
@@ -136,12 +136,12 @@ class Shard:
 def list_weights(shard: Shard) -> Sequence[Weight]:
     """Lists a shard's weights in the order of their use, so that a step reads memory from one end to the other."""
     spec, names, weights = shard.spec, shard.spec.names, []
-    outer, table = Cutter(shard.tp, names, spec.norm_offset), (spec.vocab_size, spec.hidden)
+    outer, table = WeightSlicer(shard.tp, names, spec.norm_offset), (spec.vocab_size, spec.hidden)
     if shard.is_first or (shard.is_last and spec.tied_head):
         weights.append(outer.matrix("embedding", outer.tensor(names.body + "embed_tokens.weight", table, shard.tokens)))
     for index in shard.layers:
         cut, layer = replace(outer, layer=index, prefix=f"{names.body}{names.layers}{index}."), spec.layers[index]
-        weights += [cut.norm("attention_norm", "input_layernorm", spec.hidden), *layer.attention.weights(cut)]
+        weights += [cut.norm("attention_norm", "input_layernorm", spec.hidden), *layer.mixer.weights(cut)]
         weights += [cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden), *layer.mlp.weights(cut)]
     if shard.is_last:
         # The head is linear, so the norm before it can scale the logits.

@@ -13,11 +13,11 @@ from splitfire.models.tensor_names import TensorNames
 class LayerSpec:
     """One decoder layer: a norm and a mixer, then a norm and an MLP."""
 
-    attention: Mixer
+    mixer: Mixer
     mlp: FeedForward
 
     def config_text(self) -> str:
-        return record("LayerSpec", attention=self.attention, mlp=self.mlp)
+        return record("LayerSpec", attention=self.mixer, mlp=self.mlp)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The decoder's weights, as slices of a checkpoint's tensors, and the `Cutter` with which a layer lists its own."""
+"""The decoder's weights, as slices of a checkpoint's tensors, and the `WeightSlicer` with which a layer lists its own."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -112,7 +112,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Cutter:
+class WeightSlicer:
     """Cuts one rank's weights out of the tensors of the modules under `prefix`."""
 
     rank: TpRank
@@ -125,8 +125,8 @@ class Cutter:
     def hidden(self) -> int:
         return self.rank.hidden
 
-    def under(self, module: str) -> "Cutter":
-        """Returns the cutter for a child module, whose name ends in a dot."""
+    def under(self, module: str) -> "WeightSlicer":
+        """Returns the slicer for a child module, whose name ends in a dot."""
         return replace(self, prefix=self.prefix + module)
 
     def linear(self, module: str, height: int, width: int, rows: range | None = None) -> Slice:

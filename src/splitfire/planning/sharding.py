@@ -35,7 +35,7 @@ def layout_fault(spec: ModelSpec, layout: ParallelLayout) -> str | None:
         return f"each stage needs a layer, and it has {depth}"
     smallest = Shard(spec, replace(layout, pp=1), 0, range(depth))
     for layer in smallest.distinct_layers:
-        if fault := layer.tp_fault(smallest.tp):
+        if fault := layer.tp_error(smallest.tp):
             return fault
     if not smallest.tokens:
         return f"its vocabulary of {spec.vocab_size} is too small for each rank to have a part"

@@ -16,7 +16,7 @@ import structlog
 
 from splitfire.engine.engine import Engine
 from splitfire.engine.jobs import Failure, Job, Outputs, PromptScores, Token, Update
-from splitfire.engine.sequence import Client
+from splitfire.engine.sequence import OutputSink
 from splitfire.errors import Code, RequestError
 from splitfire.v1 import worker_pb2
 from splitfire.worker.messages import Declined, read_job
@@ -34,13 +34,13 @@ _LOAD_REPORT_S = 0.25
 
 @dataclass(eq=False, slots=True)
 class _Request:
-    caller: "Caller"
+    stream: "GatewayStream"
     job: Job
     paused: bool = False
     expiry: asyncio.TimerHandle | None = None
 
 
-class Caller:
+class GatewayStream:
     """One gateway's `Run` stream: its requests and its output queue."""
 
     def __init__(self, request_queue: "RequestQueue") -> None:
@@ -48,13 +48,13 @@ class Caller:
 
         def deliver(outputs: Outputs) -> None:
             with suppress(RuntimeError):  # the loop is closed: the process is on its way out
-                loop.call_soon_threadsafe(request_queue.pass_on, self, outputs)
+                loop.call_soon_threadsafe(request_queue.on_engine_outputs, self, outputs)
 
         def give_up() -> None:
             log.warning("a gateway has stopped reading, so its jobs are dropped", jobs=len(self.requests))
             request_queue.disconnect(self)
 
-        self.client = Client(deliver)
+        self.client = OutputSink(deliver)
         self.output_queue = OutputQueue(give_up)
         self.requests: dict[int, _Request] = {}  # by job id
         self.others = worker_pb2.WorkerLoad()  # as it was last told
@@ -69,7 +69,7 @@ class RequestQueue:
         self._engine = engine
         self._max_jobs = max(MIN_JOBS, _JOBS_PER_SEQ * max_num_seqs)
         self._loop = asyncio.get_running_loop()
-        self._callers: set[Caller] = set()
+        self._streams: set[GatewayStream] = set()
         self._held: dict[_Request, None] = {}  # oldest first
         self._before_first_token: set[_Request] = set()  # of those in the engine
         self._quarantined: _Request | None = None
@@ -82,52 +82,52 @@ class RequestQueue:
 
     @property
     def in_use(self) -> bool:
-        return bool(self._callers)
+        return bool(self._streams)
 
-    def connect(self) -> Caller:
-        self._callers.add(caller := Caller(self))
+    def connect(self) -> GatewayStream:
+        self._streams.add(stream := GatewayStream(self))
         if not self._reporting:
             self._report_loads()
-        return caller
+        return stream
 
-    def disconnect(self, caller: Caller) -> None:
-        self._callers.discard(caller)
-        caller.output_queue.close()
-        for request in list(caller.requests.values()):
+    def disconnect(self, stream: GatewayStream) -> None:
+        self._streams.discard(stream)
+        stream.output_queue.close()
+        for request in list(stream.requests.values()):
             self._cancel(request)
         self._advance()
 
     def start_draining(self) -> None:
         self.draining = True
-        for caller in self._callers:
-            caller.output_queue.notify(worker_pb2.RunResponse(draining=True))
+        for stream in self._streams:
+            stream.output_queue.notify(worker_pb2.RunResponse(draining=True))
 
     def close(self, error: RequestError | None = None) -> None:
         self.draining = True
-        for caller in list(self._callers):
-            caller.output_queue.close(error)
-            self.disconnect(caller)
+        for stream in list(self._streams):
+            stream.output_queue.close(error)
+            self.disconnect(stream)
 
-    def apply(self, caller: Caller, message: worker_pb2.RunRequest) -> None:
-        if caller not in self._callers:
+    def apply(self, stream: GatewayStream, message: worker_pb2.RunRequest) -> None:
+        if stream not in self._streams:
             return
-        refusals: list[Update] = [refusal for job in message.submit if (refusal := self._accept(caller, job))]
+        refusals: list[Update] = [refusal for job in message.submit if (refusal := self._accept(stream, job))]
         for job_ids, paused in ((message.pause, True), (message.resume, False)):
-            for request in filter(None, map(caller.requests.get, job_ids)):
+            for request in filter(None, map(stream.requests.get, job_ids)):
                 self._set_paused(request, paused)
-        for request in filter(None, map(caller.requests.get, message.cancel)):
+        for request in filter(None, map(stream.requests.get, message.cancel)):
             self._cancel(request)
         self._advance()
         if refusals:
-            caller.output_queue.put(Outputs(refusals))
+            stream.output_queue.put(Outputs(refusals))
 
-    def pass_on(self, caller: Caller, outputs: Outputs) -> None:
+    def on_engine_outputs(self, stream: GatewayStream, outputs: Outputs) -> None:
         """Takes the engine's outputs, and drops those of jobs that were cancelled or expired a moment ago."""
         job_ids, token_ids, wanted, settled = outputs.job_ids, outputs.token_ids, [], False
-        if not all(is_wanted := list(map(caller.requests.__contains__, job_ids))):
+        if not all(is_wanted := list(map(stream.requests.__contains__, job_ids))):
             job_ids, token_ids = list(compress(job_ids, is_wanted)), list(compress(token_ids, is_wanted))
         for update in outputs.updates:
-            if (request := caller.requests.get(update.job_id)) is None:
+            if (request := stream.requests.get(update.job_id)) is None:
                 continue
             wanted.append(update)
             if not isinstance(update, Token | PromptScores) or update.finish:
@@ -137,34 +137,34 @@ class RequestQueue:
                 self._settle(request)
                 settled = True
         if wanted or job_ids:
-            caller.output_queue.put(Outputs(wanted, job_ids, token_ids))
+            stream.output_queue.put(Outputs(wanted, job_ids, token_ids))
         if settled:
             self._advance()
 
     def _report_loads(self) -> None:
         """Tells each gateway of the others' jobs, for as long as there are others."""
-        loads = {caller: self._load_of(caller) for caller in self._callers}
+        loads = {stream: self._load_of(stream) for stream in self._streams}
         totals = [sum(column) for column in zip(*loads.values(), strict=True)]
-        for caller, load in loads.items():
+        for stream, load in loads.items():
             queued, replies, held = (total - own for total, own in zip(totals, load, strict=True))
             others = worker_pb2.WorkerLoad(queued_tokens=queued, replies=replies, held_tokens=held)
-            if others != caller.others:
-                caller.others = others
-                caller.output_queue.notify(worker_pb2.RunResponse(others=others))
+            if others != stream.others:
+                stream.others = others
+                stream.output_queue.notify(worker_pb2.RunResponse(others=others))
         self._reporting = len(loads) > 1
         if self._reporting:
             self._loop.call_later(_LOAD_REPORT_S, self._report_loads)
 
-    def _load_of(self, caller: Caller) -> tuple[int, int, int]:
-        requests = [request for request in caller.requests.values() if not request.paused]
+    def _load_of(self, stream: GatewayStream) -> tuple[int, int, int]:
+        requests = [request for request in stream.requests.values() if not request.paused]
         waiting = [request.job for request in requests if request in self._before_first_token or request in self._held]
         queued = sum(max(0, len(job.token_ids) - max(0, job.stored_tokens)) for job in waiting)
         if self._engine.limits.hands_over:
             return queued, 0, 0
         return queued, len(requests), sum(len(request.job.token_ids) for request in requests)
 
-    def _accept(self, caller: Caller, message: worker_pb2.Job) -> Failure | None:
-        if twin := caller.requests.get(message.id):
+    def _accept(self, stream: GatewayStream, message: worker_pb2.Job) -> Failure | None:
+        if twin := stream.requests.get(message.id):
             self._cancel(twin)  # the error is that id's last update, so neither job can go on
             return Failure(message.id, RequestError(f"job id {message.id} is already in use on this stream"))
         if self.draining:
@@ -174,7 +174,7 @@ class RequestQueue:
         has_deadline = message.HasField("timeout_seconds")
         if has_deadline and not message.timeout_seconds > 0:
             return _expired(message.id)
-        request = caller.requests[message.id] = _Request(caller, read_job(message))
+        request = stream.requests[message.id] = _Request(stream, read_job(message))
         self._held[request] = None
         self.jobs += 1
         if has_deadline:
@@ -187,20 +187,20 @@ class RequestQueue:
             self._settle(request)
         if request not in self._held:
             action = self._engine.pause if paused else self._engine.resume
-            self._actions.append(partial(action, request.caller.client, request.job.id))
+            self._actions.append(partial(action, request.stream.client, request.job.id))
 
     def _expire(self, request: _Request) -> None:
         self._cancel(request)
         self._advance()
-        request.caller.output_queue.put(Outputs([_expired(request.job.id)]))
+        request.stream.output_queue.put(Outputs([_expired(request.job.id)]))
 
     def _cancel(self, request: _Request) -> None:
         if request not in self._held:
-            self._actions.append(partial(self._engine.cancel, request.caller.client, request.job.id))
+            self._actions.append(partial(self._engine.cancel, request.stream.client, request.job.id))
         self._forget(request)
 
     def _forget(self, request: _Request) -> None:
-        del request.caller.requests[request.job.id]
+        del request.stream.requests[request.job.id]
         self.jobs -= 1
         self._held.pop(request, None)
         self._settle(request)
@@ -222,7 +222,7 @@ class RequestQueue:
                 break
             else:
                 self._quarantined = request
-                request.caller.output_queue.notify(worker_pb2.RunResponse(running_alone=[request.job.id]))
+                request.stream.output_queue.notify(worker_pb2.RunResponse(running_alone=[request.job.id]))
                 self._loop.call_later(_NOTICE_S, self._begin_quarantine, request)
         if self._actions:
             actions, self._actions = self._actions, []
@@ -235,7 +235,7 @@ class RequestQueue:
 
     def _submit(self, request: _Request) -> None:
         del self._held[request]
-        self._actions.append(partial(self._engine.submit, request.caller.client, request.job))
+        self._actions.append(partial(self._engine.submit, request.stream.client, request.job))
         self._before_first_token.add(request)
         if request.paused:
             self._set_paused(request, True)

@@ -23,7 +23,7 @@ from splitfire.v1.worker_pb2 import (
 )
 from splitfire.v1.worker_pb2_grpc import WorkerServiceServicer
 from splitfire.worker.readiness import Readiness
-from splitfire.worker.request_queue import Caller, RequestQueue
+from splitfire.worker.request_queue import GatewayStream, RequestQueue
 from splitfire.worker.worker import Worker
 
 
@@ -58,18 +58,18 @@ class WorkerServicer(WorkerServiceServicer):
         self, request_iterator: AsyncIterator[RunRequest], context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[RunResponse]:
         self._serving()
-        caller = self.request_queue.connect()
-        listener = asyncio.create_task(self._listen(request_iterator, caller))
+        stream = self.request_queue.connect()
+        listener = asyncio.create_task(self._listen(request_iterator, stream))
         try:
             await context.send_initial_metadata(())
-            async with aclosing(caller.output_queue.messages()) as messages:
+            async with aclosing(stream.output_queue.messages()) as messages:
                 async for message in messages:
                     yield message
             if listener.done():
                 await listener
         finally:
             listener.cancel()
-            self.request_queue.disconnect(caller)
+            self.request_queue.disconnect(stream)
 
     async def Refuse(self, request: RefuseRequest, context: grpc.aio.ServicerContext[Any, Any]) -> RefuseResponse:
         self.readiness.refuse(request.reason)
@@ -82,12 +82,12 @@ class WorkerServicer(WorkerServiceServicer):
             await self.worker.reset_cache()
         return ResetCacheResponse()
 
-    async def _listen(self, requests: AsyncIterator[RunRequest], caller: Caller) -> None:
+    async def _listen(self, requests: AsyncIterator[RunRequest], stream: GatewayStream) -> None:
         try:
             async for request in requests:
-                self.request_queue.apply(caller, request)
+                self.request_queue.apply(stream, request)
         finally:
-            self.request_queue.disconnect(caller)
+            self.request_queue.disconnect(stream)
 
     def _serving(self) -> Worker:
         if not self.worker:

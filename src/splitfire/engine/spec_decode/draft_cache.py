@@ -48,7 +48,7 @@ class DraftCache:
 
     def reach(self, own: DraftSequence, end: int) -> bool:
         """Gives a sequence pages for the tokens before `end`. Returns False if there are too few."""
-        if end <= own.cache.room:
+        if end <= own.cache.allocated_tokens:
             return True
         blocks = blocks_for(end)
         missing = self.manager.missing_blocks(own.cache, len(own.cache.token_ids), blocks)

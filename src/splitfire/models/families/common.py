@@ -39,7 +39,7 @@ def checked_routing(config: Settings, routing: Routing) -> Routing:
     return routing
 
 
-def decoder(config: Settings, rope: Rope, default_eps: float, layers: list[LayerSpec]) -> ModelSpec:
+def model_spec(config: Settings, rope: Rope, default_eps: float, layers: list[LayerSpec]) -> ModelSpec:
     return ModelSpec(
         family=str(config.values.get("model_type")),
         vocab_size=config.count("vocab_size"),

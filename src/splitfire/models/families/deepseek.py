@@ -1,7 +1,7 @@
 """DeepSeek-V3, which is also Kimi's text model."""
 
 from splitfire.kernels.shapes import Routing
-from splitfire.models.families.common import Family, checked_routing, decoder
+from splitfire.models.families.common import Family, checked_routing, model_spec
 from splitfire.models.families.rope import read_rope, rope_section, yarn_gain
 from splitfire.models.layers.mla import LatentAttention
 from splitfire.models.layers.mlp import DenseMlp
@@ -45,7 +45,7 @@ def deepseek_v3(config: Settings) -> ModelSpec:
     experts = ExpertMlp(checked_routing(config, routing), width, shared, weighs_input=False)
     dense, dense_layers = DenseMlp(config.count("intermediate_size")), config.count("first_k_dense_replace", least=0)
     depth = config.count("num_hidden_layers")
-    return decoder(
+    return model_spec(
         config, rope, 1e-6, [LayerSpec(attention, dense if i < dense_layers else experts) for i in range(depth)]
     )
 

@@ -46,7 +46,7 @@ def refuse_foreign_settings(config: Settings, spec: ModelSpec, read: Collection[
             config.require(name, *neutral)
     if "layer_types" not in read:
         for kind, layer in zip(config.items("layer_types"), spec.layers, strict=False):
-            cache = layer.attention.cache_spec
+            cache = layer.mixer.cache_spec
             if kind != ("sliding_attention" if isinstance(cache, KvSpec) and cache.window else "full_attention"):
                 raise config.error(f"layer_types: {kind!r} is not supported for {spec.family} with these settings")
     if "sliding_window" not in read and config.flag("use_sliding_window", True):

@@ -6,9 +6,9 @@ from splitfire.kernels.shapes import Routing
 from splitfire.models.families.common import (
     Family,
     checked_routing,
-    decoder,
     grouped_attention,
     layer_kinds,
+    model_spec,
     sliding_window,
 )
 from splitfire.models.families.rope import read_rope
@@ -23,7 +23,7 @@ def llama(config: Settings) -> ModelSpec:
     attention = grouped_attention(config)
     layer = LayerSpec(attention, DenseMlp(config.count("intermediate_size"), config.flag("mlp_bias", False)))
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False)
-    return decoder(config, rope, 1e-6, [layer] * config.count("num_hidden_layers"))
+    return model_spec(config, rope, 1e-6, [layer] * config.count("num_hidden_layers"))
 
 
 def mistral(config: Settings) -> ModelSpec:
@@ -31,7 +31,7 @@ def mistral(config: Settings) -> ModelSpec:
     mlp = DenseMlp(config.count("intermediate_size"))
     windowed = layer_kinds(config, "sliding_attention") or [True] * config.count("num_hidden_layers")
     layers = [LayerSpec(replace(attention, window=window if each else None), mlp) for each in windowed]
-    return decoder(config, read_rope(config, attention.head_dim, 10_000, interleaved=False), 1e-6, layers)
+    return model_spec(config, read_rope(config, attention.head_dim, 10_000, interleaved=False), 1e-6, layers)
 
 
 def granite_moe(config: Settings) -> ModelSpec:
@@ -41,7 +41,7 @@ def granite_moe(config: Settings) -> ModelSpec:
     layer = LayerSpec(attention, ExpertMlp(routing, config.count("intermediate_size"), None, weighs_input=False))
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False)
     return replace(
-        decoder(config, rope, 1e-6, [layer] * config.count("num_hidden_layers")),
+        model_spec(config, rope, 1e-6, [layer] * config.count("num_hidden_layers")),
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),

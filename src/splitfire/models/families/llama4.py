@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from splitfire.kernels.shapes import Routing
 from splitfire.kv.spec import Window
-from splitfire.models.families.common import Family, checked_routing, decoder, grouped_attention, layer_kinds
+from splitfire.models.families.common import Family, checked_routing, grouped_attention, layer_kinds, model_spec
 from splitfire.models.families.rope import read_rope
 from splitfire.models.layers.attention import QueryTemperature
 from splitfire.models.layers.mlp import DenseMlp
@@ -47,7 +47,7 @@ def llama4(config: Settings) -> ModelSpec:
     # To be quantised, the experts are taken apart into linear modules.
     stacks = None if config.has("quantization_config") else FUSED_EXPERTS
     return replace(
-        decoder(config, read_rope(config, attention.head_dim, 500_000, interleaved=True), 1e-5, layers),
+        model_spec(config, read_rope(config, attention.head_dim, 500_000, interleaved=True), 1e-5, layers),
         names=TensorNames(
             mlp="feed_forward.", router="router", shared_expert="shared_expert.", stacks=stacks, stacks_transposed=True
         ),

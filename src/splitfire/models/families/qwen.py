@@ -7,9 +7,9 @@ from splitfire.kv.spec import Window
 from splitfire.models.families.common import (
     Family,
     checked_routing,
-    decoder,
     grouped_attention,
     layer_kinds,
+    model_spec,
     sliding_window,
 )
 from splitfire.models.families.rope import read_rope
@@ -41,7 +41,7 @@ def qwen3_moe(config: Settings) -> ModelSpec:
         for index in range(config.count("num_hidden_layers"))
     ]
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False)
-    return decoder(config, rope, 1e-6, [LayerSpec(attention, mlp) for mlp in mlps])
+    return model_spec(config, rope, 1e-6, [LayerSpec(attention, mlp) for mlp in mlps])
 
 
 def _dense(config: Settings, attention: GroupedAttention) -> ModelSpec:
@@ -49,7 +49,7 @@ def _dense(config: Settings, attention: GroupedAttention) -> ModelSpec:
     first, depth = config.count("max_window_layers", 28, least=0), config.count("num_hidden_layers")
     windowed = layer_kinds(config, "sliding_attention") or [index >= first for index in range(depth)]
     layers = [LayerSpec(replace(attention, window=window if each else None), mlp) for each in windowed]
-    return decoder(config, read_rope(config, attention.head_dim, 10_000, interleaved=False), 1e-6, layers)
+    return model_spec(config, read_rope(config, attention.head_dim, 10_000, interleaved=False), 1e-6, layers)
 
 
 def _window(config: Settings) -> Window | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from splitfire.kernels.deltanet import DeltaNetHead
 from splitfire.kernels.shapes import Routing
-from splitfire.models.families.common import Family, checked_routing, decoder, grouped_attention, layer_kinds
+from splitfire.models.families.common import Family, checked_routing, grouped_attention, layer_kinds, model_spec
 from splitfire.models.families.rope import read_rope
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.layers.gated_deltanet import GatedDeltaNet
@@ -73,7 +73,7 @@ def _hybrid(config: Settings, mlps: Sequence[FeedForward], rows_by_head: bool) -
     layers = [LayerSpec(deltanet if each else attention, mlp) for each, mlp in zip(linear, mlps, strict=True)]
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False, default_partial=0.25)
     return replace(
-        decoder(config, rope, 1e-6, layers), norm_offset=1.0, names=TensorNames(shared_expert="shared_expert.")
+        model_spec(config, rope, 1e-6, layers), norm_offset=1.0, names=TensorNames(shared_expert="shared_expert.")
     )
 
 

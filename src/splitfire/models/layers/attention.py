@@ -8,8 +8,8 @@ from splitfire.kernels.shapes import AttentionOp, Operation
 from splitfire.kv.spec import KvSpec, Window
 from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import Mixer, PositionTable
-from splitfire.models.parallel import TpRank, times
-from splitfire.models.weights import Cutter, Slice, Weight
+from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.weights import Slice, Weight, WeightSlicer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -74,14 +74,14 @@ class GroupedAttention(Mixer):
     def cache_spec(self) -> KvSpec:
         return KvSpec(self.kv_heads, self.head_dim, self.head_dim, window=self.window)
 
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         return f"each rank needs an attention head, and it has {self.heads}" if rank.size > self.heads else None
 
     def inner_columns(self, rank: TpRank) -> range:
-        return times(rank.query_heads(self.heads, self.kv_heads), self.head_dim)
+        return head_columns(rank.query_heads(self.heads, self.kv_heads), self.head_dim)
 
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
-        cut, rows = cut.under("self_attn."), times(cut.rank.cache_heads(self.kv_heads), self.head_dim)
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
+        cut, rows = cut.under("self_attn."), head_columns(cut.rank.cache_heads(self.kv_heads), self.head_dim)
         keys, values = (cut.linear(f"{kind}_proj", self.kv_heads * self.head_dim, cut.hidden, rows) for kind in "kv")
         yield from cut.affine("qkv", *self._query_slices(cut), keys, values, bias=self.bias)
         if self.qk_norm:
@@ -112,7 +112,7 @@ class GroupedAttention(Mixer):
             context.rope(queries_and_keys, queries_and_keys)
         if self.qk_l2_norm:
             context.norm(None, queries_and_keys, eps)
-        context.kernels.write_kv(context.kv_cache, context.slot, keys, values)
+        context.kernels.write_kv(context.kv_cache, context.cache_layer, keys, values)
         return {"qkv": (gates + heads) * self.head_dim}
 
     def finish(self, context: "LayerContext", space: "Workspace") -> None:
@@ -120,7 +120,7 @@ class GroupedAttention(Mixer):
         attended = context.inner(self.inner_columns, space).heads(heads)
         context.kernels.attend(
             context.kv_cache,
-            context.slot,
+            context.cache_layer,
             self._view(space["qkv"], gates, heads).paged_by(context.page_tables),
             self.scale or self.head_dim**-0.5,
             attended,
@@ -131,10 +131,10 @@ class GroupedAttention(Mixer):
             context.kernels.gate(attended, self._view(space["qkv"], 0, gates))
         context.project_out("out", self.inner_columns, space)
 
-    def _query_slices(self, cut: Cutter) -> list[Slice]:
+    def _query_slices(self, cut: WeightSlicer) -> list[Slice]:
         height, heads = self.heads * self.head_dim, cut.rank.query_heads(self.heads, self.kv_heads)
         if not self.output_gate:
-            return [cut.linear("q_proj", height, cut.hidden, times(heads, self.head_dim))]
+            return [cut.linear("q_proj", height, cut.hidden, head_columns(heads, self.head_dim))]
         starts = [(2 * head + half) * self.head_dim for half in (1, 0) for head in heads]
         return [cut.linear("q_proj", 2 * height, cut.hidden, range(start, start + self.head_dim)) for start in starts]
 

@@ -1,7 +1,8 @@
 """What the decoder, the loader and the planner ask of a kind of layer.
 
 A kind of layer is one file in this package, with one frozen dataclass: its fields are the settings, and its methods are
-those below. A family's reader then puts it into a `LayerSpec`. Nothing else needs to know of it.
+those below. A family's reader then puts it into a `LayerSpec`. Nothing else needs to know of it, as long as a
+decoder layer stays a norm, a mixer, a norm and an MLP.
 
 `plan`, the launcher and the gateway import every layer's file and start without numpy. So import whatever needs arrays
 under `TYPE_CHECKING`, or inside the forward pass.
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 from splitfire.kernels.shapes import Operation
 from splitfire.kv.spec import CacheSpec
 from splitfire.models.parallel import TpRank
-from splitfire.models.weights import Cutter, Weight
+from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,7 +30,7 @@ class PositionTable(Protocol):
     def values(self, positions: int) -> "NDArray[np.float32]": ...
 
 
-class Layer(ABC):
+class Sublayer(ABC):
     """Half of a decoder layer. It reads the buffer "normed", and leaves what it adds to the residual in "delta".
 
     It ends by writing to `LayerContext.inner` and calling `LayerContext.project_out`, which do all that TP needs.
@@ -40,7 +41,7 @@ class Layer(ABC):
         """Returns every setting that changes the arithmetic, as a `config_text.record`. It is a stored format."""
 
     @abstractmethod
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         """Says why the layer cannot be divided among `rank.size` ranks. `rank` is the first, whose part is least."""
 
     @abstractmethod
@@ -48,8 +49,8 @@ class Layer(ABC):
         """Returns the inputs of the layer's output projection that a rank computes."""
 
     @abstractmethod
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
-        """Yields a rank's weights in the order of their use. The cutter's prefix is the decoder layer's."""
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
+        """Yields a rank's weights in the order of their use. The slicer's prefix is the decoder layer's."""
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
         """Returns the width of each further activation buffer that it needs. Layers share buffers of the same name."""
@@ -64,7 +65,7 @@ class Layer(ABC):
         yield from ()
 
 
-class Mixer(Layer):
+class Mixer(Sublayer):
     """The half that mixes tokens, through a cache: attention of any kind, or a recurrence.
 
     It runs in two steps, since in the model's last layer the second is needed only for the rows that get logits.
@@ -77,8 +78,9 @@ class Mixer(Layer):
 
     @abstractmethod
     def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
-        """Runs on every token. Returns the buffers that `finish` reads, each with the leading columns that it needs.
+        """Writes the cache for every token. Returns {buffer: width} for each buffer that `finish` reads.
 
+        In the model's last layer, only those columns of the rows that need logits are passed on.
         If "inner" is among them, give its whole width: `len(self.inner_columns(context.rank.whole))`.
         """
 
@@ -87,7 +89,7 @@ class Mixer(Layer):
         """Computes "delta". `space` may be another workspace, with only some of the rows."""
 
 
-class FeedForward(Layer):
+class FeedForward(Sublayer):
     """The half that works on each token alone."""
 
     @property

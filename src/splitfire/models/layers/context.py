@@ -10,12 +10,12 @@ from splitfire.models.layers.base import PositionTable
 from splitfire.models.parallel import TpRank
 from splitfire.models.spec import ModelSpec
 
-Workspace = Mapping[str, Rows]  # by the names in `Layer.buffers`. A buffer may be wider than the layer asked for
+Workspace = Mapping[str, Rows]  # by the names in `Sublayer.buffers`. A buffer may be wider than the layer asked for
 
 
 @dataclass(frozen=True)
 class LayerContext:
-    """One decoder layer on one rank. Weights go by the names that the layer gave its `Cutter`."""
+    """One decoder layer on one rank. Weights go by the names that the layer gave its `WeightSlicer`."""
 
     spec: ModelSpec
     rank: TpRank
@@ -26,7 +26,7 @@ class LayerContext:
     rope_table: DeviceArray
     position_tables: Mapping[PositionTable, DeviceArray]
     cache: Cache  # of its pool
-    slot: int  # its place in each page
+    cache_layer: int  # its place in each page
     page_tables: Integers  # of its cache group
 
     @property
@@ -61,7 +61,7 @@ class LayerContext:
         return space["inner"].columns(own.start, len(own))
 
     def project_out(self, name: str, inner_columns: Callable[[TpRank], range], space: Workspace) -> None:
-        """Ends a layer: puts its `Cutter.output_projection` of all ranks' `inner` columns into "delta"."""
+        """Ends a layer: puts its `WeightSlicer.output_projection` of all ranks' `inner` columns into "delta"."""
         self.project_own(name, inner_columns, space)
         self.gather_delta(space)
 

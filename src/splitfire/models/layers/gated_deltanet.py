@@ -10,8 +10,8 @@ from splitfire.kernels.shapes import DeltaNetOp, Operation
 from splitfire.kv.spec import StateSpec
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import Mixer
-from splitfire.models.parallel import TpRank, times
-from splitfire.models.weights import Cutter, Weight
+from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
     from splitfire.kernels.batch import Rows
@@ -44,15 +44,15 @@ class GatedDeltaNet(Mixer):
     def cache_spec(self) -> StateSpec:
         return StateSpec(self.key_heads, self.head.state_values)
 
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         if rank.size <= self.key_heads:
             return None
         return f"each rank needs a key head of the linear attention, and it has {self.key_heads}"
 
     def inner_columns(self, rank: TpRank) -> range:
-        return times(self._heads(rank), self.head.values_dim)
+        return head_columns(self._heads(rank), self.head.values_dim)
 
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         cut, heads, head = cut.under("linear_attn."), self._heads(cut.rank), self.head
         qkv, z, gate = self._qkvz_dims[:3], [head.values_dim], [head.value_heads]
         if self.rows_by_head:
@@ -69,7 +69,7 @@ class GatedDeltaNet(Mixer):
         shape = (self.key_heads * head.channels, 1, head.conv_taps)
         taps = (cut.tensor("conv1d.weight", shape, rows) for rows in self._rows(heads, qkv))
         yield cut.vector("conv", *taps, transposed=True)
-        value_heads = times(heads, head.value_heads)
+        value_heads = head_columns(heads, head.value_heads)
         for name in ("A_log", "dt_bias"):
             yield cut.vector(name, cut.tensor(name, (self.key_heads * head.value_heads,), value_heads))
         yield cut.vector("gated_norm", cut.tensor("norm.weight", (head.value_dim,)))  # w, where the others are 1 + w
@@ -87,7 +87,7 @@ class GatedDeltaNet(Mixer):
         q, k, v, z = self._parts(context.linear("qkvz", x, space["qkv"]), heads, self._qkvz_dims)
         b, a = self._parts(context.linear("ba", x, space["ba"]), heads, [self.head.value_heads] * 2)
         call = DeltaNetCall(
-            self.head, context.state_cache, context.slot, context.batch.state_pages, q, k, v, z, b, a,
+            self.head, context.state_cache, context.cache_layer, context.batch.state_pages, q, k, v, z, b, a,
             conv_weight=vectors["conv"],
             a_log=vectors["A_log"],
             dt_bias=vectors["dt_bias"],

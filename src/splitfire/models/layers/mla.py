@@ -8,8 +8,8 @@ from splitfire.kernels.shapes import AttentionOp, Operation
 from splitfire.kv.spec import KvSpec
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import Mixer
-from splitfire.models.parallel import TpRank, times
-from splitfire.models.weights import Cutter, Weight
+from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
     from splitfire.kernels.batch import Rows
@@ -46,15 +46,15 @@ class LatentAttention(Mixer):
     def cache_spec(self) -> KvSpec:
         return KvSpec(1, self._key_dim, self.kv_rank, values_in_keys=True)
 
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         return f"each rank needs an attention head, and it has {self.heads}" if rank.size > self.heads else None
 
     def inner_columns(self, rank: TpRank) -> range:
-        return times(rank.part(self.heads), self.value_dim)
+        return head_columns(rank.part(self.heads), self.value_dim)
 
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         cut, heads = cut.under("self_attn."), cut.rank.part(self.heads)
-        height, rows = self.heads * self._query_dim, times(heads, self._query_dim)
+        height, rows = self.heads * self._query_dim, head_columns(heads, self._query_dim)
         latent = cut.linear("kv_a_proj_with_mqa", self._key_dim, cut.hidden)
         if self.query_rank:
             yield cut.matrix("qkv", cut.linear("q_a_proj", self.query_rank, cut.hidden), latent)
@@ -97,14 +97,14 @@ class LatentAttention(Mixer):
         latent, rotary = keys.columns(0, self.kv_rank), keys.columns(self.kv_rank, self.rope_dim)
         context.norm("latent_norm", latent, self.norm_eps)
         context.rope(rotary, rotary)
-        context.kernels.write_kv(context.kv_cache, context.slot, keys, latent)
+        context.kernels.write_kv(context.kv_cache, context.cache_layer, keys, latent)
         return {"latent_queries": heads * self._key_dim}
 
     def finish(self, context: "LayerContext", space: "Workspace") -> None:
         heads = len(context.rank.part(self.heads))
         queries = _view(space["latent_queries"], heads, self._key_dim).paged_by(context.page_tables)
         attended = _view(space["attended"], heads, self.kv_rank)
-        context.kernels.attend(context.kv_cache, context.slot, queries, self.scale, attended)
+        context.kernels.attend(context.kv_cache, context.cache_layer, queries, self.scale, attended)
         context.linear("head_values", attended, context.inner(self.inner_columns, space).heads(heads))
         context.project_out("out", self.inner_columns, space)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.parallel import COLUMN_UNIT, TpRank
-from splitfire.models.weights import Cutter, Weight
+from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
     from splitfire.models.layers.context import LayerContext, Workspace
@@ -21,7 +21,7 @@ class DenseMlp(FeedForward):
     def config_text(self) -> str:
         return record("DenseMlp", width=self.width, bias=self.bias)
 
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         if self.inner_columns(rank):
             return None
         return f"each rank needs {COLUMN_UNIT} columns of an MLP, which has {self.width}"
@@ -29,11 +29,11 @@ class DenseMlp(FeedForward):
     def inner_columns(self, rank: TpRank) -> range:
         return rank.columns(self.width)
 
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         return self.module_weights(cut.under(cut.names.mlp))
 
-    def module_weights(self, cut: Cutter) -> Iterator[Weight]:
-        """Yields the weights under the cutter's own prefix, which may be a shared expert's."""
+    def module_weights(self, cut: WeightSlicer) -> Iterator[Weight]:
+        """Yields the weights under the slicer's own prefix, which may be a shared expert's."""
         rows = self.inner_columns(cut.rank)
         gate, up = (cut.linear(module, self.width, cut.hidden, rows) for module in ("gate_proj", "up_proj"))
         yield from cut.affine("up", gate, up, bias=self.bias, gated=True)

@@ -9,7 +9,7 @@ from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.parallel import COLUMN_UNIT, TpRank
-from splitfire.models.weights import EXPERT, Cutter, Slice, Weight
+from splitfire.models.weights import EXPERT, Slice, Weight, WeightSlicer
 
 if TYPE_CHECKING:
     from splitfire.models.layers.context import LayerContext, Workspace
@@ -39,10 +39,10 @@ class ExpertMlp(FeedForward):
     def has_experts(self) -> bool:
         return True
 
-    def tp_fault(self, rank: TpRank) -> str | None:
+    def tp_error(self, rank: TpRank) -> str | None:
         if not self._experts(rank):
             return f"each rank needs an expert, and it has {self.routing.experts}"
-        if self.shared and (fault := self.shared.tp_fault(rank)):
+        if self.shared and (fault := self.shared.tp_error(rank)):
             return fault
         if not self._expert_columns(rank):
             return f"each rank needs {COLUMN_UNIT} columns of an expert, which has {self.width}"
@@ -51,7 +51,7 @@ class ExpertMlp(FeedForward):
     def inner_columns(self, rank: TpRank) -> range:
         return self.shared.inner_columns(rank) if self.shared else range(0)
 
-    def weights(self, cut: Cutter) -> Iterator[Weight]:
+    def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         names, count = cut.names, self.routing.experts
         cut = cut.under(names.mlp)
         router = [cut.tensor(f"{names.router}.weight", (count, cut.hidden))]
@@ -109,7 +109,7 @@ class ExpertMlp(FeedForward):
     def _expert_columns(self, rank: TpRank) -> range:
         return range(self.width) if rank.expert_parallel else rank.columns(self.width)
 
-    def _expert_slices(self, cut: Cutter) -> tuple[Slice, Slice, Slice]:
+    def _expert_slices(self, cut: WeightSlicer) -> tuple[Slice, Slice, Slice]:
         """Returns the first expert's gate, up and down projections, whether or not the checkpoint stacks experts."""
         own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.names.stacks
         outputs = hidden if cut.rank.expert_parallel else cut.rank.outputs()
