@@ -100,6 +100,8 @@ class GpuMemory:
 
 def format_name(shape: MatrixShape, dtype: str = "BF16", packed: bool = False) -> str:
     """Returns the format of a stack. A back end may still leave one dense that packing would not shrink."""
+    if shape.integers:
+        return "integers"
     if shape.quantisation:
         return shape.quantisation.kind
     return "packed" if packed and dtype == "BF16" else _PLAIN_FORMATS[dtype]

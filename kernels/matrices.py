@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
+from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.shapes import MatrixShape
 
 _STORED_DTYPES = {"int4": "int8", "fp8": "float8_e4m3fn"}
@@ -21,7 +22,7 @@ class Quantised:
     scales: NDArray[Any]  # [rows, groups], of any float type; a back end may drop the repeats that group_rows promises
 
 
-Unencoded = NDArray[Any] | Quantised  # an array is [rows, inputs], in bf16, fp16 or fp32
+Unencoded = NDArray[Any] | Quantised | IntegerMatrix  # an array is [rows, inputs], in bf16, fp16 or fp32
 
 
 def checked(matrices: Iterable[Unencoded], shape: MatrixShape) -> Iterator[Unencoded]:
@@ -30,8 +31,14 @@ def checked(matrices: Iterable[Unencoded], shape: MatrixShape) -> Iterator[Unenc
     for count, matrix in enumerate(matrices, 1):
         if count > shape.count:
             break
+        if isinstance(matrix, IntegerMatrix):
+            if (matrix.format, len(matrix.codes), matrix.inputs) != (shape.integers, shape.rows, shape.inputs):
+                raise ValueError(f"a matrix of {matrix.codes.shape} in {matrix.format.name} does not fit {shape}")
+            yield matrix
+            continue
         values = _quantised_values(matrix, shape) if isinstance(matrix, Quantised) else matrix
-        if values.shape != (shape.rows, shape.inputs) or isinstance(matrix, Quantised) != bool(shape.quantisation):
+        same_kind = not shape.integers and isinstance(matrix, Quantised) == bool(shape.quantisation)
+        if values.shape != (shape.rows, shape.inputs) or not same_kind:
             raise ValueError(f"a matrix of {values.shape} in {values.dtype} does not fit {shape}")
         dtypes.add(values.dtype.name)
         if len(dtypes) > 1:

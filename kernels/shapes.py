@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from splitfire.kernels.integers import IntegerFormat
+
 
 @dataclass(frozen=True)
 class Quantisation:
@@ -23,7 +25,8 @@ class MatrixShape:
     inputs: int
     count: int = 1
     gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
-    quantisation: Quantisation | None = None
+    quantisation: Quantisation | None = None  # its weights are widened, and multiplied as floats
+    integers: IntegerFormat | None = None  # or they are multiplied as integers
 
     @property
     def rows(self) -> int:

@@ -19,6 +19,7 @@ from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded, checked
 from splitfire.kernels.reference.collectives import Collectives, take_columns
 from splitfire.kernels.reference.deltanet import gated_deltanet
+from splitfire.kernels.reference.integers import IntegerStack, encode_integers
 from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
 from splitfire.kernels.reference.sampler import ReferenceSampler
@@ -59,6 +60,8 @@ class ReferenceKernels:
         return torch.tensor(values)
 
     def encode(self, matrices: Iterable[Unencoded], shape: MatrixShape) -> Bytes:
+        if shape.integers:
+            return encode_integers(matrices, shape)
         if shape.quantisation:
             return encode_quantised(matrices, shape, shape.quantisation)
         stack = np.empty((shape.count, shape.rows, shape.inputs), np.float32)
@@ -67,6 +70,8 @@ class ReferenceKernels:
         return stack.reshape(-1).view(np.uint8)
 
     def matrix(self, encoded: Bytes, shape: MatrixShape, whole_rows: int | None = None) -> Matrix:
+        if shape.integers:
+            return Matrix(IntegerStack(encoded, shape, shape.integers), shape)
         # Through DLPack, since from_numpy warns of a read-only mapping.
         if shape.quantisation:
             return Matrix(QuantisedStack(from_dlpack(encoded), shape, shape.quantisation), shape)

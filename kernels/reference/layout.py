@@ -23,12 +23,19 @@ def _stack_bytes(descriptor: MatrixFormat, shape: MatrixShape) -> int:
     return shape.count * (descriptor.value_bytes(shape) + scale_bytes(shape))
 
 
+def _integer_bytes(_: MatrixFormat, shape: MatrixShape) -> int:
+    assert shape.integers
+    columns_bytes = FLOAT_BYTES * shape.inputs * shape.integers.rotated
+    return shape.count * (columns_bytes + shape.rows * shape.integers.row_bytes(shape.inputs))
+
+
 FORMATS = {
     **dict.fromkeys(
         ("bfloat16", "float16", "float32", "packed"), MatrixFormat(0, 32, (1, 1), FLOAT_BYTES, _stack_bytes)
     ),
     "int4": MatrixFormat(1, 4, (1, 2), FLOAT_BYTES, _stack_bytes),
     "fp8": MatrixFormat(2, 8, (1, 1), FLOAT_BYTES, _stack_bytes),
+    "integers": MatrixFormat(3, 8, (1, 1), FLOAT_BYTES, _integer_bytes),
 }
 
 
