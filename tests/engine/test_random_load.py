@@ -54,7 +54,7 @@ class World:
         model = {
             "windows": self.windows,
             "late": rng.random() < 0.5,
-            "state_pages": rng.choice([1, 2, 5, 12]),
+            "state_pages": rng.choice([1, 4, 10, 24]),
             **device,
         }
         self.store = {}

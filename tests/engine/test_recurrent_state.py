@@ -6,7 +6,7 @@ import pytest
 
 from splitfire.engine.jobs import Handover
 from splitfire.engine.policy import DECODE, PREFILL
-from splitfire.kv.keys import chain_start, full_block_keys, group_key
+from splitfire.kv.keys import block_key, chain_start, full_block_keys, group_key
 from support.drafts import scripted
 from support.engine_rig import Rig, make_job, prompt, right_reply
 from support.fake_runner import HYBRID
@@ -100,17 +100,57 @@ def test_a_preempted_sequence_computes_less_than_a_block_again():
     assert (rig.tokens(1), rig.counters.tokens_recomputed) == (right_reply(job, windows=HYBRID), 119 - 96)
 
 
-@pytest.mark.parametrize("state_pages", [1, 3])
-def test_no_more_sequences_run_than_there_are_states(state_pages):
+@pytest.mark.parametrize(("state_pages", "running"), [(1, 1), (3, 1), (7, 3)])
+def test_each_running_sequence_is_left_a_state_for_its_snapshots(state_pages, running):
     rig, jobs = hybrid(state_pages=state_pages), [make_job(n, prompt(70, n), 40) for n in range(6)]
     rig.run(*jobs)
-    assert max(len(step.slots) for step in rig.runner.plans) == state_pages
+    assert max(len(step.slots) for step in rig.runner.plans) == running
     assert [rig.tokens(job.id) for job in jobs] == [right_reply(job, windows=HYBRID) for job in jobs]
     rig.assert_empty()
 
 
+@pytest.mark.parametrize("device", [{}, {"overlap": True}])
+def test_a_burst_beyond_the_states_keeps_every_snapshot(device):
+    rig = hybrid(PREFILL, store={}, state_pages=8, **device)
+    rig.run(*(jobs := [make_job(n, prompt(1130) + prompt(70, n)) for n in range(1, 17)]))
+    assert rig.counters.prompt_tokens_computed == 1120 + 16 * 80
+    assert all(stored_snapshots(rig, job.token_ids) == [1120, 1184] for job in jobs)
+    rig = hybrid(store={}, state_pages=4, **device)
+    rig.run(*(jobs := [make_job(n, prompt(20, n), 60) for n in range(1, 5)]))
+    assert all(stored_snapshots(rig, job.token_ids + rig.tokens(job.id)) == [64] for job in jobs)
+
+
+@pytest.mark.parametrize("max_tokens", range(25, 31))
+def test_a_completion_that_ends_on_draft_tokens_has_its_last_snapshot(max_tokens):
+    rig, job = hybrid(store={}, speculator=scripted(0, HYBRID, lengths=[6])), make_job(1, prompt(40), max_tokens)
+    cached_for(rig, job)
+    assert rig.counters.draft_tokens_accepted > 15
+    assert stored_snapshots(rig, job.token_ids + rig.tokens(1)) == [32, 64]
+
+
+@pytest.mark.parametrize(("lost", "computed"), [(1, 28), (2, 252), (3, 2300)])
+def test_without_its_snapshot_a_job_resumes_from_an_earlier_one(lost, computed):
+    prefill, job = hybrid(PREFILL, store=(store := {})), make_job(1, prompt(2300))
+    prefill.run(job)
+    chain = full_block_keys(chain_start(prefill.engine.cache_root, b""), job.token_ids)
+    for key in [block_key(chain[-1], job.token_ids[2272:]), chain[70], chain[63]][:lost]:
+        del store[group_key(key, 1)]
+    decode = hybrid(store=store)
+    decode.run(replace(job, token_ids=job.token_ids + prefill.tokens(1), stored_tokens=2300))
+    assert prefill.tokens(1) + decode.tokens(1) == right_reply(job, windows=HYBRID)
+    assert decode.counters.prompt_tokens_computed == computed
+
+
+def test_a_cached_snapshot_that_the_store_has_lost_is_published_again():
+    rig = hybrid(store=(store := {}))
+    cached_for(rig, make_job(1, prompt(200), snapshot_positions=(128,)))
+    store.clear()
+    assert cached_for(rig, make_job(2, prompt(140) + prompt(9, 2), snapshot_positions=(128,))) == 128
+    assert stored_snapshots(rig, prompt(140)) == [128]
+
+
 def test_accepted_draft_tokens_enter_the_state_with_the_next_step():
     rig = hybrid(speculator=scripted(0, HYBRID, lengths=[4]))
-    cached_for(rig, make_job(1, prompt(20), 21))
-    assert [step.lengths for step in rig.runner.plans] == [[20], [5], [9], [9], [9]]
+    cached_for(rig, make_job(1, prompt(33), 21))
+    assert [step.lengths for step in rig.runner.plans] == [[33], [5], [9], [9], [9]]
     assert (rig.counters.draft_tokens_accepted, rig.counters.tokens_recomputed) == (16, 0)

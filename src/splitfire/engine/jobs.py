@@ -113,7 +113,9 @@ class Limits:
         if not 0 <= job.stored_tokens <= tokens:
             raise RequestError(f"stored_tokens must be from 0 to the job's {tokens} tokens, not {job.stored_tokens}")
         if job.score_from and not (0 < job.score_from < tokens == job.prompt_tokens):
-            raise RequestError(f"score_from must be an index into a prompt with no reply yet, not {job.score_from}")
+            raise RequestError(
+                f"score_from must be an index into a prompt with no completion yet, not {job.score_from}"
+            )
         if job.score_from and job.sampling.logprobs is None:
             raise RequestError("score_from needs logprobs")
         least = tokens if job.only_scores else tokens + 1

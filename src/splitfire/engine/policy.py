@@ -13,10 +13,13 @@ class Policy:
     # if the first went ahead, decode would take half of the cores to serve it alone.
     opening_tokens: int
     hands_over: bool  # a job leaves for another worker after one token
+    snapshots_per_sequence: int  # the pages of recurrent state that admission keeps free for each running sequence
 
     def with_step_tokens(self, tokens: int | None) -> "Policy":
         """A user's budget replaces all of ours."""
-        return self if tokens is None else Policy(self.role, tokens, tokens, tokens, tokens, self.hands_over)
+        if tokens is None:
+            return self
+        return Policy(self.role, tokens, tokens, tokens, tokens, self.hands_over, self.snapshots_per_sequence)
 
 
 PREFILL = Policy(
@@ -26,7 +29,14 @@ PREFILL = Policy(
     prefill_tokens_beside_decode=2048,
     opening_tokens=64,
     hands_over=True,
+    snapshots_per_sequence=2,
 )
 DECODE = Policy(
-    "decode", step_tokens=512, chunk_tokens=512, prefill_tokens_beside_decode=96, opening_tokens=512, hands_over=False
+    "decode",
+    step_tokens=512,
+    chunk_tokens=512,
+    prefill_tokens_beside_decode=96,
+    opening_tokens=512,
+    hands_over=False,
+    snapshots_per_sequence=1,
 )

@@ -217,9 +217,8 @@ class Scheduler:
             if not (sequence.draft or sequence.replay_tokens):
                 self._add_run(step, sequence, 1)
                 continue
-            replayed = min(
-                sequence.replay_tokens, spare_tokens, sequence.cache.allocated_tokens - sequence.scheduled - 1
-            )
+            room = sequence.cache.allocated_tokens - sequence.scheduled - 1
+            replayed = min(sequence.replay_tokens, spare_tokens, room)
             is_complete = replayed == sequence.replay_tokens
             sequence.replay_tokens -= replayed + (not is_complete)
             drafts = self._room_for_draft(sequence, min(spare_tokens - replayed, spare_rows)) if is_complete else 0
@@ -338,6 +337,8 @@ class Scheduler:
     def _room_for_draft(self, sequence: Sequence, spare: int) -> int:
         """Returns how many draft tokens fit in the step and the pages. A draft needs at most one more block."""
         drafts, cache = max(min(len(sequence.draft), spare), 0), sequence.cache
+        if self._manager.is_recurrent:  # or a completion could end past a block boundary that its state never reached
+            drafts = min(drafts, BLOCK_TOKENS - 1 - sequence.num_tokens % BLOCK_TOKENS)
         if sequence.num_tokens + drafts > cache.allocated_tokens:
             self._borrow(sequence, cache.allocated_tokens // BLOCK_TOKENS)
         return min(drafts, cache.allocated_tokens - sequence.num_tokens)
@@ -402,16 +403,23 @@ class Scheduler:
                 return
             manager.open(sequence.cache)
             position, request = self._look_up(sequence)
-            if not manager.fits(sequence.cache, request, headroom=bool(self.running)):
+            if not (manager.fits(sequence.cache, request, headroom=bool(self.running)) and self._leaves_snapshots()):
                 manager.close(sequence.cache)
                 self._refused = (sequence, manager.releases)
                 return
             if manager.is_recurrent:
+                manager.publish_cached_snapshots(sequence.cache, sequence.snapshot_positions, position)
                 self._note_divergence(sequence)
             sequence.status, sequence.slot = _RUNNING, heapq.heappop(self._free_slots)
             insort(self.running, self.waiting.pop(0), key=_by_age)
             step.plan.new_slots.append(SlotParams.of(sequence.slot, sequence.job.sampling))
             self._allocate(step, sequence, position, request)
+
+    def _leaves_snapshots(self) -> bool:
+        """Whether one more running sequence would leave each of them the state pages for its snapshots."""
+        if not (self._manager.is_recurrent and self.running):
+            return True
+        return self._manager.free_states > self._policy.snapshots_per_sequence * (len(self.running) + 1)
 
     def _note_divergence(self, sequence: Sequence) -> None:
         """Asks for a snapshot where a new sequence leaves a prefix that it shares, from whoever gets there first."""
@@ -496,14 +504,22 @@ class Scheduler:
         """Cuts a sequence's `stored_tokens` back to the first block that a fetch lacked.
 
         Windowed groups then fetch the window before that block. If even the fetch's first block was missing, the store
-        may have nothing, so that is tried only a few times. A recurrent model has no snapshot there, and gives up.
+        may have nothing, so that is tried only a few times. A recurrent model tries for a snapshot at that block,
+        and then at the periodic ones before it.
         """
+        if self._manager.is_recurrent:
+            unit = SNAPSHOT_INTERVAL_TOKENS if sequence.empty_fetches else BLOCK_TOKENS
+            sequence.empty_fetches += 1
+            position = first_missing * BLOCK_TOKENS // unit * unit
+            sequence.stored_tokens = position if sequence.empty_fetches <= _EMPTY_FETCHES else 0
+            self._manager.note_missing(sequence.cache, first_missing)
+            return
         sequence.empty_fetches += is_empty
         skipped_ahead = first_missing * BLOCK_TOKENS > sequence.computed
         goes_on = not is_empty or (skipped_ahead and sequence.empty_fetches <= _EMPTY_FETCHES)
         blocks = first_missing if goes_on else 0
         self._manager.note_missing(sequence.cache, blocks)
-        sequence.stored_tokens = 0 if self._manager.is_recurrent else blocks * BLOCK_TOKENS
+        sequence.stored_tokens = blocks * BLOCK_TOKENS
 
     # Applying a step's output.
 

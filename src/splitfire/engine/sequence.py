@@ -70,7 +70,7 @@ class Sequence:
 
     stored_tokens: int = 0  # how many leading tokens the store is believed to hold
     fetching: list[Block] | None = None
-    empty_fetches: int = 0  # those that lacked even their first block
+    empty_fetches: int = 0  # those that lacked even their first block; with recurrent state, any block
     snapshot_positions: set[int] = field(default_factory=set)  # block boundaries from which others will resume
     shared_position: int = 0  # where it diverged from all other sequences when it was admitted
 

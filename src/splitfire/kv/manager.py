@@ -300,6 +300,15 @@ class KVCacheManager:
 
     # Recurrent state.
 
+    @property
+    def free_states(self) -> int:
+        """The state pages that nobody holds, whether blank or cached."""
+        return self._states.free
+
+    def publish_cached_snapshots(self, cache: SequenceCache, positions: Iterable[int], resumed_at: int) -> None:
+        """Marks for publishing the wanted snapshots that a sequence skips, since the store may have lost them."""
+        cache.unpublished_snapshots += sorted(position for position in positions if 0 < position <= resumed_at)
+
     def take_state_source(self, cache: SequenceCache, position: int, pinned: list[Page]) -> int:
         """Returns the page from which a step reads the state at `position`. A snapshot passes to the step's pins."""
         if (page := cache.resume_page) == NO_PAGE:
@@ -325,7 +334,7 @@ class KVCacheManager:
         return page
 
     def cache_snapshot(self, cache: SequenceCache, position: int, page: int, rolling: bool) -> None:
-        """Enters a snapshot that a step has taken. A rolling one replaces the last, so that decode evicts nothing."""
+        """Enters a snapshot that a step has taken. A rolling one replaces the sequence's last."""
         self._states.fill(page, self._state_key(cache, position))
         if not rolling:
             cache.unpublished_snapshots.append(position)

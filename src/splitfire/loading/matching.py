@@ -8,7 +8,7 @@ from splitfire.errors import CheckpointError
 from splitfire.loading.checkpoint import Checkpoint
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
-from splitfire.models.tensor_names import HEADS
+from splitfire.models.tensor_names import BODIES, HEADS
 from splitfire.models.weights import FLOAT_BITS, Slice, Weight
 
 # Symmetric weights need no zero point, and neither activations nor KV are quantised here.
@@ -65,4 +65,5 @@ def _matters(name: str, spec: ModelSpec) -> bool:
     drafts = tuple(f"{body}{spec.names.layers}{depth + index}." for index in range(spec.draft_layers))
     if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:
         return False
-    return name.startswith((body, *HEADS)) and not (spec.names.rules and name.endswith(_UNUSED_WITH_QUANTISATION))
+    ours = (body, *HEADS, *(f"{each}layers." for each in BODIES))
+    return name.startswith(ours) and not (spec.names.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

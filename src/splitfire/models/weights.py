@@ -1,4 +1,4 @@
-"""The decoder's weights, as slices of a checkpoint's tensors, and the `WeightSlicer` with which a layer lists its own."""
+"""The decoder's weights, as slices of a checkpoint's tensors, and the slicer with which a layer lists its own."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
