@@ -42,7 +42,8 @@ class IntegerFormat:
 
 
 _IQ4_LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241)
-_INT4_LEVELS = (0, 14, 25, 34, 42, 49, 56, 62, 68, 74, 80, 87, 94, 102, 112, 124)
+# Fitted by Lloyd's algorithm to normal values in groups of 64. They stay below 128, where AVX2 multiplies fastest.
+_INT4_LEVELS = (0, 17, 28, 36, 44, 50, 56, 62, 68, 73, 79, 85, 92, 100, 109, 121)
 
 INT8 = IntegerFormat("rotated_int8", 8, 128, 128, rotated=True)
 INT4 = IntegerFormat("rotated_int4", 4, 64, 64, _INT4_LEVELS, rotated=True)

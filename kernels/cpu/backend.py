@@ -14,7 +14,7 @@ from splitfire.host import chunks_to_warm
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
 from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
-from splitfire.kernels.cpu import abi
+from splitfire.kernels.cpu import abi, integers
 from splitfire.kernels.cpu.deltanet import gated_deltanet
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
 from splitfire.kernels.cpu.layout import ROUND_VALUES
@@ -46,9 +46,16 @@ class NativeKernels:
         self._engine = self._library.sf_open(isa.encode(), threads, address(board), seat)
         # Not at exit, when a step may still be running.
         weakref.finalize(self, _close, self._engine, board).atexit = False
+        self.use_dot(integers.supported_dots(isa)[0])
         self.reductions, self.reduction_bytes = "", 0
         self._rank, self._ranks, self._reduced_width = 0, 1, 0
         self._communicator: tuple[object, ...] = ()  # the library has only the addresses of its memory and transport
+
+    def use_dot(self, name: str) -> None:
+        """Multiplies integer formats with this dot-product instruction, in place of the best."""
+        if name not in integers.supported_dots():
+            raise ValueError(f"this CPU lacks {name}")
+        integers.library().sf_use_dot(self._engine, name.encode())
 
     def zeros(self, rows: int, width: int) -> Floats:
         # An odd number of cache lines a row, or a column's values would compete for a few of the cache's sets.

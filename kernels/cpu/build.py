@@ -22,6 +22,13 @@ _INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "aarch64": {"neon": []},
     "arm64": {"neon": []},
 }
+_VNNI = [*_AVX512, "-mavx512vnni"]
+_ARM_DOT = {"neondot": ["-march=armv8.2-a+dotprod"]}
+_DOT_PRODUCTS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"amx": _VNNI, "avx512vnni": _VNNI, "avxvnni": [*_AVX2, "-mavxvnni"], "avx2": _AVX2},
+    "aarch64": _ARM_DOT,
+    "arm64": _ARM_DOT,
+}
 # AMX is built only where this compiles: on Linux, with an assembler that knows the tiles (binutils 2.36, Clang 11).
 _AMX_PROBE = """
 #include "amx/tiles.h"
@@ -31,6 +38,8 @@ void probe() { splitfire::multiply_tiles<0, 1, 2>(); }
 #error
 #endif
 """
+# AVX-VNNI needs GCC 11 with binutils 2.36, or Clang 12.
+_AVX_VNNI_PROBE = 'void probe() { asm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"); }'
 
 
 class BuildError(Exception):
@@ -42,16 +51,20 @@ def build(output: Path, compiler: Sequence[str] = ()) -> None:
     compiler = compiler or shlex.split(os.environ.get("CXX") or "c++")
     target = _run([*compiler, "-dumpmachine"]).split("-")[0]
     instruction_sets = {**_INSTRUCTION_SETS.get(target, {}), "portable": []}
+    dot_products = {**_DOT_PRODUCTS.get(target, {}), "portable": []}
     if "amx" in instruction_sets and not _compiles(compiler, _AMX_PROBE):
-        del instruction_sets["amx"]
-    shared_flags = ["-O3", "-DSF_WITH_AMX"] if "amx" in instruction_sets else ["-O3"]
+        del instruction_sets["amx"], dot_products["amx"]
+    if "avxvnni" in dot_products and not _compiles([*compiler, "-mavxvnni"], _AVX_VNNI_PROBE):
+        del dot_products["avxvnni"]
+    shared_flags = ["-O3", *(f"-DSF_WITH_{name.upper()}" for name in ("amx", "avxvnni") if name in dot_products)]
     units = {SOURCES / "isa" / f"{name}.cpp": flags for name, flags in instruction_sets.items()}
+    units |= {SOURCES / "dot" / f"{name}.cpp": flags for name, flags in dot_products.items()}
     units |= dict.fromkeys(sorted(SOURCES.glob("*.cpp")), shared_flags)
     # Linked beside the output and then renamed, since a running server may have the old library mapped.
     with tempfile.TemporaryDirectory(dir=output.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def compile_unit(source: Path) -> str:
-            result = f"{folder}/{source.stem}.o"
+            result = f"{folder}/{source.parent.name}_{source.stem}.o"
             _run([*compiler, *_FLAGS, *units[source], "-c", str(source), "-o", result])
             return result
 

@@ -58,7 +58,15 @@ def _scaled_bytes(descriptor: MatrixFormat, shape: MatrixShape) -> int:
     return _stack_bytes(shape, descriptor.value_bytes(shape) + scales * rule.scale_bits // 8)
 
 
-# Inputs are staged as fp32, or as bf16 where the instruction set multiplies that.
+def _integer_bytes(_: MatrixFormat, shape: MatrixShape) -> int:
+    format = shape.integers
+    assert format
+    columns_bytes = FLOAT_BYTES * format.stored_inputs(shape.inputs) * format.rotated
+    panels_bytes = padded(shape.rows, PANEL_ROWS) * format.row_bytes(shape.inputs)
+    return _stack_bytes(shape, LINE_BYTES + columns_bytes + panels_bytes)
+
+
+# Inputs are staged as fp32, or as bf16 where the instruction set multiplies that; or as int8 with their scales.
 FORMATS = {
     "bfloat16": MatrixFormat(0, 16, _TILE, FLOAT_BYTES, _plain_bytes),
     "float16": MatrixFormat(1, 16, _TILE, FLOAT_BYTES, _plain_bytes),
@@ -66,6 +74,7 @@ FORMATS = {
     "packed": MatrixFormat(3, 12, _TILE, FLOAT_BYTES, _packed_bytes),
     "int4": MatrixFormat(4, 4, _TILE, FLOAT_BYTES, _scaled_bytes),
     "fp8": MatrixFormat(5, 8, _TILE, FLOAT_BYTES, _scaled_bytes),
+    "integers": MatrixFormat(6, 8, _TILE, 2, _integer_bytes),
 }
 
 

@@ -54,6 +54,7 @@ def stand_in_library(tmp_path_factory):
     sets = {"amx": flags, "avx512bf16": flags, "avx512": flags, "avx2": build._AVX2}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(build._INSTRUCTION_SETS, "x86_64", sets)
+        patch.setitem(build._DOT_PRODUCTS, "x86_64", {"amx": flags, "avx512vnni": flags, "avx2": build._AVX2})
         build.build(library, ["c++", "-D__builtin_cpu_supports(feature)=1", "-include", str(STAND_INS / "tiles.h")])
     return library
 

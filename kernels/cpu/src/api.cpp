@@ -9,9 +9,7 @@
 
 using namespace splitfire;
 
-namespace {
-
-const Isa* supported_isa(const char* name) {
+const Isa* splitfire::supported_isa(const char* name) {
     const auto is = [&](const char* other) { return strcmp(name, other) == 0; };
 #if defined(__x86_64__)
     unsigned a, b, c, d;
@@ -31,6 +29,8 @@ const Isa* supported_isa(const char* name) {
 #endif
     return is("portable") ? &kPortable : nullptr;
 }
+
+namespace {
 
 Split split_of(const Engine& engine, const Range* parts) {
     return parts ? Split(parts, parts + engine.peers.size) : Split();

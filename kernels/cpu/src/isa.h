@@ -100,4 +100,7 @@ extern const Isa kPortable, kAvx2, kAvx512, kAvx512Bf16, kNeon;
 // Returns the AMX kernels, or null if this process cannot use them. Call it only on a CPU that has AVX-512 BF16.
 const Isa* amx_isa();
 
+// Returns the instruction set of this name, or null if this CPU lacks it.
+const Isa* supported_isa(const char* name);
+
 }  // namespace splitfire

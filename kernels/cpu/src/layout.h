@@ -28,7 +28,8 @@ static constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 //               then 64 low bytes for each pair, all in the order of packed_byte
 //   kInt4       [output of the left half][half][input], in two's complement, the low nibble first
 //   kFp8        as kBf16, in e4m3
-enum class Format : int32_t { kBf16, kF16, kF32, kPacked, kInt4, kFp8 };
+// kIntegers has panels of its own, which integer/layout.h describes.
+enum class Format : int32_t { kBf16, kF16, kF32, kPacked, kInt4, kFp8, kIntegers };
 
 static constexpr int group_bytes(Format format) {
     constexpr int kBits[] = {16, 16, 32, 12, 4, 8};

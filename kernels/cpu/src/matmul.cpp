@@ -6,6 +6,11 @@ namespace {
 
 // A tile prefetches what follows its panel in memory, which after an expert's last panel is the wrong expert.
 void prefetch_start(const Matrix& matrix) {
+    if (matrix.format == Format::kIntegers) {
+        const uint8_t* start = reinterpret_cast<const uint8_t*>(&matrix) + matrix.panels_offset;
+        for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(start + offset, 0, 2);
+        return;
+    }
     const Panel panel = panel_at(matrix, 0);
     __builtin_prefetch(panel.scales ? static_cast<const void*>(panel.scales) : panel.escapes);
     for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(panel.data + offset, 0, 2);
@@ -29,10 +34,10 @@ void Matmul::add(int matrix, const float* input, float scale, float* output) {
 }
 
 // A block with the same inputs as the one before it, as when one token goes to several experts, shares their staging.
-void Matmul::place_blocks() {
+void Matmul::place_blocks(bool shares_staging) {
     const Block* last = nullptr;
     for (Block& block : blocks_) {
-        bool same = last && last->rows == block.rows;
+        bool same = shares_staging && last && last->rows == block.rows;
         for (int row = 0; same && row < block.rows; ++row) {
             const Input &ours = inputs_[block.first + row], &theirs = inputs_[last->first + row];
             same = ours.values == theirs.values && ours.scale == theirs.scale;
@@ -47,15 +52,22 @@ void Matmul::run(Context& context, const Stack& stack, const float* bias) {
     const Isa& isa = context.isa;
     const Matrix& shape = matrix_at(stack, blocks_[0].matrix);
     const bool bf16 = isa.bf16_inputs && (shape.format == Format::kBf16 || shape.format == Format::kPacked);
-    const int64_t row_bytes = kSpan * (bf16 ? 2 : 4), spans = ceil_div(shape.inputs, kSpan);
+    const bool integers = shape.format == Format::kIntegers;
+    const int64_t row_bytes = integers ? sizeof(StagedSpan) : kSpan * (bf16 ? 2 : 4);
+    const int64_t spans = ceil_div(shape.inputs, kSpan);
     uint8_t* staged = context.staged.reserve(inputs_.size() * spans * row_bytes + kStagedSlackBytes);
-    place_blocks();
+    place_blocks(!integers || !coding_of(shape).rotated);  // each rotated matrix has its own column factors
     context.each_row(inputs_.size(), [&](int row) {
         const Input& input = inputs_[row];
         const Block& block = blocks_[input.block];
         if (block.first_staged != block.first) return;
         uint8_t* out = staged + block.first * spans * row_bytes;
-        isa.stage_input({input.values, shape.inputs, input.scale, bf16, out, row - block.first, block.rows});
+        if (integers) {
+            StagedSpan* own = reinterpret_cast<StagedSpan*>(out) + row - block.first;
+            context.dot->stage(matrix_at(stack, block.matrix), input.values, input.scale, own, block.rows);
+        } else {
+            isa.stage_input({input.values, shape.inputs, input.scale, bf16, out, row - block.first, block.rows});
+        }
     });
 
     const int width = shape.gated ? kHalfPanel : kPanel;
@@ -66,7 +78,8 @@ void Matmul::run(Context& context, const Stack& stack, const float* bias) {
             prefetch_start(matrix_at(stack, (&block)[1].matrix));
         }
         PanelTask task{};
-        task.panel = panel_at(matrix_at(stack, block.matrix), panel);
+        const Matrix& matrix = matrix_at(stack, block.matrix);
+        if (!integers) task.panel = panel_at(matrix, panel);
         task.staged = staged + block.first_staged * spans * row_bytes;
         task.rows = block.rows;
         task.gated = shape.gated;
@@ -77,7 +90,8 @@ void Matmul::run(Context& context, const Stack& stack, const float* bias) {
         task.outputs = outputs_.data() + block.first;
         task.first_output = first;
         task.output_count = least(shape.outputs - first, width);
-        isa.multiply_panel(task, scratch);
+        if (integers) context.dot->multiply_panel(matrix, panel, task, scratch);
+        else isa.multiply_panel(task, scratch);
     });
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "communicator.h"
+#include "integer/dot.h"
 #include "isa.h"
 #include "pool.h"
 
@@ -51,7 +52,7 @@ private:
         float scale;
         int block;
     };
-    void place_blocks();
+    void place_blocks(bool shares_staging);
 
     int block_rows_;
     std::vector<Block> blocks_;
@@ -103,6 +104,7 @@ struct Context {
     }
 
     const Isa& isa;
+    const Dot* dot = &kPortableDot;
     Pool pool;
     Communicator peers;
     Matmul matmul;

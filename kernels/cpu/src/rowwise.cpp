@@ -14,7 +14,8 @@ void embed(Context& context, const Matrix& table, const int32_t* token_ids, int 
             std::fill_n(values, table.inputs, 0.f);
             return;
         }
-        context.isa.read_output(panel_at(table, token / kPanel), token % kPanel, table.inputs, values);
+        if (table.format == Format::kIntegers) context.dot->read_output(table, token, values);
+        else context.isa.read_output(panel_at(table, token / kPanel), token % kPanel, table.inputs, values);
         if (scale != 1) std::for_each(values, values + table.inputs, [&](float& value) { value *= scale; });
     });
 }

@@ -59,6 +59,11 @@ STAND_IN __v16sf cvtph(__m256i values) {
     return result.whole;
 }
 
+STAND_IN __v8di dpbusd(__v16si sum, __v16si levels, __v16si inputs) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (levels >> shift & 255) * (inputs << (24 - shift) >> 24);
+    return __v8di(sum);
+}
+
 STAND_IN __v8di broadcast(__m128i bytes) {
     Integers result;
     result.half[0] = result.half[1] = _mm256_broadcastsi128_si256(bytes);
@@ -75,6 +80,8 @@ STAND_IN __v8di broadcast(__m128i bytes) {
 #define _mm512_unpacklo_epi8(a, b) BY_HALVES(unpacklo_epi8, a, b)
 #define _mm512_unpackhi_epi8(a, b) BY_HALVES(unpackhi_epi8, a, b)
 
+#define _mm512_dpbusd_epi32(sum, a, b) stand_in::dpbusd(__v16si(sum), __v16si(a), __v16si(b))
+#define _mm512_cvtepi8_epi32(bytes) __builtin_convertvector(__v16qs(bytes), __v16si)
 #define _mm512_fmadd_ps stand_in::fmadd
 #define _mm512_cvtph_ps stand_in::cvtph
 #define _mm512_broadcast_i32x4 stand_in::broadcast

@@ -30,6 +30,7 @@ inline TileUnit& tile_unit() {
 }
 
 inline bool request_tiles() { return true; }
+inline bool has_byte_tiles() { return true; }
 inline void release_tiles() { tile_unit() = {}; }
 inline void store_tile_config(void* config) { memcpy(config, &tile_unit().config, 64); }
 
@@ -101,6 +102,24 @@ inline void multiply_tiles() {
     __builtin_ia32_ldmxcsr(kNearestWithoutSubnormals);
     add_chains<kSums, kInputs, kWeights>(unit);
     __builtin_ia32_ldmxcsr(mode);
+}
+
+template <int kSums, int kInputs, int kWeights>
+inline void multiply_byte_tiles() {
+    static_assert(kSums != kInputs && kSums != kWeights && kInputs != kWeights);
+    // For the test of the check at start: a unit that takes the weights for signed.
+    static const bool wrong_sign = getenv("STAND_IN_WRONG_SIGN");
+    TileUnit& unit = tile_unit();
+    if (unit.rows(kSums) != unit.rows(kInputs) || unit.rows(kWeights) != 16) abort();
+    for (int row = 0; row < unit.rows(kSums); ++row) {
+        for (int k = 0; k < 64; ++k) {
+            const int input = int8_t(unit.tiles[kInputs][row][k / 4] >> k % 4 * 8);
+            for (int i = 0; i < 16; ++i) {
+                const uint8_t weight = unit.tiles[kWeights][k / 4][i] >> k % 4 * 8;
+                unit.tiles[kSums][row][i] += input * (wrong_sign ? int8_t(weight) : weight);
+            }
+        }
+    }
 }
 
 }  // namespace

@@ -21,6 +21,12 @@ inline bool request_tiles() {
            syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
+inline bool has_byte_tiles() {
+    constexpr unsigned kInt8 = 1 << 25;
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d & kInt8;
+}
+
 inline void load_tile_config(const void* config) { asm volatile("ldtilecfg (%0)" ::"r"(config) : "memory"); }
 inline void store_tile_config(void* config) { asm volatile("sttilecfg (%0)" ::"r"(config) : "memory"); }
 inline void release_tiles() { asm volatile("tilerelease"); }
@@ -50,6 +56,12 @@ inline void store_tile(void* to, int64_t stride) {
 template <int kSums, int kInputs, int kWeights>
 inline void multiply_tiles() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs), "i"(kWeights));
+}
+
+// The same over 64 values of k, with weights[k / 4][output][k % 4] unsigned bytes, int8 inputs and int32 sums.
+template <int kSums, int kInputs, int kWeights>
+inline void multiply_byte_tiles() {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kInputs), "i"(kWeights));
 }
 
 }  // namespace

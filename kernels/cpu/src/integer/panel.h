@@ -1,0 +1,45 @@
+// Rows times one panel, a span at a time.
+#pragma once
+#include "../simd/outputs.h"
+#include "unpack.h"
+
+namespace splitfire {
+namespace {
+
+// Adds one block's exact sums for a vector of outputs to their running sums.
+SF_INLINE void add_block(Ints exact, const StagedSpan::Block& inputs, Vec scales, float* sums) {
+    store(sums, fused(__builtin_convertvector(exact, Vec), scales * inputs.scale, load(sums)));
+}
+
+// Adds what a span's offsets contribute. It needs only the sum of each block of inputs.
+inline void add_offsets(const WeightSpan& span, const StagedSpan* inputs, int rows, float* sums) {
+    constexpr int kVectors = kPanel / kLanes;
+    const int blocks = span.inputs / span.coding.block_inputs;
+    for (int row = 0; row < rows; ++row, sums += kPanel) {
+        Vec totals[kVectors] = {};
+        for (int block = 0; block < blocks; ++block) {
+            const Vec sum = splat(inputs[row].blocks[block].sum);
+            SF_UNROLL for (int i = 0; i < kVectors; ++i) {
+                totals[i] = fused(load(span.offsets + block * kPanel + i * kLanes), sum, totals[i]);
+            }
+        }
+        SF_UNROLL for (int i = 0; i < kVectors; ++i) store(sums + i * kLanes, load(sums + i * kLanes) + totals[i]);
+    }
+}
+
+template <decltype(Dot::multiply_span) multiply_span>
+void multiply_panel(const Matrix& matrix, int panel, const PanelTask& task, uint8_t* scratch) {
+    float* sums = reinterpret_cast<float*>(scratch);
+    memset(sums, 0, task.rows * kPanel * sizeof(float));
+    // A few rows wait for memory, and read at an even pace. More take so long that the next span has time to arrive.
+    const int distance = task.rows <= kMaxTileRows ? kStreamAheadBytes : span_layout(coding_of(matrix), kSpan).end;
+    each_weight_span(matrix, panel, distance, [&](int first, const WeightSpan& span) SF_LAMBDA {
+        const auto* inputs = reinterpret_cast<const StagedSpan*>(task.staged) + first / kSpan * task.rows;
+        multiply_span(span, inputs, task.rows, sums, scratch + kBlockRows * kPanel * sizeof(float));
+        if (span.offsets) add_offsets(span, inputs, task.rows, sums);
+    });
+    write_outputs(task, sums, 0, task.rows);
+}
+
+}  // namespace
+}  // namespace splitfire
