@@ -14,6 +14,8 @@ Join = Callable[[list[tuple[str, Any]]], dict[str, Any]]  # makes a JSON object 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+QUANT_CONFIG = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes its quantisation
+GGUF_TENSORS = "gguf_tensors.json"  # in the folder that is derived from a GGUF
 MANIFEST = "splitfire.json"  # marks a packed folder
 PACKED_SUFFIX = ".packed.safetensors"
 TEMPLATES = "additional_chat_templates"
@@ -22,6 +24,7 @@ TIKTOKEN = "tiktoken.model"
 TOKENIZERS = (TOKENIZER, "tokenizer.model", TIKTOKEN)
 SMALL_FILES = (  # all but the weights that serving may read
     CONFIG,
+    QUANT_CONFIG,
     *TOKENIZERS,
     "generation_config.json",
     "tokenizer_config.json",

@@ -117,7 +117,8 @@ def _file_option(help_text: str, default_text: str | bool = True) -> Any:
 
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A Hugging Face hub id, or a folder.")
+    str,
+    typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A hub id, a folder, a .gguf file, or REPO:Q4_K_M."),
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's branch, tag or commit.")]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from splitfire.cli.options import Revision
+from splitfire.errors import ConfigError
 
 if TYPE_CHECKING:
     from splitfire.loading.packed.packing import Progress, Report, Saving
@@ -26,8 +27,10 @@ def pack(
     """Compress a model's weights, without loss, into a folder that `serve` accepts."""
     from splitfire.loading.packed.packing import pack_folder
     from splitfire.loading.packed.staging import check_vacant
-    from splitfire.loading.source import resolve_model
+    from splitfire.loading.source import names_gguf, resolve_model
 
+    if names_gguf(model):
+        raise ConfigError(f"{model} is a GGUF, which is served as it is: `pack` takes a safetensors checkpoint")
     check_vacant(target)  # before a long download
     source = resolve_model(model, revision)
     with _working("Packing") as progress:

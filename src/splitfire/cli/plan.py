@@ -34,7 +34,8 @@ def _gpus(text: str) -> Gpus:
 def plan(
     gpus: Annotated[Gpus, typer.Option(parser=_gpus, metavar="COUNTxKIND", help="As in 8xH100, or 4x48GiB.")],
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A hub id, a folder, or a config.json.")
+        str,
+        typer.Argument(metavar="MODEL", envvar="SPLITFIRE_MODEL", help="A hub id, a folder, a GGUF, or a config.json."),
     ] = DEFAULT_MODEL,
     revision: options.Revision = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization,

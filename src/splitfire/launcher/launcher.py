@@ -21,6 +21,7 @@ from splitfire.launcher.model_files import ModelFiles
 from splitfire.launcher.readiness import announce, wait_until_ready
 from splitfire.launcher.service import Service
 from splitfire.launcher.supervisor import Supervisor
+from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.spec import ModelSpec
@@ -86,12 +87,12 @@ def _exit_at_once(*_: object) -> None:
 
 
 def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
-    """Fetches the model and fits the workers to it. Children get its folder, so a moved branch cannot split them."""
+    """Fetches the model and fits the workers to it. Children get its path, so a moved branch cannot split them."""
     name, revision = stack.gateway.model, stack.gateway.revision
     described = resolve_model(name, revision, weights=False)  # a short download
     workers = _fitted_workers(stack, described)
-    if (folder := resolve_model(name, revision)) != described:  # the branch has just moved
-        workers = _fitted_workers(stack, folder)
+    if small_files(folder := resolve_model(name, revision)) != described:  # the branch has just moved
+        workers = _fitted_workers(stack, small_files(folder))
     check_memory(folder, [worker for _, worker in workers], stack.store)
     draft = workers[-1][1].draft_model
     return replace(stack, workers=workers), ModelFiles(folder.absolute(), Path(draft) if draft else None)

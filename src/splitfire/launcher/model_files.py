@@ -1,12 +1,15 @@
 """Tells whether the files of a stack's model are still those that its services loaded."""
 
 import contextlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
 from splitfire.files import INDEX, MANIFEST, SMALL_FILES, TOKENIZERS, parse_json
 from splitfire.kv.keys import digest
+from splitfire.loading.gguf.folder import small_files
+from splitfire.loading.gguf.names import part_paths
 from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard
 from splitfire.tokenizer.draft_check import check_draft_model
@@ -20,16 +23,17 @@ _PATTERNS = (*SMALL_FILES, INDEX, MANIFEST, "*.safetensors")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    folder: Path
+    folder: Path  # or the first part of a GGUF, as the draft's may be
     draft_folder: Path | None = None
 
     def stamp(self) -> Stamp:
         """Describes the files that a service may read, as they are now. It reads none of them."""
         found = []
         for folder in filter(None, (self.folder, self.draft_folder)):
-            for pattern in _PATTERNS:
+            is_folder = os.path.isdir(folder)  # noqa: PTH112 (Path.is_dir raises for some errors)
+            for paths in map(folder.glob, _PATTERNS) if is_folder else ([part] for part in part_paths(folder)):
                 with contextlib.suppress(OSError):  # a file that has just gone is a change like any other
-                    for path in folder.glob(pattern):
+                    for path in paths:
                         status = path.stat()
                         found.append((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return frozenset(found)
@@ -48,15 +52,16 @@ class ModelFiles:
             spec, checkpoint = read_spec(folder), open_checkpoint(folder)
             check_finite(checkpoint, match_weights(checkpoint, Shard.whole(spec)))
             parts.append(checkpoint.digest().encode())
-            for path in sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern)):
+            for path in sorted(path for pattern in SMALL_FILES for path in small_files(folder).glob(pattern)):
                 parts += [path.name.encode(), data := path.read_bytes()]
                 if path.suffix == ".json":
                     parse_json(path, data)
-        if not any((self.folder / name).exists() for name in TOKENIZERS):
+        described = small_files(self.folder)
+        if not any((described / name).exists() for name in TOKENIZERS):
             raise CheckpointError(f"{self.folder} has no tokeniser")
-        read_generation_config(self.folder, None)
+        read_generation_config(described, None)
         if self.draft_folder:
-            check_draft_model(str(self.draft_folder), self.folder)
+            check_draft_model(str(self.draft_folder), described)
         return digest(*parts)
 
 

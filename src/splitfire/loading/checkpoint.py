@@ -1,4 +1,4 @@
-"""Reads a model's tensors by name, whether in one file, in shards or packed."""
+"""Reads a model's tensors by name, whether in one file, in shards, packed or in a GGUF."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,17 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
-from splitfire.files import INDEX, read_index, weight_names
+from splitfire.files import CONFIG, INDEX, read_index, weight_names
+from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kv.keys import digest
+from splitfire.loading.gguf.names import is_gguf
 from splitfire.loading.memos import remembered_digest
 from splitfire.loading.packed.file import PackedFile
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
 from splitfire.loading.tensor_file import (
     CHUNK_BYTES,
     DTYPES,
+    Bytes,
     TensorFile,
     TensorInfo,
     WeightFile,
@@ -33,11 +36,13 @@ class WeightScan:
     """What one pass over all of a checkpoint's tensors found. It is remembered, so a later start reads none."""
 
     digest: str  # of the tensors' names, dtypes, shapes and bytes, however they are stored
-    not_finite: frozenset[str]  # the tensors that hold a NaN or an infinity
+    not_finite: frozenset[str]  # the stored names of the tensors that hold a NaN or an infinity
 
 
 class Checkpoint:
     """The tensors of a model's weight files. Only their headers are in memory."""
+
+    described_by = CONFIG  # what its settings come from, for errors
 
     def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
         self._scan: WeightScan | None = None
@@ -82,6 +87,14 @@ class Checkpoint:
             block[first : first + step] = whole_rows(some.start, some.stop)[:, columns.start : columns.stop]
         return block
 
+    def read_integers(self, name: str, rows: range) -> IntegerMatrix:
+        """Returns whole rows of a tensor whose dtype is in `GGUF_FORMATS`, with their own codes and scales."""
+        raise CheckpointError(f"{self.folder} is not a GGUF file")
+
+    def stored_name(self, name: str) -> str:
+        """Returns the name that one of `tensors` has, or would have, in the files."""
+        return name
+
     def are_equal(self, first: str, second: str) -> bool:
         """Returns whether both tensors exist, and have the same type, shape and bytes."""
         ours, theirs = self.tensors.get(first), self.tensors.get(second)
@@ -101,7 +114,7 @@ class Checkpoint:
         """Returns the digest and the non-finite tensors. With no memo, it reads every file, and checks packed tiles."""
 
         def compute() -> bytes:
-            names = sorted(self.tensors)
+            names = sorted(self._file_of)
             results = list(ordered_map(self._scan_tensor, names))
             not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
             return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
@@ -113,15 +126,22 @@ class Checkpoint:
 
     def _scan_tensor(self, name: str) -> tuple[bytes, bool]:
         """Returns the tensor's digest, which is a stored format, and whether all of its values are finite."""
-        info, hasher, finite = self.tensors[name], blake3(), True
+        info, hasher, finite = self._file_of[name].header.tensors[name], blake3(), True
         for chunk in self._file_of[name].chunks(name):
             hasher.update(chunk.data)
-            finite = finite and all_finite(chunk, info.dtype)
+            finite = finite and self._all_finite(chunk, info.dtype)
         return digest(ascii((name, info.dtype, info.shape)).encode(), hasher.digest()), finite
+
+    def _all_finite(self, data: Bytes, dtype: str) -> bool:
+        return all_finite(data, dtype)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     """Opens a model's weights, and checks the headers and a packed folder's copied files, but reads no tensor."""
+    if is_gguf(folder):
+        from splitfire.loading.gguf.checkpoint import GgufCheckpoint  # which extends Checkpoint
+
+        return GgufCheckpoint(folder)
     if is_packed(folder):
         return Checkpoint(folder, [PackedFile(folder, member) for member in verified_manifest(folder).weights])
     return Checkpoint(folder, open_ordinary_files(folder))

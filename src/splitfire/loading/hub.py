@@ -17,6 +17,7 @@ from splitfire.files import (
     CONFIG,
     INDEX,
     MANIFEST,
+    QUANT_CONFIG,
     SMALL_FILES,
     TEMPLATES,
     TOKENIZERS,
@@ -26,7 +27,7 @@ from splitfire.files import (
 from splitfire.loading.memos import Need, remember_hub_folder
 from splitfire.loading.packed.manifest import read_manifest
 
-_PROBE_TIMEOUT_S = 10
+PROBE_TIMEOUT_S = 10
 # These are asked for by name, so a mirror need not have a listing. The tokeniser comes last, so that an interrupted
 # download does not look usable.
 _SMALL_NAMES = sorted(
@@ -52,7 +53,7 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
     except CheckpointError:
         raise
     except Exception as error:  # the client passes on whatever its HTTP and Xet libraries raise
-        raise CheckpointError(_explain(error, model, revision)) from None
+        raise CheckpointError(explain(error, model, revision)) from None
     if need is Need.WEIGHTS and not any(map(snapshot.has, (WEIGHTS, INDEX, MANIFEST))):
         raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
     remember_hub_folder(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
@@ -75,8 +76,6 @@ class _Snapshot:
 
         An index or a manifest names further files, so the answer can grow once that has arrived.
         """
-        if self._need is Need.CONFIG:
-            return []
         listing = self._listing()
 
         def may_exist(name: str) -> bool:
@@ -86,6 +85,8 @@ class _Snapshot:
                 client.try_to_load_from_cache(self._model, name, revision=self._commit) is not client._CACHED_NO_EXIST
             )
 
+        if self._need is Need.CONFIG:
+            return [QUANT_CONFIG] if not self.has(QUANT_CONFIG) and may_exist(QUANT_CONFIG) else []
         names = [*_SMALL_NAMES, *(name for name in listing if any(fnmatchcase(name, each) for each in SMALL_FILES))]
         names += self._named_files() or ([WEIGHTS if may_exist(WEIGHTS) else INDEX] * (self._need is Need.WEIGHTS))
         return [name for name in dict.fromkeys(names) if not self.has(name) and may_exist(name)]
@@ -95,7 +96,7 @@ class _Snapshot:
         named, listing = self._named_files(), self._listing()
         if (self._need is Need.WEIGHTS and not named) or not all(map(self.has, named)):
             return False
-        return any(map(self.has, TOKENIZERS)) and all(
+        return (self._need is Need.CONFIG or any(map(self.has, TOKENIZERS))) and all(
             name in _DISPENSABLE or name not in listing for name in self.missing()
         )
 
@@ -103,7 +104,7 @@ class _Snapshot:
         """Downloads the missing files, but gives up at once if the Hub is away, where the client would long retry."""
         try:
             url = client.hf_hub_url(self._model, CONFIG, revision=self._commit)
-            client.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
+            client.get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_S)
             self.complete()
         except Exception:  # as in `fetch`
             return False
@@ -143,7 +144,8 @@ class _Snapshot:
         return weight_names(self.folder) if weights and (self.has(WEIGHTS) or self.has(INDEX)) else []
 
 
-def _explain(error: BaseException, model: str, revision: str | None) -> str:
+def explain(error: BaseException, model: str, revision: str | None) -> str:
+    """Rewords an error of the client as one line."""
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
@@ -151,7 +153,7 @@ def _explain(error: BaseException, model: str, revision: str | None) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{model} has no revision {revision!r}"
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return f"{model} has no {CONFIG}: it is not a model in the transformers layout"
+        return f"{model} has no {CONFIG}: for a GGUF, name its type too, as in {model}:Q4_K_M"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{model} is neither a folder nor a model on the Hugging Face Hub (for a private one, set HF_TOKEN)"
     if isinstance(error, errors.OfflineModeIsEnabled):

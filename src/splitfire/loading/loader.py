@@ -58,6 +58,7 @@ def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:
     if not (not_finite := checkpoint.scan().not_finite):
         return
     for piece in (each for weight in wanted for member in weight.members for each in weight.slices_of(member)):
-        for name in (piece.tensor, piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")):
+        scales = piece.tensor + (piece.scheme.scale_suffix if piece.scheme else "")
+        for name in map(checkpoint.stored_name, (piece.tensor, scales)):
             if name in not_finite:
                 raise CheckpointError(f"{checkpoint.folder} is damaged: the tensor {name} holds a NaN or an infinity")

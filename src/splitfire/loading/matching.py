@@ -14,6 +14,7 @@ from splitfire.models.weights import FLOAT_BITS, Slice, Weight
 # Symmetric weights need no zero point, and neither activations nor KV are quantised here.
 _UNUSED_WITH_QUANTISATION = (
     ".weight_shape", ".weight_zero_point", ".input_scale", ".input_zero_point", ".output_scale", ".k_scale", ".v_scale",
+    ".kv_scale", ".activation_scale",
 )  # fmt: skip
 _UNUSED_MODULES = ("mtp.", "model.visual.")  # multi-token prediction, and a vision tower inside the text model's prefix
 
@@ -31,16 +32,17 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     for weight in list_weights(Shard.whole(spec)):
         slices = [each for member in weight.members for each in weight.slices_of(member)]
         used.update(name for each in slices for name in _checked_tensors(checkpoint, each))
-        wholes[weight.name] = {dtypes[each.tensor] for each in slices if not each.scheme}, weight
+        wholes[weight.name] = {dtypes[each.tensor] for each in slices if not each.is_quantised}, weight
     for name in sorted(dtypes.keys() - used):
         if _matters(name, spec):
-            raise CheckpointError(f"{checkpoint.folder} has the tensor {name}, which its config.json does not call for")
+            stored, config = checkpoint.stored_name(name), checkpoint.described_by
+            raise CheckpointError(f"{checkpoint.folder} has the tensor {stored}, which its {config} does not call for")
     return [weight.matched(*wholes[weight.name]) for weight in list_weights(replace(shard, spec=spec))]
 
 
 def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
     if (scheme := piece.scheme) is None:
-        yield _checked(checkpoint, piece.tensor, FLOAT_BITS, piece.shape)
+        yield _checked(checkpoint, piece.tensor, [piece.gguf_type] if piece.gguf_type else FLOAT_BITS, piece.shape)
         return
     values, scales = scheme.value_shape(*piece.shape), scheme.scale_shape(*piece.shape)
     yield _checked(checkpoint, piece.tensor + scheme.value_suffix, [scheme.value_dtype], values)
@@ -49,13 +51,13 @@ def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
 
 
 def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> str:
-    folder = checkpoint.folder
+    folder, stored, config = checkpoint.folder, checkpoint.stored_name(name), checkpoint.described_by
     if (info := checkpoint.tensors.get(name)) is None:
-        raise CheckpointError(f"{folder} has no tensor {name}, which its config.json calls for")
+        raise CheckpointError(f"{folder} has no tensor {stored}, which its {config} calls for")
     if info.shape not in shapes:
-        raise CheckpointError(f"{folder}: {name} has shape {info.shape}, but config.json implies {shapes[0]}")
+        raise CheckpointError(f"{folder}: {stored} has shape {info.shape}, but {config} implies {shapes[0]}")
     if info.dtype not in dtypes:
-        raise CheckpointError(f"{folder}: {name} is {info.dtype}, but config.json implies {' or '.join(dtypes)}")
+        raise CheckpointError(f"{folder}: {stored} is {info.dtype}, but {config} implies {' or '.join(dtypes)}")
     return name
 
 

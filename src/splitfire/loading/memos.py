@@ -21,10 +21,12 @@ _DIGEST_BYTES = 32
 _SECOND_NS = 10**9
 
 
-def remembered_digest(files: list[os.stat_result], compute: Callable[[], bytes]) -> bytes:
-    """Returns `compute()`, or what it gave before for files of the same identity."""
+def remembered_digest(
+    files: list[os.stat_result], compute: Callable[[], bytes], kind: bytes = b"weights survey 1"
+) -> bytes:
+    """Returns `compute()`, or what it gave before for this kind of result and files of the same identity."""
     identities = (f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}".encode() for s in files)
-    return remembered(digest(b"weights survey 1", *identities), compute, lambda: all(map(_is_settled, files)))
+    return remembered(digest(kind, *identities), compute, lambda: all(map(_is_settled, files)))
 
 
 def remembered(key: bytes, compute: Callable[[], bytes], may_keep: Callable[[], bool] = lambda: True) -> bytes:
@@ -81,7 +83,7 @@ def recall_hub_folder(model: str, revision: str | None, need: Need) -> Path | No
     changed, so after another program moves a revision or deletes a file, the client is asked again.
     """
     with suppress(OSError, ValueError, TypeError):
-        met, folder, watched, state = json.loads(_hub_memo_path(model, revision).read_bytes())
+        met, folder, watched, state = json.loads(hub_memo_path(model, revision).read_bytes())
         if met >= need and state == _state_of(Path(watched)) and Path(folder).is_dir():
             return Path(folder)
     return None
@@ -91,19 +93,19 @@ def remember_hub_folder(model: str, revision: str | None, need: Need, folder: Pa
     """Records `folder`, which lies in the model's own part of `hub_cache`. A failure only costs a slower start."""
     with suppress(OSError, ValueError):
         folder, hub_cache = folder.resolve(), hub_cache.resolve()
-        watched, path = hub_cache / folder.relative_to(hub_cache).parts[0], _hub_memo_path(model, revision)
+        watched, path = hub_cache / folder.relative_to(hub_cache).parts[0], hub_memo_path(model, revision)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.write_text(json.dumps([need, str(folder), str(watched), _state_of(watched)]))  # a torn one is not JSON
 
 
-def _hub_memo_path(model: str, revision: str | None) -> Path:
+def hub_memo_path(model: str, revision: str | None) -> Path:
     """Returns the memo's path, which depends on every variable that could move the client's cache, such as HF_HOME."""
     places = sorted(
         (name, str(Path(os.path.expandvars(value)).absolute()))
         for name, value in os.environ.items()
         if name == "HOME" or (name.startswith(("HF_", "HUGGINGFACE_", "XDG_")) and name.endswith(("HOME", "CACHE")))
     )
-    return cache_folder() / "models" / digest(b"hub memo 1", json.dumps([model, revision, places]).encode()).hex()
+    return cache_folder() / "models" / digest(b"hub memo 2", json.dumps([model, revision, places]).encode()).hex()
 
 
 def _state_of(folder: Path) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.matrices import Quantised, Unencoded
 from splitfire.loading.checkpoint import Checkpoint
 from splitfire.loading.tensor_file import numpy_dtype
@@ -31,7 +32,10 @@ def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]
     groups = weight.matrix.quantisation if weight.matrix else None
     for member in weight.members:
         slices = list(weight.slices_of(member))
-        if groups and (scheme := slices[0].scheme):
+        if weight.gguf_format:
+            parts = [checkpoint.read_integers(each.tensor, each.rows) for each in slices]
+            yield IntegerMatrix.join(parts) if len(parts) > 1 else parts[0]
+        elif groups and (scheme := slices[0].scheme):
             steps = (groups.group_inputs, 1) if weight.transposed else (1, groups.group_inputs)
             values = joined([_codes(checkpoint, each, scheme) for each in slices])
             yield Quantised(values, joined([_scales(checkpoint, each, scheme, *steps) for each in slices]))

@@ -1,11 +1,17 @@
-"""Reads `quantization_config`: which projections are stored as int4 or FP8, and with what scales."""
+"""Reads `quantization_config`: which projections are stored as int4 or FP8, and with what scales.
+
+For a GGUF, `loading/gguf` writes that section, with the type of every tensor.
+"""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Literal
 
+from splitfire.files import CONFIG, QUANT_CONFIG, read_json
+from splitfire.loading.gguf.types import TYPES
 from splitfire.models.settings import Settings
 
 WHOLE = 1 << 31  # as a block's side: all of that axis
@@ -61,7 +67,33 @@ class Rules:
 
     targets: tuple[tuple[str, Scheme], ...]
     ignored: str
-    fp32_scales: bool  # rather than the model's dtype
+    method: Literal["fp8", "compressed-tensors"]
+
+    @property
+    def fp32_scales(self) -> bool:
+        """Whether scales are fp32, rather than of the model's dtype."""
+        return self.method == "fp8"
+
+    def fitted(self, tensors: Iterable[str]) -> "Rules":
+        """Returns the variant that has these tensors: `fp8` checkpoints have two names for a tensor's only scale."""
+        if self.method != "fp8" or not any(name.endswith(".weight_scale_inv") for name in tensors):
+            return self
+        targets = tuple((pattern, replace(scheme, scale_suffix="_scale_inv")) for pattern, scheme in self.targets)
+        return replace(self, targets=targets)
+
+
+@dataclass(frozen=True)
+class GgufTypes:
+    """The type of each of a GGUF's tensors, by the original's names. The first expert stands for all."""
+
+    pairs: frozenset[tuple[str, str]]  # which remembers its hash
+
+    def of(self, tensor: str) -> str | None:
+        return self._by_name.get(tensor)
+
+    @cached_property
+    def _by_name(self) -> dict[str, str]:
+        return dict(self.pairs)
 
 
 @lru_cache(1 << 12)
@@ -72,30 +104,60 @@ def scheme_of(rules: Rules, *names: str) -> Scheme | None:
     return next((scheme for pattern, scheme in rules.targets if any(re.match(pattern, name) for name in names)), None)
 
 
+def read_gguf_types(config: Settings) -> GgufTypes | None:
+    section = config.section("quantization_config")
+    if section.values.get("quant_method") != "gguf":
+        return None
+    types = section.section("types").values
+    if not types or not all(isinstance(each, str) and each in TYPES for each in types.values()):
+        raise section.error("quant_method 'gguf' describes a GGUF file: give that file as the model")
+    return GgufTypes(frozenset(types.items()))
+
+
+def refuse_separate_config(config_path: Path) -> None:
+    """Refuses weights whose quantisation only hf_quant_config.json describes. They would be taken for 16-bit ones."""
+    path = config_path.with_name(QUANT_CONFIG)
+    if config_path.name != CONFIG or not path.exists():
+        return
+    file = Settings(read_json(path), str(path))
+    section = file.section("quantization") if file.has("quantization") else file
+    # A null stands for 16-bit weights, with scales only for the KV cache.
+    if (algorithm := section.values.get("quant_algo", "unnamed")) is not None:
+        raise file.error(
+            f"ModelOpt's quantisation {algorithm!r} is not supported, only compressed-tensors, fp8 and GGUF"
+        )
+
+
 def read_rules(config: Settings) -> Rules | None:
     if not config.has("quantization_config"):
+        for name in ("compression_config", "quantization"):  # of early compressed-tensors, and of MLX
+            if config.values.get(name):
+                raise config.error(f"{name} describes a quantisation that is not supported")
         return None
     section = config.section("quantization_config")
     match section.values.get("quant_method"):
         case "fp8":
-            return _block_fp8(section)
+            return _fp8(section)
         case "compressed-tensors":
             return _compressed_tensors(section)
         case other:
             raise section.error(f"quant_method {other!r} is not supported, only compressed-tensors and fp8")
 
 
-def _block_fp8(section: Settings) -> Rules:
+def _fp8(section: Settings) -> Rules:
     section.require("fmt", "e4m3", "float8_e4m3fn")
     section.require("scale_fmt", "float", "ue8m0")  # powers of two, which are stored as floats all the same
     section.require("expert_dtype", "fp8")
-    section.require("weight_per_tensor", False)
+    in_blocks = section.has("weight_block_size")
+    section.require("weight_per_tensor", not in_blocks)
     section.refuse_unknown(*_FP8_KEYS, *_HARMLESS_KEYS)
-    scheme = Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv")
+    scheme = (
+        Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv") if in_blocks else Scheme("fp8", WHOLE, WHOLE)
+    )
     skipped = [*_names(section, "modules_to_not_convert"), *_names(section, "ignored_layers"), "lm_head"]
     # An entry names a module, one of its parents, or the end of its name.
     patterns = (rf"(?:{name.removesuffix('.')})(?:\.|$)|.*{re.escape(name)}$" for name in skipped)
-    return Rules((("", scheme),), _any_of(section, patterns), fp32_scales=True)
+    return Rules((("", scheme),), _any_of(section, patterns), "fp8")
 
 
 def _compressed_tensors(section: Settings) -> Rules:
@@ -113,7 +175,7 @@ def _compressed_tensors(section: Settings) -> Rules:
     return Rules(
         tuple((_any_of(section, [_pattern(target)]), scheme) for target, scheme in targets),
         _any_of(section, map(_pattern, _names(section, "ignore"))),
-        fp32_scales=False,
+        "compressed-tensors",
     )
 
 

@@ -52,11 +52,24 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class PairScaling:
+    """Divides each pair's frequency by its own factor. This is how a GGUF stores Llama 3's scaling."""
+
+    factors: tuple[float, ...]
+
+    def config_text(self) -> str:
+        return record("PairScaling", factors=self.factors)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling | PairScaling
+
+
+@dataclass(frozen=True)
 class Rope:
     dim: int  # the leading columns of a head that are rotated: fewer than all in partial RoPE
     theta: float
     interleaved: bool  # pairs are neighbours, rather than `dim / 2` apart
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None
+    scaling: Scaling | None
 
     def config_text(self) -> str:
         return record("Rope", width=self.dim, theta=self.theta, interleaved=self.interleaved, scaling=self.scaling)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from splitfire.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from splitfire.models.rope import LinearScaling, Llama3Scaling, PairScaling, Rope, YarnScaling
 
 Floats = NDArray[np.float32]
 
@@ -31,6 +31,8 @@ def _frequencies(rope: Rope) -> NDArray[np.float64]:
     match scaling := rope.scaling:
         case None:
             return plain
+        case PairScaling():
+            return plain / np.array(scaling.factors, np.float64)
         case LinearScaling():
             slowed = np.ones_like(plain)
         case Llama3Scaling():

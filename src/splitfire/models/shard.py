@@ -148,4 +148,4 @@ def list_weights(shard: Shard) -> Sequence[Weight]:
         weights.append(replace(outer.norm("norm", names.body + "norm", spec.hidden), factor=spec.logit_scale))
         if not spec.tied_head:
             weights.append(outer.matrix("head", outer.linear(names.head, *table, rows=shard.tokens)))
-    return tuple(weights)
+    return tuple(part for weight in weights for part in weight.by_type())

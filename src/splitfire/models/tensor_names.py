@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from splitfire.models.quantisation import Rules, Scheme, scheme_of
+from splitfire.models.quantisation import GgufTypes, Rules, Scheme, scheme_of
 
 WRAPPED = "language_model."  # what a model with a vision tower puts before its text model's names
 FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
@@ -26,6 +26,12 @@ class TensorNames:
     dtype: str = "BF16"  # of what is not quantised, as safetensors spells it
     scale_dtype: str = "BF16"
     rules: Rules | None = None
+    gguf: GgufTypes | None = None
+
+    @property
+    def method(self) -> str | None:
+        """The checkpoint's quantisation method, as vLLM names it: "gguf", "fp8", "compressed-tensors" or None."""
+        return "gguf" if self.gguf else self.rules.method if self.rules else None
 
     def scheme(self, module: str) -> Scheme | None:
         """Returns how a module is quantised. A config may use its name in the file, text model or `transformers`."""
@@ -52,4 +58,5 @@ class TensorNames:
             router="router" if "router.weight" in inner else self.router,
             stacks=None if any(name.startswith("experts.0.") for name in inner) else stacks,
             scale_dtype=scales.pop() if len(scales) == 1 else "F32",
+            rules=self.rules and self.rules.fitted(dtypes),
         )

@@ -1,11 +1,14 @@
-"""The decoder's weights, as slices of a checkpoint's tensors, and the `WeightSlicer` with which a layer lists its own."""
+"""The decoder's weights, as slices of a checkpoint's tensors, and the `WeightSlicer` that lists a layer's."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
+from splitfire.kernels.integers import GGUF_FORMATS, IntegerFormat
 from splitfire.kernels.shapes import MatrixShape, Quantisation
+from splitfire.loading.gguf.types import TYPES
 from splitfire.models.parallel import TpRank
 from splitfire.models.quantisation import Scheme
 from splitfire.models.tensor_names import TensorNames
@@ -24,6 +27,11 @@ class Slice:
     rows: range
     columns: range
     scheme: Scheme | None = None
+    gguf_type: str | None = None  # such as Q4_K or F32
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.scheme is not None or self.gguf_type in GGUF_FORMATS
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,29 @@ class Weight:
         offset = member * self.member_rows
         for each in self.slices:
             rows = range(each.rows.start + offset, each.rows.stop + offset)
-            yield Slice(each.tensor.replace(EXPERT, str(member)), each.shape, rows, each.columns, each.scheme)
+            tensor = each.tensor.replace(EXPERT, str(member))
+            yield Slice(tensor, each.shape, rows, each.columns, each.scheme, each.gguf_type)
+
+    def by_type(self) -> Iterator["Weight"]:
+        """Yields itself, or if it joins projections of several GGUF types, a matrix for each run of one type.
+
+        `LayerContext.linear` runs them into adjacent columns. Every rank has the same runs.
+        """
+        runs = [tuple(run) for _, run in groupby(self.slices, lambda each: each.gguf_type)]
+        if len(runs) == 1 or self.vector or self.gated:
+            yield self
+            return
+        for index, run in enumerate(runs):
+            dtype = _float_dtype(run, self.stored_dtype)
+            yield replace(self, name=part_name(self.name, index), slices=run, stored_dtype=dtype)
+
+    @property
+    def gguf_format(self) -> IntegerFormat | None:
+        """The format in which a matrix keeps a GGUF's codes. Without one, quantised slices are multiplied out."""
+        kind = self.slices[0].gguf_type
+        if kind is None or self.vector or self.transposed or any(each.gguf_type != kind for each in self.slices):
+            return None
+        return GGUF_FORMATS.get(kind)
 
     @property
     def width(self) -> int:
@@ -65,12 +95,12 @@ class Weight:
             return None
         sides = [(each.columns, each.rows) if self.transposed else (each.rows, each.columns) for each in self.slices]
         outputs, inputs = sum(len(rows) for rows, _ in sides) // (2 if self.gated else 1), len(sides[0][1])
-        return MatrixShape(outputs, inputs, len(self.members), self.gated, self._quantisation(inputs))
+        return MatrixShape(outputs, inputs, len(self.members), self.gated, self._quantisation(inputs), self.gguf_format)
 
     @property
     def dtype(self) -> str:
         """The type of the values that a back end is given, unless the matrix stays quantised."""
-        return "F32" if self.vector or any(each.scheme for each in self.slices) else self.stored_dtype
+        return "F32" if self.vector or any(each.is_quantised for each in self.slices) else self.stored_dtype
 
     @property
     def stored_bytes(self) -> int:
@@ -81,6 +111,8 @@ class Weight:
             if each.scheme:
                 bits += rows * columns * (4 if each.scheme.kind == "int4" else 8)
                 bits += math.prod(each.scheme.scale_shape(rows, columns)) * FLOAT_BITS[self.scale_dtype]
+            elif each.gguf_type:
+                bits += 8 * TYPES[each.gguf_type].size_bytes(rows * columns)
             else:
                 bits += rows * columns * FLOAT_BITS[self.stored_dtype]
         return len(self.members) * bits // 8
@@ -151,15 +183,19 @@ class WeightSlicer:
     def matrix(self, name: str, *slices: Slice, gated: bool = False) -> Weight:
         """Joins projections of one input into one matrix. It stays quantised only if all share one scheme."""
         name = name if self.layer is None else f"{self.layer}.{name}"
-        return Weight(name, self.layer, slices, self.names.dtype, self.names.scale_dtype, gated=gated)
+        if types := self.names.gguf:
+            slices = tuple(replace(each, gguf_type=types.of(each.tensor.replace(EXPERT, "0"))) for each in slices)
+        dtype = _float_dtype(slices, self.names.dtype)
+        return Weight(name, self.layer, slices, dtype, self.names.scale_dtype, gated=gated)
 
     def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:
         """Joins slices into a vector: row by row, or if `transposed`, column by column of the joined rows."""
         return replace(self.matrix(name, *slices), vector=True, transposed=transposed)
 
     def norm(self, name: str, module: str, width: int) -> Weight:
-        """Returns an RMS norm's weight, plus the model's `norm_offset`."""
-        return replace(self.vector(name, self.tensor(module + ".weight", (width,))), offset=self.norm_offset)
+        """Returns an RMS norm's weight, plus the model's `norm_offset`, which a GGUF's has in it already."""
+        offset = 0.0 if self.names.gguf else self.norm_offset
+        return replace(self.vector(name, self.tensor(module + ".weight", (width,))), offset=offset)
 
     def affine(self, name: str, *slices: Slice, bias: bool, gated: bool = False) -> Iterator[Weight]:
         """Yields a matrix, and with `bias` the biases of its rows, which `LayerContext.linear` adds."""
@@ -174,6 +210,17 @@ class WeightSlicer:
         """Yields the projection that ends a layer, for `LayerContext.project_out`. Pass the layer's own method."""
         piece = self.linear(module, self.hidden, len(inner_columns(self.rank.whole)), self.rank.outputs())
         yield from self.affine(name, piece, bias=bias)
+
+
+def part_name(name: str, index: int) -> str:
+    """Names one of the matrices that `Weight.by_type` makes of a projection. The first keeps the name."""
+    return f"{name}+{index}" if index else name
+
+
+def _float_dtype(slices: Sequence[Slice], declared: str) -> str:
+    """Returns the type of the unquantised slices, as far as it is known before a checkpoint is opened."""
+    dtypes = {each.gguf_type or declared for each in slices if not each.is_quantised} or {declared}
+    return dtypes.pop() if len(dtypes) == 1 else "F32"
 
 
 def _common_side(block: int, spans: Sequence[range]) -> int:

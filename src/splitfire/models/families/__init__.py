@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from splitfire.files import read_json
+from splitfire.loading.gguf.folder import small_files
 from splitfire.models.families.common import Family
 from splitfire.models.families.foreign import refuse_foreign_settings
-from splitfire.models.quantisation import read_rules
+from splitfire.models.quantisation import read_gguf_types, read_rules, refuse_separate_config
 from splitfire.models.settings import Settings
 from splitfire.models.spec import ModelSpec
 from splitfire.models.tensor_names import WRAPPED, TensorNames
@@ -20,7 +21,8 @@ _DTYPES = {"float16": "F16", "float32": "F32"}
 
 
 def read_spec(path: Path) -> ModelSpec:
-    """Reads the spec from a model's folder, or from its config.json."""
+    """Reads the spec from a model's folder, its GGUF file or its config.json."""
+    path = small_files(path)
     path = path / "config.json" if path.is_dir() else path
     repeated: list[str] = []
 
@@ -31,6 +33,8 @@ def read_spec(path: Path) -> ModelSpec:
 
     config, other = (Settings(read_json(path, join), str(path)) for join in (None, first_wins))
     spec = _read_model(config)
+    if not spec.names.method:
+        refuse_separate_config(path)
     # In JSON the last of two equal keys wins, which would drop a `rope_scaling` that was added above a null one.
     if repeated and _read_model(other) != spec:
         raise config.error(f"{repeated[0]} is given twice, with different values: remove one")
@@ -84,6 +88,8 @@ def _text_config(outer: Settings, family: Family) -> Settings:
 
 
 def _stored(names: TensorNames, config: Settings, prefix: str) -> TensorNames:
+    if types := read_gguf_types(config):
+        return TensorNames(gguf=types)
     dtype = _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "BF16")
     rules = read_rules(config)
     scale_dtype = "F32" if rules and rules.fp32_scales else dtype

@@ -2,14 +2,14 @@
 
 import math
 
-from splitfire.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from splitfire.models.rope import LinearScaling, Llama3Scaling, PairScaling, Rope, Scaling, YarnScaling
 from splitfire.models.settings import Settings
 
 _TYPE_KEYS = ("rope_type", "type")
 _SCALING_KEYS = (
     "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow",
     "truncate", "attention_factor", "attn_factor", "apply_yarn_scaling", "mscale", "mscale_all_dim",
-    "extrapolation_factor",
+    "extrapolation_factor", "pair_factors",
 )  # fmt: skip
 _OTHER_KEYS = ("rope_theta", "partial_rotary_factor", "rope_dim", "llama_4_scaling_beta")
 # M-RoPE is plain RoPE on text, and `finetuned` matters only to dynamic YaRN.
@@ -47,7 +47,7 @@ def read_rope(
     theta = section.number("rope_theta", config.number("rope_theta", default_theta))
     if config.number("rope_theta", theta) != theta:
         raise section.error(f"rope_theta is {theta:g}, but the top level's differs: remove one of them")
-    scaling = _read_scaling(config, section)
+    scaling = _read_scaling(config, section, width)
     for name in ("rope_parameters", "rope_scaling"):
         config.section(name).refuse_unknown(*_TYPE_KEYS, *_SCALING_KEYS, *_OTHER_KEYS, *_HARMLESS_KEYS)
     return Rope(width, theta, interleaved, scaling)
@@ -78,7 +78,7 @@ def _stated_type(section: Settings) -> str | None:
     return str(new or old) if new or old else None
 
 
-def _read_scaling(config: Settings, section: Settings) -> LinearScaling | Llama3Scaling | YarnScaling | None:
+def _read_scaling(config: Settings, section: Settings, width: int) -> Scaling | None:
     name = "original_max_position_embeddings"  # as in `transformers`, the top level's wins
     holder = config if config.has(name) else section
     original = holder.count(name, config.count("max_position_embeddings"))
@@ -90,6 +90,11 @@ def _read_scaling(config: Settings, section: Settings) -> LinearScaling | Llama3
         case "llama3":
             low, high = section.number("low_freq_factor"), section.number("high_freq_factor")
             return Llama3Scaling(section.number("factor"), low, high, original)
+        case "pair_factors":  # only in the config that is derived from a GGUF
+            factors = section.items("pair_factors")
+            if len(factors) != width // 2 or not all(type(each) is float and 0 < each < math.inf for each in factors):
+                raise section.error(f"pair_factors (rope_freqs.weight) must be {width // 2} positive numbers")
+            return PairScaling(tuple(factors))
         case "yarn":
             section.require("extrapolation_factor", 1)
             return YarnScaling(

@@ -9,6 +9,7 @@ from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.models.layers.base import PositionTable
 from splitfire.models.parallel import TpRank
 from splitfire.models.spec import ModelSpec
+from splitfire.models.weights import part_name
 
 Workspace = Mapping[str, Rows]  # by the names in `Sublayer.buffers`. A buffer may be wider than the layer asked for
 
@@ -40,11 +41,19 @@ class LayerContext:
         return self.cache
 
     def linear(self, name: str, x: Rows, out: Rows) -> Rows:
-        """Multiplies by a matrix and adds its bias, if any. Returns the columns of `out` that hold the result."""
-        matrix = self.matrices[name]
-        out = out.columns(0, matrix.shape.outputs)
-        self.kernels.linear(x, matrix, out, self.vectors.get(f"{name}.bias"))
-        return out
+        """Multiplies by a matrix and adds its bias, if any. Returns the columns of `out` that hold the result.
+
+        A projection that `Weight.by_type` has cut up takes one matmul for each part.
+        """
+        bias, parts, done = self.vectors.get(f"{name}.bias"), [self.matrices[name]], 0
+        while part := self.matrices.get(part_name(name, len(parts))):
+            parts.append(part)
+        for matrix in parts:
+            count = matrix.shape.outputs
+            own_bias = bias if bias is None or len(parts) == 1 else bias[done : done + count]
+            self.kernels.linear(x, matrix, out.columns(done, count), own_bias)
+            done += count
+        return out.columns(0, done)
 
     def norm(self, name: str | None, x: Rows, eps: float) -> None:
         """Applies an RMS norm to each head in place, with the named weight or none."""

@@ -63,10 +63,7 @@ class LatentAttention(Mixer):
         else:
             yield cut.matrix("qkv", cut.linear("q_proj", height, cut.hidden, rows), latent)
         yield cut.norm("latent_norm", "kv_a_layernorm", self.kv_rank)
-        head_rows = self.nope_dim + self.value_dim
-        for name, rows in (("head_keys", range(self.nope_dim)), ("head_values", range(self.nope_dim, head_rows))):
-            weight = cut.matrix(name, cut.linear("kv_b_proj", self.heads * head_rows, self.kv_rank, rows))
-            yield replace(weight, members=heads, member_rows=head_rows, transposed=name == "head_keys")
+        yield from self._head_weights(cut, heads)
         yield from cut.output_projection("out", "o_proj", self.inner_columns)
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
@@ -107,6 +104,21 @@ class LatentAttention(Mixer):
         context.kernels.attend(context.kv_cache, context.cache_layer, queries, self.scale, attended)
         context.linear("head_values", attended, context.inner(self.inner_columns, space).heads(heads))
         context.project_out("out", self.inner_columns, space)
+
+    def _head_weights(self, cut: WeightSlicer, heads: range) -> Iterator[Weight]:
+        """Yields the stacks that take each head's query into the latent's space, and its result out of it."""
+        if cut.names.gguf and cut.names.gguf.of(cut.prefix + "k_b_proj.weight"):  # stored apart, each as it is used
+            for name, module, rows, inputs in (
+                ("head_keys", "k_b_proj", self.kv_rank, self.nope_dim),
+                ("head_values", "v_b_proj", self.value_dim, self.kv_rank),
+            ):
+                weight = cut.matrix(name, cut.linear(module, self.heads * rows, inputs, range(rows)))
+                yield replace(weight, members=heads, member_rows=rows)
+            return
+        head_rows = self.nope_dim + self.value_dim
+        for name, own in (("head_keys", range(self.nope_dim)), ("head_values", range(self.nope_dim, head_rows))):
+            weight = cut.matrix(name, cut.linear("kv_b_proj", self.heads * head_rows, self.kv_rank, own))
+            yield replace(weight, members=heads, member_rows=head_rows, transposed=name == "head_keys")
 
     @property
     def _query_dim(self) -> int:

@@ -1,0 +1,105 @@
+"""Reads a GGUF's tensors under the original's names, and in its order."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfire.files import CONFIG, GGUF_TENSORS, damaged, read_json, reading
+from splitfire.kernels.integer_matrix import IntegerMatrix
+from splitfire.kernels.integers import GGUF_FORMATS
+from splitfire.loading.checkpoint import Checkpoint
+from splitfire.loading.gguf.blocks import scales_are_finite, unpack
+from splitfire.loading.gguf.folder import small_files
+from splitfire.loading.gguf.header import StoredTensor
+from splitfire.loading.gguf.names import part_paths
+from splitfire.loading.gguf.types import TYPES
+from splitfire.loading.gguf.views import View, read_views, usual_name
+from splitfire.loading.tensor_file import CHUNK_BYTES, Bytes, Header, TensorFile, TensorInfo, all_finite, numpy_dtype
+
+
+class GgufPart(TensorFile):
+    """One file of a GGUF. Its header is given later, so that `status` is from before that was read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self.status = path.stat()
+
+    def set_tensors(self, tensors: Mapping[str, StoredTensor]) -> None:
+        infos = {
+            name: TensorInfo(each.type, each.shape, each.offset, each.size_bytes) for name, each in tensors.items()
+        }
+        self.header = Header(b"", {}, infos)
+
+    def chunks(self, name: str) -> Iterator[Bytes]:
+        info = self.header.tensors[name]
+        step = CHUNK_BYTES - CHUNK_BYTES % TYPES[info.dtype].block_bytes
+        for start in range(0, info.size_bytes, step):
+            yield self.read(name, start, min(start + step, info.size_bytes))
+
+
+class GgufCheckpoint(Checkpoint):
+    """`tensors` are the original's, with GGUF's types. The digest is of the stored ones, so the two differ."""
+
+    described_by = "metadata"
+
+    def __init__(self, path: Path) -> None:
+        parts = [GgufPart(each) for each in part_paths(path)]
+        folder = small_files(path)
+        stored: dict[str, StoredTensor] = {}
+        table = read_json(folder / GGUF_TENSORS)
+        for part, listed in zip(parts, table["parts"], strict=True):
+            own = {name: StoredTensor(kind, tuple(shape), offset) for name, (kind, shape, offset) in listed.items()}
+            part.set_tensors(own)
+            stored |= own
+        super().__init__(path, parts)
+        self._stored = stored
+        self._views = read_views(str(path), table["architecture"], read_json(folder / CONFIG), stored)
+        self.tensors = {
+            name: TensorInfo(view.type, view.shape, 0, TYPES[view.type].size_bytes(math.prod(view.shape)))
+            for name, view in self._views.items()
+        }
+
+    def stored_name(self, name: str) -> str:
+        return self._views[name].stored if name in self._views else usual_name(name)
+
+    def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
+        """Returns floats. A quantised tensor is multiplied out."""
+        view = self._views[name]
+        kind, data = self._stored[view.stored].type, self._read_rows(view, rows)
+        values = unpack(kind, data).dequantised() if kind in GGUF_FORMATS else data.view(numpy_dtype(kind))
+        if view.columns:
+            values = values[:, view.columns(np.arange(columns.start, columns.stop))]
+        else:
+            values = values[:, columns.start : columns.stop]
+        if view.negated_exponential:
+            if not (values < 0).all():
+                raise damaged(self.folder, f"the tensor {view.stored} must hold negative numbers")
+            return np.asarray(np.log(-values.astype(np.float64)), np.float32)
+        return values
+
+    def read_integers(self, name: str, rows: range) -> IntegerMatrix:
+        view = self._views[name]
+        kind, data = TYPES[view.type], self._read_rows(view, rows)
+        if view.columns:
+            blocks = view.columns(np.arange(0, view.shape[-1], kind.block_inputs)) // kind.block_inputs
+            data = data.reshape(len(rows), -1, kind.block_bytes).take(blocks, axis=1).reshape(len(rows), -1)
+        return unpack(view.type, data)
+
+    def _read_rows(self, view: View, rows: range) -> Bytes:
+        stored, wanted = self._stored[view.stored], np.arange(rows.start, rows.stop)
+        wanted = view.first_row + (view.rows(wanted) if view.rows else wanted)
+        first, end, row_bytes = (
+            int(wanted.min()),
+            int(wanted.max()) + 1,
+            TYPES[stored.type].size_bytes(stored.shape[-1]),
+        )
+        span = self._file_of[view.stored].read(view.stored, first * row_bytes, end * row_bytes).reshape(-1, row_bytes)
+        return span[wanted - first] if view.rows else span
+
+    def _all_finite(self, data: Bytes, dtype: str) -> bool:
+        return scales_are_finite(dtype, data) if dtype in GGUF_FORMATS else all_finite(data, dtype)
