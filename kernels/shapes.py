@@ -81,6 +81,7 @@ class ExpertsOp:
     outputs: int  # the rows of an expert's down projection that this rank has
     weighs_input: bool
     held: int  # under EP, the most results of one token that wait here for the ranks' exchange
+    rotated: bool = False  # each expert's inputs have column factors of their own
 
 
 Operation = MatmulOp | AttentionOp | DeltaNetOp | ExpertsOp  # those that need scratch memory

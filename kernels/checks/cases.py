@@ -12,6 +12,7 @@ from splitfire.kernels.batch import STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET, 
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
 from splitfire.kernels.deltanet import DeltaNetHead
+from splitfire.kernels.integers import GGUF_FORMATS, INT8, INTEGER_FORMATS
 from splitfire.kernels.sampler import LOGIT_EDIT, PLACEHOLDER, SAMPLING_ROW, SamplingMetadata, sampling_row
 from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
@@ -227,6 +228,7 @@ def _matmul(name: str, run: Callable[[Rig], Floats], quick: bool = True) -> Chec
     return Check(name, run, ROUNDED, quick)
 
 
+_USUAL_FORMATS = (INT8, GGUF_FORMATS["Q4_K"])
 _SMALL, _LARGE = MatrixShape(64, 128), MatrixShape(200, 1088)
 CHECKS = (
     Check("embed", _embed),
@@ -237,6 +239,12 @@ CHECKS = (
     _matmul("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
     _matmul("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
     _matmul("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),
+    *(
+        _matmul(
+            f"linear, {name}", partial(_linear, MatrixShape(32, 256, integers=format), 17), format in _USUAL_FORMATS
+        )
+        for name, format in INTEGER_FORMATS.items()
+    ),
     _matmul("linear, by head", partial(_linear, MatrixShape(40, 64, 2), 3), quick=False),
     _matmul("linear, fp16", partial(_linear, _SMALL, 3, dtype=np.float16), quick=False),
     _matmul("linear, fp32", partial(_linear, _SMALL, 3, dtype=np.float32), quick=False),

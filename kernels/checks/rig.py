@@ -13,6 +13,8 @@ from splitfire.kernels.batch import Batch, DeviceArray, Rows, RowSet
 from splitfire.kernels.cache import StateCache
 from splitfire.kernels.deltanet import DeltaNetCall, DeltaNetHead
 from splitfire.kernels.formats import FLOAT_BYTES
+from splitfire.kernels.integer_matrix import IntegerMatrix
+from splitfire.kernels.integers import IntegerFormat
 from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kernels.matrices import Quantised, Unencoded
 from splitfire.kernels.shapes import MatrixShape
@@ -90,8 +92,26 @@ class Rig:
         )  # fmt: skip
 
 
+def _integers(seed: int, shape: MatrixShape, format: IntegerFormat, unit: float) -> IntegerMatrix:
+    stored, levels = format.stored_inputs(shape.inputs), format.levels or range(1 << format.bits)
+    codes = (64 * (2 + noise(seed, shape.rows, stored))).astype(np.uint8) >> 8 - format.bits
+    shared, own = (shape.rows, -(-stored // format.scale_inputs)), (shape.rows, stored // format.group_inputs)
+    unit /= 4 if format.super_group_inputs else 1
+    arrays: dict[str, Any] = {"scales": ((3 + noise(seed + 1, *shared)) * unit / levels[-1]).astype(np.float16)}
+    if format.has_offsets:
+        arrays["offsets"] = (noise(seed + 2, *shared) * unit).astype(np.float16)
+    if format.super_group_inputs:
+        arrays["multipliers"] = (4 * noise(seed + 3, *own)).astype(np.int8)
+        arrays["offset_multipliers"] = (4 * noise(seed + 4, *own)).astype(np.int8) if format.has_offsets else None
+    return IntegerMatrix(
+        format, codes, columns=1 + noise(seed + 5, shape.inputs) / 4 if format.rotated else None, **arrays
+    )
+
+
 def _weights(seed: int, shape: MatrixShape, dtype: Any) -> Unencoded:
     values, unit = noise(seed, shape.rows, shape.inputs), 2.0 ** -round(math.log2(shape.inputs) / 2)
+    if shape.integers:
+        return _integers(seed, shape, shape.integers, unit)
     if (rule := shape.quantisation) is None:
         rare = values.reshape(-1)[::509]
         rare *= np.resize(np.array([8, 2**-20, 4, 2**-11]), len(rare))  # exponents that packing has to escape

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,24 +16,19 @@ _CHUNK_VALUES = 1 << 18  # that are widened to fp32 at once, and stay in the cac
 _MAX_FACTOR = 16  # how far a column's factor may lie from the usual one, either way
 
 
-def column_factors(parts: Iterable[NDArray[Any]], gains: Floats | None = None) -> Floats:
-    """Returns the factors that even out the columns of a matrix, which is given as runs of rows.
+def column_factors(weights: NDArray[Any], gains: Floats | None = None) -> Floats:
+    """Returns the factors that even out the columns of [rows, inputs] weights.
 
     A column of small weights usually meets large inputs, so evening the columns out helps both. `gains` are the
     weights of the norm that makes the inputs: a column whose gain is high matters more, and gets finer steps.
     The factors also bring the weights to a size of about 1, where fp16 scales have all of their precision.
     """
-    shares, powers, values = None, [], 0
-    for part in parts:
-        shares = np.zeros(part.shape[1]) if shares is None else shares
-        values += part.size
-        for _, chunk in _chunks(part):
-            powers.append(library().sf_add_column_shares(chunk.ctypes.data, *chunk.shape, shares.ctypes.data))
-    assert shares is not None
+    shares, add_shares = np.zeros(weights.shape[1]), library().sf_add_column_shares
+    power = math.fsum(add_shares(each.ctypes.data, *each.shape, shares.ctypes.data) for _, each in _chunks(weights))
     factors = np.sqrt(_relative(shares, _MAX_FACTOR**2))
     if gains is not None:
         factors /= np.sqrt(np.sqrt(_relative(np.abs(gains).astype(np.float64), _MAX_FACTOR)))
-    return np.asarray(factors * max(math.sqrt(math.fsum(powers) / values), 2.0**-60), np.float32)
+    return np.asarray(factors * max(math.sqrt(power / weights.size), 2.0**-60), np.float32)
 
 
 def quantise(weights: NDArray[Any], format: IntegerFormat, columns: Floats, dot: str | None = None) -> IntegerMatrix:

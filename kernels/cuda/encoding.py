@@ -8,6 +8,7 @@ by tile along each panel, as planes of 32-bit words, in the order in which a ten
     input = 16 * plane + 8 * (word >> 1 & 1) + 2 * (word >> 2 & 3) + the half of the word
 
 - int4 and FP8 fold the four planes into one and two. Scales are [matrix, group of inputs, group of rows].
+- Integer formats are laid out as int4 if they have 4 bits, and otherwise as FP8 is, each with its level plus 128.
 - A packed weight keeps its sign, its mantissa, and 4 bits of exponent above its row's base. Three planes hold theirs
   where bf16 has them, and the fourth plane's in the bits that this frees. Any other exponent is an escape: a word of
   (tile, word, plane, half, the exponent's bits to flip). Each panel's escapes are sorted, and end with -1; `starts`
@@ -24,11 +25,15 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from splitfire.kernels.cache import Bytes
-from splitfire.kernels.cuda.layout import FORMATS, STRETCH_TILES, TILE, padded, section_bytes, stretches
+from splitfire.kernels.cuda.layout import FORMATS, STRETCH_TILES, TILE, padded, scale_bits, section_bytes, stretches
+from splitfire.kernels.formats import format_name
+from splitfire.kernels.integer_matrix import IntegerMatrix
+from splitfire.kernels.integers import GGUF_FORMATS, INT4, IntegerFormat
 from splitfire.kernels.matrices import Quantised, Unencoded, checked
 from splitfire.kernels.shapes import MatrixShape
 
 LAYOUT_VERSION = 1  # raising it makes the weight cache rebuild its entries
+IQ4 = GGUF_FORMATS["IQ4_NL"]
 PLANE_WORDS = TILE * TILE // 8
 ENCODINGS = {name: descriptor.bits for name, descriptor in FORMATS.items()}
 
@@ -45,6 +50,17 @@ class Format(Enum):
     PACKED = 1
     INT4 = 2
     FP8 = 3
+    NIBBLES = 4  # an integer format's code, less 8
+    BYTES = 5  # less 128
+    INT4_LEVELS = 6
+    IQ4_LEVELS = 7
+
+
+def integer_format(format: IntegerFormat) -> Format:
+    """Returns how the kernels turn an integer format's codes into levels."""
+    if format.bits > 4:
+        return Format.BYTES
+    return {None: Format.NIBBLES, INT4.levels: Format.INT4_LEVELS, IQ4.levels: Format.IQ4_LEVELS}[format.levels]
 
 
 def sections(shape: MatrixShape, encoding: str) -> list[slice]:
@@ -70,9 +86,8 @@ def encode_stack(matrices: Iterable[Unencoded], shape: MatrixShape, packed: bool
 
 
 def _choose_encoding(first: Unencoded, shape: MatrixShape, packed: bool) -> str:
-    if shape.quantisation:
-        return shape.quantisation.kind
-    assert not isinstance(first, Quantised)
+    if not isinstance(first, np.ndarray):
+        return format_name(shape)
     if not packed or first.dtype != bfloat16 or shape.inputs > _MAX_PACKED_INPUTS:
         return first.dtype.name
     exponents = _exponents(first[:: max(1, len(first) // _SAMPLED_ROWS)].view(np.uint16))
@@ -86,10 +101,13 @@ def _fill(encoded: Bytes, matrices: Iterator[Unencoded], shape: MatrixShape, enc
     escapes, escape_count = [np.zeros(0, np.int32)], 0
     stretch_starts = np.arange(stretches(shape)) * STRETCH_TILES << 20
     for index, matrix in enumerate(matrices):
-        if isinstance(matrix, Quantised):
-            kept = _kept_scales(matrix, shape)
+        if not isinstance(matrix, np.ndarray):
+            kept = _kept_scales(matrix, shape) if isinstance(matrix, Quantised) else _integer_scales(matrix, shape)
             scales[index * kept.size :][: kept.size] = kept
-        for panel, rows in enumerate(_panels(matrix.values if isinstance(matrix, Quantised) else matrix, shape)):
+        if isinstance(matrix, IntegerMatrix) and matrix.columns is not None:
+            bases.view(np.float32).reshape(shape.count, -1)[index, : shape.inputs] = matrix.columns
+        codes, code_bits = _codes(matrix)
+        for panel, rows in enumerate(_panels(codes, shape)):
             target, place = values[index, panel], index * values.shape[1] + panel
             if encoding == "packed":
                 base, found = _pack(rows.view(np.uint16), order, target.view(np.uint32))
@@ -98,15 +116,35 @@ def _fill(encoded: Bytes, matrices: Iterator[Unencoded], shape: MatrixShape, enc
                 own_starts[:] = escape_count + np.searchsorted(found, stretch_starts)
                 escapes.append(np.append(found, -1).astype(np.int32))
                 escape_count += len(found) + 1
-            elif encoding == "int4":
-                a, b, c, d = _planes((rows + 8).view(np.uint8), order)
+            elif code_bits == 4:
+                a, b, c, d = _planes(rows, order)
                 target.view(np.uint32)[:] = (a | b << 4 | c << 8 | d << 12).ravel()
-            elif encoding == "fp8":
-                a, b, c, d = _planes(rows.view(np.uint8), order)
+            elif code_bits == 8:
+                a, b, c, d = _planes(rows, order)
                 target.view(np.uint32)[:] = np.stack((a | b << 8, c | d << 8), 1).ravel()
             else:
                 target.view(rows.dtype).reshape(TILE, -1)[: len(rows), : shape.inputs] = rows
     return np.concatenate(escapes)
+
+
+def _codes(matrix: Unencoded) -> tuple[NDArray[Any], int]:
+    """Returns a quantised matrix's codes as unsigned bytes, with their bits; or the weights themselves, with 0."""
+    if isinstance(matrix, IntegerMatrix):
+        return (matrix.codes, 4) if matrix.format.bits == 4 else (matrix.codes + np.uint8(128 - matrix.format.zero), 8)
+    if isinstance(matrix, Quantised):
+        is_int4 = matrix.values.dtype == np.int8
+        return ((matrix.values + 8).view(np.uint8), 4) if is_int4 else (matrix.values.view(np.uint8), 8)
+    return matrix, 0
+
+
+def _integer_scales(matrix: IntegerMatrix, shape: MatrixShape) -> Bytes:
+    scales, offsets = matrix.group_scales()
+    kept: NDArray[Any] = scales.T.astype(np.float16 if scale_bits(shape) == 16 else np.float32)
+    if offsets is not None:  # the kernels take 8 from each nibble
+        kept = np.stack(
+            (kept, (offsets + (8 - matrix.format.zero) * scales if matrix.format.bits == 4 else offsets).T), -1
+        )
+    return kept.ravel().view(np.uint8)
 
 
 def _kept_scales(matrix: Quantised, shape: MatrixShape) -> Bytes:

@@ -37,15 +37,29 @@ def stretches(shape: MatrixShape) -> int:
 
 def scale_grid(shape: MatrixShape) -> tuple[int, int]:
     """Returns a quantised matrix's groups of inputs, and of rows."""
+    if shape.integers:
+        return ceil_div(shape.integers.stored_inputs(shape.inputs), shape.integers.group_inputs), shape.rows
     rule = shape.quantisation
     return (ceil_div(shape.inputs, rule.group_inputs), ceil_div(shape.rows, rule.group_rows)) if rule else (0, 0)
 
 
+def scale_bits(shape: MatrixShape) -> int:
+    """Returns the size of a group's scale. An integer format's is fp16 if that holds it, and 64 bits with an offset."""
+    if format := shape.integers:
+        return 64 if format.has_offsets else 32 if format.super_group_inputs else 16
+    return shape.quantisation.scale_bits if shape.quantisation else 0
+
+
 def section_bytes(shape: MatrixShape, bits: int) -> tuple[int, int, int, int]:
-    """Returns the sizes of a stack's values, scales, bases and starts. Only packed stacks have the last two."""
+    """Returns the sizes of a stack's values, scales, bases and starts. Only packed stacks have the last two.
+
+    In place of bases, a rotated stack has its column factors.
+    """
     rows, (groups, scale_rows) = shape.count * padded(shape.rows), scale_grid(shape)
-    scales = shape.count * groups * scale_rows * shape.quantisation.scale_bits // 8 if shape.quantisation else 0
+    scales = shape.count * groups * scale_rows * scale_bits(shape) // 8
     bases, starts = (rows, 4 * rows // TILE * stretches(shape)) if bits == 12 else (0, 0)
+    if format := shape.integers:
+        bits, bases = 4 if format.bits == 4 else 8, FLOAT_BYTES * shape.count * padded(shape.inputs) * format.rotated
     return rows * padded(shape.inputs) * bits // 8, padded(scales, 16), bases, padded(starts, 16)
 
 
@@ -66,6 +80,7 @@ FORMATS = {
     "packed": MatrixFormat(3, 12, (TILE, TILE), 2, _packed_bytes),
     "int4": MatrixFormat(4, 4, (TILE, TILE), 2, _stack_bytes),
     "fp8": MatrixFormat(5, 8, (TILE, TILE), 2, _stack_bytes),
+    "integers": MatrixFormat(6, 8, (TILE, TILE), 2, _stack_bytes),
 }
 
 
@@ -118,5 +133,5 @@ def _operation_bytes(op: Operation, tokens: int, sequences: int, blocks: int) ->
             return 4 * PARTIAL_VALUES + staged + unpacked_bytes(shape, rows)
         case ExpertsOp():
             choices = tokens * op.top_k
-            staged = 2 * (choices if op.weighs_input else tokens) * padded(op.hidden)
+            staged = 2 * (choices if op.weighs_input or op.rotated else tokens) * padded(op.hidden)
             return 4 * PARTIAL_VALUES + staged + choices * (2 * padded(op.width) + 4 * op.outputs + 8)

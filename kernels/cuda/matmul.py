@@ -10,7 +10,7 @@ from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.collectives import ExpertSplit
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.collectives import Collectives
-from splitfire.kernels.cuda.encoding import Format, sections
+from splitfire.kernels.cuda.encoding import Format, integer_format, sections
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import matmul as matmul_kernels
 from splitfire.kernels.cuda.jit import weights as weight_kernels
@@ -34,10 +34,12 @@ class Stack:
 
     @classmethod
     def within(cls, encoded: Tensor, shape: MatrixShape, encoding: str, whole_rows: int | None = None) -> "Stack":
-        dtypes = (torch.int32 if encoding in _FORMATS else getattr(torch, encoding), torch.int32, torch.uint8)
+        format = integer_format(shape.integers) if shape.integers else _FORMATS.get(encoding, Format.PLAIN)
+        values = getattr(torch, encoding) if format is Format.PLAIN else torch.int32
+        dtypes = (values, torch.int32, torch.float32 if shape.integers else torch.uint8)
         parts = zip(sections(shape, encoding), (*dtypes, torch.int32, torch.int32), strict=True)
         views = tuple(encoded[place].view(dtype) if len(encoded[place]) else None for place, dtype in parts)
-        return cls(shape, _FORMATS.get(encoding, Format.PLAIN), views, whole_rows or shape.rows)
+        return cls(shape, format, views, whole_rows or shape.rows)
 
     @property
     def panels(self) -> int:
@@ -46,6 +48,15 @@ class Stack:
     @property
     def tiles(self) -> int:
         return ceil_div(self.shape.inputs, TILE)
+
+    @property
+    def factors(self) -> Tensor | None:
+        """The column factors, if it is rotated."""
+        return self.parts[2] if self.shape.integers else None
+
+    @property
+    def stored_inputs(self) -> int:
+        return self.shape.inputs if self.factors is None else padded(self.shape.inputs)
 
     @property
     def group_rows(self) -> int:
@@ -70,9 +81,9 @@ class Stack:
         return *self.parts, *sizes, *gpu_layout.scale_grid(self.shape)
 
     def constants(self) -> dict[str, int]:
-        rule = self.shape.quantisation
-        bits, inputs = (rule.scale_bits, rule.group_inputs) if rule else (0, 1)
-        per_channel = rule is not None and inputs >= self.shape.inputs
+        rule = self.shape.quantisation or self.shape.integers
+        bits, inputs = gpu_layout.scale_bits(self.shape), rule.group_inputs if rule else 1
+        per_channel = rule is not None and inputs >= self.stored_inputs
         return {"FORMAT": self.format.value, "SCALE_BITS": bits, "GROUP_INPUTS": 1 << 30 if per_channel else inputs}
 
 
@@ -122,18 +133,21 @@ def embed(step: Step, table: Stack, token_ids: Integers, out: Rows, first_token:
 
 
 def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) -> None:
-    rows, shape = step.bound(x.row_set), stack.shape
+    rows, shape, stored = step.bound(x.row_set), stack.shape, stack
     if stack.format != Format.PLAIN and gpu_layout.unpacked_bytes(shape, rows):
         plain = step.scratch(torch.bfloat16, padded(shape.rows), padded(shape.inputs))
         grid = (stack.panels, stretches(shape))
         step.launch(weight_kernels.unpack, grid, *stack.arguments(), plain, **stack.constants())
-        stack = Stack(
-            replace(shape, quantisation=None), Format.PLAIN, (plain, None, None, None, None), stack.whole_rows
-        )
+        plain_shape = replace(shape, inputs=stack.stored_inputs, quantisation=None, integers=None)
+        stack = Stack(plain_shape, Format.PLAIN, (plain, None, None, None, None), stack.whole_rows)
     tiling = _FEW if rows <= _FEW.tokens else _MANY if stack.is_plain_bf16 and rows > gpu_layout.UNPACK_ROWS else _SOME
     work = _Work(tiling, ceil_div(rows, tiling.tokens), _partials(step), step.count(x.row_set))
-    # For a few rows, another launch would cost more than rounding them in each program.
-    _multiply(step, x.data if tiling is _FEW else _staged(step, x, shape.inputs), stack, out.data, work, bias)
+    if stored.factors is not None:
+        staged = step.scratch(torch.bfloat16, rows, shape.count, stored.stored_inputs)
+        _stage_rotated(step, x.data, stored, staged, step.count(x.row_set))
+    else:  # for a few rows, another launch would cost more than rounding them in each program
+        staged = x.data if tiling is _FEW else _staged(step, x, shape.inputs)
+    _multiply(step, staged, stack, out.data, work, bias)
 
 
 def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds: bool) -> None:
@@ -157,13 +171,22 @@ def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds
     lists = (order, tiles, tiling.tokens, work.row_tiles)
     step.launch(expert_kernels.sort_choices, (ours,), *chosen, count, first, *lists, TOP_K=top_k, BLOCK=1024)
 
-    staged = _staged(step, x, up.shape.inputs, choices.data[:, 0, top_k:] if weighs_input else None)
+    is_rotated = up.factors is not None
+    if is_rotated:
+        staged = step.scratch(torch.bfloat16, total, 1, up.stored_inputs)
+        _stage_rotated(step, x.data, up, staged, count, choices.data, first, top_k, weighs_input)
+    else:
+        staged = _staged(step, x, up.shape.inputs, choices.data[:, 0, top_k:] if weighs_input else None)
     gated = step.scratch(torch.bfloat16, total, 1, padded(down.shape.inputs))
     results = step.scratch(torch.float32, total, 1, down.shape.outputs)
     first_column = split.parts[peers.rank].start if peers and split and not split.expert_parallel else 0
-    _multiply(step, staged, up, gated[:, :, first_column:], replace(work, sharers=1 if weighs_input else top_k))
+    _multiply(
+        step, staged, up, gated[:, :, first_column:], replace(work, sharers=1 if weighs_input or is_rotated else top_k)
+    )
     if peers and split and not split.expert_parallel:
         peers.gather_columns(step, gated[:, 0], split.parts, count, top_k)
+    if down.factors is not None:
+        _stage_rotated(step, gated, down, gated, count, choices.data, first)
     _multiply(step, gated, down, results, work)
     if peers and split and split.expert_parallel:
         peers.exchange_results(step, results[:, 0], choices, split)
@@ -190,6 +213,27 @@ def _staged(step: Step, x: Rows, width: int, weights: Tensor | None = None) -> T
     return staged
 
 
+def _stage_rotated(
+    step: Step,
+    x: Tensor,
+    stack: Stack,
+    staged: Tensor,
+    count: Tensor,
+    choices: Tensor | None = None,
+    first_expert: int = 0,
+    sharers: int = 1,
+    weighs: bool = False,
+) -> None:
+    """Fills `staged`, which is bf16 [rows or choices, heads, stored inputs], and may be `x` itself."""
+    lines, heads, width = staged.shape
+    top_k, choice_row = (1, 0) if choices is None else (choices.shape[2] // 2, choices.stride(0))
+    step.launch(
+        matmul_kernels.stage_rotated, (lines * heads, stretches(stack.shape)), *strided(x), staged, width,
+        stack.shape.inputs, heads, count, stack.factors, choices, choice_row, top_k, sharers, first_expert,
+        stack.shape.count, WEIGHS=weighs,
+    )  # fmt: skip
+
+
 def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bias: Tensor | None = None) -> None:
     tiling, heads = work.tiling, stack.shape.count if work.tiles is None else 1
     sweep = min(work.row_tiles, _SWEEP_TILES)
@@ -201,7 +245,7 @@ def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bia
     # Only the older instruction needs it, and Triton 3.6 cannot pipeline it for sm_100.
     opaque = step.launcher.generation not in (9, 10, 11)
     step.launch(
-        matmul_kernels.matmul, grid, *stack.arguments(), *strided(x), *strided(out), stack.shape.inputs, *biasing,
+        matmul_kernels.matmul, grid, *stack.arguments(), *strided(x), *strided(out), stack.stored_inputs, *biasing,
         work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
         **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
         OPAQUE=opaque, AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16,

@@ -107,6 +107,7 @@ class WorkerConfig:
     max_num_batched_tokens: int | None = None  # None: the role's own
     kv_cache_bytes: int | None = None  # None: sized from the free memory
     weights: WeightFormat = WeightFormat.PACKED
+    quantisation: str | None = None  # int8 or int4, or the method of a checkpoint that is already quantised
     weight_cache_bytes: int = 64 * GIB  # 0 turns the cache off
     kernels: KernelChoice = KernelChoice.AUTO
     device: Device = Device.AUTO

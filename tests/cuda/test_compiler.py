@@ -16,7 +16,7 @@ from splitfire.kernels.cuda.encoding import Format
 from support.gpu import SHARED_BYTES, VARIANTS
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16"]
+MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16", "scout-rounded-4"]
 USERS_TRITONS = ["3.6.0", "3.7.1"]  # those that come with PyTorch 2.11 and 2.13
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
@@ -67,7 +67,7 @@ def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, a
 def test_all_matmuls_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
     matmuls = [each for each in compiled[arch] if each["kernel"] == "matmul"]
-    assert {each["constants"]["FORMAT"] for each in matmuls} == {0, 1, 2, 3}
+    assert {each["constants"]["FORMAT"] for each in matmuls} == {0, 1, 2, 3, 5, 6}
     assert {tuple(each["instructions"]) for each in matmuls} == {(INSTRUCTIONS[arch],)}
     assert {width for each in matmuls for width in each["k_widths"]} <= {"2"}
 

@@ -4,9 +4,10 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <string>
 #include <vector>
 
-#include "layout.h"
+#include "integer/layout.h"
 
 using namespace splitfire;
 
@@ -14,6 +15,9 @@ extern "C" {
 void* sf_open(const char*, int32_t, void*, int32_t);
 int64_t sf_encode(Format, int32_t, int32_t, int32_t, const void*, void*);
 int64_t sf_encode_quantised(Format, int32_t, int32_t, int32_t, Scaling, const float*, const void*, void*);
+int64_t sf_encode_integers(int32_t, int32_t, int32_t, const Coding*, const IntegerArrays*, void*);
+int32_t sf_supports_dot(const char*);
+void sf_use_dot(void*, const char*);
 int64_t sf_page_bytes(Cache);
 bool sf_embed(void*, const void*, const int32_t*, int32_t, float, Rows);
 bool sf_linear(void*, Rows, const void*, Rows, const float*);
@@ -87,10 +91,47 @@ void matmuls(void* engine) {
     }
 }
 
+// Multiplies with the best dot product that goes with the instruction set, which must be there.
+void integer_matmuls(void* engine, const std::string& isa) {
+    const std::string dot = isa == "neon" ? "neondot" : isa.find("avx512") == 0 ? "avx512vnni" : isa;
+    if (!sf_supports_dot(dot.c_str())) abort();
+    sf_use_dot(engine, dot.c_str());
+    constexpr int kStored = 768, kValues = 2 * kOutputs * kStored;
+    const struct {
+        const char* name;
+        Coding coding;
+    } cases[] = {{"rotated8", {8, 128, 128, 128, 0, 1, {}}},
+                 {"rotated4", {4, 64, 64, 64, 0, 1, {0, 17, 28, 36, 44, 50, 56, 62, 68, 73, 79, 85, 92, 100, 109, 127}}},
+                 {"wide4", {4, 32, 32, 128, 0, 0, {0, 17, 28, 36, 44, 50, 56, 62, 168, 173, 179, 185, 192, 200, 209, 255}}},
+                 {"k5", {5, 32, 256, 0, 1, 0, {}}},
+                 {"k6", {6, 16, 256, 32, 0, 0, {}}}};
+    std::vector<float> x = noise(25 * kStored), columns = noise(kStored), out(25 * kOutputs);
+    for (const auto& [name, coding] : cases) {
+        std::vector<uint8_t> codes(kValues), multipliers(kValues);
+        std::vector<uint16_t> scales(kValues);
+        for (uint8_t& code : codes) code = generator() % (1 << coding.bits);
+        for (uint8_t& multiplier : multipliers) multiplier = generator() % 9 - 4;
+        for (uint16_t& scale : scales) scale = generator() & 0x8fff;
+        const uint8_t* own = has_multipliers(coding) ? multipliers.data() : nullptr;
+        const IntegerArrays arrays{codes.data(), scales.data(), coding.has_offsets ? scales.data() + 1 : nullptr,
+                                   own, coding.has_offsets ? own + 1 : nullptr, columns.data()};
+        const int inputs = coding.rotated ? kInputs : kStored;
+        std::vector<uint8_t> matrix(kLine + sf_encode_integers(kOutputs, inputs, 1, &coding, &arrays, nullptr));
+        const int64_t stack[] = {1, kLine};
+        memcpy(matrix.data(), stack, sizeof stack);
+        sf_encode_integers(kOutputs, inputs, 1, &coding, &arrays, matrix.data() + kLine);
+        for (count = 1; count <= 25; ++count) {
+            sf_linear(engine, view(x, 1, inputs), matrix.data(), view(out, 1, kOutputs), nullptr);
+            print(name, out.data(), count * kOutputs);
+        }
+    }
+}
+
 int main(int, char** arguments) {
     void* engine = sf_open(arguments[1], 2, nullptr, 0);
     std::iota(ramp, ramp + kRows, 0);
     matmuls(engine);
+    integer_matmuls(engine, arguments[1]);
 
     count = kRows;
     std::vector<float> keys = noise(kRows * kWidth), values = noise(kRows * kWidth), table = noise(kRows * kWidth);

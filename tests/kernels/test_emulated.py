@@ -12,6 +12,7 @@ import pytest
 from splitfire.kernels.cpu import abi, build
 from support.native import STAND_INS, needs_avx2
 
+INTEGERS = {"rotated8", "rotated4", "wide4", "k5", "k6"}
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]  # each library takes minutes to build on a busy machine
 
@@ -29,10 +30,19 @@ def exercise(compiler, library, program, isa, *launcher):
 
 def assert_matches_portable_and_is_batch_invariant(results, folder, tolerance=2e-5):
     portable = exercise("c++", abi.LIBRARY_PATH, folder / "host", "portable")
-    assert results.keys() == {"bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "sample"}
+    assert (
+        results.keys()
+        == {"bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "sample"} | INTEGERS
+    )
     for name, lines in results.items():
         np.testing.assert_allclose(np.concatenate(lines), np.concatenate(portable[name]), atol=tolerance, err_msg=name)
-    for name, same in (("bf16", "bf16"), ("packed", "bf16"), ("int4", "int4"), ("fp8", "fp8")):
+    for name, same in (
+        ("bf16", "bf16"),
+        ("packed", "bf16"),
+        ("int4", "int4"),
+        ("fp8", "fp8"),
+        *zip(INTEGERS, INTEGERS, strict=True),
+    ):
         for fewer_rows in results[name]:
             np.testing.assert_array_equal(fewer_rows, results[same][-1][: len(fewer_rows)])
 
@@ -82,7 +92,9 @@ def test_avx512_and_amx_on_stand_ins(stand_in_library, tmp_path, isa, tolerance)
 
 @needs_avx2
 def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("matmul", "attention", "experts")]
+    files = [
+        str(Path(__file__).with_name(f"test_{name}.py")) for name in ("matmul", "attention", "experts", "integers")
+    ]
     arguments = [*files, "-q", "-k", "amx] or amx-", "-p", "no:cacheprovider"]
     output = python_on(stand_in_library, f"import pytest; print(repr(pytest.main({arguments})))")
     assert "ExitCode.OK" in output, output
@@ -93,3 +105,10 @@ def test_tiles_that_add_in_another_order_are_not_used(stand_in_library):
     best = "print(abi.supported_instruction_sets()[0])"
     assert python_on(stand_in_library, best) == "amx\n"
     assert python_on(stand_in_library, best, STAND_IN_OTHER_ORDER="1") == "avx512bf16\n"
+
+
+@needs_avx2
+def test_tiles_that_multiply_bytes_wrongly_are_not_used(stand_in_library):
+    best = "from splitfire.kernels.cpu.integers import supported_dots; print(supported_dots()[0])"
+    assert python_on(stand_in_library, best) == "amx\n"
+    assert python_on(stand_in_library, best, STAND_IN_WRONG_SIGN="1") == "avx512vnni\n"

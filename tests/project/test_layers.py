@@ -29,7 +29,8 @@ LAYERS = [
     "grammar",
     "tokenizer",
     "models.decoder",
-    "loading.loader loading.matching loading.reading",  # these load a shard; the rest of the package reads files
+    # These load a shard; the rest of the package reads files.
+    "loading.loader loading.matching loading.reading loading.rounding loading.rounded_folder",
     "planning",
     "engine.policy",
     "models",

@@ -1,7 +1,7 @@
 """The Triton back end: on a GPU if there is one, else in the interpreter, and on meta tensors at any size."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,14 @@ from splitfire.kernels.cuda.backend import TritonKernels
 from splitfire.kernels.cuda.encoding import sections
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED
 from splitfire.kernels.cuda.matmul import Stack
+from splitfire.kernels.formats import format_name
+from splitfire.kernels.integers import GGUF_FORMATS
 from splitfire.kernels.interface import Matrix
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.loader import Weights
 from splitfire.models.decoder import Decoder, allocate_caches
 from splitfire.models.families import read_spec
+from splitfire.models.rounding import Rounding
 from splitfire.models.shard import Shard, list_weights
 from splitfire.planning.stages import cut_model
 from support.published import KIMI, QWEN3_5, SCOUT, write_config
@@ -47,6 +50,16 @@ VARIANTS = {
         ParallelLayout(),
     ),
     "scout-fp8": (SCOUT | {"quantization_config": FP8}, 4, ParallelLayout(2)),
+    **{
+        f"scout-rounded-{bits}": (
+            SCOUT | {"quantization_config": Rounding(f"int{bits}").stored_config()},
+            4,
+            ParallelLayout(2),
+        )
+        for bits in (4, 8)
+    },
+    # One GGUF type for each way of reading codes and scales.
+    **{f"scout-{name}": (SCOUT, 4, ParallelLayout(2)) for name in ("Q4_0", "IQ4_NL", "Q4_K", "Q5_1", "Q6_K")},
     **{f"heads-of-{width}": (LLAMA | {"head_dim": width}, 2, ParallelLayout()) for width in (64, 96)},
 }
 # Each is a start and a length for every sequence.
@@ -106,7 +119,7 @@ class MetaRank:
 def meta_rank(name, encoding="packed", layout=None):
     """The first rank of a published model, with fewer layers. `encoding` is that of its unquantised matrices."""
     config, layers, usual = (PUBLISHED | VARIANTS)[name]
-    layout = layout or usual
+    layout, gguf = layout or usual, GGUF_FORMATS.get(name.partition("-")[2])
     with tempfile.TemporaryDirectory() as folder:
         shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), layout)[0]
     kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(layout.tp), {}, {}
@@ -115,9 +128,10 @@ def meta_rank(name, encoding="packed", layout=None):
         if weight.matrix is None:
             vectors[weight.name] = torch.empty(weight.width, device="meta")
         else:
-            rule = weight.matrix.quantisation
+            shape = replace(weight.matrix, integers=gguf) if gguf else weight.matrix
             plain = "float32" if weight.dtype == "F32" else encoding
-            matrices[weight.name] = meta_matrix(weight.matrix, rule.kind if rule else plain, whole[weight.name].rows)
+            own = format_name(shape) if shape.quantisation or shape.integers else plain
+            matrices[weight.name] = meta_matrix(shape, own, whole[weight.name].rows)
     kernels.join(peers, TOKENS, shard.spec.hidden)
     batch = Batch(TOKENS, SEQUENCES, SEQUENCES, blocks_for(CONTEXT), len(shard.group_layers))
     caches = allocate_caches(shard, kernels, [100_000] * len(shard.page_shapes))

@@ -13,6 +13,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.backend import NativeKernels
+from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.matrices import Quantised
 
 BEST = abi.supported_instruction_sets()[0]
@@ -63,6 +64,9 @@ def rows_of(kernels, values):
 def random_matrix(random, shape):
     """What `encode` takes for one matrix of this shape, and its weights in fp64."""
     size, rule = (shape.rows, shape.inputs), shape.quantisation
+    if shape.integers:
+        matrix = random_integers(random, shape)
+        return matrix, matrix.dequantised().astype(np.float64)
     if rule is None:
         weights = random.normal(0, shape.inputs**-0.5, size).astype(bfloat16)
         return weights, weights.astype(np.float64)
@@ -73,6 +77,22 @@ def random_matrix(random, shape):
     scales = scales.astype(bfloat16 if rule.scale_bits == 16 else np.float32).repeat(rule.group_rows, 0)[: shape.rows]
     spread = scales.astype(np.float64).repeat(rule.group_inputs, 1)[:, : shape.inputs]
     return Quantised(values, scales), values.astype(np.float64) * spread
+
+
+def random_integers(random, shape):
+    """Every code occurs, and scales and multipliers have both signs."""
+    format, unit = shape.integers, shape.inputs**-0.5
+    stored, largest = format.stored_inputs(shape.inputs), (format.levels or [1 << format.bits])[-1]
+    shared, own = (shape.rows, -(-stored // format.scale_inputs)), (shape.rows, stored // format.group_inputs)
+    unit /= 64 if format.super_group_inputs else 1
+    arrays = {"scales": random.normal(0, 2 * unit / largest, shared).astype(np.float16)}
+    if format.has_offsets:
+        arrays["offsets"] = random.normal(0, unit, shared).astype(np.float16)
+    for name in ("multipliers", "offset_multipliers")[: len(arrays)] if format.super_group_inputs else ():
+        arrays[name] = random.integers(-128, 128, own, np.int8)
+    if format.rotated:
+        arrays["columns"] = random.uniform(0.5, 2, shape.inputs).astype(np.float32)
+    return IntegerMatrix(format, random.integers(0, 1 << format.bits, (shape.rows, stored), np.uint8), **arrays)
 
 
 def exact_matmul(x, weights, shape):

@@ -102,13 +102,13 @@ class Sharded:
         return hidden
 
 
-def open_whole(folder, kernels, max_tokens=MAX_TOKENS):
-    return Rank(open_checkpoint(folder), Shard.whole(read_spec(folder)), kernels, max_tokens)
+def open_whole(folder, kernels, max_tokens=MAX_TOKENS, quantisation=None):
+    return Rank(open_checkpoint(folder), Shard.whole(read_spec(folder, quantisation)), kernels, max_tokens)
 
 
-def open_sharded(folder, make_kernels, tp=1, pp=1, expert_parallel=False):
+def open_sharded(folder, make_kernels, tp=1, pp=1, expert_parallel=False, quantisation=None):
     checkpoint, model = open_checkpoint(folder), Sharded()
-    shards = cut_model(read_spec(folder), ParallelLayout(tp, pp, expert_parallel))
+    shards = cut_model(read_spec(folder, quantisation), ParallelLayout(tp, pp, expert_parallel))
 
     def open_rank(shard, barrier, offers):
         kernels = make_kernels()

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import awaited, dot, narrow, opaque, widen
-from splitfire.kernels.cuda.jit.weights import PLAIN, TILE, load_tile, open_panel
+from splitfire.kernels.cuda.jit.weights import PLAIN, STRETCH_TILES, TILE, load_tile, open_panel, rotate
 
 
 @triton.jit
@@ -133,3 +133,31 @@ def stage(
     if weights is not None:
         values *= tl.load(weights + row * weight_row + line % sharers, live)
     tl.store(out + line * out_width + column, narrow(values), live & (column < width))
+
+
+@triton.jit(do_not_specialize=["heads", "sharers", "choice_row", "top_k", "first_expert", "experts"])
+def stage_rotated(
+    x, x_row, x_head, out, out_width, width, heads, count, factors,
+    choices, choice_row, top_k, sharers, first_expert, experts, WEIGHS: tl.constexpr,
+):  # fmt: skip
+    """Stages one stretch of one line for a rotated matrix: times its column factors, rotated, and rounded to bf16.
+
+    A line is one head of a row. With `choices` it is one choice of an expert, and `sharers` lines have one input.
+    """
+    line = tl.program_id(0).to(tl.int64)
+    if line >= tl.load(count) * heads * top_k:
+        return
+    tile = tl.program_id(1) * STRETCH_TILES + tl.arange(0, STRETCH_TILES)[:, None]
+    column = tile * TILE + tl.arange(0, TILE)[None, :]
+    values = tl.load(x + line // (heads * sharers) * x_row + line % heads * x_head + column, column < width, 0.0)
+    if x.dtype.element_ty == tl.bfloat16:
+        values = widen(values)
+    if choices is None:
+        matrix = line % heads
+    else:
+        choice = choices + line // top_k * choice_row + line % top_k
+        matrix = tl.minimum(tl.maximum(tl.load(choice).to(tl.int64) - first_expert, 0), experts - 1)
+        if WEIGHS:
+            values *= tl.load(choice + top_k)
+    values *= tl.load(factors + matrix * out_width + column, column < width, 0.0)
+    tl.store(out + line * out_width + column, narrow(rotate(values, STRETCH_TILES)), column < out_width)

@@ -1,12 +1,15 @@
 # mypy: ignore-errors
 """Reads the formats that encoding.py describes."""
 
+import struct
+
 import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda import layout as gpu_layout
-from splitfire.kernels.cuda.encoding import PLANE_WORDS, Format
+from splitfire.kernels.cuda.encoding import IQ4, PLANE_WORDS, Format
 from splitfire.kernels.cuda.jit.numbers import narrow, widen
+from splitfire.kernels.integers import INT4 as ROTATED_INT4
 
 TILE = tl.constexpr(gpu_layout.TILE)
 STRETCH_TILES = tl.constexpr(gpu_layout.STRETCH_TILES)
@@ -14,8 +17,22 @@ PLANE = tl.constexpr(PLANE_WORDS)
 PLAIN = tl.constexpr(Format.PLAIN.value)
 PACKED = tl.constexpr(Format.PACKED.value)
 INT4 = tl.constexpr(Format.INT4.value)
+FP8 = tl.constexpr(Format.FP8.value)
+NIBBLES = tl.constexpr(Format.NIBBLES.value)  # this and those after it are the integer formats
+BYTES = tl.constexpr(Format.BYTES.value)
+INT4_LEVELS = tl.constexpr(Format.INT4_LEVELS.value)
 SIGNS = tl.constexpr(0x80008000 - (1 << 32))
 CODES = tl.constexpr(0x87FF87FF - (1 << 32))
+
+
+def _level_words(format):
+    """Returns a 4-bit format's levels, less its zero and plus 128, as the bytes of four words."""
+    levels = bytes(level - format.zero + 128 for level in format.levels)
+    return (tl.constexpr(word) for word in struct.unpack("<4i", levels))
+
+
+INT4_A, INT4_B, INT4_C, INT4_D = _level_words(ROTATED_INT4)
+IQ4_A, IQ4_B, IQ4_C, IQ4_D = _level_words(IQ4)
 
 
 @triton.jit
@@ -26,7 +43,7 @@ def load_planes(values, tile, word, base_pairs, FORMAT: tl.constexpr):
         a, b, c = tl.load(at), tl.load(at + PLANE), tl.load(at + 2 * PLANE)
         d = ((a >> 11) & 0x000F000F) | ((b >> 7) & 0x00F000F0) | ((c >> 3) & 0x07000700) | ((c << 1) & SIGNS)
         return (a & CODES) + base_pairs, (b & CODES) + base_pairs, (c & CODES) + base_pairs, d + base_pairs
-    elif FORMAT == INT4:
+    elif (FORMAT != FP8) and (FORMAT != BYTES):
         a = tl.load(values + tile * PLANE + word)
         return a & 0x000F000F, (a >> 4) & 0x000F000F, (a >> 8) & 0x000F000F, (a >> 12) & 0x000F000F
     else:
@@ -36,21 +53,59 @@ def load_planes(values, tile, word, base_pairs, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def dequantise(codes, FORMAT: tl.constexpr):
-    """Widens codes to fp32 by moving bits, since conversions are slow and sm_80 has no FP8."""
-    if FORMAT == INT4:
-        return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
-    else:
-        return (((codes & 0x7F) << 20) | ((codes & 0x80) << 24)).to(tl.float32, bitcast=True) * 2.0**120
+def _look_up(codes, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr):
+    word = tl.where(codes < 8, tl.where(codes < 4, A, B), tl.where(codes < 12, C, D))
+    return (word >> ((codes & 3) * 8)) & 0xFF
 
 
 @triton.jit
-def load_scales(scales, index, SCALE_BITS: tl.constexpr):
-    """Loads scales as whole words, since smaller loads cannot be asynchronous."""
-    if SCALE_BITS == 16:
+def dequantise(codes, FORMAT: tl.constexpr):
+    """Widens codes to fp32 by moving bits, since conversions are slow and sm_80 has no FP8."""
+    if (FORMAT == INT4) or (FORMAT == NIBBLES):
+        return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+    elif FORMAT == FP8:
+        return (((codes & 0x7F) << 20) | ((codes & 0x80) << 24)).to(tl.float32, bitcast=True) * 2.0**120
+    else:
+        if FORMAT == INT4_LEVELS:
+            codes = _look_up(codes, INT4_A, INT4_B, INT4_C, INT4_D)
+        elif FORMAT != BYTES:
+            codes = _look_up(codes, IQ4_A, IQ4_B, IQ4_C, IQ4_D)
+        return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+
+
+@triton.jit
+def load_scales(scales, index, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
+    """Loads scales as whole words, since smaller loads cannot be asynchronous. An offset is the word after its scale."""
+    if SCALE_BITS == 64:
+        return tl.load(scales + 2 * index).to(tl.float32, bitcast=True)
+    elif (SCALE_BITS == 16) and (FORMAT >= NIBBLES):
+        half = tl.load(scales + (index >> 1)) >> ((index & 1) * 16).to(tl.int32)
+        return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif SCALE_BITS == 16:
         return ((tl.load(scales + (index >> 1)) >> ((index & 1) * 16).to(tl.int32)) << 16).to(tl.float32, bitcast=True)
     else:
         return tl.load(scales + index).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _tile_scales(scales, sizes, tile, rows, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, PARTS: tl.constexpr):
+    """Returns the scale of each weight in a tile, whose inputs fall into at most PARTS groups."""
+    _, _, _, _, _, group_inputs, groups, scale_rows = sizes
+    scale = load_scales(scales, rows + tile * TILE // group_inputs * scale_rows, FORMAT, SCALE_BITS)[:, None]
+    for part in tl.static_range(1, PARTS):
+        group = tl.minimum((tile * TILE + part * TILE // PARTS) // group_inputs, groups - 1)
+        later = load_scales(scales, rows + group * scale_rows, FORMAT, SCALE_BITS)
+        scale = tl.where(tl.arange(0, TILE)[None, :] < part * TILE // PARTS, scale, later[:, None])
+    return scale
+
+
+@triton.jit
+def rotate(values, LINES: tl.constexpr):
+    """Multiplies each line of fp32 [LINES, TILE] by the orthonormal Hadamard matrix, in six rounds of butterflies."""
+    for _ in tl.static_range(6):
+        even, odd = tl.split(tl.reshape(values, (LINES, TILE // 2, 2)))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (LINES, TILE))
+    return values * 0.125
 
 
 @triton.jit
@@ -73,7 +128,7 @@ def open_panel(stack, sizes, matrix, panel, first_tile, FORMAT: tl.constexpr):
 def load_tile(stack, sizes, matrix, panel, tile, rows, cursor, escape, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
     """Returns bf16 [TILE, TILE] and the next escape. Each thread loads just what the tensor cores want of it."""
     values, scales, _, _, escapes = stack
-    _, _, panels, tiles, _, group_inputs, groups, scale_rows = sizes
+    _, _, panels, tiles, _, _, _, _ = sizes
     word = tl.arange(0, PLANE)
     a, b, c, d = load_planes(values, (matrix * panels + panel) * tiles + tile, word, rows, FORMAT)
     if FORMAT == PACKED:  # noqa: SIM102
@@ -94,11 +149,14 @@ def load_tile(stack, sizes, matrix, panel, tile, rows, cursor, escape, FORMAT: t
     if FORMAT == PACKED:
         weights = codes.to(tl.bfloat16, bitcast=True)
     else:
-        left = load_scales(scales, rows + tile * TILE // group_inputs * scale_rows, SCALE_BITS)
-        group = tl.minimum((tile * TILE + TILE // 2) // group_inputs, groups - 1)
-        right = load_scales(scales, rows + group * scale_rows, SCALE_BITS)
-        scale = tl.where(tl.arange(0, TILE)[None, :] < TILE // 2, left[:, None], right[:, None])
-        weights = narrow(dequantise(codes.to(tl.int32), FORMAT) * scale)
+        # Of the formats with byte codes, only Q6_K has fp32 scales, and only it has groups of 16.
+        PARTS: tl.constexpr = 4 if (FORMAT == BYTES) and (SCALE_BITS == 32) else 2
+        wide = dequantise(codes.to(tl.int32), FORMAT) * _tile_scales(
+            scales, sizes, tile, rows, FORMAT, SCALE_BITS, PARTS
+        )
+        if SCALE_BITS == 64:
+            wide += _tile_scales(scales + 1, sizes, tile, rows, FORMAT, SCALE_BITS, PARTS)
+        weights = narrow(wide)
     return weights, cursor, escape
 
 
@@ -125,7 +183,7 @@ def embed(
     token_ids, first_token, factor, out, out_row, count,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """Looks up one stretch of one token's row, exactly."""
+    """Looks up one stretch of one token's row, in fp32."""
     token, stretch = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if token >= tl.load(count):
         return
@@ -133,7 +191,8 @@ def embed(
     ours = (wanted >= 0) & (wanted < outputs)
     row = tl.where(ours, wanted, 0)
     columns = stretch * (STRETCH_TILES * TILE) + tl.arange(0, STRETCH_TILES * TILE)
-    column = tl.minimum(columns, inputs - 1)
+    ROTATED: tl.constexpr = (FORMAT >= NIBBLES) and (bases is not None)
+    column = tl.minimum(columns, (tiles * TILE if ROTATED else inputs) - 1)
     if FORMAT == PLAIN:
         weights = tl.load(values + row.to(tl.int64) * tiles * TILE + column)
         weights = widen(weights) if weights.dtype == tl.bfloat16 else weights.to(tl.float32)
@@ -153,6 +212,11 @@ def embed(
                 escape = tl.load(escapes + cursor)
             weights = (codes << 16).to(tl.float32, bitcast=True)
         else:
-            scale = load_scales(scales, column // GROUP_INPUTS * scale_rows + row // group_rows, SCALE_BITS)
-            weights = dequantise(codes, FORMAT) * scale
+            group = column // GROUP_INPUTS * scale_rows + row // group_rows
+            weights = dequantise(codes, FORMAT) * load_scales(scales, group, FORMAT, SCALE_BITS)
+            if SCALE_BITS == 64:
+                weights += load_scales(scales + 1, group, FORMAT, SCALE_BITS)
+            if ROTATED:
+                restored = rotate(tl.reshape(weights, (STRETCH_TILES, TILE)), STRETCH_TILES)
+                weights = tl.reshape(restored, (STRETCH_TILES * TILE,)) * tl.load(bases + column)
     tl.store(out + token * out_row + columns, tl.where(ours, weights * factor, 0.0), columns < inputs)

@@ -27,6 +27,7 @@ from splitfire.config import (
     WorkerConfig,
 )
 from splitfire.errors import ConfigError
+from splitfire.models.rounding import METHODS
 from splitfire.process.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.rpc.tls import check_tls
 from splitfire.sizes import format_size, parse_size
@@ -112,6 +113,15 @@ def _seconds_option(help_text: str) -> Any:
     return typer.Option(callback=_check_seconds, metavar="SECONDS", help=help_text)
 
 
+def _check_quantisation(value: str | None) -> str | None:
+    method, own = (value or "none").strip().lower(), ("fp8", "compressed-tensors", "gguf")
+    if method not in ("none", *METHODS, *own):
+        raise typer.BadParameter(
+            f"{value!r} is not supported: choose {' or '.join(METHODS)}, or a checkpoint's own {', '.join(own)}"
+        )
+    return None if method == "none" else method
+
+
 def _file_option(help_text: str, default_text: str | bool = True) -> Any:
     return typer.Option(metavar="FILE", help=help_text, show_default=default_text)
 
@@ -131,6 +141,17 @@ Threads = Annotated[int | None, _count_option("The most threads that a worker co
 KvCacheMemory = Annotated[int | None, _size_option("Each worker's KV pool.", "from the free memory")]
 KvTransport = Annotated[Transport, typer.Option(help="How KV moves between workers and the store.")]
 Weights = Annotated[WeightFormat, typer.Option(help="The weights' form in memory. Both give the same bits.")]
+Quantization = Annotated[
+    str | None,
+    typer.Option(
+        "--quantization",
+        "-q",
+        callback=_check_quantisation,
+        metavar="[int8|int4]",
+        help="Round 16-bit weights to this format. It loses some accuracy.",
+        show_default="none",
+    ),
+]
 WeightCacheSize = Annotated[
     int,
     _size_option("The disk cache of prepared weights. 0 turns it off.", format_size(WorkerConfig.weight_cache_bytes)),
@@ -234,6 +255,7 @@ class WorkerFlags:
     kv_cache_memory: KvCacheMemory = None
     kv_transport: KvTransport = WorkerConfig.kv_transport
     weights: Weights = WorkerConfig.weights
+    quantization: Quantization = None
     weight_cache_size: WeightCacheSize = WorkerConfig.weight_cache_bytes
     kernels: Kernels = WorkerConfig.kernels
     device: DeviceChoice = WorkerConfig.device
@@ -258,6 +280,7 @@ class WorkerFlags:
             max_num_batched_tokens=self.max_num_batched_tokens,
             kv_cache_bytes=self.kv_cache_memory,
             weights=self.weights,
+            quantisation=self.quantization,
             weight_cache_bytes=self.weight_cache_size,
             kernels=self.kernels,
             device=self.device,

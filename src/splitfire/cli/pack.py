@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from splitfire.cli.options import Revision
+from splitfire.cli.options import Quantization, Revision
 from splitfire.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -23,8 +23,9 @@ def pack(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)],
     target: Target,
     revision: Revision = None,
+    quantization: Quantization = None,
 ) -> None:
-    """Compress a model's weights, without loss, into a folder that `serve` accepts."""
+    """Compress a model's weights into a folder that `serve` accepts: without loss, or with --quantization."""
     from splitfire.loading.packed.packing import pack_folder
     from splitfire.loading.packed.staging import check_vacant
     from splitfire.loading.source import names_gguf, resolve_model
@@ -34,7 +35,12 @@ def pack(
     check_vacant(target)  # before a long download
     source = resolve_model(model, revision)
     with _working("Packing") as progress:
-        report = pack_folder(source, target, progress)
+        if quantization:
+            from splitfire.loading.rounded_folder import write_rounded_folder
+
+            report = write_rounded_folder(source, target, quantization, progress)
+        else:
+            report = pack_folder(source, target, progress)
     _print_report(report, target)
 
 

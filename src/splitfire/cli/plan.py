@@ -46,10 +46,11 @@ def plan(
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     weights: options.Weights = WorkerConfig.weights,
+    quantization: options.Quantization = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON rather than a table.")] = False,
 ) -> None:
     """Work out how a model fits on some GPUs, from its config.json alone."""
-    spec = read_spec(resolve_config(model, revision))
+    spec = read_spec(resolve_config(model, revision), quantization)
     config = WorkerConfig(
         model,
         revision,
@@ -57,6 +58,7 @@ def plan(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         weights=weights,
+        quantisation=quantization,
     )
     context_length(config, spec)  # refuses one that is too long
     budget_bytes = int(gpus.memory_bytes * gpu_memory_utilization) - RUNTIME_BYTES
@@ -169,6 +171,7 @@ class _Report:
             ("--max-num-seqs", config.max_num_seqs, usual.max_num_seqs),
             ("--max-num-batched-tokens", config.max_num_batched_tokens, None),
             ("--weights", config.weights, usual.weights),
+            ("--quantization", config.quantisation, None),
             ("--gpu-memory-utilization", self.utilization, usual.gpu_memory_utilization),
         ]
         flags = [word for flag, value, default in settings if value != default for word in (flag, str(value))]

@@ -135,7 +135,8 @@ def start_driver(
     else:
         # Whatever can be refused is refused before any process is started, and the model is fetched only once.
         rank_transport()
-        cut_model(read_spec(resolve_model(config.model, config.revision, weights=False)), config.layout)
+        described = resolve_model(config.model, config.revision, weights=False)
+        cut_model(read_spec(described, config.quantisation), config.layout)
         config = replace(config, model=str(resolve_model(config.model, config.revision).absolute()), revision=None)
         members = start_ranks(config, policy)
     process_group = ProcessGroup(0, members, on_refusal)

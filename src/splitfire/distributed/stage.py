@@ -96,6 +96,7 @@ def load_stage(
     model = {
         "config.json": fit.shard.spec.digest(),
         "their weights": fit.checkpoint.digest(),
+        "--quantization": str(fit.shard.spec.names.rounding),
         # A stage's ranks each choose the experts for themselves, and must round alike to choose the same.
         "their kernels": fit.kernels.name,
         "--max-model-len": str(fit.limits.context_tokens),

@@ -74,7 +74,7 @@ class Fit:
 
 def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_ranks: Sequence[int] = (0,)) -> Fit:
     folder = resolve_model(config.model, config.revision)
-    spec, checkpoint = read_spec(folder), open_checkpoint(folder)
+    spec, checkpoint = read_spec(folder, config.quantisation), open_checkpoint(folder)
     shards = cut_model(spec, config.layout)
     wanted, kernels = match_weights(checkpoint, shards[rank]), open_kernels(config)
     limits = StepLimits.within(max_batch_tokens, config.max_outputs, context_length(config, spec))

@@ -99,7 +99,7 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
 
 
 def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
-    spec = read_spec(folder)
+    spec = read_spec(folder, stack.workers[0][1].quantisation)
     for layout in {worker.layout for _, worker in stack.workers}:
         cut_model(spec, layout)
     return _with_draft_folder(_placed(spec, stack), folder)

@@ -22,7 +22,7 @@ def check_memory(folder: Path, configs: list[WorkerConfig], store: StoreConfig) 
 
     The workers differ only in their parallel layouts, and in whether they draft.
     """
-    spec, worker = read_spec(folder), configs[0]
+    spec, worker = read_spec(folder, configs[0].quantisation), configs[0]
     if worker.device is Device.CUDA:
         configs = []  # their weights only pass through the host's memory
     backend = _BACKENDS.get(worker.kernels, Backend.NATIVE)

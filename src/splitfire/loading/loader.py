@@ -13,8 +13,10 @@ from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kv.keys import digest
 from splitfire.loading.checkpoint import Checkpoint
 from splitfire.loading.reading import read_matrices, read_vector
+from splitfire.loading.rounding import rounded_matrices, stored_matrices
 from splitfire.loading.threads import ordered_map
 from splitfire.loading.weight_cache import cached_blobs
+from splitfire.models.rounding import ROUNDING_VERSION
 from splitfire.models.weights import Weight
 from splitfire.planning.memory import weight_bytes
 
@@ -24,20 +26,21 @@ class Weights:
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, DeviceArray]
     size_bytes: int
-    digest: str  # of the whole checkpoint, so the same for every shard
+    digest: str  # of the whole checkpoint and its rounding, so the same for every shard
 
 
 def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kernels, cache_bytes: int) -> Weights:
     def encode(weight: Weight) -> tuple[str, Bytes]:
         if weight.matrix is None:
             return weight.name, read_vector(checkpoint, weight).view(np.uint8)
-        return weight.name, kernels.encode(read_matrices(checkpoint, weight), weight.matrix)
+        read = stored_matrices if weight.is_stored_rounded else rounded_matrices if weight.rounded else read_matrices
+        return weight.name, kernels.encode(read(checkpoint, weight), weight.matrix)
 
     def build() -> Iterator[tuple[str, Bytes]]:
         yield from ordered_map(encode, wanted)
 
     check_finite(checkpoint, wanted)
-    content, recipe = checkpoint.digest(), repr([(each, each.matrix) for each in wanted])
+    content, recipe = _weights_digest(checkpoint, wanted), repr([(each, each.matrix) for each in wanted])
     key = digest(content.encode(), kernels.matrix_format.encode(), recipe.encode())
     least_bytes = weight_bytes(wanted, kernels.storage) * 99 // 100  # the estimate may be a little high
     # On their way to a GPU, the weights need never be in the host's memory together.
@@ -51,6 +54,14 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
         else:
             vectors[name] = kernels.constant(blob.view(np.float32))
     return Weights(matrices, vectors, size_bytes, content)
+
+
+def _weights_digest(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> str:
+    """Returns what KV keys and the gateway know the weights by: the checkpoint's digest, and how it is rounded."""
+    rounding = next((each.rounded.rounding for each in wanted if each.rounded), None)
+    if rounding is None or rounding.is_stored:
+        return checkpoint.digest()
+    return digest(checkpoint.digest().encode(), f"{rounding.method} {ROUNDING_VERSION}".encode()).hex()
 
 
 def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:

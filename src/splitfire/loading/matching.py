@@ -30,6 +30,10 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     used = {head} if tied else set()
     wholes: dict[str, tuple[set[str], Weight]] = {}
     for weight in list_weights(Shard.whole(spec)):
+        if weight.is_stored_rounded:
+            used.update(_checked_rounded_tensors(checkpoint, weight))
+            wholes[weight.name] = set(), weight
+            continue
         slices = [each for member in weight.members for each in weight.slices_of(member)]
         used.update(name for each in slices for name in _checked_tensors(checkpoint, each))
         wholes[weight.name] = {dtypes[each.tensor] for each in slices if not each.is_quantised}, weight
@@ -50,6 +54,14 @@ def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
     yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, FLOAT_BITS, scales, *squeezed)
 
 
+def _checked_rounded_tensors(checkpoint: Checkpoint, weight: Weight) -> Iterator[str]:
+    (rows, columns), shape = weight.rounded_tensors, weight.matrix
+    assert shape
+    assert shape.integers
+    yield _checked(checkpoint, rows, ["U8"], (shape.count, shape.rows, shape.integers.row_bytes(shape.inputs)))
+    yield _checked(checkpoint, columns, ["F32"], (shape.count, shape.inputs))
+
+
 def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> str:
     folder, stored, config = checkpoint.folder, checkpoint.stored_name(name), checkpoint.described_by
     if (info := checkpoint.tensors.get(name)) is None:
@@ -67,5 +79,5 @@ def _matters(name: str, spec: ModelSpec) -> bool:
     drafts = tuple(f"{body}{spec.names.layers}{depth + index}." for index in range(spec.draft_layers))
     if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:
         return False
-    ours = (body, *HEADS, *(f"{each}layers." for each in BODIES))
+    ours = ("splitfire.", body, *HEADS, *(f"{each}layers." for each in BODIES))
     return name.startswith(ours) and not (spec.names.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

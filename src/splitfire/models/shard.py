@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
 from splitfire.config import ParallelLayout
-from splitfire.kernels.shapes import AttentionOp, MatmulOp, Operation
+from splitfire.kernels.shapes import AttentionOp, ExpertsOp, MatmulOp, Operation
 from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
 from splitfire.models.layers.base import PositionTable, Sublayer
 from splitfire.models.parallel import TpRank
+from splitfire.models.rounding import Role
 from splitfire.models.spec import ModelSpec
 from splitfire.models.weights import Weight, WeightSlicer
 
@@ -88,6 +89,8 @@ class Shard:
         weights = (weight for weight in list_weights(self) if not weight.top_k)
         matmuls = [MatmulOp(weight.matrix, weight.layer is None) for weight in weights if weight.matrix]
         others = [operation for layer in self.distinct_layers for operation in layer.operations(self.tp)]
+        if self.spec.names.rounding:
+            others = [replace(op, rotated=True) if isinstance(op, ExpertsOp) else op for op in others]
         return tuple(dict.fromkeys([*matmuls, *others]))
 
     @property
@@ -138,14 +141,20 @@ def list_weights(shard: Shard) -> Sequence[Weight]:
     spec, names, weights = shard.spec, shard.spec.names, []
     outer, table = WeightSlicer(shard.tp, names, spec.norm_offset), (spec.vocab_size, spec.hidden)
     if shard.is_first or (shard.is_last and spec.tied_head):
-        weights.append(outer.matrix("embedding", outer.tensor(names.body + "embed_tokens.weight", table, shard.tokens)))
+        rows = outer.tensor(names.body + "embed_tokens.weight", table, shard.tokens)
+        weights.append(outer.matrix("embedding", rows, role=Role.VOCABULARY))
     for index in shard.layers:
         cut, layer = replace(outer, layer=index, prefix=f"{names.body}{names.layers}{index}."), spec.layers[index]
-        weights += [cut.norm("attention_norm", "input_layernorm", spec.hidden), *layer.mixer.weights(cut)]
-        weights += [cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden), *layer.mlp.weights(cut)]
+        for sublayer, norm in (
+            (layer.mixer, cut.norm("attention_norm", "input_layernorm", spec.hidden)),
+            (layer.mlp, cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden)),
+        ):
+            weights += [norm, *sublayer.weights(replace(cut, input_norm=norm))]
     if shard.is_last:
         # The head is linear, so the norm before it can scale the logits.
         weights.append(replace(outer.norm("norm", names.body + "norm", spec.hidden), factor=spec.logit_scale))
         if not spec.tied_head:
-            weights.append(outer.matrix("head", outer.linear(names.head, *table, rows=shard.tokens)))
+            weights.append(
+                outer.matrix("head", outer.linear(names.head, *table, rows=shard.tokens), role=Role.VOCABULARY)
+            )
     return tuple(part for weight in weights for part in weight.by_type())

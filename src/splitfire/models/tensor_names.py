@@ -1,9 +1,10 @@
-"""How a checkpoint names and stores a model's tensors. None of it changes the arithmetic."""
+"""How a checkpoint names and stores a model's tensors. The weights' digest covers these, not the config's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from splitfire.models.quantisation import GgufTypes, Rules, Scheme, scheme_of
+from splitfire.models.rounding import Rounding
 
 WRAPPED = "language_model."  # what a model with a vision tower puts before its text model's names
 FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
@@ -27,10 +28,13 @@ class TensorNames:
     scale_dtype: str = "BF16"
     rules: Rules | None = None
     gguf: GgufTypes | None = None
+    rounding: Rounding | None = None  # of `--quantization`
 
     @property
     def method(self) -> str | None:
-        """The checkpoint's quantisation method, as vLLM names it: "gguf", "fp8", "compressed-tensors" or None."""
+        """The checkpoint's quantisation method, as `--quantization` names it, or None."""
+        if self.rounding and self.rounding.is_stored:
+            return self.rounding.method
         return "gguf" if self.gguf else self.rules.method if self.rules else None
 
     def scheme(self, module: str) -> Scheme | None:

@@ -11,6 +11,7 @@ from splitfire.kernels.shapes import MatrixShape, Quantisation
 from splitfire.loading.gguf.types import TYPES
 from splitfire.models.parallel import TpRank
 from splitfire.models.quantisation import Scheme
+from splitfire.models.rounding import Role, Rounding
 from splitfire.models.tensor_names import TensorNames
 
 FLOAT_BITS = {"BF16": 16, "F16": 16, "F32": 32}
@@ -35,6 +36,16 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class Rounded:
+    """How `--quantization` rounds one matrix."""
+
+    format: IntegerFormat
+    rounding: Rounding  # the model's
+    input_norm: "Weight | None"  # the norm that makes its inputs, if that is known
+    whole: tuple[Slice, ...] = ()  # of the same matrix at TP 1, once it is matched
+
+
+@dataclass(frozen=True)
 class Weight:
     """A vector, or a stack with a matrix for each of `members`. Slices are joined end to end.
 
@@ -55,6 +66,18 @@ class Weight:
     whole_rows: int | None = None  # of the same matrix at TP 1, by which a GPU orders its sums
     offset: float = 0.0  # is added to a vector
     factor: float = 1.0  # then multiplies it
+    rounded: Rounded | None = None
+
+    @property
+    def is_stored_rounded(self) -> bool:
+        """Whether the checkpoint holds the matrix already rounded, in place of its slices."""
+        return self.rounded is not None and self.rounded.rounding.is_stored
+
+    @property
+    def rounded_tensors(self) -> tuple[str, str]:
+        """The names under which `pack --quantization` stores its rows and its column factors."""
+        assert self.rounded
+        return f"splitfire.{self.name}.{self.rounded.format.name}", f"splitfire.{self.name}.columns"
 
     def slices_of(self, member: int) -> Iterator[Slice]:
         offset = member * self.member_rows
@@ -95,7 +118,8 @@ class Weight:
             return None
         sides = [(each.columns, each.rows) if self.transposed else (each.rows, each.columns) for each in self.slices]
         outputs, inputs = sum(len(rows) for rows, _ in sides) // (2 if self.gated else 1), len(sides[0][1])
-        return MatrixShape(outputs, inputs, len(self.members), self.gated, self._quantisation(inputs), self.gguf_format)
+        integers = self.rounded.format if self.rounded else self.gguf_format
+        return MatrixShape(outputs, inputs, len(self.members), self.gated, self._quantisation(inputs), integers)
 
     @property
     def dtype(self) -> str:
@@ -105,6 +129,8 @@ class Weight:
     @property
     def stored_bytes(self) -> int:
         """The size of its slices in an ordinary checkpoint."""
+        if self.is_stored_rounded and self.rounded and (shape := self.matrix):
+            return shape.count * (shape.rows * self.rounded.format.row_bytes(shape.inputs) + 4 * shape.inputs)
         bits = 0
         for each in self.slices:
             rows, columns = len(each.rows), len(each.columns)
@@ -140,7 +166,10 @@ class Weight:
     def matched(self, dtypes: set[str], whole: "Weight") -> "Weight":
         """Returns this shard of `whole`, for slices of these types. fp32 holds any mixture exactly."""
         dtype = min(dtypes) if len(dtypes) == 1 else "F32"
-        return replace(self, stored_dtype=dtype, whole_rows=whole.matrix.rows if whole.matrix else None)
+        rounded = self.rounded and replace(self.rounded, whole=whole.slices)
+        return replace(
+            self, stored_dtype=dtype, whole_rows=whole.matrix.rows if whole.matrix else None, rounded=rounded
+        )
 
 
 @dataclass(frozen=True)
@@ -152,6 +181,7 @@ class WeightSlicer:
     norm_offset: float
     layer: int | None = None
     prefix: str = ""
+    input_norm: Weight | None = None  # the norm before the sublayer
 
     @property
     def hidden(self) -> int:
@@ -180,36 +210,46 @@ class WeightSlicer:
         inner = math.prod(shape[1:-1])
         return Slice(self.prefix + tensor, shape, range(part.start * inner, part.stop * inner), range(shape[-1]))
 
-    def matrix(self, name: str, *slices: Slice, gated: bool = False) -> Weight:
+    def matrix(self, name: str, *slices: Slice, gated: bool = False, role: Role = Role.INPUT) -> Weight:
         """Joins projections of one input into one matrix. It stays quantised only if all share one scheme."""
         name = name if self.layer is None else f"{self.layer}.{name}"
         if types := self.names.gguf:
             slices = tuple(replace(each, gguf_type=types.of(each.tensor.replace(EXPERT, "0"))) for each in slices)
         dtype = _float_dtype(slices, self.names.dtype)
-        return Weight(name, self.layer, slices, dtype, self.names.scale_dtype, gated=gated)
+        rounded = None
+        if (rounding := self.names.rounding) and (format := rounding.format_for(role)):
+            rounded = Rounded(format, rounding, self.input_norm if role is Role.INPUT else None)
+        return Weight(name, self.layer, slices, dtype, self.names.scale_dtype, gated=gated, rounded=rounded)
 
     def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:
         """Joins slices into a vector: row by row, or if `transposed`, column by column of the joined rows."""
-        return replace(self.matrix(name, *slices), vector=True, transposed=transposed)
+        return replace(self.matrix(name, *slices, role=Role.LOSSLESS), vector=True, transposed=transposed)
 
     def norm(self, name: str, module: str, width: int) -> Weight:
         """Returns an RMS norm's weight, plus the model's `norm_offset`, which a GGUF's has in it already."""
         offset = 0.0 if self.names.gguf else self.norm_offset
         return replace(self.vector(name, self.tensor(module + ".weight", (width,))), offset=offset)
 
-    def affine(self, name: str, *slices: Slice, bias: bool, gated: bool = False) -> Iterator[Weight]:
+    def affine(
+        self, name: str, *slices: Slice, bias: bool, gated: bool = False, role: Role = Role.INPUT
+    ) -> Iterator[Weight]:
         """Yields a matrix, and with `bias` the biases of its rows, which `LayerContext.linear` adds."""
-        yield self.matrix(name, *slices, gated=gated)
+        yield self.matrix(name, *slices, gated=gated, role=role)
         if bias:
             parts = (Slice(s.tensor.removesuffix("weight") + "bias", s.shape[:1], range(1), s.rows) for s in slices)
             yield self.vector(f"{name}.bias", *parts)
 
     def output_projection(
-        self, name: str, module: str, inner_columns: Callable[[TpRank], range], bias: bool = False
+        self,
+        name: str,
+        module: str,
+        inner_columns: Callable[[TpRank], range],
+        bias: bool = False,
+        role: Role = Role.INNER,
     ) -> Iterator[Weight]:
         """Yields the projection that ends a layer, for `LayerContext.project_out`. Pass the layer's own method."""
         piece = self.linear(module, self.hidden, len(inner_columns(self.rank.whole)), self.rank.outputs())
-        yield from self.affine(name, piece, bias=bias)
+        yield from self.affine(name, piece, bias=bias, role=role)
 
 
 def part_name(name: str, index: int) -> str:

@@ -39,7 +39,7 @@ def pack_folder(source: Path, target: Path, progress: Progress, size: TileSize =
         raise CheckpointError(f"{source} is already packed")
     files = open_ordinary_files(source)
     Checkpoint(source, files)  # refuses shards that overlap
-    copied, left_out = _other_files(source, {file.path.name for file in files})
+    copied, left_out = other_files(source, {file.path.name for file in files})
     advance = _counter(progress, sum(file.header.file_bytes for file in files))
     members, file_savings, tensor_savings = [], [], []
     with staged_folder(target, source) as staging:
@@ -90,7 +90,7 @@ def unpack_folder(source: Path, target: Path, progress: Progress) -> Report:
     return Report(tuple(Saving(m.original_name, f.header.file_bytes, f.status.st_size) for m, f in files.items()))
 
 
-def _other_files(source: Path, packed: set[str]) -> tuple[list[str], tuple[str, ...]]:
+def other_files(source: Path, packed: set[str]) -> tuple[list[str], tuple[str, ...]]:
     """Returns the names to copy, and those left out: other folders, and the same weights in other formats."""
     copied, left_out = [], []
     with reading(source):

@@ -7,11 +7,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from splitfire.errors import ConfigError
 from splitfire.files import read_json
 from splitfire.loading.gguf.folder import small_files
 from splitfire.models.families.common import Family
 from splitfire.models.families.foreign import refuse_foreign_settings
 from splitfire.models.quantisation import read_gguf_types, read_rules, refuse_separate_config
+from splitfire.models.rounding import METHODS, Rounding, read_stored_rounding
 from splitfire.models.settings import Settings
 from splitfire.models.spec import ModelSpec
 from splitfire.models.tensor_names import WRAPPED, TensorNames
@@ -20,8 +22,8 @@ _ON_EITHER_LEVEL = ("quantization_config", "dtype", "torch_dtype", "tie_word_emb
 _DTYPES = {"float16": "F16", "float32": "F32"}
 
 
-def read_spec(path: Path) -> ModelSpec:
-    """Reads the spec from a model's folder, its GGUF file or its config.json."""
+def read_spec(path: Path, quantisation: str | None = None) -> ModelSpec:
+    """Reads the spec from a model's folder, its GGUF file or its config.json. `quantisation` is the flag's value."""
     path = small_files(path)
     path = path / "config.json" if path.is_dir() else path
     repeated: list[str] = []
@@ -38,7 +40,20 @@ def read_spec(path: Path) -> ModelSpec:
     # In JSON the last of two equal keys wins, which would drop a `rope_scaling` that was added above a null one.
     if repeated and _read_model(other) != spec:
         raise config.error(f"{repeated[0]} is given twice, with different values: remove one")
-    return spec
+    return _quantised(spec, quantisation) if quantisation and quantisation != spec.names.method else spec
+
+
+def _quantised(spec: ModelSpec, method: str) -> ModelSpec:
+    if own := spec.names.method:
+        raise ConfigError(
+            f"--quantization {method} needs 16-bit weights, but this checkpoint is already in {own}: leave the flag out"
+        )
+    if method not in METHODS:
+        raise ConfigError(
+            f"--quantization {method} describes a checkpoint that is stored so, and this one is not quantised:"
+            f" choose {' or '.join(METHODS)}"
+        )
+    return replace(spec, names=replace(spec.names, rounding=Rounding(method)))
 
 
 @cache
@@ -62,7 +77,8 @@ def _read_model(outer: Settings) -> ModelSpec:
         return _read_text_model(outer, family, "")
     text = _text_config(outer, family)
     spec = _read_text_model(text, family, WRAPPED)
-    read_rules(outer)  # for its refusals, where both levels have a quantization_config
+    if not read_stored_rounding(outer):
+        read_rules(outer)  # for its refusals, where both levels have a quantization_config
     # A wrapper may have sizes of its own, and the text model's are checked against its tensors.
     own = {"model_type", "hidden_size", "vocab_size", *_ON_EITHER_LEVEL}
     for name in filter(outer.has, sorted(outer.values.keys() - own)):
@@ -91,7 +107,8 @@ def _stored(names: TensorNames, config: Settings, prefix: str) -> TensorNames:
     if types := read_gguf_types(config):
         return TensorNames(gguf=types)
     dtype = _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "BF16")
-    rules = read_rules(config)
+    rounding = read_stored_rounding(config)
+    rules = None if rounding else read_rules(config)
     scale_dtype = "F32" if rules and rules.fp32_scales else dtype
     body, head = prefix + names.body, prefix + names.head
-    return replace(names, body=body, head=head, dtype=dtype, scale_dtype=scale_dtype, rules=rules)
+    return replace(names, body=body, head=head, dtype=dtype, scale_dtype=scale_dtype, rules=rules, rounding=rounding)

@@ -11,6 +11,7 @@ from splitfire.kv.spec import StateSpec
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import Mixer
 from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.rounding import Role
 from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class GatedDeltaNet(Mixer):
                 for module, dims in projections.items()
                 for rows in self._rows(heads, dims)
             ]
-            yield cut.matrix(name, *slices)
+            yield cut.matrix(name, *slices, role=Role.LOSSLESS if name == "ba" else Role.INPUT)
         shape = (self.key_heads * head.channels, 1, head.conv_taps)
         taps = (cut.tensor("conv1d.weight", shape, rows) for rows in self._rows(heads, qkv))
         yield cut.vector("conv", *taps, transposed=True)

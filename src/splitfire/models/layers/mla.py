@@ -9,6 +9,7 @@ from splitfire.kv.spec import KvSpec
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import Mixer
 from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.rounding import Role
 from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class LatentAttention(Mixer):
         if self.query_rank:
             yield cut.matrix("qkv", cut.linear("q_a_proj", self.query_rank, cut.hidden), latent)
             yield cut.norm("query_norm", "q_a_layernorm", self.query_rank)
-            yield cut.matrix("query", cut.linear("q_b_proj", height, self.query_rank, rows))
+            yield cut.matrix("query", cut.linear("q_b_proj", height, self.query_rank, rows), role=Role.INNER)
         else:
             yield cut.matrix("qkv", cut.linear("q_proj", height, cut.hidden, rows), latent)
         yield cut.norm("latent_norm", "kv_a_layernorm", self.kv_rank)
@@ -117,7 +118,8 @@ class LatentAttention(Mixer):
             return
         head_rows = self.nope_dim + self.value_dim
         for name, own in (("head_keys", range(self.nope_dim)), ("head_values", range(self.nope_dim, head_rows))):
-            weight = cut.matrix(name, cut.linear("kv_b_proj", self.heads * head_rows, self.kv_rank, own))
+            piece = cut.linear("kv_b_proj", self.heads * head_rows, self.kv_rank, own)
+            weight = cut.matrix(name, piece, role=Role.LOSSLESS)
             yield replace(weight, members=heads, member_rows=head_rows, transposed=name == "head_keys")
 
     @property

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from splitfire.models.config_text import record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.parallel import COLUMN_UNIT, TpRank
+from splitfire.models.rounding import Role
 from splitfire.models.weights import Weight, WeightSlicer
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class DenseMlp(FeedForward):
         rows = self.inner_columns(cut.rank)
         gate, up = (cut.linear(module, self.width, cut.hidden, rows) for module in ("gate_proj", "up_proj"))
         yield from cut.affine("up", gate, up, bias=self.bias, gated=True)
-        yield from cut.output_projection("down", "down_proj", self.inner_columns, self.bias)
+        yield from cut.output_projection("down", "down_proj", self.inner_columns, self.bias, Role.DOWN)
 
     def forward(self, context: "LayerContext", space: "Workspace") -> None:
         context.linear("up", space["normed"], context.inner(self.inner_columns, space))

@@ -9,6 +9,7 @@ from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.parallel import COLUMN_UNIT, TpRank
+from splitfire.models.rounding import Role
 from splitfire.models.weights import EXPERT, Slice, Weight, WeightSlicer
 
 if TYPE_CHECKING:
@@ -57,13 +58,16 @@ class ExpertMlp(FeedForward):
         router = [cut.tensor(f"{names.router}.weight", (count, cut.hidden))]
         if self.shared_gate:
             router.append(cut.tensor("shared_expert_gate.weight", (1, cut.hidden)))
-        yield cut.matrix("router", *router)
+        yield cut.matrix("router", *router, role=Role.LOSSLESS)
         if self.routing.biased:
             yield cut.vector("router_bias", cut.tensor(f"{names.router}.e_score_correction_bias", (count,)))
         if self.shared:
             yield from self.shared.module_weights(cut.under(names.shared_expert))
         gate, up, down = self._expert_slices(cut)
-        for weight in (cut.matrix("experts.up", gate, up, gated=True), cut.matrix("experts.down", down)):
+        for weight in (
+            cut.matrix("experts.up", gate, up, gated=True),
+            cut.matrix("experts.down", down, role=Role.DOWN),
+        ):
             yield replace(
                 weight,
                 members=self._experts(cut.rank),
