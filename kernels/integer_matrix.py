@@ -30,7 +30,9 @@ class IntegerMatrix:
     def __post_init__(self) -> None:
         """Checks the arrays, since native code trusts them."""
         format, wanted = self.format, _row_fields(self.format, self.inputs)
-        expected = {name: (np.dtype(dtype), (len(self.codes), count)) for name, (dtype, count) in wanted.items()}
+        expected: dict[str, object] = {
+            name: (np.dtype(dtype), (len(self.codes), count)) for name, (dtype, count) in wanted.items()
+        }
         expected["codes"] = np.dtype(np.uint8), (len(self.codes), format.stored_inputs(self.inputs))
         if format.rotated:
             expected["columns"] = np.dtype(np.float32), (self.inputs,)
@@ -121,7 +123,7 @@ def hadamard() -> Floats:
     """Returns Sylvester's Hadamard matrix, scaled to be its own inverse."""
     index = np.arange(ROTATION_INPUTS)
     signs = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1)
-    return (signs / ROTATION_INPUTS**0.5).astype(np.float32)
+    return np.asarray(signs / ROTATION_INPUTS**0.5, np.float32)
 
 
 def _row_fields(format: IntegerFormat, inputs: int) -> dict[str, tuple[type[np.generic], int]]:

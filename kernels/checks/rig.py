@@ -94,7 +94,7 @@ class Rig:
 
 def _integers(seed: int, shape: MatrixShape, format: IntegerFormat, unit: float) -> IntegerMatrix:
     stored, levels = format.stored_inputs(shape.inputs), format.levels or range(1 << format.bits)
-    codes = (64 * (2 + noise(seed, shape.rows, stored))).astype(np.uint8) >> 8 - format.bits
+    codes = (64 * (2 + noise(seed, shape.rows, stored))).astype(int) >> 8 - format.bits
     shared, own = (shape.rows, -(-stored // format.scale_inputs)), (shape.rows, stored // format.group_inputs)
     unit /= 4 if format.super_group_inputs else 1
     arrays: dict[str, Any] = {"scales": ((3 + noise(seed + 1, *shared)) * unit / levels[-1]).astype(np.float16)}
@@ -103,9 +103,9 @@ def _integers(seed: int, shape: MatrixShape, format: IntegerFormat, unit: float)
     if format.super_group_inputs:
         arrays["multipliers"] = (4 * noise(seed + 3, *own)).astype(np.int8)
         arrays["offset_multipliers"] = (4 * noise(seed + 4, *own)).astype(np.int8) if format.has_offsets else None
-    return IntegerMatrix(
-        format, codes, columns=1 + noise(seed + 5, shape.inputs) / 4 if format.rotated else None, **arrays
-    )
+    if format.rotated:
+        arrays["columns"] = 1 + noise(seed + 5, shape.inputs) / 4
+    return IntegerMatrix(format, codes.astype(np.uint8), **arrays)
 
 
 def _weights(seed: int, shape: MatrixShape, dtype: Any) -> Unencoded:

@@ -86,7 +86,7 @@ def test_a_checkpoint_with_other_names_or_a_copy_of_its_embedding_is_packed_too(
 def test_a_folder_of_version_1_still_opens():
     folder = Path(__file__).with_name("rounded_v1")
     results = logits(folder, kernels=partial(open_back_end, "reference"), tokens=[1, 5, 9, 2])
-    np.testing.assert_allclose(results[-1, :4], [0], atol=1e-4)
+    np.testing.assert_allclose(results[-1, :4], [-2.015645, 0.098657, 0.16566, 2.545185], atol=1e-4)
 
 
 def test_each_rounding_has_its_own_digest_and_the_planned_size(saved):

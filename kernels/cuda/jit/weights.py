@@ -61,7 +61,7 @@ def _look_up(codes, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.con
 @triton.jit
 def dequantise(codes, FORMAT: tl.constexpr):
     """Widens codes to fp32 by moving bits, since conversions are slow and sm_80 has no FP8."""
-    if (FORMAT == INT4) or (FORMAT == NIBBLES):
+    if (FORMAT == INT4) or (FORMAT == NIBBLES):  # noqa: SIM109
         return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     elif FORMAT == FP8:
         return (((codes & 0x7F) << 20) | ((codes & 0x80) << 24)).to(tl.float32, bitcast=True) * 2.0**120
@@ -75,7 +75,7 @@ def dequantise(codes, FORMAT: tl.constexpr):
 
 @triton.jit
 def load_scales(scales, index, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
-    """Loads scales as whole words, since smaller loads cannot be asynchronous. An offset is the word after its scale."""
+    """Loads scales as whole words, since smaller loads cannot be asynchronous. An offset follows its scale."""
     if SCALE_BITS == 64:
         return tl.load(scales + 2 * index).to(tl.float32, bitcast=True)
     elif (SCALE_BITS == 16) and (FORMAT >= NIBBLES):

@@ -28,7 +28,7 @@ def rounded_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Integer
             f"--quantization needs the native kernels: install a C++ compiler, then reinstall Splitfire ({error})"
         ) from error
     format, norm, rows = weight.rounded.format, weight.rounded.input_norm, _own_rows(weight)
-    gains = norm and read_vector(checkpoint, norm)
+    gains = read_vector(checkpoint, norm) if norm else None
     for whole in read_matrices(checkpoint, replace(weight, slices=weight.rounded.whole, rounded=None)):
         assert isinstance(whole, np.ndarray)
         yield quantise(whole if len(rows) == len(whole) else whole[rows], format, column_factors(whole, gains))
