@@ -16,7 +16,7 @@ public:
 
     void advance() {
         if (next_ >= end_) return;
-        for (int i = 0; i < 4; ++i) __builtin_prefetch(next_ + i * quarter_, 0, 2);
+        for (int i = 0; i < 4; ++i) __builtin_prefetch(next_ + i * quarter_);
         next_ += kLine;
     }
 

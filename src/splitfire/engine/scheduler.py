@@ -281,7 +281,7 @@ class Scheduler:
             sequence.steps_in_flight += 1
             if overlaps and self._goes_on(sequence):
                 sequence.num_tokens += 1
-        runs = step.output_rows = len(sequences)
+        runs = step.output_rows = step.plain_decodes = len(sequences)
         plan.lengths, plan.outputs, plan.drafts, step.sequences = [1] * runs, [1] * runs, [0] * runs, sequences
 
     def _add_run(self, step: Step, sequence: Sequence, tokens: int, drafts: int = 0) -> None:
@@ -440,8 +440,9 @@ class Scheduler:
         Its windows are moved as far as the prefix cache or the store goes.
         """
         manager, cache, position = self._manager, sequence.cache, sequence.computed
-        if not (sequence.steps_in_flight or sequence.replay_tokens):
-            position = manager.cached_position(cache, position, sequence.shareable_blocks)
+        shareable = sequence.shareable_blocks
+        if shareable * BLOCK_TOKENS > position and not (sequence.steps_in_flight or sequence.replay_tokens):
+            position = manager.cached_position(cache, position, shareable)
         if manager.is_windowed:
             manager.slide(cache, max(position, sequence.stored_position))
             if not cache.covers_window(sequence.computed):
@@ -449,7 +450,7 @@ class Scheduler:
                 self._move_to(sequence, 0)
             position = position if cache.covers_window(position) else sequence.computed
         missing, resume_at = manager.missing_blocks(cache, sequence.num_tokens), position
-        return position, PageRequest(missing, sequence.shareable_blocks, resume_at * (position > sequence.computed))
+        return position, PageRequest(missing, shareable, resume_at * (position > sequence.computed))
 
     def _allocate(self, step: Step, sequence: Sequence, position: int, request: PageRequest) -> None:
         """Takes the pages that `_look_up` asked for, skips what they hold, and fetches what the store adds."""
@@ -526,36 +527,15 @@ class Scheduler:
     def update(self, sampled: SamplerOutput) -> StepResult:
         """Applies the output of the oldest step in flight to those of its sequences that are still running."""
         step, result = self.in_flight.popleft(), StepResult()
-        plan, token_ids, row, plain_tokens = step.plan, sampled["token_id"].tolist(), 0, 0
-        for sequence, length, outputs, drafts in zip(
-            step.sequences, plan.lengths, plan.outputs, plan.drafts, strict=True
-        ):
-            row += outputs
+        plan, row = step.plan, step.plain_decodes
+        for at in self._update_plain_decodes(step.sequences[:row], sampled["token_id"][:row].tolist(), result):
+            self._update_run(step.sequences[at], 1, sampled[at : at + 1], result)
+        for at in range(step.plain_decodes, len(step.sequences)):
+            sequence, rows = step.sequences[at], sampled[row : row + plan.outputs[at]]
+            row += len(rows)
             sequence.steps_in_flight -= 1
-            if sequence.status is not _RUNNING:
-                continue
-            own = result.outputs[sequence.client]
-            if sequence.is_plain and length == outputs == 1:
-                token_id, known = token_ids[row - 1], len(sequence.token_ids) + 1
-                if token_id >= 0 and known < sequence.final_length and token_id not in sequence.job.stop_token_ids:
-                    # The common case, with no Python object of its own.
-                    sequence.token_ids.append(token_id)
-                    own.job_ids.append(sequence.job.id)
-                    own.token_ids.append(token_id)
-                    sequence.computed = computed = known - 1
-                    if sequence.num_tokens < known:
-                        sequence.num_tokens = known
-                    if not computed % BLOCK_TOKENS:
-                        self._manager.cache_blocks(sequence.cache, computed - 1, computed)
-                        result.changed.append((sequence, None))
-                    plain_tokens += 1
-                    continue
-            self._count_run(sequence, length - drafts)
-            self._advance(sequence, length - drafts)
-            updates = self._accept(sequence, sampled[row - outputs : row]) if outputs else []
-            own.updates.extend(updates)
-            result.changed.append((sequence, updates[-1] if updates else None))
-        self.counters.tokens_generated += plain_tokens
+            if sequence.status is _RUNNING:
+                self._update_run(sequence, plan.lengths[at] - plan.drafts[at], rows, result)
         for sequence, position, page in step.snapshots:
             if sequence.status is _RUNNING:
                 self._manager.cache_snapshot(
@@ -564,6 +544,39 @@ class Scheduler:
         if step.pinned:
             self._manager.unpin(step.pinned)
         return result
+
+    def _update_plain_decodes(self, sequences: list[Sequence], token_ids: list[int], result: StepResult) -> list[int]:
+        """Appends each token that ends nothing, with no Python object of its own. Returns the others' places."""
+        others, client, tokens = [], None, 0
+        for at, sequence in enumerate(sequences):
+            sequence.steps_in_flight -= 1
+            if sequence.status is not _RUNNING:
+                continue
+            token_id, job, computed = token_ids[at], sequence.job, sequence.computed + 1
+            if token_id < 0 or computed + 1 >= sequence.final_length or token_id in job.stop_token_ids:
+                others.append(at)
+                continue
+            if sequence.client is not client:
+                own = result.outputs[client := sequence.client]
+            sequence.token_ids.append(token_id)
+            own.job_ids.append(job.id)
+            own.token_ids.append(token_id)
+            sequence.computed = computed
+            if sequence.num_tokens == computed:
+                sequence.num_tokens = computed + 1
+            if not computed % BLOCK_TOKENS:
+                self._manager.cache_blocks(sequence.cache, computed - 1, computed)
+                result.changed.append((sequence, None))
+            tokens += 1
+        self.counters.tokens_generated += tokens
+        return others
+
+    def _update_run(self, sequence: Sequence, tokens: int, rows: SamplerOutput, result: StepResult) -> None:
+        self._count_run(sequence, tokens)
+        self._advance(sequence, tokens)
+        updates = self._accept(sequence, rows) if len(rows) else []
+        result.outputs[sequence.client].updates.extend(updates)
+        result.changed.append((sequence, updates[-1] if updates else None))
 
     def _advance(self, sequence: Sequence, tokens: int) -> None:
         sequence.computed += tokens

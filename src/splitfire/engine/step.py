@@ -57,6 +57,7 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)  # [run]
     fetches: list[Fetch] = field(default_factory=list)  # to start beside the step
     preempted: list[Sequence] = field(default_factory=list)
+    plain_decodes: int = 0  # the leading runs that are one token each, which needs only a check for the end
     output_rows: int = 0
     constrained: list[tuple[int, int]] = field(default_factory=list)  # each such run, and its first output row
     awaits_tokens: bool = False  # some run's constraints depend on a token that the step before is sampling

@@ -32,6 +32,7 @@ from splitfire.worker.worker import LoadedModel, Worker
 SERVICE_NAME = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].full_name
 STOP_WAIT_S = 2.0
 FAILED_EXIT_S = 5
+_YOUNG_OBJECTS = 20_000  # between collections. With Python's 700, a burst of jobs is walked again and again
 
 Loader = Callable[[WorkerConfig, int], LoadedModel]
 T = TypeVar("T")
@@ -89,6 +90,7 @@ async def _serve(
             os._exit(0)  # loading cannot be interrupted, and an ordinary exit would wait for its threads
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
+        gc.set_threshold(_YOUNG_OBJECTS)
         stepping = _in_thread("steps", worker.run, Future[None]())
         heartbeat.start()
         await server.set_ready(not servicer.readiness.refused)
