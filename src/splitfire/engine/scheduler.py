@@ -209,11 +209,7 @@ class Scheduler:
         if prefills:
             spare_tokens = max(spare_tokens - self._policy.prefill_tokens_beside_decode, 0)
         spare_rows = self._max_outputs - len(decodes) - len(prefills)
-        plain, others = list[Sequence](), list[Sequence]()
-        for sequence in decodes:
-            (plain if sequence.is_plain and not (sequence.draft or sequence.replay_tokens) else others).append(sequence)
-        self._add_plain_decodes(step, plain)
-        for sequence in others:
+        for sequence in self._add_plain_decodes(step, decodes):
             if not (sequence.draft or sequence.replay_tokens):
                 self._add_run(step, sequence, 1)
                 continue
@@ -267,12 +263,16 @@ class Scheduler:
         if not step.sequences:
             self._fill(step, decodes, older, 1)
 
-    def _add_plain_decodes(self, step: Step, sequences: list[Sequence]) -> None:
-        """Schedules one token each, as `_add_run` would, but for the step's first runs all at once."""
-        plan, overlaps = step.plan, self._overlaps
+    def _add_plain_decodes(self, step: Step, sequences: list[Sequence]) -> list[Sequence]:
+        """Schedules one token for each plain sequence, as the step's first runs. Returns those that need `_add_run`."""
+        plan, overlaps, is_recurrent, others = step.plan, self._overlaps, self._manager.is_recurrent, []
         for sequence in sequences:
+            if not sequence.is_plain or sequence.draft or sequence.replay_tokens:
+                others.append(sequence)
+                continue
             start, token_ids = sequence.scheduled, sequence.token_ids
-            if self._manager.is_recurrent:
+            step.sequences.append(sequence)
+            if is_recurrent:
                 self._add_state_pages(step, sequence, start, start + 1)
             plan.token_ids.append(token_ids[start] if start < len(token_ids) else PLACEHOLDER)
             plan.starts.append(start)
@@ -281,8 +281,9 @@ class Scheduler:
             sequence.steps_in_flight += 1
             if overlaps and self._goes_on(sequence):
                 sequence.num_tokens += 1
-        runs = step.output_rows = step.plain_decodes = len(sequences)
-        plan.lengths, plan.outputs, plan.drafts, step.sequences = [1] * runs, [1] * runs, [0] * runs, sequences
+        runs = step.output_rows = step.plain_decodes = len(step.sequences)
+        plan.lengths, plan.outputs, plan.drafts = [1] * runs, [1] * runs, [0] * runs
+        return others
 
     def _add_run(self, step: Step, sequence: Sequence, tokens: int, drafts: int = 0) -> None:
         """Schedules a sequence's next tokens, then `drafts` draft tokens, which count only once they are accepted."""

@@ -28,13 +28,13 @@ int first_equal(const float* values, int count, float wanted) {
     return i;
 }
 
-// A row's unnormalised probabilities, of which the largest is 1. They are padded with zeros to whole spans.
+// A row's unnormalised probabilities, of which the largest is 1. They are padded with zeros to four vectors.
 struct Weights {
     float* values;
     int count;
 
     Weights(const float* logits, int vocabulary, float maximum, float temperature, float* memory)
-        : values(memory), count(round_up(vocabulary, kSpan)) {
+        : values(memory), count(round_up(vocabulary, 4 * kLanes)) {
         const float scale = kLog2E / temperature;
         for (int i = 0; i < count; i += kLanes) {
             store(values + i, power_of_two((load_some(logits + i, vocabulary - i, -kInfinity) - maximum) * scale));
@@ -45,7 +45,7 @@ struct Weights {
     template <bool kCount = false>
     SF_INLINE float span_total(int first, float floor) const {
         Vec totals[4]{};
-        for (int i = first; i < first + kSpan; i += 4 * kLanes) {
+        for (int i = first, end = least(first + kSpan, count); i < end; i += 4 * kLanes) {
             SF_UNROLL for (int v = 0; v < 4; ++v) {
                 const Vec weight = load(values + i + v * kLanes);
                 totals[v] += weight >= floor ? (kCount ? splat(1) : weight) : Vec{};
@@ -84,7 +84,7 @@ struct Weights {
         }
         // If rounding carries the sum past the last kept token, that one is the choice.
         int token = first;
-        for (; token < first + kSpan - 1; ++token) {
+        for (; token < least(first + kSpan, count) - 1; ++token) {
             if (values[token] >= floor && (remaining -= values[token]) < 0) break;
         }
         while (token > 0 && (values[token] < floor || values[token] == 0)) --token;
