@@ -22,9 +22,18 @@ from splitfire.models.families import read_spec
 from splitfire.models.shard import Shard, list_weights
 from splitfire.planning.stages import cut_model
 from support.cli import invoke
-from support.models import BLOCK_FP8, QUANTISED, edited, random_tokens, save_random_model, servable_model
-from support.native import native
-from support.quantised import fp8, int4
+from support.models import (
+    BLOCK_FP8,
+    QUANTISED,
+    edited,
+    log_softmax,
+    oracle_logprobs,
+    random_tokens,
+    save_random_model,
+    servable_model,
+)
+from support.native import native, open_back_end
+from support.quantised import fp8, int4, quantise
 from support.shards import logits_in_chunks, open_sharded, open_whole
 
 TOKENS = random_tokens(40)
@@ -143,6 +152,37 @@ def test_every_rank_refuses_a_fault_in_any_shard(kimi, tmp_path):
             match_weights(open_checkpoint(tmp_path), shard)
 
 
+@pytest.mark.parametrize(
+    ("scale", "unused"), [("weight_scale", "input_scale"), ("weight_scale_inv", "activation_scale")]
+)
+def test_fp8_with_one_scale_a_tensor_under_either_name(tmp_path, scale, unused):
+    config = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
+    quantise(save_random_model("llama-biased", tmp_path), config, "_proj")
+    extra = {f"model.layers.0.mlp.up_proj.{unused}": torch.ones(())}
+    rewrite(
+        tmp_path, lambda tensors: extra | {name.replace("weight_scale", scale): each for name, each in tensors.items()}
+    )
+    ours = logits_in_chunks(open_whole(tmp_path, open_back_end("reference")), TOKENS, [40])
+    np.testing.assert_allclose(log_softmax(ours), oracle_logprobs(tmp_path, TOKENS), atol=1e-3)
+    np.testing.assert_array_equal(logits(tmp_path, tp=2), logits(tmp_path))
+    assert read_spec(tmp_path).names.method == "fp8"
+
+
+def test_a_quantisation_that_is_described_elsewhere_is_refused_by_plan_and_workers(kimi, tmp_path):
+    def plan():
+        return invoke("plan", tmp_path, "--gpus", "1xH100")
+
+    edited(kimi, tmp_path, quantization_config=None, quantization={"bits": 4})
+    assert "quantization describes a quantisation that is not supported" in plan().error()
+    path = edited(kimi, tmp_path, quantization_config=None) / "hf_quant_config.json"
+    path.write_text(json.dumps({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}))
+    assert plan().status == 0
+    path.write_text(json.dumps({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}))
+    assert "hf_quant_config.json: ModelOpt's quantisation 'NVFP4' is not supported" in plan().error()
+    with pytest.raises(CheckpointError, match="NVFP4"):
+        open_whole(tmp_path, native())
+
+
 def with_weights(**changes):
     config = int4(32, [])
     config["config_groups"]["group_0"]["weights"] |= changes
@@ -153,6 +193,7 @@ def with_weights(**changes):
     ("config", "cause"),
     [
         ({"quant_method": "gptq"}, "quant_method 'gptq'"),
+        ({"quant_method": "gguf"}, "give that file as the model"),
         (with_weights(symmetric=False), "symmetric = False"),
         (with_weights(actorder="group"), "actorder = 'group'"),
         (with_weights(num_bits=8), "num_bits = 8"),

@@ -66,6 +66,9 @@ def quantise(folder, config, modules):
 
 def _quantised(weight, config):
     rows, inputs = weight.shape
+    if config["quant_method"] == "fp8" and not config.get("weight_block_size"):
+        values, scales, meant = _rounded(weight, weight.shape, False, torch.float32)
+        return {"": values, "_scale": scales.reshape(())}, meant
     if config["quant_method"] == "fp8":
         values, scales, meant = _rounded(weight, config["weight_block_size"], False, torch.float32)
         return {"": values, "_scale_inv": scales}, meant

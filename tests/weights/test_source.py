@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
@@ -18,6 +20,7 @@ from splitfire.errors import CheckpointError
 from splitfire.files import read_json
 from splitfire.loading.source import resolve_model
 from support.checkpoints import bf16, contents, write_model
+from support.gguf_files import tiny_llama, write_gguf
 
 COMMIT = "c0ffee" + "0" * 34
 NEWER = "beef" + "0" * 36
@@ -75,6 +78,12 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(info | {"siblings": [{"rfilename": path} for path in files]}).encode())
         elif name in ("gated", "forbidden"):
             self.answer(*((401, b"", "GatedRepo") if name == "gated" else (403,)))
+        elif (
+            path in files
+            and hub.has_ranges
+            and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""))
+        ):
+            self.answer(206, files[path][int(wanted[1]) : int(wanted[2]) + 1])
         else:
             self.answer(*((200, files[path]) if path in files else (404, b"", "EntryNotFound")))
 
@@ -88,7 +97,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.server.sent_bytes += len(body)
+            with suppress(ConnectionError):  # a reader of headers hangs up early
+                self.wfile.write(body)
 
     def tag(self, data):
         return hashlib.sha1(data).hexdigest()
@@ -120,7 +131,7 @@ def hub(tmp_path):
         }
         server.main, server.described, server.has_listing, server.on_request = COMMIT, None, True, lambda path: None
         server.other_commits, server.rate_limits, server.stale_files = {}, {}, ()
-        server.requests, server.resolve = 0, resolve
+        server.requests, server.sent_bytes, server.has_ranges, server.resolve = 0, 0, True, resolve
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -216,6 +227,64 @@ def test_a_cache_that_lacks_what_transformers_does_not_read_works_offline(hub, n
 
 def test_a_packed_model_can_come_from_the_hub(hub):
     assert contents(Path(hub.resolve("org/packed")["folder"])) == hub.repositories["packed"]
+
+
+def test_a_plan_fetches_the_file_in_which_modelopt_describes_its_quantisation(hub):
+    hub.repositories["sharded"]["hf_quant_config.json"] = b"{}"
+    path = Path(hub.resolve("org/sharded", only_config=True)["folder"])
+    assert set(contents(path.parent)) == {"config.json", "hf_quant_config.json"}
+
+
+@pytest.fixture
+def gguf_parts(hub, tmp_path):
+    """Gives org/gguf a model in two parts, as the type F32, and a file that is no GGUF, as Q8_0."""
+    (folder := tmp_path / "parts").mkdir()
+    metadata, tensors = tiny_llama(width=512)
+    write_gguf(
+        folder / "m-F32.gguf",
+        metadata,
+        tensors | {"rope_freqs.weight": tensors["output_norm.weight"][:128]},
+        split_max_tensors=6,
+    )
+    parts = {f"F32/{name}": data for name, data in contents(folder).items()}
+    hub.repositories["gguf"] = parts | {"m-Q8_0.gguf": bytes(4 << 20), "m-Q4_0-00001-of-00002.gguf": b"x"}
+    return parts
+
+
+def test_a_gguf_is_downloaded_by_its_type_in_any_case_and_only_once(hub, gguf_parts, no_network):
+    first = Path(hub.resolve("org/gguf:f32")["folder"])
+    assert (first.name, contents(first.parents[1])) == ("m-F32-00001-of-00002.gguf", gguf_parts)
+    hub.requests = 0
+    assert hub.resolve("org/gguf:f32") == {"folder": str(first), "heavy": []}
+    assert hub.resolve("org/gguf:F32", no_network)["folder"] == str(first)  # which has no memo
+    assert hub.requests == 0
+    first.with_name("m-F32-00002-of-00002.gguf").resolve().unlink()
+    assert hub.resolve("org/gguf:f32")["folder"] == str(first)
+    assert contents(first.parents[1]) == gguf_parts
+
+
+@pytest.mark.parametrize("has_ranges", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_a_gateway_or_a_plan_reads_only_a_ggufs_headers(hub, gguf_parts, no_network, tmp_path, has_ranges):
+    hub.has_ranges, cache = has_ranges, {"SPLITFIRE_CACHE_DIR": str(tmp_path / "cache")}
+    config = Path(hub.resolve("org/gguf:F32", cache, only_config=True)["folder"])
+    assert contents(config.parent) == contents(resolve_model(str(next(tmp_path.glob("parts/*"))), weights=False))
+    assert not list(tmp_path.glob("hf/**/*.gguf"))
+    assert not has_ranges or hub.sent_bytes < sum(map(len, gguf_parts.values())) / 10
+    assert hub.resolve("org/gguf:F32", cache | no_network, weights=False)["folder"] == str(config.parent)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("org/gguf:Q8_0", "org/gguf/m-Q8_0.gguf is not a GGUF file"),
+        ("org/gguf:Q6_K", "org/gguf has no GGUF file for 'Q6_K', only F32/m-F32-00001-of-00002.gguf, m-Q4_0"),
+        pytest.param("org/gguf:Q4_0", "org/gguf lacks m-Q4_0-00002-of-00002.gguf", marks=pytest.mark.full),
+        pytest.param("org/unknown:Q4_0", "org/unknown is neither a folder nor a model", marks=pytest.mark.full),
+    ],
+)
+def test_a_gguf_that_cannot_be_served_is_refused_before_its_download(hub, gguf_parts, model, message):
+    assert hub.resolve(model)["error"].startswith(message)
+    assert hub.sent_bytes < 1 << 20
 
 
 @pytest.mark.parametrize(

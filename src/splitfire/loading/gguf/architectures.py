@@ -134,7 +134,6 @@ def _qwen3_moe(keys: Metadata, config: Config, tensors: Tensors) -> Config:
         **_experts(keys, _SOFTMAX, normalised=True),
         "model_type": "qwen3_moe",
         "moe_intermediate_size": keys.count("expert_feed_forward_length"),
-        "mlp_only_layers": [at for at in range(config["num_hidden_layers"]) if f"blk.{at}.ffn_up.weight" in tensors],
     }
 
 
@@ -203,6 +202,8 @@ def _deepseek(keys: Metadata, config: Config, tensors: Tensors) -> Config:
     # Files from before llama.cpp absorbed the latent's projections have the heads' sizes under the plain keys.
     key_dim = keys.count("attention.key_length_mla", config["head_dim"])
     value_dim = keys.count("attention.value_length_mla", keys.count("attention.value_length"))
+    width, shared = keys.count("expert_feed_forward_length"), keys.count("expert_shared_count", least=0)
+    keys.require("expert_shared_feed_forward_length", width * shared)
     if mscale := round(10 * keys.number("rope.scaling.yarn_log_multiplier", 0), 6):
         rope = rope | {"mscale": mscale, "mscale_all_dim": mscale}
     return {
@@ -214,9 +215,9 @@ def _deepseek(keys: Metadata, config: Config, tensors: Tensors) -> Config:
         "qk_rope_head_dim": rope_dim,
         "v_head_dim": value_dim,
         "first_k_dense_replace": keys.count("leading_dense_block_count", 0, least=0),
-        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
+        "moe_intermediate_size": width,
         "n_routed_experts": keys.count("expert_count", most=_MAX_HEADS),
-        "n_shared_experts": keys.count("expert_shared_count", least=0),
+        "n_shared_experts": shared,
         "num_experts_per_tok": keys.count("expert_used_count"),
         "n_group": keys.count("expert_group_count", 1),
         "topk_group": keys.count("expert_group_used_count", 1),

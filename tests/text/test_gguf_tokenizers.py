@@ -1,0 +1,127 @@
+"""The tokeniser, the template and the stop tokens inside a GGUF are the original's."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiktoken
+import tokenizers
+import transformers
+
+from splitfire.chat.template import load_chat_template
+from splitfire.loading.source import resolve_model
+from splitfire.tokenizer.generation_config import read_generation_config
+from splitfire.tokenizer.tiktoken_vocabulary import _WORD as KIMI_PATTERN
+from splitfire.tokenizer.tokenizer import Tokenizer
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
+from support.gguf_files import tiny_llama, write_gguf
+
+TEXTS = [
+    "", " ", "Hello world", " two  spaces,   three\n\n\tand a tab \n",
+    "I'm sure they'LL pay $12345.678 (or 3\u00b2)!\r\n",
+    "camelCase HTTPServer a/b/\n/c", "re\u0301sume\u0301 na\u00efve",
+    "\u0939\u093f\u0928\u094d\u0926\u0940 \u4f60\u597dabc \U0001f999",
+    " " * 37 + "x", "<s>a</s> b<|im_start|>user\n<|endoftext|>",
+]  # fmt: skip
+CORPUS = [*TEXTS[:-1] * 20, *Path(__file__).read_text().splitlines()]
+
+
+def as_gguf(path, original, **keys):
+    """The small files of a GGUF with the tokens of a `tokenizers.Tokenizer`, padded as the converter pads them."""
+    added, size = original.get_added_tokens_decoder(), original.get_vocab_size()
+    tokens = [original.id_to_token(at) for at in range(size)] + [f"[PAD{size}]"]
+    types = [4 - added[at].special if at in added else 6 if tokens[at].startswith("<0x") else 1 for at in range(size)]
+    merges = [" ".join(pair) for pair in json.loads(original.to_str())["model"]["merges"]]
+    own = {"tokens": tokens, "token_type": [*types, 5], "merges": merges, "eos_token_id": None} | keys
+    metadata, tensors = tiny_llama(width=4, vocab_size=len(tokens))
+    metadata |= {key if "." in key else f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    return resolve_model(str(write_gguf(path / "model.gguf", metadata, tensors)), weights=False)
+
+
+def trained(pre_tokenizer, alphabet=(), special=()):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizer
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=1200, initial_alphabet=list(alphabet), special_tokens=list(special), show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    return model["vocab"], [tuple(pair) for pair in model["merges"]]
+
+
+@pytest.fixture(scope="module")
+def unsplit():
+    """A vocabulary whose merges cross every boundary, so that any other splitting gives other tokens."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    return trained(byte_level(add_prefix_space=False, use_regex=False), byte_level.alphabet(), ["<|endoftext|>"])
+
+
+def test_a_real_tokeniser_and_its_template(model_folder, tmp_path):
+    original, chat = Tokenizer(model_folder), [{"role": "user", "content": "Hi"}]
+    template = load_chat_template(model_folder, original.named_tokens, None)
+    backend = tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    keys = {"tokenizer.chat_template": template.source, "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    folder = as_gguf(tmp_path, backend, pre="smollm", eos_token_id=original.eos_id, **keys)
+    ours = Tokenizer(folder)
+    for text in [*TEXTS, "\n".join(CORPUS)]:
+        assert ours.encode(text) == original.encode(text)
+        assert ours.decode(ours.encode(text)) == original.decode(original.encode(text))
+    assert (ours.special_ids, ours.eos_id) == (original.special_ids, original.eos_id)
+    assert vocabulary_digest(ours.files) == vocabulary_digest(original.files)  # so either can draft for the other
+    assert load_chat_template(folder, ours.named_tokens, None).render(chat) == template.render(chat)
+    generation = read_generation_config(folder, ours.eos_id)
+    assert generation.end_token_ids == {original.added_ids[each] for each in ("<|im_end|>", "<|endoftext|>")}
+    assert generation.sampling == {"temperature": 0.6, "top_k": 20}
+
+
+@pytest.mark.parametrize(
+    ("pre", "name"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer"), ("gpt-2", "GPT2Tokenizer")]
+)
+def test_byte_level_splitting_is_that_of_transformers(unsplit, pre, name, tmp_path):
+    original = getattr(transformers, name)(vocab=unsplit[0], merges=unsplit[1])
+    ours = Tokenizer(as_gguf(tmp_path, original.backend_tokenizer, pre=pre))
+    assert [ours.encode(text) for text in TEXTS] == [original.encode(text) for text in TEXTS]
+
+
+def test_llama_3_splits_as_transformers_converts_it_and_adds_its_first_token(unsplit, tmp_path):
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    steps, original = (
+        tokenizers.pre_tokenizers,
+        tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit, ignore_merges=True)),
+    )
+    split = steps.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
+    original.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    original.add_special_tokens(["<|endoftext|>"])
+    for stated, first in [(None, [0]), (False, [])]:
+        ours = Tokenizer(as_gguf(tmp_path, original, pre="llama-bpe", bos_token_id=0, add_bos_token=stated))
+        assert [ours.encode(text) for text in TEXTS] == [first + original.encode(text).ids for text in TEXTS]
+
+
+@pytest.mark.parametrize("pre", ["kimi-k2", "gpt-4o"])
+def test_splitting_by_case_is_that_of_tiktoken(unsplit, pre, tmp_path, monkeypatch):
+    from tiktoken_ext import openai_public
+
+    monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})  # only its pattern is wanted
+    pattern = KIMI_PATTERN if pre == "kimi-k2" else openai_public.o200k_base()["pat_str"]
+    ours = Tokenizer(as_gguf(tmp_path, tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit)), pre=pre))
+    ranks = {ours.pieces[at]: at for at in range(1, len(unsplit[0]))}
+    original = tiktoken.Encoding(pre, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    assert [ours.encode(text) for text in TEXTS[:-1]] == [original.encode(text) for text in TEXTS[:-1]]
+
+
+@pytest.mark.parametrize("scored", [True, False])
+@pytest.mark.parametrize("add_prefix_space", [True, False])
+def test_sentencepiece_is_that_of_transformers(scored, add_prefix_space, tmp_path):
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab, merges = trained(tokenizers.pre_tokenizers.Metaspace(split=False), special=special)
+    original = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_prefix_space=add_prefix_space)
+    scores = (-np.arange(len(vocab) + 1.0) if scored else np.full(len(vocab) + 1, -1000.0)).tolist()
+    keys = {"model": "llama", "merges": None, "scores": scores, "add_space_prefix": add_prefix_space}
+    ours = Tokenizer(as_gguf(tmp_path, original.backend_tokenizer, **keys))
+    for text in [*TEXTS, "\u00fe is not in the vocabulary"]:
+        token_ids = original.encode(text, add_special_tokens=False)
+        assert ours.encode(text) == [1, *token_ids]
+        assert ours.decode(token_ids) == original.decode(token_ids)
+    assert ours.named_tokens == {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
