@@ -55,7 +55,13 @@ MIXTURES = {
     "recurrent": (
         "qwen3.5-moe",
         WIDE_EXPERTS | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 128},
-        {"gate_inp|conv": None, "0.ssm_out|attn_qkv": Type.Q5_K, "alpha": Type.BF16, "": Type.Q8_0},
+        {
+            "gate_inp|conv": None,
+            "0.ssm_out|attn_qkv": Type.Q5_K,
+            "1.ssm_out": Type.Q6_K,
+            "alpha": Type.BF16,
+            "": Type.Q8_0,
+        },
     ),
 }
 
@@ -132,6 +138,13 @@ def test_the_header_alone_tells_the_size_in_memory(mixture):
     shard = Shard.whole(read_spec(mixture[0]))
     matched = match_weights(open_checkpoint(mixture[0]), shard)
     assert weight_bytes(list_weights(shard), Storage()) == weight_bytes(matched, Storage())
+    widened = [
+        each.name
+        for each in matched
+        if each.slices[0].gguf_type != "F32" and each.dtype == "F32" and not each.gguf_format
+    ]
+    assert widened in ([], ["1.up"])  # a gated pair of two types
+    assert all(each.gguf_format for each in matched if each.name.endswith(".out"))
 
 
 def test_a_mixture_of_types_takes_within_5_percent_of_its_file(tmp_path):

@@ -88,7 +88,7 @@ class Checkpoint:
         return block
 
     def read_integers(self, name: str, rows: range) -> IntegerMatrix:
-        """Returns whole rows of a tensor whose dtype is in `GGUF_FORMATS`, with their own codes and scales."""
+        """Returns whole rows of a GGUF's quantised tensor, with their own codes and scales."""
         raise CheckpointError(f"{self.folder} is not a GGUF file")
 
     def stored_name(self, name: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from splitfire.files import CONFIG, QUANT_CONFIG, read_json
-from splitfire.loading.gguf.types import TYPES
+from splitfire.loading.gguf.types import SERVED_TYPES
 from splitfire.models.settings import Settings
 
 WHOLE = 1 << 31  # as a block's side: all of that axis
@@ -109,7 +109,7 @@ def read_gguf_types(config: Settings) -> GgufTypes | None:
     if section.values.get("quant_method") != "gguf":
         return None
     types = section.section("types").values
-    if not types or not all(isinstance(each, str) and each in TYPES for each in types.values()):
+    if not types or not all(isinstance(each, str) and each in SERVED_TYPES for each in types.values()):
         raise section.error("quant_method 'gguf' describes a GGUF file: give that file as the model")
     return GgufTypes(frozenset(types.items()))
 

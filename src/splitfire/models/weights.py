@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
-from splitfire.kernels.integers import GGUF_FORMATS, IntegerFormat
+from splitfire.kernels.integers import IntegerFormat
 from splitfire.kernels.shapes import MatrixShape, Quantisation
-from splitfire.loading.gguf.types import TYPES
+from splitfire.loading.gguf.types import SERVED_FORMATS, SERVED_TYPES
 from splitfire.models.parallel import TpRank
 from splitfire.models.quantisation import Scheme
 from splitfire.models.rounding import Role, Rounding
@@ -32,7 +32,7 @@ class Slice:
 
     @property
     def is_quantised(self) -> bool:
-        return self.scheme is not None or self.gguf_type in GGUF_FORMATS
+        return self.scheme is not None or self.gguf_type in SERVED_FORMATS
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Weight:
         kind = self.slices[0].gguf_type
         if kind is None or self.vector or self.transposed or any(each.gguf_type != kind for each in self.slices):
             return None
-        return GGUF_FORMATS.get(kind)
+        return SERVED_FORMATS.get(kind)
 
     @property
     def width(self) -> int:
@@ -138,7 +138,7 @@ class Weight:
                 bits += rows * columns * (4 if each.scheme.kind == "int4" else 8)
                 bits += math.prod(each.scheme.scale_shape(rows, columns)) * FLOAT_BITS[self.scale_dtype]
             elif each.gguf_type:
-                bits += 8 * TYPES[each.gguf_type].size_bytes(rows * columns)
+                bits += 8 * SERVED_TYPES[each.gguf_type].size_bytes(rows * columns)
             else:
                 bits += rows * columns * FLOAT_BITS[self.stored_dtype]
         return len(self.members) * bits // 8

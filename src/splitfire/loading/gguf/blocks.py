@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.kernels.integer_matrix import IntegerMatrix
-from splitfire.kernels.integers import GGUF_FORMATS
+from splitfire.kernels.integers import GGUF_FORMATS, IntegerFormat
 from splitfire.loading.tensor_file import Bytes
 
 Blocks = NDArray[np.void]  # one axis, of a type's record
@@ -21,6 +21,16 @@ def unpack(type_name: str, rows: Bytes) -> IntegerMatrix:
     arrays = {"scales": blocks["scale"]} | unpacker(blocks)
     fields: dict[str, Any] = {name: np.ascontiguousarray(each).reshape(len(rows), -1) for name, each in arrays.items()}
     return IntegerMatrix(GGUF_FORMATS[type_name], **fields)
+
+
+def reordered(matrix: IntegerMatrix, format: IntegerFormat, order: NDArray[np.intp]) -> IntegerMatrix:
+    """Returns the matrix with the blocks of each row in this order. `format` is its own, or has shorter blocks."""
+    rows, fields = len(matrix.codes), {}
+    for name, values in vars(matrix).items():
+        if isinstance(values, np.ndarray):
+            repeats = matrix.format.scale_inputs // format.scale_inputs if name in ("scales", "offsets") else 1
+            fields[name] = values.repeat(repeats, 1).reshape(rows, len(order), -1).take(order, 1).reshape(rows, -1)
+    return IntegerMatrix(format, **fields)
 
 
 def scales_are_finite(type_name: str, data: Bytes) -> bool:

@@ -12,11 +12,11 @@ from splitfire.files import CONFIG, GGUF_TENSORS, damaged, read_json, reading
 from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.integers import GGUF_FORMATS
 from splitfire.loading.checkpoint import Checkpoint
-from splitfire.loading.gguf.blocks import scales_are_finite, unpack
+from splitfire.loading.gguf.blocks import reordered, scales_are_finite, unpack
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.gguf.header import StoredTensor
 from splitfire.loading.gguf.names import part_paths
-from splitfire.loading.gguf.types import TYPES
+from splitfire.loading.gguf.types import SERVED_FORMATS, SERVED_TYPES, TYPES
 from splitfire.loading.gguf.views import View, read_views, usual_name
 from splitfire.loading.tensor_file import CHUNK_BYTES, Bytes, Header, TensorFile, TensorInfo, all_finite, numpy_dtype
 
@@ -60,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
         self._stored = stored
         self._views = read_views(str(path), table["architecture"], read_json(folder / CONFIG), stored)
         self.tensors = {
-            name: TensorInfo(view.type, view.shape, 0, TYPES[view.type].size_bytes(math.prod(view.shape)))
+            name: TensorInfo(view.type, view.shape, 0, SERVED_TYPES[view.type].size_bytes(math.prod(view.shape)))
             for name, view in self._views.items()
         }
 
@@ -84,11 +84,11 @@ class GgufCheckpoint(Checkpoint):
 
     def read_integers(self, name: str, rows: range) -> IntegerMatrix:
         view = self._views[name]
-        kind, data = TYPES[view.type], self._read_rows(view, rows)
-        if view.columns:
-            blocks = view.columns(np.arange(0, view.shape[-1], kind.block_inputs)) // kind.block_inputs
-            data = data.reshape(len(rows), -1, kind.block_bytes).take(blocks, axis=1).reshape(len(rows), -1)
-        return unpack(view.type, data)
+        matrix, format = unpack(self._stored[view.stored].type, self._read_rows(view, rows)), SERVED_FORMATS[view.type]
+        if not view.columns:
+            return matrix
+        order = view.columns(np.arange(0, matrix.inputs, format.scale_inputs)) // format.scale_inputs
+        return reordered(matrix, format, order)
 
     def _read_rows(self, view: View, rows: range) -> Bytes:
         stored, wanted = self._stored[view.stored], np.arange(rows.start, rows.stop)

@@ -55,7 +55,7 @@ class GgufModel:
         }
 
     def _check_parts(self, sources: Sequence[Source]) -> None:
-        listed = sum(len(header.tensors) for header in self._headers)
+        listed, stated = sum(len(header.tensors) for header in self._headers), set()
         for index, (source, header) in enumerate(zip(sources, self._headers, strict=True)):
             keys = Metadata(source.name, header.metadata, "split.")
             number, count = keys.count("no", 0, least=0) + 1, keys.count("count", 1, least=0) or 1
@@ -64,8 +64,11 @@ class GgufModel:
                     f"{source.name} holds part {number} of {count}, so its name must end in"
                     f" {f'-{number:05}-of-{count:05}.gguf' if count > 1 else '.gguf, with no part number'}"
                 )
-            if len(self._tensors) != listed or keys.count("tensors.count", listed, least=0) != listed:
-                raise CheckpointError(f"{source.name} does not fit the other parts, which are of another model")
+            stated.add(keys.count("tensors.count", listed, least=0))
+        if stated | {len(self._tensors)} != {listed}:
+            raise CheckpointError(
+                f"{self._name} does not fit its other parts: their tensors are not those of one model"
+            )
 
     def _read_rope_factors(self, sources: Sequence[Source]) -> list[float]:
         """Reads the one tensor that is a setting: what divides the frequency of each RoPE pair."""

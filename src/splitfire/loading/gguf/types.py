@@ -1,6 +1,8 @@
 """The tensor types of GGUF that can be served."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from splitfire.kernels.integers import GGUF_FORMATS
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ TYPES = {
         GgufType("IQ4_NL", 20, 32, 18),
         GgufType("IQ4_XS", 23, 256, 136),
     )
+}
+# A type with blocks of 256, with each block's scale repeated for both of its halves. A tensor is served so if its
+# columns must be reordered in runs of 128. No file has these types.
+HALVED = {
+    name: replace(each, name=f"{name}/2", block_inputs=128, block_bytes=each.block_bytes // 2)
+    for name, each in TYPES.items()
+    if each.block_inputs == 256
+}
+SERVED_TYPES = TYPES | {each.name: each for each in HALVED.values()}
+SERVED_FORMATS = GGUF_FORMATS | {
+    each.name: replace(GGUF_FORMATS[name], name=each.name, super_group_inputs=each.block_inputs)
+    for name, each in HALVED.items()
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from splitfire.errors import CheckpointError
 from splitfire.loading.gguf.header import StoredTensor
-from splitfire.loading.gguf.types import TYPES
+from splitfire.loading.gguf.types import HALVED, TYPES
 
 ROPE_FACTORS = "rope_freqs.weight"
 EMBEDDING = "token_embd.weight"
@@ -64,7 +64,7 @@ class View:
     shape: tuple[int, ...]
     first_row: int = 0
     rows: Order | None = None  # is applied before `first_row` is added
-    columns: Order | None = None  # it moves whole blocks, unless `type` is F32 in place of the stored one
+    columns: Order | None = None  # it moves whole blocks of `type`, which may for that reason not be the stored one
     negated_exponential: bool = False  # the file holds -exp(x)
 
 
@@ -156,7 +156,8 @@ def _restored(inner: str, view: View, architecture: str, config: Mapping[str, An
         case "ssm_beta" | "ssm_alpha" | "ssm_a" | "ssm_dt":
             return _reordered(view, _tiled_heads(key_heads, each, 1))
         case "ssm_out":
-            kept = view.type if dim % TYPES[view.type].block_inputs == 0 else "F32"
+            choices = (TYPES[view.type], HALVED.get(view.type), TYPES["F32"])
+            kept = next(kind.name for kind in choices if kind and dim % kind.block_inputs == 0)
             return replace(view, type=kept, columns=_tiled_heads(key_heads, each, dim))
     return view
 
