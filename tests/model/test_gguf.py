@@ -15,7 +15,7 @@ from splitfire.planning.memory import weight_bytes
 from support.gguf_files import converted, quantised, tiny_llama, write_gguf
 from support.models import random_tokens, save_random_model
 from support.native import BEST, open_back_end
-from support.shards import logits_in_chunks, open_sharded
+from support.shards import logits_in_chunks, open_sharded, open_whole
 
 TOKENS = random_tokens(40)
 HYBRID = {"num_hidden_layers": 4, "head_dim": 32, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -132,6 +132,16 @@ def test_the_native_kernels_give_the_same_bits_in_any_layout(mixture):
     if any(layer.mlp.has_experts for layer in read_spec(stored).layers):
         np.testing.assert_array_equal(logits(stored, tp=2, expert_parallel=True), whole)
     assert np.median(np.abs(whole - exact).mean(1)) < 0.2 * exact.std()  # inputs are rounded to 8 bits
+
+
+@pytest.mark.full
+def test_the_triton_kernels_read_every_mixture(mixture):
+    stored, meant = mixture
+    ours, exact = (
+        logits_in_chunks(open_whole(path, open_back_end(back_end, 1, graphs=False)), TOKENS[:8], [8])
+        for path, back_end in ((stored, "triton"), (meant, BEST))
+    )
+    assert np.median(np.abs(ours - exact).mean(1)) < 0.2 * exact.std()
 
 
 def test_the_header_alone_tells_the_size_in_memory(mixture):

@@ -1,6 +1,7 @@
 """The tokeniser, the template and the stop tokens inside a GGUF are the original's."""
 
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import tokenizers
 import transformers
 
 from splitfire.chat.template import load_chat_template
+from splitfire.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
 from splitfire.loading.source import resolve_model
 from splitfire.tokenizer.generation_config import read_generation_config
 from splitfire.tokenizer.tiktoken_vocabulary import _WORD as KIMI_PATTERN
@@ -82,6 +84,27 @@ def test_byte_level_splitting_is_that_of_transformers(unsplit, pre, name, tmp_pa
     original = getattr(transformers, name)(vocab=unsplit[0], merges=unsplit[1])
     ours = Tokenizer(as_gguf(tmp_path, original.backend_tokenizer, pre=pre))
     assert [ours.encode(text) for text in TEXTS] == [original.encode(text) for text in TEXTS]
+
+
+def test_granite_splits_as_gpt_2_whatever_the_converter_calls_it(unsplit, tmp_path):
+    original = transformers.GPT2Tokenizer(vocab=unsplit[0], merges=unsplit[1])
+    keys = {
+        key.replace("llama", "granitemoe"): value for key, value in tiny_llama(width=4)[0].items() if "llama" in key
+    }
+    keys |= {f"granitemoe.{key}": 1 for key in ("expert_count", "expert_used_count", "logit_scale")}
+    granite, other = (
+        Tokenizer(as_gguf(tmp_path, original.backend_tokenizer, pre="refact", **keys, **{"general.architecture": each}))
+        for each in ("granitemoe", "llama")
+    )
+    expected = [original.encode(text) for text in TEXTS]
+    assert [granite.encode(text) for text in TEXTS] == expected != [other.encode(text) for text in TEXTS]
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_every_pattern_compiles_and_loses_no_text(unsplit, pre, tmp_path):
+    ours = Tokenizer(as_gguf(tmp_path, tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit)), pre=pre))
+    text = unicodedata.normalize("NFC", "".join(TEXTS))
+    assert ours.decode(ours.encode(text)) == text
 
 
 def test_llama_3_splits_as_transformers_converts_it_and_adds_its_first_token(unsplit, tmp_path):

@@ -77,6 +77,8 @@ class GgufVocabulary:
 
     def _bpe(self) -> Json:
         keys, name = self._keys, self._keys.text("pre")
+        if name == "refact" and self._metadata.text("general.architecture") == "granitemoe":
+            name = "gpt-2"  # Granite does not split digits off, but the converter's sample text does not show that
         if not (pre := PRE_TOKENIZERS.get(name)):
             raise keys.error("pre", f"{name!r:.80} is not supported, only {', '.join(sorted(PRE_TOKENIZERS))}")
         keys.require("add_space_prefix", False)
