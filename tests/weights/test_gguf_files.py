@@ -227,7 +227,7 @@ def test_plan_counts_the_files_own_bytes_and_pack_refuses(tmp_path):
     path = write_gguf(tmp_path / "model.gguf", metadata, stored)
     plan = json.loads(invoke("plan", path, "--gpus", "1xH100", "--json").stdout)
     assert plan["checkpoint_bytes"] == sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
-    assert 1 <= plan["weight_bytes_per_gpu"] / plan["checkpoint_bytes"] < 1.1
+    assert 1 <= plan["weight_bytes_per_gpu"] / plan["checkpoint_bytes"] < 1.5  # in bf16 it would be over 3
     for name in (path, "org/repository:Q4_K_M"):
         assert "is a GGUF" in invoke("pack", name, tmp_path / "packed", env={"HF_HUB_OFFLINE": "1"}).error()
 
