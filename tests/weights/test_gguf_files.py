@@ -136,15 +136,16 @@ def test_a_damaged_header_is_refused_before_any_large_allocation(model, after, s
         tracemalloc.stop()
 
 
+@pytest.mark.full
 def test_no_damaged_byte_of_a_header_gives_another_kind_of_error(model):
     data, rng, refused = model.read_bytes(), np.random.default_rng(0), 0
-    for at in rng.integers(gguf.GGUFReader(model).data_offset, size=150):
+    for at in rng.integers(gguf.GGUFReader(model).data_offset, size=1000):
         model.write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
         try:
             load(model)
         except CheckpointError:
             refused += 1
-    assert refused > 75
+    assert refused > 500
 
 
 @pytest.mark.parametrize(

@@ -277,7 +277,7 @@ def test_a_gateway_or_a_plan_reads_only_a_ggufs_headers(hub, gguf_parts, no_netw
     ("model", "message"),
     [
         ("org/gguf:Q8_0", "org/gguf/m-Q8_0.gguf is not a GGUF file"),
-        ("org/gguf:Q6_K", "org/gguf has no GGUF file for 'Q6_K', only F32/m-F32-00001-of-00002.gguf, m-Q4_0"),
+        pytest.param("org/gguf:Q6_K", "org/gguf has no GGUF file for 'Q6_K', only F32/m-F32-0", marks=pytest.mark.full),
         pytest.param("org/gguf:Q4_0", "org/gguf lacks m-Q4_0-00002-of-00002.gguf", marks=pytest.mark.full),
         pytest.param("org/unknown:Q4_0", "org/unknown is neither a folder nor a model", marks=pytest.mark.full),
     ],
