@@ -1,7 +1,7 @@
 """Each native kernel, against this machine's limits and against PyTorch.
 
 Shapes are SmolLM2-360M's, Granite 3.1 1B's for experts, and an eighth of Kimi K2.5's heads for MLA.
-Arguments pick groups of rows: matmuls, experts, attention, latent, rowwise.
+Arguments pick groups of rows: matmuls, experts, attention, quantised_kv, latent, rowwise.
 """
 
 import sys
@@ -14,6 +14,7 @@ from measure import Machine, print_table, side_by_side
 from ml_dtypes import bfloat16, float8_e4m3fn
 from torch.nn import functional
 
+from splitfire.config import KvCacheDtype
 from splitfire.host import usable_cores
 from splitfire.kernels.batch import Batch, Rows
 from splitfire.kernels.choice import instruction_set
@@ -139,7 +140,12 @@ def torch_experts(x, rows_by_expert, stacks):
 def attention_case(name, shape, heads, sequences, tokens, context):
     batch, layers = full_batch(sequences, tokens, context), range(shape.layers)
     cache = KERNELS.kv_cache(shape, batch.page_tables.size)
-    cache.data.view(bfloat16)[:] = np.random.default_rng(0).normal(size=cache.data.shape[1] // 2)
+    page = full_batch(1, 32, 32)
+    for index in layers:
+        KERNELS.write_kv(
+            cache, index, *(random_rows(page, shape.heads, dim) for dim in (shape.key_dim, shape.value_dim))
+        )
+    cache.data[1:] = cache.data[0]
     queries, out = random_rows(batch, heads, shape.key_dim), random_rows(batch, heads, shape.value_dim)
     torch_queries = torch.randn(sequences, heads, tokens, shape.key_dim, dtype=TORCH_DTYPE)
     layer = torch.randn(sequences, shape.heads, context, shape.key_dim, dtype=TORCH_DTYPE)
@@ -161,6 +167,13 @@ def attention():
     yield attention_case("attention, 1 stream at 8,000", shape, HEADS, 1, 1, 8000)
     yield attention_case("attention, 16 streams at 500", shape, HEADS, 16, 1, 500)
     yield attention_case("attention, prompt of 2,000", shape, HEADS, 1, 2000, 2000)
+
+
+def quantised_kv():
+    for dtype in KvCacheDtype:
+        shape = KvShape(LAYERS // 4, KV_HEADS, WIDTH, WIDTH, False, dtype)
+        yield attention_case(f"attention, 16 streams at 4,000, {dtype} KV", shape, HEADS, 16, 1, 4000)
+        yield attention_case(f"attention, prompt of 2,000, {dtype} KV", shape, HEADS, 1, 2000, 2000)
 
 
 def latent():
@@ -201,7 +214,7 @@ def sample_top_p(logits):
 
 
 def cases():
-    groups = {group.__name__: group for group in (matmuls, experts, attention, latent, rowwise)}
+    groups = {group.__name__: group for group in (matmuls, experts, attention, quantised_kv, latent, rowwise)}
     for name in sys.argv[1:] or groups:
         yield from groups[name]()
 

@@ -31,8 +31,8 @@ Cache = KvCache | StateCache
 class PageCopier(Protocol):
     """Copies one pool's pages to and from host memory, from any thread and during a step.
 
-    A block is [unit, bytes], where a unit is one head of one layer: `tokens` tokens of KV in the back end's `kv_dtype`,
-    or a whole recurrent state. If it has fewer units than a page, only the page's first units are copied.
+    A block is [unit, bytes], where a unit is one head of one layer: `tokens` tokens of KV, each of
+    `KvShape.token_bytes`, or a whole recurrent state. If it has fewer units than a page, only the first are copied.
     """
 
     def export_page(self, page: int, tokens: int, block: Bytes) -> None: ...

@@ -28,7 +28,7 @@ class Kernels(Protocol):
     name: str
     matrix_format: str  # names what `encode` produces, for the weight cache
     storage: Storage  # says how much memory its matrices, pages and buffers take
-    kv_dtype: str
+    kv_dtype: str  # of pages whose shape is not quantised
     kv_value_bytes: int
     reductions: str  # how collectives reach the peers: "shm", "gloo", "nccl", or "" if there are none
     reduction_bytes: int  # the memory that they hold; what is shared counts in equal parts

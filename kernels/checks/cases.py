@@ -1,6 +1,6 @@
 """The checks. Each runs one operation and gives its results; those that others rely on come first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
+from splitfire.config import KvCacheDtype
 from splitfire.kernels.batch import STATE_SNAPSHOT, STATE_SOURCE, STATE_TARGET, DeviceArray, RowSet
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
@@ -30,6 +31,7 @@ class Check:
     run: Callable[[Rig], Floats]
     tolerance: float = 1e-4  # of a result's size plus that of a typical one
     quick: bool = True
+    kv_dtype: KvCacheDtype | None = None  # if set, only a worker with this KV cache runs it at its start
 
 
 def _rows(count: int) -> RowSet:
@@ -99,6 +101,16 @@ def _copy_pages(rig: Rig) -> Floats:
 
 def _write_kv(rig: Rig) -> Floats:
     return _exported(rig, _written(rig, GROUPED, [BLOCK_TOKENS + 3]), 1, 3)[GROUPED.heads :]
+
+
+def _quantised_bytes(shape: KvShape, rig: Rig) -> Floats:
+    """Returns the stored bytes of some tokens that were written, exported and imported again."""
+    copier, blocks = rig.kernels.copier(_written(rig, shape, [BLOCK_TOKENS + 5])), []
+    for page in (1, 0):
+        blocks.append(np.zeros((shape.layers * shape.heads, 5 * shape.token_bytes(1)), np.uint8))
+        copier.export_page(page, 5, blocks[-1])
+        copier.import_page(0, 5, blocks[0])
+    return np.stack(blocks)[:, -shape.heads :].astype(np.float32)
 
 
 def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, window: Window | None = None) -> Floats:
@@ -227,6 +239,19 @@ def _matmul(name: str, run: Callable[[Rig], Floats], quick: bool = True) -> Chec
     return Check(name, run, ROUNDED, quick)
 
 
+def _quantised_kv_checks(dtype: KvCacheDtype) -> Iterator[Check]:
+    shapes = (GROUPED, WIDE, LATENT, WIDE_LATENT)
+    grouped, wide, latent, wide_latent = (replace(shape, dtype=dtype) for shape in shapes)
+    yield Check(f"write_kv, {dtype}", partial(_quantised_bytes, grouped), kv_dtype=dtype)
+    for name, shape, runs in (
+        ("", grouped, _SHORT_RUNS),
+        (" latent", latent, _SHORT_RUNS),
+        (" long", wide, (range(470, 540), range(1099, 1100))),
+        (" wide latent", wide_latent, (range(560, 570), range(1))),
+    ):
+        yield Check(f"attend, {dtype}{name}", partial(_attend, shape, runs=runs), ROUNDED, runs is _SHORT_RUNS, dtype)
+
+
 _SMALL, _LARGE = MatrixShape(64, 128), MatrixShape(200, 1088)
 CHECKS = (
     Check("embed", _embed),
@@ -252,6 +277,8 @@ CHECKS = (
     _matmul("attend, long decode", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
     _matmul("attend, prefill", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
     _matmul("attend, wide latent", partial(_attend, WIDE_LATENT, runs=(range(560, 580), range(1))), quick=False),
+    *_quantised_kv_checks(KvCacheDtype.INT8),
+    *_quantised_kv_checks(KvCacheDtype.FP8),
     Check("gated_deltanet", partial(_gated_deltanet, DeltaNetHead(32, 32, 2, 4), 4), 1e-3),
     Check("gated_deltanet, wide", partial(_gated_deltanet, DeltaNetHead(128, 128, 3, 4), 40), 1e-3, quick=False),
     Check("gate", _gate),

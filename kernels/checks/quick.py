@@ -26,7 +26,7 @@ def check_at_start(config: WorkerConfig, serving: Kernels) -> None:
         return
     rig = Rig(open_alone(config))
     with np.load(ANSWERS) as answers:
-        for check in QUICK:
+        for check in (each for each in QUICK if each.kv_dtype in (None, config.kv_cache_dtype)):
             if not (verdict := judge(check, rig, answers[check.name])).passed:
                 raise SplitfireError(
                     f"the kernel '{check.name}' of {serving.name} is wrong on this machine ({verdict.detail})."

@@ -30,7 +30,7 @@ class Rows(ctypes.Structure):
 
 
 class Cache(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "layers heads key_dim value_dim values_in_keys"))
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "layers heads key_dim value_dim values_in_keys type"))
 
 
 class Window(ctypes.Structure):

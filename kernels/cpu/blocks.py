@@ -9,8 +9,9 @@ from typing import Any
 
 import xxhash
 
-from splitfire.kernels.cache import Bytes, HostPages
+from splitfire.kernels.cache import Bytes, HostPages, KvCache
 from splitfire.kernels.cpu import abi
+from splitfire.kernels.cpu.views import cache_of
 
 _ERRORS = {
     -1: "the lease has expired",
@@ -77,10 +78,8 @@ class BlockKernel:
         A record is a block's page, tokens, seed and number of spans, then each span's offset in `stored` and length.
         Raises OSError if `stored` has no memory behind it, or is needed after `seconds`.
         """
-        data, shape, panels = pages.data, pages.panels, abi.Cache()
-        if shape:
-            widths = (shape.key_dim, shape.value_dim, shape.values_in_keys)
-            panels = abi.Cache(data.ctypes.data, shape.layers, shape.heads, *widths)
+        data = pages.data
+        panels = cache_of(KvCache(data, pages.panels)) if pages.panels else abi.Cache()
         numbers = self._numbers.buffer_info()[0]
         here = _PageUnits(panels, data.ctypes.data, *data.strides[:2], *self._unit_sizes, numbers, units[0], len(units))
         there = _StoredBytes(stored.ctypes.data, stored.size, None if populated is None else populated.ctypes.data)

@@ -11,7 +11,7 @@ from splitfire.kernels.formats import (
 )
 from splitfire.kernels.shapes import ExpertsOp, MatmulOp, MatrixShape, Workload
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import KvShape
+from splitfire.kv.spec import SCALES_BYTES, KvShape
 
 PANEL_ROWS = 32
 GROUP_INPUTS = 4
@@ -71,7 +71,12 @@ FORMATS = {
 
 def kv_page_bytes(shape: KvShape) -> int:
     values = 0 if shape.values_in_keys else padded(shape.value_dim, PANEL_ROWS)
-    return (shape.layers * shape.heads | 1) * BLOCK_TOKENS * (padded(shape.key_dim, GROUP_INPUTS) + values) * 2
+    if shape.is_quantised:
+        key_parts = shape.part_dims if shape.values_in_keys else (shape.key_dim,)
+        token_bytes = sum(padded(width, GROUP_INPUTS) for width in key_parts) + values + SCALES_BYTES
+    else:
+        token_bytes = (padded(shape.key_dim, GROUP_INPUTS) + values) * 2
+    return (shape.layers * shape.heads | 1) * BLOCK_TOKENS * token_bytes
 
 
 def copier_bytes() -> int:

@@ -4,9 +4,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from splitfire.config import KvCacheDtype
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cpu import abi
+
+_KV_TYPES = {KvCacheDtype.AUTO: 0, KvCacheDtype.INT8: 1, KvCacheDtype.FP8: 2}  # `KvType` in src/types.h
 
 
 def address(array: NDArray[Any] | None) -> int | None:
@@ -23,4 +26,4 @@ def rows_of(rows: Rows) -> abi.Rows:
 def cache_of(cache: KvCache) -> abi.Cache:
     shape = cache.shape
     widths = (shape.key_dim, shape.value_dim, shape.values_in_keys)
-    return abi.Cache(address(cache.data), shape.layers, shape.heads, *widths)
+    return abi.Cache(address(cache.data), shape.layers, shape.heads, *widths, _KV_TYPES[shape.dtype])

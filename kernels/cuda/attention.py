@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitfire.config import KvCacheDtype
 from splitfire.kernels.batch import Integers, Rows, RowSet
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cuda.jit import attention as kernels
 from splitfire.kernels.cuda.layout import SPAN_TOKENS, ceil_div, span_capacity
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
+from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, Window
 
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
@@ -26,7 +28,7 @@ _NO_WINDOW = Window(1 << 30, False)
 
 @dataclass(frozen=True)
 class AttentionCall:
-    cache: KvCache  # bf16 [page, layer, head, token, keys and then values]
+    cache: KvCache  # bf16 [page, layer, head, token, keys and then values], or as in jit/quantised_kv.py
     layer: int
     queries: Rows
     scale: float
@@ -58,14 +60,18 @@ class Widths(NamedTuple):
     value_block: int
     stored: int
     values_in_keys: bool
+    unit: int  # the pool's elements from one head of a page to the next
+    quantised: bool
+    fp8: bool
 
     @classmethod
     def of(cls, shape: KvShape) -> "Widths":
         front = shape.value_dim if shape.values_in_keys else shape.key_dim
         sizes = (front, shape.key_dim - front, shape.value_dim)
         front_block, back_block, value_block = map(block_for, sizes)
-        stored = (shape.stored_dim, shape.values_in_keys)
-        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored)
+        stored = (shape.stored_dim, shape.values_in_keys, BLOCK_TOKENS * shape.token_bytes(1))
+        kind = (shape.is_quantised, shape.dtype is KvCacheDtype.FP8)
+        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored, *kind)
 
 
 @dataclass(frozen=True)

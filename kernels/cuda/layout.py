@@ -70,7 +70,7 @@ FORMATS = {
 
 
 def kv_page_bytes(shape: KvShape) -> int:
-    return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_dim * 2
+    return shape.layers * shape.heads * BLOCK_TOKENS * shape.token_bytes(2)
 
 
 def copier_bytes() -> int:

@@ -15,7 +15,7 @@ from splitfire.kernels.cuda.jit.pages import move_block
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.layout import STAGING_BYTES, ceil_div
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.kv.spec import KvShape, StateShape
+from splitfire.kv.spec import SCALES_BYTES, KvShape, StateShape
 
 _BLOCK = 4096
 
@@ -119,17 +119,17 @@ class DeviceCopier:
         self, staging: _Staging, pages: Sequence[int], tokens: Sequence[int], units: range, gathers: bool
     ) -> None:
         _, page_units, unit_values = self._pool.shape
-        token_values, table = unit_values, staging.host_table[: len(pages)]
+        token_values, scale_values, table = unit_values, 0, staging.host_table[: len(pages)]
         if isinstance(self._shape, KvShape):
-            token_values = self._shape.stored_dim
+            token_values, scale_values = unit_values // BLOCK_TOKENS, SCALES_BYTES // 2 * self._shape.is_quantised
         else:
             tokens = [1] * len(pages)  # a state moves whole, as if it were one token
         table.numpy()[:] = np.transpose([pages, tokens])
         staging.table[: len(pages)].copy_(table, non_blocking=True)
         grid = (len(pages) * len(units), ceil_div(unit_values, _BLOCK))
         arguments = (self._pool, staging.table, staging.device, units.start, len(units), int(gathers))
-        sizes = {"PAGE_UNITS": page_units, "UNIT": unit_values, "TOKEN": token_values, "BLOCK": _BLOCK}
-        self._launcher(move_block, grid, *arguments, **sizes)
+        sizes = {"PAGE_UNITS": page_units, "UNIT": unit_values, "TOKEN": token_values, "SCALES": scale_values}
+        self._launcher(move_block, grid, *arguments, **sizes, BLOCK=_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ class DeviceKvCache(KvCache):
 
     @classmethod
     def allocate(cls, launcher: Launcher, shape: KvShape, pages: int) -> "DeviceKvCache":
-        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim)
-        data = torch.empty(size, dtype=torch.bfloat16, device=launcher.device)
+        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.token_bytes(1))
+        data = torch.empty(size, dtype=torch.int8 if shape.is_quantised else torch.bfloat16, device=launcher.device)
         return cls(data, shape, DeviceCopier(launcher, data, shape))
 
 

@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from splitfire.config import KvCacheDtype
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import rowwise as kernels
+from splitfire.kernels.cuda.jit.quantised_kv import write_quantised_kv
 from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kernels.cuda.step import Step, strided
 from splitfire.kernels.shapes import Routing
@@ -67,10 +69,22 @@ def paging(step: Step, cache: KvCache, layer: int, rows: Rows) -> tuple[Tensor |
 
 def write_kv(step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
     shape = cache.shape
+    if shape.is_quantised:
+        _write_quantised_kv(step, cache, layer, keys, values)
+        return
     grid, cut = cut_lines(step.bound(keys.row_set) * shape.heads, max(shape.key_dim, shape.value_dim))
     arguments = (*strided(keys), *strided(values), *paging(step, cache, layer, keys))
     options = {"KEY": shape.key_dim, "STORED": shape.stored_dim, **cut}
     step.launch(kernels.write_kv, grid, *arguments, shape.heads, step.count(keys.row_set), **options)
+
+
+def _write_quantised_kv(step: Step, cache: KvCache, layer: int, keys: Rows, values: Rows) -> None:
+    shape, (first, second) = cache.shape, cache.shape.part_dims
+    grid, cut = cut_lines(step.bound(keys.row_set) * shape.heads, max(first, second))
+    parts = (*strided(keys), *strided(keys.columns(first, second) if shape.values_in_keys else values))
+    arguments = (*parts, *paging(step, cache, layer, keys), shape.heads, step.count(keys.row_set))
+    options = {"FIRST": first, "SECOND": second, "FP8": shape.dtype is KvCacheDtype.FP8, **cut}
+    step.launch(write_quantised_kv, grid, *arguments, **options)
 
 
 def route(step: Step, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:

@@ -22,6 +22,7 @@ from splitfire.kernels.reference.deltanet import gated_deltanet
 from splitfire.kernels.reference.integers import IntegerStack, encode_integers
 from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
+from splitfire.kernels.reference.quantised_kv import dequantise_tokens, quantise_tokens
 from splitfire.kernels.reference.sampler import ReferenceSampler
 from splitfire.kernels.shapes import MatrixShape, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
@@ -78,7 +79,9 @@ class ReferenceKernels:
         return Matrix(from_dlpack(encoded.view(np.float32)).view(shape.count, shape.rows, shape.inputs), shape)
 
     def kv_cache(self, shape: KvShape, pages: int) -> KvCache:
-        return KvCache(torch.empty(pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.stored_dim), shape)
+        size = (pages, shape.layers, shape.heads, BLOCK_TOKENS, shape.token_bytes(self.kv_value_bytes))
+        memory = torch.empty(size, dtype=torch.uint8)
+        return KvCache(memory if shape.is_quantised else memory.view(torch.float32), shape)
 
     def state_cache(self, shape: StateShape, pages: int) -> StateCache:
         return StateCache(torch.empty(pages, shape.layers, shape.heads, shape.values), shape)
@@ -124,6 +127,8 @@ class ReferenceKernels:
         positions, sequences = _indices(keys.row_set.positions, keys), _indices(keys.row_set.sequences, keys)
         pages = torch.from_numpy(keys.row_set.page_tables)[sequences, positions // BLOCK_TOKENS]
         stored = _live(keys) if cache.shape.values_in_keys else torch.cat((_live(keys), _live(values)), -1)
+        if cache.shape.is_quantised:
+            stored = quantise_tokens(stored, cache.shape)
         cache.data[:, layer][pages, :, positions % BLOCK_TOKENS] = stored
 
     @_counted
@@ -146,6 +151,8 @@ class ReferenceKernels:
             seen = torch.arange(int(firsts[0]), int(positions[-1]) + 1)
             pages = torch.from_numpy(row_set.page_tables[sequence])[seen // BLOCK_TOKENS]
             stored = cache.data[:, layer][pages, :, seen % BLOCK_TOKENS].transpose(0, 1)  # [kv head, token, width]
+            if shape.is_quantised:
+                stored = dequantise_tokens(stored, shape)
             keys = stored[..., : shape.key_dim]
             values = stored[..., : shape.value_dim] if shape.values_in_keys else stored[..., shape.key_dim :]
 

@@ -40,7 +40,7 @@ FORMATS = {
 
 
 def kv_page_bytes(shape: KvShape) -> int:
-    return shape.layers * shape.heads * BLOCK_TOKENS * shape.stored_dim * FLOAT_BYTES
+    return shape.layers * shape.heads * BLOCK_TOKENS * shape.token_bytes(FLOAT_BYTES)
 
 
 def row_bytes(width: int) -> int:

@@ -16,7 +16,7 @@ class ReferenceCopier:
 
     def import_page(self, page: int, tokens: int, block: Bytes) -> None:
         target = self._units(page, tokens, len(block))
-        target.copy_(torch.from_numpy(block.copy().view(np.float32)).view(target.shape))
+        target.copy_(torch.from_numpy(block.copy()).view(target.dtype).view(target.shape))
 
     def _units(self, page: int, tokens: int, count: int) -> Tensor:
         units: Tensor = self._cache.data[page].flatten(0, 1)[:count]

@@ -20,6 +20,12 @@ class WeightFormat(StrEnum):
     DENSE = "dense"
 
 
+class KvCacheDtype(StrEnum):
+    AUTO = "auto"  # the back end's own: bf16, or fp32 on the reference
+    FP8 = "fp8"
+    INT8 = "int8"
+
+
 class KernelChoice(StrEnum):
     AUTO = "auto"
     NATIVE = "native"
@@ -106,6 +112,7 @@ class WorkerConfig:
     max_num_seqs: int = 128
     max_num_batched_tokens: int | None = None  # None: the role's own
     kv_cache_bytes: int | None = None  # None: sized from the free memory
+    kv_cache_dtype: KvCacheDtype = KvCacheDtype.AUTO
     weights: WeightFormat = WeightFormat.PACKED
     weight_cache_bytes: int = 64 * GIB  # 0 turns the cache off
     kernels: KernelChoice = KernelChoice.AUTO

@@ -57,8 +57,8 @@ static constexpr int64_t partial_floats(const PageLayout& layout) {
     return kPanel + layout.value_panels * kMaxTileRows * kPanel;
 }
 static constexpr int64_t attention_scratch_bytes(const PageLayout& layout) {
-    return ((2 + ceil_div(layout.key_groups, kSpanGroups)) * kMaxTileRows * kSpan + 2 * partial_floats(layout)) *
-           sizeof(float);
+    const int64_t query_spans = ceil_div(layout.key_groups, kSpanGroups) + ceil_div(layout.rest_groups, kSpanGroups);
+    return ((2 + query_spans) * kMaxTileRows * kSpan + 2 * partial_floats(layout)) * sizeof(float);
 }
 
 static constexpr int64_t sampling_scratch_bytes(int64_t vocabulary) {

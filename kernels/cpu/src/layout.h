@@ -127,14 +127,35 @@ static inline Panel panel_at(const Matrix& matrix, int64_t index) {
 // A page of one head is kBf16 panels too, so attention runs on the matmul's tile: first the keys, whose outputs
 // are the 32 tokens, then a panel for each 32 dimensions of the values, whose inputs are the tokens.
 // Values that are a prefix of the keys have no panels of their own.
+//
+// An 8-bit page has the same panels, but its groups are codes, [output][input]. A token has two parts, each with a
+// scale: its key and its value, or if the values are in the keys, that prefix and the rest, which is then a panel of
+// its own at `values_offset`. The page starts with the scales, fp32 [part][token].
 struct PageLayout {
     int key_groups, value_panels;
     int64_t values_offset, bytes;
     bool values_in_keys;
+    KvType type = KvType::kBf16;
+    int rest_groups = 0;  // of an 8-bit key, after the values that are in it
 };
 constexpr int kValuePanelBytes = kPanel * kPanel * 2;
+constexpr int kCodePanelBytes = kPanel * kPanel, kPageScaleBytes = 2 * kPanel * sizeof(float);
+
+static inline int64_t first_part_dim(const Cache& cache) { return cache.values_in_keys ? cache.value_dim : cache.key_dim; }
+static inline int64_t second_part_dim(const Cache& cache) {
+    return cache.values_in_keys ? cache.key_dim - cache.value_dim : cache.value_dim;
+}
+
+static inline PageLayout quantised_page_layout(const Cache& cache) {
+    const int key_groups = ceil_div(first_part_dim(cache), kGroup), value_panels = ceil_div(cache.value_dim, kPanel);
+    const int rest_groups = cache.values_in_keys ? ceil_div(second_part_dim(cache), kGroup) : 0;
+    const int64_t offset = kPageScaleBytes + key_groups * kGroupValues;
+    const int64_t bytes = offset + (cache.values_in_keys ? rest_groups * kGroupValues : value_panels * kCodePanelBytes);
+    return {key_groups, value_panels, offset, bytes, bool(cache.values_in_keys), cache.type, rest_groups};
+}
 
 static inline PageLayout page_layout(const Cache& cache) {
+    if (cache.type != KvType::kBf16) return quantised_page_layout(cache);
     const int key_groups = ceil_div(cache.key_dim, kGroup), value_panels = ceil_div(cache.value_dim, kPanel);
     const int64_t key_bytes = key_groups * group_bytes(Format::kBf16);
     const int64_t value_bytes = cache.values_in_keys ? 0 : value_panels * kValuePanelBytes;

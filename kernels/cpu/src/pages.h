@@ -1,5 +1,5 @@
 // Converts one head's page between its panels (layout.h) and the stored layout, in which each token is its key and then
-// its value, in bf16.
+// its value: in bf16, or as 8-bit codes that are followed by their two fp32 scales.
 #pragma once
 #include "layout.h"
 
@@ -27,11 +27,15 @@ private:
 };
 
 static inline int64_t token_bytes(const Cache& cache) {
-    return 2 * (cache.key_dim + (cache.values_in_keys ? 0 : cache.value_dim));
+    const int64_t values = first_part_dim(cache) + second_part_dim(cache);
+    return cache.type == KvType::kBf16 ? 2 * values : values + 2 * sizeof(float);
 }
 
 // Both convert the first `tokens` tokens, and leave the rest of the page alone.
 void export_unit(const Cache&, const uint8_t* page, int tokens, uint8_t* unit, Lookahead&);
 void import_unit(const Cache&, uint8_t* page, int tokens, const uint8_t* unit, Lookahead&);
+
+// Rounds a token to 8 bits, and writes it in the stored layout. `value` is not read if the values are in the keys.
+void quantise_token(const Cache&, const float* key, const float* value, uint8_t* token);
 
 }  // namespace splitfire

@@ -13,10 +13,13 @@ struct Rows {
     int64_t table_stride;
 };
 
-// bf16 keys and values, [page][layer][head]. layout.h describes a page.
+enum class KvType : int64_t { kBf16, kInt8, kFp8 };
+
+// Keys and values, [page][layer][head]. layout.h describes a page.
 struct Cache {
     uint8_t* data;
     int64_t layers, heads, key_dim, value_dim, values_in_keys;
+    KvType type;
 };
 
 struct Range {

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import LOG2_E, dot, narrow
+from splitfire.kernels.cuda.jit.quantised_kv import load_kv_scales, scales_at, widen_codes
 from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
 from splitfire.kernels.cuda.layout import SPAN_TOKENS
 
@@ -30,6 +31,13 @@ def _columns(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
         return tl.load(at[:, None] + column, live[:, None], 0.0)
     else:
         return tl.load(at[:, None] + column, live[:, None] & (column < WIDTH), 0.0)
+
+
+@triton.jit
+def _cached(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr, W: tl.constexpr):
+    """Returns part of each position's KV in bf16. An 8-bit cache's is not yet scaled."""
+    stored = _columns(at, live, WIDTH, BLOCK)
+    return widen_codes(stored, W.fp8) if W.quantised else stored
 
 
 @triton.jit
@@ -61,12 +69,18 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     position = start + tl.arange(0, KEYS)
     live = (position >= seen[0]) & (position <= seen[1])  # any other slot may hold NaN
     page = tl.load(table + position // PAGE_TOKENS, live, 0)
-    at = pool + page.to(tl.int64) * page_stride + position % PAGE_TOKENS * W.stored
-    keys = _columns(at, live, W.front, W.front_block)
-    scores = dot(front, tl.trans(keys), tl.full((front.shape[0], KEYS), 0, tl.float32))
+    unit = pool + page.to(tl.int64) * page_stride
+    at = unit + position % PAGE_TOKENS * W.stored
+    keys, zeros = _cached(at, live, W.front, W.front_block, W), tl.full((front.shape[0], KEYS), 0, tl.float32)
+    scores = dot(front, tl.trans(keys), zeros)
+    if W.quantised:
+        scales = scales_at(unit, position % PAGE_TOKENS, W.stored)
+        first_scales, second_scales = load_kv_scales(scales, live, W.fp8), load_kv_scales(scales + 1, live, W.fp8)
+        scores *= first_scales
     if W.back:
-        scores = dot(back, tl.trans(_columns(at + W.front, live, W.back, W.back_block)), scores)
-    values = keys if W.values_in_keys else _columns(at + W.front, live, W.value_dim, W.value_block)
+        rest = tl.trans(_cached(at + W.front, live, W.back, W.back_block, W))
+        scores = tl.fma(dot(back, rest, zeros), second_scales, scores) if W.quantised else dot(back, rest, scores)
+    values = keys if W.values_in_keys else _cached(at + W.front, live, W.value_dim, W.value_block, W)
     if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
         visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
         scores = tl.where(visible, scores, float("-inf"))
@@ -75,6 +89,8 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     # The order of a sum of floats would follow the tile's shape. These bits count a weight in units of 2^-22.
     units = tl.sum((weights + 2).to(tl.int32, bitcast=True), 1)  # KEYS times the bits of 2.0 wrap around to 0
     mass = tl.fma(mass, decay, units.to(tl.float32) * 2.0**-22)
+    if W.quantised:
+        weights *= first_scales if W.values_in_keys else second_scales
     return new_peak, mass, dot(narrow(weights), values, total * decay[:, None])
 
 
@@ -118,7 +134,7 @@ def attend_prefill(
     front, back, factors = _queries(queries + row * query_row + head * query_head, live, own, position_scales, scale, W)
     lines = (front, back, factors, _first_visible(own, window, chunked), own)
     own_table = table + tl.load(sequences + first_line // group) * blocks
-    pages = (pool + kv_head * (PAGE_TOKENS * W.stored), page_stride, own_table)
+    pages = (pool + kv_head * W.unit, page_stride, own_table)
 
     peak, mass, total = _empty(LINES, W.value_block)
     for span in range(seen[0] // SPAN, highest // SPAN + 1):
@@ -153,7 +169,7 @@ def attend_spans(
         at = queries + row * query_row + head * query_head
         front, back, factors = _queries(at, live, own, position_scales, scale, W)
         lines = (front, back, factors, seen[0] + member * 0, own)
-        pages = (pool + kv_head * (PAGE_TOKENS * W.stored), page_stride, table + tl.load(sequences + row) * blocks)
+        pages = (pool + kv_head * W.unit, page_stride, table + tl.load(sequences + row) * blocks)
 
         peak, mass, total = _empty(LINES, W.value_block)
         first, end = tl.maximum(span * SPAN, seen[0]) // KEYS, tl.minimum(span * SPAN + SPAN - 1, position) // KEYS + 1

@@ -11,7 +11,7 @@ PAGE_TOKENS = tl.constexpr(BLOCK_TOKENS)
 
 
 @triton.jit
-def _lines(count, heads, LINES: tl.constexpr):
+def live_lines(count, heads, LINES: tl.constexpr):
     line = tl.program_id(0) * LINES + tl.arange(0, LINES)[:, None]
     return (line // heads).to(tl.int64), line % heads, line // heads < tl.load(count)
 
@@ -22,7 +22,7 @@ def add_and_norm(
     width, heads, count, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Adds `delta` to `x`, and writes its RMS norm to `out`. Either may be None."""
-    row, head, live = _lines(count, heads, LINES)
+    row, head, live = live_lines(count, heads, LINES)
     column = tl.arange(0, BLOCK)[None, :]
     mask, at = live & (column < width), x + row * x_row + head * x_head + column
     values = tl.load(at, mask, 0.0)
@@ -42,7 +42,7 @@ def gate(
     SHARED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Computes `x *= sigmoid(gates)`. If `SHARED`, one gate serves all of a line's columns."""
-    row, head, live = _lines(count, heads, LINES)
+    row, head, live = live_lines(count, heads, LINES)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask, at = live & (column < width), x + row * x_row + head * x_head + column
     logits = tl.load(gates + row * gate_row + head * gate_head + column * (0 if SHARED else 1), mask, 0.0)
@@ -54,7 +54,7 @@ def rope(
     x, x_row, x_head, out, out_row, out_head, table, positions, heads, count,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, head, live = _lines(count, heads, LINES)
+    row, head, live = live_lines(count, heads, LINES)
     pair = tl.arange(0, BLOCK)[None, :]
     mask = live & (pair < PAIRS)
     angles = table + tl.load(positions + row, live, 0).to(tl.int64) * (2 * PAIRS) + pair
@@ -71,7 +71,7 @@ def rope(
 def take_rows(
     x, x_row, x_head, out, out_row, out_head, indices, width, heads, count, LINES: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row, head, live = _lines(count, heads, LINES)
+    row, head, live = live_lines(count, heads, LINES)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     source = x + tl.load(indices + row, live, 0).to(tl.int64) * x_row + head * x_head
     mask = live & (column < width)
@@ -84,7 +84,7 @@ def write_kv(
     heads, count, KEY: tl.constexpr, STORED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes keys and values into their pages. `pool` starts at the layer."""
-    row, head, live = _lines(count, heads, LINES)
+    row, head, live = live_lines(count, heads, LINES)
     column = tl.arange(0, BLOCK)[None, :]
     position = tl.load(positions + row, live, 0)
     page = tl.load(table + tl.load(sequences + row, live, 0) * blocks + position // PAGE_TOKENS, live, 0)

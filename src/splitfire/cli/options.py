@@ -19,6 +19,7 @@ from splitfire.config import (
     Device,
     GatewayConfig,
     KernelChoice,
+    KvCacheDtype,
     ParallelLayout,
     Security,
     StoreConfig,
@@ -70,6 +71,13 @@ def _size(value: str | int) -> int:
 
 def _size_option(help_text: str, default_text: str) -> Any:
     return typer.Option(parser=_size, metavar="SIZE", help=help_text, show_default=default_text)
+
+
+def _kv_cache_dtype(text: str) -> KvCacheDtype:
+    try:
+        return KvCacheDtype.FP8 if text == "fp8_e4m3" else KvCacheDtype(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not supported: use auto, int8 or fp8 (also spelt fp8_e4m3)") from None
 
 
 def _list_option(parse: Callable[[str], Sequence[str]], metavar: str, help_text: str) -> Any:
@@ -128,6 +136,10 @@ MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs
 MaxNumBatchedTokens = Annotated[int | None, _count_option("The most tokens in one step.", "the role's own")]
 Threads = Annotated[int | None, _count_option("The most threads that a worker computes on.", "the usable cores")]
 KvCacheMemory = Annotated[int | None, _size_option("Each worker's KV pool.", "from the free memory")]
+KvDtype = Annotated[
+    KvCacheDtype,
+    typer.Option(parser=_kv_cache_dtype, metavar="auto|fp8|int8", help="The KV cache's type. 8 bits are lossy."),
+]
 KvTransport = Annotated[Transport, typer.Option(help="How KV moves between workers and the store.")]
 Weights = Annotated[WeightFormat, typer.Option(help="The weights' form in memory. Both give the same bits.")]
 WeightCacheSize = Annotated[
@@ -231,6 +243,7 @@ class WorkerFlags:
     max_num_seqs: MaxNumSeqs = WorkerConfig.max_num_seqs
     max_num_batched_tokens: MaxNumBatchedTokens = None
     kv_cache_memory: KvCacheMemory = None
+    kv_cache_dtype: KvDtype = WorkerConfig.kv_cache_dtype
     kv_transport: KvTransport = WorkerConfig.kv_transport
     weights: Weights = WorkerConfig.weights
     weight_cache_size: WeightCacheSize = WorkerConfig.weight_cache_bytes
@@ -256,6 +269,7 @@ class WorkerFlags:
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             kv_cache_bytes=self.kv_cache_memory,
+            kv_cache_dtype=self.kv_cache_dtype,
             weights=self.weights,
             weight_cache_bytes=self.weight_cache_size,
             kernels=self.kernels,

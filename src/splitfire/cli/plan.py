@@ -44,6 +44,7 @@ def plan(
     ] = None,
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
+    kv_cache_dtype: options.KvDtype = WorkerConfig.kv_cache_dtype,
     weights: options.Weights = WorkerConfig.weights,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON rather than a table.")] = False,
 ) -> None:
@@ -54,6 +55,7 @@ def plan(
         revision,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
+        kv_cache_dtype=kv_cache_dtype,
         max_num_batched_tokens=max_num_batched_tokens,
         weights=weights,
     )
@@ -165,6 +167,7 @@ class _Report:
             ("--prefill-workers", placement.prefill_workers, 1),
             ("--decode-workers", placement.workers - placement.prefill_workers, 1),
             ("--max-model-len", placement.context_tokens, self.spec.max_positions),
+            ("--kv-cache-dtype", config.kv_cache_dtype, usual.kv_cache_dtype),
             ("--max-num-seqs", config.max_num_seqs, usual.max_num_seqs),
             ("--max-num-batched-tokens", config.max_num_batched_tokens, None),
             ("--weights", config.weights, usual.weights),

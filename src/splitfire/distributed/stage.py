@@ -83,6 +83,7 @@ def load_stage(
         "--max-num-seqs": config.max_num_seqs,
         "--max-num-batched-tokens": policy.step_tokens,
         "whether they --speculate": config.speculate != SPECULATE_OFF,
+        "--kv-cache-dtype": config.kv_cache_dtype,
         "having a --kvstore": bool(config.kvstore),
         TRANSPORT_VARIABLE: rank_transport(),
     }

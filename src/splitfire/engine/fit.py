@@ -75,7 +75,7 @@ class Fit:
 def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_ranks: Sequence[int] = (0,)) -> Fit:
     folder = resolve_model(config.model, config.revision)
     spec, checkpoint = read_spec(folder), open_checkpoint(folder)
-    shards = cut_model(spec, config.layout)
+    shards = cut_model(spec, config.layout, config.kv_cache_dtype)
     wanted, kernels = match_weights(checkpoint, shards[rank]), open_kernels(config)
     limits = StepLimits.within(max_batch_tokens, config.max_outputs, context_length(config, spec))
     storage = kernels.storage

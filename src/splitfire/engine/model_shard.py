@@ -35,7 +35,7 @@ class ModelShard:
                 copiers[group.pool],
                 block_units=len(group.layers) * group.spec.heads,
                 own_units=tuple(shard.stored_units(number)),
-                token_bytes=0 if isinstance(shape, StateShape) else shape.stored_dim * kernels.kv_value_bytes,
+                token_bytes=0 if isinstance(shape, StateShape) else shape.token_bytes(kernels.kv_value_bytes),
                 state_bytes=shape.values * FLOAT_BYTES if isinstance(shape, StateShape) else 0,
                 writes=shard.writes(number),
             )

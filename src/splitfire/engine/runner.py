@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from splitfire.config import WorkerConfig
+from splitfire.config import KvCacheDtype, WorkerConfig
 from splitfire.engine.fit import Fit, fit_shard
 from splitfire.engine.input_batch import InputBatch
 from splitfire.engine.interfaces import StepOutput
@@ -34,7 +34,8 @@ class Runner:
         shard, kernels = fit.shard, fit.kernels
         self.shard, self.kernels = shard, kernels
         self._fit, self._weights, self._device = fit, weights, fit.device
-        self.kernels_name, self.kv_dtype, self.reductions = kernels.name, kernels.kv_dtype, kernels.reductions
+        self.kernels_name, self.reductions = kernels.name, kernels.reductions
+        self.kv_dtype = kernels.kv_dtype if shard.kv_dtype is KvCacheDtype.AUTO else shard.kv_dtype.value
         self.numerics = GPU_NUMERICS if kernels.storage.backend is Backend.GPU else CPU_NUMERICS
         self.weights_digest, self.config_digest = weights.digest, shard.spec.digest()
         self.vocab_size, self.max_model_len = shard.spec.vocab_size, fit.limits.context_tokens

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
+from splitfire.config import KvCacheDtype
 from splitfire.kv.keys import BLOCK_TOKENS, blocks_for
 
+SCALES_BYTES = 8  # of one head of an 8-bit token: an fp32 scale for each of its two parts
 _MAX_GROUPS = 8  # of one pool; each costs the scheduler a block table
 
 
@@ -60,10 +62,25 @@ class KvShape:
     key_dim: int
     value_dim: int
     values_in_keys: bool
+    dtype: KvCacheDtype = KvCacheDtype.AUTO
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.dtype is not KvCacheDtype.AUTO
 
     @property
     def stored_dim(self) -> int:
         return self.key_dim + (0 if self.values_in_keys else self.value_dim)
+
+    @property
+    def part_dims(self) -> tuple[int, int]:
+        """The widths that each get a scale in an 8-bit cache: the key and the value, or MLA's latent and the rest."""
+        first = self.value_dim if self.values_in_keys else self.key_dim
+        return first, self.stored_dim - first
+
+    def token_bytes(self, value_bytes: int) -> int:
+        """Returns the size of one head of a stored token, on a back end whose own KV type takes `value_bytes`."""
+        return self.stored_dim + SCALES_BYTES if self.is_quantised else self.stored_dim * value_bytes
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,8 @@ def _checked(spec: ModelSpec, workers: Workers, circumstance: str = "") -> Worke
     for role, config in workers:
         policy = (PREFILL if role == "prefill" else DECODE).with_step_tokens(config.max_num_batched_tokens)
         limits = StepLimits.within(policy.step_tokens, config.max_num_seqs, context_length(config, spec))
-        storage, shards = Storage(Backend.GPU, config.weights is WeightFormat.PACKED), cut_model(spec, config.layout)
+        storage = Storage(Backend.GPU, config.weights is WeightFormat.PACKED)
+        shards = cut_model(spec, config.layout, config.kv_cache_dtype)
         worker = Pools.of(shards, storage, limits.context_tokens, config.max_num_seqs)
         for rank, shard in enumerate(shards):
             own = Pools.of([shard], storage, limits.context_tokens, config.max_num_seqs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
-from splitfire.config import ParallelLayout
+from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.shapes import AttentionOp, MatmulOp, Operation
 from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
 from splitfire.models.layers.base import PositionTable, Sublayer
@@ -29,6 +29,7 @@ class Shard:
     layout: ParallelLayout
     rank: int
     layers: range
+    kv_dtype: KvCacheDtype = KvCacheDtype.AUTO
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":
@@ -115,7 +116,8 @@ class Shard:
             if isinstance(spec, StateSpec):
                 shapes[group.pool] = StateShape(depth, heads, spec.values)
             else:
-                shapes[group.pool] = KvShape(depth, heads, spec.key_dim, spec.value_dim, spec.values_in_keys)
+                widths = (spec.key_dim, spec.value_dim, spec.values_in_keys)
+                shapes[group.pool] = KvShape(depth, heads, *widths, self.kv_dtype)
         return tuple(shapes.values())
 
     def stored_units(self, group: int) -> list[int]:

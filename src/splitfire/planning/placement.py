@@ -93,7 +93,7 @@ class Placement:
 def placements(spec: ModelSpec, config: WorkerConfig, gpus: int, budget_bytes: int) -> list[Placement]:
     """Lists placements, smallest workers first. Without `max_model_len`, each has the longest context that fits."""
     return [
-        _place(cut_model(spec, layout), config, gpus // layout.ranks, budget_bytes)
+        _place(cut_model(spec, layout, config.kv_cache_dtype), config, gpus // layout.ranks, budget_bytes)
         for layout in _layouts(gpus)
         if not layout_fault(spec, layout)
     ]

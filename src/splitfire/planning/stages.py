@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
-from splitfire.config import ParallelLayout
+from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.formats import Storage
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
@@ -41,11 +41,11 @@ class Costs:
         return end == len(self.held_before) - 1
 
 
-def cut_model(spec: ModelSpec, layout: ParallelLayout) -> list[Shard]:
+def cut_model(spec: ModelSpec, layout: ParallelLayout, kv_dtype: KvCacheDtype = KvCacheDtype.AUTO) -> list[Shard]:
     """Returns each rank's shard. Raises ConfigError for a parallel layout that the model cannot take."""
     check_layout(spec, layout)
     stages = _stages(spec, layout.pp) if layout.pp > 1 else (range(len(spec.layers)),)
-    return [Shard(spec, layout, rank, stages[rank // layout.tp]) for rank in range(layout.ranks)]
+    return [Shard(spec, layout, rank, stages[rank // layout.tp], kv_dtype) for rank in range(layout.ranks)]
 
 
 @cache

@@ -5,6 +5,7 @@
 #include "../amx/attention.h"
 #include "../amx/check.h"
 #include "../amx/matmul.h"
+#include "../amx/quantised_attention.h"
 
 namespace splitfire {
 namespace {
@@ -39,8 +40,8 @@ Isa with_tiles(Isa isa) {
     isa.block_rows = kAmxBlockRows;
     isa.stage_input = stage_input;
     isa.multiply_panel = multiply_panel;
-    isa.attend = attend<AmxAttention>;
-    isa.attend_span = attend_span<AmxAttention>;
+    isa.attend = attend_any<AmxAttention, UnpackingTiles>;
+    isa.attend_span = attend_span_any<AmxAttention, UnpackingTiles>;
     isa.burn = burn;
     return isa;
 }

@@ -26,8 +26,9 @@ struct AttentionScratch {
 };
 
 // Turns one query's scores, from position `start` on, into weights. Both results are in powers of two.
+// With `value_scales`, each weight is staged times that of its position.
 SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride, float* scores, uint8_t* weights,
-                       bool bf16, float& maximum, float& sum) {
+                       bool bf16, const float* value_scales, float& maximum, float& sum) {
     constexpr int kVectors = kPanel / kLanes;
     Vec highest[kVectors];
     SF_UNROLL for (int v = 0; v < kVectors; ++v) highest[v] = splat(-kInfinity);
@@ -53,7 +54,8 @@ SF_INLINE void softmax(const Query& query, int start, int pages, int page_stride
         SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
             const Vec weight = power_of_two(fused(load(scores + page * page_stride + i), splat(scale), shift));
             total += weight;
-            stage(weights, page * kPanel + i, weight, bf16);
+            const int index = page * kPanel + i;
+            stage(weights, index, value_scales ? weight * load(value_scales + index) : weight, bf16);
         }
     }
     sum = sum_lanes(total);
@@ -79,19 +81,21 @@ struct SpanPages {
 
 // Turns a span's scores into weights, staged as [row][kSpan], and writes the partial's maxima and sums.
 SF_INLINE void softmax_rows(const AttentionTask& task, const SpanPages& span, bool bf16, float* partial,
-                            const AttentionScratch& scratch) {
+                            const AttentionScratch& scratch, const float* value_scales = nullptr) {
     for (int row = 0; row < task.rows; ++row) {
         softmax(task.queries[row], span.first * kPanel, span.count, task.rows * kPanel, scratch.scores + row * kPanel,
-                scratch.weights + row * kSpan * (bf16 ? 2 : 4), bf16, partial[row], partial[kSumsOffset + row]);
+                scratch.weights + row * kSpan * (bf16 ? 2 : 4), bf16, value_scales, partial[row],
+                partial[kSumsOffset + row]);
     }
 }
 
 // Finishes a span of MLA, whose scores are ready.
-inline void weigh_latent(const AttentionTask& task, const SpanPages& span, float* partial,
-                         const AttentionScratch& scratch) {
-    softmax_rows(task, span, false, partial, scratch);
+template <class Latent = Bf16Latent>
+void weigh_latent(const AttentionTask& task, const SpanPages& span, float* partial, const AttentionScratch& scratch,
+                  const float* value_scales = nullptr) {
+    softmax_rows(task, span, false, partial, scratch, value_scales);
     const float* weights = reinterpret_cast<const float*>(scratch.weights);
-    weigh_keys_of<kTileRows>(task.rows, span.pages, span.count, task.value_dim, weights, partial + kPanel);
+    weigh_keys_of<kTileRows, Latent>(task.rows, span.pages, span.count, task.value_dim, weights, partial + kPanel);
 }
 
 // Computes one span's partial result on the register tile. amx/attention.h has the other way to do so.

@@ -4,10 +4,10 @@
 //   fused(a, b, sum)        sum + a * b; with SF_BF16_DOT also for Bits, as pairs of bf16, and round_to_bf16
 //   from_f16, load_palette, unpack
 #pragma once
-#include "attention.h"
 #include "deltanet.h"
 #include "limits.h"
 #include "matmul.h"
+#include "quantised_attention.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -15,7 +15,7 @@ namespace splitfire {
 namespace {
 
 constexpr Isa kTable{kTileRows, kTileRows, kBlockRows, kBf16Dot, stage_input, multiply_panel, read_output,
-                     attend<VectorAttention>, attend_span<VectorAttention>, merge_spans,
+                     attend_any<VectorAttention, VectorTile>, attend_span_any<VectorAttention, VectorTile>, merge_spans,
                      norm, add, gate, rope, to_finite_bf16, gated_deltanet, sample, burn, stream};
 
 }  // namespace

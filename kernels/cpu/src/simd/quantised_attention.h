@@ -1,0 +1,128 @@
+// Attention over 8-bit pages. The codes are multiplied as they are: a key's scale is applied to its scores, and a value's
+// to its softmax weights.
+#pragma once
+#include "attention.h"
+#include "codes.h"
+
+namespace splitfire {
+namespace {
+
+// Multiplies codes on the register tile. amx/quantised_attention.h has the other way to do so.
+struct VectorTile {
+    static void prepare(int) {}
+
+    template <class Source>
+    static SF_INLINE void multiply(int rows, const Source& codes, const uint8_t* inputs, float* sums, bool resume) {
+        tile_of<kTileRows>(rows, codes, inputs, sums, resume);
+    }
+};
+
+// Computes one span's partial result, as VectorAttention does for bf16.
+template <KvType type, class Tile>
+struct QuantisedAttention {
+    static constexpr int kStagedSpanBytes = kMaxTileRows * kQueryBytes;
+
+    // Each part of a key has its own spans of staged queries, which are padded with zeros to whole steps of AMX.
+    static void stage_queries(const AttentionTask& task, const AttentionScratch& scratch) {
+        const auto stage_part = [&](int first, int width, uint8_t* staged) {
+            for (int row = 0; row < task.rows; ++row, staged += kQueryBytes) {
+                for (int i = 0; i < round_up(width, kPanel); i += kLanes) {
+                    const Vec values = load_some(task.queries[row].vector + first + i, width - i);
+                    stage(staged + i / kSpan * kStagedSpanBytes, i % kSpan, values * kCodeCorrection<type>, kBf16Dot);
+                }
+            }
+        };
+        const int width = task.layout.values_in_keys ? task.value_dim : task.key_dim;
+        stage_part(0, width, scratch.queries);
+        stage_part(width, task.key_dim - width, rest_of_queries(task, scratch));
+    }
+
+    static void compute_span(const AttentionTask& task, const SpanPages& span, float* partial,
+                             const AttentionScratch& scratch) {
+        const PageLayout& layout = task.layout;
+        const int rows = task.rows;
+        const uint8_t* next_pages[kSpanPages];
+        list_next_pages(task, span, next_pages);
+        alignas(kLine) float value_scales[kSpan];
+        Tile::prepare(rows);
+        for (int page = 0; page < span.count; ++page) {
+            score_page(task, span.pages + page, scratch, scratch.scores + page * rows * kPanel);
+            const float* scales = reinterpret_cast<const float*>(span.pages[page]) + (layout.values_in_keys ? 0 : kPanel);
+            SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+                store(value_scales + page * kPanel + i, load(scales + i) * kCodeCorrection<type>);
+            }
+        }
+        if (layout.values_in_keys) return weigh_latent<QuantisedLatent<type>>(task, span, partial, scratch, value_scales);
+        softmax_rows(task, span, kBf16Dot, partial, scratch, value_scales);
+        for (int panel = 0; panel < layout.value_panels; ++panel) {
+            const int64_t offset = panel * kCodePanelBytes;
+            const CodeRun<type> values{span.pages, span.count, layout.values_offset + offset, kPanel / kGroup,
+                                       next_pages, kPageScaleBytes + offset};
+            Tile::multiply(rows, values, scratch.weights, partial + kPanel + panel * rows * kPanel, false);
+        }
+    }
+
+private:
+    static uint8_t* rest_of_queries(const AttentionTask& task, const AttentionScratch& scratch) {
+        return scratch.queries + ceil_div(task.layout.key_groups, kSpanGroups) * kStagedSpanBytes;
+    }
+
+    // Lists the pages of the next span, whose keys are prefetched while this one's values are read.
+    static void list_next_pages(const AttentionTask& task, const SpanPages& span, const uint8_t** pages) {
+        const int end = span.first + span.count, last = task.queries[task.rows - 1].last / kPanel;
+        for (int i = 0; i < span.count; ++i) {
+            pages[i] = end + i > last ? task.next_task_page : task.pages + task.page_table[end + i] * task.page_stride;
+        }
+    }
+
+    // scores[row][token] = the sum over the key's parts of queries[row] . codes[token] * scale[token], for `*page`.
+    static SF_INLINE void score_page(const AttentionTask& task, const uint8_t* const* page,
+                                     const AttentionScratch& scratch, float* scores) {
+        const PageLayout& layout = task.layout;
+        const float* scales = reinterpret_cast<const float*>(*page);
+        SF_UNROLL for (int at = 0; at < kPageScaleBytes; at += kLine) __builtin_prefetch(page[2] + at);
+        multiply_keys(task, page, kPageScaleBytes, layout.key_groups, scratch.queries, scores);
+        for (int i = 0; i < task.rows * kPanel; i += kLanes) store(scores + i, load(scores + i) * load(scales + i % kPanel));
+        if (!layout.rest_groups) return;
+        alignas(kLine) float rest[kMaxTileRows * kPanel];
+        multiply_keys(task, page, layout.values_offset, layout.rest_groups, rest_of_queries(task, scratch), rest);
+        for (int i = 0; i < task.rows * kPanel; i += kLanes) {
+            store(scores + i, fused(load(rest + i), load(scales + kPanel + i % kPanel), load(scores + i)));
+        }
+    }
+
+    // Meanwhile prefetches the page's values, or if they are in its keys, the next page.
+    static void multiply_keys(const AttentionTask& task, const uint8_t* const* page, int64_t offset, int groups,
+                              const uint8_t* queries, float* sums) {
+        const bool latent = task.layout.values_in_keys;
+        const int64_t distance = latent ? 0 : task.layout.values_offset - offset;
+        for (int group = 0; group < groups; group += kSpanGroups, queries += kStagedSpanBytes) {
+            const int64_t at = offset + group * kGroupValues;
+            const CodeRun<type> keys{page, 1, at, int(least(groups - group, kSpanGroups)), page + latent, at + distance};
+            Tile::multiply(task.rows, keys, queries, sums, group > 0);
+        }
+    }
+};
+
+// These two choose the method by the type of the task's pages.
+
+template <class Bf16, class Tile>
+void attend_any(const AttentionTask& task, uint8_t* memory) {
+    switch (task.layout.type) {
+        case KvType::kBf16: return attend<Bf16>(task, memory);
+        case KvType::kInt8: return attend<QuantisedAttention<KvType::kInt8, Tile>>(task, memory);
+        case KvType::kFp8: return attend<QuantisedAttention<KvType::kFp8, Tile>>(task, memory);
+    }
+}
+
+template <class Bf16, class Tile>
+void attend_span_any(const AttentionTask& task, int span, float* partial, uint8_t* memory) {
+    switch (task.layout.type) {
+        case KvType::kBf16: return attend_span<Bf16>(task, span, partial, memory);
+        case KvType::kInt8: return attend_span<QuantisedAttention<KvType::kInt8, Tile>>(task, span, partial, memory);
+        case KvType::kFp8: return attend_span<QuantisedAttention<KvType::kFp8, Tile>>(task, span, partial, memory);
+    }
+}
+
+}  // namespace
+}  // namespace splitfire

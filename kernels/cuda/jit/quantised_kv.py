@@ -1,0 +1,73 @@
+# mypy: ignore-errors
+"""Writes and widens the 8-bit KV cache, which kernels/reference/quantised_kv.py defines.
+
+One head of a page is every token's codes, and then every token's two scales, so that the codes stay aligned.
+"""
+
+import triton
+import triton.language as tl
+
+from splitfire.kernels.cuda.jit.numbers import narrow, opaque
+from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS, live_lines
+from splitfire.kv.spec import SCALES_BYTES
+
+TOKEN_SCALES_BYTES = tl.constexpr(SCALES_BYTES)
+_LARGEST = tl.constexpr(float.fromhex("0x1.fep127"))
+
+
+@triton.jit
+def scales_at(unit, slot, STORED: tl.constexpr):
+    """Returns the address of the first scale of a slot of one head's page."""
+    return (unit + PAGE_TOKENS * STORED).to(tl.pointer_type(tl.float32), bitcast=True) + 2 * slot
+
+
+@triton.jit
+def widen_codes(codes, FP8: tl.constexpr):
+    """Returns the codes as bf16. Those in e4m3 are 256 times too large, and `load_kv_scales` undoes that."""
+    if FP8:  # by moving bits, since sm_80 has no FP8
+        bits = ((codes.to(tl.int32) << 4) & 0x87F0) | 0x4000
+        return opaque(bits.to(tl.int16).to(tl.bfloat16, bitcast=True))
+    else:
+        return opaque(narrow(codes.to(tl.float32)))
+
+
+@triton.jit
+def load_kv_scales(at, live, FP8: tl.constexpr):
+    scales = tl.load(at, live, 0.0)
+    return (scales * 2.0**-8 if FP8 else scales)[None, :]
+
+
+@triton.jit
+def _write_part(source, codes_at, scale_at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FP8: tl.constexpr):
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = live & (column < WIDTH)
+    values = tl.load(source + column, mask, 0.0)
+    values = tl.minimum(tl.where(values > -_LARGEST, values, -_LARGEST), _LARGEST)
+    peak = tl.maximum(tl.max(tl.abs(values), 1), 2.0**-60)[:, None]
+    scale = tl.div_rn(peak, 448.0 if FP8 else 127.0)
+    scaled = tl.div_rn(values, scale)
+    if FP8:
+        bits = tl.maximum(tl.abs(scaled), 2.0**-6).to(tl.int32, bitcast=True)
+        codes = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
+        codes |= (scaled.to(tl.int32, bitcast=True) >> 24) & 0x80
+    else:
+        codes = (scaled + 1.5 * 2.0**23).to(tl.int32, bitcast=True)  # rounds to even, into the low byte
+    tl.store(codes_at + column, codes.to(tl.int8), mask)
+    tl.store(scale_at, scale, live)
+
+
+@triton.jit(do_not_specialize=["blocks", "heads"])
+def write_quantised_kv(
+    first, first_row, first_head, second, second_row, second_head, pool, page_stride, table, blocks, positions,
+    sequences, heads, count,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, FP8: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Rounds the two parts of each token into their pages. `pool` starts at the layer."""
+    STORED: tl.constexpr = FIRST + SECOND
+    row, head, live = live_lines(count, heads, LINES)
+    position = tl.load(positions + row, live, 0)
+    page = tl.load(table + tl.load(sequences + row, live, 0) * blocks + position // PAGE_TOKENS, live, 0)
+    unit = pool + page.to(tl.int64) * page_stride + head * (PAGE_TOKENS * (STORED + TOKEN_SCALES_BYTES))
+    codes, scales = unit + position % PAGE_TOKENS * STORED, scales_at(unit, position % PAGE_TOKENS, STORED)
+    _write_part(first + row * first_row + head * first_head, codes, scales, live, FIRST, BLOCK, FP8)
+    _write_part(second + row * second_row + head * second_head, codes + FIRST, scales + 1, live, SECOND, BLOCK, FP8)
