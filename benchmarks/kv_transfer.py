@@ -32,7 +32,7 @@ SEQUENCES, TOKENS, STEP_S = 256, 200, 0.004
 def pool_of(shape, size_bytes):
     """Returns a pool of about that size, full of random bytes, as a cache group, with its pages and their size."""
     kernels, units = native(threads=1), shape.layers * shape.heads
-    sizes = (2 * shape.stored_dim, 0) if isinstance(shape, KvShape) else (0, 4 * shape.values)
+    sizes = (shape.token_bytes(2), 0) if isinstance(shape, KvShape) else (0, 4 * shape.values)
     page_bytes = units * (BLOCK_TOKENS * sizes[0] + sizes[1])
     pages = size_bytes // page_bytes
     cache = (kernels.kv_cache if isinstance(shape, KvShape) else kernels.state_cache)(shape, pages)

@@ -17,6 +17,7 @@ from support.gpu import SHARED_BYTES, VARIANTS
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16"]
+QUANTISED_KV = ["llama@int8", "llama@fp8", "kimi@int8"]
 USERS_TRITONS = ["3.6.0", "3.7.1"]  # those that come with PyTorch 2.11 and 2.13
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
@@ -45,8 +46,11 @@ def compile_for(arch, *arguments, triton=None):
 
 @pytest.fixture(scope="module")
 def compiled():
+    def compile_all(arch):
+        return compile_for(arch, *MODELS, *QUANTISED_KV)
+
     with ThreadPoolExecutor(len(INSTRUCTIONS)) as pool:
-        return dict(zip(INSTRUCTIONS, pool.map(lambda arch: compile_for(arch, *MODELS), INSTRUCTIONS), strict=True))
+        return dict(zip(INSTRUCTIONS, pool.map(compile_all, INSTRUCTIONS), strict=True))
 
 
 def kernel_names():
@@ -78,7 +82,7 @@ def test_prefill_and_decode_attend_with_the_same_instruction(compiled, arch):
     for each in compiled[arch]:
         if each["kernel"].startswith("attend"):
             kinds.setdefault(tuple(each["constants"]["W"]), set()).add((*each["instructions"], *each["k_widths"]))
-    assert [len(each) for each in kinds.values()] == [1, 1], kinds
+    assert [len(each) for each in kinds.values()] == [1] * (2 + len(QUANTISED_KV)), kinds
 
 
 @each_arch
@@ -103,7 +107,8 @@ def test_nothing_races_with_a_wgmma(compiled):
 @pytest.mark.parametrize("version", USERS_TRITONS)
 def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
     plain = [f"scout:{dtype}" for dtype in ("bfloat16", "float16", "float32")]
-    kernels = compile_for(90, "--multiplying", "llama", "scout", "kimi", "llama-fp8", *plain, *VARIANTS, triton=version)
+    models = ("llama", "scout", "kimi", "llama-fp8", *plain, *VARIANTS, *QUANTISED_KV)
+    kernels = compile_for(90, "--multiplying", *models, triton=version)
     assert {each["triton"] for each in kernels} == {version}
     assert_no_race(kernels)
 
@@ -124,6 +129,6 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
 
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
-    largest = compile_for(arch, "--largest", "llama", "kimi")
+    largest = compile_for(arch, "--largest", "llama", "kimi", *QUANTISED_KV)
     assert {each["kernel"] for each in largest} == {"attend_prefill", "attend_spans", "matmul"}
     assert [each for each in largest if each["shared_bytes"] > SHARED_BYTES[arch]] == []

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from splitfire.config import Device, KernelChoice, WorkerConfig
+from splitfire.config import Device, KernelChoice, KvCacheDtype, WorkerConfig
 from splitfire.errors import ConfigError, SplitfireError
 from splitfire.kernels.checks import quick
 from splitfire.kernels.checks.cases import CHECKS
@@ -78,6 +78,20 @@ def test_the_quick_form_sees_a_page_copy_that_does_nothing(monkeypatch, operatio
     monkeypatch.setattr(NativeKernels, "copier", copier)
     with pytest.raises(SplitfireError, match=r"the kernel 'copier' .*\(error "):
         quick.check_at_start(WorkerConfig(), open_kernels(WorkerConfig()))
+
+
+def test_a_worker_checks_the_kernels_of_its_own_kv_type(monkeypatch):
+    attend = NativeKernels.attend
+
+    def broken_for_fp8(kernels, cache, *arguments):
+        if cache.shape.dtype is not KvCacheDtype.FP8:
+            attend(kernels, cache, *arguments)
+
+    monkeypatch.setattr(NativeKernels, "attend", broken_for_fp8)
+    int8, fp8 = (WorkerConfig(kv_cache_dtype=each) for each in (KvCacheDtype.INT8, KvCacheDtype.FP8))
+    quick.check_at_start(int8, open_kernels(int8))
+    with pytest.raises(SplitfireError, match="the kernel 'attend, fp8'"):
+        quick.check_at_start(fp8, open_kernels(fp8))
 
 
 @pytest.mark.full

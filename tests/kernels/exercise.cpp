@@ -94,7 +94,7 @@ int main(int, char** arguments) {
 
     count = kRows;
     std::vector<float> keys = noise(kRows * kWidth), values = noise(kRows * kWidth), table = noise(kRows * kWidth);
-    Cache cache{nullptr, 1, 1, kWidth, kWidth, 0};
+    Cache cache{nullptr, 1, 1, kWidth, kWidth, 0, KvType::kBf16};
     std::vector<uint8_t> pages(ceil_div(kRows, kPanel) * sf_page_bytes(cache));
     cache.data = pages.data();
     sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
@@ -108,6 +108,14 @@ int main(int, char** arguments) {
     sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(keys, 1, kWidth));
     sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{70, 0}, nullptr);
     print("latent", out.data(), out.size());
+    for (const KvType type : {KvType::kInt8, KvType::kFp8}) {
+        for (const int latent : {0, 1}) {
+            const Cache quantised{pages.data(), 1, 1, kWidth, latent ? 30 : kWidth, latent, type};
+            sf_write_kv(engine, quantised, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
+            sf_attend(engine, quantised, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr);
+            print("8-bit", out.data(), out.size());
+        }
+    }
 
     count = 1;
     const Rows logits = view(table, 1, 1001);

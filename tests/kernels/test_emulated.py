@@ -29,7 +29,9 @@ def exercise(compiler, library, program, isa, *launcher):
 
 def assert_matches_portable_and_is_batch_invariant(results, folder, tolerance=2e-5):
     portable = exercise("c++", abi.LIBRARY_PATH, folder / "host", "portable")
-    assert results.keys() == {"bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "sample"}
+    assert results.keys() == {
+        "bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "8-bit", "sample"
+    }  # fmt: skip
     for name, lines in results.items():
         np.testing.assert_allclose(np.concatenate(lines), np.concatenate(portable[name]), atol=tolerance, err_msg=name)
     for name, same in (("bf16", "bf16"), ("packed", "bf16"), ("int4", "int4"), ("fp8", "fp8")):
@@ -81,7 +83,8 @@ def test_avx512_and_amx_on_stand_ins(stand_in_library, tmp_path, isa, tolerance)
 
 @needs_avx2
 def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
-    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("matmul", "attention", "experts")]
+    names = ("matmul", "attention", "quantised_kv", "experts")
+    files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     arguments = [*files, "-q", "-k", "amx] or amx-", "-p", "no:cacheprovider"]
     output = python_on(stand_in_library, f"import pytest; print(repr(pytest.main({arguments})))")
     assert "ExitCode.OK" in output, output

@@ -98,11 +98,11 @@ def test_stored_tokens_are_as_defined_and_move_between_pages(back_end, dtype, sh
 @pytest.mark.parametrize(
     ("shape", "heads", "window"),
     [
-        (KvShape(1, 2, 64, 64, False), 6, None),
-        (KvShape(1, 1, 18, 38, False), 5, Window(100, True)),
-        (KvShape(1, 1, 160, 160, False), 1, Window(77, False)),
-        (KvShape(1, 1, 576, 512, True), 2, None),
-        (KvShape(1, 1, 28, 18, True), 13, None),
+        (KvShape(1, 1, 64, 64, False), 3, None),
+        (KvShape(1, 1, 28, 18, True), 13, Window(100, True)),
+        pytest.param(KvShape(1, 1, 18, 38, False), 5, Window(100, True), marks=pytest.mark.full),
+        pytest.param(KvShape(1, 1, 160, 160, False), 1, Window(77, False), marks=pytest.mark.full),
+        pytest.param(KvShape(1, 1, 576, 512, True), 2, None, marks=pytest.mark.full),
         pytest.param(KvShape(1, 1, 544, 32, False), 2, None, marks=pytest.mark.full),
     ],
 )

@@ -16,7 +16,7 @@ import pytest
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from splitfire import host
-from splitfire.config import MIB, Transport
+from splitfire.config import MIB, KvCacheDtype, Transport
 from splitfire.kernels.cpu import blocks as native_blocks
 from splitfire.kv.client import transfer_queue
 from splitfire.kv.client.arena import Arena
@@ -35,6 +35,8 @@ from support.store import running_store
 
 KV, STATE = KvShape(2, 2, 32, 32, False), StateShape(2, 3, 500)
 SHAPES = [KV, STATE, KvShape(1, 3, 48, 40, False), KvShape(2, 1, 40, 32, True), KvShape(1, 2, 6, 5, False)]
+INT8_KV = replace(KV, dtype=KvCacheDtype.INT8)
+SHAPES += [INT8_KV, KvShape(1, 3, 48, 40, False, KvCacheDtype.FP8), KvShape(2, 1, 48, 32, True, KvCacheDtype.FP8)]
 
 
 class Pool:
@@ -44,7 +46,7 @@ class Pool:
         kernels, units = open_back_end(back_end, 1), shape.layers * shape.heads
         cache = (kernels.kv_cache if isinstance(shape, KvShape) else kernels.state_cache)(shape, pages)
         cache.data[:] = 0
-        sizes = (2 * shape.stored_dim, 0) if isinstance(shape, KvShape) else (0, 4 * shape.values)
+        sizes = (shape.token_bytes(2), 0) if isinstance(shape, KvShape) else (0, 4 * shape.values)
         self.own = own or tuple(range(units))
         self.group = GroupPages(kernels.copier(cache), max(self.own) + 1, self.own, *sizes)
 
@@ -84,7 +86,7 @@ def joined(placements):
 
 @pytest.mark.parametrize(
     ("back_end", "shape", "staged_units"),
-    [*((BEST, shape, 0) for shape in SHAPES), ("triton", KV, 9), ("triton", STATE, 4)],
+    [*((BEST, shape, 0) for shape in SHAPES), ("triton", KV, 9), ("triton", INT8_KV, 9), ("triton", STATE, 4)],
 )
 def test_a_batch_has_the_documented_bytes_and_stops_at_a_bad_block(back_end, shape, staged_units):
     rng, units = random.Random(0), shape.layers * shape.heads

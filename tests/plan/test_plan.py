@@ -94,6 +94,16 @@ def test_recurrent_state_is_counted_and_bounded_in_every_layout(qwen, scout):
     assert plan(scout, "2xH200")["state_sequences"] is None
 
 
+def test_an_8_bit_cache_is_counted_with_its_scales_and_leaves_the_state_alone(kimi, qwen):
+    latent = plan(kimi, "8xH100", "--kv-cache-dtype", "fp8_e4m3")
+    assert latent["kv_bytes_total"] == latent["kv_tokens"] * 61 * (576 + 8) * latent["tp"]
+    assert "--kv-cache-dtype fp8" in shlex.join(latent["flags"])
+    usual, small = (plan(qwen, "1xH100", "--max-num-seqs", 4, "--kv-cache-dtype", each) for each in ("auto", "int8"))
+    assert small["kv_bytes_total"] == small["kv_tokens"] * 16 * 4 * (2 * 256 + 8)
+    assert small["kv_tokens"] > 1.95 * usual["kv_tokens"]
+    assert small["state_bytes_total"] == usual["state_bytes_total"]
+
+
 def test_a_draft_model_with_recurrent_state_is_refused_by_name(qwen):
     with pytest.raises(ConfigError, match=rf"{qwen} \(qwen3_5_text\) has recurrent layers"):
         size_draft(WorkerConfig(speculate=str(qwen)), 1024, Storage())
@@ -140,6 +150,7 @@ def test_gpus_and_models_can_be_named_in_several_ways(model_folder):
         (["--gpus", "0xH100"], 2, "from 1 to 64"),
         (["--gpus", "1xL4", "--gpu-memory-utilization", "nan"], 2, "at most 1"),
         (["--gpus", "1xL4", "--max-model-len", "8193"], 1, "limit of 8192"),
+        (["--gpus", "1xL4", "--kv-cache-dtype", "fp8_e5m2"], 2, "'fp8_e5m2' is not supported"),
         ([], 2, "--gpus"),
     ],
 )

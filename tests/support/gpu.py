@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from splitfire.config import ParallelLayout
+from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.cuda.backend import TritonKernels
 from splitfire.kernels.cuda.encoding import sections
@@ -103,12 +103,12 @@ class MetaRank:
         batch.outputs.sequences[: len(runs)] = range(len(runs))
 
 
-def meta_rank(name, encoding="packed", layout=None):
+def meta_rank(name, encoding="packed", layout=None, kv_dtype=KvCacheDtype.AUTO):
     """The first rank of a published model, with fewer layers. `encoding` is that of its unquantised matrices."""
     config, layers, usual = (PUBLISHED | VARIANTS)[name]
     layout = layout or usual
     with tempfile.TemporaryDirectory() as folder:
-        shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), layout)[0]
+        shard = cut_model(read_spec(write_config(Path(folder), config, num_hidden_layers=layers)), layout, kv_dtype)[0]
     kernels, peers, matrices, vectors = TritonKernels("meta", encoding == "packed"), AbsentPeers(layout.tp), {}, {}
     whole = {weight.name: weight.matrix for weight in list_weights(Shard.whole(shard.spec))}
     for weight in list_weights(shard):

@@ -1,7 +1,8 @@
 """Compiles what published models launch, for a GPU that need not be here, and prints a line of JSON for each kernel.
 
-    python -m support.gpu_compiler 90 llama scout kimi kimi:bfloat16
+    python -m support.gpu_compiler 90 llama scout kimi kimi:bfloat16 llama@int8
 
+A model's name may be followed by the encoding of its weights, and by the type of its KV cache.
 With `--largest`, it takes only the kernels that come near the limit of shared memory, and with `--multiplying` only
 those that use the tensor cores. It needs a process of its own, in which Triton does not interpret.
 """
@@ -19,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import compute_cache_key, create_function_from_signature
 
+from splitfire.config import KvCacheDtype
 from support.gpu import SEQUENCES, SHARED_BYTES, STEPS, meta_rank
 from support.sampling import metadata_of
 from support.wgmma import Listing
@@ -26,8 +28,9 @@ from support.wgmma import Listing
 
 def launches_of(model, arch):
     """Those before serving, and those of real steps."""
+    model, _, kv_dtype = model.partition("@")
     name, _, encoding = model.partition(":")
-    rank = meta_rank(name, encoding or "packed")
+    rank = meta_rank(name, encoding or "packed", kv_dtype=KvCacheDtype(kv_dtype or "auto"))
     rank.kernels.launcher.generation, rank.kernels.launcher.shared_bytes = arch // 10, SHARED_BYTES[arch]
     sampler = rank.kernels.sampler(SEQUENCES)
     step = rank.kernels.capture(lambda: (sampler.fill_placeholders(rank.batch), rank.decoder.forward()))

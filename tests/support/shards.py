@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from splitfire.config import ParallelLayout
+from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.batch import NO_PAGE, STATE_SOURCE, STATE_TARGET, Batch
 from splitfire.kv.keys import blocks_for
 from splitfire.loading.checkpoint import open_checkpoint
@@ -106,9 +106,9 @@ def open_whole(folder, kernels, max_tokens=MAX_TOKENS):
     return Rank(open_checkpoint(folder), Shard.whole(read_spec(folder)), kernels, max_tokens)
 
 
-def open_sharded(folder, make_kernels, tp=1, pp=1, expert_parallel=False):
+def open_sharded(folder, make_kernels, tp=1, pp=1, expert_parallel=False, kv_dtype=KvCacheDtype.AUTO):
     checkpoint, model = open_checkpoint(folder), Sharded()
-    shards = cut_model(read_spec(folder), ParallelLayout(tp, pp, expert_parallel))
+    shards = cut_model(read_spec(folder), ParallelLayout(tp, pp, expert_parallel), kv_dtype)
 
     def open_rank(shard, barrier, offers):
         kernels = make_kernels()
