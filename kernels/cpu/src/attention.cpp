@@ -36,9 +36,10 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
     AttentionPlan& plan = context.attention;
     plan.clear();
     cut_tiles(queries, cache.heads, layout.values_in_keys ? isa.latent_tile_rows : isa.tile_rows, plan.tiles);
-    const auto first_page_of = [&](const Tile& tile) {
+    const auto first_pages_of = [&](const Tile& tile) {
         const int row = tile.first_query / group, block = first_visible(window, queries.positions[row]) / kPanel;
-        return page_at(cache, layer * cache.heads + tile.kv_head, page_table(queries, row)[block]);
+        return PageList{page_at(cache, layer * cache.heads + tile.kv_head, 0), page_table(queries, row) + block,
+                        queries.positions[row] / kPanel + 1 - block};
     };
     const auto task_of = [&](const Tile& tile) {
         AttentionTask task;
@@ -55,7 +56,7 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
         task.pages = page_at(cache, layer * cache.heads + tile.kv_head, 0);
         task.page_stride = page_stride(cache);
         task.page_table = page_table(queries, tile.first_query / group);
-        task.next_task_page = first_page_of(&tile == &plan.tiles.back() ? tile : (&tile)[1]);
+        task.next_task = first_pages_of(&tile == &plan.tiles.back() ? tile : (&tile)[1]);
         task.layout = layout;
         task.key_dim = cache.key_dim;
         task.value_dim = cache.value_dim;

@@ -39,6 +39,13 @@ struct Query {
     int first, last;  // the positions that it sees
 };
 
+// Some of one head's pages, in the order of their positions.
+struct PageList {
+    const uint8_t* page_zero;
+    const int32_t* numbers;
+    int count;
+};
+
 // Up to tile_rows queries of one sequence, against one KV head.
 struct AttentionTask {
     Query queries[kMaxTileRows];
@@ -47,7 +54,7 @@ struct AttentionTask {
     const uint8_t* pages;  // the head's page 0
     int64_t page_stride;
     const int32_t* page_table;
-    const uint8_t* next_task_page;  // the first that the next task reads, to prefetch
+    PageList next_task;  // what the next task's first query reads, to prefetch
     PageLayout layout;
     int key_dim, value_dim;
 };

@@ -141,7 +141,9 @@ struct PageLayout {
 constexpr int kValuePanelBytes = kPanel * kPanel * 2;
 constexpr int kCodePanelBytes = kPanel * kPanel, kPageScaleBytes = 2 * kPanel * sizeof(float);
 
-static inline int64_t first_part_dim(const Cache& cache) { return cache.values_in_keys ? cache.value_dim : cache.key_dim; }
+static inline int64_t first_part_dim(const Cache& cache) {
+    return cache.values_in_keys ? cache.value_dim : cache.key_dim;
+}
 static inline int64_t second_part_dim(const Cache& cache) {
     return cache.values_in_keys ? cache.key_dim - cache.value_dim : cache.value_dim;
 }

@@ -46,7 +46,8 @@ private:
         if (offset_ >= layout_.bytes) {
             const int index = least(page_++, SpanPages::kAhead - 1);
             if (!span_.is_last) return span_.pages[span_.count + index];
-            return task_.next_task_page + least(index * kChunkBytes, layout_.bytes - kChunkBytes);
+            const uint8_t* first = task_.next_task.page_zero + task_.next_task.numbers[0] * task_.page_stride;
+            return first + least(index * kChunkBytes, layout_.bytes - kChunkBytes);
         }
         const uint8_t* chunk = span_.pages[page_] + offset_;
         const bool keys = offset_ < layout_.values_offset;

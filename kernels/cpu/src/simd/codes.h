@@ -1,5 +1,6 @@
 // The source of an 8-bit page's codes, which are exact in bf16. Their scales are left to the caller.
 #pragma once
+#include "prefetch.h"
 #include "sources.h"
 
 namespace splitfire {
@@ -65,13 +66,19 @@ struct CodeRun {
     int groups;
     const uint8_t* const* ahead;  // for each page, the one to prefetch as many bytes of
     int64_t ahead_offset;
+    int passes = 1;  // that the reader makes. Each prefetches its share, so that memory is busy throughout
+    mutable int pass = 0;
 
     template <class Use>
     SF_INLINE void each_group(Use use) const {
+        const int step = kGroupValues / passes;
+        const int64_t share_offset = ahead_offset + pass++ * groups * step;
         for (int page = 0; page < page_count; ++page) {
-            Prefetcher<kGroupValues / kLine, 3> prefetcher{ahead[page] + ahead_offset, kGroupValues};
-            for (const uint8_t *at = pages[page] + offset, *end = at + groups * kGroupValues; at < end; at += kGroupValues) {
-                prefetcher.advance();
+            const uint8_t* next = ahead[page] + share_offset;
+            const uint8_t *at = pages[page] + offset, *end = at + groups * kGroupValues;
+            for (; at < end; at += kGroupValues, next += step) {
+                __builtin_prefetch(next, 0, kToL2);
+                __builtin_prefetch(next + step / 2, 0, kToL2);
                 use(CodeGroup<type>{at});
             }
         }

@@ -12,7 +12,8 @@ struct VectorTile {
     static void prepare(int) {}
 
     template <class Source>
-    static SF_INLINE void multiply(int rows, const Source& codes, const uint8_t* inputs, float* sums, bool resume) {
+    static SF_INLINE void multiply(int rows, Source codes, const uint8_t* inputs, float* sums, bool resume) {
+        codes.passes = kSlices / slices_at_once(rows);
         tile_of<kTileRows>(rows, codes, inputs, sums, resume);
     }
 };
@@ -46,6 +47,9 @@ struct QuantisedAttention {
         alignas(kLine) float value_scales[kSpan];
         Tile::prepare(rows);
         for (int page = 0; page < span.count; ++page) {
+            SF_UNROLL for (int at = 0; at < kPageScaleBytes; at += kLine) {
+                __builtin_prefetch(next_pages[page] + at, 0, kToL2);
+            }
             score_page(task, span.pages + page, scratch, scratch.scores + page * rows * kPanel);
             const float* scales = reinterpret_cast<const float*>(span.pages[page]) + (layout.values_in_keys ? 0 : kPanel);
             SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
@@ -67,11 +71,15 @@ private:
         return scratch.queries + ceil_div(task.layout.key_groups, kSpanGroups) * kStagedSpanBytes;
     }
 
-    // Lists the pages of the next span, whose keys are prefetched while this one's values are read.
+    // Lists the pages that are read a span later, by this task or the next. Their scales are prefetched while this
+    // span's keys are read, and their keys while its values are.
     static void list_next_pages(const AttentionTask& task, const SpanPages& span, const uint8_t** pages) {
-        const int end = span.first + span.count, last = task.queries[task.rows - 1].last / kPanel;
-        for (int i = 0; i < span.count; ++i) {
-            pages[i] = end + i > last ? task.next_task_page : task.pages + task.page_table[end + i] * task.page_stride;
+        const PageList& next = task.next_task;
+        const int end = task.queries[task.rows - 1].last / kPanel + 1;
+        const int distance = least(kSpanPages, end - task.queries[0].first / kPanel);
+        for (int i = 0, block = span.first + distance; i < span.count; ++i, ++block) {
+            pages[i] = block < end ? task.pages + task.page_table[block] * task.page_stride
+                                   : next.page_zero + next.numbers[least(block - end, next.count - 1)] * task.page_stride;
         }
     }
 
@@ -80,9 +88,10 @@ private:
                                      const AttentionScratch& scratch, float* scores) {
         const PageLayout& layout = task.layout;
         const float* scales = reinterpret_cast<const float*>(*page);
-        SF_UNROLL for (int at = 0; at < kPageScaleBytes; at += kLine) __builtin_prefetch(page[2] + at);
         multiply_keys(task, page, kPageScaleBytes, layout.key_groups, scratch.queries, scores);
-        for (int i = 0; i < task.rows * kPanel; i += kLanes) store(scores + i, load(scores + i) * load(scales + i % kPanel));
+        for (int i = 0; i < task.rows * kPanel; i += kLanes) {
+            store(scores + i, load(scores + i) * load(scales + i % kPanel));
+        }
         if (!layout.rest_groups) return;
         alignas(kLine) float rest[kMaxTileRows * kPanel];
         multiply_keys(task, page, layout.values_offset, layout.rest_groups, rest_of_queries(task, scratch), rest);
