@@ -22,6 +22,7 @@ from splitfire.kv.spec import KvShape, Window
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
 _SPAN_PROGRAMS = 4096
 _MERGED_VALUES = 512
+_NARROW_DIM = 128
 _MAX_GRID_SIDE = 65535  # of every axis but the first
 _NO_WINDOW = Window(1 << 30, False)
 
@@ -63,6 +64,7 @@ class Widths(NamedTuple):
     unit: int  # the pool's elements from one head of a page to the next
     quantised: bool
     fp8: bool
+    keys: int  # in a tile. Shared memory holds 8-bit ones as codes and again as bf16, so fewer wide ones fit
 
     @classmethod
     def of(cls, shape: KvShape) -> "Widths":
@@ -71,7 +73,8 @@ class Widths(NamedTuple):
         front_block, back_block, value_block = map(block_for, sizes)
         stored = (shape.stored_dim, shape.values_in_keys, BLOCK_TOKENS * shape.token_bytes(1))
         kind = (shape.is_quantised, shape.dtype is KvCacheDtype.FP8)
-        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored, *kind)
+        keys = 32 if shape.is_quantised and max(front, shape.value_dim) > _NARROW_DIM else 64
+        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored, *kind, keys)
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,9 @@ class PagedAttention:
     def __call__(self, step: Step, call: AttentionCall) -> None:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
         widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
-        tiling = _NARROW if max(widths.front, widths.value_dim) <= 128 else _WIDE
-        if step.launcher.shared_bytes < _PREFILL_SHARED_BYTES:
+        tiling = _NARROW if max(widths.front, widths.value_dim) <= _NARROW_DIM else _WIDE
+        spills = shape.is_quantised and shape.values_in_keys  # registers, in a prefill tile of the usual size
+        if spills or step.launcher.shared_bytes < _PREFILL_SHARED_BYTES:
             tiling = replace(tiling, prefill_lines=tiling.span_lines, prefill_warps=tiling.span_warps)
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_dim)

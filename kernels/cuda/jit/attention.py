@@ -15,7 +15,6 @@ from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
 from splitfire.kernels.cuda.layout import SPAN_TOKENS
 
 SPAN = tl.constexpr(SPAN_TOKENS)
-KEYS = tl.constexpr(64)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 
 
@@ -66,6 +65,7 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     """Takes in the keys from `start`. Some line sees each position in `seen`, and all see those in `shared`."""
     front, back, factors, firsts, positions = lines
     pool, page_stride, table = pages
+    KEYS: tl.constexpr = W.keys
     position = start + tl.arange(0, KEYS)
     live = (position >= seen[0]) & (position <= seen[1])  # any other slot may hold NaN
     page = tl.load(table + position // PAGE_TOKENS, live, 0)
@@ -139,10 +139,11 @@ def attend_prefill(
     peak, mass, total = _empty(LINES, W.value_block)
     for span in range(seen[0] // SPAN, highest // SPAN + 1):
         span_peak, span_mass, span_total = _empty(LINES, W.value_block)
-        first, end = tl.maximum(span * SPAN, seen[0]) // KEYS, tl.minimum(span * SPAN + SPAN - 1, highest) // KEYS + 1
+        first = tl.maximum(span * SPAN, seen[0]) // W.keys
+        end = tl.minimum(span * SPAN + SPAN - 1, highest) // W.keys + 1
         for index in range(first, end):
             span_peak, span_mass, span_total = _fold(
-                span_peak, span_mass, span_total, lines, pages, index * KEYS, seen, shared, W
+                span_peak, span_mass, span_total, lines, pages, index * W.keys, seen, shared, W
             )
         peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
     _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)
@@ -172,9 +173,10 @@ def attend_spans(
         pages = (pool + kv_head * W.unit, page_stride, table + tl.load(sequences + row) * blocks)
 
         peak, mass, total = _empty(LINES, W.value_block)
-        first, end = tl.maximum(span * SPAN, seen[0]) // KEYS, tl.minimum(span * SPAN + SPAN - 1, position) // KEYS + 1
+        first = tl.maximum(span * SPAN, seen[0]) // W.keys
+        end = tl.minimum(span * SPAN + SPAN - 1, position) // W.keys + 1
         for index in range(first, end):
-            peak, mass, total = _fold(peak, mass, total, lines, pages, index * KEYS, seen, seen, W)
+            peak, mass, total = _fold(peak, mass, total, lines, pages, index * W.keys, seen, seen, W)
         slot = item * heads + head
         _store(totals + slot * W.value_dim, live, total, W)
         tl.store(masses + 2 * slot, peak, live)
