@@ -9,24 +9,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitfire.config import KvCacheDtype
 from splitfire.kernels.batch import Integers, Rows, RowSet
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.cuda.jit import attention as kernels
 from splitfire.kernels.cuda.layout import SPAN_TOKENS, ceil_div, span_capacity
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
+from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, Window
 
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
 _SPAN_PROGRAMS = 4096
 _MERGED_VALUES = 512
+_NARROW_DIM = 128
 _MAX_GRID_SIDE = 65535  # of every axis but the first
 _NO_WINDOW = Window(1 << 30, False)
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    cache: KvCache  # bf16 [page, layer, head, token, keys and then values]
+    cache: KvCache  # bf16 [page, layer, head, token, keys and then values], or as in jit/quantised_kv.py
     layer: int
     queries: Rows
     scale: float
@@ -58,14 +61,20 @@ class Widths(NamedTuple):
     value_block: int
     stored: int
     values_in_keys: bool
+    unit: int  # the pool's elements from one head of a page to the next
+    quantised: bool
+    fp8: bool
+    keys: int  # in a tile. Shared memory holds 8-bit ones as codes and again as bf16, so fewer wide ones fit
 
     @classmethod
     def of(cls, shape: KvShape) -> "Widths":
         front = shape.value_dim if shape.values_in_keys else shape.key_dim
         sizes = (front, shape.key_dim - front, shape.value_dim)
         front_block, back_block, value_block = map(block_for, sizes)
-        stored = (shape.stored_dim, shape.values_in_keys)
-        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored)
+        stored = (shape.stored_dim, shape.values_in_keys, BLOCK_TOKENS * shape.token_bytes(1))
+        kind = (shape.is_quantised, shape.dtype is KvCacheDtype.FP8)
+        keys = 32 if shape.is_quantised and max(front, shape.value_dim) > _NARROW_DIM else 64
+        return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored, *kind, keys)
 
 
 @dataclass(frozen=True)
@@ -96,8 +105,9 @@ class PagedAttention:
     def __call__(self, step: Step, call: AttentionCall) -> None:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
         widths, group, window = Widths.of(shape), int(heads) // shape.heads, call.window or _NO_WINDOW
-        tiling = _NARROW if max(widths.front, widths.value_dim) <= 128 else _WIDE
-        if step.launcher.shared_bytes < _PREFILL_SHARED_BYTES:
+        tiling = _NARROW if max(widths.front, widths.value_dim) <= _NARROW_DIM else _WIDE
+        spills = shape.is_quantised and shape.values_in_keys  # registers, in a prefill tile of the usual size
+        if spills or step.launcher.shared_bytes < _PREFILL_SHARED_BYTES:
             tiling = replace(tiling, prefill_lines=tiling.span_lines, prefill_warps=tiling.span_warps)
         rows, (sequences, blocks) = step.bound(row_set), row_set.page_tables.shape
         capacity = span_capacity(row_set.capacity, blocks, heads, shape.value_dim)
