@@ -78,7 +78,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "import_page": (None, Cache, c_int32, c_int32, c_void_p, c_int64, c_int64),
     "encode": (c_int64, c_int32, c_int32, c_int32, c_int32, c_void_p, c_void_p),
     "encode_quantised": (c_int64, c_int32, c_int32, c_int32, c_int32, Scaling, c_void_p, c_void_p, c_void_p),
-    "burn": (c_double, c_void_p, c_int64),
+    "burn": (c_double, c_void_p, c_int64, c_int32),
     "stream": (c_int32, c_void_p, c_void_p, c_int64),
 }
 

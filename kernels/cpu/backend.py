@@ -211,9 +211,9 @@ class NativeKernels:
     def announce_prefill(self, has_prefill: bool) -> bool:
         return bool(self._library.sf_announce(self._engine, has_prefill))
 
-    def burn(self, rounds: int) -> float:
+    def burn(self, rounds: int, integers: bool = False) -> float:
         """Multiplies on every thread, touching no memory, for benchmarks. Returns the operations done."""
-        return float(self._library.sf_burn(self._engine, rounds))
+        return float(self._library.sf_burn(self._engine, rounds, integers))
 
     def stream(self, memory: Bytes) -> None:
         """Reads the memory on every thread and computes nothing, for benchmarks."""

@@ -106,7 +106,9 @@ def open_whole(folder, kernels, max_tokens=MAX_TOKENS, quantisation=None):
     return Rank(open_checkpoint(folder), Shard.whole(read_spec(folder, quantisation)), kernels, max_tokens)
 
 
-def open_sharded(folder, make_kernels, tp=1, pp=1, expert_parallel=False, kv_dtype=KvCacheDtype.AUTO, quantisation=None):
+def open_sharded(
+    folder, make_kernels, tp=1, pp=1, expert_parallel=False, kv_dtype=KvCacheDtype.AUTO, quantisation=None
+):
     checkpoint, model = open_checkpoint(folder), Sharded()
     shards = cut_model(read_spec(folder, quantisation), ParallelLayout(tp, pp, expert_parallel), kv_dtype)
 

@@ -160,10 +160,11 @@ SF_API int64_t sf_encode_quantised(Format format, int32_t outputs, int32_t input
     return encode_quantised({format, outputs, inputs, gated, scaling, 0, 0, 0, 0, 0}, values, scales, out);
 }
 
-SF_API double sf_burn(Engine* engine, int64_t rounds) {
+SF_API double sf_burn(Engine* engine, int64_t rounds, int32_t integers) {
     constexpr int kTasks = 256;
     double operations[kTasks];
-    engine->pool.run(kTasks, [&](int task, int) { operations[task] = engine->isa.burn(rounds); });
+    const auto burn = integers ? engine->dot->burn : engine->isa.burn;
+    engine->pool.run(kTasks, [&](int task, int) { operations[task] = burn(rounds); });
     return kTasks * operations[0];
 }
 

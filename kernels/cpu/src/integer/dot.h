@@ -19,6 +19,8 @@ struct Dot {
     // Rounds [rows][inputs] weights to a rotated format. The scales come as floats that fp16 holds exactly.
     void (*quantise)(const Coding& coding, const float* weights, int rows, int inputs, const float* columns,
                      uint8_t* codes, float* scales);
+    // Runs only the dot-product instruction, and returns the multiplications and additions done.
+    double (*burn)(int64_t rounds);
 };
 
 extern const Dot kPortableDot, kAvx2Dot, kAvxVnniDot, kAvx512VnniDot, kNeonDot;

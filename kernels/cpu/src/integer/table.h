@@ -12,7 +12,21 @@
 namespace splitfire {
 namespace {
 
-constexpr Dot kTable{stage, multiply_panel<multiply_span>, multiply_span, read_output, quantise};
+double burn(int64_t rounds) {
+    static volatile uint32_t opaque = 0x01020304;
+    Ints sums[2 * kDotRows];
+    SF_UNROLL for (Ints& sum : sums) sum = Ints{} + int(opaque);
+    const Weights<false> weights(Bits{} + opaque);
+    for (int64_t round = 0; round < rounds; ++round) {
+        SF_UNROLL for (Ints& sum : sums) sum = weights.dot(Bits(sum), sum);
+    }
+    volatile float kept;
+    SF_UNROLL for (const Ints& sum : sums) kept = sum_lanes(Vec(sum));
+    (void)kept;
+    return 2.0 * rounds * 2 * kDotRows * kLanes * kGroup;
+}
+
+constexpr Dot kTable{stage, multiply_panel<multiply_span>, multiply_span, read_output, quantise, burn};
 
 }  // namespace
 }  // namespace splitfire
