@@ -39,6 +39,7 @@ def matmuls(matrices, count):
 def main():
     machine, lossless, rows = Machine(KERNELS), copies_of(SHAPE), []
     burn = partial(KERNELS.burn, 20_000, integers=True)
+    burn_operations = burn()
     for name in sys.argv[1:] or INTEGER_FORMATS:
         stored, cells = copies_of(replace(SHAPE, integers=INTEGER_FORMATS[name])), []
         for count in BATCHES:
@@ -46,7 +47,9 @@ def main():
             times = side_by_side(matmuls(ours, count), matmuls(theirs, count), machine.read if count == 1 else burn)
             ours_s, theirs_s = times[0] / len(ours), times[1] / len(theirs)
             work = (
-                ours[0].data.size / machine.read_bytes if count == 1 else 2 * count * SHAPE.rows * SHAPE.inputs / burn()
+                ours[0].data.size / machine.read_bytes
+                if count == 1
+                else 2 * count * SHAPE.rows * SHAPE.inputs / burn_operations
             )
             cells.append(f"{theirs_s / ours_s:.2f}×, {work * times[2] / ours_s:.0%}")
         rows.append([name, *cells])

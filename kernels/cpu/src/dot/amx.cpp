@@ -57,7 +57,8 @@ inline void multiply_strip(const WeightSpan& span, const uint8_t* levels, const 
             const StagedSpan::Block staged = inputs[row].blocks[block - 1];
             SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
                 const Ints sum = load<Ints>(exact[(block - 1) % 2] + row * kPanel + i) + staged.start;
-                add_block(sum, staged, load(span.scales + (block - 1) * kPanel + i), sums + row * kPanel + i);
+                float* at = sums + row * kPanel + i;
+                store(at, with_block(load(at), sum, staged, load(span.scales + (block - 1) * kPanel + i)));
             }
         }
         if (block < blocks) block % 2 ? Sums<2>::store(exact[1]) : Sums<0>::store(exact[0]);

@@ -4,7 +4,7 @@
 namespace splitfire {
 namespace {
 
-constexpr int kDotRows = 12;
+constexpr int kDotRows = 6;
 constexpr bool kTakesWideLevels = true;
 
 template <bool>

@@ -4,7 +4,7 @@
 namespace splitfire {
 namespace {
 
-constexpr int kDotRows = 5;
+constexpr int kDotRows = 4;
 constexpr bool kTakesWideLevels = true;
 
 template <bool>

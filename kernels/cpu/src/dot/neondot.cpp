@@ -4,7 +4,7 @@
 namespace splitfire {
 namespace {
 
-constexpr int kDotRows = 8;
+constexpr int kDotRows = 6;
 constexpr bool kTakesWideLevels = false;
 
 SF_INLINE Bits look_up(Bits table, Bits indices) { return Bits(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices))); }

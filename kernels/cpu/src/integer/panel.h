@@ -6,9 +6,9 @@
 namespace splitfire {
 namespace {
 
-// Adds one block's exact sums for a vector of outputs to their running sums.
-SF_INLINE void add_block(Ints exact, const StagedSpan::Block& inputs, Vec scales, float* sums) {
-    store(sums, fused(__builtin_convertvector(exact, Vec), scales * inputs.scale, load(sums)));
+// Returns the running sums of a vector of outputs, with one block's exact sums added.
+SF_INLINE Vec with_block(Vec sums, Ints exact, const StagedSpan::Block& inputs, Vec scales) {
+    return fused(__builtin_convertvector(exact, Vec), scales * inputs.scale, sums);
 }
 
 // Adds what a span's offsets contribute. It needs only the sum of each block of inputs.

@@ -1,5 +1,5 @@
 // Included last by each file under dot/ but amx.cpp. Beyond its header under isa/, that has supplied:
-//   kDotRows                  the most rows whose sums the registers have room for
+//   kDotRows                  the most rows in a tile
 //   Weights<kSigned>(levels)  whose dot(inputs, sum) adds to each lane the products of its 4 levels and 4 int8 inputs.
 //                             With kSigned, 128 is taken from each level
 //   kTakesWideLevels          whether Weights<false> is exact for levels above 127; then kSigned is never needed

@@ -14,6 +14,10 @@ __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const Sta
     const int count = span.inputs, block_inputs = span.coding.block_inputs;
     const float* scales = span.scales + slice * kLanes;
     sums += slice * kLanes;
+    Slice<Vec> totals[kRows];
+    SF_UNROLL for (int row = 0; row < kRows; ++row) {
+        totals[row] = {load(sums + row * kPanel), load(sums + row * kPanel + kHalfPanel)};
+    }
     for (int input = 0, block = 0; input < count; ++block, scales += kPanel) {
         Ints left[kRows], right[kRows];
         SF_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -37,9 +41,13 @@ __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const Sta
         const Vec left_scales = load(scales), right_scales = load(scales + kHalfPanel);
         SF_UNROLL for (int row = 0; row < kRows; ++row) {
             const StagedSpan::Block staged = inputs[row].blocks[block];
-            add_block(left[row], staged, left_scales, sums + row * kPanel);
-            add_block(right[row], staged, right_scales, sums + row * kPanel + kHalfPanel);
+            totals[row].left = with_block(totals[row].left, left[row], staged, left_scales);
+            totals[row].right = with_block(totals[row].right, right[row], staged, right_scales);
         }
+    }
+    SF_UNROLL for (int row = 0; row < kRows; ++row) {
+        store(sums + row * kPanel, totals[row].left);
+        store(sums + row * kPanel + kHalfPanel, totals[row].right);
     }
 }
 
