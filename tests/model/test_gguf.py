@@ -66,11 +66,15 @@ MIXTURES = {
 }
 
 
+def each_of(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in names]
+
+
 def logits(model, back_end=BEST, chunks=(40,), **layout):
     return logits_in_chunks(open_sharded(model, lambda: open_back_end(back_end, 1), **layout), TOKENS, chunks)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", each_of(FAMILIES, "llama3", "llama-biased", "granite-moe", "deepseek", "qwen3.5-moe"))
 def test_each_family_computes_what_its_original_does(name, tmp_path):
     original = save_random_model(name, tmp_path / "original", changes=FAMILIES[name])
     path = write_gguf(tmp_path / "model.gguf", *converted(original))
@@ -81,6 +85,7 @@ def test_each_family_computes_what_its_original_does(name, tmp_path):
     assert (read_spec(path).names.method, read_spec(original).names.method) == ("gguf", None)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "joined", "parts", "axis"),
     [
@@ -110,7 +115,7 @@ def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
     np.testing.assert_array_equal(logits(write_gguf(tmp_path / "more.gguf", metadata, tensors)), logits(plain))
 
 
-@pytest.fixture(scope="module", params=MIXTURES)
+@pytest.fixture(scope="module", params=each_of(MIXTURES, "Q4_K_M", "recurrent"))
 def mixture(request, tmp_path_factory):
     """A GGUF of several types, and one of the fp32 values that they stand for."""
     folder, (name, changes, types) = tmp_path_factory.mktemp("mixture"), MIXTURES[request.param]

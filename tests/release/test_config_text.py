@@ -12,6 +12,7 @@ from splitfire.models.layers.base import FeedForward, Mixer
 from splitfire.models.layers.mla import LatentAttention
 from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
+from splitfire.models.rope import PairScaling
 from support import pinned
 
 UNCOVERED = {(model.ModelSpec, "names")}  # how tensors are named and stored
@@ -45,7 +46,9 @@ def variants(part):
 @pytest.fixture(scope="module")
 def specs(tmp_path_factory):
     names = ("llama-biased", "llama4", "deepseek")
-    return [read_spec(pinned.pinned_model(name, tmp_path_factory.mktemp(name))) for name in names]
+    specs = [read_spec(pinned.pinned_model(name, tmp_path_factory.mktemp(name))) for name in names]
+    rope = dataclasses.replace(specs[0].rope, scaling=PairScaling((1.0, 2.0)))  # which only a GGUF has
+    return [*specs, dataclasses.replace(specs[0], rope=rope)]
 
 
 def test_every_field_reaches_the_digest(specs):
