@@ -51,7 +51,7 @@ def main():
                 if count == 1
                 else 2 * count * SHAPE.rows * SHAPE.inputs / burn_operations
             )
-            cells.append(f"{theirs_s / ours_s:.2f}×, {work * times[2] / ours_s:.0%}")
+            cells.append(f"{theirs_s / ours_s:.2f}x, {work * times[2] / ours_s:.0%}")
         rows.append([name, *cells])
     print(f"{supported_dots(instruction_set())[0]}, {usable_cores()} threads: {burn() / times[2] / 1e9:.0f} GOP/s\n")
     print_table(["Format", "1 row; of bandwidth", "16 rows; of peak", "512 rows; of peak"], rows)

@@ -6,6 +6,11 @@
 namespace splitfire {
 namespace {
 
+// Up to this many rows wait for memory, and prefetch into the L1 cache. More read a span several times, and meanwhile
+// bring a later one into the L2 cache.
+constexpr int kStreamingRows = 2;
+constexpr int kSpanAheadBytes = 20 << 10;
+
 // Returns the running sums of a vector of outputs, with one block's exact sums added.
 SF_INLINE Vec with_block(Vec sums, Ints exact, const StagedSpan::Block& inputs, Vec scales) {
     return fused(__builtin_convertvector(exact, Vec), scales * inputs.scale, sums);
@@ -31,8 +36,7 @@ template <decltype(Dot::multiply_span) multiply_span>
 void multiply_panel(const Matrix& matrix, int panel, const PanelTask& task, uint8_t* scratch) {
     float* sums = reinterpret_cast<float*>(scratch);
     memset(sums, 0, task.rows * kPanel * sizeof(float));
-    // A few rows wait for memory, and read at an even pace. More take so long that the next span has time to arrive.
-    const int distance = task.rows <= kMaxTileRows ? kStreamAheadBytes : span_layout(coding_of(matrix), kSpan).end;
+    const int distance = task.rows <= kStreamingRows ? kStreamAheadBytes : kSpanAheadBytes;
     each_weight_span(matrix, panel, distance, [&](int first, const WeightSpan& span) SF_LAMBDA {
         const auto* inputs = reinterpret_cast<const StagedSpan*>(task.staged) + first / kSpan * task.rows;
         multiply_span(span, inputs, task.rows, sums, scratch + kBlockRows * kPanel * sizeof(float));

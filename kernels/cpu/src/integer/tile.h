@@ -9,6 +9,7 @@ namespace {
 template <int kRows, int kBits, bool kSigned>
 __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const StagedSpan* inputs, float* sums,
                                     const uint8_t* ahead, int ahead_step) {
+    constexpr int kLocality = kRows <= kStreamingRows ? 3 : 2;
     const Bits table = load_palette(span.coding.levels);
     const uint8_t* quad = span.codes + slice * sizeof(Bits);
     const int count = span.inputs, block_inputs = span.coding.block_inputs;
@@ -25,7 +26,7 @@ __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const Sta
         }
         const int end = least(input + block_inputs, count);
         do {
-            for (int line = 0; line < ahead_step; line += kLine) __builtin_prefetch(ahead + line);
+            for (int line = 0; line < ahead_step; line += kLine) __builtin_prefetch(ahead + line, 0, kLocality);
             ahead += ahead_step;
             SF_UNROLL for (int group = 0; group < kQuadGroups; ++group) {
                 const Slice<Bits> levels = group_levels<kBits>(quad, group, table);
