@@ -5,6 +5,7 @@ it, and it imports only its own service. It does that first, while the launcher 
 """
 
 import dataclasses
+import gc
 import importlib
 import json
 import os
@@ -35,7 +36,12 @@ def run_role(role: str, config: ServiceConfig) -> None:
 
 
 def _import_service(role: str) -> ModuleType:
-    return importlib.import_module(f"splitfire.services.{role}.main")
+    gc.disable()  # imports make no garbage, and looking for it would take a quarter of their time
+    try:
+        return importlib.import_module(f"splitfire.services.{role}.main")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def encode_start_message(config: ServiceConfig, report_fd: int) -> bytes:

@@ -48,6 +48,7 @@ def _load_runner(config: WorkerConfig, max_batch_tokens: int) -> LoadedModel:
 
 def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner) -> None:
     """Blocks until SIGTERM. Raises whatever stops the loading or the step loop."""
+    gc.set_threshold(_YOUNG_OBJECTS)
     policy = policy.with_step_tokens(config.max_num_batched_tokens)
     config, warning = resolve_device(replace(config, speculate=SPECULATE_OFF) if policy.hands_over else config)
     placement, config = torchrun_placement(config), with_gpu(config)
@@ -90,7 +91,6 @@ async def _serve(
             os._exit(0)  # loading cannot be interrupted, and an ordinary exit would wait for its threads
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
-        gc.set_threshold(_YOUNG_OBJECTS)
         stepping = _in_thread("steps", worker.run, Future[None]())
         heartbeat.start()
         await server.set_ready(not servicer.readiness.refused)
