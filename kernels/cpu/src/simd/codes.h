@@ -56,7 +56,23 @@ struct CodeGroup {
 #endif
 };
 
-// The same groups of codes in each of several pages.
+// Walks through the codes of pages that will be read later, from one end to the other, for their reader to prefetch.
+struct CodesAhead {
+    const uint8_t* const* pages;  // at least as many as are read meanwhile
+    int64_t page_bytes, offset = kPageScaleBytes;
+
+    // Returns where the next `bytes` start. A page's scales are prefetched here.
+    SF_INLINE const uint8_t* take(int64_t bytes) {
+        const uint8_t* start = *pages + offset;
+        if (offset == kPageScaleBytes) {
+            SF_UNROLL for (int at = 0; at < kPageScaleBytes; at += kLine) __builtin_prefetch(*pages + at, 0, kToL2);
+        }
+        if ((offset += bytes) >= page_bytes) ++pages, offset = kPageScaleBytes;
+        return start;
+    }
+};
+
+// The same groups of codes in each of several pages. It prefetches as many bytes as it reads.
 template <KvType type>
 struct CodeRun {
     static constexpr Format kFormat = Format::kBf16;
@@ -64,19 +80,15 @@ struct CodeRun {
     int page_count;
     int64_t offset;
     int groups;
-    const uint8_t* const* ahead;  // for each page, the one to prefetch as many bytes of
-    int64_t ahead_offset;
+    CodesAhead& ahead;
     int passes = 1;  // that the reader makes. Each prefetches its share, so that memory is busy throughout
-    mutable int pass = 0;
 
     template <class Use>
     SF_INLINE void each_group(Use use) const {
         const int step = kGroupValues / passes;
-        const int64_t share_offset = ahead_offset + pass++ * groups * step;
         for (int page = 0; page < page_count; ++page) {
-            const uint8_t* next = ahead[page] + share_offset;
             const uint8_t *at = pages[page] + offset, *end = at + groups * kGroupValues;
-            for (; at < end; at += kGroupValues, next += step) {
+            for (const uint8_t* next = ahead.take(groups * step); at < end; at += kGroupValues, next += step) {
                 __builtin_prefetch(next, 0, kToL2);
                 __builtin_prefetch(next + step / 2, 0, kToL2);
                 use(CodeGroup<type>{at});

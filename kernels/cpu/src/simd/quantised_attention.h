@@ -44,13 +44,11 @@ struct QuantisedAttention {
         const int rows = task.rows;
         const uint8_t* next_pages[kSpanPages];
         list_next_pages(task, span, next_pages);
+        CodesAhead ahead{next_pages, layout.bytes};
         alignas(kLine) float value_scales[kSpan];
         Tile::prepare(rows);
         for (int page = 0; page < span.count; ++page) {
-            SF_UNROLL for (int at = 0; at < kPageScaleBytes; at += kLine) {
-                __builtin_prefetch(next_pages[page] + at, 0, kToL2);
-            }
-            score_page(task, span.pages + page, scratch, scratch.scores + page * rows * kPanel);
+            score_page(task, span.pages + page, ahead, scratch, scratch.scores + page * rows * kPanel);
             const float* scales = reinterpret_cast<const float*>(span.pages[page]) + (layout.values_in_keys ? 0 : kPanel);
             SF_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
                 store(value_scales + page * kPanel + i, load(scales + i) * kCodeCorrection<type>);
@@ -59,9 +57,8 @@ struct QuantisedAttention {
         if (layout.values_in_keys) return weigh_latent<QuantisedLatent<type>>(task, span, partial, scratch, value_scales);
         softmax_rows(task, span, kBf16Dot, partial, scratch, value_scales);
         for (int panel = 0; panel < layout.value_panels; ++panel) {
-            const int64_t offset = panel * kCodePanelBytes;
-            const CodeRun<type> values{span.pages, span.count, layout.values_offset + offset, kPanel / kGroup,
-                                       next_pages, kPageScaleBytes + offset};
+            const int64_t offset = layout.values_offset + panel * kCodePanelBytes;
+            const CodeRun<type> values{span.pages, span.count, offset, kPanel / kGroup, ahead};
             Tile::multiply(rows, values, scratch.weights, partial + kPanel + panel * rows * kPanel, false);
         }
     }
@@ -71,8 +68,7 @@ private:
         return scratch.queries + ceil_div(task.layout.key_groups, kSpanGroups) * kStagedSpanBytes;
     }
 
-    // Lists the pages that are read a span later, by this task or the next. Their scales are prefetched while this
-    // span's keys are read, and their keys while its values are.
+    // Lists the pages that are read a span later, by this task or the next.
     static void list_next_pages(const AttentionTask& task, const SpanPages& span, const uint8_t** pages) {
         const PageList& next = task.next_task;
         const int end = task.queries[task.rows - 1].last / kPanel + 1;
@@ -84,31 +80,29 @@ private:
     }
 
     // scores[row][token] = the sum over the key's parts of queries[row] . codes[token] * scale[token], for `*page`.
-    static SF_INLINE void score_page(const AttentionTask& task, const uint8_t* const* page,
+    static SF_INLINE void score_page(const AttentionTask& task, const uint8_t* const* page, CodesAhead& ahead,
                                      const AttentionScratch& scratch, float* scores) {
         const PageLayout& layout = task.layout;
         const float* scales = reinterpret_cast<const float*>(*page);
-        multiply_keys(task, page, kPageScaleBytes, layout.key_groups, scratch.queries, scores);
+        multiply_keys(task.rows, page, kPageScaleBytes, layout.key_groups, ahead, scratch.queries, scores);
         for (int i = 0; i < task.rows * kPanel; i += kLanes) {
             store(scores + i, load(scores + i) * load(scales + i % kPanel));
         }
         if (!layout.rest_groups) return;
         alignas(kLine) float rest[kMaxTileRows * kPanel];
-        multiply_keys(task, page, layout.values_offset, layout.rest_groups, rest_of_queries(task, scratch), rest);
+        const uint8_t* queries = rest_of_queries(task, scratch);
+        multiply_keys(task.rows, page, layout.values_offset, layout.rest_groups, ahead, queries, rest);
         for (int i = 0; i < task.rows * kPanel; i += kLanes) {
             store(scores + i, fused(load(rest + i), load(scales + kPanel + i % kPanel), load(scores + i)));
         }
     }
 
-    // Meanwhile prefetches the page's values, or if they are in its keys, the next page.
-    static void multiply_keys(const AttentionTask& task, const uint8_t* const* page, int64_t offset, int groups,
+    static void multiply_keys(int rows, const uint8_t* const* page, int64_t offset, int groups, CodesAhead& ahead,
                               const uint8_t* queries, float* sums) {
-        const bool latent = task.layout.values_in_keys;
-        const int64_t distance = latent ? 0 : task.layout.values_offset - offset;
         for (int group = 0; group < groups; group += kSpanGroups, queries += kStagedSpanBytes) {
-            const int64_t at = offset + group * kGroupValues;
-            const CodeRun<type> keys{page, 1, at, int(least(groups - group, kSpanGroups)), page + latent, at + distance};
-            Tile::multiply(task.rows, keys, queries, sums, group > 0);
+            const int count = least(groups - group, kSpanGroups);
+            const CodeRun<type> keys{page, 1, offset + group * kGroupValues, count, ahead};
+            Tile::multiply(rows, keys, queries, sums, group > 0);
         }
     }
 };
