@@ -114,6 +114,7 @@ class WorkerConfig:
     kv_cache_bytes: int | None = None  # None: sized from the free memory
     kv_cache_dtype: KvCacheDtype = KvCacheDtype.AUTO
     weights: WeightFormat = WeightFormat.PACKED
+    quantisation: str | None = None  # int8 or int4, or the method of a checkpoint that is already quantised
     weight_cache_bytes: int = 64 * GIB  # 0 turns the cache off
     kernels: KernelChoice = KernelChoice.AUTO
     device: Device = Device.AUTO

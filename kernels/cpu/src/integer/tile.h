@@ -9,11 +9,16 @@ namespace {
 template <int kRows, int kBits, bool kSigned>
 __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const StagedSpan* inputs, float* sums,
                                     const uint8_t* ahead, int ahead_step) {
+    constexpr int kLocality = kRows <= kStreamingRows ? 3 : 2;
     const Bits table = load_palette(span.coding.levels);
     const uint8_t* quad = span.codes + slice * sizeof(Bits);
     const int count = span.inputs, block_inputs = span.coding.block_inputs;
     const float* scales = span.scales + slice * kLanes;
     sums += slice * kLanes;
+    Slice<Vec> totals[kRows];
+    SF_UNROLL for (int row = 0; row < kRows; ++row) {
+        totals[row] = {load(sums + row * kPanel), load(sums + row * kPanel + kHalfPanel)};
+    }
     for (int input = 0, block = 0; input < count; ++block, scales += kPanel) {
         Ints left[kRows], right[kRows];
         SF_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -21,7 +26,7 @@ __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const Sta
         }
         const int end = least(input + block_inputs, count);
         do {
-            for (int line = 0; line < ahead_step; line += kLine) __builtin_prefetch(ahead + line);
+            for (int line = 0; line < ahead_step; line += kLine) __builtin_prefetch(ahead + line, 0, kLocality);
             ahead += ahead_step;
             SF_UNROLL for (int group = 0; group < kQuadGroups; ++group) {
                 const Slice<Bits> levels = group_levels<kBits>(quad, group, table);
@@ -37,9 +42,13 @@ __attribute__((noinline)) void tile(const WeightSpan& span, int slice, const Sta
         const Vec left_scales = load(scales), right_scales = load(scales + kHalfPanel);
         SF_UNROLL for (int row = 0; row < kRows; ++row) {
             const StagedSpan::Block staged = inputs[row].blocks[block];
-            add_block(left[row], staged, left_scales, sums + row * kPanel);
-            add_block(right[row], staged, right_scales, sums + row * kPanel + kHalfPanel);
+            totals[row].left = with_block(totals[row].left, left[row], staged, left_scales);
+            totals[row].right = with_block(totals[row].right, right[row], staged, right_scales);
         }
+    }
+    SF_UNROLL for (int row = 0; row < kRows; ++row) {
+        store(sums + row * kPanel, totals[row].left);
+        store(sums + row * kPanel + kHalfPanel, totals[row].right);
     }
 }
 
