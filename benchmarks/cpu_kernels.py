@@ -171,9 +171,9 @@ def attention():
 
 def quantised_kv():
     for dtype in KvCacheDtype:
-        shape = KvShape(LAYERS // 4, KV_HEADS, WIDTH, WIDTH, False, dtype)
+        shape = KvShape(LAYERS // 8, KV_HEADS, WIDTH, WIDTH, False, dtype)
         yield attention_case(f"attention, 16 streams at 4,000, {dtype} KV", shape, HEADS, 16, 1, 4000)
-        yield attention_case(f"attention, prompt of 2,000, {dtype} KV", shape, HEADS, 1, 2000, 2000)
+        yield attention_case(f"attention, prompt of 2,000, {dtype} KV", replace(shape, layers=1), HEADS, 1, 2000, 2000)
 
 
 def latent():
