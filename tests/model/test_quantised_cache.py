@@ -13,7 +13,9 @@ from support.shards import logits_in_chunks, open_sharded
 
 TOKENS = random_tokens(600)  # more than one span of attention
 INT8, FP8 = KvCacheDtype.INT8, KvCacheDtype.FP8
-CASES = [("llama-biased", INT8), ("llama4", FP8), ("deepseek", INT8), ("deepseek", FP8), ("qwen3.5-moe", INT8)]
+SLOW_CASES = [("llama4", FP8), ("deepseek", INT8), ("qwen3.5-moe", INT8)]
+CASES = [("llama-biased", INT8), ("deepseek", FP8)]
+CASES += [pytest.param(*each, marks=pytest.mark.full) for each in SLOW_CASES]
 
 
 @pytest.fixture(scope="module")
