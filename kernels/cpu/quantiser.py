@@ -13,21 +13,22 @@ from splitfire.kernels.integer_matrix import Floats, IntegerMatrix
 from splitfire.kernels.integers import IntegerFormat
 
 _CHUNK_VALUES = 1 << 18  # that are widened to fp32 at once, and stay in the cache
-_MAX_FACTOR = 16  # how far a column's factor may lie from the usual one, either way
+_MAX_FACTOR = 16  # bounds how much finer a column's steps may be
 
 
 def column_factors(weights: NDArray[Any], gains: Floats | None = None) -> Floats:
-    """Returns the factors that even out the columns of [rows, inputs] weights.
+    """Returns the factors by which to divide the columns of [rows, inputs] weights.
 
-    A column of small weights usually meets large inputs, so evening the columns out helps both. `gains` are the
-    weights of the norm that makes the inputs: a column whose gain is high matters more, and gets finer steps.
+    A column gets finer steps if its weights are small, or its gain in the norm that makes the inputs is high, since it
+    then usually meets large inputs. None gets coarser steps for the opposite: that is how the columns of an attention
+    sink look, and their errors reach every token.
     The factors also bring the weights to a size of about 1, where fp16 scales have all of their precision.
     """
     shares, add_shares = np.zeros(weights.shape[1]), library().sf_add_column_shares
     power = math.fsum(add_shares(each.ctypes.data, *each.shape, shares.ctypes.data) for _, each in _chunks(weights))
-    factors = np.sqrt(_relative(shares, _MAX_FACTOR**2))
+    factors = np.sqrt(np.clip(_relative(shares), _MAX_FACTOR**-2, 1))
     if gains is not None:
-        factors /= np.sqrt(np.sqrt(_relative(np.abs(gains).astype(np.float64), _MAX_FACTOR)))
+        factors /= np.sqrt(np.clip(_relative(np.abs(gains).astype(np.float64)), 1, _MAX_FACTOR))
     return np.asarray(factors * max(math.sqrt(power / weights.size), 2.0**-60), np.float32)
 
 
@@ -50,7 +51,7 @@ def _chunks(weights: NDArray[Any]) -> Iterator[tuple[int, Floats]]:
         yield first, np.ascontiguousarray(weights[first : first + step], np.float32)
 
 
-def _relative(values: NDArray[np.float64], bound: float) -> NDArray[np.float64]:
-    """Returns the values over their mean, kept within a factor of `bound` from 1."""
+def _relative(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns the values over their mean."""
     mean = math.fsum(values.tolist()) / len(values)
-    return np.clip(values / mean, 1 / bound, bound) if mean else np.ones_like(values)
+    return values / mean if mean else np.ones_like(values)

@@ -52,6 +52,7 @@ def build_cli(names: Iterable[str] = COMMANDS) -> TyperGroup:
     group = typer.main.get_group(app)
     for command in group.commands.values():
         for option in command.params:
-            if option.param_type_name == "option":
+            # A variable that was set for serving must not make `pack` lossy.
+            if option.param_type_name == "option" and (command.name, option.name) != ("pack", "quantization"):
                 option.envvar = variable_of(max(option.opts, key=len))
     return group

@@ -42,6 +42,8 @@ def pack(
         else:
             report = pack_folder(source, target, progress)
     _print_report(report, target)
+    if quantization:
+        typer.echo(f"Its weights are rounded to {quantization}. Keep the original: `unpack` cannot restore it.")
 
 
 def unpack(

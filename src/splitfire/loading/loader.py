@@ -59,9 +59,10 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
 def _weights_digest(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> str:
     """Returns what KV keys and the gateway know the weights by: the checkpoint's digest, and how it is rounded."""
     rounding = next((each.rounded.rounding for each in wanted if each.rounded), None)
-    if rounding is None or rounding.is_stored:
+    if rounding is None:
         return checkpoint.digest()
-    return digest(checkpoint.digest().encode(), f"{rounding.method} {ROUNDING_VERSION}".encode()).hex()
+    origin = "packed" if rounding.is_stored else ROUNDING_VERSION
+    return f"{rounding.method}.{origin}:{checkpoint.digest()}"  # a gateway that refuses a worker shows how this starts
 
 
 def check_finite(checkpoint: Checkpoint, wanted: Sequence[Weight]) -> None:

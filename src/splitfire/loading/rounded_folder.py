@@ -1,9 +1,10 @@
-"""Writes the folder of `pack --quantization`. docs/quantisation.md specifies it."""
+"""Writes the folder of `pack --quantization`: a checkpoint of rounded weights, packed like any other."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from splitfire.loading.checkpoint import Checkpoint, open_checkpoint
 from splitfire.loading.loader import check_finite
 from splitfire.loading.matching import match_weights
 from splitfire.loading.packed.manifest import file_chunks
-from splitfire.loading.packed.packing import Progress, Report, Saving, other_files
+from splitfire.loading.packed.packing import Progress, Report, Saving, other_files, pack_into
 from splitfire.loading.packed.staging import copy_permissions, staged_folder
 from splitfire.loading.rounding import rounded_matrices
 from splitfire.loading.threads import ordered_map
@@ -49,22 +50,22 @@ def write_rounded_folder(source: Path, target: Path, method: str, progress: Prog
             progress(done_bytes := done_bytes + weight.stored_bytes, total_bytes)
             yield tensors
 
-    with staged_folder(target, source) as staging:
-        written = _write_weights(staging, converted())
-        for path in staging.iterdir():
+    config = read_json(source / CONFIG)
+    for level in filter(None, (config, config.get("text_config"))):
+        level |= {"tie_word_embeddings": tied, "quantization_config": rounding.stored_config()}
+    with staged_folder(target, source) as staging, TemporaryDirectory(dir=staging) as temporary:
+        plain = Path(temporary)
+        _write_weights(plain, converted())
+        for path in plain.iterdir():
             copy_permissions(checkpoint.files[0].path, path)
-        for name in copied:
-            if name != CONFIG and not name.startswith(INDEX):
-                (staging / name).parent.mkdir(exist_ok=True)
-                (staging / name).write_bytes(b"".join(file_chunks(source / name)))
-                copy_permissions(source / name, staging / name)
-        config = read_json(source / CONFIG)
-        for level in filter(None, (config, config.get("text_config"))):
-            level |= {"tie_word_embeddings": tied, "quantization_config": rounding.stored_config()}
-        (staging / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        copy_permissions(source / CONFIG, staging / CONFIG)
+        for name in (each for each in copied if not each.startswith(INDEX)):
+            data = json.dumps(config, indent=2).encode() if name == CONFIG else b"".join(file_chunks(source / name))
+            (plain / name).parent.mkdir(exist_ok=True)
+            (plain / name).write_bytes(data)
+            copy_permissions(source / name, plain / name)
+        packed_bytes = sum(each.packed_bytes for each in pack_into(plain, staging, progress).files)
     original_bytes = sum(file.header.file_bytes for file in checkpoint.files)
-    return Report((Saving(INDEX, original_bytes, written),), tuple(savings), left_out)
+    return Report((Saving(INDEX, original_bytes, packed_bytes),), tuple(savings), left_out)
 
 
 def _tensors(checkpoint: Checkpoint, weight: Weight, published: Weight) -> Tensors:
@@ -76,8 +77,8 @@ def _tensors(checkpoint: Checkpoint, weight: Weight, published: Weight) -> Tenso
     return dict(zip(weight.rounded_tensors, map(np.stack, zip(*members, strict=True)), strict=True))
 
 
-def _write_weights(folder: Path, weights: Iterator[Tensors]) -> int:
-    """Writes safetensors files and their index, and returns the files' size."""
+def _write_weights(folder: Path, weights: Iterator[Tensors]) -> None:
+    """Writes safetensors files and their index."""
     file_of: dict[str, str] = {}
     waiting: Tensors = {}
 
@@ -93,4 +94,3 @@ def _write_weights(folder: Path, weights: Iterator[Tensors]) -> int:
         waiting |= {name: values for name, values in tensors.items() if name not in file_of}
     flush()
     (folder / INDEX).write_text(json.dumps({"weight_map": file_of}, indent=2) + "\n")
-    return sum((folder / name).stat().st_size for name in set(file_of.values()))

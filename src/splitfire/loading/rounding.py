@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from splitfire.errors import ConfigError
+from splitfire.errors import CheckpointError, ConfigError
 from splitfire.kernels.cpu import abi
 from splitfire.kernels.cpu.quantiser import column_factors, quantise
 from splitfire.kernels.integer_matrix import IntegerMatrix
@@ -46,7 +46,11 @@ def stored_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[IntegerM
             rows_name, range(member * height + first, member * height + end), range(row_bytes)
         )
         (columns,) = checkpoint.read(columns_name, slice(member, member + 1))
-        yield IntegerMatrix.from_rows(weight.rounded.format, block[rows - first], weight.matrix.inputs, columns)
+        try:
+            matrix = IntegerMatrix.from_rows(weight.rounded.format, block[rows - first], weight.matrix.inputs, columns)
+        except CheckpointError as error:
+            raise CheckpointError(f"{checkpoint.folder} is damaged in the tensor {rows_name}: {error}") from None
+        yield matrix
 
 
 def _own_rows(weight: Weight) -> NDArray[np.intp]:

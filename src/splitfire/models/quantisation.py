@@ -141,7 +141,7 @@ def read_rules(config: Settings) -> Rules | None:
         case "compressed-tensors":
             return _compressed_tensors(section)
         case other:
-            raise section.error(f"quant_method {other!r} is not supported, only compressed-tensors and fp8")
+            raise section.error(f"quant_method {other!r} is not supported, only compressed-tensors, fp8 and GGUF")
 
 
 def _fp8(section: Settings) -> Rules:

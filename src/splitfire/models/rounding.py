@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from splitfire.kernels.integers import FINE_INT4, INT4, INT8, IntegerFormat
+from splitfire.kernels.integers import FINE_INT4, INT4, INT5, INT8, IntegerFormat
 from splitfire.models.settings import Settings
 
 METHODS = ("int8", "int4")
@@ -16,8 +16,9 @@ class Role(Enum):
     """What a matrix does, as far as that decides how it is rounded."""
 
     INPUT = auto()  # its inputs come from the norm before its sublayer
+    QKV = auto()  # the same, for attention. Its few weights cause the most error, so in int4 it gets a fifth bit
     INNER = auto()  # any other matrix of a mixer
-    DOWN = auto()  # it ends an MLP. Its errors cost the most, so in int4 it gets smaller groups
+    DOWN = auto()  # it ends an MLP. Its errors come next, so in int4 it gets smaller groups
     VOCABULARY = auto()  # the embedding and the head, which stay at 8 bits
     LOSSLESS = auto()  # it is small and sensitive, as a router is
 
@@ -34,7 +35,7 @@ class Rounding:
             return None
         if self.method == "int8" or role is Role.VOCABULARY:
             return INT8
-        return FINE_INT4 if role is Role.DOWN else INT4
+        return {Role.QKV: INT5, Role.DOWN: FINE_INT4}.get(role, INT4)
 
     def stored_config(self) -> dict[str, object]:
         """Returns the quantization_config of a folder that holds the result."""

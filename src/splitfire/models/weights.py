@@ -218,7 +218,7 @@ class WeightSlicer:
         dtype = _float_dtype(slices, self.names.dtype)
         rounded = None
         if (rounding := self.names.rounding) and (format := rounding.format_for(role)):
-            rounded = Rounded(format, rounding, self.input_norm if role is Role.INPUT else None)
+            rounded = Rounded(format, rounding, self.input_norm if role in (Role.INPUT, Role.QKV) else None)
         return Weight(name, self.layer, slices, dtype, self.names.scale_dtype, gated=gated, rounded=rounded)
 
     def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:

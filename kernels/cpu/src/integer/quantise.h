@@ -33,21 +33,44 @@ inline Vec round_to_8_bits(const Vec* x, int count, Ints* codes) {
     return scale;
 }
 
-// Tries several scales of either sign, refits each by least squares, and keeps the best.
-inline Vec round_to_4_bits(const Coding& coding, const Vec* x, int count, Ints* codes) {
-    constexpr float kPeakLevels[] = {-54, -58, -62, -66, -70, -74, 50, 55, 60, 65};  // where the peak may fall
+// A grid gives a value's nearest level, less the zero, and that level's code. kPeakLevels are where a block's peak may fall.
+struct FourBitGrid {
+    static constexpr float kPeakLevels[] = {-54, -58, -62, -66, -70, -74, 50, 55, 60, 65};
     float levels[16], bounds[15];
-    for (int code = 0; code < 16; ++code) levels[code] = coding.levels[code] - coding.zero;
-    for (int code = 0; code < 15; ++code) bounds[code] = (levels[code] + levels[code + 1]) / 2;
+
+    explicit FourBitGrid(const Coding& coding) {
+        for (int code = 0; code < 16; ++code) levels[code] = coding.levels[code] - coding.zero;
+        for (int code = 0; code < 15; ++code) bounds[code] = (levels[code] + levels[code + 1]) / 2;
+    }
+    SF_INLINE Vec level(Vec value) const {
+        Vec level = splat(levels[0]);
+        SF_UNROLL for (int code = 0; code < 15; ++code) level = value > bounds[code] ? splat(levels[code + 1]) : level;
+        return level;
+    }
+    SF_INLINE Ints code(Vec value) const {
+        Ints code{};
+        SF_UNROLL for (const float bound : bounds) code -= value > bound;
+        return code;
+    }
+};
+
+struct FiveBitGrid {
+    static constexpr float kPeakLevels[] = {-15, -15.3f, -15.6f, -15.9f, -16.2f, -16.5f, -16.8f, -17.1f, -17.4f, -17.7f};
+
+    SF_INLINE Ints code(Vec value) const { return round_to_ints(larger(value < 15 ? value : splat(15), splat(-16))) + 16; }
+    SF_INLINE Vec level(Vec value) const { return __builtin_convertvector(code(value) - 16, Vec); }
+};
+
+// Tries several scales, refits each by least squares, and keeps the best.
+template <class Grid>
+SF_INLINE Vec round_to_grid(const Grid& grid, const Vec* x, int count, Ints* codes) {
     const Vec inverse_peak = inverse_or_zero(peak_of(x, count));
     Vec best_scale{}, best_gain{};
-    for (const float peak_level : kPeakLevels) {
+    for (const float peak_level : Grid::kPeakLevels) {
         const Vec inverse = inverse_peak * peak_level;
         Vec product{}, power{};
         for (int i = 0; i < count; ++i) {
-            const Vec value = x[i] * inverse;
-            Vec level = splat(levels[0]);
-            SF_UNROLL for (int code = 0; code < 15; ++code) level = value > bounds[code] ? splat(levels[code + 1]) : level;
+            const Vec level = grid.level(x[i] * inverse);
             product += level * x[i];
             power += level * level;
         }
@@ -56,11 +79,7 @@ inline Vec round_to_4_bits(const Coding& coding, const Vec* x, int count, Ints* 
         best_gain = larger(gain, best_gain);
     }
     const Vec scale = nearest_f16(best_scale), inverse = inverse_or_zero(scale);
-    for (int i = 0; i < count; ++i) {
-        Ints code{};
-        SF_UNROLL for (const float bound : bounds) code -= x[i] * inverse > bound;
-        codes[i] = code;
-    }
+    for (int i = 0; i < count; ++i) codes[i] = grid.code(x[i] * inverse);
     return scale;
 }
 
@@ -80,8 +99,9 @@ inline void quantise(const Coding& coding, const float* weights, int rows, int i
             for (int i = 0; i < count; i += kRotation) butterflies<kRotation>(x + i);
             for (int i = 0; i < count; i += coding.block_inputs) {
                 const int size = least(count - i, coding.block_inputs);
-                const Vec scale = coding.bits == 8 ? round_to_8_bits(x + i, size, rounded + i)
-                                                   : round_to_4_bits(coding, x + i, size, rounded + i);
+                const Vec scale = coding.bits == 8   ? round_to_8_bits(x + i, size, rounded + i)
+                                  : coding.bits == 5 ? round_to_grid(FiveBitGrid{}, x + i, size, rounded + i)
+                                                     : round_to_grid(FourBitGrid(coding), x + i, size, rounded + i);
                 float* out = scales + first_row * blocks + (first + i) / coding.block_inputs;
                 for (int lane = 0; lane < lanes; ++lane) out[lane * blocks] = scale[lane];
             }

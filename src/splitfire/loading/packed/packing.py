@@ -37,28 +37,33 @@ class Report:
 def pack_folder(source: Path, target: Path, progress: Progress, size: TileSize = _DEFAULT_TILES) -> Report:
     if is_packed(source):
         raise CheckpointError(f"{source} is already packed")
+    Checkpoint(source, open_ordinary_files(source))  # refuses damaged files, and shards that overlap
+    with staged_folder(target, source) as staging:
+        return pack_into(source, staging, progress, size)
+
+
+def pack_into(source: Path, staging: Path, progress: Progress, size: TileSize = _DEFAULT_TILES) -> Report:
+    """Fills a folder that is being staged with the packed form of an ordinary one."""
     files = open_ordinary_files(source)
-    Checkpoint(source, files)  # refuses shards that overlap
     copied, left_out = other_files(source, {file.path.name for file in files})
     advance = _counter(progress, sum(file.header.file_bytes for file in files))
     members, file_savings, tensor_savings = [], [], []
-    with staged_folder(target, source) as staging:
-        for file in files:
-            path = staging / (file.path.name.removesuffix(".safetensors") + PACKED_SUFFIX)
-            with path.open("xb") as output:
-                original_hash, head_hash, packed_bytes = write_packed_file(file, output, size, advance)
-            copy_permissions(file.path, path)
-            members.append(PackedMember(path.name, file.path.name, original_hash, head_hash))
-            file_savings.append(Saving(file.path.name, file.header.file_bytes, path.stat().st_size))
-            tensor_savings += [Saving(n, info.size_bytes, packed_bytes[n]) for n, info in file.header.tensors.items()]
-        copies = []
-        for name in copied:
-            # Under its own name, the index would tell other programs that there are ordinary weights here.
-            stored = f"{name}.original" if name == INDEX else name
-            copies.append(Member(stored, name, _write(staging / stored, file_chunks(source / name))))
-            copy_permissions(source / name, staging / stored)
-        _write(staging / MANIFEST, [Manifest(tuple(members), tuple(copies)).to_bytes()])
-        copy_permissions(files[0].path, staging / MANIFEST)
+    for file in files:
+        path = staging / (file.path.name.removesuffix(".safetensors") + PACKED_SUFFIX)
+        with path.open("xb") as output:
+            original_hash, head_hash, packed_bytes = write_packed_file(file, output, size, advance)
+        copy_permissions(file.path, path)
+        members.append(PackedMember(path.name, file.path.name, original_hash, head_hash))
+        file_savings.append(Saving(file.path.name, file.header.file_bytes, path.stat().st_size))
+        tensor_savings += [Saving(n, info.size_bytes, packed_bytes[n]) for n, info in file.header.tensors.items()]
+    copies = []
+    for name in copied:
+        # Under its own name, the index would tell other programs that there are ordinary weights here.
+        stored = f"{name}.original" if name == INDEX else name
+        copies.append(Member(stored, name, _write(staging / stored, file_chunks(source / name))))
+        copy_permissions(source / name, staging / stored)
+    _write(staging / MANIFEST, [Manifest(tuple(members), tuple(copies)).to_bytes()])
+    copy_permissions(files[0].path, staging / MANIFEST)
     return Report(tuple(file_savings), tuple(tensor_savings), left_out)
 
 

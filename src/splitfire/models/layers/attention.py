@@ -9,6 +9,7 @@ from splitfire.kv.spec import KvSpec, Window
 from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import Mixer, PositionTable
 from splitfire.models.parallel import TpRank, head_columns
+from splitfire.models.rounding import Role
 from splitfire.models.weights import Slice, Weight, WeightSlicer
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ class GroupedAttention(Mixer):
     def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         cut, rows = cut.under("self_attn."), head_columns(cut.rank.cache_heads(self.kv_heads), self.head_dim)
         keys, values = (cut.linear(f"{kind}_proj", self.kv_heads * self.head_dim, cut.hidden, rows) for kind in "kv")
-        yield from cut.affine("qkv", *self._query_slices(cut), keys, values, bias=self.bias)
+        yield from cut.affine("qkv", *self._query_slices(cut), keys, values, bias=self.bias, role=Role.QKV)
         if self.qk_norm:
             yield cut.norm("query_norm", "q_norm", self.head_dim)
             yield cut.norm("key_norm", "k_norm", self.head_dim)

@@ -58,11 +58,11 @@ class LatentAttention(Mixer):
         height, rows = self.heads * self._query_dim, head_columns(heads, self._query_dim)
         latent = cut.linear("kv_a_proj_with_mqa", self._key_dim, cut.hidden)
         if self.query_rank:
-            yield cut.matrix("qkv", cut.linear("q_a_proj", self.query_rank, cut.hidden), latent)
+            yield cut.matrix("qkv", cut.linear("q_a_proj", self.query_rank, cut.hidden), latent, role=Role.QKV)
             yield cut.norm("query_norm", "q_a_layernorm", self.query_rank)
             yield cut.matrix("query", cut.linear("q_b_proj", height, self.query_rank, rows), role=Role.INNER)
         else:
-            yield cut.matrix("qkv", cut.linear("q_proj", height, cut.hidden, rows), latent)
+            yield cut.matrix("qkv", cut.linear("q_proj", height, cut.hidden, rows), latent, role=Role.QKV)
         yield cut.norm("latent_norm", "kv_a_layernorm", self.kv_rank)
         yield from self._head_weights(cut, heads)
         yield from cut.output_projection("out", "o_proj", self.inner_columns)
