@@ -189,7 +189,12 @@ def test_a_matrix_of_zeros_stays_zero(format):
 @each_dot
 @pytest.mark.parametrize(
     ("format", "expected"),
-    [(INT5, "eb33185636605d47"), (INT8, "7a062ea1260f1128"), (INT4, "716d1f45fd8f47cb"), (FINE_INT4, "6da259b4885b3012")],
+    [
+        (INT5, "eb33185636605d47"),
+        (INT8, "7a062ea1260f1128"),
+        (INT4, "716d1f45fd8f47cb"),
+        (FINE_INT4, "6da259b4885b3012"),
+    ],
 )
 def test_every_machine_rounds_to_the_same_bytes_and_a_row_as_it_would_alone(dot, format, expected):
     """If these change on purpose, raise ROUNDING_VERSION."""

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from splitfire.kernels.formats import Storage
+from splitfire.models.families import read_spec
+from splitfire.models.shard import Shard
 from support.cluster import FULL
 from support.completions import STORY, generate, request_of, wait_until_idle
 from support.grammars import save_byte_tokenizer
-from support.models import HYBRIDS, random_tokens, servable_model
+from support.models import HYBRIDS, edited, random_tokens, servable_model
 from support.oracle import TINY_REQUESTS, Oracle
 from support.stack import fetch, hooked, serve, stressed, wait_for
 
@@ -80,17 +83,18 @@ def test_sharded(model, flags):
 
 
 @pytest.mark.full
-def test_preempted(model):
-    requests = [request_of(random_tokens(40, at), 900, temperature=1, seed=at) for at in range(4)]
-    with serve(POOL, model=model.folder) as stack:
+def test_preempted(model, tmp_path):
+    """The pool has the states for two sequences to run, and the KV for both of their prompts but not much more."""
+    folder = edited(model.folder, tmp_path / "longer", max_position_embeddings=4096)
+    shard = Shard.whole(read_spec(folder))
+    kv_page_bytes, state_bytes = map(Storage().page_bytes, shard.page_shapes)
+    prompt_tokens = 2 * state_bytes // kv_page_bytes * 32 - 200
+    requests = [request_of(random_tokens(prompt_tokens, at), 700, temperature=1, seed=at) for at in range(4)]
+    with serve(POOL, model=folder) as stack:
         right = generate(stack, requests)
-        kv_bytes = stack.service("decode")["kv_bytes"]
-    for pool_bytes in (kv_bytes // share for share in (8, 12, 16, 24, 32, 48)):
-        with serve(f"--kv-cache-memory={pool_bytes}", "--max-num-seqs=4", model=model.folder) as stack:
-            assert generate(stack, requests) == right
-            if stack.service("decode")["preemptions"]:
-                return
-    raise AssertionError("no pool was small enough")
+    with serve(f"--kv-cache-memory={8 * state_bytes}", model=folder) as stack:
+        assert generate(stack, requests) == right
+        assert stack.service("decode")["preemptions"]
 
 
 @pytest.mark.full

@@ -72,7 +72,8 @@ class Decoder:
         if shard.is_first:
             scale = shard.spec.embedding_scale
             kernels.embed(matrices["embedding"], self._batch.token_ids, self.hidden, shard.tokens.start, scale)
-            kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
+            if shard.layout.tp > 1:
+                kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
         for index in shard.layers:
             layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
@@ -86,7 +87,8 @@ class Decoder:
         if shard.is_last:
             self._norm("norm", space)
             kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self._own_logits)
-            kernels.all_gather(self.all_logits, shard.tp.split(lambda rank: rank.columns(shard.spec.vocab_size)))
+            if shard.layout.tp > 1:
+                kernels.all_gather(self.all_logits, shard.tp.split(lambda rank: rank.columns(shard.spec.vocab_size)))
         else:
             kernels.add(self.hidden, space["delta"], shard.spec.residual_scale)
 

@@ -77,9 +77,11 @@ class LayerContext:
     def project_own(self, name: str, inner_columns: Callable[[TpRank], range], space: Workspace) -> Rows:
         """Does the first half of `project_out`. Returns this rank's columns of "delta", which are then complete."""
         inner, own = space["inner"].columns(0, len(inner_columns(self.rank.whole))), self.rank.outputs()
-        self.kernels.all_gather(inner, self.rank.split(inner_columns))
+        if self.rank.size > 1:  # a draft model is whole, on kernels that have peers
+            self.kernels.all_gather(inner, self.rank.split(inner_columns))
         return self.linear(name, inner, space["delta"].columns(own.start, len(own)))
 
     def gather_delta(self, space: Workspace) -> None:
         """Does the second half of `project_out`: fetches the other ranks' columns of "delta"."""
-        self.kernels.all_gather(space["delta"], self.rank.split(TpRank.outputs))
+        if self.rank.size > 1:
+            self.kernels.all_gather(space["delta"], self.rank.split(TpRank.outputs))

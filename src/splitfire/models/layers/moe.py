@@ -103,7 +103,7 @@ class ExpertMlp(FeedForward):
                 kernels.gate(shared, scores.columns(routing.experts, 1))
         up, down, rank = context.matrices["experts.up"], context.matrices["experts.down"], context.rank
         parts = rank.split(self._experts if rank.expert_parallel else self._expert_columns)
-        split = ExpertSplit(rank.expert_parallel, parts, rank.split(TpRank.outputs))
+        split = ExpertSplit(rank.expert_parallel, parts, rank.split(TpRank.outputs)) if rank.size > 1 else None
         kernels.experts(x, choices, up, down, self.weighs_input, space["delta"], adds=bool(self.shared), split=split)
         context.gather_delta(space)
 
