@@ -57,7 +57,7 @@ def main():
         rows.append([name, f"{sorted(disturbed)[int(0.9 * len(disturbed))]:.0f}", f"{first_token_ms:.0f}"])
     axes.set_xlabel("seconds; shaded from a long prompt's arrival to its first token")
     figure.savefig(chart, dpi=100)
-    print_table(["Shape", "p90 gap during a prompt, ms", "The prompt's first token, ms"], rows)
+    print_table(["Workers", "p90 ITL during a prompt, ms", "The prompt's TTFT, ms"], rows)
 
 
 if __name__ == "__main__":

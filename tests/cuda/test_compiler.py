@@ -82,7 +82,7 @@ def test_prefill_and_decode_attend_with_the_same_instruction(compiled, arch):
     for each in compiled[arch]:
         if each["kernel"].startswith("attend"):
             kinds.setdefault(tuple(each["constants"]["W"]), set()).add((*each["instructions"], *each["k_widths"]))
-    assert [len(each) for each in kinds.values()] == [1] * (2 + len(QUANTISED_KV)), kinds
+    assert [len(each) for each in kinds.values()] == [1] * (3 + len(QUANTISED_KV)), kinds
 
 
 @each_arch
