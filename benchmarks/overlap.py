@@ -15,7 +15,7 @@ import numpy as np
 from measure import print_table
 
 from splitfire import host
-from splitfire.config import WorkerConfig
+from splitfire.config import GIB, WorkerConfig
 from splitfire.engine.input_batch import InputBatch
 from splitfire.engine.interfaces import StepOutput
 from splitfire.engine.policy import DECODE
@@ -24,8 +24,8 @@ from splitfire.kernels.sampler import SAMPLED_TOKEN
 from splitfire.kv.keys import blocks_for
 from splitfire.v1.worker_pb2 import Job
 from splitfire.worker import service
-from support.cluster import address_of
-from support.stack import MODEL, running, wait_for
+from support.stack import MODEL, wait_for
+from support.store import running_store
 from support.worker_process import FakeModel, WorkerProcess
 
 SEQUENCES, PROMPT_TOKENS, COMPLETION_TOKENS = 256, 24, 600
@@ -97,14 +97,15 @@ def busy_shares(store, overlaps):
                     response = next(stream.call)
                     tokens += len(response.token_ids) + len(response.updates)
                 stream.close()
+                assert worker.status().kv_tokens_sent, "the worker has published nothing"
                 yield float(process.stdout.readline())
         finally:
             process.kill()
 
 
 def main():
-    with running("kvstore", "--port=0") as store:
-        columns = [list(busy_shares(address_of(store), overlaps)) for overlaps in (False, True)]
+    with running_store(memory_bytes=GIB) as store:
+        columns = [list(busy_shares(store.address, overlaps)) for overlaps in (False, True)]
     rows = [(name, *(f"{share:.1%}" for share in shares)) for name, *shares in zip(WORKLOADS, *columns, strict=True)]
     print_table(("Device busy", "One step at a time", "Overlapped"), rows)
 
