@@ -58,12 +58,12 @@ def test_nccl_stays_on_loopback_unless_told_and_connects_at_once(told, used):
 
 def test_compiling_counts_as_progress_but_not_for_ever(monkeypatch):
     device, inside, done = TorchDevice(None), threading.Event(), threading.Event()
-    assert device.progress_with_compilation(5) == device.excuse(5) == 5
+    assert device.progress_with_compilation(5) == device.progress_with_compilation(5) == 5
     code = compile("inside.set(); done.wait()", "/site-packages/triton/compiler/compiler.py", "exec")
     with ThreadPoolExecutor(1) as threads:
         threads.submit(exec, code, {"inside": inside, "done": done})
         inside.wait()
-        looks = [device.progress_with_compilation(5), device.excuse(5)]
+        looks = [device.progress_with_compilation(5), device.progress_with_compilation(5)]
         monkeypatch.setattr(device_module, "COMPILE_LIMIT_S", 0)
         looks.append(device.progress_with_compilation(5))
         done.set()

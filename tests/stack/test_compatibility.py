@@ -94,7 +94,7 @@ def test_a_worker_and_a_store_refuse_a_caller_of_another_protocol_version(decode
         ]
         for service, method, request in calls:
             with grpc.insecure_channel(address_of(service)) as channel:
-                for version, named in ((), "version 1"), ([("splitfire-protocol", "3")], "version 3"):
+                for version, named in ((), "version 1"), ([("splitfire-protocol", "4")], "version 4"):
                     with pytest.raises(grpc.RpcError, match=f"{named} of the inner protocol.* version 3.*second stack"):
                         method(channel)(request, metadata=[*SIGNED, *version])
             logged(service, "version 1 of the inner protocol")
@@ -103,10 +103,10 @@ def test_a_worker_and_a_store_refuse_a_caller_of_another_protocol_version(decode
 
 def test_a_gateway_refuses_services_of_another_protocol_version():
     with FakeWorker() as worker, FakeStore() as store:
-        worker.protocol, store.protocol = [], [("splitfire-protocol", "3")]
+        worker.protocol, store.protocol = [], [("splitfire-protocol", "4")]
         with gateway_for(worker, store, wait=False) as gateway:
             assert state_of(gateway, 1).startswith("refused: the decode service speaks version 1 of the inner protocol")
-            assert state_of(gateway, 2).startswith("refused: the kvstore service speaks version 3")
+            assert state_of(gateway, 2).startswith("refused: the kvstore service speaks version 4")
 
 
 @pytest.mark.full

@@ -16,6 +16,7 @@ from splitfire.errors import Code
 from splitfire.kv.keys import cache_root
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
+from splitfire.rpc.channels import PROTOCOL_METADATA
 from splitfire.tokenizer.tokenizer_files import read_tokenizer_files
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, status_pb2, status_pb2_grpc, worker_pb2, worker_pb2_grpc
@@ -41,7 +42,7 @@ def vocabulary_of(model):
 class FakeService(status_pb2_grpc.StatusServiceServicer):
     def __init__(self, role, port):
         self.role = role
-        self.protocol = [("splitfire-protocol", "2")]
+        self.protocol = list(PROTOCOL_METADATA)
         self.server = grpc.server(ThreadPoolExecutor(8))
         self.port = self.server.add_insecure_port(f"127.0.0.1:{port}")
         self.address = f"127.0.0.1:{self.port}"
