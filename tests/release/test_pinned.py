@@ -68,9 +68,9 @@ def test_a_whole_stack_answers_as_the_release_did(name, tmp_path):
 
 @pytest.mark.skipif(not pinned.PUBLISHED.is_dir(), reason="the published configs are not beside this checkout")
 def test_published_configs_keep_their_digests():
-    released = EXPECTED["published"]
-    # Release 0.1.0 took this one's config for that of 16-bit weights.
-    del released["nvidia--Llama-3.1-70B-Instruct-FP8"]
+    # Release 0.1.0 took ModelOpt's checkpoints for 16-bit ones. They are now refused.
+    refused = {path.parent.name for path in pinned.PUBLISHED.glob("*/hf_quant_config.json")}
+    released = {name: digest for name, digest in EXPECTED["published"].items() if name not in refused}
     assert {name: read_spec(pinned.PUBLISHED / name).digest() for name in released} == released
 
 
