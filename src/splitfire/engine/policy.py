@@ -1,6 +1,6 @@
 """The scheduling policies, which are all that tells a prefill worker from a decode worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,9 @@ class Policy:
         """A user's budget replaces all of ours."""
         if tokens is None:
             return self
-        return Policy(self.role, tokens, tokens, tokens, tokens, self.hands_over, self.snapshots_per_sequence)
+        return replace(
+            self, step_tokens=tokens, chunk_tokens=tokens, prefill_tokens_beside_decode=tokens, opening_tokens=tokens
+        )
 
 
 PREFILL = Policy(
