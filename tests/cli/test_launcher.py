@@ -66,10 +66,14 @@ def test_the_workers_share_one_core_board(stack):
 
 def test_the_launcher_wakes_about_once_a_second(stack):
     launcher = psutil.Process(stack.process.pid)
-    started_s, before = time.monotonic(), launcher.num_ctx_switches().voluntary
-    complete(stack.url)
-    time.sleep(0.5)
-    assert launcher.num_ctx_switches().voluntary - before <= time.monotonic() - started_s + 3
+
+    def sleeps_through_a_request():
+        started_s, before = time.monotonic(), launcher.num_ctx_switches().voluntary
+        complete(stack.url)
+        time.sleep(0.5)
+        return launcher.num_ctx_switches().voluntary - before <= time.monotonic() - started_s + 1
+
+    wait_for(sleeps_through_a_request)  # a young launcher is still hashing the model's files
 
 
 @pytest.mark.full
