@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import structlog
 
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.fleet import Fleet
-from splitfire.services.gateway.generation import Generation
+from splitfire.services.gateway.request import Request
+from splitfire.services.gateway.workers import WorkerPool
 
 log = structlog.get_logger()
 
@@ -30,11 +30,11 @@ class _Share:
 class Admission:
     """Iterating gives the requests in flight."""
 
-    def __init__(self, fleet: Fleet, max_queued: int | None) -> None:
+    def __init__(self, fleet: WorkerPool, max_queued: int | None) -> None:
         self.rejected = 0
         self._fleet = fleet
         self._max_queued = max_queued
-        self._shares: dict[Generation, _Share] = {}
+        self._shares: dict[Request, _Share] = {}
         self._replies = 0
         self._prompt_tokens = 0
         self._tokenizing = 0
@@ -43,7 +43,7 @@ class Admission:
     def __len__(self) -> int:
         return len(self._shares)
 
-    def __iter__(self) -> Iterator[Generation]:
+    def __iter__(self) -> Iterator[Request]:
         return iter(list(self._shares))
 
     @property
@@ -59,20 +59,20 @@ class Admission:
             raise self._refusal(f"{self._replies} replies in flight of at most {room.replies + queue}")
         self._check_tokens()
 
-    def hold(self, generation: Generation, replies: int) -> None:
+    def hold(self, generation: Request, replies: int) -> None:
         """Takes room for a request, in place of what it held. Raises if there is none."""
         self.release(generation)
         self.check(replies)
         self._shares[generation] = _Share(replies)
         self._replies += replies
 
-    def add_tokens(self, generation: Generation, prompt_tokens: int) -> None:
+    def add_tokens(self, generation: Request, prompt_tokens: int) -> None:
         """May raise too: a burst of long prompts is admitted before any of them has been counted."""
         self._check_tokens()
         self._shares[generation].prompt_tokens += prompt_tokens
         self._prompt_tokens += prompt_tokens
 
-    def release(self, generation: Generation) -> None:
+    def release(self, generation: Request) -> None:
         if share := self._shares.pop(generation, None):
             self._replies -= share.replies
             self._prompt_tokens -= share.prompt_tokens

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from splitfire.errors import RequestError
-from splitfire.services.gateway.request import Delta, Echoed, Limits, Prompt, Text
+from splitfire.services.gateway.output import CompletionOutput, Echoed
+from splitfire.services.gateway.params import Limits, Prompt, Text
 from splitfire.tokenizer.detokenizer import Detokenizer
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, Sampling
@@ -44,15 +45,15 @@ class Echo:
         """As in `Job`."""
         return self._tokens if self._tokens < len(self._token_ids) else 0
 
-    def opening(self) -> Delta:
+    def opening(self) -> CompletionOutput:
         """All of the text, and the first token, which nothing predicts."""
         return self._delta(self.text, [self._next(None)] if self._token_ids else [])
 
-    def push(self, scores: Sequence[TokenScores]) -> Delta:
+    def push(self, scores: Sequence[TokenScores]) -> CompletionOutput:
         return self._delta("", list(map(self._next, scores)))
 
-    def _delta(self, text: str, echoed: list[Echoed]) -> Delta:
-        return Delta(self._choice, None, text, 0, None, FINISH_REASON_UNSPECIFIED, echoed=echoed)
+    def _delta(self, text: str, echoed: list[Echoed]) -> CompletionOutput:
+        return CompletionOutput(self._choice, None, text, 0, None, FINISH_REASON_UNSPECIFIED, echoed=echoed)
 
     def _next(self, scores: TokenScores | None) -> Echoed:
         token_id, offset = self._token_ids[self._tokens], self._chars

@@ -9,34 +9,24 @@ from functools import partial
 
 import structlog
 
-from splitfire.chat.chat_format import Chat, ChatFormat, OutputFormat
-from splitfire.chat.template import load_chat_template
+from splitfire.chat.chat_format import Chat, OutputFormat
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.kv.keys import digest
-from splitfire.loading.source import resolve_model
-from splitfire.models.families import read_spec
-from splitfire.models.shard import cache_groups
 from splitfire.services.gateway.admission import Admission
+from splitfire.services.gateway.completion import Completion
 from splitfire.services.gateway.echo import Echo, check_scores, echo_texts
-from splitfire.services.gateway.fleet import Fleet
-from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
-from splitfire.services.gateway.identity import ModelIdentity
+from splitfire.services.gateway.output import OutputProcessor, Stops
+from splitfire.services.gateway.params import Limits, Prompt, RequestParams, Text, Tokens
 from splitfire.services.gateway.prompt_tokenizer import MIN_REQUEST_TOKENS, field_of
-from splitfire.services.gateway.prompts import PromptEncoder
-from splitfire.services.gateway.reply import Reply
 from splitfire.services.gateway.reply_plan import ReplyPlan
-from splitfire.services.gateway.reply_text import ReplyText, Stops
-from splitfire.services.gateway.request import Limits, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.request import Request
 from splitfire.services.gateway.response_budget import ResponseBudget, ResponseSize
 from splitfire.services.gateway.routing.router import hash_word
-from splitfire.services.gateway.sampling import SamplingRules
+from splitfire.services.gateway.served_model import ServedModel
 from splitfire.services.gateway.traces import RequestTrace
 from splitfire.tokenizer.detokenizer import Detokenizer
-from splitfire.tokenizer.generation_config import read_generation_config
-from splitfire.tokenizer.tokenizer import Tokenizer
-from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -51,16 +41,10 @@ _SHUTTING_DOWN = "the gateway is shutting down"
 
 class Gateway:
     def __init__(self, config: GatewayConfig) -> None:
-        self.model_name = config.served_model_name or config.model
-        folder = resolve_model(config.model, config.revision, weights=False)
-        spec = read_spec(folder)
-        self.tokenizer = Tokenizer(folder)
-        identity = ModelIdentity(self.model_name, spec.digest(), vocabulary_digest(self.tokenizer.files))
-        self.fleet = Fleet(config, identity, cache_groups(spec))
-        template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
-        self._chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
-        self._encoder = PromptEncoder(self.tokenizer, self._chat_format)
-        self._rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
+        model = ServedModel(config)
+        self.models = [model]
+        self.model_name, self.tokenizer, self.fleet = model.name, model.tokenizer, model.workers
+        self._chat_format, self._encoder, self._rules = model.chat_format, model.encoder, model.sampling_rules
         self._admission = Admission(self.fleet, config.max_queued_requests)
         self._grammars = GrammarChecker()
         self._responses = ResponseBudget()
@@ -82,11 +66,11 @@ class Gateway:
             raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(self, request: RequestParams) -> AsyncIterator[Request]:
         """A bad request raises on entry. Leaving cancels whatever still runs."""
-        self.check_model(request.model)
+        self.find_model(request.model)
         self._check_not_stopped()
-        generation = Generation(request.id)
+        generation = Request(request.id)
         self._admission.hold(generation, replies=1)
         trace = RequestTrace(request, self.model_name)
         with trace.running():
@@ -109,7 +93,7 @@ class Gateway:
                     log.info(event, request_id=request.id, **vars(usage), duration_s=duration_s)
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
-        self.check_model(model)
+        self.find_model(model)
         limits = self.fleet.limits()
         max_tokens = max(limits.context_tokens, _MIN_TOKENIZE_TOKENS)
         limits = replace(limits, context_tokens=max_tokens, context_source="the limit for this call")
@@ -119,17 +103,17 @@ class Gateway:
     async def detokenize(self, model: str | None, tokens: Tokens) -> str:
         return await self._encoder.decode(await self.tokenize(model, tokens))
 
-    def check_model(self, model: str | None) -> None:
-        if model and model != self.model_name:
-            message = f"the model {model[:200]!r} does not exist: this server has {self.model_name!r}"
-            raise RequestError(message, Code.NOT_FOUND, "model")
+    def find_model(self, name: str | None) -> ServedModel:
+        """Returns the model with this name or alias. With no name, it returns the first model."""
+        for model in self.models:
+            if not name or name in model.names:
+                return model
+        served = ", ".join(repr(each) for model in self.models for each in model.names)
+        message = f"the model {(name or '')[:200]!r} does not exist: this server has {served}"
+        raise RequestError(message, Code.NOT_FOUND, "model")
 
-    def context_tokens(self) -> int | None:
-        """None until a decode worker has been ready."""
-        try:
-            return self.fleet.limits().context_tokens
-        except RequestError:
-            return None
+    async def reset_prefix_cache(self) -> None:
+        await self.fleet.reset_prefix_cache()
 
     async def statuses(self) -> list[ServiceStatus]:
         """The gateway's own comes first."""
@@ -160,18 +144,18 @@ class Gateway:
         if self._stopped:
             raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
 
-    def _set_deadline(self, generation: Generation, deadline_s: float | None) -> asyncio.TimerHandle | None:
+    def _set_deadline(self, generation: Request, deadline_s: float | None) -> asyncio.TimerHandle | None:
         if deadline_s is None:
             return None
         return asyncio.get_running_loop().call_later(deadline_s - time.monotonic(), self._expire, generation)
 
-    def _expire(self, generation: Generation) -> None:
+    def _expire(self, generation: Request) -> None:
         if self.fleet.can_decode():
             generation.fail(RequestError("the request's deadline has passed", Code.DEADLINE_EXCEEDED))
         else:
             generation.fail(RequestError("no decode worker was ready by the request's deadline", Code.UNAVAILABLE))
 
-    async def _wait_for_decode(self, generation: Generation, trace: RequestTrace) -> None:
+    async def _wait_for_decode(self, generation: Request, trace: RequestTrace) -> None:
         """Before the response begins, so that a stream's failure still has its own status."""
         span = trace.span.child("queue")
         try:
@@ -182,7 +166,7 @@ class Gateway:
             self.fleet.waiting.leave(generation)
             span.end()
 
-    async def _start(self, generation: Generation, request: Request, trace: RequestTrace) -> None:
+    async def _start(self, generation: Request, request: RequestParams, trace: RequestTrace) -> None:
         limits = self.fleet.limits()
         sampling = self._rules.resolve(request, limits.vocab_size)
         if (jobs := len(request.prompts) * sampling.n) > MAX_REQUEST_JOBS:
@@ -222,12 +206,12 @@ class Gateway:
                 echo = echoes.get(index := generation.choices + choice)
                 detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=skips, kept_ids=marker_ids)
                 parser = form.new_parser() if form else None
-                text = ReplyText(index, detokenizer, stops, parser, len(echo.text) if echo else 0)
-                replies.append(Reply(plan, text, echo, self.fleet, generation, trace.new_reply()))
+                text = OutputProcessor(index, detokenizer, stops, parser, len(echo.text) if echo else 0)
+                replies.append(Completion(plan, text, echo, self.fleet, generation, trace.new_reply()))
             generation.start(len(prompt_ids), replies)
 
     async def _echoes(
-        self, request: Request, prompts: list[list[int]], sampling: Sampling, limits: Limits
+        self, request: RequestParams, prompts: list[list[int]], sampling: Sampling, limits: Limits
     ) -> dict[int, Echo]:
         """By choice."""
         if not request.echo:
@@ -242,7 +226,9 @@ class Gateway:
             for choice in range(len(prompts) * n)
         }
 
-    async def _shape_reply(self, request: Request, prompt_ids: list[int]) -> tuple[Request, OutputFormat | None]:
+    async def _shape_reply(
+        self, request: RequestParams, prompt_ids: list[int]
+    ) -> tuple[RequestParams, OutputFormat | None]:
         """A chat's constraint must also allow for its tool calls and its reasoning. A request has at most one chat."""
         chat = request.prompts[0]
         form = self._chat_format.output_format(chat, prompt_ids) if isinstance(chat, Chat) else None
@@ -250,7 +236,7 @@ class Gateway:
             request = replace(request, constraint=await asyncio.to_thread(form.constrain, request.constraint))
         return request, form
 
-    async def _encode(self, request: Request, n: int, limits: Limits) -> list[list[int]]:
+    async def _encode(self, request: RequestParams, n: int, limits: Limits) -> list[list[int]]:
         no_reply = request.sampling.HasField("max_tokens") and not request.sampling.max_tokens
         prompts = await self._encoder.encode(request.prompts, limits, spare_tokens=0 if no_reply else 1)
         field = field_of(request.prompts[0])

@@ -13,14 +13,14 @@ from splitfire.process.lifecycle import drain, run_service
 from splitfire.rpc.channels import join_address
 from splitfire.rpc.listening import listen
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.api.app import ApiApp
+from splitfire.services.gateway.api.grpc.interceptor import SERVICE
+from splitfire.services.gateway.api.grpc.server import GrpcServer
+from splitfire.services.gateway.api.grpc.servicer import GatewayServicer
+from splitfire.services.gateway.api.server import HttpServer
 from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import BACKLOG
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.services.gateway.grpc_api.interceptor import SERVICE
-from splitfire.services.gateway.grpc_api.server import GrpcServer
-from splitfire.services.gateway.grpc_api.servicer import GatewayServicer
-from splitfire.services.gateway.http.door import HttpDoor
-from splitfire.services.gateway.http.server import HttpServer
 from splitfire.services.gateway.memory import keep_freed_memory, return_freed_memory
 from splitfire.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -54,7 +54,7 @@ async def _serve(
     gateway = Gateway(config)
     rpc = GrpcServer(config.host, grpc_listener, statuses, access, bodies)
     add_GatewayServiceServicer_to_server(GatewayServicer(gateway), rpc.server)
-    http = HttpServer(HttpDoor(gateway, statuses, rpc.port, access, bodies), http_listener)
+    http = HttpServer(ApiApp(gateway, statuses, rpc.port, access, bodies), http_listener)
     await rpc.start(SERVICE.full_name)
     await http.start()
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.

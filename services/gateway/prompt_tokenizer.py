@@ -5,7 +5,7 @@ from typing import Any
 
 from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.errors import ContextExceeded, RequestError
-from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
+from splitfire.services.gateway.params import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.sampling import check_token_ids
 from splitfire.tokenizer.spellings import BREAK
 from splitfire.tokenizer.tokenizer import Tokenizer, utf8_size

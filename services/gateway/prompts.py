@@ -16,8 +16,8 @@ import structlog
 
 from splitfire.chat.chat_format import Chat, ChatFormat
 from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.params import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.prompt_tokenizer import PromptTokenizer, check_length, work_size
-from splitfire.services.gateway.request import Limits, Prompt, Text, Tokens
 from splitfire.services.gateway.tokenizer_process import TokenizerProcess, lower_priority
 from splitfire.tokenizer.tokenizer import Tokenizer
 

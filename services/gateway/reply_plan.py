@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splitfire.services.gateway.fleet import USUAL_REPLY_TOKENS
 from splitfire.services.gateway.prefixes import Prefix
 from splitfire.services.gateway.routing.costs import Demand
+from splitfire.services.gateway.workers import USUAL_REPLY_TOKENS
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.worker_pb2 import Job
 

@@ -1,105 +1,170 @@
-"""What both front doors ask for, and what they get back."""
+"""One request in flight: the buffer between its replies and the front door that sends them."""
 
-import re
-import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, Self, TypeVar
 
-from splitfire.chat.chat_format import Chat
-from splitfire.chat.tools.calls import ToolCall
-from splitfire.grammar.constraints import Constraint
-from splitfire.v1.sampling_pb2 import FinishReason, Sampling
-from splitfire.v1.worker_pb2 import TokenScores
+from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.completion import Completion
+from splitfire.services.gateway.output import CompletionOutput, Usage
+from splitfire.services.gateway.response_budget import ResponseSize
 
-REQUEST_ID_HEADER = "x-request-id"
-SESSION_HEADER = "x-session-affinity"
-MAX_MESSAGES = 10_000
-MAX_PARTS = 1024  # of one message: its pieces of content, or its tool calls
+# With this many tokens unsent, the client has stopped reading, and its jobs are paused until it goes on.
+PAUSE_TOKENS = 256
+# A client that has taken nothing for this long loses its request.
+STALL_S = 60.0
+_STALL_CHECKS = 6
 
-_SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
+T = TypeVar("T")
 
 
-def choose_request_id(offered: str | None) -> str:
-    """The caller's own id, if that is safe to put in a header and a log line."""
-    return offered if offered and _SANE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
-
-
-@dataclass(frozen=True)
-class Text:
-    text: str
-    add_special_tokens: bool | None = None  # None: yes
-
-
-@dataclass(frozen=True)
-class Tokens:
-    token_ids: Sequence[int]
-    field: str  # what the front door calls them
-
-
-Prompt = Text | Chat | Tokens
-
-
-@dataclass(frozen=True)
 class Request:
-    """As the client sent it: the types are right, but no value has been checked."""
+    """Iterating gives all the deltas since the last time, until every reply has ended. It raises on a failure."""
 
-    id: str
-    model: str | None
-    prompts: Sequence[Prompt]
-    sampling: Sampling
-    cache_salt: str | None = None
-    skip_special_tokens: bool | None = None  # None: yes
-    # Without sampling.max_tokens, the limit is the first that is set of this, the checkpoint's, and the API's default.
-    # None of the three is an error if it is beyond the context.
-    soft_max_tokens: int | None = None
-    default_max_tokens: int | None = None
-    max_tokens_field: str = "max_tokens"  # what the client called it
-    tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
-    session: str | None = None  # requests with the same one lean towards the same workers
-    deadline_s: float | None = None  # on time.monotonic's clock
-    constraint: Constraint | None = None
-    echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
-    # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
-    cleared: frozenset[str] = frozenset()
-    gathered: bool = False  # the front door keeps the whole response until its end
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+        self.paused = False
+        self.fingerprint = "fp_"
+        self.choices = 0
+        self.size: ResponseSize | None = None  # if the front door gathers the response
+        self._prompt_tokens = 0
+        self._replies_by_prompt: list[list[Completion]] = []
+        self._unsent: list[CompletionOutput] = []
+        self._unfinished = 0
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._new_future = asyncio.get_running_loop().create_future
+        self._idle_checks = 0
+        self._next_check: asyncio.TimerHandle | None = None
 
+    def start(self, prompt_tokens: int, replies: list[Completion]) -> None:
+        """Submits the replies to one prompt."""
+        if self._error:
+            raise self._error
+        self._prompt_tokens += prompt_tokens
+        self._replies_by_prompt.append(replies)
+        self.choices += len(replies)
+        self._unfinished += len(replies)
+        for reply in replies:
+            reply.start()
 
-class Echoed(NamedTuple):
-    """One token of a prompt that is scored."""
+    def watch_reader(self, on_stall: Callable[[], None]) -> None:
+        """A stalled reader is stuck in a write, where no error reaches it, so `on_stall` must free what it holds."""
+        if self._waiter is None:
+            self._idle_checks += 1
+        if self._idle_checks > _STALL_CHECKS:
+            self.fail(RequestError(f"the client read nothing for {STALL_S:g} seconds", Code.RESOURCE_EXHAUSTED))
+            on_stall()
+        else:
+            loop = asyncio.get_running_loop()
+            self._next_check = loop.call_later(STALL_S / _STALL_CHECKS, self.watch_reader, on_stall)
 
-    token_id: int
-    text_offset: int
-    scores: TokenScores | None  # None for the first
+    @property
+    def finished(self) -> bool:
+        """Every reply has ended, and its last delta has been taken."""
+        return self.choices > 0 and not self._unfinished and not self._unsent
 
+    @property
+    def queued(self) -> int:
+        return sum(reply.queued for reply in self._replies())
 
-class Delta(NamedTuple):
-    """One token of one reply. Made for every token, hence a tuple: a frozen dataclass is far slower to make."""
+    async def wait(self) -> None:
+        """Before it has started: returns at `retry`, and raises at `fail`."""
+        if not self._error:
+            self._waiter = self._new_future()
+            await self._waiter
+        if self._error:
+            raise self._error
 
-    choice: int  # prompt by prompt, n replies to each
-    token_id: int | None  # None if a reply ends without a new token
-    text: str
-    text_offset: int  # the characters of the reply's earlier tokens
-    scores: TokenScores | None
-    finish_reason: FinishReason.ValueType
-    stop_string: str = ""  # that ended the reply
-    reasoning: str = ""
-    tool_calls: Sequence[ToolCall] = ()  # each is whole
-    echoed: Sequence[Echoed] = ()  # in the deltas before the first token
-    context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended the reply, and not a limit on its tokens
+    async def unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
+        """Before it has started: `fail` cancels the work, and raises."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._wake())
+        try:
+            while not task.done():
+                await self.wait()
+            return task.result()
+        finally:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log one that `fail` has overtaken
+            del task  # its exception's traceback has this frame
 
+    def retry(self) -> None:
+        self._wake()
 
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=sum(len(reply.token_ids) for reply in self._replies()),
+            # A prompt's later replies find it cached by the first, which saved the client nothing.
+            cached_tokens=sum(min(reply.cached_tokens for reply in replies) for replies in self._replies_by_prompt),
+        )
 
+    def put(self, delta: CompletionOutput) -> None:
+        if self.size:
+            self.size.count(delta)
+            if self._error:  # it must not pass for finished
+                return
+        self._unsent.append(delta)
+        if delta.finish_reason:
+            self._unfinished -= 1
+        if self._waiter:
+            self._wake()
+        elif len(self._unsent) >= PAUSE_TOKENS and not self.paused:
+            self._set_paused(True)
 
-@dataclass(frozen=True)
-class Limits:
-    """What the decode workers can take."""
+    def fail(self, error: Exception) -> None:
+        """Stops all the replies. The reader gets the deltas so far, and then the first error."""
+        self._error = self._error or error
+        for reply in self._replies():
+            reply.end()
+        self._wake()
 
-    vocab_size: int
-    context_tokens: int
-    context_source: str  # for error messages: what sets context_tokens
+    def close(self) -> None:
+        if self._next_check:
+            self._next_check.cancel()
+        for reply in self._replies():
+            reply.end()
+        # Replies point back here, and the cycle would keep their tokens until a full collection.
+        self._replies_by_prompt.clear()
+        if self.size:
+            self.size.release()
+        self._error = self.size = None
+
+    async def stream(
+        self, write: Callable[[Sequence[CompletionOutput]], bool], drain: Callable[[], Awaitable[object]]
+    ) -> None:
+        """Passes every output to `write`, which returns False if nothing more may be written until `drain` returns."""
+        async for outputs in self:
+            if not write(outputs):
+                await drain()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[CompletionOutput]:
+        while not self._unsent:
+            if not self._unfinished:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            if self.paused:
+                self._set_paused(False)
+            self._waiter = self._new_future()
+            await self._waiter
+        self._idle_checks = 0
+        deltas, self._unsent = self._unsent, []
+        return deltas
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+    def _set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        for reply in self._replies():
+            reply.set_paused(paused)
+
+    def _replies(self) -> list[Completion]:
+        return [reply for replies in self._replies_by_prompt for reply in replies]

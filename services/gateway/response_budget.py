@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from splitfire.config import MIB
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.request import Delta
+from splitfire.services.gateway.output import CompletionOutput
 from splitfire.v1.sampling_pb2 import Sampling
 
 # One response may take this much, or what a whole context would take with its log-probabilities, whichever is more.
@@ -66,7 +66,7 @@ class ResponseSize:
         self._budget.growing.add(self)
         self._grow(echo_bytes)
 
-    def count(self, delta: Delta) -> None:
+    def count(self, delta: CompletionOutput) -> None:
         if self not in self._budget.growing:
             return
         if delta.token_id is not None:

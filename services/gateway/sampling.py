@@ -9,7 +9,7 @@ import structlog
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import CheckpointError, ContextExceeded, RequestError
 from splitfire.kv.keys import digest
-from splitfire.services.gateway.request import Limits, Request
+from splitfire.services.gateway.params import Limits, RequestParams
 from splitfire.tokenizer.generation_config import GenerationConfig
 from splitfire.v1.sampling_pb2 import Sampling, TokenRules
 
@@ -78,7 +78,7 @@ class SamplingRules:
                 "these settings in generation_config.json are not applied", fields=", ".join(config.unsupported)
             )
 
-    def resolve(self, request: Request, vocab_size: int) -> Sampling:
+    def resolve(self, request: RequestParams, vocab_size: int) -> Sampling:
         """Sets all but max_tokens and the seed, which `for_choice` does."""
         asked = request.sampling
         _check(asked, vocab_size)
@@ -101,7 +101,7 @@ class SamplingRules:
         self._add_token_rules(sampling, request, vocab_size)
         return sampling
 
-    def reply_tokens(self, request: Request, prompt_tokens: int, limits: Limits) -> int:
+    def reply_tokens(self, request: RequestParams, prompt_tokens: int, limits: Limits) -> int:
         """Returns the most tokens in a reply to a prompt that fits the context."""
         room, asked, field = limits.context_tokens - prompt_tokens, self.token_limit(request), request.max_tokens_field
         if asked is None:
@@ -116,7 +116,7 @@ class SamplingRules:
             )
         return min(asked, room)
 
-    def token_limit(self, request: Request) -> int | None:
+    def token_limit(self, request: RequestParams) -> int | None:
         """Returns the limit on a reply's tokens that holds beside the context, if there is one."""
         if request.sampling.HasField("max_tokens"):
             return request.sampling.max_tokens
@@ -124,7 +124,7 @@ class SamplingRules:
         return next((limit for limit in limits if limit is not None), None)
 
     def for_choice(
-        self, request: Request, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
+        self, request: RequestParams, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
     ) -> Sampling:
         """Returns what a worker needs for one of a prompt's n replies. The first is the reply that n = 1 gives."""
         sampling, config = Sampling(), self._config
@@ -142,7 +142,7 @@ class SamplingRules:
             sampling.seed = int.from_bytes(digest(b"%d" % resolved.seed, b"%d" % choice)[:8], signed=True)
         return sampling
 
-    def _add_token_rules(self, sampling: Sampling, request: Request, vocab_size: int) -> None:
+    def _add_token_rules(self, sampling: Sampling, request: RequestParams, vocab_size: int) -> None:
         """Adds the checkpoint's bans and biases, but for the tokens that the request's logit_bias names."""
         config, own_ids = self._config, set(request.sampling.logit_bias)
         suppressed, biases = list(config.suppress_tokens), dict(config.sequence_bias)
@@ -164,7 +164,7 @@ class SamplingRules:
             sampling.token_rules.CopyFrom(rules)
 
 
-def _is_constrained(request: Request) -> bool:
+def _is_constrained(request: RequestParams) -> bool:
     """Whether a grammar holds the whole answer. With strict tools under `auto`, it holds only the calls."""
     prompt = request.prompts[0]
     return request.constraint is not None or (isinstance(prompt, Chat) and prompt.tool_use.choice == "required")

@@ -8,7 +8,8 @@ import structlog
 
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.request import Request, Usage
+from splitfire.services.gateway.output import Usage
+from splitfire.services.gateway.params import RequestParams
 from splitfire.telemetry import histograms, tracing
 from splitfire.telemetry.tracing import NO_SPAN, Span, Value
 from splitfire.v1.sampling_pb2 import FinishReason
@@ -41,7 +42,7 @@ def _labels(operation: str, model: str) -> dict[str, str]:
 
 
 class RequestTrace:
-    def __init__(self, request: Request, model: str) -> None:
+    def __init__(self, request: RequestParams, model: str) -> None:
         operation = _CHAT if any(isinstance(prompt, Chat) for prompt in request.prompts[:1]) else _COMPLETION
         self.started_s = time.monotonic()
         self._labels = _labels(operation, model)

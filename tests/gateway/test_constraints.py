@@ -9,8 +9,8 @@ import pytest
 
 from splitfire.errors import ClientDisconnected, RequestError
 from splitfire.grammar.constraints import Constraint
-from splitfire.services.gateway.generation import Generation
 from splitfire.services.gateway.grammar_checker import GrammarChecker
+from splitfire.services.gateway.request import Request
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch
@@ -116,7 +116,7 @@ def test_a_tenants_queue_of_grammars_holds_up_no_other_and_ends_with_its_request
             await asyncio.sleep(0)
 
     async def check():
-        checker, generations = GrammarChecker(), {name: Generation(name) for name in ("a1", "a2", "a3", "a4", "b1")}
+        checker, generations = GrammarChecker(), {name: Request(name) for name in ("a1", "a2", "a3", "a4", "b1")}
         tasks = [
             asyncio.create_task(each.unless_failed(checker.check(Constraint.regex(name, ""), b"", name[0].encode())))
             for name, each in generations.items()

@@ -12,7 +12,7 @@ import pytest
 from splitfire.config import GatewayConfig
 from splitfire.kv.keys import chain_start, full_block_keys
 from splitfire.models.families import read_spec
-from splitfire.services.gateway import fleet
+from splitfire.services.gateway import workers as fleet
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_for, vocabulary_of

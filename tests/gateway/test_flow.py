@@ -14,10 +14,10 @@ import pytest
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway import gateway as gateway_module
-from splitfire.services.gateway import generation
+from splitfire.services.gateway import request as generation
 from splitfire.services.gateway.admission import MAX_TOKENIZING, Admission
-from splitfire.services.gateway.fleet import Room
-from splitfire.services.gateway.request import Limits, Request, Text, Tokens
+from splitfire.services.gateway.params import Limits, RequestParams, Text, Tokens
+from splitfire.services.gateway.workers import Room
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.sampling_pb2 import Sampling
 from support.fake_worker import CONTEXT, FakeWorker, gateway_for
@@ -137,7 +137,7 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
         health = asyncio.Queue()
         fleet = asyncio.create_task(gateway.fleet.run(health.put))
         await health.get()
-        request = Request("id", None, [Text("a")], Sampling())
+        request = RequestParams("id", None, [Text("a")], Sampling())
         async with gateway.generate(request) as unread:
             await asyncio.to_thread(wait_for, lambda: any(message.cancel for message in worker.messages))
             assert gateway.requests == 0

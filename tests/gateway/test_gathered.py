@@ -2,7 +2,7 @@ import orjson
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.services.gateway.http.gathered import JsonArray, json_pieces
+from splitfire.services.gateway.api.gathered import JsonArray, json_pieces
 
 SCALARS = st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=3)
 VALUES = st.recursive(

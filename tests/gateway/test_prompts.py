@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from splitfire.chat.chat_format import ChatFormat
+from splitfire.services.gateway.params import Limits, Text
 from splitfire.services.gateway.prompts import PromptEncoder
-from splitfire.services.gateway.request import Limits, Text
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1 import gateway_pb2 as api
 from support.stack import MODEL, fetch, wait_for

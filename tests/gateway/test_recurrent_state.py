@@ -17,7 +17,7 @@ from splitfire.kv.keys import block_key, chain_start, digest, full_block_keys, g
 from splitfire.kv.spec import KvSpec, StateSpec, group_layers
 from splitfire.services.gateway import gateway as gateway_module
 from splitfire.services.gateway import prefixes
-from splitfire.services.gateway.request import Request, Tokens
+from splitfire.services.gateway.params import RequestParams, Tokens
 from splitfire.services.gateway.snapshots import Snapshots
 from splitfire.v1 import kvstore_pb2 as pb
 from splitfire.v1.sampling_pb2 import Sampling
@@ -89,7 +89,9 @@ class Cluster(SimpleNamespace):
 
     def start(self, prompt, max_tokens=2, echo=False, **sampling):
         prompt = prompt if isinstance(prompt, Chat) else Tokens(prompt, "prompt")
-        request = Request(f"r{next(SEEDS)}", None, [prompt], Sampling(max_tokens=max_tokens, **sampling), echo=echo)
+        request = RequestParams(
+            f"r{next(SEEDS)}", None, [prompt], Sampling(max_tokens=max_tokens, **sampling), echo=echo
+        )
         return request.id, self.gateway.generate(request)
 
     def jobs(self, request_id):

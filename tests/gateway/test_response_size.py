@@ -11,10 +11,10 @@ import orjson
 import pytest
 
 from splitfire.errors import ClientDisconnected, Code, RequestError
-from splitfire.services.gateway.http.fields import Fields
-from splitfire.services.gateway.http.parse import parse_chat, parse_completion
-from splitfire.services.gateway.http.render import ChatRenderer
-from splitfire.services.gateway.request import Delta, Usage
+from splitfire.services.gateway.api.fields import Fields
+from splitfire.services.gateway.api.parse import parse_chat, parse_completion
+from splitfire.services.gateway.api.render import ChatRenderer
+from splitfire.services.gateway.output import CompletionOutput, Usage
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP
 from splitfire.v1.worker_pb2 import JobError, TokenScores
 from support.fake_worker import CONTEXT, END_TOKEN, FakeWorker
@@ -55,7 +55,7 @@ def test_gathered_log_probabilities_take_about_their_size_as_json():
     scores = TokenScores(logprob=-0.1, top_token_ids=range(20), top_logprobs=[-0.1] * 20)
     tracemalloc.start()
     for at in range(400):
-        renderer.gather([Delta(0, at % 20, "a", at, scores, FINISH_REASON_STOP * (at == 399))])
+        renderer.gather([CompletionOutput(0, at % 20, "a", at, scores, FINISH_REASON_STOP * (at == 399))])
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     body = orjson.dumps(renderer.whole(Usage(1, 400, 0)))

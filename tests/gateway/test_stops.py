@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from splitfire.services.gateway.request import Request, Text
+from splitfire.services.gateway.params import RequestParams, Text
 from splitfire.v1.sampling_pb2 import Sampling
 from support.fake_worker import END_TOKEN, FakeWorker
 from support.scripted import APIS, HI, gateway_in_process
@@ -98,7 +98,7 @@ def test_the_work_for_a_token_does_not_depend_on_the_held_text(encode):
 
         sys.setprofile(count)
         try:
-            async with gateway.generate(Request("id", None, [Text("a")], Sampling(stop=stops))) as generation:
+            async with gateway.generate(RequestParams("id", None, [Text("a")], Sampling(stop=stops))) as generation:
                 text = "".join([delta.text async for deltas in generation for delta in deltas])
         finally:
             sys.setprofile(None)

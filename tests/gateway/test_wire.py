@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from splitfire.errors import RequestError
-from splitfire.services.gateway.grpc_api.relay import FrameCursor
-from splitfire.services.gateway.grpc_api.wire import check_wire
+from splitfire.services.gateway.api.grpc.relay import FrameCursor
+from splitfire.services.gateway.api.grpc.wire import check_wire
 from splitfire.v1.gateway_pb2 import GenerateRequest
 
 MESSAGE = {"role": "user", "content": "é", "name": "n", "reasoning": "r", "tool_call_id": "i"}

@@ -22,12 +22,12 @@ from splitfire.config import Security
 from splitfire.kv.client import arena
 from splitfire.process import credentials
 from splitfire.rpc.channels import PROTOCOL_METADATA
-from splitfire.services.gateway.http.door import HttpDoor
+from splitfire.services.gateway.api.app import ApiApp
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
 from support.cli import invoke
 from support.stack import COMMAND, connect, wait_for
 
-ROUTES = {path: method for path, (method, _) in HttpDoor(None, None, 0, None, None).routes.items()}
+ROUTES = {path: method for path, (method, _) in ApiApp(None, None, 0, None, None).routes.items()}
 OPEN_ROUTES = {"/health", "/metrics"}
 CONTRACTS = [
     importlib.import_module(f"splitfire.v1.{module.name}")

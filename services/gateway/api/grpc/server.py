@@ -10,10 +10,10 @@ from splitfire.rpc.channels import join_address
 from splitfire.rpc.server import BaseServer, Statuses
 from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.api.grpc.interceptor import GatewayInterceptor
+from splitfire.services.gateway.api.grpc.relay import Relay, Relays
 from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import WRITE_TIMEOUT_S, Acceptor
-from splitfire.services.gateway.grpc_api.interceptor import GatewayInterceptor
-from splitfire.services.gateway.grpc_api.relay import Relay, Relays
 
 MAX_CONNECTION_CALLS = 4096
 IDLE_TIMEOUT_S = 300

@@ -8,7 +8,7 @@ from typing import Any
 from orjson import dumps
 
 from splitfire.chat.tools.calls import ToolCall
-from splitfire.services.gateway.request import Delta, Usage
+from splitfire.services.gateway.output import CompletionOutput, Usage
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED
 
 # A long call is sent only once it is whole. Meanwhile, a client must not take the stream for dead.
@@ -41,7 +41,7 @@ class BlockRenderer(ABC):
         self._begin(usage)
         return self._take_events()
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
+    def events(self, deltas: Sequence[CompletionOutput]) -> bytes:
         self.gather(deltas)
         return self._take_events()
 
@@ -49,7 +49,7 @@ class BlockRenderer(ABC):
         self._end(usage)
         return self._take_events()
 
-    def gather(self, deltas: Sequence[Delta]) -> None:
+    def gather(self, deltas: Sequence[CompletionOutput]) -> None:
         for delta in deltas:
             self._tokens += delta.token_id is not None
             self._silent_tokens += 1

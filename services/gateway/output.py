@@ -1,15 +1,47 @@
 """One reply, from tokens to what its client is sent."""
 
 from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.tools.calls import ToolCall
-from splitfire.services.gateway.request import Delta
 from splitfire.tokenizer.detokenizer import Detokenizer
 from splitfire.tokenizer.stops import StopMatcher, StopStrings
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason
 from splitfire.v1.worker_pb2 import TokenScores
+
+
+class Echoed(NamedTuple):
+    """One token of a prompt that is scored."""
+
+    token_id: int
+    text_offset: int
+    scores: TokenScores | None  # None for the first
+
+
+class CompletionOutput(NamedTuple):
+    """One token of one reply. Made for every token, hence a tuple: a frozen dataclass is far slower to make."""
+
+    choice: int  # prompt by prompt, n replies to each
+    token_id: int | None  # None if a reply ends without a new token
+    text: str
+    text_offset: int  # the characters of the reply's earlier tokens
+    scores: TokenScores | None
+    finish_reason: FinishReason.ValueType
+    stop_string: str = ""  # that ended the reply
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()  # each is whole
+    echoed: Sequence[Echoed] = ()  # in the deltas before the first token
+    context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended the reply, and not a limit on its tokens
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
 
 
 class Stops:
@@ -30,7 +62,7 @@ class Stops:
         return self._spellings[token_id]
 
 
-class ReplyText:
+class OutputProcessor:
     """It knows nothing of workers, so a reply's moves cannot show in its text."""
 
     def __init__(
@@ -46,7 +78,9 @@ class ReplyText:
         if parser:
             parser.stops = self._matcher
 
-    def push(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> Delta:
+    def push(
+        self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType
+    ) -> CompletionOutput:
         """`reason` is the worker's. A stop string or a call may end the reply sooner, and the delta then says so."""
         text = stop = reasoning = skipped = ""
         stops, matcher, parser = self._stops, self._matcher, self._parser
@@ -75,7 +109,7 @@ class ReplyText:
             stop, reason = matcher.stopped, FINISH_REASON_STOP
         if parser and (parser.complete or (parser.called and reason == FINISH_REASON_STOP)):
             reason = FINISH_REASON_TOOL_CALLS
-        return Delta(self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
+        return CompletionOutput(self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
 
     def close(self) -> None:
         if self._parser:

@@ -8,8 +8,8 @@ from splitfire.chat.reasoning import thinking_variables
 from splitfire.chat.tools.calls import MAX_TOOLS, Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
-from splitfire.services.gateway.http.fields import Fields
-from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
+from splitfire.services.gateway.api.fields import Fields
+from splitfire.services.gateway.params import MAX_MESSAGES, MAX_PARTS
 
 Turn = dict[str, Any]
 

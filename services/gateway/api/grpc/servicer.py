@@ -9,10 +9,11 @@ import grpc
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
+from splitfire.services.gateway.api.grpc.chat import read_chat
+from splitfire.services.gateway.api.grpc.interceptor import CALL
 from splitfire.services.gateway.gateway import MAX_REQUEST_JOBS, Gateway
-from splitfire.services.gateway.grpc_api.chat import read_chat
-from splitfire.services.gateway.grpc_api.interceptor import CALL
-from splitfire.services.gateway.request import SESSION_HEADER, Delta, Prompt, Request, Text, Tokens
+from splitfire.services.gateway.output import CompletionOutput
+from splitfire.services.gateway.params import SESSION_HEADER, Prompt, RequestParams, Text, Tokens
 from splitfire.services.gateway.sampling import check_count
 from splitfire.v1 import gateway_pb2 as api
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceServicer
@@ -26,11 +27,11 @@ class GatewayServicer(GatewayServiceServicer):
     async def Generate(self, request: api.GenerateRequest, context: Any) -> AsyncIterator[api.GenerateResponse]:
         async with self._gateway.generate(_translate(request, context)) as generation:
             prompt_tokens, sent_tokens = generation.usage().prompt_tokens, 0
-            async for deltas in generation:
-                last = deltas[-1] if generation.finished else None
-                for delta in deltas:
-                    response = self._response(delta)
-                    if delta is last:
+            async for outputs in generation:
+                last = outputs[-1] if generation.finished else None
+                for output in outputs:
+                    response = self._response(output)
+                    if output is last:
                         response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
                     elif request.continuous_usage:
                         sent_tokens += len(response.token_ids)
@@ -41,26 +42,26 @@ class GatewayServicer(GatewayServiceServicer):
         if (text := request.prompt) and request.messages:
             raise RequestError("set only one of prompt and messages", field="prompt")
         token_ids = await self._gateway.tokenize(request.model, _text_or_chat(request, text))
-        return api.TokenizeResponse(token_ids=token_ids, max_model_len=self._gateway.context_tokens() or 0)
+        return api.TokenizeResponse(token_ids=token_ids, max_model_len=self._gateway.models[0].context_tokens() or 0)
 
     async def Detokenize(self, request: api.DetokenizeRequest, context: Any) -> api.DetokenizeResponse:
         text = await self._gateway.detokenize(request.model, Tokens(request.token_ids, "token_ids"))
         return api.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: api.ListModelsRequest, context: Any) -> api.ListModelsResponse:
-        model = api.Model(id=self._gateway.model_name, max_model_len=self._gateway.context_tokens() or 0)
+        model = api.Model(id=self._gateway.models[0].name, max_model_len=self._gateway.models[0].context_tokens() or 0)
         return api.ListModelsResponse(models=[model])
 
-    def _response(self, delta: Delta) -> api.GenerateResponse:
-        response = api.GenerateResponse(index=delta.choice, text=delta.text, finish_reason=delta.finish_reason)
-        if delta.reasoning or delta.tool_calls or delta.stop_string:
-            response.reasoning, response.stop_string = delta.reasoning, delta.stop_string
-            response.tool_calls.extend(api.ToolCall(**vars(call)) for call in delta.tool_calls)
-        if delta.token_id is not None:
-            response.token_ids.append(delta.token_id)
-            if (scores := delta.scores) is not None:
-                response.logprobs.append(self._logprobs(delta.token_id, scores))
-        for token in delta.echoed:
+    def _response(self, output: CompletionOutput) -> api.GenerateResponse:
+        response = api.GenerateResponse(index=output.choice, text=output.text, finish_reason=output.finish_reason)
+        if output.reasoning or output.tool_calls or output.stop_string:
+            response.reasoning, response.stop_string = output.reasoning, output.stop_string
+            response.tool_calls.extend(api.ToolCall(**vars(call)) for call in output.tool_calls)
+        if output.token_id is not None:
+            response.token_ids.append(output.token_id)
+            if (scores := output.scores) is not None:
+                response.logprobs.append(self._logprobs(output.token_id, scores))
+        for token in output.echoed:
             if token.scores is not None:
                 response.prompt_logprobs.append(self._logprobs(token.token_id, token.scores))
         return response
@@ -70,17 +71,17 @@ class GatewayServicer(GatewayServiceServicer):
         return api.Logprobs(chosen=self._token_logprob(token_id, scores.logprob), top=top)
 
     def _token_logprob(self, token_id: int, logprob: float) -> api.TokenLogprob:
-        token_bytes = self._gateway.tokenizer.pieces[token_id]
+        token_bytes = self._gateway.models[0].tokenizer.pieces[token_id]
         return api.TokenLogprob(token_id=token_id, token_bytes=token_bytes, logprob=logprob)
 
 
-def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Request:
+def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]) -> RequestParams:
     text = request.prompt  # each read of a string field copies it
     if sum(map(bool, (text, request.messages, request.token_ids, request.prompts))) != 1:
         message = "exactly one of prompt, messages, token_ids and prompts must be set and not empty"
         raise RequestError(message, field="prompt")
     call, time_left_s = CALL.get(), context.time_remaining()
-    return Request(
+    return RequestParams(
         id=call.request_id,
         model=request.model,
         prompts=_prompts(request, text),

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from orjson import dumps
 
 from splitfire.chat.tools.calls import ToolCall
-from splitfire.services.gateway.http.gathered import JsonArray
-from splitfire.services.gateway.request import Delta, Echoed, Usage
+from splitfire.services.gateway.api.gathered import JsonArray
+from splitfire.services.gateway.output import CompletionOutput, Echoed, Usage
 from splitfire.tokenizer.tokenizer import Pieces
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from splitfire.v1.worker_pb2 import TokenScores
@@ -66,23 +66,23 @@ class Renderer(ABC):
         self._prompt_tokens = usage.prompt_tokens
         return b""
 
-    def events(self, deltas: Sequence[Delta]) -> bytes:
+    def events(self, outputs: Sequence[CompletionOutput]) -> bytes:
         """One event for each token, even one with no text: clients time and count them."""
         events = []
-        for delta in deltas:
-            if self._opening_event and delta.choice not in self._opened:
-                self._opened.add(delta.choice)
-                events.append(self._opening_event % delta.choice)
+        for output in outputs:
+            if self._opening_event and output.choice not in self._opened:
+                self._opened.add(output.choice)
+                events.append(self._opening_event % output.choice)
                 if self._continuous_usage:
                     events[-1] = self._with_usage(events[-1])
-            logprobs = dumps(self._logprobs(delta)) if self._wants_logprobs else b"null"
-            reason = dumps(_REASONS[delta.finish_reason]) if delta.finish_reason else b"null"
-            if delta.reasoning or delta.tool_calls:
-                events.append(self._parts_event % (delta.choice, dumps(self._parts(delta)), logprobs, reason))
+            logprobs = dumps(self._logprobs(output)) if self._wants_logprobs else b"null"
+            reason = dumps(_REASONS[output.finish_reason]) if output.finish_reason else b"null"
+            if output.reasoning or output.tool_calls:
+                events.append(self._parts_event % (output.choice, dumps(self._parts(output)), logprobs, reason))
             else:
-                events.append(self._event % (delta.choice, dumps(delta.text), logprobs, reason))
+                events.append(self._event % (output.choice, dumps(output.text), logprobs, reason))
             if self._continuous_usage:
-                self._sent_tokens += delta.token_id is not None
+                self._sent_tokens += output.token_id is not None
                 events[-1] = self._with_usage(events[-1])
         return b"".join(events)
 
@@ -97,19 +97,19 @@ class Renderer(ABC):
         """The stream then lacks its [DONE]."""
         return b"data: %b\n\n" % dumps(body)
 
-    def gather(self, deltas: Sequence[Delta]) -> None:
+    def gather(self, outputs: Sequence[CompletionOutput]) -> None:
         """Adds to `whole`, so that the work is spread over the reply's time."""
-        for delta in deltas:
-            self._texts[delta.choice] += delta.text.encode()
-            if delta.reasoning or delta.tool_calls:
-                self._thoughts[delta.choice] += delta.reasoning.encode()
-                self._calls[delta.choice] += delta.tool_calls
+        for output in outputs:
+            self._texts[output.choice] += output.text.encode()
+            if output.reasoning or output.tool_calls:
+                self._thoughts[output.choice] += output.reasoning.encode()
+                self._calls[output.choice] += output.tool_calls
             if self._wants_logprobs:
-                columns = self._logprobs_of_choice[delta.choice]
-                for name, values in self._logprobs(delta).items():
+                columns = self._logprobs_of_choice[output.choice]
+                for name, values in self._logprobs(output).items():
                     columns[name].extend(values)
-            if delta.finish_reason:
-                self._reasons[delta.choice] = _REASONS[delta.finish_reason]
+            if output.finish_reason:
+                self._reasons[output.choice] = _REASONS[output.finish_reason]
 
     def whole(self, usage: Usage) -> Json:
         choices = [
@@ -127,18 +127,18 @@ class Renderer(ABC):
         usage = dumps(_token_counts(self._prompt_tokens, self._sent_tokens))
         return b'%b,"usage":%b}\n\n' % (event.removesuffix(b"}\n\n"), usage)
 
-    def _parts(self, delta: Delta) -> Json:
+    def _parts(self, output: CompletionOutput) -> Json:
         """A streamed piece of a chat that is more than text."""
-        calls = enumerate(delta.tool_calls, self._sent_calls[delta.choice])
+        calls = enumerate(output.tool_calls, self._sent_calls[output.choice])
         new = [{"index": index, **_tool_call(call)} for index, call in calls]
-        self._sent_calls[delta.choice] += len(new)
-        return ({"content": delta.text} if delta.text else {}) | _beside_text(delta.reasoning, new)
+        self._sent_calls[output.choice] += len(new)
+        return ({"content": output.text} if output.text else {}) | _beside_text(output.reasoning, new)
 
     @abstractmethod
     def _whole_text(self, choice: int, text: str) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
+    def _logprobs(self, output: CompletionOutput) -> dict[str, list[Any]]:
         """Arrays with an item for each of the delta's tokens."""
 
     def _label(self, token_id: int) -> str:
@@ -158,8 +158,10 @@ class CompletionRenderer(Renderer):
     def _whole_text(self, choice: int, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
-        tokens = delta.echoed if delta.token_id is None else [Echoed(delta.token_id, delta.text_offset, delta.scores)]
+    def _logprobs(self, output: CompletionOutput) -> dict[str, list[Any]]:
+        tokens = (
+            output.echoed if output.token_id is None else [Echoed(output.token_id, output.text_offset, output.scores)]
+        )
         return {
             "tokens": [self._label(token.token_id) for token in tokens],
             "token_logprobs": [_finite(token.scores.logprob) if token.scores else None for token in tokens],
@@ -188,11 +190,11 @@ class ChatRenderer(Renderer):
         message = {"role": "assistant", "content": None if calls and not text else text, "refusal": None}
         return {"message": message | _beside_text(self._thoughts[choice].decode(), calls)}
 
-    def _logprobs(self, delta: Delta) -> dict[str, list[Any]]:
-        if delta.token_id is None or delta.scores is None:
+    def _logprobs(self, output: CompletionOutput) -> dict[str, list[Any]]:
+        if output.token_id is None or output.scores is None:
             return {"content": []}
-        top = list(map(self._entry, delta.scores.top_token_ids, delta.scores.top_logprobs))
-        return {"content": [{**self._entry(delta.token_id, delta.scores.logprob), "top_logprobs": top}]}
+        top = list(map(self._entry, output.scores.top_token_ids, output.scores.top_logprobs))
+        return {"content": [{**self._entry(output.token_id, output.scores.logprob), "top_logprobs": top}]}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         return {"token": self._label(token_id), "logprob": _finite(logprob), "bytes": list(self._pieces[token_id])}

@@ -5,7 +5,7 @@ Agents send hosted tools and such settings unasked, so refusing them would refus
 
 from splitfire.chat.tools.calls import MAX_TOOLS, ToolUse
 from splitfire.errors import RequestError
-from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.api.fields import Fields
 
 
 class Ignored:

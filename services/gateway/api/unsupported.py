@@ -3,7 +3,7 @@
 import json
 
 from splitfire.errors import RequestError
-from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.api.fields import Fields
 
 # Each with the values, besides null, that ask for nothing.
 _HARMLESS: dict[str, tuple[object, ...]] = {

@@ -9,7 +9,7 @@ from splitfire.chat.template import Message
 from splitfire.chat.tools.calls import MAX_TOOLS, Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
-from splitfire.services.gateway.request import MAX_MESSAGES
+from splitfire.services.gateway.params import MAX_MESSAGES
 from splitfire.services.gateway.sampling import check_count
 from splitfire.v1 import gateway_pb2 as api
 

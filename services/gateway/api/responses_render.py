@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from splitfire.chat.tools.calls import ToolCall
-from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
-from splitfire.services.gateway.http.responses import CUSTOM_KEY, ResponsesCall
-from splitfire.services.gateway.request import Usage
+from splitfire.services.gateway.api.blocks import BlockRenderer, Json, Kind
+from splitfire.services.gateway.api.responses import CUSTOM_KEY, ResponsesCall
+from splitfire.services.gateway.output import Usage
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH
 
 # By the type of the error. Clients retry a server_error.

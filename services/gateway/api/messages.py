@@ -13,8 +13,8 @@ from splitfire.chat.tools.calls import MAX_TOOLS, ToolCall, ToolUse
 from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import ContextExceeded, RequestError
 from splitfire.grammar.constraints import Constraint
-from splitfire.services.gateway.http.blocks import BlockRenderer, Json, Kind
-from splitfire.services.gateway.http.chat import (
+from splitfire.services.gateway.api.blocks import BlockRenderer, Json, Kind
+from splitfire.services.gateway.api.chat import (
     Turn,
     join_turns,
     part_text,
@@ -22,10 +22,11 @@ from splitfire.services.gateway.http.chat import (
     template_variables,
     wrong_type,
 )
-from splitfire.services.gateway.http.fields import Fields
-from splitfire.services.gateway.http.ignored import Ignored
-from splitfire.services.gateway.http.parse import Call, agent_request
-from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS, Usage
+from splitfire.services.gateway.api.fields import Fields
+from splitfire.services.gateway.api.ignored import Ignored
+from splitfire.services.gateway.api.parse import Call, agent_request
+from splitfire.services.gateway.output import Usage
+from splitfire.services.gateway.params import MAX_MESSAGES, MAX_PARTS
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
 
 ROUTE = "/v1/messages"

@@ -13,7 +13,7 @@ from splitfire.config import MIB
 from splitfire.errors import RETRY_AFTER_S, ClientDisconnected, Code, RequestError, TooLarge
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.services.gateway.body_budget import BodyShare
-from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
+from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
 
 # Parsing holds the GIL for a time that follows the number of values, far more than the number of bytes.
 MAX_BODY_VALUES = 1 << 20
@@ -56,7 +56,7 @@ def _status_of(error: RequestError) -> HTTPStatus:
     return HTTPStatus.REQUEST_ENTITY_TOO_LARGE if isinstance(error, TooLarge) else _STATUSES[error.code]
 
 
-class Exchange:
+class RequestContext:
     def __init__(self, scope: Scope, receive: Receive, send: Send, body_share: BodyShare) -> None:
         self.method: str = scope["method"]
         self.path: str = scope["path"]

@@ -13,14 +13,13 @@ from splitfire.errors import Code, RequestError
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.echo import Echo
-from splitfire.services.gateway.fleet import Fleet
 from splitfire.services.gateway.link import Loss, WorkerLink
+from splitfire.services.gateway.output import CompletionOutput, OutputProcessor
 from splitfire.services.gateway.reply_plan import ReplyPlan
-from splitfire.services.gateway.reply_text import ReplyText
-from splitfire.services.gateway.request import Delta
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
 from splitfire.services.gateway.routing.router import Booking
 from splitfire.services.gateway.traces import ReplyTrace
+from splitfire.services.gateway.workers import WorkerPool
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
@@ -33,16 +32,22 @@ class Sink(Protocol):
     request_id: str
     paused: bool
 
-    def put(self, delta: Delta) -> None: ...
+    def put(self, delta: CompletionOutput) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
 
 
-class Reply:
+class Completion:
     """Holds the reply's whole state, so that any worker can take it up at any token."""
 
     def __init__(
-        self, plan: ReplyPlan, text: ReplyText, echo: Echo | None, fleet: Fleet, sink: Sink, trace: ReplyTrace
+        self,
+        plan: ReplyPlan,
+        text: OutputProcessor,
+        echo: Echo | None,
+        fleet: WorkerPool,
+        sink: Sink,
+        trace: ReplyTrace,
     ) -> None:
         self.request_id = sink.request_id
         self.token_ids = array("i")

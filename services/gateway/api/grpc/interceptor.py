@@ -22,11 +22,11 @@ from splitfire.rpc.messages import MessageReader, ReaderBusy, check_small, count
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.rpc.statuses import set_status
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.api.grpc.relay import Relays
+from splitfire.services.gateway.api.grpc.wire import check_wire
 from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.connections import WRITE_TIMEOUT_S
-from splitfire.services.gateway.grpc_api.relay import Relays
-from splitfire.services.gateway.grpc_api.wire import check_wire
-from splitfire.services.gateway.request import REQUEST_ID_HEADER, choose_request_id
+from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
 from splitfire.services.gateway.traces import log_failure
 from splitfire.v1 import gateway_pb2
 

@@ -15,9 +15,9 @@ from splitfire.kv.spec import CacheGroup
 from splitfire.services.gateway.backlog import Backlog
 from splitfire.services.gateway.identity import ModelIdentity, incompatibility
 from splitfire.services.gateway.link import WorkerLink
+from splitfire.services.gateway.params import Limits
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.prefixes import Prefix, Prefixes
-from splitfire.services.gateway.request import Limits
 from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
@@ -54,7 +54,7 @@ class Counters:
     prompt_tokens_cached: int = 0
 
 
-class Fleet:
+class WorkerPool:
     def __init__(self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup] = ()) -> None:
         self.waiting = WaitingRoom(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
-from splitfire.services.gateway.http.chat import read_chat
-from splitfire.services.gateway.http.fields import Fields, expect, expect_items
-from splitfire.services.gateway.http.ignored import Ignored
-from splitfire.services.gateway.http.structured import read_constraint
-from splitfire.services.gateway.http.unsupported import refuse_unsupported
-from splitfire.services.gateway.request import Prompt, Request, Text, Tokens
+from splitfire.services.gateway.api.chat import read_chat
+from splitfire.services.gateway.api.fields import Fields, expect, expect_items
+from splitfire.services.gateway.api.ignored import Ignored
+from splitfire.services.gateway.api.structured import read_constraint
+from splitfire.services.gateway.api.unsupported import refuse_unsupported
+from splitfire.services.gateway.params import Prompt, RequestParams, Text, Tokens
 from splitfire.services.gateway.sampling import INT32_MAX, MAX_LISTED_TOKENS, MAX_STOPS, RANGES, check_count
 from splitfire.v1.sampling_pb2 import Sampling
 
@@ -24,7 +24,7 @@ _INTEGERS = ("top_k", "seed", "n")
 
 @dataclass(frozen=True)
 class Call:
-    request: Request
+    request: RequestParams
     stream: bool
     include_usage: bool
     continuous_usage: bool = dataclasses.field(default=False, kw_only=True)
@@ -66,7 +66,7 @@ def agent_request(
     length_field: str,
     ignored: Ignored,
     stop_field: str = "stop",
-) -> Request:
+) -> RequestParams:
     """For the Responses and Messages APIs. Agents ask for more tokens than most contexts have, so that is no error."""
     request = _request(body, request_id, [chat], stop_field, constraint)
     if request.sampling.n > 1:
@@ -93,7 +93,7 @@ def _call(
 
 def _request(
     body: Fields, request_id: str, prompts: list[Prompt], stop_field: str = "stop", constraint: Constraint | None = None
-) -> Request:
+) -> RequestParams:
     """Reads the fields that every route takes. `constraint` is one that was asked for in the route's own way."""
     refuse_unsupported(body)
     stop = body.raw.get(stop_field)
@@ -108,7 +108,7 @@ def _request(
         ignore_eos=body.get("ignore_eos", bool),
     )
     own_values = {"stop": stop, "bad_words": body.raw.get("bad_words"), "min_tokens": body.raw.get("min_tokens")}
-    return Request(
+    return RequestParams(
         id=request_id,
         model=body.get("model", str),
         prompts=prompts,

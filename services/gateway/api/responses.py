@@ -11,7 +11,7 @@ from splitfire.chat.tools.calls import MAX_TOOLS, Tool
 from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
-from splitfire.services.gateway.http.chat import (
+from splitfire.services.gateway.api.chat import (
     Turn,
     effort_variables,
     join_turns,
@@ -21,10 +21,10 @@ from splitfire.services.gateway.http.chat import (
     template_variables,
     wrong_type,
 )
-from splitfire.services.gateway.http.fields import Fields
-from splitfire.services.gateway.http.ignored import Ignored
-from splitfire.services.gateway.http.parse import Call, agent_request
-from splitfire.services.gateway.request import MAX_MESSAGES, MAX_PARTS
+from splitfire.services.gateway.api.fields import Fields
+from splitfire.services.gateway.api.ignored import Ignored
+from splitfire.services.gateway.api.parse import Call, agent_request
+from splitfire.services.gateway.params import MAX_MESSAGES, MAX_PARTS
 
 _STATELESS = "this server stores nothing: send the whole conversation in input"
 _REFUSED = {

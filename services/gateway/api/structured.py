@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint
-from splitfire.services.gateway.http.fields import Fields
+from splitfire.services.gateway.api.fields import Fields
 
 
 def read_constraint(body: Fields, own: Constraint | None = None) -> Constraint | None:

@@ -1,14 +1,14 @@
 """Cross-origin requests from the browser front ends that `--allowed-origins` admits."""
 
 from splitfire.services.gateway.access import Access, refused_origin
-from splitfire.services.gateway.http.exchange import Exchange, Headers
+from splitfire.services.gateway.api.context import Headers, RequestContext
 
 _PREFLIGHT_CACHE_S = 600
 
 
-def cors_headers(exchange: Exchange, access: Access) -> Headers:
+def cors_headers(context: RequestContext, access: Access) -> Headers:
     """Returns the headers that let the caller's page read a response, if its origin is allowed."""
-    origin = exchange.header("origin")
+    origin = context.header("origin")
     if origin is None or not access.allows_origin(origin):
         return ()
     return [
@@ -18,18 +18,18 @@ def cors_headers(exchange: Exchange, access: Access) -> Headers:
     ]
 
 
-def is_preflight(exchange: Exchange) -> bool:
-    return exchange.method == "OPTIONS" and exchange.header("access-control-request-method") is not None
+def is_preflight(context: RequestContext) -> bool:
+    return context.method == "OPTIONS" and context.header("access-control-request-method") is not None
 
 
-async def answer_preflight(exchange: Exchange) -> None:
+async def answer_preflight(context: RequestContext) -> None:
     """A browser sends no key with a preflight, so the answer depends on the origin alone."""
-    if not exchange.cors_headers:
-        raise refused_origin(exchange.header("origin") or "")
+    if not context.cors_headers:
+        raise refused_origin(context.header("origin") or "")
     headers = [
         (b"access-control-allow-methods", b"GET, POST"),
-        (b"access-control-allow-headers", (exchange.header("access-control-request-headers") or "").encode("latin-1")),
+        (b"access-control-allow-headers", (context.header("access-control-request-headers") or "").encode("latin-1")),
         (b"access-control-allow-private-network", b"true"),
         (b"access-control-max-age", b"%d" % _PREFLIGHT_CACHE_S),
     ]
-    await exchange.respond_empty(headers)
+    await context.respond_empty(headers)

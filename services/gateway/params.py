@@ -1,0 +1,71 @@
+"""What both front doors ask for, and what they get back."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitfire.chat.chat_format import Chat
+from splitfire.grammar.constraints import Constraint
+from splitfire.v1.sampling_pb2 import Sampling
+
+REQUEST_ID_HEADER = "x-request-id"
+SESSION_HEADER = "x-session-affinity"
+MAX_MESSAGES = 10_000
+MAX_PARTS = 1024  # of one message: its pieces of content, or its tool calls
+
+_SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
+
+
+def choose_request_id(offered: str | None) -> str:
+    """The caller's own id, if that is safe to put in a header and a log line."""
+    return offered if offered and _SANE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    add_special_tokens: bool | None = None  # None: yes
+
+
+@dataclass(frozen=True)
+class Tokens:
+    token_ids: Sequence[int]
+    field: str  # what the front door calls them
+
+
+Prompt = Text | Chat | Tokens
+
+
+@dataclass(frozen=True)
+class RequestParams:
+    """As the client sent it: the types are right, but no value has been checked."""
+
+    id: str
+    model: str | None
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    cache_salt: str | None = None
+    skip_special_tokens: bool | None = None  # None: yes
+    # Without sampling.max_tokens, the limit is the first that is set of this, the checkpoint's, and the API's default.
+    # None of the three is an error if it is beyond the context.
+    soft_max_tokens: int | None = None
+    default_max_tokens: int | None = None
+    max_tokens_field: str = "max_tokens"  # what the client called it
+    tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
+    session: str | None = None  # requests with the same one lean towards the same workers
+    deadline_s: float | None = None  # on time.monotonic's clock
+    constraint: Constraint | None = None
+    echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
+    # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
+    cleared: frozenset[str] = frozenset()
+    gathered: bool = False  # the front door keeps the whole response until its end
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the decode workers can take."""
+
+    vocab_size: int
+    context_tokens: int
+    context_source: str  # for error messages: what sets context_tokens

@@ -1,0 +1,40 @@
+"""One model that the gateway serves."""
+
+from splitfire.chat.chat_format import ChatFormat
+from splitfire.chat.template import load_chat_template
+from splitfire.config import GatewayConfig
+from splitfire.errors import RequestError
+from splitfire.loading.source import resolve_model
+from splitfire.models.families import read_spec
+from splitfire.models.shard import cache_groups
+from splitfire.services.gateway.identity import ModelIdentity
+from splitfire.services.gateway.prompts import PromptEncoder
+from splitfire.services.gateway.sampling import SamplingRules
+from splitfire.services.gateway.workers import WorkerPool
+from splitfire.tokenizer.generation_config import read_generation_config
+from splitfire.tokenizer.tokenizer import Tokenizer
+from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
+
+
+class ServedModel:
+    """A model's tokeniser, chat format, sampling defaults and workers."""
+
+    def __init__(self, config: GatewayConfig) -> None:
+        self.name = config.served_model_name or config.model
+        self.names = (self.name,)  # with its aliases
+        folder = resolve_model(config.model, config.revision, weights=False)
+        spec = read_spec(folder)
+        self.tokenizer = Tokenizer(folder)
+        identity = ModelIdentity(self.name, spec.digest(), vocabulary_digest(self.tokenizer.files))
+        self.workers = WorkerPool(config, identity, cache_groups(spec))
+        template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
+        self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
+        self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
+        self.sampling_rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
+
+    def context_tokens(self) -> int | None:
+        """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""
+        try:
+            return self.workers.limits().context_tokens
+        except RequestError:
+            return None
