@@ -60,6 +60,12 @@ class RequestParams:
     # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
     cleared: frozenset[str] = frozenset()
     gathered: bool = False  # the front door keeps the whole response until its end
+    stream: bool = False
+    response_id: str = ""
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str = "left"
+    prompt_logprobs: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """One request in flight: the buffer between its replies and the front door that sends them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.completion import Completion
@@ -16,6 +16,12 @@ STALL_S = 60.0
 _STALL_CHECKS = 6
 
 T = TypeVar("T")
+
+
+class OutputSink(Protocol):
+    def write(self, outputs: Sequence[CompletionOutput]) -> None: ...
+
+    def text_writer(self, choice: int) -> Callable[[str], None] | None: ...
 
 
 class Request:
@@ -131,13 +137,17 @@ class Request:
             self.size.release()
         self._error = self.size = None
 
-    async def stream(
-        self, write: Callable[[Sequence[CompletionOutput]], bool], drain: Callable[[], Awaitable[object]]
-    ) -> None:
-        """Passes every output to `write`, which returns False if nothing more may be written until `drain` returns."""
+    async def run(self, sink: OutputSink) -> None:
+        """Passes every output to `sink`, until every completion has ended. It raises on a failure."""
         async for outputs in self:
-            if not write(outputs):
-                await drain()
+            sink.write(outputs)
+
+    def set_paused(self, paused: bool) -> None:
+        self._set_paused(paused)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.usage().completion_tokens
 
     def __aiter__(self) -> Self:
         return self

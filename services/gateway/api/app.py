@@ -213,7 +213,7 @@ class ApiApp:
         await context.respond_json({"grpc_port": self._grpc_port, "services": services})
 
     async def _metrics(self, context: RequestContext) -> None:
-        from splitfire.services.gateway.api import metrics  # its library is slow to import
+        from splitfire.services.gateway import metrics  # its library is slow to import
 
         declare_series(self._gateway.models[0].name)
         await context.respond(metrics.render_metrics(await self._statuses()), metrics.CONTENT_TYPE)
