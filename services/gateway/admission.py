@@ -1,101 +1,348 @@
-"""How much a gateway takes on. Refusing must cost far less than serving, or overload would feed itself."""
+"""Every queue and budget that bounds what a gateway takes on, in the order in which a request meets them.
 
+Refusing a request must cost far less than serving it, or overload would feed itself.
+"""
+
+import asyncio
 import time
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 import structlog
 
+from splitfire.config import MIB
 from splitfire.errors import Code, RequestError
-from splitfire.services.gateway.request import Request
-from splitfire.services.gateway.workers import WorkerPool
 
 log = structlog.get_logger()
 
-# By default the queue is a few rounds of the workers' room, but holds an ordinary burst however small they are.
+BODY_TIMEOUT_S = 60.0
+_SMALL_BODY_BYTES = MIB
+# A body of up to the first size may take the total to the second, so large bodies cannot crowd out small ones.
+_BODY_CEILINGS = ((64 << 10, 288 * MIB), (_SMALL_BODY_BYTES, 256 * MIB), (float("inf"), 128 * MIB))
+
+# By default the queue is a few times the workers' capacity, but holds an ordinary burst however small they are.
 _QUEUED_ROUNDS = 3
 _MIN_QUEUED = 256
 _MIN_PROMPT_TOKENS = 1 << 18
 MAX_TOKENIZING = 256
 _LOG_INTERVAL_S = 10.0
 
+# While a prompt waits in the store, those ahead of it are read and as many are written behind it. Both count as
+# more recently used, so both must fit.
+_STORE_SHARE = 0.5
+
+# One response may take this much, or what a whole context would take with its log-probabilities, whichever is more.
+MAX_RESPONSE_BYTES = 256 * MIB
+# All together may take this many times the highest such limit.
+_RESPONSES_AT_LIMIT = 2
+# A response below this is never failed for the total. The limit on requests in flight bounds these.
+_SMALL_RESPONSE_BYTES = MIB // 4
+# Sizes are counted and not measured, so that a request can be judged before it runs. A longer token counts its length.
+TOKEN_BYTES = 16
+LOGPROB_BYTES = 80  # as a chat writes it, which is the longer form
+
+
+async def let_streams_run(size_bytes: int) -> None:
+    """Pauses between two steps that each copy a large request, so that a token waits for at most one of them."""
+    if size_bytes > _SMALL_BODY_BYTES:
+        await asyncio.sleep(0.003)  # a token takes several turns of the event loop to reach its client
+
+
+class BodyBudget:
+    """Counts the bytes of the request bodies that a gateway holds, for HTTP and gRPC together."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self.rejected = 0  # requests turned away for lack of room before they were read
+
+
+class BodyShare:
+    """One request's part of the budget, as a context manager that gives it back."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
+        self._bytes = 0
+
+    def grow(self, more_bytes: int, expected_bytes: int = 0) -> None:
+        """Counts bytes that have arrived, of a body that will have at least `expected_bytes`. Raises without room."""
+        size_bytes = max(self._bytes + more_bytes, expected_bytes)
+        ceiling = next(ceiling for most, ceiling in _BODY_CEILINGS if size_bytes <= most)
+        if self._budget.held_bytes - self._bytes + size_bytes > ceiling:
+            self._budget.rejected += 1
+            message = f"the request bodies in flight would pass the limit of {ceiling // MIB} MiB: try again"
+            raise RequestError(message, Code.RESOURCE_EXHAUSTED)
+        self._budget.held_bytes += more_bytes
+        self._bytes += more_bytes
+
+    def admitted(self) -> None:
+        """Gives back a small body's share, since admission bounds the number of such requests."""
+        if self._bytes <= _SMALL_BODY_BYTES:
+            self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._budget.held_bytes -= self._bytes
+        self._bytes = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a model's decode workers can run at once."""
+
+    sequences: int = 0
+    kv_tokens: int = 0
+
 
 @dataclass
 class _Share:
-    replies: int
+    completions: int
     prompt_tokens: int = 0
 
 
 class Admission:
-    """Iterating gives the requests in flight."""
+    """Bounds one model's completions and prompt tokens in flight, whether they are running or queued."""
 
-    def __init__(self, fleet: WorkerPool, max_queued: int | None) -> None:
+    def __init__(self, capacity: Callable[[], Capacity], max_queued: int | None) -> None:
         self.rejected = 0
-        self._fleet = fleet
+        self._capacity = capacity
         self._max_queued = max_queued
-        self._shares: dict[Request, _Share] = {}
-        self._replies = 0
+        self._shares: dict[Hashable, _Share] = {}  # by request
+        self._completions = 0
         self._prompt_tokens = 0
         self._tokenizing = 0
         self._next_log_s = 0.0
 
-    def __len__(self) -> int:
-        return len(self._shares)
+    def overload(self, completions: int = 1) -> str | None:
+        """Describes the load, if it leaves no room for this many more completions. An idle model admits any request."""
+        running = self._capacity().sequences
+        queued = max(_MIN_QUEUED, _QUEUED_ROUNDS * running) if self._max_queued is None else self._max_queued
+        if self._completions and self._completions + completions > running + queued:
+            return f"{self._completions} completions in flight of at most {running + queued}"
+        return self._token_overload()
 
-    def __iter__(self) -> Iterator[Request]:
-        return iter(list(self._shares))
+    def check(self, completions: int = 1) -> None:
+        """Raises RESOURCE_EXHAUSTED unless there is room for this many more completions."""
+        self._reject_if(self.overload(completions))
 
-    @property
-    def queued(self) -> int:
-        """Replies that no worker runs."""
-        return sum(each.queued if each.choices else share.replies for each, share in self._shares.items())
+    def admit(self, request: Hashable, completions: int) -> None:
+        """Reserves room for a request's completions, in place of what it held before. Raises if there is none."""
+        self.release(request)
+        self.check(completions)
+        self._shares[request] = _Share(completions)
+        self._completions += completions
 
-    def check(self, replies: int = 1) -> None:
-        """Raises unless there is room. An idle gateway has room for any request."""
-        room = self._fleet.room
-        queue = max(_MIN_QUEUED, _QUEUED_ROUNDS * room.replies) if self._max_queued is None else self._max_queued
-        if self._replies and self._replies + replies > room.replies + queue:
-            raise self._refusal(f"{self._replies} replies in flight of at most {room.replies + queue}")
-        self._check_tokens()
-
-    def hold(self, generation: Request, replies: int) -> None:
-        """Takes room for a request, in place of what it held. Raises if there is none."""
-        self.release(generation)
-        self.check(replies)
-        self._shares[generation] = _Share(replies)
-        self._replies += replies
-
-    def add_tokens(self, generation: Request, prompt_tokens: int) -> None:
-        """May raise too: a burst of long prompts is admitted before any of them has been counted."""
-        self._check_tokens()
-        self._shares[generation].prompt_tokens += prompt_tokens
+    def add_tokens(self, request: Hashable, prompt_tokens: int) -> None:
+        """Counts a request's prompts. It may raise too, since a burst is admitted before any of it is tokenised."""
+        self._reject_if(self._token_overload())
+        self._shares[request].prompt_tokens += prompt_tokens
         self._prompt_tokens += prompt_tokens
 
-    def release(self, generation: Request) -> None:
-        if share := self._shares.pop(generation, None):
-            self._replies -= share.replies
+    def release(self, request: Hashable) -> None:
+        if share := self._shares.pop(request, None):
+            self._completions -= share.completions
             self._prompt_tokens -= share.prompt_tokens
 
     @contextmanager
     def tokenizing(self) -> Iterator[None]:
-        """Takes room for a call that only tokenises. It needs no worker, but waits for the threads that prompts do."""
+        """Admits a call that only tokenises. It needs no worker, but waits for the same threads as prompts do."""
         if self._tokenizing >= MAX_TOKENIZING:
-            raise self._refusal(f"{self._tokenizing} calls waiting for the tokeniser")
+            self._reject_if(f"{self._tokenizing} calls waiting for the tokeniser")
         self._tokenizing += 1
         try:
             yield
         finally:
             self._tokenizing -= 1
 
-    def _check_tokens(self) -> None:
-        max_tokens = max(_MIN_PROMPT_TOKENS, (1 + _QUEUED_ROUNDS) * self._fleet.room.kv_tokens)
+    def _token_overload(self) -> str | None:
+        max_tokens = max(_MIN_PROMPT_TOKENS, (1 + _QUEUED_ROUNDS) * self._capacity().kv_tokens)
         if self._max_queued is None and self._prompt_tokens >= max_tokens:
-            raise self._refusal(f"{self._prompt_tokens} prompt tokens in flight of at most {max_tokens}")
+            return f"{self._prompt_tokens} prompt tokens in flight of at most {max_tokens}"
+        return None
 
-    def _refusal(self, load: str) -> RequestError:
+    def _reject_if(self, load: str | None) -> None:
+        if not load:
+            return
         self.rejected += 1
         if (now_s := time.monotonic()) >= self._next_log_s:
             self._next_log_s = now_s + _LOG_INTERVAL_S
             log.warning("turning requests away", load=load, rejected_so_far=self.rejected)
-        return RequestError(f"the server is full, with {load}: try again", Code.RESOURCE_EXHAUSTED)
+        raise RequestError(f"the server is full, with {load}: try again", Code.RESOURCE_EXHAUSTED)
+
+
+class Waiter(Protocol):
+    """A request or a completion in one of the two queues below."""
+
+    def retry(self) -> None:
+        """Tries again to go on, because what it waits for may now be there."""
+
+    def fail(self, error: RequestError) -> None: ...
+
+
+class WorkerQueue:
+    """Holds what no decode worker can take, because all are full or there is none. The oldest is retried first."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._timers: dict[Waiter, asyncio.TimerHandle | None] = {}  # oldest first
+
+    def enter(self, waiter: Waiter, has_worker: bool) -> None:
+        """Adds a waiter, or keeps its place. Only the time with no worker is limited: a full one makes progress."""
+        timer = self._timers.setdefault(waiter)
+        if has_worker and timer:
+            timer.cancel()
+            self._timers[waiter] = None
+        elif not has_worker and not timer:
+            self._timers[waiter] = asyncio.get_running_loop().call_later(self._timeout_s, self._give_up, waiter)
+
+    def leave(self, waiter: Waiter) -> None:
+        if timer := self._timers.pop(waiter, None):
+            timer.cancel()
+
+    def wake(self) -> None:
+        """Retries every waiter. Each keeps its place until it leaves."""
+        for waiter in list(self._timers):
+            if waiter in self._timers:
+                waiter.retry()
+
+    def _give_up(self, waiter: Waiter) -> None:
+        self.leave(waiter)
+        message = f"no decode worker was ready for this request within {self._timeout_s:g} s: /status has their states"
+        waiter.fail(RequestError(message, Code.UNAVAILABLE))
+
+
+class TransferBudget:
+    """Bounds the KV on its way from prefill to decode, so that the store evicts none before it has been fetched.
+
+    Prompts beyond the budget wait, first come first served.
+    """
+
+    def __init__(self, store_bytes: Callable[[], int]) -> None:
+        self._store_bytes = store_bytes
+        self._held: dict[Waiter, int] = {}
+        self._held_bytes = 0
+        self._waiting: OrderedDict[Waiter, int] = OrderedDict()
+        self._admitting = False
+
+    def enter(self, waiter: Waiter, size_bytes: int) -> bool:
+        """Reserves bytes for a prompt. Returns False if it must wait; `retry` is then called once it has them."""
+        if waiter in self._held:
+            return True
+        if self._waiting or not self._fits(size_bytes):
+            self._waiting[waiter] = size_bytes
+            return False
+        self._hold(waiter, size_bytes)
+        return True
+
+    def leave(self, waiter: Waiter) -> None:
+        """Gives up a reservation, or a place in the queue."""
+        self._waiting.pop(waiter, None)
+        self._held_bytes -= self._held.pop(waiter, 0)
+        self.admit()
+
+    def admit(self) -> None:
+        """Admits the prompts that now fit, as they may after a store has come or gone."""
+        if self._admitting:  # from within `retry`: a long queue of failures must not recurse
+            return
+        self._admitting = True
+        try:
+            while self._waiting and self._fits(next(iter(self._waiting.values()))):
+                first, size_bytes = self._waiting.popitem(last=False)
+                self._hold(first, size_bytes)
+                first.retry()
+        finally:
+            self._admitting = False
+
+    def _fits(self, size_bytes: int) -> bool:
+        store_bytes = self._store_bytes()
+        # With the store gone, all may pass: they will go straight to decode.
+        return not (self._held and store_bytes) or self._held_bytes + size_bytes <= _STORE_SHARE * store_bytes
+
+    def _hold(self, waiter: Waiter, size_bytes: int) -> None:
+        self._held[waiter] = size_bytes
+        self._held_bytes += size_bytes
+
+
+def token_bytes(top_logprobs: int | None) -> int:
+    """Returns what one token counts for in a response. `top_logprobs` is None if it has no log-probability."""
+    return TOKEN_BYTES + (0 if top_logprobs is None else LOGPROB_BYTES * (top_logprobs + 1))
+
+
+class ResponseBudget:
+    """Bounds the unstreamed responses that a gateway keeps in memory until their ends, all together."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self.limit_bytes = _RESPONSES_AT_LIMIT * MAX_RESPONSE_BYTES
+        self.growing: set[ResponseSize] = set()
+
+    def make_room(self) -> None:
+        """Fails the largest responses while the total is over its limit, so that a small one never pays for them."""
+        while self.total_bytes > self.limit_bytes and self.growing:
+            largest = max(self.growing, key=lambda size: size.bytes)
+            if largest.bytes < _SMALL_RESPONSE_BYTES:
+                break
+            largest.release()
+            message = (
+                f"the server's unstreamed responses are over their limit of {self.limit_bytes // MIB} MiB together, "
+                'and this is the largest: try again, or set "stream": true'
+            )
+            largest.fail(RequestError(message, Code.RESOURCE_EXHAUSTED))
+
+
+class ResponseSize:
+    """One unstreamed response's part of the budget, and its own limit."""
+
+    def __init__(
+        self, budget: ResponseBudget, token_bytes: int, context_bytes: int, fail: Callable[[RequestError], None]
+    ) -> None:
+        """Takes the size of one generated token, and that of a whole context, which is always allowed."""
+        self.bytes = 0
+        self.fail = fail
+        self._budget = budget
+        self._token_bytes = token_bytes
+        self._limit_bytes = max(MAX_RESPONSE_BYTES, context_bytes)
+
+    def open(self, echo_bytes: int, asked_tokens: int, field: str) -> None:
+        """Raises RequestError if the echoed prompts and the tokens that the client asked for could pass the limit."""
+        if (most_bytes := echo_bytes + asked_tokens * self._token_bytes) > self._limit_bytes:
+            raise self._too_large(f"could reach {-(-most_bytes // MIB)} MiB", field if asked_tokens else "echo")
+        self._budget.limit_bytes = max(self._budget.limit_bytes, _RESPONSES_AT_LIMIT * self._limit_bytes)
+        self._budget.growing.add(self)
+        self._grow(echo_bytes)
+
+    def count_token(self, chars: int) -> None:
+        if self in self._budget.growing:
+            self._grow(max(self._token_bytes, chars))
+
+    def complete(self) -> None:
+        """Stops the response from being failed for the total, which would free nothing. It counts until it is sent."""
+        self._budget.growing.discard(self)
+
+    def release(self) -> None:
+        self._budget.growing.discard(self)
+        self._budget.total_bytes -= self.bytes
+        self.bytes = 0
+
+    def _grow(self, size_bytes: int) -> None:
+        self.bytes += size_bytes
+        self._budget.total_bytes += size_bytes
+        if self.bytes > self._limit_bytes:
+            self.release()
+            self.fail(self._too_large("has grown too large", "stream"))
+        elif self.bytes >= _SMALL_RESPONSE_BYTES:
+            self._budget.make_room()
+
+    def _too_large(self, state: str, field: str) -> RequestError:
+        message = (
+            f"the response {state}, and the limit for an unstreamed response is {self._limit_bytes // MIB} MiB: "
+            'set "stream": true, or ask for fewer tokens, choices or log-probabilities'
+        )
+        return RequestError(message, field=field)

@@ -1,26 +1,30 @@
-"""One reply, from worker to worker."""
+"""One completion's state machine, from worker to worker. Failover is resubmission."""
 
 import asyncio
+import time
 from array import array
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, Protocol
 
 import structlog
 from structlog.typing import FilteringBoundLogger
 
 from splitfire.errors import Code, RequestError
 from splitfire.kv.keys import BLOCK_TOKENS
-from splitfire.services.gateway.blame import GUILTY_DEATHS, Blame
 from splitfire.services.gateway.echo import Echo
-from splitfire.services.gateway.link import Loss, WorkerLink
+from splitfire.services.gateway.link import WorkerLink, WorkerLoss
+from splitfire.services.gateway.observability import CompletionTrace
 from splitfire.services.gateway.output import CompletionOutput, OutputProcessor
-from splitfire.services.gateway.reply_plan import ReplyPlan
+from splitfire.services.gateway.prefixes import Prefix
+from splitfire.services.gateway.quarantine import POISON_DEATHS, CrashRecord
+from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
-from splitfire.services.gateway.routing.router import Booking
-from splitfire.services.gateway.traces import ReplyTrace
-from splitfire.services.gateway.workers import WorkerPool
-from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason
+from splitfire.services.gateway.routing.router import Reservation
+from splitfire.services.gateway.workers import USUAL_COMPLETION_TOKENS, WorkerPool
+from splitfire.telemetry import tracing
+from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
 from splitfire.v1.worker_pb2 import Job, JobUpdate, TokenScores
 
 log: FilteringBoundLogger = structlog.get_logger()
@@ -28,151 +32,162 @@ log: FilteringBoundLogger = structlog.get_logger()
 _CODES = {code.value: code for code in Code}
 
 
-class Sink(Protocol):
-    request_id: str
-    paused: bool
+class CompletionStatus(Enum):
+    """A hand-over or a lost worker takes a completion back to the top of this list. Any status may lead to the last."""
 
-    def put(self, delta: CompletionOutput) -> None: ...
+    LOOKING_UP = auto()  # the stores are asked where it can resume
+    QUEUED = auto()  # in the gateway, for a worker with room or for the KV transfer budget
+    SUBMITTED = auto()  # a worker has it, and has yet to send a token
+    RUNNING = auto()  # that worker has sent a token
+    FINISHED = auto()
+
+
+class Parent(Protocol):
+    """The request that a completion belongs to."""
+
+    id: str
+
+    def put(self, output: CompletionOutput) -> None: ...
+
+    def text_writer(self, choice: int) -> Callable[[str], None] | None: ...
 
     def fail(self, error: Exception) -> None: ...
 
 
+@dataclass(frozen=True)
+class CompletionSpec:
+    """All that is fixed about a completion. With its tokens so far, that is all that a worker or the router needs."""
+
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    cache_namespace: bytes
+    prefix: Prefix
+    session: int | None
+    deadline_s: float | None  # on time.monotonic's clock
+    grammar: str
+    may_fill_context: bool  # its max_tokens is the rest of the context, for want of a lower limit
+
+
 class Completion:
-    """Holds the reply's whole state, so that any worker can take it up at any token."""
+    """One of a request's choices. It holds its whole state, so that any worker can take it up at any token."""
 
     def __init__(
         self,
-        plan: ReplyPlan,
-        text: OutputProcessor,
+        request: Parent,
+        spec: CompletionSpec,
+        output: OutputProcessor,
         echo: Echo | None,
-        fleet: WorkerPool,
-        sink: Sink,
-        trace: ReplyTrace,
+        workers: WorkerPool,
+        trace: CompletionTrace,
     ) -> None:
-        self.request_id = sink.request_id
+        self.request_id = request.id
+        self.status = CompletionStatus.QUEUED
         self.token_ids = array("i")
         self.cached_tokens = 0
-        self._plan = plan
-        self._text = text
+        self.output = output
+        self._request = request
+        self._spec = spec
         self._echo = echo
-        self._fleet = fleet
-        self._sink = sink
+        self._workers = workers
         self._trace = trace
-        self._stored_tokens = plan.prefix.stored_tokens
+        self._write_text: Callable[[str], None] | None = None  # once its tokens can go straight to the client
+        self._stored_tokens = spec.prefix.stored_tokens
         self._link: WorkerLink | None = None
         self._job_id = 0
-        self._booking: Booking[WorkerLink] | None = None
-        self._running = False  # the worker that has it has sent a token
-        self._moved = False
-        self._alone = False  # the worker has said that it runs it so
-        self._blame: Blame | None = None
-        self._looking_up: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
+        self._paused = False
+        self._reservation: Reservation[WorkerLink] | None = None
+        self._lost_kernels: str | None = None  # the back end of the last worker that was lost under it
+        self._runs_alone = False  # its worker has said that its turn in quarantine has come
+        self._crashes: CrashRecord | None = None
+        self._look_up: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
         self._handover_keys: list[bytes] = []  # the prompt's, while it awaits a snapshot within its last block
-        self._in_backlog = False
-        self._ended = False
+        self._in_transfer = False  # it holds a part of the KV transfer budget, or waits for one
 
-    @property
-    def queued(self) -> bool:
-        return not (self._running or self._ended)
-
-    @property
-    def _score_from(self) -> int:
-        return self._echo.score_from if self._echo else 0
+    # What its request and the queues call.
 
     def start(self) -> None:
         if self._echo:
-            self._sink.put(self._echo.opening())
-        if self._plan.sampling.max_tokens or self._score_from:
-            self.submit()
+            self._request.put(self._echo.opening())
+        if self.status is CompletionStatus.FINISHED:  # the request has just failed
+            return
+        if self._spec.sampling.max_tokens or self._score_from:
+            self._submit()
         else:
             self._emit(None, None, FINISH_REASON_LENGTH)
 
-    def submit(self) -> None:
-        """Gives it to a worker, or has it wait for one."""
-        fleet, prompt_tokens = self._fleet, len(self._plan.prompt_ids)
-        total_tokens = prompt_tokens + self._plan.sampling.max_tokens
-        self._leave_worker()
-        demand = self._plan.demand(len(self.token_ids), self._likely_stored_tokens(), fleet.snapshot_tokens)
-        # Once it has a token, a job belongs on a decode worker.
-        link = fleet.choose(demand, total_tokens, may_prefill=not self.token_ids, scored=bool(self._score_from))
-        if link is None:
-            self._trace.wait()
-            fleet.waiting.enter(self, has_worker=fleet.can_decode(total_tokens))
-            self._leave_backlog()
-            return
-        fleet.waiting.leave(self)
-        if link.role == "prefill":
-            demand = replace(demand, held_tokens=0)
-            self._in_backlog = True
-            if not fleet.backlog.enter(self, fleet.transfer_bytes(prompt_tokens, self._plan.prefix)):
-                self._trace.wait()
-                return
-        if self._blame:
-            self._blame.acquit(fleet.living_workers())
-        self._trace.send(link.role, link.address)
-        self._booking = link.router.book(link, demand)
-        self._link, self._job_id = link, link.submit(self)
-        if self._sink.paused:
-            self.set_paused(True)
-        elif link.role == "decode" and not self.token_ids:
-            self._leave_backlog()
-
-    # What the backlog and the waiting room each call when it should be placed again.
-    on_room = retry = submit
-
-    def on_declined(self) -> None:
-        if booking := self._booking:
-            booking.router.retract(booking)
-        self.submit()
+    def retry(self) -> None:
+        self._submit()
 
     def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._trace.set_paused(paused)
         if self._link:
             self._link.set_paused(self._job_id, paused)
             if paused:
-                self._alone = False
-                self._leave_backlog()  # or a client that does not read would hold up everyone's prompts
+                self._runs_alone = False
+                self._leave_transfer_budget()  # or a client that does not read would hold up everyone's prompts
 
     def end(self) -> None:
-        """Cancels the job, if it is still running."""
-        self._ended = True
-        self._text.close()
+        """Gives up all that it holds, and cancels its job if that is still running."""
+        if self.status is CompletionStatus.FINISHED:
+            return
+        has_blocks = self.status is CompletionStatus.RUNNING and self._reservation
+        self.status, self._write_text = CompletionStatus.FINISHED, None
+        self.output.close()
         self._trace.end()
         if self._link:
             self._link.cancel(self._job_id)
-        self._end_booking(self._leave_blocks() if self._running and self._booking else ())
-        self._fleet.waiting.leave(self)
-        self._leave_backlog()
+        self._release_reservation(self._leave_blocks() if has_blocks else ())
+        self._workers.queue.leave(self)
+        self._leave_transfer_budget()
         self._end_handover()
 
     def fail(self, error: RequestError) -> None:
-        self._sink.fail(error)
+        self._request.fail(error)
+
+    # What its worker's link calls: see `JobOwner`.
 
     def write_job(self, job: Job) -> None:
-        self._plan.write_job(job, self.token_ids)
+        spec = self._spec
+        job.token_ids.extend(spec.prompt_ids)
+        job.token_ids.extend(self.token_ids)
+        job.prompt_tokens = len(spec.prompt_ids)
+        job.sampling.CopyFrom(spec.sampling)
+        job.cache_namespace, job.grammar = spec.cache_namespace, spec.grammar
+        job.snapshot_positions.extend(spec.prefix.snapshot_positions)
+        if spec.deadline_s is not None:
+            job.timeout_seconds = spec.deadline_s - time.monotonic()
         job.request_id, job.score_from = self.request_id, self._score_from
         job.stored_tokens = self._likely_stored_tokens()
-        job.traceparent = self._trace.place.traceparent
-        job.alone = self._blame is not None and self._blame.suspect
+        job.traceparent = tracing.traceparent(self._trace.span)
+        job.alone = self._crashes is not None and self._crashes.needs_quarantine
 
-    def on_alone(self) -> None:
-        self._alone = not self._sink.paused
-
-    def on_token(self, token_id: int) -> None:
+    def on_token(self, token_id: int, now_s: float) -> float | None:
+        # Nearly every token takes this path, and its first branch.
+        if write_text := self._write_text:
+            self.token_ids.append(token_id)
+            write_text(self.output.push_text(token_id))
+            return self._trace.next_token(now_s)
+        itl_s = self._trace.next_token(now_s)
         self._emit(token_id, None, FINISH_REASON_UNSPECIFIED)
+        if self.output.is_plain and self.status is CompletionStatus.RUNNING:
+            self._write_text = self._request.text_writer(self.output.choice)
+        return itl_s
 
-    def on_update(self, update: JobUpdate) -> None:
+    def on_update(self, update: JobUpdate, now_s: float) -> None:
         if self._echo and update.prompt_scores:
-            self._sink.put(self._echo.push(update.prompt_scores))
+            self._request.put(self._echo.push(update.prompt_scores))
             if update.finish_reason:  # it has no first token to be counted at
-                self._fleet.counters.prompt_tokens += len(self._plan.prompt_ids)
-        if not self._running and update.token_ids:
-            self._on_first_token(update)
+                self._workers.counters.prompt_tokens += len(self._spec.prompt_ids)
         token_ids, scores, finish_reason = update.token_ids, update.scores, update.finish_reason
+        if token_ids and self.status is CompletionStatus.SUBMITTED:
+            self._on_first_token(update, now_s)
         last = len(token_ids) - 1
         for at in range(last + 1):
+            self._trace.observe_token(now_s)
             reason = finish_reason if at == last else FINISH_REASON_UNSPECIFIED
             self._emit(token_ids[at], scores[at] if scores else None, reason)
-            if self._ended:
+            if self.status is CompletionStatus.FINISHED:
                 return
         if finish_reason:
             self._emit(None, None, finish_reason)
@@ -181,143 +196,208 @@ class Completion:
         elif update.HasField("error"):
             self.fail(RequestError(update.error.message, _CODES.get(update.error.code, Code.INTERNAL)))
 
-    def on_lost(self, loss: Loss | None) -> None:
-        alone = self._alone
-        self._leave_worker()
-        self._leave_backlog()
-        self._end_handover()
-        if self._ended:  # another reply of the request has just failed it
+    def on_running_alone(self) -> None:
+        self._runs_alone = not self._paused
+
+    def on_declined(self) -> None:
+        if reservation := self._reservation:
+            reservation.router.retract(reservation)
+        self._submit()
+
+    def on_lost(self, loss: WorkerLoss | None) -> None:
+        if self.status is CompletionStatus.FINISHED:  # another of the request's completions has just failed it
             return
-        self._moved = True
-        self._fleet.counters.failovers += 1
+        ran_alone, self._lost_kernels = self._runs_alone, self._link.description.kernels if self._link else ""
+        self._leave_worker()
+        self._leave_transfer_budget()
+        self._end_handover()
+        self._workers.counters.failovers += 1
         self._trace.lose(len(self.token_ids))
         self._log().warning("worker lost under a request", tokens=len(self.token_ids))
         if loss:
-            blame = self._blame = self._blame or Blame()
-            blame.acquit(self._fleet.living_workers())
-            blame.record(loss, alone)
-            if blame.suspect:
-                self._looking_up = asyncio.create_task(self._judge(blame))
+            crashes = self._crashes = self._crashes or CrashRecord()
+            crashes.forget(self._workers.living_workers())
+            crashes.record(loss, ran_alone)
+            if crashes.needs_quarantine:
+                self._start_look_up(self._resume_unless_poison(crashes))
                 return
-        if self._fleet.snapshots:
-            self._looking_up = asyncio.create_task(self._resume())
+        if self._workers.snapshots:
+            self._start_look_up(self._resume())
         else:
-            self.submit()
+            self._submit()
 
-    def _hand_over(self, stored_tokens: int) -> None:
-        self._stored_tokens = stored_tokens
-        if snapshots := self._fleet.snapshots:
-            if not stored_tokens:  # an earlier snapshot may still spare decode most of the prompt
-                self._leave_worker()
-                self._looking_up = asyncio.create_task(self._resume())
-                return
-            if stored_tokens % BLOCK_TOKENS:
-                self._handover_keys = self._plan.prefix.keys_with_partial(self._plan.prompt_ids)
-                snapshots.begin_handover(self._handover_keys)
-        self.submit()
+    # Its way to a worker.
 
-    def _end_handover(self) -> None:
-        if self._handover_keys and self._fleet.snapshots:
-            self._fleet.snapshots.end_handover(self._handover_keys)
-            self._handover_keys = []
-
-    async def _resume(self) -> None:
-        """Submits it again, from the last snapshot that the store has."""
-        await self._look_up_again()
-        self._looking_up = None
-        if not self._ended:
-            self.submit()
-
-    async def _look_up_again(self) -> int:
-        """Returns how many of its tokens so far the store has. With recurrent state, its next job starts there."""
-        plan = self._plan
-        if not self._fleet.snapshots:
-            return (await self._fleet.look_up(plan.cache_namespace, [*plan.prompt_ids, *self.token_ids])).stored_tokens
-        # The last token is always computed, and so is the one before the next to be scored.
-        skippable = (self._score_from or len(plan.prompt_ids) + len(self.token_ids)) - 1
-        chain = plan.prefix.keys_with(plan.prompt_ids, self.token_ids)[: skippable // BLOCK_TOKENS]
-        self._stored_tokens = await self._fleet.prefixes.resume_position(chain)
-        return self._stored_tokens
-
-    async def _judge(self, blame: Blame) -> None:
-        blame.note_stored(await self._look_up_again())
-        self._looking_up = None
-        if self._ended:
+    def _submit(self) -> None:
+        """Sends its job to the cheapest worker, or queues it."""
+        if self.status is CompletionStatus.FINISHED:
             return
-        if not blame.guilty:
-            self.submit()
-            return
-        self._log().error(
-            "request blamed for the deaths of workers", tokens=len(self._plan.prompt_ids) + len(self.token_ids)
+        workers, prompt_tokens = self._workers, len(self._spec.prompt_ids)
+        total_tokens = prompt_tokens + self._spec.sampling.max_tokens
+        self._leave_worker()
+        demand = self._demand()
+        link = workers.choose(
+            demand,
+            total_tokens,
+            may_prefill=not self.token_ids,  # once it has a token, a job belongs on a decode worker
+            scored=bool(self._score_from),
+            kernels=self._lost_kernels,
         )
-        message = f"{GUILTY_DEATHS} workers crashed or hung while they ran only this request, so it is given up"
-        self.fail(RequestError(message, Code.INTERNAL))
+        if link is None:
+            self._trace.queue()
+            workers.queue.enter(self, has_worker=workers.can_decode(total_tokens))
+            self._leave_transfer_budget()
+            return
+        workers.queue.leave(self)
+        if link.role == "prefill":
+            demand = replace(demand, held_tokens=0)
+            self._in_transfer = True
+            if not workers.transfer_budget.enter(self, workers.transfer_bytes(prompt_tokens, self._spec.prefix)):
+                self._trace.queue()
+                return
+        if self._crashes:
+            self._crashes.forget(workers.living_workers())
+        self.status = CompletionStatus.SUBMITTED
+        self._trace.submit(link.role, link.address)
+        self._reservation = link.router.reserve(link, demand)
+        self._link, self._job_id = link, link.submit(self)
+        if self._paused:
+            self.set_paused(True)
+        elif link.role == "decode" and not self.token_ids:
+            self._leave_transfer_budget()
 
-    def _on_first_token(self, update: JobUpdate) -> None:
-        """From the worker that has it now."""
-        self._running, self._alone, self._blame = True, False, None
-        self._trace.first_token()
-        if booking := self._booking:
-            booking.router.start(booking)
-        if not self.token_ids:
-            self.cached_tokens = update.cached_tokens
-            self._fleet.counters.prompt_tokens += len(self._plan.prompt_ids)
-            self._fleet.counters.prompt_tokens_cached += update.cached_tokens
-        if self._link and self._link.role == "decode":
-            self._leave_backlog()
-            self._end_handover()
-
-    def _leave_blocks(self) -> list[Mark]:
-        """Those that stay on its worker, which also publishes them. The last token has no KV."""
-        keys = self._plan.prefix.keys_with(self._plan.prompt_ids, self.token_ids[:-1])
-        known_tokens = self._stored_tokens
-        if self._fleet.snapshots:  # the prompt's may follow its hand-over; none is taken within what was cached
-            known_tokens = max(self._plan.prefix.stored_tokens, self.cached_tokens)
-        for end in () if self._sink.paused else (*self._plan.prefix.snapshot_positions, len(keys) * BLOCK_TOKENS):
-            if end > known_tokens:
-                self._fleet.expect_stored(keys[: end // BLOCK_TOKENS])
-        return marks_of(keys)
-
-    def _end_booking(self, marks: Sequence[Mark] = ()) -> None:
-        if booking := self._booking:
-            self._booking = None
-            booking.router.end(booking, marks)
+    def _demand(self) -> Demand:
+        spec, generated = self._spec, len(self.token_ids)
+        tokens = len(spec.prompt_ids) + generated
+        held_tokens = tokens + min(spec.sampling.max_tokens - generated, USUAL_COMPLETION_TOKENS)
+        stored_tokens = max(self._likely_stored_tokens() - (0 if generated else spec.prefix.hole_tokens), 0)
+        return Demand(
+            spec.prefix.marks, tokens, stored_tokens, held_tokens, spec.session, self._workers.snapshot_tokens
+        )
 
     def _likely_stored_tokens(self) -> int:
-        """After a move, any full block may be there. The worker's read finds out sooner than a look-up would.
+        """Estimates how many of its leading tokens the stores hold.
 
+        After a failover any full block may be there, and the worker's read finds out sooner than a look-up would.
         Snapshots of recurrent state are too few to be guessed at, so those are always looked up.
         """
-        if not self._fleet.has_store():
+        if not self._workers.has_store():
             return 0
-        if self._fleet.snapshots:
+        if self._workers.snapshots:
             return 0 if 0 < self._score_from <= self._stored_tokens else self._stored_tokens
         if self._score_from:  # what is yet to be scored is computed, stored or not
             return self._score_from - 1
-        if not self._moved:
+        if self._lost_kernels is None:
             return self._stored_tokens
-        computed = len(self._plan.prompt_ids) + len(self.token_ids) - 1
+        computed = len(self._spec.prompt_ids) + len(self.token_ids) - 1
         return max(self._stored_tokens, computed - computed % BLOCK_TOKENS)
 
-    def _log(self) -> FilteringBoundLogger:
-        return log.bind(request_id=self.request_id, trace_id=self._trace.trace_id)
+    def _on_first_token(self, update: JobUpdate, now_s: float) -> None:
+        """Notes that the worker that has it now has begun to answer."""
+        self.status, self._runs_alone, self._crashes = CompletionStatus.RUNNING, False, None
+        self._trace.first_token(now_s, update.queue_seconds)
+        if reservation := self._reservation:
+            reservation.router.start(reservation)
+        if not self.token_ids:
+            self.cached_tokens = update.cached_tokens
+            self._workers.counters.prompt_tokens += len(self._spec.prompt_ids)
+            self._workers.counters.prompt_tokens_cached += update.cached_tokens
+        if self._link and self._link.role == "decode":
+            self._leave_transfer_budget()
+            self._end_handover()
+
+    def _hand_over(self, stored_tokens: int) -> None:
+        self._stored_tokens = stored_tokens
+        if snapshots := self._workers.snapshots:
+            if not stored_tokens:  # an earlier snapshot may still spare decode most of the prompt
+                self._leave_worker()
+                self._start_look_up(self._resume())
+                return
+            if stored_tokens % BLOCK_TOKENS:
+                self._handover_keys = self._spec.prefix.keys_with_partial(self._spec.prompt_ids)
+                snapshots.begin_handover(self._handover_keys)
+        self._submit()
+
+    def _start_look_up(self, work: Coroutine[Any, Any, None]) -> None:
+        self.status = CompletionStatus.LOOKING_UP
+        with tracing.use_span(self._trace.request_span):
+            self._look_up = asyncio.create_task(work)
+
+    async def _resume(self) -> None:
+        """Submits it again, from the last snapshot that the stores have."""
+        await self._look_up_again()
+        self._submit()
+
+    async def _resume_unless_poison(self, crashes: CrashRecord) -> None:
+        crashes.note_stored(await self._look_up_again())
+        if not crashes.is_poison:
+            self._submit()
+        elif self.status is not CompletionStatus.FINISHED:
+            tokens = len(self._spec.prompt_ids) + len(self.token_ids)
+            self._log().error("request blamed for the deaths of workers", tokens=tokens)
+            message = f"{POISON_DEATHS} workers crashed or hung while they ran only this request, so it is given up"
+            self.fail(RequestError(message, Code.INTERNAL))
+
+    async def _look_up_again(self) -> int:
+        """Returns how many of its tokens so far the stores have. With recurrent state, its next job starts there."""
+        spec, workers = self._spec, self._workers
+        if workers.snapshots:
+            # The last token is always computed, and so is the one before the next to be scored.
+            skippable = (self._score_from or len(spec.prompt_ids) + len(self.token_ids)) - 1
+            chain = spec.prefix.keys_with(spec.prompt_ids, self.token_ids)[: skippable // BLOCK_TOKENS]
+            stored_tokens = self._stored_tokens = await workers.prefixes.resume_position(chain)
+        else:
+            prefix = await workers.look_up(spec.cache_namespace, [*spec.prompt_ids, *self.token_ids])
+            stored_tokens = prefix.stored_tokens
+        self._look_up = None
+        return stored_tokens
+
+    # Its way from a worker.
 
     def _leave_worker(self) -> None:
-        self._end_booking()
-        self._link, self._running, self._alone = None, False, False
+        self._release_reservation()
+        self.status, self._link, self._runs_alone = CompletionStatus.QUEUED, None, False
 
-    def _leave_backlog(self) -> None:
-        if self._in_backlog:
-            self._in_backlog = False
-            self._fleet.backlog.leave(self)
+    def _release_reservation(self, marks: Sequence[Mark] = ()) -> None:
+        if reservation := self._reservation:
+            self._reservation = None
+            reservation.router.release(reservation, marks)
+
+    def _leave_blocks(self) -> list[Mark]:
+        """Returns the marks of the blocks that stay on its worker, and has look-ups expect those in the stores."""
+        keys = self._spec.prefix.keys_with(self._spec.prompt_ids, self.token_ids[:-1])  # the last token has no KV
+        known_tokens = self._stored_tokens
+        if self._workers.snapshots:  # the prompt's may follow its hand-over; none is taken within what was cached
+            known_tokens = max(self._spec.prefix.stored_tokens, self.cached_tokens)
+        for end in () if self._paused else (*self._spec.prefix.snapshot_positions, len(keys) * BLOCK_TOKENS):
+            if end > known_tokens:
+                self._workers.expect_stored(keys[: end // BLOCK_TOKENS])
+        return marks_of(keys)
+
+    def _leave_transfer_budget(self) -> None:
+        if self._in_transfer:
+            self._in_transfer = False
+            self._workers.transfer_budget.leave(self)
+
+    def _end_handover(self) -> None:
+        if self._handover_keys and self._workers.snapshots:
+            self._workers.snapshots.end_handover(self._handover_keys)
+            self._handover_keys = []
 
     def _emit(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> None:
         if token_id is not None:
             self.token_ids.append(token_id)
-        delta = self._text.push(token_id, scores, reason)
-        if delta.finish_reason:
-            if delta.finish_reason == FINISH_REASON_LENGTH and self._plan.may_fill_context:
-                delta = delta._replace(context_full=True)
-            self._trace.finish(delta.finish_reason, len(self.token_ids))
+        output = self.output.push(token_id, scores, reason)
+        if output.finish_reason:
+            if output.finish_reason == FINISH_REASON_LENGTH and self._spec.may_fill_context:
+                output = output._replace(context_full=True)
+            self._trace.finish(output.finish_reason, len(self.token_ids))
             self.end()
-        self._sink.put(delta)
+        self._request.put(output)
+
+    @property
+    def _score_from(self) -> int:
+        return self._echo.score_from if self._echo else 0
+
+    def _log(self) -> FilteringBoundLogger:
+        return log.bind(request_id=self.request_id, trace_id=tracing.trace_id(self._trace.request_span))

@@ -1,10 +1,10 @@
-"""A prompt as the opening of its own reply, with its tokens' log-probabilities if those were asked for."""
+"""A prompt as the opening of its own completion, with its tokens' log-probabilities if those were asked for."""
 
 from collections.abc import Sequence
 
 from splitfire.errors import RequestError
 from splitfire.services.gateway.output import CompletionOutput, Echoed
-from splitfire.services.gateway.params import Limits, Prompt, Text
+from splitfire.services.gateway.params import Limits, RequestParams, Text
 from splitfire.tokenizer.detokenizer import Detokenizer
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, Sampling
@@ -23,18 +23,20 @@ def check_scores(prompt_tokens: int, sampling: Sampling, limits: Limits) -> None
             raise RequestError(message, field="echo")
 
 
-def echo_texts(prompts: Sequence[Prompt], token_ids: list[list[int]], tokenizer: Tokenizer) -> list[str]:
-    pairs = zip(prompts, token_ids, strict=True)
-    return [prompt.text if isinstance(prompt, Text) else tokenizer.decode(ids) for prompt, ids in pairs]
+def echo_texts(params: RequestParams, token_ids: list[list[int]], tokenizer: Tokenizer) -> list[str]:
+    """Returns each prompt's text as the client sent it, or else as its tokens spell it."""
+    is_whole, pairs = params.truncate_prompt_tokens is None, zip(params.prompts, token_ids, strict=True)
+    return [prompt.text if is_whole and isinstance(prompt, Text) else tokenizer.decode(ids) for prompt, ids in pairs]
 
 
 class Echo:
-    """It keeps no scores, only how many have come, so a job that moves is asked for the rest."""
+    """Makes the outputs that hold a prompt. It counts the scores, so that a failover asks only for the rest."""
 
     def __init__(self, choice: int, text: str, token_ids: Sequence[int], tokenizer: Tokenizer, *, scored: bool) -> None:
         self.text = text
         self._choice = choice
         self._token_ids = token_ids if scored else ()
+        self.scored_tokens = len(self._token_ids)
         self._special_ids = tokenizer.special_ids
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
         self._tokens = 0
@@ -42,17 +44,17 @@ class Echo:
 
     @property
     def score_from(self) -> int:
-        """As in `Job`."""
+        """The index of the next token to be scored, or 0 if none is left."""
         return self._tokens if self._tokens < len(self._token_ids) else 0
 
     def opening(self) -> CompletionOutput:
-        """All of the text, and the first token, which nothing predicts."""
-        return self._delta(self.text, [self._next(None)] if self._token_ids else [])
+        """Returns the first output: all of the text, and the first token, which nothing predicts."""
+        return self._output(self.text, [self._next(None)] if self._token_ids else [])
 
     def push(self, scores: Sequence[TokenScores]) -> CompletionOutput:
-        return self._delta("", list(map(self._next, scores)))
+        return self._output("", list(map(self._next, scores)))
 
-    def _delta(self, text: str, echoed: list[Echoed]) -> CompletionOutput:
+    def _output(self, text: str, echoed: list[Echoed]) -> CompletionOutput:
         return CompletionOutput(self._choice, None, text, 0, None, FINISH_REASON_UNSPECIFIED, echoed=echoed)
 
     def _next(self, scores: TokenScores | None) -> Echoed:

@@ -29,7 +29,7 @@ _FAULTS = {
 
 
 class GrammarChecker:
-    """Children start when they are first needed, and end when the gateway does."""
+    """Remembers which grammars compile. Its child processes start when first needed, and end with the gateway."""
 
     def __init__(self) -> None:
         self._faults: OrderedDict[bytes, str] = OrderedDict()  # least recently used first; empty for a good grammar
@@ -39,7 +39,7 @@ class GrammarChecker:
         self._idle: list[Process] = []
 
     async def check(self, constraint: Constraint, cache_namespace: bytes, tenant: bytes = b"") -> str:
-        """The grammar for workers. Raises RequestError."""
+        """Returns a constraint's grammar for the workers, or raises RequestError if it does not compile."""
         # Here and in workers, grammars are cached by their text. A quick answer must not show who else has a schema.
         grammar = f"{constraint.grammar}// {cache_namespace.hex()}\n"
         key = digest(grammar.encode())

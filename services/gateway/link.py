@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +20,7 @@ from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.routing.costs import Load
 from splitfire.services.gateway.routing.router import Router
+from splitfire.telemetry.histograms import Series
 from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.worker_pb2 import (
     DescribeRequest,
@@ -35,13 +38,13 @@ log = structlog.get_logger()
 
 # Keeps a message far below a worker's size limit, and quick to build. One job is always allowed.
 _MESSAGE_BYTES = 1 << 20
-# A full worker is offered this many more jobs at each beat, since other gateways' may have ended.
+# A full worker is offered this many more jobs at each heartbeat, since other gateways' may have ended.
 _PROBE_JOBS = 32
 _RANKS = itertools.count()
 
 
 @dataclass(frozen=True)
-class Loss:
+class WorkerLoss:
     """A worker that went away without draining."""
 
     link: "WorkerLink"
@@ -50,46 +53,53 @@ class Loss:
 
     @property
     def is_death(self) -> bool:
-        """Silence may be a partition, until another process answers at the address."""
+        """Whether the worker died. A timeout may be a partition, until another process answers at the address."""
         return self.broke or self.link.description.instance_id != self.instance_id
 
 
 class JobOwner(Protocol):
+    """The completion that a job belongs to. `now_s` is when the worker's message arrived."""
+
     request_id: str
 
     def write_job(self, job: Job) -> None:
-        """Fills in all but the id."""
+        """Fills in the job, all but its id."""
 
-    def on_token(self, token_id: int) -> None:
-        """A token that comes with nothing else. The job has had an update with a token before."""
+    def on_token(self, token_id: int, now_s: float) -> float | None:
+        """Takes a token that comes with nothing else, and is not the job's first. Returns its ITL, if it has one."""
 
-    def on_update(self, update: JobUpdate) -> None: ...
+    def on_update(self, update: JobUpdate, now_s: float) -> None:
+        """Takes any other output of the job."""
 
-    def on_alone(self) -> None:
-        """The worker is about to run it with no other job."""
+    def on_running_alone(self) -> None:
+        """Learns that the worker is about to run the quarantined job, with no other."""
 
     def on_declined(self) -> None:
-        """The worker is full or draining, and has not started it."""
+        """Learns that the worker is full or draining, and has not started the job."""
 
-    def on_lost(self, loss: Loss | None) -> None:
-        """The stream has ended, and the job is gone with it. None if the job cannot be the cause."""
+    def on_lost(self, loss: WorkerLoss | None) -> None:
+        """Learns that the stream has ended, and the job with it. `loss` is None if the job cannot be the cause."""
 
     def fail(self, error: RequestError) -> None: ...
 
 
 class WorkerLink(Peer):
+    """Sends jobs to one worker, and hands each step's outputs to their owners."""
+
     def __init__(
         self,
         role: str,
         endpoint: Endpoint,
         on_change: Callable[[], None],
-        objection: Callable[[str, DescribeResponse], str | None],
+        check_compatibility: Callable[[str, DescribeResponse], str | None],
         router: "Router[WorkerLink]",
+        itl: Series,
     ) -> None:
-        """`objection` says why a worker of this role and description cannot be used, if it cannot."""
+        """`check_compatibility` says why a worker of this role and description cannot be used, if it cannot."""
         super().__init__(role, endpoint, on_change)
-        self._objection = objection
+        self._check_compatibility = check_compatibility
         self.router = router
+        self._itl = itl
         self._stub: Any = WorkerServiceStub(self.channel)
         self._health_stub: Any = HealthStub(self.channel)
         self.rank = next(_RANKS)  # in the order in which workers were listed
@@ -101,7 +111,7 @@ class WorkerLink(Peer):
         self._to_submit: dict[int, JobOwner] = {}
         self._to_pause: dict[int, bool] = {}
         self._to_cancel: list[int] = []
-        self._has_news = asyncio.Event()
+        self._has_pending = asyncio.Event()
 
     @property
     def busy(self) -> bool:
@@ -114,20 +124,20 @@ class WorkerLink(Peer):
     def submit(self, owner: JobOwner) -> int:
         job_id = next(self._job_ids)
         self.jobs[job_id] = self._to_submit[job_id] = owner
-        self._has_news.set()
+        self._has_pending.set()
         return job_id
 
     def set_paused(self, job_id: int, paused: bool) -> None:
         if job_id in self.jobs:
             self._to_pause[job_id] = paused
-            self._has_news.set()
+            self._has_pending.set()
 
     def cancel(self, job_id: int) -> None:
-        """Does nothing for a job that has ended."""
+        """Cancels a job, unless it has ended."""
         self._to_pause.pop(job_id, None)
         if self.jobs.pop(job_id, None) and not self._to_submit.pop(job_id, None):
             self._to_cancel.append(job_id)
-            self._has_news.set()
+            self._has_pending.set()
 
     async def ping(self) -> None:
         await self._health_stub.Check(HealthCheckRequest())
@@ -142,9 +152,9 @@ class WorkerLink(Peer):
         with contextlib.suppress(grpc.RpcError):
             await self._stub.Refuse(RefuseRequest(reason=self.refusal or ""), timeout=self.CALL_TIMEOUT_S)
 
-    async def attend(self) -> None:
+    async def run_connection(self) -> None:
         self.description = await self._stub.Describe(DescribeRequest(), timeout=self.CALL_TIMEOUT_S)
-        if refusal := self._objection(self.role, self.description):
+        if refusal := self._check_compatibility(self.role, self.description):
             self.set_refused(refusal)
             await self.report_refusal()
             return
@@ -159,7 +169,7 @@ class WorkerLink(Peer):
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             broke = reading.done() and (reading.cancelled() or reading.exception() is not None)
             ended_well = reading.done() and not broke
-            self._drop_jobs(None if ended_well else Loss(self, self.description.instance_id, broke))
+            self._drop_jobs(None if ended_well else WorkerLoss(self, self.description.instance_id, broke))
         finally:
             call.cancel()
             for task in (*tasks, writing):
@@ -171,7 +181,7 @@ class WorkerLink(Peer):
                 ):
                     log.error("worker link failed", address=self.address, exc_info=outcome)
 
-    def _drop_jobs(self, loss: Loss | None) -> None:
+    def _drop_jobs(self, loss: WorkerLoss | None) -> None:
         self.set_connected(False)
         orphans = [(owner, None if job_id in self._to_submit else loss) for job_id, owner in self.jobs.items()]
         for pending in (self.jobs, self._to_submit, self._to_pause, self._to_cancel):
@@ -180,42 +190,51 @@ class WorkerLink(Peer):
             owner.on_lost(its_loss)
 
     async def _read(self, call: grpc.aio.StreamStreamCall[RunRequest, RunResponse]) -> None:
-        jobs = self.jobs
         async for response in call:
-            self._silent_beats = 0
+            self._missed_heartbeats, now_s = 0, time.monotonic()
             if not (response.job_ids or response.updates):
                 self._take_notice(response)
-            # Outputs still arrive for a job that was cancelled a moment ago.
-            for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
-                if owner := jobs.get(job_id):
-                    try:
-                        owner.on_token(token_id)
-                    except Exception as error:
-                        _fail(owner, error)
+            self._take_tokens(response.job_ids[:], response.token_ids[:], now_s)
             for update in response.updates:
-                if (owner := jobs.get(update.id)) is None:
-                    continue
-                if update.finish_reason or update.HasField("handover") or update.HasField("error"):
-                    del jobs[update.id]
-                    if update.error.declined:
-                        self._note_decline(update.error.code)
-                        owner.on_declined()
-                        continue
-                    if self._max_jobs < math.inf:  # there is room for one that waits
-                        self._on_change()
+                self._take_update(update, now_s)
+
+    def _take_tokens(self, job_ids: Sequence[int], token_ids: Sequence[int], now_s: float) -> None:
+        """Writes one step's plain tokens to their clients. Their ITLs are nearly all equal, so are counted together."""
+        itls_s = []
+        for owner, token_id in zip(map(self.jobs.get, job_ids), token_ids, strict=True):
+            if owner:  # outputs still arrive for a job that was cancelled a moment ago
                 try:
-                    owner.on_update(update)
+                    itls_s.append(owner.on_token(token_id, now_s))
                 except Exception as error:
                     _fail(owner, error)
+        for itl_s, count in Counter(itls_s).items():
+            if itl_s is not None:
+                self._itl.observe(itl_s, count)
+
+    def _take_update(self, update: JobUpdate, now_s: float) -> None:
+        if (owner := self.jobs.get(update.id)) is None:
+            return
+        if update.finish_reason or update.HasField("handover") or update.HasField("error"):
+            del self.jobs[update.id]
+            if update.error.declined:
+                self._note_decline(update.error.code)
+                owner.on_declined()
+                return
+            if self._max_jobs < math.inf:  # there is room for one that waits
+                self._on_change()
+        try:
+            owner.on_update(update, now_s)
+        except Exception as error:
+            _fail(owner, error)
 
     def _take_notice(self, response: RunResponse) -> None:
         if response.HasField("others"):
             others = response.others
-            self.router.set_foreign_load(self, Load(others.queued_tokens, others.replies, others.held_tokens))
+            self.router.set_others_load(self, Load(others.queued_tokens, others.replies, others.held_tokens))
         if response.draining:
             self._set_draining()
         for owner in filter(None, map(self.jobs.get, response.running_alone)):
-            owner.on_alone()
+            owner.on_running_alone()
 
     def _note_decline(self, code: int) -> None:
         if code == Code.UNAVAILABLE:
@@ -229,13 +248,13 @@ class WorkerLink(Peer):
 
     async def _write(self, call: grpc.aio.StreamStreamCall[RunRequest, RunResponse]) -> None:
         while True:
-            await self._has_news.wait()
-            message = self._take_news()
+            await self._has_pending.wait()
+            message = self._take_pending()
             if not self._to_submit:
-                self._has_news.clear()
+                self._has_pending.clear()
             await call.write(message)
 
-    def _take_news(self) -> RunRequest:
+    def _take_pending(self) -> RunRequest:
         message = RunRequest(cancel=self._to_cancel)
         self._to_cancel.clear()
         size_bytes = 0

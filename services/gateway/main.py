@@ -13,12 +13,12 @@ from splitfire.process.lifecycle import drain, run_service
 from splitfire.rpc.channels import join_address
 from splitfire.rpc.listening import listen
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.admission import BodyBudget
 from splitfire.services.gateway.api.app import ApiApp
 from splitfire.services.gateway.api.grpc.interceptor import SERVICE
 from splitfire.services.gateway.api.grpc.server import GrpcServer
 from splitfire.services.gateway.api.grpc.servicer import GatewayServicer
 from splitfire.services.gateway.api.server import HttpServer
-from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import BACKLOG
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.memory import keep_freed_memory, return_freed_memory
@@ -62,9 +62,9 @@ async def _serve(
     log.info("listening", http=join_address(config.host, http_listener.getsockname()[1]), grpc=rpc.address)
     async with asyncio.TaskGroup() as tasks:
         trimming = return_freed_memory(lambda: http.connections.received_bytes + rpc.connections.received_bytes)
-        background = [tasks.create_task(gateway.fleet.run(rpc.set_ready)), tasks.create_task(trimming)]
+        background = [tasks.create_task(gateway.run(rpc.set_ready)), tasks.create_task(trimming)]
         await stopping.wait()
-        gateway.fleet.start_draining()
+        gateway.start_draining()
         await _drain(http, rpc, config.drain_timeout_s)
         gateway.fail_all()
         await asyncio.gather(http.stop(), rpc.stop())

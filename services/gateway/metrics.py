@@ -1,13 +1,14 @@
-"""The services' status counters and this gateway's latencies, for Prometheus."""
+"""Renders `/metrics`: the services' status counters, and this gateway's own totals and latencies."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from statistics import fmean
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from splitfire.services.gateway.gateway import Gateway
 from splitfire.telemetry import histograms
 from splitfire.v1.status_pb2 import ServiceStatus
 
@@ -18,7 +19,7 @@ _GATEWAY, _WORKERS, _STORE = ("gateway",), ("prefill", "decode"), ("kvstore",)
 # Each field of ServiceStatus, with the roles that have it.
 _GAUGES = {
     "requests": (_GATEWAY + _WORKERS + _STORE, "Requests in flight, running or queued."),
-    "queued_requests": (_GATEWAY + _WORKERS, "Replies that wait for their turn."),
+    "queued_requests": (_GATEWAY + _WORKERS, "Sequences that wait for their turn."),
     "blocks_in_use": (_WORKERS + _STORE, "KV blocks that requests or leases hold."),
     "blocks_cached": (_WORKERS + _STORE, "KV blocks kept for later requests."),
     "blocks_total": (_WORKERS, "KV blocks in a worker's pool."),
@@ -29,9 +30,9 @@ _GAUGES = {
     "disk_blocks": (_STORE, "KV blocks on disk."),
 }
 _COUNTERS = {
-    "prompt_tokens": (_GATEWAY, "Prompt tokens of the replies that were started."),
+    "prompt_tokens": (_GATEWAY, "Prompt tokens of the completions that were started."),
     "prompt_tokens_cached": (_GATEWAY, "Prompt tokens that came from a cache."),
-    "failovers": (_GATEWAY, "Replies that moved because their worker was lost."),
+    "failovers": (_GATEWAY, "Sequences that moved because their worker was lost."),
     "rejected_requests": (_GATEWAY, "Requests turned away for lack of room."),
     "log_lines_dropped": (_GATEWAY + _WORKERS + _STORE, "Log lines that the log did not take."),
     "prompt_tokens_computed": (_WORKERS, "Prompt tokens run through the model, recomputed ones too."),
@@ -40,8 +41,8 @@ _COUNTERS = {
     "kv_tokens_received": (_WORKERS, "Tokens whose KV was read from the store."),
     "kv_tokens_sent": (_WORKERS, "Tokens whose KV was written to the store."),
     "preemptions": (_WORKERS, "Times that a request lost its blocks for lack of room."),
-    "draft_tokens": (_WORKERS, "Guessed tokens that were checked."),
-    "draft_tokens_accepted": (_WORKERS, "Guessed tokens that were kept."),
+    "draft_tokens": (_WORKERS, "Draft tokens that were verified."),
+    "draft_tokens_accepted": (_WORKERS, "Draft tokens that were accepted."),
     "disk_blocks_written": (_STORE, "KV blocks written to disk."),
     "disk_blocks_read": (_STORE, "KV blocks read from disk."),
     "disk_blocks_damaged": (_STORE, "KV blocks whose files were damaged or gone."),
@@ -50,7 +51,8 @@ _COUNTERS = {
 
 
 class _Snapshot(Collector):
-    def __init__(self, services: Sequence[ServiceStatus]) -> None:
+    def __init__(self, services: Sequence[ServiceStatus], gateway: Gateway) -> None:
+        self._gateway = gateway
         self._services = services
         # A service that did not answer has no values: zeros would look like a restart.
         self._answered = [service for service in services if service.pid or service.state == "ready"]
@@ -71,13 +73,14 @@ class _Snapshot(Collector):
             disk_off.add_metric((store.role, store.address), store.disk_state.startswith("off"))
         yield disk_off
         yield from self._work()
+        yield from self._totals()
         yield from map(_histogram, histograms.ALL)
 
     def _having(self, roles: tuple[str, ...]) -> list[ServiceStatus]:
         return [service for service in self._answered if service.role in roles]
 
     def _work(self) -> Iterator[Metric]:
-        running = GaugeMetricFamily("splitfire_running_requests", "Replies that a worker runs.", labels=_LABELS)
+        running = GaugeMetricFamily("splitfire_running_requests", "Sequences that a worker runs.", labels=_LABELS)
         meaning = "How long a pipeline stage has computed: the mean of its ranks."
         busy = CounterMetricFamily("splitfire_stage_busy_seconds", meaning, labels=(*_LABELS, "stage"))
         for worker in self._having(_WORKERS):
@@ -87,19 +90,37 @@ class _Snapshot(Collector):
                 busy.add_metric((worker.role, worker.address, str(stage)), busy_s)
         yield from (running, busy)
 
+    def _totals(self) -> Iterator[Metric]:
+        """Yields the figures for a whole model. The gauges have vLLM's names, which inference gateways look for."""
+        model = ("model_name",)
+        waiting = GaugeMetricFamily("vllm:num_requests_waiting", "Sequences that await a token.", labels=model)
+        running = GaugeMetricFamily("vllm:num_requests_running", "Sequences that are generating.", labels=model)
+        kv_use = GaugeMetricFamily("vllm:kv_cache_usage_perc", "The share of decode's KV blocks in use.", labels=model)
+        meaning = "Times that a worker went away without draining."
+        lost = CounterMetricFamily("splitfire_workers_lost", meaning, labels=(*model, "role"))
+        decode = [worker for worker in self._having(("decode",)) if worker.state == "ready"]
+        blocks_in_use, blocks = sum(each.blocks_in_use for each in decode), sum(each.blocks_total for each in decode)
+        for served in self._gateway.models:
+            for family, count in zip((waiting, running), self._gateway.count_completions(served), strict=True):
+                family.add_metric((served.name,), count)
+            kv_use.add_metric((served.name,), blocks_in_use / max(blocks, 1))
+            for role, count in served.workers.lost_workers.items():
+                lost.add_metric((served.name, role), count)
+        yield from (waiting, running, kv_use, lost)
+
 
 def _histogram(histogram: histograms.Histogram) -> Metric:
-    """Named as an OpenTelemetry collector would name it for Prometheus."""
-    name = f"{histogram.name.replace('.', '_')}_seconds"
-    family = Metric(name, histogram.meaning, "histogram")
-    for attributes, series in histogram.series.items():
-        labels = {key.replace(".", "_"): value for key, value in attributes}
-        for bound, count in zip((*map(repr, histogram.bounds_s), "+Inf"), accumulate(series.counts), strict=True):
-            family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
-        family.add_sample(f"{name}_count", labels, sum(series.counts))
-        family.add_sample(f"{name}_sum", labels, series.sum_s)
+    """Returns a histogram under the name that an OpenTelemetry collector would give it for Prometheus."""
+    name, bounds = f"{histogram.name.replace('.', '_')}_seconds", (*map(repr, histogram.bounds_s), "+Inf")
+    family = HistogramMetricFamily(name, histogram.description)
+    for series in histogram.all_series.values():
+        # Only the series of failures have an `error_type`, and `add_metric` would want the same labels of all.
+        one = HistogramMetricFamily(name, "", labels=[key.replace(".", "_") for key in series.attributes])
+        buckets = list(zip(bounds, accumulate(series.counts), strict=True))
+        one.add_metric(list(series.attributes.values()), buckets, series.sum_s)
+        family.samples += one.samples
     return family
 
 
-def render_metrics(services: Sequence[ServiceStatus]) -> bytes:
-    return generate_latest(_Snapshot(services))
+def render_metrics(services: Sequence[ServiceStatus], gateway: Gateway) -> bytes:
+    return generate_latest(_Snapshot(services, gateway))

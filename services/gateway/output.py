@@ -1,4 +1,4 @@
-"""One reply, from tokens to what its client is sent."""
+"""Turns a completion's tokens into its outputs: it detokenises them, looks for stop strings, and parses a chat."""
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -22,19 +22,19 @@ class Echoed(NamedTuple):
 
 
 class CompletionOutput(NamedTuple):
-    """One token of one reply. Made for every token, hence a tuple: a frozen dataclass is far slower to make."""
+    """What one token adds to a completion. It is a tuple because a frozen dataclass is far slower to make."""
 
-    choice: int  # prompt by prompt, n replies to each
-    token_id: int | None  # None if a reply ends without a new token
+    choice: int  # prompt by prompt, n completions to each
+    token_id: int | None  # None if a completion ends without a new token
     text: str
-    text_offset: int  # the characters of the reply's earlier tokens
+    text_offset: int  # the characters of the completion's earlier tokens
     scores: TokenScores | None
     finish_reason: FinishReason.ValueType
-    stop_string: str = ""  # that ended the reply
+    stop_string: str = ""  # that ended the completion
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()  # each is whole
-    echoed: Sequence[Echoed] = ()  # in the deltas before the first token
-    context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended the reply, and not a limit on its tokens
+    echoed: Sequence[Echoed] = ()  # in the outputs before the first token
+    context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended it, and not a limit on its tokens
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,14 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # of the completion tokens, with the markers around them
 
 
 class Stops:
-    """One request's stop strings, and the special tokens that they spell out. Its replies share this."""
+    """One request's stop strings, and the special tokens that they spell out. Its completions share this."""
 
     def __init__(self, strings: Sequence[str], tokenizer: Tokenizer, marker_ids: Set[int]) -> None:
-        """`marker_ids` are the special tokens that the reply's parser looks for."""
+        """`marker_ids` are the special tokens that a completion's parser looks for."""
         self.automaton = StopStrings(strings)
         self.special_ids = tokenizer.special_ids - marker_ids if marker_ids else tokenizer.special_ids
         self._pieces = tokenizer.pieces
@@ -63,30 +64,52 @@ class Stops:
 
 
 class OutputProcessor:
-    """It knows nothing of workers, so a reply's moves cannot show in its text."""
+    """Makes one completion's outputs. It knows nothing of workers, so a failover cannot show in the text."""
 
     def __init__(
-        self, choice: int, detokenizer: Detokenizer, stops: Stops | None, parser: OutputParser | None, start_chars: int
+        self,
+        choice: int,
+        detokenizer: Detokenizer,
+        stops: Stops | None,
+        parser: OutputParser | None,
+        *,
+        start_chars: int = 0,
+        min_tokens: int = 0,
+        includes_stop: bool = False,
     ) -> None:
-        """`start_chars` is the length of the prompt, if that is echoed."""
-        self._choice = choice
+        """`start_chars` is the length of an echoed prompt. A stop string that ends within `min_tokens` is only text."""
+        self.choice = choice
+        self.is_plain = not (stops or parser)  # so `push_text` will do for a token that ends nothing
+        self.reasoning_tokens = 0
         self._detokenizer = detokenizer
         self._stops = stops
         self._matcher = StopMatcher(stops.automaton) if stops else None
         self._parser = parser
         self._chars = start_chars
+        self._tokens_before_stops = min_tokens
+        self._includes_stop = includes_stop
         if parser:
             parser.stops = self._matcher
+
+    def push_text(self, token_id: int) -> str:
+        """Returns the text of a plain completion's next token."""
+        text = self._detokenizer.push(token_id)
+        self._chars += len(text)
+        return text
 
     def push(
         self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType
     ) -> CompletionOutput:
-        """`reason` is the worker's. A stop string or a call may end the reply sooner, and the delta then says so."""
+        """Returns the next token's output. `reason` is the worker's, but a stop string or a call may end it sooner."""
         text = stop = reasoning = skipped = ""
         stops, matcher, parser = self._stops, self._matcher, self._parser
-        if token_id is not None and reason != FINISH_REASON_STOP:  # an end token counts, but is no part of the text
+        if matcher:
+            matcher.enabled = self._tokens_before_stops <= 0
+            self._tokens_before_stops -= 1
+        # An end token counts, but is no part of the text.
+        if token_id is not None and (reason != FINISH_REASON_STOP or self._includes_stop):
             if stops and token_id in stops.special_ids and (spelling := stops.spelling(token_id)):
-                if spelling in stops.automaton.strings:  # it acts as an end token does, wherever it comes
+                if matcher and matcher.enabled and spelling in stops.automaton.strings:  # it acts as an end token
                     stop, reason = spelling, FINISH_REASON_STOP
                 if stop or self._detokenizer.skips(token_id):
                     skipped = spelling
@@ -100,16 +123,20 @@ class OutputProcessor:
             text += matcher.placeholder(skipped)
         calls: Sequence[ToolCall] = ()
         if parser:
+            was_reasoning = parser.in_reasoning
             reasoning, text, calls = parser.push(text, last=bool(reason))
+            self.reasoning_tokens += token_id is not None and (was_reasoning or parser.in_reasoning)
         elif matcher:
             text = matcher.push(text)
             if reason:
                 text += matcher.flush()
         if matcher and matcher.stopped:
             stop, reason = matcher.stopped, FINISH_REASON_STOP
+        if self._includes_stop:
+            text += stop
         if parser and (parser.complete or (parser.called and reason == FINISH_REASON_STOP)):
             reason = FINISH_REASON_TOOL_CALLS
-        return CompletionOutput(self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
+        return CompletionOutput(self.choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
 
     def close(self) -> None:
         if self._parser:

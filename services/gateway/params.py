@@ -1,4 +1,4 @@
-"""What both front doors ask for, and what they get back."""
+"""A request's parameters, in the one form to which every API translates its own."""
 
 import re
 import secrets
@@ -18,7 +18,7 @@ _SANE_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:/+=-]{1,128}")
 
 
 def choose_request_id(offered: str | None) -> str:
-    """The caller's own id, if that is safe to put in a header and a log line."""
+    """Returns the caller's own id, if that is safe to put in a header and a log line, and else a random one."""
     return offered if offered and _SANE_REQUEST_ID.fullmatch(offered) else secrets.token_hex(12)
 
 
@@ -31,7 +31,7 @@ class Text:
 @dataclass(frozen=True)
 class Tokens:
     token_ids: Sequence[int]
-    field: str  # what the front door calls them
+    field: str  # what the client's API calls them
 
 
 Prompt = Text | Chat | Tokens
@@ -39,7 +39,7 @@ Prompt = Text | Chat | Tokens
 
 @dataclass(frozen=True)
 class RequestParams:
-    """As the client sent it: the types are right, but no value has been checked."""
+    """What a client asked for. The types are right, but no value has been checked."""
 
     id: str
     model: str | None
@@ -53,19 +53,18 @@ class RequestParams:
     default_max_tokens: int | None = None
     max_tokens_field: str = "max_tokens"  # what the client called it
     tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
-    session: str | None = None  # requests with the same one lean towards the same workers
+    session: str | None = None  # a hint for session affinity: requests with the same one prefer the same workers
     deadline_s: float | None = None  # on time.monotonic's clock
     constraint: Constraint | None = None
-    echo: bool = False  # each reply begins with its prompt, which is scored too if the sampling asks for logprobs
+    echo: bool = False  # each completion begins with its prompt, which is scored too if the sampling has logprobs
     # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
     cleared: frozenset[str] = frozenset()
-    gathered: bool = False  # the front door keeps the whole response until its end
-    stream: bool = False
+    gathered: bool = False  # the API keeps the whole response in memory until its end, rather than streaming it
+    stream: bool = False  # for the span, as is the next
     response_id: str = ""
     include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = None
-    truncation_side: str = "left"
-    prompt_logprobs: bool = False
+    truncate_prompt_tokens: int | None = None  # -1: as many as leave room for the completion
+    truncation_side: str = "left"  # the end of the prompt that is cut off
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,14 @@ _ERASE_TIMEOUT_S = 120.0
 # A failure that may or may not be a refusal is taken for one after this many attempts in a row.
 _DOUBTFUL_ATTEMPTS = 10
 
-BEAT_S = 1.0
-# Beats are counted, not seconds, so that a pause of the gateway itself counts as only one.
-_SILENT_BEATS = 5
+HEARTBEAT_S = 1.0
+# Heartbeats are counted, not seconds, so that a pause of the gateway itself counts as only one.
+_MAX_MISSED_HEARTBEATS = 5
 
 
 class Peer(ABC):
+    """The connection to one service, with its heartbeat and its state as the gateway sees it."""
+
     CALL_TIMEOUT_S = 5.0
 
     def __init__(self, role: str, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
@@ -41,24 +43,25 @@ class Peer(ABC):
         self.connected = False
         self.draining = False
         self.refusal: str | None = None
+        self.was_lost = False  # its last connection ended without a drain
         self.channel = aio_channel(endpoint.address, server_name=endpoint.server_name)
         self._status_stub: Any = StatusServiceStub(self.channel)
         self._on_change = on_change
         self._away_since_s = time.monotonic()
-        self._silent_beats = 0
+        self._missed_heartbeats = 0
 
     @property
     def ready(self) -> bool:
-        """It may be given new work."""
+        """Whether it may be given new work."""
         return self.connected and self.listed and not self.draining
 
     @property
     def busy(self) -> bool:
-        """It has work that should finish there, even if it is no longer listed."""
+        """Whether it has work that should finish there, even if it is no longer listed."""
         return False
 
     @abstractmethod
-    async def attend(self) -> None:
+    async def run_connection(self) -> None:
         """Tries once to reach the service, and returns when it is gone. May raise grpc.RpcError."""
 
     @abstractmethod
@@ -82,7 +85,7 @@ class Peer(ABC):
         return None
 
     async def keep_connected(self) -> None:
-        """For as long as it is listed."""
+        """Connects to the service again and again, for as long as it is listed."""
         doubts = 0
         # grpc.aio loses a cancellation that arrives just as a call fails.
         while self.listed and not _cancelling():
@@ -91,7 +94,7 @@ class Peer(ABC):
                     self.set_refused(mismatch)
                     await self.report_refusal()
                 else:
-                    await self.attend()
+                    await self.run_connection()
                 doubts = 0
             except grpc.RpcError as error:
                 doubts = doubts + 1 if (doubt := likely_tls_failure(error)) else 0
@@ -105,14 +108,14 @@ class Peer(ABC):
         async def listen() -> None:
             with contextlib.suppress(grpc.RpcError):
                 await self.ping()
-                self._silent_beats = 0
+                self._missed_heartbeats = 0
 
-        self._silent_beats, listening = 0, None
+        self._missed_heartbeats, listening = 0, None
         try:
             while self.listed or self.busy:
-                await asyncio.sleep(BEAT_S)
-                self._silent_beats += 1
-                if self._silent_beats >= _SILENT_BEATS:
+                await asyncio.sleep(HEARTBEAT_S)
+                self._missed_heartbeats += 1
+                if self._missed_heartbeats >= _MAX_MISSED_HEARTBEATS:
                     log.warning("service silent", role=self.role, address=self.address)
                     return
                 if listening is None or listening.done():
@@ -124,9 +127,11 @@ class Peer(ABC):
     def set_connected(self, connected: bool) -> None:
         if connected == self.connected:
             return
+        # A cancellation means that it is the gateway that is leaving.
+        self.was_lost = not connected and self.ready and not _cancelling()
         if connected:
             log.info("service joined", role=self.role, address=self.address)
-        elif not self.ready or _cancelling():  # the second: it is the gateway that is leaving
+        elif not self.was_lost:
             log.info("service left", role=self.role, address=self.address)
         else:
             log.warning("service lost", role=self.role, address=self.address)
@@ -141,7 +146,7 @@ class Peer(ABC):
             self._on_change()
 
     async def status(self) -> ServiceStatus:
-        """Its own report, with the address and the state as the gateway sees them."""
+        """Returns the service's own status, with the address and the state as the gateway sees them."""
         try:
             response = await self._status_stub.GetStatus(GetStatusRequest(), timeout=_STATUS_TIMEOUT_S)
             status: ServiceStatus = response.services[0]

@@ -10,13 +10,15 @@ from splitfire.kv.keys import BLOCK_TOKENS, block_key, full_block_keys
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
 from splitfire.services.gateway.snapshots import Snapshots, is_worth_a_snapshot
 
-# How long after a reply's end its last blocks are still expected in the store.
+# How long after a completion's end its last blocks are still expected in the store.
 PUBLISH_S = 0.5
 _FIRST_RETRY_S = 0.002
 
 
 @dataclass(frozen=True)
 class Prefix:
+    """A prompt's block keys, and what the stores hold of them."""
+
     chain_start: bytes
     keys: list[bytes]  # of the full blocks
     marks: list[Mark]
@@ -24,8 +26,8 @@ class Prefix:
     hole_tokens: int = 0  # of those, the ones that no store has
     snapshot_positions: Sequence[int] = ()  # as in `Job`; each is a block boundary beyond `stored_tokens`
 
-    def keys_with(self, prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> list[bytes]:
-        tail = [*prompt_ids[len(self.keys) * BLOCK_TOKENS :], *reply_ids]
+    def keys_with(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> list[bytes]:
+        tail = [*prompt_ids[len(self.keys) * BLOCK_TOKENS :], *completion_ids]
         return self.keys + full_block_keys(self._last_key, tail)
 
     def keys_with_partial(self, prompt_ids: Sequence[int]) -> list[bytes]:
@@ -38,7 +40,10 @@ class Prefix:
 
 
 class Prefixes:
-    """A worker publishes a reply's last blocks after its last token, so the next turn may get here before they land."""
+    """Looks prompts up in the stores.
+
+    A worker publishes a completion's last blocks after its last token, so the next turn may have to wait for them.
+    """
 
     def __init__(
         self, find: Callable[[Sequence[bytes]], Awaitable[list[bool]]], snapshots: Snapshots | None = None
@@ -46,7 +51,7 @@ class Prefixes:
         """`snapshots` is given if the model has recurrent state."""
         self._find = find
         self._snapshots = snapshots
-        self._expected: OrderedDict[bytes, float] = OrderedDict()  # a reply's last key, and until when; soonest first
+        self._expected: OrderedDict[bytes, float] = OrderedDict()  # last keys, and until when; soonest first
 
     def expect(self, key: bytes) -> None:
         now_s = time.monotonic()
@@ -56,7 +61,7 @@ class Prefixes:
         self._expected.move_to_end(key)
 
     async def look_up(self, chain_start: bytes, token_ids: Sequence[int], turn_ends: Sequence[int] = ()) -> Prefix:
-        """`turn_ends` are the token counts up to which the conversation's later prompts will match this one."""
+        """Looks a prompt up. `turn_ends` are the token counts up to which later turns' prompts will match it."""
         keys = full_block_keys(chain_start, token_ids)
         if not (snapshots := self._snapshots):
             present, _ = await self._find_settled(keys)

@@ -1,6 +1,7 @@
 """Turns any kind of prompt into token ids, within stated limits. Its calls block: `prompts.py` decides where."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from splitfire.chat.chat_format import Chat, ChatFormat
@@ -12,6 +13,8 @@ from splitfire.tokenizer.tokenizer import Tokenizer, utf8_size
 
 # One request's prompts may add up to this many tokens or to the context, whichever is more.
 MIN_REQUEST_TOKENS = 1 << 22
+# A prompt that is only counted, or will be truncated, may have this many tokens whatever the context.
+_MIN_UNCUT_TOKENS = 1 << 17
 # A text with more characters than this for each token allowed is refused on its length alone.
 _MAX_CHARS_PER_TOKEN = 128
 # The same for a text of over `_LONG_CHARS`, since tokenising takes about 75 bytes a character. Prose has about 4.
@@ -77,6 +80,12 @@ class PromptTokenizer:
         return self._chat_format.encode(text, add_special_tokens=prompt.add_special_tokens is True)
 
 
+def uncut_limits(limits: Limits) -> Limits:
+    """Returns the limits on a prompt that need not fit the context."""
+    max_tokens = max(limits.context_tokens, _MIN_UNCUT_TOKENS)
+    return replace(limits, context_tokens=max_tokens, context_source="the limit for this call")
+
+
 def field_of(prompt: Prompt) -> str:
     if isinstance(prompt, Tokens):
         return prompt.field
@@ -124,5 +133,5 @@ def _max_long_chars(limits: Limits) -> int:
 def _too_long(prompt: Prompt, size: str, limits: Limits, spare: int, tokens: int | None = None) -> ContextExceeded:
     field = field_of(prompt)
     message = f"{field} has {size}, but {limits.context_source} is {limits.context_tokens} tokens"
-    message += ", the reply included" if spare else ""
+    message += ", the completion included" if spare else ""
     return ContextExceeded(message, field, tokens, limits.context_tokens - spare)

@@ -1,15 +1,18 @@
-"""One request in flight: the buffer between its replies and the front door that sends them."""
+"""A request in flight: its state machine, and the path of its outputs to the API that sends them."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
+from enum import Enum, auto
 from typing import Any, Protocol, Self, TypeVar
 
 from splitfire.errors import Code, RequestError
+from splitfire.services.gateway.admission import ResponseSize
 from splitfire.services.gateway.completion import Completion
+from splitfire.services.gateway.observability import RequestTrace
 from splitfire.services.gateway.output import CompletionOutput, Usage
-from splitfire.services.gateway.response_budget import ResponseSize
+from splitfire.services.gateway.served_model import ServedModel
 
-# With this many tokens unsent, the client has stopped reading, and its jobs are paused until it goes on.
+# With this many outputs unread, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256
 # A client that has taken nothing for this long loses its request.
 STALL_S = 60.0
@@ -18,163 +21,237 @@ _STALL_CHECKS = 6
 T = TypeVar("T")
 
 
+class RequestStatus(Enum):
+    WAITING_FOR_WORKER = auto()  # no decode worker is ready, so its limits are unknown
+    PREPARING = auto()  # it is checked, tokenised and looked up in the stores
+    RUNNING = auto()  # its completions are queued or on workers; each has a status of its own
+    PAUSED = auto()  # its client has stopped reading
+    FINISHED = auto()  # every completion has ended, though the client may have yet to read the outputs
+    ABORTED = auto()  # it has failed, or its client has gone
+
+
+_NEXT = {
+    RequestStatus.WAITING_FOR_WORKER: {RequestStatus.PREPARING, RequestStatus.ABORTED},
+    RequestStatus.PREPARING: {RequestStatus.RUNNING, RequestStatus.ABORTED},
+    RequestStatus.RUNNING: {RequestStatus.PAUSED, RequestStatus.FINISHED, RequestStatus.ABORTED},
+    RequestStatus.PAUSED: {RequestStatus.RUNNING, RequestStatus.FINISHED, RequestStatus.ABORTED},
+    RequestStatus.FINISHED: set(),
+    RequestStatus.ABORTED: set(),
+}
+
+
 class OutputSink(Protocol):
+    """Where an API takes a request's outputs. It is called within the worker's step, and must not block."""
+
     def write(self, outputs: Sequence[CompletionOutput]) -> None: ...
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None: ...
+    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+        """Returns a quicker way to write a choice's later tokens that have only text, if the response has one."""
 
 
 class Request:
-    """Iterating gives all the deltas since the last time, until every reply has ended. It raises on a failure."""
+    """One request, from its admission to its end.
 
-    def __init__(self, request_id: str) -> None:
-        self.request_id = request_id
-        self.paused = False
-        self.fingerprint = "fp_"
-        self.choices = 0
-        self.size: ResponseSize | None = None  # if the front door gathers the response
-        self._prompt_tokens = 0
-        self._replies_by_prompt: list[list[Completion]] = []
-        self._unsent: list[CompletionOutput] = []
+    An API gets the outputs in one of two ways. `run` pushes each into a sink as it arrives, with no task switch.
+    Iterating gives all that have arrived since the last time, for a writer that has to be awaited.
+    """
+
+    def __init__(self, request_id: str, model: ServedModel) -> None:
+        self.id = request_id
+        self.model = model
+        self.status = RequestStatus.WAITING_FOR_WORKER
+        self.completions: list[Completion] = []  # prompt by prompt, n to each
+        # These are set while it is prepared.
+        self.prompt_token_ids: list[list[int]] = []
+        self.fingerprint = ""
+        self.unenforced: Sequence[str] = ()  # the schema keywords that its grammar does not enforce
+        self.response_size: ResponseSize | None = None  # if the API gathers the response
+
         self._unfinished = 0
+        self._unread: list[CompletionOutput] = []
+        self._sink: OutputSink | None = None
         self._error: Exception | None = None
+        self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
-        self._new_future = asyncio.get_running_loop().create_future
         self._idle_checks = 0
         self._next_check: asyncio.TimerHandle | None = None
 
-    def start(self, prompt_tokens: int, replies: list[Completion]) -> None:
-        """Submits the replies to one prompt."""
-        if self._error:
-            raise self._error
-        self._prompt_tokens += prompt_tokens
-        self._replies_by_prompt.append(replies)
-        self.choices += len(replies)
-        self._unfinished += len(replies)
-        for reply in replies:
-            reply.start()
+    # What an API uses.
 
-    def watch_reader(self, on_stall: Callable[[], None]) -> None:
-        """A stalled reader is stuck in a write, where no error reaches it, so `on_stall` must free what it holds."""
-        if self._waiter is None:
-            self._idle_checks += 1
-        if self._idle_checks > _STALL_CHECKS:
-            self.fail(RequestError(f"the client read nothing for {STALL_S:g} seconds", Code.RESOURCE_EXHAUSTED))
-            on_stall()
-        else:
-            loop = asyncio.get_running_loop()
-            self._next_check = loop.call_later(STALL_S / _STALL_CHECKS, self.watch_reader, on_stall)
+    async def run(self, sink: OutputSink) -> None:
+        """Passes every output to `sink`, and returns when the last has been written. It raises on a failure."""
+        self._sink, unread, self._unread = sink, self._unread, []
+        try:
+            if len(unread) >= PAUSE_TOKENS:  # they paused it; from now on only the sink does
+                self.set_paused(False)
+            if unread:
+                sink.write(unread)
+            while self.status is not RequestStatus.FINISHED:
+                await self._wait()
+        finally:
+            self._sink = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[CompletionOutput]:
+        while not self._unread:
+            if self.status is RequestStatus.FINISHED:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            if self.status is RequestStatus.PAUSED:
+                self.set_paused(False)
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        self._idle_checks = 0
+        outputs, self._unread = self._unread, []
+        return outputs
+
+    def set_paused(self, paused: bool) -> None:
+        """Pauses or resumes its jobs, as its client's connection fills and drains. Tokens on their way still come."""
+        if self.status is (RequestStatus.RUNNING if paused else RequestStatus.PAUSED):
+            self._enter(RequestStatus.PAUSED if paused else RequestStatus.RUNNING)
+            self._idle_checks = 0
+            for completion in self.completions:
+                completion.set_paused(paused)
 
     @property
     def finished(self) -> bool:
-        """Every reply has ended, and its last delta has been taken."""
-        return self.choices > 0 and not self._unfinished and not self._unsent
+        """Whether every completion has ended, and the API has taken the last output."""
+        return self.status is RequestStatus.FINISHED and not self._unread
 
     @property
-    def queued(self) -> int:
-        return sum(reply.queued for reply in self._replies())
+    def completion_tokens(self) -> int:
+        return sum(len(completion.token_ids) for completion in self.completions)
 
-    async def wait(self) -> None:
-        """Before it has started: returns at `retry`, and raises at `fail`."""
-        if not self._error:
-            self._waiter = self._new_future()
-            await self._waiter
-        if self._error:
-            raise self._error
+    def usage(self) -> Usage:
+        completions = self.completions
+        n = len(completions) // len(self.prompt_token_ids) if completions else 1
+        by_prompt = (completions[at : at + n] for at in range(0, len(completions), n))
+        # A prompt's later completions find it cached by the first, which saved the client nothing.
+        cached = (min(completion.cached_tokens for completion in each) for each in by_prompt)
+        return Usage(
+            prompt_tokens=sum(map(len, self.prompt_token_ids)),
+            completion_tokens=self.completion_tokens,
+            cached_tokens=sum(cached),
+            reasoning_tokens=sum(completion.output.reasoning_tokens for completion in completions),
+        )
 
-    async def unless_failed(self, work: Coroutine[Any, Any, T]) -> T:
-        """Before it has started: `fail` cancels the work, and raises."""
+    # The steps of its life, which `Gateway.generate` takes in order.
+
+    async def wait_for_worker(self, trace: RequestTrace) -> None:
+        """Waits until a decode worker is ready. The response has not begun, so a failure still has its own status."""
+        workers = self.model.workers
+        if not workers.can_decode():
+            with trace.queued():
+                try:
+                    while not workers.can_decode():
+                        workers.queue.enter(self, has_worker=False)
+                        await self._wait()
+                finally:
+                    workers.queue.leave(self)
+        self._enter(RequestStatus.PREPARING)
+
+    async def unless_aborted(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a slow part of its preparation. If the request fails meanwhile, the work is cancelled."""
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._wake())
         try:
             while not task.done():
-                await self.wait()
+                await self._wait()
             return task.result()
         finally:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # or asyncio would log one that `fail` has overtaken
             del task  # its exception's traceback has this frame
 
+    def start(self, completions: list[Completion], on_stall: Callable[[], None]) -> None:
+        """Submits its completions. A stalled API is stuck in a write, so `on_stall` must release the request."""
+        self._enter(RequestStatus.RUNNING)
+        self.completions, self._unfinished = completions, len(completions)
+        for completion in completions:
+            completion.start()
+        self._check_reader(on_stall)
+
+    def close(self) -> None:
+        """Cancels whatever still runs, and breaks the cycles that would keep its tokens until a full collection."""
+        if self._next_check:
+            self._next_check.cancel()
+        self._abort()
+        self.completions = []
+        if self.response_size:
+            self.response_size.release()
+        self._error = self.response_size = self._next_check = None
+
+    # What its completions and the queues call.
+
+    def put(self, output: CompletionOutput) -> None:
+        """Takes a completion's next output."""
+        if (size := self.response_size) and output.token_id is not None:
+            size.count_token(len(output.text) + len(output.reasoning))
+        if self._error:
+            return
+        if sink := self._sink:
+            sink.write((output,))
+        else:
+            self._unread.append(output)
+            if self._waiter:
+                self._wake()
+            elif len(self._unread) >= PAUSE_TOKENS:
+                self.set_paused(True)
+        if output.finish_reason:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._enter(RequestStatus.FINISHED)
+                if size:
+                    size.complete()
+                self._wake()
+
+    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+        """Returns the sink's writer of plain text for a choice, if its tokens need not pass through `put`."""
+        return self._sink.text_writer(choice) if self._sink and not self.response_size else None
+
     def retry(self) -> None:
         self._wake()
 
-    def usage(self) -> Usage:
-        return Usage(
-            prompt_tokens=self._prompt_tokens,
-            completion_tokens=sum(len(reply.token_ids) for reply in self._replies()),
-            # A prompt's later replies find it cached by the first, which saved the client nothing.
-            cached_tokens=sum(min(reply.cached_tokens for reply in replies) for replies in self._replies_by_prompt),
-        )
-
-    def put(self, delta: CompletionOutput) -> None:
-        if self.size:
-            self.size.count(delta)
-            if self._error:  # it must not pass for finished
-                return
-        self._unsent.append(delta)
-        if delta.finish_reason:
-            self._unfinished -= 1
-        if self._waiter:
-            self._wake()
-        elif len(self._unsent) >= PAUSE_TOKENS and not self.paused:
-            self._set_paused(True)
-
     def fail(self, error: Exception) -> None:
-        """Stops all the replies. The reader gets the deltas so far, and then the first error."""
-        self._error = self._error or error
-        for reply in self._replies():
-            reply.end()
-        self._wake()
+        """Stops every completion. The API gets the outputs so far, and then the first error."""
+        if _NEXT[self.status]:
+            self._error = error
+            self._abort()
+            self._wake()
 
-    def close(self) -> None:
-        if self._next_check:
-            self._next_check.cancel()
-        for reply in self._replies():
-            reply.end()
-        # Replies point back here, and the cycle would keep their tokens until a full collection.
-        self._replies_by_prompt.clear()
-        if self.size:
-            self.size.release()
-        self._error = self.size = None
+    def _enter(self, status: RequestStatus) -> None:
+        if self._error and status is not RequestStatus.ABORTED:  # it failed while its task was at an await
+            raise self._error
+        assert status in _NEXT[self.status], f"a request cannot go from {self.status.name} to {status.name}"
+        self.status = status
 
-    async def run(self, sink: OutputSink) -> None:
-        """Passes every output to `sink`, until every completion has ended. It raises on a failure."""
-        async for outputs in self:
-            sink.write(outputs)
+    def _abort(self) -> None:
+        if _NEXT[self.status]:
+            self._enter(RequestStatus.ABORTED)
+            for completion in self.completions:
+                completion.end()
 
-    def set_paused(self, paused: bool) -> None:
-        self._set_paused(paused)
-
-    @property
-    def completion_tokens(self) -> int:
-        return self.usage().completion_tokens
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[CompletionOutput]:
-        while not self._unsent:
-            if not self._unfinished:
-                raise StopAsyncIteration
-            if self._error:
-                raise self._error
-            if self.paused:
-                self._set_paused(False)
-            self._waiter = self._new_future()
+    async def _wait(self) -> None:
+        """Sleeps until `_wake`, and raises if the request has failed."""
+        if not self._error:
+            self._waiter = self._loop.create_future()
             await self._waiter
-        self._idle_checks = 0
-        deltas, self._unsent = self._unsent, []
-        return deltas
+        if self._error:
+            raise self._error
 
     def _wake(self) -> None:
         waiter, self._waiter = self._waiter, None
         if waiter and not waiter.done():
             waiter.set_result(None)
 
-    def _set_paused(self, paused: bool) -> None:
-        self.paused = paused
-        for reply in self._replies():
-            reply.set_paused(paused)
-
-    def _replies(self) -> list[Completion]:
-        return [reply for replies in self._replies_by_prompt for reply in replies]
+    def _check_reader(self, on_stall: Callable[[], None]) -> None:
+        if self._waiter is None or self.status is RequestStatus.PAUSED:
+            self._idle_checks += 1
+        if self._idle_checks > _STALL_CHECKS:
+            self.fail(RequestError(f"the client read nothing for {STALL_S:g} seconds", Code.RESOURCE_EXHAUSTED))
+            on_stall()
+        else:
+            self._next_check = self._loop.call_later(STALL_S / _STALL_CHECKS, self._check_reader, on_stall)

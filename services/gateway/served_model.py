@@ -1,23 +1,27 @@
 """One model that the gateway serves."""
 
+import secrets
+
 from splitfire.chat.chat_format import ChatFormat
-from splitfire.chat.template import load_chat_template
+from splitfire.chat.template import ChatTemplate, load_chat_template
 from splitfire.config import GatewayConfig
 from splitfire.errors import RequestError
+from splitfire.kv.keys import digest
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.shard import cache_groups
-from splitfire.services.gateway.identity import ModelIdentity
+from splitfire.services.gateway.admission import Admission
+from splitfire.services.gateway.observability import ModelMetrics
 from splitfire.services.gateway.prompts import PromptEncoder
 from splitfire.services.gateway.sampling import SamplingRules
-from splitfire.services.gateway.workers import WorkerPool
+from splitfire.services.gateway.workers import ModelIdentity, WorkerPool
 from splitfire.tokenizer.generation_config import read_generation_config
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 
 
 class ServedModel:
-    """A model's tokeniser, chat format, sampling defaults and workers."""
+    """A model's tokeniser, chat format, sampling defaults and workers, with its own admission and metrics."""
 
     def __init__(self, config: GatewayConfig) -> None:
         self.name = config.served_model_name or config.model
@@ -26,11 +30,26 @@ class ServedModel:
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
         identity = ModelIdentity(self.name, spec.digest(), vocabulary_digest(self.tokenizer.files))
-        self.workers = WorkerPool(config, identity, cache_groups(spec))
+        self.metrics = ModelMetrics(self.name)
+        self.workers = workers = WorkerPool(config, identity, cache_groups(spec), self.metrics.itl)
+        self.admission = Admission(lambda: workers.capacity, config.max_queued_requests)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
         self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
-        self.sampling_rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
+        defaults = read_generation_config(folder, self.tokenizer.eos_id)
+        self.sampling_rules = SamplingRules(defaults)
+        sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ()
+        self._text_digest = digest(ascii((identity.vocabulary_digest, sources, defaults)).encode())
+
+    def fingerprint(self) -> str:
+        """Returns a `system_fingerprint`: equal requests with equal seeds and fingerprints get the same bits.
+
+        It covers the tokeniser, the template and the defaults, and the workers' weights, KV type, numerics and back
+        end. While the workers differ in those, the bits depend on the routing, so every request gets a new one.
+        """
+        (cache_root, kernels), *others = self.workers.numerics()
+        value = secrets.token_bytes(6) if others else digest(self._text_digest, cache_root, kernels.encode())
+        return f"fp_{value.hex()[:12]}"
 
     def context_tokens(self) -> int | None:
         """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""

@@ -11,42 +11,45 @@ from typing import Any
 import grpc
 
 from splitfire.kv.client.stripes import ranking, stripe_start
+from splitfire.rpc.channels import client_span
 from splitfire.rpc.discovery import Endpoint
+from splitfire.services.gateway.endpoints import Endpoints
 from splitfire.services.gateway.peer import Peer
-from splitfire.services.gateway.roster import Roster
 from splitfire.v1.kvstore_pb2 import DemoteRequest, EraseRequest, LookupRequest, LookupResponse
 from splitfire.v1.kvstore_pb2_grpc import KvStoreServiceStub
 
 _LOOKUP_TIMEOUT_S = 0.5
-# By then, a ping has gone unanswered for a whole beat.
-_DOUBTFUL_BEATS = 2
+# By then, a ping has gone unanswered for a whole heartbeat.
+_SUSPECT_HEARTBEATS = 2
 
 
 class StoreLink(Peer):
+    """The gateway's connection to one KV store."""
+
     def __init__(self, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
         super().__init__("kvstore", endpoint, on_change)
         self._stub: Any = KvStoreServiceStub(self.channel)
-        self._beating: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.Task[None] | None = None
         self._latest = LookupResponse()
-        self._overdue = False
+        self._timed_out = False
 
     @property
     def responsive(self) -> bool:
-        """Going without the store costs little, so it is avoided well before it counts as lost."""
-        return self.ready and not self._overdue and self._silent_beats < _DOUBTFUL_BEATS
+        """Whether to use it. Going without a store costs little, so it is avoided well before it counts as lost."""
+        return self.ready and not self._timed_out and self._missed_heartbeats < _SUSPECT_HEARTBEATS
 
     @property
     def store_id(self) -> int:
         return self._latest.store_id
 
-    async def attend(self) -> None:
+    async def run_connection(self) -> None:
         await self._look_up(LookupRequest(), self.CALL_TIMEOUT_S)
-        self._beating = beating = asyncio.create_task(self.heartbeat())
+        self._heartbeat = heartbeat = asyncio.create_task(self.heartbeat())
         self.set_connected(True)
         try:
-            await asyncio.wait((beating,))
+            await asyncio.wait((heartbeat,))
         finally:
-            beating.cancel()
+            heartbeat.cancel()
             self.set_connected(False)
 
     async def ping(self) -> None:
@@ -67,14 +70,17 @@ class StoreLink(Peer):
         return block_bytes + -block_bytes % (self._latest.granule_bytes or 1)
 
     async def find(self, keys: Sequence[bytes], *, peek: bool) -> Sequence[bool]:
-        """Whether it has each. The store is a cache, so any failure is a miss."""
-        with contextlib.suppress(grpc.RpcError):
+        """Returns whether it has each key. The store is a cache, so any failure is a miss."""
+        with contextlib.suppress(grpc.RpcError), self._client_span("Lookup"):
             return (await self._look_up(LookupRequest(keys=keys, peek=peek), _LOOKUP_TIMEOUT_S)).present
         return ()
 
     async def demote(self, key: bytes) -> None:
-        with contextlib.suppress(grpc.RpcError):
+        with contextlib.suppress(grpc.RpcError), self._client_span("Demote"):
             await self._stub.Demote(DemoteRequest(keys=[key]), timeout=self.CALL_TIMEOUT_S)
+
+    def _client_span(self, method: str) -> contextlib.AbstractContextManager[None]:
+        return client_span(f"splitfire.v1.KvStoreService/{method}", self.address)
 
     async def _look_up(self, request: LookupRequest, timeout_s: float | None) -> LookupResponse:
         before = self._latest
@@ -82,16 +88,16 @@ class StoreLink(Peer):
             response: LookupResponse = await self._stub.Lookup(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._overdue |= self._latest is before  # one that answers others is only busy
-            elif self._beating:
-                self._overdue = True
-                self._beating.cancel()
+                self._timed_out |= self._latest is before  # one that answers others is only busy
+            elif self._heartbeat:
+                self._timed_out = True
+                self._heartbeat.cancel()
             raise
-        self._latest, self._overdue, self._silent_beats = response, False, 0
+        self._latest, self._timed_out, self._missed_heartbeats = response, False, 0
         return response
 
 
-class Stores(Roster[StoreLink]):
+class Stores(Endpoints[StoreLink]):
     def __init__(self, entries: Sequence[str], on_change: Callable[[], None]) -> None:
         super().__init__(entries, partial(StoreLink, on_change=on_change), on_change)
 
@@ -99,7 +105,7 @@ class Stores(Roster[StoreLink]):
         return [store for store in self if store.responsive]
 
     def capacity_bytes(self) -> int:
-        """Each gets an equal share of the blocks, so the smallest sets the limit."""
+        """Returns their memory together. Each gets an equal share of the blocks, so the smallest sets the limit."""
         capacities = self._capacities()
         return len(capacities) * min(capacities, default=0)
 
@@ -114,7 +120,7 @@ class Stores(Roster[StoreLink]):
         return block_bytes > 0 and blocks <= len(capacities) * (spare_bytes // self.footprint_bytes(block_bytes))
 
     async def find(self, keys: Sequence[bytes]) -> list[bool]:
-        """For each block of a chain, whether it is where a worker will look for it."""
+        """Returns, for each block of a chain, whether it is where a worker will look for it."""
         found = await self.find_at(keys, dict(enumerate(keys)))
         return [index in found for index in range(len(keys))]
 
@@ -137,7 +143,7 @@ class Stores(Roster[StoreLink]):
         await asyncio.gather(*(store.demote(key) for store in _stores_of(self.responsive(), stripe)))
 
     def _capacities(self) -> list[int]:
-        """Two addresses may lead to one store."""
+        """Lists each store's memory once, though two addresses may lead to it."""
         return list({store.store_id: store.capacity_bytes for store in self.responsive()}.values())
 
 

@@ -1,4 +1,4 @@
-"""The workers and the stores behind a gateway: which are usable, and which one gets a job."""
+"""One model's workers and stores: their endpoints, health and compatibility, and which worker gets a job."""
 
 import asyncio
 import contextlib
@@ -12,19 +12,18 @@ from splitfire.config import MIB, GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.kv.keys import BLOCK_TOKENS, blocks_for, chain_start
 from splitfire.kv.spec import CacheGroup
-from splitfire.services.gateway.backlog import Backlog
-from splitfire.services.gateway.identity import ModelIdentity, incompatibility
+from splitfire.services.gateway.admission import Capacity, TransferBudget, WorkerQueue
+from splitfire.services.gateway.endpoints import Endpoints
 from splitfire.services.gateway.link import WorkerLink
 from splitfire.services.gateway.params import Limits
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.prefixes import Prefix, Prefixes
-from splitfire.services.gateway.roster import Roster
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
-from splitfire.services.gateway.routing.router import Profile, Router
+from splitfire.services.gateway.routing.router import Router, WorkerProfile
 from splitfire.services.gateway.snapshots import Snapshots, count_snapshots
 from splitfire.services.gateway.store import Stores
-from splitfire.services.gateway.waiting import WaitingRoom
+from splitfire.telemetry.histograms import Series
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -33,18 +32,46 @@ log = structlog.get_logger()
 # Once a decode worker is ready, health waits this long for the other services before going without them.
 START_GRACE_S = 15.0
 # A worker whose KV pool has less than this for each of its max_num_seqs will seldom run that many.
-USUAL_REPLY_TOKENS = 256
+USUAL_COMPLETION_TOKENS = 256
 # A long prompt skips prefill if decode would compute at most this share of what prefill would, and about one turn.
 DECODE_SHARE = 0.5
 TURN_TOKENS = 512
+_MUST_MATCH = {"vocab_size": "vocab_size", "weights_digest": "weights", "kv_dtype": "kv_dtype"}
 
 
 @dataclass(frozen=True)
-class Room:
-    """What the decode workers can run at once."""
+class ModelIdentity:
+    """What the gateway has read from its own copy of the model."""
 
-    replies: int = 0
-    kv_tokens: int = 0
+    name: str
+    config_digest: str
+    vocabulary_digest: str
+
+
+def incompatibility(
+    worker: DescribeResponse, role: str, model: ModelIdentity, accepted: DescribeResponse | None
+) -> str | None:
+    """Returns why the worker cannot be used, if it cannot.
+
+    Another numerics version is compatible, so that a release can be rolled out. Its blocks have other keys.
+    """
+    if worker.role != role:
+        return f"it is a {worker.role} worker, but was listed as {role}"
+    causes = []
+    if worker.config_digest != model.config_digest:
+        causes.append(f"it serves another model: its config differs from that of the gateway's {model.name}")
+    if not worker.vocabulary_digest:
+        causes.append("its model's folder has no tokeniser, so its vocabulary cannot be compared with the gateway's")
+    elif worker.vocabulary_digest != model.vocabulary_digest:
+        causes.append(f"its tokeniser's vocabulary differs from that of the gateway's {model.name}")
+    differences = [
+        f"{name} ({str(getattr(worker, field))[:16]}, not {str(getattr(accepted, field))[:16]})"
+        for field, name in _MUST_MATCH.items()
+        if accepted and getattr(worker, field) != getattr(accepted, field)
+    ]
+    if differences:
+        causes.append(f"it differs from the first decode worker in {' and '.join(differences)}")
+    return "; ".join(causes) or None
 
 
 @dataclass
@@ -55,29 +82,37 @@ class Counters:
 
 
 class WorkerPool:
-    def __init__(self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup] = ()) -> None:
-        self.waiting = WaitingRoom(config.queue_timeout_s)
+    """The prefill workers, decode workers and stores that serve one model, and the queues in front of them."""
+
+    def __init__(
+        self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup], itl: Series
+    ) -> None:
+        self.queue = WorkerQueue(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}
         self.counters = Counters()
+        self.lost_workers = {"prefill": 0, "decode": 0}  # those that went away without draining
         self.started = False
         self.draining = False
-        # While there is no decode worker, the room and the limits stay those of the last ones.
-        self.room = Room()
+        # While there is no decode worker, the next three stay those of the last ones.
+        self.capacity = Capacity()
         self._limits: Limits | None = None
+        self._numerics: set[tuple[bytes, str]] = set()
         self._identity = identity
         self._min_prefill_tokens = config.min_prefill_tokens
         # Of a prefix, layers with a window keep only the end, and recurrent ones only a few snapshots.
         self._resumes_anywhere = not any(group.window or group.is_recurrent for group in groups)
         self._changed = asyncio.Event()
         self._wake_due = False
-        link = partial(WorkerLink, on_change=self._on_change, objection=self._objection)
-        self._prefill = Roster(
+        link = partial(WorkerLink, on_change=self._on_change, check_compatibility=self._check_compatibility, itl=itl)
+        self._prefill = Endpoints(
             config.prefill, partial(link, "prefill", router=self._routers["prefill"]), self._on_change
         )
-        self._decode = Roster(config.decode, partial(link, "decode", router=self._routers["decode"]), self._on_change)
+        self._decode = Endpoints(
+            config.decode, partial(link, "decode", router=self._routers["decode"]), self._on_change
+        )
         self._stores = Stores(config.kvstore, self._on_change)
         self._small_stores: set[str] = set()  # the addresses that have been warned of
-        self.backlog = Backlog(self._stores.capacity_bytes)
+        self.transfer_budget = TransferBudget(self._stores.capacity_bytes)
         recurrent = [number for number, group in enumerate(groups) if group.is_recurrent]
         self.snapshots = Snapshots(self._stores, recurrent[0]) if recurrent else None
         self.prefixes = Prefixes(self._stores.find, self.snapshots)
@@ -108,10 +143,14 @@ class WorkerPool:
         return any(_fits(link, total_tokens, total_tokens) for link in self._decode)
 
     def limits(self) -> Limits:
-        """Those of the roomiest decode worker; a job goes only to a worker that it fits."""
+        """Returns the limits of the largest decode worker. A job goes only to a worker that it fits."""
         if self._limits is None:
             raise RequestError("no decode worker is ready", Code.UNAVAILABLE)
         return self._limits
+
+    def numerics(self) -> set[tuple[bytes, str]]:
+        """Returns each kind of arithmetic that the workers do, as a cache root and the name of a back end."""
+        return self._numerics
 
     def living_workers(self) -> set[bytes]:
         return {link.description.instance_id for link in (*self._prefill, *self._decode) if link.connected}
@@ -124,7 +163,7 @@ class WorkerPool:
         return await self.prefixes.look_up(chain_start(self._model.cache_root, cache_namespace), token_ids, turn_ends)
 
     def expect_stored(self, keys: Sequence[bytes]) -> None:
-        """A worker is about to publish these, with the snapshot after them if the model has recurrent state."""
+        """Notes that a worker is about to publish these blocks, and any recurrent state after them."""
         if self._store_holds(len(keys)):
             self.prefixes.expect(keys[-1])
 
@@ -142,10 +181,13 @@ class WorkerPool:
         model = self._model
         return BLOCK_TOKENS * model.state_bytes // model.kv_block_bytes if model and model.kv_block_bytes else 0
 
-    def choose(self, demand: Demand, total_tokens: int, may_prefill: bool, scored: bool) -> WorkerLink | None:
-        """The cheapest worker for a job that may grow to `total_tokens`. None if no decode worker has room.
+    def choose(
+        self, demand: Demand, total_tokens: int, *, may_prefill: bool, scored: bool, kernels: str | None = None
+    ) -> WorkerLink | None:
+        """Returns the cheapest worker for a job that may grow to `total_tokens`, or None if decode has no room.
 
-        A prompt that is to be `scored` is computed whatever is cached.
+        A prompt that is to be `scored` is computed whatever is cached. After a failover, a decode worker with the lost
+        one's `kernels` is preferred, since it gives the same bits.
         """
 
         def usable(link: WorkerLink) -> bool:
@@ -153,7 +195,11 @@ class WorkerPool:
                 link, total_tokens, demand.tokens if link.role == "prefill" else total_tokens
             )
 
-        decode = self._routers["decode"].choose(demand, usable)
+        def same_kind(link: WorkerLink) -> bool:
+            return link.description.kernels == kernels and usable(link)
+
+        router = self._routers["decode"]
+        decode = (router.choose(demand, same_kind) if kernels else None) or router.choose(demand, usable)
         is_long = demand.tokens - demand.stored_tokens >= max(1, self._min_prefill_tokens)
         # Without a store that can hold it, a prefill worker's KV could not reach decode.
         if not (decode and may_prefill and is_long and self._store_holds(blocks_for(demand.tokens))):
@@ -174,8 +220,8 @@ class WorkerPool:
         """Erases the cached KV of every worker, and then of every store, so that no worker writes it back."""
         failures = await asyncio.gather(*(link.erase_cache() for link in (*self._prefill, *self._decode)))
         failures += await asyncio.gather(*(store.erase_cache() for store in self._stores))
-        for roster in (self._prefill, self._decode, self._stores):
-            failures += [f"{name} (it has no address)" for name in roster.missing()]
+        for endpoints in (self._prefill, self._decode, self._stores):
+            failures += [f"{name} (it has no address)" for name in endpoints.missing()]
         for router in self._routers.values():
             router.estimate.clear()
         if self.snapshots:
@@ -209,21 +255,38 @@ class WorkerPool:
                 )
 
     def _on_change(self) -> None:
-        _seat(self._prefill, self._routers["prefill"])
-        _seat(self._decode, self._routers["decode"])
+        self._update_router("prefill", self._prefill)
+        self._update_router("decode", self._decode)
         if workers := [link.description for link in self._decode.ready()]:
+            connected = [link.description for router in self._routers.values() for link in router]
+            self._numerics = {(worker.cache_root, worker.kernels) for worker in connected}
             self._limits = _limits_of(max(workers, key=_context_tokens))
-            self.room = Room(sum(map(_usual_replies, workers)), sum(each.kv_capacity_tokens for each in workers))
+            self.capacity = Capacity(
+                sum(map(_usual_sequences, workers)), sum(each.kv_capacity_tokens for each in workers)
+            )
         self._warn_of_small_stores()
         self._changed.set()
         if not self._wake_due:
             self._wake_due = True
             asyncio.get_running_loop().call_soon(self._wake)
 
+    def _update_router(self, role: str, links: Endpoints[WorkerLink]) -> None:
+        """Gives a role's router its connected workers. One that comes back has probably restarted, with no cache."""
+        router = self._routers[role]
+        for link in [link for link in router if not link.connected]:
+            router.remove(link)
+            self.lost_workers[role] += link.was_lost
+        for link in links:
+            if link.connected and link not in router:
+                worker = link.description
+                router.add(
+                    link, WorkerProfile(worker.instance_id, link.rank, worker.kv_capacity_tokens, worker.max_num_seqs)
+                )
+
     def _wake(self) -> None:
         self._wake_due = False
-        self.backlog.admit()
-        self.waiting.wake()
+        self.transfer_budget.admit()
+        self.queue.wake()
 
     def _health_is(self, healthy: bool) -> bool:
         return self.healthy == healthy
@@ -245,7 +308,7 @@ class WorkerPool:
             self._changed.clear()
             await self._changed.wait()
 
-    def _objection(self, role: str, worker: DescribeResponse) -> str | None:
+    def _check_compatibility(self, role: str, worker: DescribeResponse) -> str | None:
         if refusal := incompatibility(worker, role, self._identity, self._model):
             return refusal
         if worker.instance_id in self.living_workers():
@@ -260,8 +323,8 @@ def _context_tokens(worker: DescribeResponse) -> int:
     return min(worker.max_model_len, worker.kv_capacity_tokens)
 
 
-def _usual_replies(worker: DescribeResponse) -> int:
-    return min(worker.max_num_seqs, max(1, worker.kv_capacity_tokens // USUAL_REPLY_TOKENS))
+def _usual_sequences(worker: DescribeResponse) -> int:
+    return min(worker.max_num_seqs, max(1, worker.kv_capacity_tokens // USUAL_COMPLETION_TOKENS))
 
 
 def _limits_of(worker: DescribeResponse) -> Limits:
@@ -273,13 +336,3 @@ def _limits_of(worker: DescribeResponse) -> Limits:
 def _fits(link: WorkerLink, total_tokens: int, held_tokens: int) -> bool:
     worker = link.description
     return link.ready and total_tokens <= worker.max_model_len and held_tokens <= worker.kv_capacity_tokens
-
-
-def _seat(links: Roster[WorkerLink], router: Router[WorkerLink]) -> None:
-    """A worker that comes back has probably restarted, with an empty cache."""
-    for link in [link for link in router if not link.connected]:
-        router.remove(link)
-    for link in links:
-        if link.connected and link not in router:
-            worker = link.description
-            router.add(link, Profile(worker.instance_id, link.rank, worker.kv_capacity_tokens, worker.max_num_seqs))

@@ -116,17 +116,17 @@ def test_a_tenants_queue_of_grammars_holds_up_no_other_and_ends_with_its_request
             await asyncio.sleep(0)
 
     async def check():
-        checker, generations = GrammarChecker(), {name: Request(name) for name in ("a1", "a2", "a3", "a4", "b1")}
+        checker, requests = GrammarChecker(), {name: Request(name, None) for name in ("a1", "a2", "a3", "a4", "b1")}
         tasks = [
-            asyncio.create_task(each.unless_failed(checker.check(Constraint.regex(name, ""), b"", name[0].encode())))
-            for name, each in generations.items()
+            asyncio.create_task(each.unless_aborted(checker.check(Constraint.regex(name, ""), b"", name[0].encode())))
+            for name, each in requests.items()
         ]
         await settle()
-        generations["a3"].fail(ClientDisconnected())
+        requests["a3"].fail(ClientDisconnected())
         gates["a1"].set()
         await settle()
         assert asked == ["a1", "a2", "b1"]
-        generations["a2"].fail(ClientDisconnected())
+        requests["a2"].fail(ClientDisconnected())
         for name in ("a4", "b1"):
             gates[name].set()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)

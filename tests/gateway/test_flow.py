@@ -5,7 +5,6 @@ import http.client
 import json
 import socket
 from contextlib import ExitStack, closing
-from types import SimpleNamespace
 
 import grpc
 import openai
@@ -14,10 +13,9 @@ import pytest
 from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway import gateway as gateway_module
-from splitfire.services.gateway import request as generation
-from splitfire.services.gateway.admission import MAX_TOKENIZING, Admission
+from splitfire.services.gateway import request as request_module
+from splitfire.services.gateway.admission import MAX_TOKENIZING, Admission, Capacity
 from splitfire.services.gateway.params import Limits, RequestParams, Text, Tokens
-from splitfire.services.gateway.workers import Room
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.sampling_pb2 import Sampling
 from support.fake_worker import CONTEXT, FakeWorker, gateway_for
@@ -106,15 +104,15 @@ def test_jobs_that_a_full_worker_declines_wait_and_carry_their_deadline(gateway,
 
 def test_long_prompts_fill_the_default_queue_sooner():
     async def scenario():
-        admission = Admission(SimpleNamespace(room=Room(replies=128, kv_tokens=100_000)), None)
-        requests = [generation.Generation(str(number)) for number in range(51)]
+        admission = Admission(lambda: Capacity(sequences=128, kv_tokens=100_000), None)
+        requests = range(51)
         for request in requests[:50]:
-            admission.hold(request, 1)
+            admission.admit(request, 1)
             admission.add_tokens(request, 8000)
         with pytest.raises(RequestError, match="400000 prompt tokens"):
-            admission.hold(requests[50], 1)
+            admission.admit(requests[50], 1)
         admission.release(requests[0])
-        admission.hold(requests[50], 1)
+        admission.admit(requests[50], 1)
 
     asyncio.run(scenario())
 
@@ -122,7 +120,7 @@ def test_long_prompts_fill_the_default_queue_sooner():
 def test_calls_that_only_tokenise_are_bounded_too():
     async def scenario():
         gateway = gateway_module.Gateway(GatewayConfig(model=MODEL))
-        gateway.fleet.limits = lambda: Limits(100, 100, "the context")
+        gateway.models[0].workers.limits = lambda: Limits(100, 100, "the context")
         for _ in range(2):
             calls = [gateway.tokenize(None, Tokens([5], "tokens")) for _ in range(MAX_TOKENIZING + 1)]
             *answers, refusal = await asyncio.gather(*calls, return_exceptions=True)
@@ -135,7 +133,7 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
     async def scenario(worker):
         gateway = gateway_module.Gateway(GatewayConfig(model=MODEL, prefill=(), decode=(worker.address,)))
         health = asyncio.Queue()
-        fleet = asyncio.create_task(gateway.fleet.run(health.put))
+        running = asyncio.create_task(gateway.run(health.put))
         await health.get()
         request = RequestParams("id", None, [Text("a")], Sampling())
         async with gateway.generate(request) as unread:
@@ -143,12 +141,12 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
             assert gateway.requests == 0
             async with gateway.generate(request) as waiting:
                 with pytest.raises(TimeoutError):
-                    await asyncio.wait_for(anext(waiting), 3 * generation.STALL_S)
+                    await asyncio.wait_for(anext(waiting), 3 * request_module.STALL_S)
             with pytest.raises(RequestError, match="read nothing"):
                 await anext(unread)
-        fleet.cancel()
+        running.cancel()
 
-    monkeypatch.setattr(generation, "STALL_S", 0.2)
+    monkeypatch.setattr(request_module, "STALL_S", 0.2)
     with FakeWorker() as worker:
         asyncio.run(scenario(worker))
 

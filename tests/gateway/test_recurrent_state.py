@@ -15,8 +15,7 @@ from splitfire.config import MIB
 from splitfire.kv.client.stripes import ranking, stripe_start
 from splitfire.kv.keys import block_key, chain_start, digest, full_block_keys, group_key
 from splitfire.kv.spec import KvSpec, StateSpec, group_layers
-from splitfire.services.gateway import gateway as gateway_module
-from splitfire.services.gateway import prefixes
+from splitfire.services.gateway import prefixes, served_model
 from splitfire.services.gateway.params import RequestParams, Tokens
 from splitfire.services.gateway.snapshots import Snapshots
 from splitfire.v1 import kvstore_pb2 as pb
@@ -28,7 +27,7 @@ from support.store import running_store
 STORE_BYTES = 32 * MIB
 SNAPSHOT_BYTES = 2 * MIB
 SEEDS = itertools.count()
-load_tokenizer = cache(gateway_module.Tokenizer)
+load_tokenizer = cache(served_model.Tokenizer)
 # Like Qwen's, it shows the reasoning only of the turn that is under way.
 TEMPLATE = (
     "{% for t in tools or [] %}<tool_call>{{ t.function.name }}{% endfor %}"
@@ -52,8 +51,8 @@ def stores(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _recurrent(monkeypatch):
     groups = group_layers([StateSpec(2, 8), KvSpec(1, 8, 8)])
-    monkeypatch.setattr(gateway_module, "cache_groups", lambda spec: groups)
-    monkeypatch.setattr(gateway_module, "Tokenizer", load_tokenizer)
+    monkeypatch.setattr(served_model, "cache_groups", lambda spec: groups)
+    monkeypatch.setattr(served_model, "Tokenizer", load_tokenizer)
     monkeypatch.setattr(prefixes, "PUBLISH_S", 0)
     monkeypatch.setattr("splitfire.services.gateway.store._LOOKUP_TIMEOUT_S", 30)
 
@@ -100,8 +99,8 @@ class Cluster(SimpleNamespace):
 
     async def ask(self, prompt, max_tokens=2):
         request_id, running = self.start(prompt, max_tokens)
-        async with running as generation:
-            async for _ in generation:
+        async with running as request:
+            async for _ in request:
                 pass
         return self.jobs(request_id)
 
@@ -259,10 +258,10 @@ def test_a_failover_looks_up_the_prompt_and_the_tokens_so_far(stores):
     async def check(cluster):
         prompt, decoders = fresh(40), cluster.workers[1:]
         request_id, running = cluster.start(prompt, 500)
-        async with running as generation:
+        async with running as request:
             tokens = 0
             while tokens < 100:
-                tokens += len(await anext(generation))
+                tokens += len(await anext(request))
             cluster.publish([*prompt, *cluster.decode.script][:128], snapshots=[32, 96])
             [lost] = [worker for worker in decoders if worker.running]
             await asyncio.to_thread(lost.stop)
@@ -291,7 +290,7 @@ def test_the_transfer_budget_counts_snapshots(stores):
             for _ in range(5):
                 await running.enter_async_context(cluster.start(fresh(2100))[1])
             await until(lambda: len(cluster.prefill.submitted) >= 3)
-            assert len(cluster.gateway.fleet.backlog._held) == 3
+            assert len(cluster.gateway.models[0].workers.transfer_budget._held) == 3
 
     run(check, stores)
 
@@ -314,7 +313,7 @@ def test_only_the_chosen_snapshot_is_read_from_disk_after_a_restart(stores):
         await until(lambda: store.status().disk_blocks == 8)
         store.kill()
         store.restart()
-        await until(lambda: store.status().disk_state == "on" and cluster.gateway.fleet.has_store())
+        await until(lambda: store.status().disk_state == "on" and cluster.gateway.models[0].workers.has_store())
         async with asyncio.timeout(30):
             while await cluster.plan(known + fresh(5)) != ("decode", 128, []):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)  # until the gateway has noticed the restart

@@ -100,7 +100,7 @@ def test_the_limits_on_one_response_and_on_all(monkeypatch):
                 assert refusal.value.code == Code.RESOURCE_EXHAUSTED
             assert gateway._responses.total_bytes == 0
 
-    monkeypatch.setattr("splitfire.services.gateway.response_budget.MAX_RESPONSE_BYTES", 1 << 20)
+    monkeypatch.setattr("splitfire.services.gateway.admission.MAX_RESPONSE_BYTES", 1 << 20)
     with FakeWorker() as worker:
         asyncio.run(scenario())
 

@@ -238,7 +238,7 @@ def together(monkeypatch):
                 entered.set()
                 assert go.wait(60)
                 raise transfer_queue.OverdueError
-            calls.append((len(blocks), tracing.current().traceparent))
+            calls.append((len(blocks), tracing.traceparent(tracing.current_span())))
             return real(blocks, *callbacks)
 
         with monkeypatch.context() as patch:
@@ -247,7 +247,7 @@ def together(monkeypatch):
             assert entered.wait(60)
             ends = [queue.SimpleQueue() for _ in chains]
             for blocks, end, traceparent in zip(chains, ends, traceparents or itertools.repeat(""), strict=False):
-                with tracing.remote(traceparent).active():
+                with tracing.use_span(tracing.remote_span(traceparent)):
                     getattr(agent, verb)(blocks, end.put)
             go.set()
             return [end.get(timeout=60) for end in ends], calls

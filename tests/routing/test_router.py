@@ -12,13 +12,13 @@ from splitfire.services.gateway import prefixes
 from splitfire.services.gateway.routing import estimate
 from splitfire.services.gateway.routing.costs import Demand, Load
 from splitfire.services.gateway.routing.estimate import marks_of
-from splitfire.services.gateway.routing.router import Profile, Router, hash_word
+from splitfire.services.gateway.routing.router import Router, WorkerProfile, hash_word
 
 
-def router_of(workers, capacity_tokens=1 << 20, max_replies=64):
+def router_of(workers, capacity_tokens=1 << 20, max_num_seqs=64):
     router = Router()
     for rank, worker in enumerate(workers):
-        router.add(worker, Profile(str(worker).encode(), rank, capacity_tokens, max_replies))
+        router.add(worker, WorkerProfile(str(worker).encode(), rank, capacity_tokens, max_num_seqs))
     return router
 
 
@@ -36,9 +36,9 @@ def choose(router, demand):
 
 
 def send(router, demand, finish=False):
-    reservation = router.book(worker := choose(router, demand), demand)
+    reservation = router.reserve(worker := choose(router, demand), demand)
     if finish:
-        router.end(reservation, demand.marks)
+        router.release(reservation, demand.marks)
     return worker
 
 
@@ -50,22 +50,22 @@ def test_marks_are_few_and_never_far_behind():
 
 def test_a_later_turn_goes_to_its_cache_unless_that_worker_is_unusable_or_has_restarted():
     router, turn = router_of("abc"), prompt(("chat", 64), ("more", 4))
-    router.end(router.book("b", prompt(("chat", 64))))
-    running = router.book("b", prompt(("other", 128)))
+    router.release(router.reserve("b", prompt(("chat", 64))))
+    running = router.reserve("b", prompt(("other", 128)))
     assert choose(router, turn) == "b"
     assert router.choose(turn, lambda worker: worker != "b") == "a"
     assert router.choose(turn, lambda _: False) is None
     router.remove("b")
-    router.add("b", Profile(b"again", 1, 1 << 20, 64))
-    router.end(running, turn.marks)
+    router.add("b", WorkerProfile(b"again", 1, 1 << 20, 64))
+    router.release(running, turn.marks)
     assert choose(router, turn) == "a" and len(router.estimate) == 0
 
 
 def test_what_the_store_holds_is_worth_a_short_wait_only():
     router, turn = router_of("ab"), prompt(("chat", 64), ("more", 1), stored_tokens=2048)
-    router.end(router.book("b", prompt(("chat", 64), stored_tokens=2048)))
+    router.release(router.reserve("b", prompt(("chat", 64), stored_tokens=2048)))
     assert choose(router, turn) == "b"
-    router.book("b", prompt(("other", 64)))
+    router.reserve("b", prompt(("other", 64)))
     assert choose(router, turn) == "a"
 
 
@@ -83,18 +83,18 @@ def test_a_hot_prefix_is_spread(finish):
 
 def test_a_declined_job_leaves_no_trace():
     router, demand = router_of("ab"), prompt(("chat", 64))
-    router.retract(router.book("b", demand))
+    router.retract(router.reserve("b", demand))
     assert choose(router, demand) == "a" and len(router.estimate) == 0
 
 
 def test_decode_weighs_completions_their_kv_and_other_gateways():
     router, small = router_of("ab"), Demand((), 10, held_tokens=100)
-    long = router.book("a", Demand((), 20_000, stored_tokens=19_999, held_tokens=20_000))
+    long = router.reserve("a", Demand((), 20_000, stored_tokens=19_999, held_tokens=20_000))
     router.start(long)
     assert [send(router, small) for _ in range(4)] == ["b"] * 4
-    router.end(long)
+    router.release(long)
     assert choose(router, small) == "a"
-    router.set_foreign_load("a", Load(replies=20))
+    router.set_others_load("a", Load(sequences=20))
     assert choose(router, small) == "b"
 
 
@@ -116,7 +116,7 @@ def test_the_estimate_evicts_as_a_pool_does_and_is_bounded(monkeypatch):
     router = router_of("a", capacity_tokens=20 * 32)
     for name in "xyxz":
         send(router, prompt((name, 8)), finish=True)
-    assert [router.book("a", prompt((name, 8))).cached_tokens for name in "xzy"] == [256, 256, 128]
+    assert [router.reserve("a", prompt((name, 8))).cached_tokens for name in "xzy"] == [256, 256, 128]
     monkeypatch.setattr(estimate, "MAX_MARKS", 100)
     router = router_of("ab")
     for name in range(50):
@@ -127,7 +127,7 @@ def test_the_estimate_evicts_as_a_pool_does_and_is_bounded(monkeypatch):
 def test_a_decision_asks_about_few_of_a_thousand_workers():
     router, chance, asked = router_of(range(1000)), random.Random(0), []
     for worker in range(1000):
-        router.book(worker, prompt(("system", 16), (worker, chance.randrange(16, 64))))
+        router.reserve(worker, prompt(("system", 16), (worker, chance.randrange(16, 64))))
     assert router.choose(prompt(("system", 16), (777, 4000)), lambda worker: asked.append(worker) or True) == 777
     assert len(asked) < 10
 
@@ -147,6 +147,6 @@ def test_a_look_up_waits_only_for_blocks_on_their_way_and_not_for_ever(monkeypat
     third = full_block_keys(b"start", tokens)[2]
     monkeypatch.setattr(prefixes, "PUBLISH_S", 60)
     assert look_up(third, [1, 1, 3, 4]) == 96
-    assert look_up(b"another reply's", [1, 3]) == 32
+    assert look_up(b"another sequence's", [1, 3]) == 32
     monkeypatch.setattr(prefixes, "PUBLISH_S", 0.01)
     assert look_up(third, [1]) == 32

@@ -157,10 +157,10 @@ async def gateway_in_process(worker, **settings):
     """A gateway with no API server, for tests that look at the process itself."""
     gateway = Gateway(GatewayConfig(**{"model": MODEL, "prefill": (), "decode": (worker.address,)} | settings))
     health = asyncio.Queue()
-    fleet = asyncio.create_task(gateway.fleet.run(health.put))
+    running = asyncio.create_task(gateway.run(health.put))
     try:
         await health.get()
         yield gateway
     finally:
-        fleet.cancel()
+        running.cancel()
         await gateway.close()

@@ -14,7 +14,7 @@ from splitfire.kv.block_pool import BlockPool
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import marks_of
-from splitfire.services.gateway.routing.router import Profile, Router
+from splitfire.services.gateway.routing.router import Router, WorkerProfile
 from splitfire.services.kvstore.catalog import Catalog
 from splitfire.services.kvstore.extents import GRANULE_BYTES, Allocator
 from splitfire.services.kvstore.records import Part
@@ -55,7 +55,7 @@ class Outcome:
     imbalance: float  # the busiest worker's time over the mean
     utilisation: float
     first_token_s: list  # sorted
-    decision_s: list  # real time, to choose and to book; sorted
+    decision_s: list  # real time, to choose and to reserve; sorted
 
 
 class _Worker:
@@ -70,7 +70,9 @@ class Simulation:
         self._workers = [_Worker(worker_blocks) for _ in range(workers)]
         self._router = Router()
         for rank in range(workers):
-            self._router.add(rank, Profile(b"%d" % rank, rank, worker_blocks * TRACE_BLOCK_TOKENS, max_replies=1))
+            self._router.add(
+                rank, WorkerProfile(b"%d" % rank, rank, worker_blocks * TRACE_BLOCK_TOKENS, max_num_seqs=1)
+            )
         self._store = Catalog(Allocator(store_blocks * GRANULE_BYTES), lease_s=60) if store_blocks else None
         self._tokens_per_s = tokens_per_s
         self._by_cache = by_cache
@@ -88,7 +90,7 @@ class Simulation:
             demand = Demand(prompt.marks if self._by_cache else (), prompt.tokens, prompt.tokens_in(stored))
             started_s = time.perf_counter()
             rank = self._router.choose(demand, lambda _: True)
-            reservation = self._router.book(rank, demand)
+            reservation = self._router.reserve(rank, demand)
             decision_s.append(time.perf_counter() - started_s)
             queue = self._workers[rank].queue
             queue.append((prompt, reservation, stored, now_s))
@@ -126,7 +128,7 @@ class Simulation:
             parts = [Part(key, GRANULE_BYTES, ((0, GRANULE_BYTES),)) for key in prompt.keys]
             lease_id, holds = self._store.reserve(0, parts)
             self._store.release(lease_id, len(holds))
-        self._router.end(reservation, prompt.marks if self._by_cache else ())
+        self._router.release(reservation, prompt.marks if self._by_cache else ())
         self._first_token_s.append(now_s - arrived_s)
         if worker.queue:
             self._begin(now_s, rank)

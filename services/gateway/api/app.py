@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from splitfire.errors import ClientDisconnected, Code, RequestError
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.admission import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.api import cors, messages, parse
 from splitfire.services.gateway.api.context import HttpError, Receive, RequestContext, Scope, Send
 from splitfire.services.gateway.api.fields import Fields
@@ -20,10 +21,9 @@ from splitfire.services.gateway.api.gathered import json_pieces
 from splitfire.services.gateway.api.render import ChatRenderer, CompletionRenderer, Renderer
 from splitfire.services.gateway.api.responses import parse_responses
 from splitfire.services.gateway.api.responses_render import ResponsesRenderer
-from splitfire.services.gateway.body_budget import BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.observability import log_failure
 from splitfire.services.gateway.params import SESSION_HEADER, RequestParams
-from splitfire.services.gateway.traces import declare_series, log_failure
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.status_pb2 import ServiceStatus
@@ -84,17 +84,18 @@ class ApiApp:
         except RequestError as error:
             await context.respond_error(error)
             return
-        span = tracing.NO_SPAN
+        span = None
         if context.method == "POST":  # not the probes and scrapes
-            caller = tracing.remote(context.header("traceparent"), context.header("tracestate"))
-            span = caller.child(f"POST {route}", {"http.request.method": "POST", "http.route": route}, server=True)
-        with structlog.contextvars.bound_contextvars(request_id=context.request_id), span.active():
+            caller = tracing.remote_span(context.header("traceparent"), context.header("tracestate"))
+            attributes = {"http.request.method": "POST", "http.route": route, "url.path": context.path}
+            span = tracing.start_span(f"POST {route}", caller, attributes | {"url.scheme": scope["scheme"]}, "SERVER")
+        with structlog.contextvars.bound_contextvars(request_id=context.request_id), tracing.use_span(span):
             try:
                 await _answer(handler, context)
             finally:
-                if status := context.status:
-                    span.set({"http.response.status_code": status.value})
-                span.end(str(status.value) if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR else None)
+                status = context.status
+                error_type = str(status.value) if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR else None
+                tracing.end_span(span, error_type, {"http.response.status_code": status.value} if status else None)
 
     def _route(self, context: RequestContext) -> tuple[str, Handler]:
         """The key comes first, so that a stranger learns nothing and no route can be left open by an oversight."""
@@ -215,8 +216,7 @@ class ApiApp:
     async def _metrics(self, context: RequestContext) -> None:
         from splitfire.services.gateway import metrics  # its library is slow to import
 
-        declare_series(self._gateway.models[0].name)
-        await context.respond(metrics.render_metrics(await self._statuses()), metrics.CONTENT_TYPE)
+        await context.respond(metrics.render_metrics(await self._statuses(), self._gateway), metrics.CONTENT_TYPE)
 
 
 def _as_json(value: Any) -> Any:

@@ -12,7 +12,7 @@ import orjson
 from splitfire.config import MIB
 from splitfire.errors import RETRY_AFTER_S, ClientDisconnected, Code, RequestError, TooLarge
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
-from splitfire.services.gateway.body_budget import BodyShare
+from splitfire.services.gateway.admission import BodyShare
 from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
 
 # Parsing holds the GIL for a time that follows the number of values, far more than the number of bytes.

@@ -13,19 +13,21 @@ MIN_WORK_WEIGHT = 2
 FETCH_COST = 1 / 16
 # A fetch also takes a share of the store's bandwidth.
 FETCH_WEIGHT = 4
-# Each running reply, and the KV that it reads, slows every step of a new one.
-REPLY_COST = 256
+# Each running sequence, and the KV that it reads, slows every step of a new one.
+SEQUENCE_COST = 256
 HELD_COST = 1 / 16
-# A reply that finds no room waits for another to end.
+# A sequence that finds no room waits for another to end.
 FULL_COST = 16_384
 # Caches that take equal traffic keep a prefix equally long, and so act as one large cache.
 TRAFFIC_COST = 1 / 8
 # A session's own worker has probably seen it before, if only through another gateway.
-HOME_BONUS = 1024
+AFFINITY_BONUS = 1024
 
 
 @dataclass(frozen=True)
 class Demand:
+    """What a job needs of a worker."""
+
     marks: Sequence[Mark]
     tokens: int  # all that need KV before the next token
     stored_tokens: int = 0
@@ -34,7 +36,7 @@ class Demand:
     snapshot_tokens: int = 0  # the size of the recurrent state that comes with any fetch, in tokens of KV
 
     def computed_tokens(self, cached_tokens: int) -> int:
-        """On a worker that has that much of it."""
+        """Returns how many tokens a worker would compute, if it has this many cached."""
         return max(1, self.tokens - max(cached_tokens, self.stored_tokens))
 
     def work(self, cached_tokens: int) -> float:
@@ -44,33 +46,35 @@ class Demand:
         )
 
     def saving(self, start: int, end: int, recent_uses: int) -> float:
-        """Of having these tokens at hand. Another copy of a popular prefix is paid for by all who will use it."""
+        """Returns what it saves to have these tokens cached. A popular prefix saves less: a copy serves many."""
         fetched = min(max(self.stored_tokens, start), end) - start
         weight = max(MIN_WORK_WEIGHT, WORK_WEIGHT / max(1, recent_uses))
         return weight * (end - start - fetched) + FETCH_WEIGHT * FETCH_COST * fetched
 
     @property
     def traffic_tokens(self) -> int:
-        """Cached or not, they push older blocks towards eviction. Those in the store could be fetched back."""
+        """The tokens that push older blocks towards eviction. Those that could be fetched back are left out."""
         return max(1, self.tokens - self.stored_tokens)
 
     @property
-    def home_saving(self) -> float:
-        return HOME_BONUS + MIN_WORK_WEIGHT * self.work(0)
+    def affinity_saving(self) -> float:
+        return AFFINITY_BONUS + MIN_WORK_WEIGHT * self.work(0)
 
 
 class Load(NamedTuple):
+    """Some of a worker's jobs, summed."""
+
     queued_tokens: float = 0  # the work before its jobs' next tokens
-    replies: int = 0
+    sequences: int = 0
     held_tokens: int = 0
 
     def plus(self, other: "Load", times: int = 1) -> "Load":
         return Load(
             self.queued_tokens + times * other.queued_tokens,
-            self.replies + times * other.replies,
+            self.sequences + times * other.sequences,
             self.held_tokens + times * other.held_tokens,
         )
 
-    def cost(self, max_replies: int, capacity_tokens: int) -> float:
-        is_full = self.replies >= max_replies or self.held_tokens >= capacity_tokens
-        return self.queued_tokens + REPLY_COST * self.replies + HELD_COST * self.held_tokens + FULL_COST * is_full
+    def cost(self, max_num_seqs: int, capacity_tokens: int) -> float:
+        is_full = self.sequences >= max_num_seqs or self.held_tokens >= capacity_tokens
+        return self.queued_tokens + SEQUENCE_COST * self.sequences + HELD_COST * self.held_tokens + FULL_COST * is_full

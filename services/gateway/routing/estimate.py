@@ -17,12 +17,14 @@ _PERIOD_JOBS = 64
 
 
 class Mark(NamedTuple):
+    """One of the few block keys by which the router knows a prefix."""
+
     key: bytes
     end_tokens: int  # the length of its prefix
 
 
 def marks_of(keys: Sequence[bytes]) -> list[Mark]:
-    """Their places depend only on the position, so prompts with a common prefix share those within it."""
+    """Picks a prompt's marks. They depend only on position, so prompts with a common prefix share those within it."""
     marks, blocks = [], 1
     while blocks <= len(keys):
         marks.append(Mark(keys[blocks - 1], blocks * BLOCK_TOKENS))
@@ -31,7 +33,7 @@ def marks_of(keys: Sequence[bytes]) -> list[Mark]:
 
 
 class Popularity:
-    """How many recent jobs had each mark: those of this period and of the one before."""
+    """Counts the recent jobs that had each mark: those of this period and of the one before."""
 
     def __init__(self) -> None:
         self._current: Counter[bytes] = Counter()
@@ -55,7 +57,7 @@ class _Cache:
 
 
 class CacheEstimate(Generic[W]):
-    """Evicts as a worker's pool does: the least recently used first, and a chain's tail before its head."""
+    """Mirrors each worker's prefix cache: it evicts the least recently used first, and a tail before its head."""
 
     def __init__(self) -> None:
         self._caches: dict[W, _Cache] = {}
@@ -85,7 +87,7 @@ class CacheEstimate(Generic[W]):
         return tokens
 
     def holders(self, marks: Sequence[Mark]) -> Iterator[tuple[Mark, set[W]]]:
-        """Who has each mark, for as long as anyone does. Each set is part of the one before."""
+        """Yields the workers that have each mark, for as long as anyone does. Each set is part of the one before."""
         for mark in marks:
             if not (workers := self._holders.get(mark.key)):
                 return

@@ -49,6 +49,10 @@ class OutputParser:
         return self.called and not self._parallel
 
     @property
+    def in_reasoning(self) -> bool:
+        return self._thinking
+
+    @property
     def in_reasoning_or_call(self) -> bool:
         """Whether the next piece would become a part of the reasoning, or of a call's name or arguments."""
         return self._thinking or bool(self._reader and self._reader.in_slot)

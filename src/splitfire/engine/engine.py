@@ -123,8 +123,8 @@ class Engine:
         for fetch in step.fetches:
             self._connector.fetch(fetch.blocks, fetch.sequence.trace, partial(self._fetched, fetch))
         for sequence in step.sequences:
-            if not sequence.trace.computing:
-                sequence.trace.compute()
+            if sequence.trace.wants_step:
+                sequence.trace.step(len(step.sequences))
 
     def _sample(self, step: Step) -> None:
         self._sampling.append(future := self._runner.sample(step.constraints()))
@@ -243,20 +243,20 @@ class Engine:
             _log(sequence).error(str(error), position=sequence.computed)
         else:
             _log(sequence).warning("constraint failed")  # its cause may quote the request
-        self._end(sequence, "failed")
+        self._end(sequence, "failed", error.code.name)
 
     def _stop_drafting(self, sequence: Sequence) -> None:
         if self._speculator:
             self._speculator.forget(sequence)
 
-    def _end(self, sequence: Sequence, outcome: str) -> None:
+    def _end(self, sequence: Sequence, outcome: str, error_type: str | None = None) -> None:
         self.scheduler.finish(sequence)
         self._stop_drafting(sequence)
         if sequence.compiling:
             sequence.compiling.cancel()
         del sequence.client.sequences[sequence.job.id]
         self.requests -= 1
-        sequence.trace.end(outcome, sequence.prompt_tokens_computed)
+        sequence.trace.end(outcome, sequence.prompt_tokens_computed, error_type)
         _log(sequence).debug("job ended", outcome=outcome, tokens=len(sequence.token_ids))
 
 

@@ -59,6 +59,7 @@ class Token:
     logprobs: Logprobs | None
     cached_tokens: int | None  # only with the job's first token
     finish: Finish | None
+    queue_s: float = field(default=0.0, compare=False)  # how long the job has waited on this worker
 
 
 @dataclass(frozen=True, slots=True)

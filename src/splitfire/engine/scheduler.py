@@ -650,7 +650,7 @@ class Scheduler:
             except RequestError as error:
                 return Failure(job.id, error)
         logprobs = None if job.sampling.logprobs is None else logprobs_of(row, sequence.top_logprobs)
-        return Token(job.id, token_id, logprobs, cached_tokens, finish)
+        return Token(job.id, token_id, logprobs, cached_tokens, finish, sequence.trace.queue_s)
 
 
 def _not_finite(sequence: Sequence) -> Failure:

@@ -1,7 +1,8 @@
 """gRPC channels between our services, and the protocol version that their two ends must share."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -147,13 +148,31 @@ class _MethodWithMetadata:
 
     def __call__(self, *arguments: Any, metadata: Any = None, **options: Any) -> Any:
         metadata = [*self._metadata, *(metadata or ())]
-        if traceparent := tracing.current().traceparent:
+        if traceparent := tracing.traceparent(tracing.current_span()):
             metadata.append(("traceparent", traceparent))
         return self._method(*arguments, metadata=tuple(metadata), **options)
 
     def __getattr__(self, variant: str) -> "_MethodWithMetadata":
         """Wraps the method's `future` and `with_call` too."""
         return _MethodWithMetadata(getattr(self._method, variant), self._metadata)
+
+
+@contextmanager
+def client_span(method: str, address: str) -> Iterator[None]:
+    """Gives the call that is made inside a CLIENT span, if there is a current trace."""
+    if not (parent := tracing.current_span()):
+        yield
+        return
+    attributes = {"rpc.system.name": "grpc", "rpc.method": method, **tracing.server_attributes(address)}
+    span = tracing.start_span(method, parent, attributes, "CLIENT")
+    try:
+        with tracing.use_span(span):
+            yield
+    except grpc.aio.AioRpcError as error:
+        tracing.end_span(span, error.code().name)
+        raise
+    finally:
+        tracing.end_span(span)
 
 
 def check_address(address: str) -> str:

@@ -1,10 +1,11 @@
 """The server interceptor of workers and stores: authentication, tracing, and the status of a failed call."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 import structlog
@@ -18,6 +19,9 @@ from splitfire.rpc.messages import malformed
 from splitfire.rpc.statuses import set_status, status_code
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 log = structlog.get_logger()
 
@@ -78,35 +82,37 @@ def behavior_of(handler: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def traced(method: str, caller: tracing.Span, *, begins_trace: bool) -> Iterator[None]:
+def traced(method: str, caller: "Span | None", *, begins_trace: bool) -> Iterator[None]:
     """Gives a call its span, and lets only a RequestError out of it. Any other failure is logged, and is INTERNAL.
 
     Probes and polls should begin no trace, or each would make its own.
     """
-    name, span = method.removeprefix("/"), caller
-    if begins_trace or caller.traceparent:
-        span = caller.child(name, {"rpc.system.name": "grpc", "rpc.method": name}, server=True)
-    with span.active():
+    name, span, status = method.removeprefix("/"), None, "OK"
+    if begins_trace or caller:
+        span = tracing.start_span(name, caller, {"rpc.system.name": "grpc", "rpc.method": name}, "SERVER")
+    with tracing.use_span(span):
         try:
             yield
-        except grpc.aio.BaseError:  # the handler aborted, or the caller has gone
+        except (grpc.aio.BaseError, asyncio.CancelledError):  # the handler aborted, or the caller has gone
+            status = tracing.CANCELLED
             raise
         except RequestError as error:
-            span.end(error.code.name)
+            status = error.code.name
             raise
         except DecodeError:
-            span.end(Code.INVALID_ARGUMENT.name)
+            status = Code.INVALID_ARGUMENT.name
             raise malformed() from None
         except Exception as error:
             log.error("call failed", method=method, exception=describe_failure(error))
-            span.end(Code.INTERNAL.name)
+            status = Code.INTERNAL.name
             raise RequestError("internal error; the server's log has the cause", Code.INTERNAL) from None
         finally:
-            span.end()
+            failed = status != "OK" and tracing.is_server_error(status)
+            tracing.end_span(span, status if failed else None, {"rpc.response.status_code": status})
 
 
-def caller_span(headers: dict[str, Any]) -> tracing.Span:
-    return tracing.remote(headers.get("traceparent"), headers.get("tracestate"))
+def caller_span(headers: dict[str, Any]) -> "Span | None":
+    return tracing.remote_span(headers.get("traceparent"), headers.get("tracestate"))
 
 
 def _wrap(method: str, handler: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Logs, traces and latency histograms. Only `otel` imports OpenTelemetry, and only when it is asked for."""
+"""Logs, traces and latency histograms. OpenTelemetry is imported only when it is needed."""

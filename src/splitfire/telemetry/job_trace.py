@@ -1,5 +1,6 @@
-"""The spans of one job on a worker. They change when its phase does, never with each token."""
+"""The spans of one job on a worker, and its time in the queue. A span is made for each phase, never for a token."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,38 +10,72 @@ Done = Callable[[list[int]], None]
 
 
 class JobTrace:
+    """Follows one job through its phases, `queue` and `compute`."""
+
     def __init__(self, role: str, traceparent: str, tokens: int) -> None:
         # A job with no context was not traced by its gateway, and would make a trace of its own.
-        self._span = tracing.remote(traceparent).child(role, {"splitfire.tokens": tokens}, server=bool(traceparent))
-        self.trace_id = self._span.trace_id
-        self.computing = False
-        self._phase = self._span.child("queue")
+        caller = tracing.remote_span(traceparent)
+        self._span = caller and tracing.start_span(role, caller, {"splitfire.tokens": tokens}, "SERVER")
+        self.trace_id = tracing.trace_id(self._span)
+        self.queue_s = 0.0  # before its first step, and after each preemption
+        self.wants_step = True  # False while `step` would have nothing to record
+        self._phase = tracing.start_span("queue", self._span)
+        self._since_s = time.monotonic()  # the start of its wait, or of its latest step
+        self._steps = self._batch_sum = self._largest_batch = 0  # of the `compute` phase that it is in
+        self._longest_itl_s = 0.0
 
-    def compute(self) -> None:
-        self._enter("compute")
+    def step(self, batch_size: int) -> None:
+        """Notes that a step of this many sequences begins to compute it."""
+        now_s = time.monotonic()
+        if self._steps:
+            self._longest_itl_s = max(self._longest_itl_s, now_s - self._since_s)
+        else:
+            self.queue_s += now_s - self._since_s
+            self._enter("compute")
+            self.wants_step = bool(self._phase and self._phase.is_recording())
+        self._since_s = now_s
+        self._steps += 1
+        self._batch_sum += batch_size
+        self._largest_batch = max(self._largest_batch, batch_size)
 
     def preempt(self) -> None:
-        self._span.event("preempted")
-        self._enter("queue")
+        if self._span:
+            self._span.add_event("preempted")
+        if self._steps:
+            self._enter("queue")
+            self._since_s, self.wants_step = time.monotonic(), True
 
     @contextmanager
     def transfer(self, name: str, blocks: int, done: Done) -> Iterator[Done]:
         """Yields a `done` that also ends the transfer's span. The store's spans of one begun inside go under it."""
-        span = self._span.child(name, {"splitfire.blocks": blocks})
+        span = tracing.start_span(name, self._span, {"splitfire.blocks": blocks}, "CLIENT")
 
         def end(missing: list[int]) -> None:
-            span.set({"splitfire.blocks_arrived": blocks - len(missing)})
-            span.end()
+            tracing.end_span(span, attributes={"splitfire.blocks_arrived": blocks - len(missing)})
             done(missing)
 
-        with span.active():
+        with tracing.use_span(span):
             yield end
 
-    def end(self, outcome: str, prompt_tokens_computed: int) -> None:
-        self._phase.end()
-        self._span.set({"splitfire.outcome": outcome, "splitfire.prompt_tokens_computed": prompt_tokens_computed})
-        self._span.end("INTERNAL" if outcome == "failed" else None)
+    def end(self, outcome: str, prompt_tokens_computed: int, error_type: str | None = None) -> None:
+        self._end_phase()
+        attributes = {"splitfire.outcome": outcome, "splitfire.prompt_tokens_computed": prompt_tokens_computed}
+        tracing.end_span(self._span, error_type, attributes)
 
     def _enter(self, phase: str) -> None:
-        self._phase.end()
-        self._phase, self.computing = self._span.child(phase), phase == "compute"
+        self._end_phase()
+        self._phase = tracing.start_span(phase, self._span)
+
+    def _end_phase(self) -> None:
+        if self._steps and self._phase:
+            self._phase.set_attributes(
+                {
+                    "splitfire.steps": self._steps,
+                    "splitfire.batch_size.mean": self._batch_sum / self._steps,
+                    "splitfire.batch_size.max": self._largest_batch,
+                    "splitfire.longest_itl": max(self._longest_itl_s, time.monotonic() - self._since_s),
+                }
+            )
+        tracing.end_span(self._phase)
+        self._steps = self._batch_sum = self._largest_batch = 0
+        self._longest_itl_s = 0.0

@@ -104,7 +104,7 @@ def describe_failure(error: BaseException) -> str:
 
 def _add_trace_id(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
     """Adds the current trace's id. Code that serves many requests in one context passes `trace_id` itself."""
-    if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.current().trace_id:
+    if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.trace_id(tracing.current_span()):
         event["trace_id"] = trace_id
     return event
 

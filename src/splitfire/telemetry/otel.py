@@ -1,31 +1,29 @@
-"""The OpenTelemetry SDK behind `tracing` and `histograms`. It reads samplers, limits and endpoints by itself."""
+"""Starts and stops the OpenTelemetry SDK, which reads samplers, limits and endpoints by itself."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
-from opentelemetry import trace
-from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from splitfire.telemetry import histograms, tracing
-from splitfire.telemetry.tracing import Attributes, Span
 
 # All that a collector can add to a shutdown. The SDK's own would wait for its retries.
 _FLUSH_S = 0.5
 _SCOPE = "splitfire"
-_PROPAGATOR = TraceContextTextMapPropagator()
 
 
 def start(role: str, span_exporters: list[Any], metric_exporters: list[Any]) -> Callable[[], None]:
     """Starts the SDK with these exporters, and returns the function that stops it."""
     resource = Resource.create({"splitfire.role": role, "process.pid": os.getpid()})
+    if "service.version" not in resource.attributes:
+        resource = resource.merge(Resource({"service.version": version("splitfire")}))
     if str(resource.attributes["service.name"]).startswith("unknown_service"):
         resource = resource.merge(Resource({"service.name": f"splitfire-{role}"}))
     watches = [_Watch(exporter) for exporter in (*span_exporters, *metric_exporters)]
@@ -40,7 +38,7 @@ def _start_traces(resource: Resource, exporters: list[Any]) -> list[Callable[[],
     processors = [BatchSpanProcessor(exporter) for exporter in exporters]
     for processor in processors:
         provider.add_span_processor(processor)
-    tracing.record_with(partial(_RecordedSpan, provider.get_tracer(_SCOPE)))
+    tracing.tracer = provider.get_tracer(_SCOPE)
     return [processor.shutdown for processor in processors]
 
 
@@ -51,10 +49,10 @@ def _start_metrics(resource: Resource, exporters: list[Any]) -> list[Callable[[]
     readers = [PeriodicExportingMetricReader(exporter) for exporter in exporters]
     provider = MeterProvider(readers, resource, shutdown_on_exit=False)
     meter = provider.get_meter(_SCOPE)
-    for histogram in histograms.ALL:
-        histogram.export = meter.create_histogram(
-            histogram.name, "s", histogram.meaning, explicit_bucket_boundaries_advisory=histogram.bounds_s
-        ).record
+    for histogram in histograms.EXPORTED:
+        histogram.instrument = meter.create_histogram(
+            histogram.name, "s", histogram.description, explicit_bucket_boundaries_advisory=histogram.bounds_s
+        )
     return [reader.shutdown for reader in readers]
 
 
@@ -85,32 +83,3 @@ class _Watch:
         if result.name == "SUCCESS":
             self._unanswered_since_s = None
         return result
-
-
-class _RecordedSpan(Span):
-    def __init__(
-        self, tracer: trace.Tracer, parent: Span, name: str, attributes: Attributes | None, server: bool
-    ) -> None:
-        if isinstance(parent, _RecordedSpan):
-            context = trace.set_span_in_context(parent._span, Context())
-        else:
-            context = _PROPAGATOR.extract({"traceparent": parent.traceparent, "tracestate": parent.tracestate or []})
-        kind = trace.SpanKind.SERVER if server else trace.SpanKind.INTERNAL
-        self._span: trace.Span = tracer.start_span(name, context, kind, attributes)
-        ids = self._span.get_span_context()
-        super().__init__(f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.trace_flags:02x}")
-
-    def set(self, attributes: Attributes) -> None:
-        if self._span.is_recording():
-            self._span.set_attributes(attributes)
-
-    def event(self, name: str, attributes: Attributes | None = None) -> None:
-        if self._span.is_recording():
-            self._span.add_event(name, attributes)
-
-    def end(self, error_type: str | None = None) -> None:
-        if self._span.is_recording():
-            if error_type:
-                self._span.set_attribute("error.type", error_type)
-                self._span.set_status(trace.StatusCode.ERROR)
-            self._span.end()

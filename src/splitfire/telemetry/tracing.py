@@ -1,76 +1,114 @@
-"""Spans, as the rest of the code sees them. While tracing is off, they only carry the caller's context along."""
+"""Starts and ends OpenTelemetry's spans, with None in the place of a span where there is no trace.
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+OpenTelemetry is imported only once an exporter is set up or a caller sends a trace context. With no exporter, the
+caller's span stands in for all of its children, so that logs and calls to other services still carry its trace.
+
+No attribute may hold a prompt, a completion, a key or an error's message.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal
 
-from splitfire.errors import ClientDisconnected, RequestError
+from splitfire.errors import ClientDisconnected, Code, RequestError
 
-Value = str | int | float | Sequence[str]
-Attributes = Mapping[str, Value]
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, Tracer
 
-_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?=-|$)")
+CANCELLED, WORKER_LOST = "CANCELLED", "WORKER_LOST"
+# The values of `error.type` that are the caller's own doing, and so do not give a span the status ERROR.
+_NOT_SERVER_ERRORS = {CANCELLED, *(code.name for code in Code if code not in (Code.INTERNAL, Code.UNAVAILABLE))}
 
-
-class Span:
-    """A span that records nothing. No attribute may hold a prompt, a completion, a key or an error's message."""
-
-    def __init__(self, traceparent: str = "", tracestate: str = "") -> None:
-        self.traceparent = traceparent
-        self.tracestate = tracestate
-
-    @property
-    def trace_id(self) -> str:
-        return self.traceparent[3:35]
-
-    def child(self, name: str, attributes: Attributes | None = None, *, server: bool = False) -> "Span":
-        """Starts a child span. A `server` span answers another process, and only it can begin a trace."""
-        if _recorder and (server or self.traceparent):
-            return _recorder(self, name, attributes, server)
-        return Span(self.traceparent, self.tracestate)
-
-    def set(self, attributes: Attributes) -> None:
-        pass
-
-    def event(self, name: str, attributes: Attributes | None = None) -> None:
-        pass
-
-    def end(self, error_type: str | None = None) -> None:
-        """Ends the span. Later calls do nothing."""
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """Makes this the current span, to which log lines and gRPC calls belong."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+tracer: Tracer | None = None  # set once spans are exported
+_current: ContextVar[Span | None] = ContextVar("span", default=None)
 
 
-NO_SPAN = Span()
+def remote_span(traceparent: str | None, tracestate: str | None = None) -> Span | None:
+    """Returns the span that another process's W3C headers name. A malformed header counts as none."""
+    if not traceparent:
+        return None
+    from opentelemetry.trace import get_current_span
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-_current = ContextVar("span", default=NO_SPAN)
-_recorder: Callable[[Span, str, Attributes | None, bool], Span] | None = None
+    headers = {"traceparent": traceparent} | ({"tracestate": tracestate} if tracestate else {})
+    span = get_current_span(TraceContextTextMapPropagator().extract(headers))
+    return span if span.get_span_context().is_valid else None
 
 
-def record_with(recorder: Callable[[Span, str, Attributes | None, bool], Span]) -> None:
-    global _recorder
-    _recorder = recorder
+def start_span(
+    name: str,
+    parent: Span | None,
+    attributes: Mapping[str, Any] | None = None,
+    kind: Literal["INTERNAL", "SERVER", "CLIENT"] = "INTERNAL",
+) -> Span | None:
+    """Starts a child of `parent`. Only a SERVER span can begin a trace."""
+    if not tracer or not (parent or kind == "SERVER"):
+        return parent
+    from opentelemetry.context import Context
+    from opentelemetry.trace import SpanKind, set_span_in_context
+
+    context = set_span_in_context(parent, Context()) if parent else Context()
+    return tracer.start_span(name, context, SpanKind[kind], attributes)
 
 
-def current() -> Span:
+def end_span(span: Span | None, error_type: str | None = None, attributes: Mapping[str, Any] | None = None) -> None:
+    """Ends a span, with its last attributes. Later calls do nothing."""
+    if span and span.is_recording():
+        span.set_attributes(attributes or {})
+        if error_type:
+            span.set_attribute("error.type", error_type)
+        if is_server_error(error_type):
+            from opentelemetry.trace import StatusCode
+
+            span.set_status(StatusCode.ERROR)
+        span.end()
+
+
+@contextmanager
+def use_span(span: Span | None) -> Iterator[None]:
+    """Makes a span the current one, to which log lines and gRPC calls belong."""
+    token = _current.set(span)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_span() -> Span | None:
     return _current.get()
 
 
-def remote(traceparent: str | None, tracestate: str | None = None) -> Span:
-    """Returns another process's span. As W3C Trace Context asks, a malformed header counts as none."""
-    match = _TRACEPARENT.match(traceparent or "")
-    return Span(match[0], tracestate or "") if match else NO_SPAN
+def trace_id(span: Span | None) -> str:
+    return f"{span.get_span_context().trace_id:032x}" if span else ""
+
+
+def traceparent(span: Span | None) -> str:
+    """Returns the W3C header that names a span."""
+    if not span:
+        return ""
+    from opentelemetry.trace import set_span_in_context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers, set_span_in_context(span))
+    return headers.get("traceparent", "")
+
+
+def server_attributes(address: str) -> dict[str, Any]:
+    """Returns the attributes by which a CLIENT span names the service at HOST:PORT."""
+    host, _, port = address.rpartition(":")
+    return {"server.address": host.strip("[]"), "server.port": int(port)}
 
 
 def error_type(error: BaseException) -> str:
+    """Returns a failure's `error.type`, which is the name of a gRPC status code."""
     if isinstance(error, RequestError):
         return error.code.name
-    return "CANCELLED" if isinstance(error, ClientDisconnected) or not isinstance(error, Exception) else "INTERNAL"
+    return CANCELLED if isinstance(error, ClientDisconnected) or not isinstance(error, Exception) else "INTERNAL"
+
+
+def is_server_error(error_type: str | None) -> bool:
+    return bool(error_type) and error_type not in _NOT_SERVER_ERRORS

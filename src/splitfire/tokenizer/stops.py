@@ -73,10 +73,11 @@ class StopMatcher:
     The stop string that is complete first wins, so the result does not depend on where the pieces were cut.
     """
 
-    __slots__ = ("_chars", "_skipped_spans", "_spellings", "_state", "stopped", "stops")
+    __slots__ = ("_chars", "_skipped_spans", "_spellings", "_state", "enabled", "stopped", "stops")
 
     def __init__(self, stops: StopStrings) -> None:
         self.stops = stops
+        self.enabled = True  # while it is not, a stop string that ends is only text
         self.stopped = ""  # the stop string, once one is complete
         self._state = 0  # which is also the text that is held back
         self._spellings: deque[str] = deque()  # of the placeholders that are on their way
@@ -97,7 +98,7 @@ class StopMatcher:
             return self._let_go(piece, len(piece), 0) if self._skipped_spans else piece
         for chars, character in enumerate(piece, 1):
             state = stops.step(state, character)
-            if (index := stops.match(state)) >= 0:
+            if (index := stops.match(state)) >= 0 and self.enabled:
                 self.stopped = stops.strings[index]
                 return self._let_go(piece, chars - len(self.stopped), 0)
         return self._let_go(piece, len(piece) - (state >> _INDEX_BITS), state)

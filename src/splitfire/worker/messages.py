@@ -88,6 +88,6 @@ def _write_token(token: Token, message: worker_pb2.JobUpdate) -> None:
     if token.logprobs:
         message.scores.append(_scores(token.logprobs))
     if token.cached_tokens is not None:
-        message.cached_tokens = token.cached_tokens
+        message.cached_tokens, message.queue_seconds = token.cached_tokens, token.queue_s
     if token.finish:
         message.finish_reason = _FINISH_REASONS[token.finish]

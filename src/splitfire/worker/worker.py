@@ -99,6 +99,7 @@ class Worker:
             config_digest=runner.config_digest,
             vocabulary_digest=self._vocabulary_digest,
             kv_dtype=runner.kv_dtype,
+            kernels=runner.kernels_name,
             vocab_size=runner.vocab_size,
             max_model_len=runner.max_model_len,
             kv_capacity_tokens=engine.limits.kv_capacity_tokens,

@@ -22,12 +22,12 @@ from splitfire.rpc.messages import MessageReader, ReaderBusy, check_small, count
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.rpc.statuses import set_status
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.admission import BODY_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.api.grpc.relay import Relays
 from splitfire.services.gateway.api.grpc.wire import check_wire
-from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S, BodyBudget, BodyShare, let_streams_run
 from splitfire.services.gateway.connections import WRITE_TIMEOUT_S
+from splitfire.services.gateway.observability import log_failure
 from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
-from splitfire.services.gateway.traces import log_failure
 from splitfire.v1 import gateway_pb2
 
 SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"]

@@ -10,9 +10,9 @@ from splitfire.rpc.channels import join_address
 from splitfire.rpc.server import BaseServer, Statuses
 from splitfire.rpc.tls import server_context
 from splitfire.services.gateway.access import Access
+from splitfire.services.gateway.admission import BodyBudget
 from splitfire.services.gateway.api.grpc.interceptor import GatewayInterceptor
 from splitfire.services.gateway.api.grpc.relay import Relay, Relays
-from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import WRITE_TIMEOUT_S, Acceptor
 
 MAX_CONNECTION_CALLS = 4096

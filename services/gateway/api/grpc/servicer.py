@@ -11,7 +11,8 @@ from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.api.grpc.chat import read_chat
 from splitfire.services.gateway.api.grpc.interceptor import CALL
-from splitfire.services.gateway.gateway import MAX_REQUEST_JOBS, Gateway
+from splitfire.services.gateway.gateway import Gateway
+from splitfire.services.gateway.inputs import MAX_COMPLETIONS
 from splitfire.services.gateway.output import CompletionOutput
 from splitfire.services.gateway.params import SESSION_HEADER, Prompt, RequestParams, Text, Tokens
 from splitfire.services.gateway.sampling import check_count
@@ -32,7 +33,10 @@ class GatewayServicer(GatewayServiceServicer):
                 for output in outputs:
                     response = self._response(output)
                     if output is last:
-                        response.usage.CopyFrom(api.Usage(**vars(generation.usage())))
+                        usage = vars(generation.usage())
+                        response.usage.CopyFrom(
+                            api.Usage(**{name: usage[name] for name in api.Usage.DESCRIPTOR.fields_by_name})
+                        )
                     elif request.continuous_usage:
                         sent_tokens += len(response.token_ids)
                         response.usage.prompt_tokens, response.usage.completion_tokens = prompt_tokens, sent_tokens
@@ -99,7 +103,7 @@ def _translate(request: api.GenerateRequest, context: grpc.aio.ServicerContext[A
 def _prompts(request: api.GenerateRequest, text: str) -> list[Prompt]:
     if not request.prompts:
         return [Tokens(request.token_ids, "token_ids") if request.token_ids else _text_or_chat(request, text)]
-    check_count("prompts", request.prompts, MAX_REQUEST_JOBS)
+    check_count("prompts", request.prompts, MAX_COMPLETIONS)
     if any(each.token_ids and each.text for each in request.prompts):
         raise RequestError("each of prompts must have only one of text and token_ids", field="prompts")
     add_special_tokens = request.add_special_tokens if request.HasField("add_special_tokens") else None

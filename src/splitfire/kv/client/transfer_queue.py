@@ -39,7 +39,8 @@ class Transfer:
         self.tokens_sent = 0
         self.ended = False
         self.context = contextvars.copy_context()  # the caller's, which has its trace
-        self.is_traced = int(tracing.current().traceparent[-2:] or "0", 16) & 1  # W3C's "sampled" flag
+        span = tracing.current_span()
+        self.is_traced = bool(span and span.get_span_context().trace_flags.sampled)
 
     @property
     def is_complete(self) -> bool:

@@ -4,40 +4,40 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitfire.services.gateway.blame import Blame
-from splitfire.services.gateway.identity import ModelIdentity, incompatibility
-from splitfire.services.gateway.link import Loss
+from splitfire.services.gateway.link import WorkerLoss
+from splitfire.services.gateway.quarantine import CrashRecord
+from splitfire.services.gateway.workers import ModelIdentity, incompatibility
 from splitfire.v1.worker_pb2 import DescribeResponse
 
 
 def after_losses(workers, alone=True, broke=True, answering=None):
     """`answering` is the process that has since answered at the workers' address."""
-    blame = Blame()
+    crashes = CrashRecord()
     for worker in workers:
         link = SimpleNamespace(description=DescribeResponse(instance_id=answering or worker))
-        blame.record(Loss(link, worker, broke), alone)
-    return blame
+        crashes.record(WorkerLoss(link, worker, broke), alone)
+    return crashes
 
 
-def test_only_repeated_deaths_while_alone_convict():
+def test_only_repeated_deaths_in_quarantine_make_a_request_poison():
     three = [b"a", b"b", b"c"]
-    assert after_losses(three).guilty and not after_losses(three[:2]).guilty
-    assert not after_losses([b"a"] * 9).suspect
+    assert after_losses(three).is_poison and not after_losses(three[:2]).is_poison
+    assert not after_losses([b"a"] * 9).needs_quarantine
     shared = after_losses([bytes([n]) for n in range(50)], alone=False)
-    assert shared.suspect and not shared.guilty
-    assert not after_losses(three, broke=False).suspect
-    assert after_losses(three, broke=False, answering=b"restarted").guilty
+    assert shared.needs_quarantine and not shared.is_poison
+    assert not after_losses(three, broke=False).needs_quarantine
+    assert after_losses(three, broke=False, answering=b"restarted").is_poison
 
 
-def test_a_worker_that_lives_and_a_prompt_that_advances_acquit():
-    blame = after_losses([b"a", b"b", b"c"])
-    blame.acquit({b"b"})
-    assert blame.suspect and not blame.guilty
-    blame = after_losses([b"a", b"b", b"c"])
-    blame.note_stored(0)
-    assert blame.guilty
-    blame.note_stored(32)
-    assert blame.suspect and not blame.guilty
+def test_a_worker_that_lives_and_a_prompt_that_advances_are_no_evidence():
+    crashes = after_losses([b"a", b"b", b"c"])
+    crashes.forget({b"b"})
+    assert crashes.needs_quarantine and not crashes.is_poison
+    crashes = after_losses([b"a", b"b", b"c"])
+    crashes.note_stored(0)
+    assert crashes.is_poison
+    crashes.note_stored(32)
+    assert crashes.needs_quarantine and not crashes.is_poison
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from splitfire.services.gateway.peer import Peer
 P = TypeVar("P", bound=Peer)
 
 
-class Roster(Generic[P]):
+class Endpoints(Generic[P]):
+    """Follows the addresses of one role, and keeps a connection to each."""
+
     def __init__(self, entries: Sequence[str], make: Callable[[Endpoint], P], on_change: Callable[[], None]) -> None:
         self.resolved = False
         self._discovery = Discovery(entries)

@@ -12,10 +12,11 @@ import pytest
 from splitfire.config import GatewayConfig
 from splitfire.kv.keys import chain_start, full_block_keys
 from splitfire.models.families import read_spec
-from splitfire.services.gateway import workers as fleet
+from splitfire.services.gateway import workers as workers_module
+from splitfire.services.gateway.gateway import Gateway
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.fake_worker import FakeStore, FakeWorker, config_digest, gateway_for, vocabulary_of
+from support.fake_worker import FakeStore, FakeWorker, gateway_for
 from support.stack import MODEL, fetch, run, wait_for
 
 SCRIPT = list(range(100, 110))
@@ -220,18 +221,16 @@ def test_prompts_that_wait_for_room_in_the_store_go_on_when_it_is_lost():
 def test_health_stops_waiting_for_a_service_that_stays_away(monkeypatch):
     async def first_report(config):
         reports = asyncio.Queue()
-        task = asyncio.create_task(
-            fleet.Fleet(config, fleet.ModelIdentity("model", config_digest(), vocabulary_of(MODEL))).run(reports.put)
-        )
+        task = asyncio.create_task(Gateway(config).run(reports.put))
         try:
             return await asyncio.wait_for(reports.get(), 20)
         finally:
             task.cancel()
 
-    monkeypatch.setattr(fleet, "START_GRACE_S", 0.1)
+    monkeypatch.setattr(workers_module, "START_GRACE_S", 0.1)
     with FakeWorker() as decode, socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        config = GatewayConfig(decode=(decode.address,), kvstore=(f"127.0.0.1:{silent.getsockname()[1]}",))
+        config = GatewayConfig(model=MODEL, decode=(decode.address,), kvstore=(f"127.0.0.1:{silent.getsockname()[1]}",))
         assert asyncio.run(first_report(config)) is True
 
 
