@@ -23,14 +23,43 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} at {{ $labels.address }} is unreachable, refused or still loading."
 
+      # A worker that leaves DNS has no series any more, so only the count shows it. One that drained is not missed.
+      - alert: SplitfireWorkerMissing
+        expr: |
+          (
+            max_over_time(sum by (role) (max by (role, address) (splitfire_ready{role=~"prefill|decode"}))[1h:1m])
+              unless max_over_time(sum by (role) (max by (role, address) (splitfire_ready))[1h:1m])
+                <= sum by (role) (max by (role, address) (splitfire_ready))
+          ) unless sum by (role) (increase(splitfire_workers_lost_total[1h])) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.role }} worker died, and fewer than the {{ $value }} of the last hour are ready."
+
+      # A deadline is the client's choice, so DEADLINE_EXCEEDED counts only towards the next alert.
       - alert: SplitfireRequestsFailing
         expr: |
-          sum(rate(gen_ai_server_request_duration_seconds_count{error_type=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m]))
+          sum(rate(gen_ai_server_request_duration_seconds_count{error_type=~"INTERNAL|UNAVAILABLE"}[5m]))
             / sum(rate(gen_ai_server_request_duration_seconds_count[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail through no fault of their own."
+
+      # Such requests have no TTFT. A few impatient clients prove nothing, unless they waited for over 10 s.
+      - alert: SplitfireClientsGivingUp
+        expr: |
+          sum(rate(splitfire_abandoned_wait_seconds_count[10m]))
+            / sum(rate(gen_ai_server_request_duration_seconds_count[10m])) > 0.5
+          and (
+            sum(increase(splitfire_abandoned_wait_seconds_count[10m])) >= 20
+            or sum(increase(splitfire_abandoned_wait_seconds_count[10m]))
+              - sum(increase(splitfire_abandoned_wait_seconds_bucket{le=~"10(.0)?"}[10m])) >= 2
+          )
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of clients time out or hang up before their first token."
 
       - alert: SplitfireOverloaded
         expr: sum(rate(splitfire_rejected_requests_total[2m])) > 0
@@ -52,6 +81,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One request in 20 waits {{ $value | humanizeDuration }} or more for its first token."
+
+      - alert: SplitfireSlowHandover
+        expr: histogram_quantile(0.95, sum by (le) (rate(splitfire_handover_seconds_bucket[5m]))) > 2.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Streams freeze after their first token. Decode is full, or the store is slow.
+
+      - alert: SplitfireSlowTokens
+        expr: histogram_quantile(0.99, sum by (le) (rate(splitfire_inter_token_latency_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One token in 100 comes {{ $value | humanizeDuration }} or more after the one before."
+
+      - alert: SplitfireLongQueueTime
+        expr: histogram_quantile(0.95, sum by (role, le) (rate(splitfire_queue_time_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One sequence in 20 waits {{ $value | humanizeDuration }} or more at {{ $labels.role }}."
 
       - alert: SplitfireKvPoolFull
         expr: max by (role, address) (splitfire_blocks_in_use / splitfire_blocks_total) > 0.95

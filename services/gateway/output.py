@@ -106,8 +106,8 @@ class OutputProcessor:
         if matcher:
             matcher.enabled = self._tokens_before_stops <= 0
             self._tokens_before_stops -= 1
-        # An end token counts, but is no part of the text.
-        if token_id is not None and (reason != FINISH_REASON_STOP or self._includes_stop):
+        is_content = token_id is not None and reason != FINISH_REASON_STOP  # an end token is no part of the text
+        if token_id is not None and (is_content or self._includes_stop):
             if stops and token_id in stops.special_ids and (spelling := stops.spelling(token_id)):
                 if matcher and matcher.enabled and spelling in stops.automaton.strings:  # it acts as an end token
                     stop, reason = spelling, FINISH_REASON_STOP
@@ -125,7 +125,7 @@ class OutputProcessor:
         if parser:
             was_reasoning = parser.in_reasoning
             reasoning, text, calls = parser.push(text, last=bool(reason))
-            self.reasoning_tokens += token_id is not None and (was_reasoning or parser.in_reasoning)
+            self.reasoning_tokens += is_content and (was_reasoning or parser.in_reasoning)
         elif matcher:
             text = matcher.push(text)
             if reason:

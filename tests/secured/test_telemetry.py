@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def test_one_connected_trace_has_all_four_services(secured, collector, api):
     request = (f"gateway: {api}", f"gateway: text_completion {secured.model}")
     prefill, decode = ((*request, f"gateway: run on {role}", f"{role}: {role}") for role in ("prefill", "decode"))
     expected = {
-        (*request, "kvstore: Lookup"),
+        (*request, "gateway: Lookup", "kvstore: Lookup"),
         (*prefill, "prefill: queue"),
         (*prefill, "prefill: compute"),
         (*prefill, "prefill: kv write", "kvstore: Reserve"),
@@ -94,6 +95,15 @@ def test_one_connected_trace_has_all_four_services(secured, collector, api):
     wait_for(lambda: sum(map(len, paths(collector, trace_id).values())) == len(collector.spans(trace_id)))
     found = paths(collector, trace_id)
     assert len(found[*decode, "decode: compute"]) == 1  # not one for each token
+    compute = found[*decode, "decode: compute"][0]
+    assert compute.attributes["splitfire.steps"] >= 19  # the first token is prefill's
+    assert compute.attributes["splitfire.batch_size.mean"] == compute.attributes["splitfire.batch_size.max"] == 1
+    assert 0 < compute.attributes["splitfire.longest_itl"] < (compute.end_ns - compute.start_ns) / 1e9
+    spans = {span.id: span for span in collector.spans(trace_id)}
+    for span in spans.values():
+        assert span.resource["service.version"] == version("splitfire") and not span.failed
+        if (parent := spans.get(span.parent)) and parent.service != span.service:
+            assert (parent.kind, span.kind) == ("CLIENT", "SERVER")
     assert found[*decode, "decode: kv read"][0].attributes["splitfire.blocks_arrived"] == 3
     [span] = found[request]
     assert (
@@ -140,6 +150,11 @@ def test_metrics_count_what_happened(secured, collector):
     assert growth("splitfire_stage_busy_seconds_total", role="prefill", stage="0") > 0
     assert growth("gen_ai_server_request_duration_seconds_count") == 3
     assert growth("gen_ai_server_request_duration_seconds_count", error_type="INVALID_ARGUMENT") == 1
+    assert growth("splitfire_inter_token_latency_seconds_count") == 6
+    assert (
+        growth("splitfire_handover_seconds_count") == growth("splitfire_queue_time_seconds_count", role="prefill") == 1
+    )
+    assert growth("splitfire_queue_time_seconds_sum", role="decode") > 0
     first, later = (f"gen_ai_server_{name}_seconds" for name in ("time_to_first_token", "time_per_output_token"))
     assert growth(f"{first}_bucket", le="+Inf") == growth(f"{later}_count") == 2
     assert (
@@ -157,7 +172,7 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_are_served(secured):
     served = {sample.name for sample in samples(secured)}
     [group] = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())["groups"]
     panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
-    pattern = re.compile(r"\b(?:splitfire|gen_ai_server)_\w+")
+    pattern = re.compile(r"\b(?:splitfire_|gen_ai_server_|vllm:)\w+")
     for queries in (group["rules"], [target for panel in panels for target in panel["targets"]]):
         named = {name for query in queries for name in pattern.findall(query["expr"])}
         assert named and named <= served

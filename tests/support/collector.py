@@ -20,6 +20,9 @@ class Span:
     attributes: dict
     start_ns: int
     end_ns: int
+    kind: str
+    failed: bool  # its status is ERROR
+    resource: dict
 
 
 def _values(attributes):
@@ -83,6 +86,9 @@ class Collector:
                 _values(span.attributes),
                 span.start_time_unix_nano,
                 span.end_time_unix_nano,
+                span.SpanKind.Name(span.kind).removeprefix("SPAN_KIND_"),
+                span.status.code == span.status.STATUS_CODE_ERROR,
+                _values(source.resource.attributes),
             )
             for export in list(self.exports)
             for source in getattr(export, "resource_spans", ())

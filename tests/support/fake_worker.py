@@ -101,10 +101,12 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
         )
         self.script = []
         self.hands_over = True  # if not, a prefill worker says that the store took nothing
+        self._answered = set()  # the ids of the jobs that have had an update
         self.max_jobs = None  # beyond this many, a job is declined
         self.messages = []  # every RunRequest
         self.running = {}  # job id to its Job, which grows
         self.paused = set()
+        self.queue_seconds = 0  # what it reports with a job's first token
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self.server)
 
     @property
@@ -124,10 +126,24 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             except queue.Empty:
                 jobs = [job for job in self.running.values() if job.id not in self.paused]
                 if updates := [update for job in jobs if (update := self._step(job))]:
-                    yield worker_pb2.RunResponse(updates=updates)
+                    yield self._response(updates)
+
+    def _response(self, updates):
+        """As a real worker does, it sends a token that comes with nothing else in the compact form."""
+        response = worker_pb2.RunResponse()
+        for update in updates:
+            if update.token_ids and update.id in self._answered and len(update.ListFields()) == 2:
+                response.job_ids.append(update.id)
+                response.token_ids.extend(update.token_ids)
+            else:
+                update.queue_seconds = 0 if update.id in self._answered else self.queue_seconds
+                response.updates.append(update)
+            self._answered.add(update.id)
+        return response
 
     def _apply(self, message):
         self.messages.append(message)
+        self._answered -= {job.id for job in message.submit}
         self.running |= {job.id: worker_pb2.Job.FromString(job.SerializeToString()) for job in message.submit}
         self.paused = (self.paused | set(message.pause)) - set(message.resume) - set(message.cancel)
         for job_id in message.cancel:
@@ -195,7 +211,7 @@ class RunningGateway(Command):
 
 
 @contextmanager
-def gateway_for(*services, flags=(), model=MODEL, wait=True, **options):
+def gateway_for(*services, flags=(), model=MODEL, wait=True, env=None, **options):
     """A real `splitfire gateway` in front of fake services."""
     places = []
     for worker in (service for service in services if isinstance(service, FakeWorker)):
@@ -203,7 +219,8 @@ def gateway_for(*services, flags=(), model=MODEL, wait=True, **options):
     for role in ("prefill", "decode", "kvstore"):
         places += [f"--{role}", ",".join(service.address for service in services if service.role == role) or "none"]
     arguments = ("gateway", str(model), *FREE_PORTS, *places, "--drain-timeout", "0", *flags)
-    with running(*arguments, env={"SPLITFIRE_LOG_FORMAT": "json"}, kind=RunningGateway, **options) as gateway:
+    env = {"SPLITFIRE_LOG_FORMAT": "json", **(env or {})}
+    with running(*arguments, env=env, kind=RunningGateway, **options) as gateway:
         if wait:
             wait_for(lambda: gateway.health() == 200)
         yield gateway
