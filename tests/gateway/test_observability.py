@@ -129,7 +129,7 @@ def test_http_spans_follow_the_conventions(cluster, stream):
     response = cluster.client.chat.completions.create(
         model=MODEL, messages=messages, max_tokens=3, stream=stream, extra_headers={"x-request-id": request_id}
     )
-    response_id = [*response][0].id if stream else response.id
+    response_id = {chunk.id for chunk in response}.pop() if stream else response.id
     spans = spans_of(cluster, request_id)
     server, chat, hop = (spans[name] for name in ("POST /v1/chat/completions", f"chat {MODEL}", "run on decode"))
     assert (server.attributes["url.path"], server.attributes["url.scheme"]) == ("/v1/chat/completions", "http")
