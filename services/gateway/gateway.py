@@ -183,6 +183,7 @@ class Gateway:
             echo_bytes = sum(size.echo_bytes(echo.text, len(prompts[at // sampling.n])) for at, echo in echoes.items())
             size.open(jobs, echo_bytes, jobs * sampling.max_tokens, request.max_tokens_field)
         request, form = await self._shape_reply(request, prompts[0])
+        await self._rules.add_token_rules(request, sampling, limits.vocab_size, form.reasoning if form else None)
         namespace = digest(request.tenant, (request.cache_salt or "").encode())
         grammar = ""
         if request.constraint:

@@ -30,7 +30,7 @@ class ServedModel:
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
         self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
         self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
-        self.sampling_rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
+        self.sampling_rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id), self.tokenizer)
 
     def context_tokens(self) -> int | None:
         """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""

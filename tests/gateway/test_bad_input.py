@@ -49,7 +49,7 @@ def refusal(*arguments, **options):
         (COMPLETIONS, "max_tokens", True, "an integer"),
         (COMPLETIONS, "temperature", -1, "from 0 to 2"),
         (COMPLETIONS, "temperature", "hot", "a number"),
-        (COMPLETIONS, "top_p", 0, "above 0"),
+        (COMPLETIONS, "top_p", -0.5, "from 0 to 1"),
         (COMPLETIONS, "repetition_penalty", 0, "0.01"),
         (COMPLETIONS, "seed", 2**64, str(2**63 - 1)),
         (COMPLETIONS, "n", 129, "128"),

@@ -95,7 +95,7 @@ def test_a_worker_and_a_store_refuse_a_caller_of_another_protocol_version(decode
         for service, method, request in calls:
             with grpc.insecure_channel(address_of(service)) as channel:
                 for version, named in ((), "version 1"), ([("splitfire-protocol", "4")], "version 4"):
-                    with pytest.raises(grpc.RpcError, match=f"{named} of the inner protocol.* version 3.*second stack"):
+                    with pytest.raises(grpc.RpcError, match=f"{named} of the inner protocol.* version 4.*second stack"):
                         method(channel)(request, metadata=[*SIGNED, *version])
             logged(service, "version 1 of the inner protocol")
     wait_for(lambda: not is_ready(decode))
@@ -119,4 +119,4 @@ def test_a_worker_does_not_start_on_a_store_of_another_protocol_version(model):
         store.protocol = []
         with running("decode", str(model), "--port=0", f"--kvstore={store.address}", SMALL_POOL) as worker:
             assert worker.process.wait(60) == 1
-            assert "the KV store speaks version 1 of the inner protocol, and this worker version 3" in worker.log()
+            assert "the KV store speaks version 1 of the inner protocol, and this worker version 4" in worker.log()

@@ -16,7 +16,7 @@ import structlog
 from splitfire.engine.interfaces import ModelRunner, StepOutput
 from splitfire.engine.jobs import Failure, Handover, Job, Limits, Outputs, Token
 from splitfire.engine.policy import Policy
-from splitfire.engine.sampler import LogitsProcessor
+from splitfire.engine.sampler import LogitsProcessor, allowed_tokens
 from splitfire.engine.scheduler import Scheduler, StepResult
 from splitfire.engine.sequence import OutputSink, Sequence, SequenceStatus
 from splitfire.engine.spec_decode.speculator import Speculator
@@ -225,6 +225,8 @@ class Engine:
             self.limits.final_length(job),
             LogitsProcessor.of(job.sampling, job.token_ids, job.prompt_tokens),
             min(job.sampling.logprobs or 0, self.limits.vocab_size),
+            min(job.sampling.prompt_top_logprobs or 0, self.limits.vocab_size),
+            allowed_tokens(job.sampling, self.limits.vocab_size),
             self._grammars.start(job.grammar, completion) if job.grammar and self._grammars else None,
             stored_tokens=stored,
         )

@@ -116,8 +116,8 @@ class Limits:
             raise RequestError(
                 f"score_from must be an index into a prompt with no completion yet, not {job.score_from}"
             )
-        if job.score_from and job.sampling.logprobs is None:
-            raise RequestError("score_from needs logprobs")
+        if job.score_from and job.sampling.prompt_top_logprobs is None:
+            raise RequestError("score_from needs prompt_logprobs or logprobs")
         least = tokens if job.only_scores else tokens + 1
         if least > self.max_model_len:
             raise RequestError(f"{tokens} tokens leave no room for a reply in a context of {self.max_model_len}")
@@ -139,6 +139,9 @@ class Limits:
         ):
             if token_ids and not (min(token_ids) >= 0 and max(token_ids) < self.vocab_size):
                 raise RequestError(f"{name} must have only token ids from 0 to {self.vocab_size - 1}")
+        mask = job.sampling.allowed_token_mask
+        if mask and not 0 < int.from_bytes(mask, "little").bit_length() <= self.vocab_size:
+            raise RequestError(f"allowed_token_mask must allow some token ids from 0 to {self.vocab_size - 1}, only")
         job.sampling.check()
 
     def final_length(self, job: Job) -> int:

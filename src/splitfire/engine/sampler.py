@@ -41,6 +41,12 @@ class SamplingParams:
     seed: int = 0
     logprobs: int | None = None
     rules: TokenRules | None = None
+    prompt_logprobs: int | None = None  # the likeliest tokens at each scored position of the prompt; None: `logprobs`
+    allowed_token_mask: bytes = b""  # as in sampling.proto
+
+    @property
+    def prompt_top_logprobs(self) -> int | None:
+        return self.logprobs if self.prompt_logprobs is None else self.prompt_logprobs
 
     @property
     def penalises(self) -> bool:
@@ -64,6 +70,7 @@ class SamplingParams:
             ("token_rules", not self.rules or self.rules.is_valid(), "free of empty sequences, NaN and negative sizes"),
             ("seed", -(1 << 63) <= self.seed < 1 << 63, "a signed 64-bit integer"),
             ("logprobs", 0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+            ("prompt_logprobs", 0 <= (self.prompt_logprobs or 0) <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
         ):
             if not valid:
                 raise RequestError(f"{name} must be {expected}", field=name)
@@ -87,7 +94,7 @@ class SlotParams(NamedTuple):
             0.0 if is_greedy else min(params.temperature, MAX_FACTOR),
             max(params.top_p, 1 / MAX_FACTOR),
         )
-        top_logprobs = -1 if params.logprobs is None else params.logprobs
+        top_logprobs = max(-1 if count is None else count for count in (params.logprobs, params.prompt_logprobs))
         return cls(slot, temperature, max(params.top_k, 0), top_p, params.min_p, top_logprobs, params.seed)
 
 
@@ -107,6 +114,12 @@ class Constraints:
             self.edits[row] = edits
         if mask is not None:
             self.masks[row] = mask
+
+
+def allowed_tokens(params: SamplingParams, vocab_size: int) -> TokenMask | None:
+    """Returns `allowed_token_mask` as the sampler takes it, or None if every token is allowed."""
+    mask, size_bytes = params.allowed_token_mask, 4 * -(-vocab_size // 32)
+    return np.frombuffer(mask[:size_bytes].ljust(size_bytes, b"\0"), "<u4") if mask else None
 
 
 def uniforms(seeds: Iterable[int], positions: Iterable[int]) -> NDArray[np.float64]:

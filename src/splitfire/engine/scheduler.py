@@ -295,7 +295,7 @@ class Scheduler:
         if not sequence.is_plain:
             if sequence.scoring_from is not None:
                 outputs = min(max(end - sequence.scoring_from, 0), tokens)
-            if outputs and (sequence.processor or sequence.matcher or sequence.scoring_from is not None):
+            if outputs and (sequence.is_constrained or sequence.scoring_from is not None):
                 step.constrained.append((len(step.sequences), step.output_rows))
                 step.awaits_tokens |= token_ids[0] == PLACEHOLDER
         if self._manager.is_recurrent:
@@ -599,7 +599,7 @@ class Scheduler:
             unscored = job.prompt_tokens - 1 - sequence.scoring_from
             is_complete, scores = (
                 len(rows) >= unscored,
-                [logprobs_of(row, sequence.top_logprobs) for row in rows[:unscored]],
+                [logprobs_of(row, sequence.prompt_top_logprobs) for row in rows[:unscored]],
             )
             sequence.scoring_from = None if is_complete else sequence.scoring_from + len(scores)
             updates.append(PromptScores(job.id, scores, Finish.LENGTH if is_complete and job.only_scores else None))
@@ -631,11 +631,13 @@ class Scheduler:
         job, token_ids, matcher = sequence.job, sequence.token_ids, sequence.matcher
         if (token_id := int(row["token_id"])) < 0:
             return _not_finite(sequence)
+        if matcher and not sequence.is_allowed(token_id) and token_id not in matcher.end_token_ids:
+            return Failure(job.id, RequestError("the constraint cannot be followed with these allowed_token_ids"))
         is_first = len(token_ids) == len(job.token_ids)
         cached_tokens = max(job.prompt_tokens - sequence.prompt_tokens_computed, 0) if is_first else None
         token_ids.append(token_id)
         sequence.num_tokens, sequence.quarantined = max(sequence.num_tokens, len(token_ids)), False
-        sequence.is_plain = not (sequence.processor or matcher or job.sampling.logprobs is not None)
+        sequence.is_plain = not sequence.is_constrained and job.sampling.logprobs is None
         self.counters.tokens_generated += 1
         if sequence.processor:
             sequence.processor.accept(token_id)

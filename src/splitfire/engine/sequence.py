@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from splitfire.engine.jobs import Job, Outputs
 from splitfire.engine.sampler import LogitsProcessor
 from splitfire.kernels.sampler import LogitEdits, TokenMask
@@ -51,7 +53,9 @@ class Sequence:
     token_ids: list[int]  # the prompt and the completion, as far as they have reached the host
     final_length: int  # at which the completion is cut off
     processor: LogitsProcessor | None  # of penalties, biases and token rules
-    top_logprobs: int  # how many of the likeliest tokens come with a log-probability
+    top_logprobs: int  # how many of the likeliest tokens come with a new token's log-probability
+    prompt_top_logprobs: int  # the same, for the prompt's tokens
+    allowed: TokenMask | None  # the request's allowed_token_ids
     compiling: "Future[Matcher] | None" = None  # its grammar, until that is ready
     matcher: "Matcher | None" = None
 
@@ -76,6 +80,11 @@ class Sequence:
 
     seen_tokens: int = 0  # how many leading tokens have been computed before, here or elsewhere
     prompt_tokens_computed: int = 0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether its rows of logits need edits or a mask."""
+        return bool(self.processor or self.matcher) or self.allowed is not None
 
     @property
     def first_output(self) -> int:
@@ -103,6 +112,22 @@ class Sequence:
         return len(self.matcher.allowed_along(draft[:length])) - 1 if self.matcher else length
 
     def constraints_after(self, draft: list[int]) -> tuple[LogitEdits | None, TokenMask | None]:
-        """Returns the logit edits and the grammar's mask for the position after a draft, which must be viable."""
+        """Returns the logit edits and the token mask for the position after a draft, which must be viable."""
         edits = self.processor.edits(draft) if self.processor else None
-        return edits, self.matcher.allowed_along(draft)[-1] if self.matcher else None
+        if not self.matcher:
+            return edits, self.allowed
+        mask = self.matcher.allowed_along(draft)[-1]
+        if self.allowed is None:
+            return edits, mask
+        mask = mask[: len(self.allowed)]
+        if (both := mask & self.allowed).any():
+            return edits, both
+        # A complete text may end, though no end token is listed. Any other token will fail the sequence.
+        ends = np.zeros_like(mask)
+        for token_id in self.matcher.end_token_ids:
+            ends[token_id // 32] |= mask[token_id // 32] & np.uint32(1 << token_id % 32)
+        return edits, ends if ends.any() else mask
+
+    def is_allowed(self, token_id: int) -> bool:
+        """Whether the request's allowed_token_ids have a token."""
+        return self.allowed is None or bool(self.allowed[token_id // 32] >> token_id % 32 & 1)

@@ -13,7 +13,7 @@ from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry import tracing
 
 # Raise this with any change to worker.proto or kvstore.proto that the previous release would misread.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 _PROTOCOL_HEADER = "splitfire-protocol"
 # A caller sends this with each call, and a server with each answer to GetStatus.
 PROTOCOL_METADATA = ((_PROTOCOL_HEADER, str(PROTOCOL_VERSION)),)

@@ -17,6 +17,7 @@ class Declined(RequestError):
 
 def read_job(message: worker_pb2.Job) -> Job:
     sampling = message.sampling
+    scores_prompt = message.score_from and sampling.HasField("prompt_logprobs")
     params = SamplingParams(
         temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
         top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
@@ -29,6 +30,8 @@ def read_job(message: worker_pb2.Job) -> Job:
         seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
         logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
         rules=read_token_rules(sampling),
+        prompt_logprobs=sampling.prompt_logprobs if scores_prompt else None,
+        allowed_token_mask=sampling.token_rules.allowed_token_mask,
     )
     return Job(
         id=message.id,

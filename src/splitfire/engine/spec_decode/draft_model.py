@@ -201,7 +201,10 @@ class DraftModel:
         if (columns := self._runner.vocab_size) != self._vocab_size:
             words = -(-columns // 32)
             edits = None if edits is None else edits[edits["token_id"] < columns]
-            mask = None if mask is None else np.pad(mask[:words], (0, max(words - len(mask), 0)))
+            if mask is not None:
+                mask = np.pad(mask[:words], (0, max(words - len(mask), 0)))
+                mask[-1] &= 0xFFFFFFFF >> -columns % 32
+                mask = mask if mask.any() else None  # the request allows only tokens that the draft model lacks
         return edits, mask
 
 
