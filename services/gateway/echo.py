@@ -1,4 +1,4 @@
-"""A prompt as the opening of its own completion, with its tokens' log-probabilities if those were asked for."""
+"""A prompt at the start of its own completion: its text, its tokens' log-probabilities, or both."""
 
 from collections.abc import Sequence
 
@@ -7,20 +7,19 @@ from splitfire.services.gateway.output import CompletionOutput, Echoed
 from splitfire.services.gateway.params import Limits, RequestParams, Text
 from splitfire.tokenizer.detokenizer import Detokenizer
 from splitfire.tokenizer.tokenizer import Tokenizer
-from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, Sampling
+from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED
 from splitfire.v1.worker_pb2 import TokenScores
 
 # One request's prompts may get this many log-probabilities, or those of a whole context, whichever is more.
 _MIN_SCORES = 1 << 20
 
 
-def check_scores(prompt_tokens: int, sampling: Sampling, limits: Limits) -> None:
+def check_scores(tokens: int, top_logprobs: int, limits: Limits, field: str) -> None:
     """Bounds the scores that one request can have in the gateway at once: a step may bring those of a whole prompt."""
-    if sampling.HasField("logprobs"):
-        limit = max(_MIN_SCORES // (sampling.logprobs + 1), limits.context_tokens)
-        if (tokens := sampling.n * prompt_tokens) > limit:
-            message = f"echo would score {tokens} tokens, but with these logprobs the limit is {limit}"
-            raise RequestError(message, field="echo")
+    if tokens > (limit := max(_MIN_SCORES // (top_logprobs + 1), limits.context_tokens)):
+        raise RequestError(
+            f"{field} would score {tokens} tokens, but with these logprobs the limit is {limit}", field=field
+        )
 
 
 def echo_texts(params: RequestParams, token_ids: list[list[int]], tokenizer: Tokenizer) -> list[str]:

@@ -45,6 +45,7 @@ async def prepare(
         _reserve_response(request, params, sampling, echoes, limits, responses)
 
     form, constraint = await _output_format(model, params, prompts[0])
+    await rules.add_token_rules(params, sampling, limits.vocab_size, form.reasoning if form else None)
     namespace = digest(params.tenant, (params.cache_salt or "").encode())
     grammar = ""
     if constraint:
@@ -70,7 +71,7 @@ async def prepare(
                 stops,
                 form.new_parser() if form else None,
                 start_chars=len(echo.text) if echo else 0,
-                min_tokens=0,
+                min_tokens=sampling.min_tokens,
                 includes_stop=params.include_stop_str_in_output,
             )
             completions.append(Completion(request, spec, output, echo, model.workers, trace.new_completion()))
@@ -114,13 +115,18 @@ async def _echoes(
     model: ServedModel, params: RequestParams, prompts: list[list[int]], sampling: Sampling, limits: Limits
 ) -> list[Echo]:
     """Returns an echo for each completion, or none if the prompts are neither echoed nor scored."""
-    if not params.echo:
+    n, scored = sampling.n, sampling.HasField("prompt_logprobs")
+    if not (params.echo or scored):
         return []
-    if isinstance(params.prompts[0], Chat):
+    if params.echo and isinstance(params.prompts[0], Chat):
         raise RequestError("echo is not supported in a chat: send a prompt", field="echo")
-    check_scores(sum(map(len, prompts)), sampling, limits)
-    texts = await asyncio.to_thread(echo_texts, params, prompts, model.tokenizer)
-    n, scored = sampling.n, sampling.HasField("logprobs")
+    if scored:
+        check_scores(
+            n * sum(map(len, prompts)), sampling.prompt_logprobs, limits, "echo" if params.echo else "prompt_logprobs"
+        )
+    texts = (
+        await asyncio.to_thread(echo_texts, params, prompts, model.tokenizer) if params.echo else [""] * len(prompts)
+    )
     return [
         Echo(choice, texts[choice // n], prompts[choice // n], model.tokenizer, scored=scored)
         for choice in range(len(prompts) * n)
@@ -136,7 +142,8 @@ def _reserve_response(
     responses: ResponseBudget,
 ) -> None:
     """Opens the account of a response that is not streamed. It raises if the response could pass its limit."""
-    new_bytes = scored_bytes = token_bytes(sampling.logprobs if sampling.HasField("logprobs") else None)
+    new_bytes = token_bytes(sampling.logprobs if sampling.HasField("logprobs") else None)
+    scored_bytes = token_bytes(sampling.prompt_logprobs) if sampling.HasField("prompt_logprobs") else 0
     context_bytes = limits.context_tokens * max(new_bytes, scored_bytes)
     size = request.response_size = ResponseSize(responses, new_bytes, context_bytes, request.fail)
     echo_bytes = sum(max(len(echo.text), echo.scored_tokens * scored_bytes) for echo in echoes)

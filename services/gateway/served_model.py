@@ -37,7 +37,7 @@ class ServedModel:
         self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
         self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
         defaults = read_generation_config(folder, self.tokenizer.eos_id)
-        self.sampling_rules = SamplingRules(defaults)
+        self.sampling_rules = SamplingRules(defaults, self.tokenizer)
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ()
         self._text_digest = digest(ascii((identity.vocabulary_digest, sources, defaults)).encode())
 

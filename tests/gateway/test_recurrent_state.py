@@ -199,7 +199,7 @@ def test_a_divergence_is_named_once_it_has_been_seen_in_the_store_or_in_a_burst(
 
 def test_a_chat_names_where_its_next_prompts_stop_matching(stores):
     async def check(cluster):
-        tokenizer = cluster.gateway.tokenizer
+        tokenizer = cluster.gateway.models[0].tokenizer
 
         async def named(*messages):
             job = (await cluster.ask(Chat(messages)))[0][1]
