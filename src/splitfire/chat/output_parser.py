@@ -1,26 +1,38 @@
 """Splits a chat's completion into reasoning, text and tool calls, as it arrives. Every API gets its results."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from splitfire.chat.cursor import Cursor, Step
 from splitfire.chat.reasoning import Reasoning
-from splitfire.chat.tools.calls import ToolCall, ToolUse
+from splitfire.chat.tools.calls import ToolCall, ToolCallDelta, ToolUse
 from splitfire.chat.tools.formats import Format
 from splitfire.chat.tools.reading import CallReader
+from splitfire.chat.tools.streaming import CallStream
 from splitfire.tokenizer.stops import StopMatcher
+
+_Test = Callable[[str], object]
 
 
 class Parsed(NamedTuple):
+    """What one piece of a completion has made certain.
+
+    A delta that continues an open call comes before the reasoning and the text, and the other deltas after them.
+    """
+
     reasoning: str
     text: str
-    calls: tuple[ToolCall, ...]
+    calls: tuple[ToolCall, ...]  # those that are now whole
+    call_deltas: tuple[ToolCallDelta, ...]  # the same calls, and any that is still open, for streaming
 
 
 class OutputParser:
     """An incremental parser of one completion.
 
-    A call is given only once it is whole, since until then it may turn out malformed, and so be text.
+    A call that turns out malformed or is cut off becomes text, even if some of its deltas have been given.
 
     White space around the reasoning, and between calls and the ends of the completion, is dropped. Stop strings are
     looked for only in the text, so they cut neither the reasoning nor a call.
@@ -28,44 +40,44 @@ class OutputParser:
 
     def __init__(self, reasoning: Reasoning | None, format: Format, use: ToolUse) -> None:
         self.called = False
+        self.complete = False  # the one call that was allowed has been made
+        self.in_reasoning = bool(reasoning and reasoning.opened)  # the next piece would be a part of the reasoning
         self.stops: StopMatcher | None = None  # may be set before the first piece
         self._parallel = use.parallel
         self._cursor = Cursor()
         self._reasoning = self._text = ""
-        self._calls: list[ToolCall] = []
         self._space = _TrailingSpace()
         self._trims_start = False
         self._has_text = False
-        self._thinking = bool(reasoning and reasoning.opened)
-        self._reader = CallReader(self._cursor, format, use, self._on_call) if use.allowed() else None
+        self._passes_through: _Test | None = None  # while nothing is held: whether a piece needs no parsing
+        self._calls = CallStream(self._on_call_start, self._on_call_complete) if use.allowed() else None
+        self._reader = self._calls and CallReader(self._cursor, format, use, self._calls)
         # A grammar closes the reasoning before any call that it holds to a schema.
-        calls_unclosed = self._reader and format.ends_reasoning and not use.needs_grammar()
-        self._unclosed = _UnclosedCalls(format, use) if calls_unclosed else None
+        self._unclosed = _UnclosedCalls(format, use) if reasoning and self._calls and not use.needs_grammar() else None
         self._steps = self._read(reasoning, format, self._reader)
-
-    @property
-    def complete(self) -> bool:
-        """Whether the one call that was allowed has been made."""
-        return self.called and not self._parallel
 
     @property
     def in_reasoning_or_call(self) -> bool:
         """Whether the next piece would become a part of the reasoning, or of a call's name or arguments."""
-        return self._thinking or bool(self._reader and self._reader.in_slot)
+        return self.in_reasoning or bool(self._reader and self._reader.in_slot)
 
     def push(self, piece: str, *, last: bool) -> Parsed:
         """Takes the next piece of text, and returns what is now certain."""
+        if self._passes_through and not last and self._passes_through(piece):
+            # Most tokens take this path, and a named tuple's own constructor would double its cost.
+            return tuple.__new__(Parsed, (piece, "", (), ()) if self.in_reasoning else ("", piece, (), ()))
+        self._passes_through = None
         self._cursor.feed(piece, last=last)
         next(self._steps, None)
-        parsed = Parsed(self._reasoning, self._text, tuple(self._calls))
+        calls, deltas = self._calls.take() if self._calls else ((), ())
+        parsed = Parsed(self._reasoning, self._text, calls, deltas)
         self._reasoning = self._text = ""
-        self._calls.clear()
         return parsed
 
     def close(self) -> None:
         """Breaks the reference cycles that would keep the request's tools in memory until a full collection."""
         self._steps.close()
-        self._reader = None
+        self._reader = self._calls = None
         if self._unclosed:
             self._unclosed.release()
 
@@ -73,12 +85,12 @@ class OutputParser:
         cursor, stops = self._cursor, self.stops
         if reasoning:
             yield from self._read_reasoning(reasoning)
-        if reader and format.bare_start and not (stops and stops.stopped):
+        if reader and format.bare_starts and not (stops and stops.stopped):
             yield from cursor.skip_space()
             self._add_text(cursor.take())
-            if (yield from cursor.peek()) == format.bare_start:
-                yield from reader.read_calls()
-        markers = format.markers if reader else ()
+            if (first := (yield from cursor.peek())) in format.bare_starts:
+                yield from reader.read_calls(first)
+        markers = format.all_markers if reader else ()
         while True:
             marker = cursor.seek(markers)
             self._add_text(cursor.take())
@@ -88,10 +100,14 @@ class OutputParser:
                 break
             if reader and marker:
                 cursor.at += len(marker)
-                yield from reader.read_calls()
+                if marker in format.text_tags:
+                    cursor.take()
+                yield from reader.read_calls(marker)
             elif cursor.ended:
                 break
             else:
+                if self._has_text and cursor.drained and not (stops or self._space or self.complete):
+                    self._passes_through = _plain_test(markers)
                 yield
         if stops:
             self._give(stops.flush())
@@ -103,7 +119,7 @@ class OutputParser:
         yield from cursor.skip_space()
         if not (yield from cursor.accept(reasoning.opening)) and not reasoning.opened:
             return
-        self._trims_start = self._thinking = True
+        self._trims_start = self.in_reasoning = True
         yield from cursor.skip_space()
         cursor.take()
         space, unclosed = _TrailingSpace(), self._unclosed
@@ -118,17 +134,30 @@ class OutputParser:
             elif marker or cursor.ended:
                 break
             else:
+                if cursor.drained and not (space or (unclosed and unclosed.holding)):
+                    self._passes_through = _plain_test(markers)
                 yield
-        if unclosed:
-            calls = [] if marker else unclosed.final_calls()
-            held = unclosed.release()
-            self._reasoning += space.hold_from("" if calls else held)
-            for call in calls:
-                self._on_call(call)
         if (yield from cursor.accept(reasoning.closing)):
             self._stop_at(reasoning.closing)
+        self.in_reasoning = False
+        if unclosed:
+            self._reasoning += space.hold_from((yield from self._settle(unclosed)))
         cursor.take()
-        self._thinking = False
+
+    def _settle(self, unclosed: "_UnclosedCalls") -> Step[str]:
+        """Makes the calls that ended the reasoning, if no answer follows. Otherwise returns their text: a draft."""
+        calls = [] if self.stops and self.stops.stopped else unclosed.final_calls()
+        held = unclosed.release()
+        if not calls or not self._calls:
+            return held
+        yield from self._cursor.skip_space()
+        if (yield from self._cursor.peek()):
+            return held
+        for call in calls:
+            self._calls.set_name(call.name)
+            self._calls.write(call.arguments[1:-1])
+            self._calls.complete()
+        return ""
 
     def _stop_at(self, marker: str) -> None:
         """Obeys a stop string that is the marker after the reasoning or before a call, since it cuts neither."""
@@ -147,30 +176,44 @@ class OutputParser:
     def _give(self, text: str) -> None:
         self._text += self._space.hold_from(text)
 
-    def _on_call(self, call: ToolCall) -> None:
+    def _on_call_start(self) -> bool:
         if self.complete or (self.stops and self.stops.stopped):
-            return
+            return False
         if self.stops:
             self._give(self.stops.flush())
+        return True
+
+    def _on_call_complete(self) -> None:
         if not self._has_text:
             self._space.take()
-        self._calls.append(call)
         self.called = self._trims_start = True
+        self.complete = not self._parallel
+
+
+@cache
+def _plain_test(markers: tuple[str, ...]) -> _Test:
+    """Returns a test for a piece in which no marker can start, and which does not end with white space."""
+    starts = re.escape("".join({marker[0] for marker in markers}))
+    return re.compile((f"[^{starts}]" if starts else "(?s:.)") + r"++(?<!\s)").fullmatch
 
 
 class _UnclosedCalls:
-    """Holds back the calls within a block of reasoning. They are real if the completion ends with them, block unclosed.
+    """Holds back the calls within a block of reasoning, since models sometimes call without closing the block first.
 
-    Any others are the model's drafts, and stay a part of its reasoning.
+    They are real if the completion ends with them. Any others are the model's drafts, and stay a part of its reasoning.
     """
 
     def __init__(self, format: Format, use: ToolUse) -> None:
-        self.markers = format.markers
+        self.markers = format.all_markers
         self._format = format
         self._use = replace(use, parallel=True)
         self._parser: OutputParser | None = None  # of the held text
         self._held: list[str] = []
         self._calls: list[ToolCall] = []
+
+    @property
+    def holding(self) -> bool:
+        return self._parser is not None
 
     def push_marker(self, marker: str) -> str:
         self._parser = self._parser or OutputParser(None, self._format, self._use)
@@ -186,7 +229,7 @@ class _UnclosedCalls:
         return self.release() if parsed.text.strip() else ""
 
     def final_calls(self) -> list[ToolCall]:
-        """Returns the held calls, at the completion's end, unless text follows them."""
+        """Returns the held calls, at the reasoning's end, unless text follows them."""
         if not self._parser:
             return []
         parsed = self._parser.push("", last=True)
@@ -206,6 +249,9 @@ class _TrailingSpace:
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
 
     def hold_from(self, text: str) -> str:
         """Returns what was held and `text`, up to the last character that is not white space."""

@@ -24,6 +24,7 @@ class Constraint:
 
     expression: str  # the right side of a rule, so it can be a part of another grammar
     field: str  # what the client called it
+    unenforced: tuple[str, ...] = ()  # the JSON Schema keywords that the grammar leaves unchecked, sorted
 
     def __post_init__(self) -> None:
         try:

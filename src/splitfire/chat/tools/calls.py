@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from splitfire.errors import RequestError
 
@@ -12,6 +12,7 @@ NAME_CHAR = r"[A-Za-z0-9_.-]"
 _NAME = re.compile(NAME_CHAR + "{1,128}")
 
 Schema = Mapping[str, Any]
+CallStatus = Literal["open", "complete", "abandoned"]
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ class ToolUse:
             raise RequestError("tool_choice requires a call, but there are no tools", field="tool_choice")
 
     def needs_grammar(self) -> bool:
-        return any(map(self.holds, self.allowed()))
+        return any(map(self.constrains, self.allowed()))
 
-    def holds(self, tool: Tool) -> bool:
+    def constrains(self, tool: Tool) -> bool:
         """Returns whether a grammar holds the tool's calls to its schema."""
         return tool.strict or self.choice == "required"
 
@@ -79,3 +80,18 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object
+
+
+class ToolCallDelta(NamedTuple):
+    """A piece of a streamed tool call.
+
+    The pieces of a call that ends as "complete" join to its `ToolCall.arguments`. One that ends as "abandoned" was
+    malformed or cut off: it has no `ToolCall`, and its pieces join to no valid JSON.
+    """
+
+    index: int  # type: ignore[assignment]  # of the call in its completion, abandoned ones included
+    id: str
+    name: str
+    arguments: str
+    first: bool
+    status: CallStatus

@@ -6,7 +6,7 @@ from typing import Any
 
 from splitfire.chat.template import ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool
-from splitfire.chat.tools.writing import to_json
+from splitfire.chat.tools.literals import to_json
 from splitfire.errors import RequestError
 
 _USER = {"role": "user", "content": "Hi"}

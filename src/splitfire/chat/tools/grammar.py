@@ -90,7 +90,7 @@ class _Rules:
     def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
         """Lists the ways to answer. With `text`, that may stand before the calls or in their place."""
         format = self._format
-        schemas = {tool.name: _closed(tool) if use.holds(tool) else _LOOSE for tool in use.allowed()}
+        schemas = {tool.name: _closed(tool) if use.constrains(tool) else _LOOSE for tool in use.allowed()}
         if Slot.OBJECT in format.call:
             call = self.add(self._sequence(self._fill(format.call, {Slot.OBJECT: self._objects(schemas)})))
         else:

@@ -10,7 +10,8 @@ from splitfire.chat.template import Message
 from splitfire.chat.tools.calls import Tool
 from splitfire.chat.tools.capabilities import TemplateCapabilities
 from splitfire.chat.tools.formats import Format
-from splitfire.chat.tools.writing import to_json, write_calls, write_result, write_tools
+from splitfire.chat.tools.literals import to_json
+from splitfire.chat.tools.writing import write_calls, write_result, write_tools
 
 _RESULT_ROLES = ("tool", "function")
 _SYSTEM_ROLES = ("system", "developer")

@@ -1,177 +1,166 @@
-"""Reads the calls that follow a marker. Any amount of white space may stand between the parts of a layout."""
+"""Parses the tool calls that follow a marker. Any amount of white space may stand between the parts of a layout."""
 
-import json
 import re
-import secrets
-from collections.abc import Callable
 from typing import Any
 
-from splitfire.chat.cursor import Cursor, Step
-from splitfire.chat.tools.calls import NAME_CHAR, Tool, ToolCall, ToolUse
-from splitfire.chat.tools.formats import CALL_ID, KEY_CHARS, Format, Slot
-from splitfire.chat.tools.values import from_literal, from_text
+from splitfire.chat.cursor import Cursor, Malformed, Step
+from splitfire.chat.tools.calls import NAME_CHAR, ToolUse
+from splitfire.chat.tools.formats import CALL_ID, KEY_CHARS, Format, Omissible, Slot
+from splitfire.chat.tools.literals import (
+    copy_members,
+    copy_value,
+    has_item,
+    parse_literal,
+    read_key,
+    read_value,
+    to_json,
+)
+from splitfire.chat.tools.streaming import CallStream
+from splitfire.chat.tools.xml_arguments import XmlArguments
 
 _NAME = re.compile(NAME_CHAR + "*")
-_KEYWORD, _XML_KEY = (re.compile(KEY_CHARS[slot] + "*") for slot in (Slot.KEYWORDS, Slot.XML))
-_OUTSIDE_STRINGS = re.compile(r"""[^][(){}"',<]*""")
-_INSIDE_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
-_END_OF_PARAMETER = "</parameter>"
-
-
-class Malformed(ValueError):
-    """The text since the last call is no call."""
+_KEYWORD = re.compile(KEY_CHARS[Slot.KEYWORDS] + "*")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = {"name", "type", "id"}  # that a call without arguments may have
 
 
 class CallReader:
-    def __init__(self, cursor: Cursor, format: Format, use: ToolUse, on_call: Callable[[ToolCall], None]) -> None:
+    """Parses one completion's tool calls into a `CallStream`."""
+
+    def __init__(self, cursor: Cursor, format: Format, use: ToolUse, calls: CallStream) -> None:
+        self.in_slot = False  # it is in the middle of a name or of arguments
         self._cursor = cursor
         self._format = format
         self._use = use
         self._tools = {tool.name: tool for tool in use.allowed()}
-        self._on_call = on_call
-        self.in_slot = False  # it is in the middle of a name or of arguments
+        self._calls = calls
+        self._committed = False  # the current variant has given the client a call, or a part of one
 
-    def read_calls(self) -> Step[None]:
-        """Takes from the cursor all that belongs to well-formed calls. What it has passed beyond that is text."""
-        cursor, format = self._cursor, self._format
-        try:
-            for literal in format.opening:
-                yield from self._expect(literal)
-            while True:
-                for call in (yield from self._call()):
-                    self._on_call(call)
-                cursor.take()
-                if (yield from self._closing()):
+    def read_calls(self, lead: str) -> Step[None]:
+        """Takes from the cursor all that belongs to well-formed calls. What it has passed beyond that is text.
+
+        `lead` is the marker that was just passed, or the next character for calls with no marker. Each variant of the
+        format that can start so is tried in turn.
+        """
+        cursor = self._cursor
+        start = furthest = cursor.position
+        self._committed = False
+        for variant in self._format.readable:
+            if lead in variant.markers or lead == variant.bare_start:
+                cursor.move_to(start)
+                try:
+                    yield from self._read_run(variant)
+                except (ValueError, RecursionError):
+                    self._committed |= self._calls.started
+                    self._calls.abandon()
+                    self.in_slot = False
+                if self._committed:
                     return
-                for literal in format.between:
-                    yield from self._accept(literal)
-        except (ValueError, RecursionError):
-            self.in_slot = False
+                furthest = max(furthest, cursor.position)
+        cursor.move_to(furthest)
 
-    def _closing(self) -> Step[bool]:
-        closed = False
-        for literal in filter(None, (*self._format.closing, self._format.trailer)):
-            if (yield from self._accept(literal, or_cut_short=True)):
-                self._cursor.take()
-                closed = True
-        return closed
+    def _read_run(self, format: Format) -> Step[None]:
+        cursor = self._cursor
+        for literal in format.opening:
+            yield from cursor.expect(literal)
+        while True:
+            yield from self._read_call(format)
+            self._complete()
+            closed = False
+            for literal in filter(None, (*format.closing, format.trailer)):
+                if (yield from cursor.accept_word(literal, or_cut_short=True)):
+                    cursor.take()
+                    closed = True
+            if closed:
+                return
+            for literal in format.between:
+                yield from cursor.accept_word(literal)
 
-    def _call(self) -> Step[list[ToolCall]]:
-        cursor, name = self._cursor, ""
-        calls: list[ToolCall] = []
-        for part in self._format.call:
+    def _read_call(self, format: Format) -> Step[None]:
+        cursor, calls, has_arguments = self._cursor, self._calls, False
+        for part in format.call:
             if isinstance(part, str):
                 # Once the arguments are whole, nothing is lost if the completion ends.
-                yield from self._expect(part, or_cut_short=bool(calls))
+                found = yield from cursor.accept_word(part, or_cut_short=has_arguments)
+                if not found and not isinstance(part, Omissible):
+                    raise Malformed
                 continue
             yield from cursor.skip_space()
             self.in_slot = True
-            if part is Slot.NAME:
-                name = self._tool((yield from cursor.span(_NAME))).name
-            elif part is Slot.NUMBER or (part is Slot.CALL_ID and (yield from cursor.accept(CALL_ID))):
-                yield from cursor.span(_NAME)
-            elif part is Slot.OBJECT:
-                # Small models put a list where one call should be.
-                value = yield from self._bracketed("{" if self._format.bare_start else "{[")
-                calls = [self._from_object(item) for item in (value if value and isinstance(value, list) else [value])]
-            elif part is Slot.JSON:
-                calls = [_new_call(name, (yield from self._bracketed("{")))]
-            elif part is Slot.KEYWORDS:
-                calls = [_new_call(name, (yield from self._keywords()))]
-            elif part is Slot.XML:
-                calls = [_new_call(name, (yield from self._parameters(self._tools[name])))]
+            match part:
+                case Slot.NAME:
+                    self._set_name((yield from cursor.span(_NAME)))
+                case Slot.NUMBER | Slot.CALL_ID:
+                    if part is Slot.NUMBER or (yield from cursor.accept(CALL_ID)):
+                        yield from cursor.span(_NAME)
+                case Slot.OBJECT:
+                    yield from self._read_objects(format)
+                case Slot.JSON:
+                    yield from cursor.expect("{")
+                    yield from copy_members(cursor, calls.write)
+                case Slot.KEYWORDS:
+                    yield from self._read_keywords()
+                case Slot.XML:
+                    tool = self._tools[calls.name]
+                    constrained = self._use.constrains(tool)
+                    yield from XmlArguments(cursor, tool.schema, calls.write, constrained=constrained).read()
+            has_arguments = has_arguments or part is format.arguments
             self.in_slot = False
-        return calls
 
-    def _from_object(self, value: Any) -> ToolCall:
-        if not isinstance(value, dict):
-            raise Malformed
-        arguments = value.get("arguments", value.get("parameters"))
-        if isinstance(arguments, str):
-            arguments = from_literal(arguments)
-        if arguments is None and value.keys() <= {"name", "type", "id"}:
-            arguments = {}
-        return _new_call(self._tool(value.get("name")).name, arguments)
-
-    def _tool(self, name: Any) -> Tool:
-        if not isinstance(name, str) or name not in self._tools:
-            raise Malformed
-        return self._tools[name]
-
-    def _keywords(self) -> Step[dict[str, Any]]:
-        arguments = {}
-        yield from self._expect("(")
-        while not (yield from self._accept(")")):
-            key = yield from self._cursor.span(_KEYWORD)
-            yield from self._expect("=")
-            arguments[key] = from_literal((yield from self._literal(bracketed=False)))
-            yield from self._accept(",")
-        return arguments
-
-    def _parameters(self, tool: Tool) -> Step[dict[str, Any]]:
-        cursor, held, arguments = self._cursor, self._use.holds(tool), {}
-        # A grammar puts the tag on its own line, and may put its text in a JSON string.
-        end = "\n" * held + _END_OF_PARAMETER
-        while not (yield from self._accept("</function>")):
-            yield from self._expect("<parameter=")
-            key = yield from cursor.span(_XML_KEY)
-            yield from self._expect(">")
-            start = cursor.position
-            while not cursor.seek([end]):
-                if cursor.ended:
-                    raise Malformed
-                yield
-            cursor.at += len(end)
-            text = cursor.since(start).removesuffix(_END_OF_PARAMETER).removeprefix("\n").removesuffix("\n")
-            arguments[key] = from_text(text, key, tool.schema, held=held)
-        return arguments
-
-    def _bracketed(self, brackets: str) -> Step[Any]:
-        if (yield from self._cursor.peek()) not in set(brackets):
-            raise Malformed
-        return from_literal((yield from self._literal(bracketed=True)))
-
-    def _literal(self, *, bracketed: bool) -> Step[str]:
-        """Passes one value of JSON or Python. Unless it is in brackets, a comma or a parenthesis follows it."""
-        cursor, depth = self._cursor, 0
-        start = cursor.position
-        while True:
-            yield from cursor.span(_OUTSIDE_STRINGS)
-            character = yield from cursor.peek()
-            if character in ("", "<"):  # the end, or a marker after a bracket was left open
-                raise Malformed
-            if not depth and character in ",)]}":
-                break
-            cursor.at += 1
-            if character in _INSIDE_STRING:
-                yield from self._rest_of_string(character)
-            depth += (character in "([{") - (character in ")]}")
-            if bracketed and not depth:
-                break
-        return cursor.since(start)
-
-    def _rest_of_string(self, quote: str) -> Step[None]:
+    def _read_objects(self, format: Format) -> Step[None]:
+        """Reads one call's object, or the list that small models put in its place. The last call is left open."""
         cursor = self._cursor
-        while True:
-            yield from cursor.span(_INSIDE_STRING[quote])
-            if (yield from cursor.accept(quote)):
-                return
-            if not (yield from cursor.accept("\\")) or not (yield from cursor.peek()):
+        is_list = not format.bare_start and (yield from cursor.accept("["))
+        yield from self._read_object()
+        while is_list and (yield from has_item(cursor, "]", first=False)):
+            self._complete()
+            yield from self._read_object()
+
+    def _read_object(self) -> Step[None]:
+        cursor, calls = self._cursor, self._calls
+        keys: set[str] = set()
+        has_arguments = False
+        yield from cursor.expect("{")
+        while (yield from has_item(cursor, "}", first=not keys)):
+            keys.add(key := (yield from read_key(cursor)))
+            if key == "name":
+                self._set_name((yield from read_value(cursor)))
+            elif key in _ARGUMENTS_KEYS and not has_arguments:
+                has_arguments = True
+                yield from self._read_arguments()
+            elif key in _ARGUMENTS_KEYS:
                 raise Malformed
-            cursor.at += 1
-
-    def _accept(self, literal: str, *, or_cut_short: bool = False) -> Step[bool]:
-        if literal.isspace():
-            return True
-        yield from self._cursor.skip_space()
-        return (yield from self._cursor.accept(literal, or_cut_short=or_cut_short))
-
-    def _expect(self, literal: str, *, or_cut_short: bool = False) -> Step[None]:
-        if not (yield from self._accept(literal, or_cut_short=or_cut_short)):
+            else:
+                yield from copy_value(cursor, lambda _: None)
+        if not calls.name or not (has_arguments or keys <= _OTHER_KEYS):
             raise Malformed
 
+    def _read_arguments(self) -> Step[None]:
+        """Reads an object, or a string that holds one."""
+        if (yield from self._cursor.accept_word("{")):
+            yield from copy_members(self._cursor, self._calls.write)
+            return
+        text = yield from read_value(self._cursor)
+        if not isinstance(text, str) or not isinstance(arguments := parse_literal(text), dict):
+            raise Malformed
+        self._calls.write(to_json(arguments)[1:-1])
 
-def _new_call(name: str, arguments: Any) -> ToolCall:
-    if not isinstance(arguments, dict):
-        raise Malformed
-    return ToolCall(f"call_{secrets.token_hex(12)}", name, json.dumps(arguments, ensure_ascii=False))
+    def _read_keywords(self) -> Step[None]:
+        cursor, write, separator = self._cursor, self._calls.write, ""
+        yield from cursor.expect("(")
+        while (yield from has_item(cursor, ")", first=not separator)):
+            key = yield from cursor.span(_KEYWORD)
+            yield from cursor.expect("=")
+            write(f"{separator}{to_json(key)}: ")
+            yield from copy_value(cursor, write)
+            separator = ", "
+
+    def _set_name(self, name: Any) -> None:
+        if not isinstance(name, str) or name not in self._tools or self._calls.name not in ("", name):
+            raise Malformed
+        self._calls.set_name(name)
+
+    def _complete(self) -> None:
+        self._committed = True
+        self._calls.complete()
+        self._cursor.take()

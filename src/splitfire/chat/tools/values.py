@@ -1,12 +1,11 @@
 """Arguments in the formats that are not JSON: what a schema says of each one, and what its text means."""
 
-import ast
-import json
-import warnings
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from splitfire.chat.tools.calls import Schema
+from splitfire.chat.tools.literals import parse_literal
 
 _TYPE_NAMES = {
     str: {"string"},
@@ -17,7 +16,7 @@ _TYPE_NAMES = {
     dict: {"object"},
     type(None): {"null"},
 }
-_JSON_NAMES = {"true": True, "false": False, "null": None}
+_MAY_BE_SCALAR = re.compile(r"[-+.\deE\s]*|(?i:true|false|null|none)\s*")
 _MAX_REFERENCES = 8
 _UNIONS = ("anyOf", "oneOf")
 # A grammar can apply these only to JSON, so it writes such a string in quotes.
@@ -69,45 +68,44 @@ def plain_string(schema: Any, root: Schema) -> PlainString | None:
     return PlainString(own, nullable or ("null" in _declared(own) and (not isinstance(listed, list) or None in listed)))
 
 
-def from_text(text: str, key: str, root: Schema, *, held: bool) -> Any:
-    """Parses the value of an XML tool call's argument by its schema.
+class ParameterType:
+    """What a tool's schema says of one argument of an XML call. XML has no quotes, so only this can tell 7 from "7"."""
 
-    XML has no quotes, so only the schema can tell 7 from "7". `held` says that a grammar wrote the text.
-    """
-    schema = properties(root).get(key)
-    own = resolve(schema, root)
-    types = _types(own).union(*(_types(option) or {"any"} for option in _options(own, root))) or {"any"}
-    plain = plain_string(schema, root)
-    if plain and schema and not plain.nullable:
-        return text
-    try:
-        value = from_literal(text)
-    except ValueError:
-        return text
-    if held and not plain:
-        return value
-    if isinstance(value, str):  # its quotes, escapes and comments are a part of it
-        return text if types & {"string", "any"} else value
-    return text if "string" in types and not types & {"any", *_TYPE_NAMES[type(value)]} else value
+    def __init__(self, key: str, root: Schema, *, constrained: bool) -> None:
+        """`constrained` says that a grammar wrote the argument."""
+        schema = properties(root).get(key)
+        own, plain = resolve(schema, root), plain_string(schema, root)
+        self._types = _types(own).union(*(_types(option) or {"any"} for option in _options(own, root))) or {"any"}
+        self._always_string = bool(plain and schema and not plain.nullable)
+        self._always_json = constrained and not plain
 
+    def is_literal(self, first_character: str) -> bool:
+        """Returns whether a value that starts so is meant as JSON, whatever follows."""
+        return self._always_json or (first_character in ("[", "{") and not self._types & {"string", "any"})
 
-def from_literal(text: str) -> Any:
-    """Parses JSON, Python or a mix of the two into a value that JSON can hold. Raises ValueError."""
-    try:
+    def is_string(self, start: str) -> bool:
+        """Returns whether a long value that starts so is a string, whatever follows."""
+        if self._always_string:
+            return True
+        if self._always_json or _MAY_BE_SCALAR.fullmatch(start := start.lstrip()):
+            return False
+        if start[0] in "[({" and self._types & {"array", "object", "any"}:
+            return False
+        return bool(self._types & {"string", "any"})
+
+    def parse(self, text: str) -> Any:
+        """Returns the value of a whole argument. Text that fits none of the types stays a string."""
+        if self._always_string:
+            return text
         try:
-            value = json.loads(text, strict=False)  # models leave line breaks unescaped
-        except json.JSONDecodeError:
-            with warnings.catch_warnings(action="ignore"):  # of an unknown escape, which Python keeps
-                value = ast.literal_eval(_JsonNames().visit(ast.parse(text.strip(), mode="eval")))
-        # This refuses NaN, sets and half of a surrogate pair, and turns tuples into lists.
-        return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
-    except (SyntaxError, TypeError, RecursionError, MemoryError, OverflowError) as error:
-        raise ValueError(error) from None
-
-
-class _JsonNames(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node
+            value = parse_literal(text)
+        except ValueError:
+            return text
+        if self._always_json:
+            return value
+        if isinstance(value, str):  # its quotes, escapes and comments are a part of it
+            return text if self._types & {"string", "any"} else value
+        return text if "string" in self._types and not self._types & {"any", *_TYPE_NAMES[type(value)]} else value
 
 
 def _options(schema: Schema, root: Schema) -> list[Schema]:

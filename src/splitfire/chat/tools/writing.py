@@ -1,17 +1,13 @@
 """Spells tools, calls and results as plain text, for templates that would leave them out."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from splitfire.chat.tools.calls import Tool
 from splitfire.chat.tools.formats import Format, Slot
+from splitfire.chat.tools.literals import to_json
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def write_calls(format: Format, functions: Sequence[Mapping[str, Any]], first_number: int = 0) -> str:
