@@ -2,7 +2,9 @@
 
 import json
 
-from splitfire.chat.tools.calls import Tool
+import pytest
+
+from splitfire.chat.tools.calls import Tool, ToolCall
 
 WEATHER_SCHEMA = {
     "type": "object",
@@ -49,7 +51,28 @@ SAMPLES = {
 
 
 def parse(parser, pieces):
-    """The reasoning, the text, and each call's name and arguments."""
+    """Returns the reasoning, the text, and each call's name and arguments. It also checks the calls' deltas."""
     parts = [*(parser.push(piece, last=False) for piece in pieces), parser.push("", last=True)]
+    check_deltas(parts)
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.text for part in parts), calls
+
+
+def check_deltas(parts):
+    """Each call's deltas join to its arguments, and an abandoned call's to no JSON."""
+    index, opened = 0, []
+    for part in parts:
+        completed = []
+        for delta in part.call_deltas:
+            opened.append(delta)
+            assert (delta.index, delta.id, delta.name) == (index, opened[0].id, opened[0].name)
+            assert delta.first == (len(opened) == 1)
+            if delta.status != "open":
+                arguments, index, opened = "".join(each.arguments for each in opened), index + 1, []
+                if delta.status == "complete":
+                    completed.append(ToolCall(delta.id, delta.name, arguments))
+                else:
+                    with pytest.raises(json.JSONDecodeError):
+                        json.loads(arguments)
+        assert tuple(completed) == part.calls
+    assert not opened

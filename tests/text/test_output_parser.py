@@ -51,6 +51,72 @@ def test_what_models_also_write(name, completion, text):
     assert read(name, completion) == ("", text, [("weather", {"city": "a"})])
 
 
+CITY, DAYS = "<parameter=city>\nHuế\n", "<parameter=days>\n2\n"
+OBJECTS = SAMPLES["llama3_json"].split("; ")
+SECOND = "\n<tool_call>\n<function=weather-now>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "completion", "text"),
+    [
+        ("qwen3_coder", "Listing.\n\n" + SAMPLES["qwen3_coder"].removeprefix("<tool_call>\n"), "Listing."),
+        ("qwen3_coder", SAMPLES["qwen3_coder"].replace("<tool_call>", ""), ""),
+        ("qwen3_coder", SAMPLES["qwen3_coder"].replace("</tool_call>", ""), ""),
+        ("qwen3_coder", re.sub("</?tool_call>", "", SAMPLES["qwen3_coder"]) + " Done.", "Done."),
+        ("qwen3_coder", SAMPLES["qwen3_coder"].replace("</function>", ""), ""),
+        ("qwen3_coder", f"<function=weather>\n{CITY}{DAYS}</parameter>\n</function>\n</tool_call>{SECOND}", ""),
+        ("qwen3_coder", f"<function=weather>\n{CITY}</parameter>\n{DAYS}</function>\n</tool_call>{SECOND}", ""),
+        ("qwen3_coder", f"<function=weather><parameter=city>Huế<parameter=days>2</function></tool_call>{SECOND}", ""),
+        ("kimi_k2", SAMPLES["kimi_k2"].replace("functions.", ""), ""),
+        *(
+            (name, completion, text)
+            for name in ("llama3_json", "pythonic")
+            for completion, text in [
+                (SAMPLES["pythonic"], ""),
+                (SAMPLES["llama3_json"], ""),
+                (f"[{', '.join(OBJECTS)}]", ""),
+                (f"<|python_start|>[{', '.join(OBJECTS)}]<|python_end|>", ""),
+                (f"So <|python_start|>{SAMPLES['pythonic']}<|python_end|>", "So"),
+                (f"<|python_start|><|python_end|>{''.join(OBJECTS)}", ""),
+                (f"<|python_start|>[1] I will look.<|python_end|>{''.join(OBJECTS)}", "[1] I will look."),
+            ]
+        ),
+    ],
+)
+def test_the_variants_that_models_write(name, completion, text):
+    assert read(name, completion) == read(name, [completion]) == ("", text, CALLS)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "a </parameter> b",
+        "a\n</parameter>\nb\n<parameter=days>\nc",
+        "a\n<parameter=other>\nb",
+        "a\n<parameter=city>\nb",
+        "use <parameter=days> here",
+        "a\n</function>\nb",
+    ],
+)
+def test_an_xml_value_may_spell_the_tags(value):
+    completion = write_calls(PARSERS["qwen3_coder"], [{"name": "weather", "arguments": {"city": value, "days": 2}}])
+    assert read("qwen3_coder", completion) == ("", "", [("weather", {"city": value, "days": 2})])
+
+
+@pytest.mark.parametrize(
+    ("literal", "value"),
+    [
+        (r'"\u00e9\ud83d\ude00\/\b"', "é😀/\b"),
+        (r"'\xe9\U0001f600\'\d\users'", "é😀'\\d\\users"),
+        ('"""a "b" c"""', 'a "b" c'),
+        (r'r"\n\""', r"\n\""),
+        ("(1e3, -2, True, null, {3: ''},)", [1000.0, -2, True, None, {"3": ""}]),
+    ],
+)
+def test_json_and_python_literals_become_json(literal, value):
+    assert read("pythonic", f"[weather(city={literal})]") == ("", "", [("weather", {"city": value})])
+
+
 @each_format
 def test_a_malformed_call_comes_back_as_text(name):
     sample = SAMPLES[name]
@@ -78,7 +144,7 @@ def test_long_numbers_and_bare_line_breaks_are_kept():
 def test_a_call_is_given_as_soon_as_it_is_whole():
     parser = OutputParser(None, PARSERS["hermes"], ToolUse(TOOLS))
     first = SAMPLES["hermes"].partition("\n<tool_call>")[0]
-    assert parser.push(f"Hi {first[:-1]}", last=False) == ("", "Hi", ())
+    assert parser.push(f"Hi {first[:-1]}", last=False) == ("", "Hi", (), ())
     assert [call.name for call in parser.push(">", last=False).calls] == ["weather"]
 
 
@@ -111,7 +177,7 @@ def test_reasoning():
     opened = THINK.after("<|assistant|><think>\n")
     assert read("hermes", "a\n\nb</think> c ", opened) == ("a\n\nb", "c ", [])
     assert read("hermes", "<think>a</thi", opened) == ("a</thi", "", [])
-    assert read("hermes", f"<think>{SAMPLES['hermes']}</think>") == (SAMPLES["hermes"], "", [])
+    assert read("hermes", f"<think>{SAMPLES['hermes']}</think>No.") == (SAMPLES["hermes"], "No.", [])
     assert read("hermes", " a <think>b</think>") == ("", " a <think>b</think>", [])
     assert THINK.after("<think>\n\n</think>\n\n") is None
 
@@ -190,16 +256,20 @@ def test_any_arguments_survive(name, text, value):
     assert read(name, completion, tools=[tool]) == ("", "", [("f", arguments)])
 
 
-def test_qwens_calls_count_in_unclosed_reasoning_only_if_the_completion_ends_with_them():
+@each_format
+def test_calls_in_reasoning_count_only_if_the_completion_ends_with_them(name):
     def thought(text, **use):
-        whole, by_character = (read("qwen3_coder", pieces, THINK.after("<think>"), **use) for pieces in ([text], text))
+        whole, by_character = (read(name, pieces, THINK.after("<think>"), **use) for pieces in ([text], text))
         assert whole == by_character
         return whole
 
-    calls = SAMPLES["qwen3_coder"]
-    assert thought(f"Use <tool_call>.\n{calls}\n") == ("Use <tool_call>.", "", CALLS)
+    marker = PARSERS[name].markers[0]
+    calls = marker + SAMPLES[name].removeprefix(marker)
+    assert thought(f"Use {marker}?\n{calls}\n") == (f"Use {marker}?", "", CALLS)
+    assert thought(f"Hm. {calls}\n</think>\n") == ("Hm.", "", CALLS)
     assert thought(f"Hm. {calls}", parallel=False) == ("Hm.", "", CALLS[:1])
-    assert thought(f"Hm. {calls}</think>No.") == (f"Hm. {calls}", "No.", [])
-    for text in (f"{calls} or not", f"Hm. {calls[:-30]}"):
+    assert thought(f"Hm. {calls}</think> No.") == (f"Hm. {calls}", "No.", [])
+    assert thought(f"Hm. {calls}</think>{calls}") == (f"Hm. {calls}", "", CALLS)
+    for text in (f"{calls} or not", f"Hm. {calls[: calls.rindex('-now')]}"):
         assert thought(text) == (text, "", [])
     assert thought(calls, choice="required") == (calls, "", [])

@@ -190,3 +190,20 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
 def test_what_xml_cannot_be_held_to_is_refused(schema, cause):
     with pytest.raises(RequestError, match=cause):
         Model("qwen3_coder", False).form([Tool("f", parameters=schema)], choice="required").constrain(None)
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("name", "completion"),
+    [
+        ("qwen3_coder", "Listing.\n\n" + SAMPLES["qwen3_coder"].removeprefix("<tool_call>\n")),
+        ("llama3_json", SAMPLES["pythonic"]),
+        ("llama3_json", f"[{SAMPLES['llama3_json'].replace(';', ',')}]"),
+        ("llama3_json", f"<|python_start|>So.<|python_end|>{SAMPLES['llama3_json'].replace('; ', '')}"),
+        ("pythonic", SAMPLES["llama3_json"]),
+    ],
+)
+def test_a_strict_tool_is_held_to_its_schema_in_a_variant_too(name, completion, special):
+    model = Model(name, special)
+    strict = model.form([Tool("weather", parameters=WEATHER_SCHEMA, strict=True), TOOLS[1]]).constrain(None)
+    assert model.accepts(strict, completion) and not model.accepts(strict, completion.replace("2", '"x"'))

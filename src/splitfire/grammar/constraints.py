@@ -1,11 +1,13 @@
 """Constraints on a completion's text. Every kind becomes a grammar in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from splitfire.errors import RequestError
+from splitfire.grammar.gbnf import GbnfError, gbnf_to_lark
 from splitfire.grammar.normalisation import Inexact, map_schemas, normalise
 
 MAX_GRAMMAR_BYTES = 256 << 10
@@ -13,6 +15,7 @@ MAX_COMPILE_CPU_S = 2.0
 # Between two JSON tokens: at most one space. Small models loop on unbounded whitespace, and an indent misleads them:
 # after most of one, the likeliest allowed token is often " -", which starts a number that they never meant.
 _JSON_OPTIONS = {"whitespace_pattern": " "}
+_LARK_START = re.compile(r"^[ \t]*+\??start[ \t]*+:(?!:=)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Constraint:
         return cls.json_schema({"type": "object"}, field)
 
     @classmethod
-    def json_schema(cls, schema: Any, field: str) -> Self:
+    def json_schema(cls, schema: Any, field: str, *, strict: bool = False) -> Self:
         """Takes the schema parsed, or as text. Its own options for llguidance are dropped: some would loosen it."""
         try:
             if isinstance(schema, str):
@@ -82,6 +85,17 @@ class Constraint:
             raise _too_large(field)
         # As one terminal: a rule's alternatives are limited to a few thousand.
         return cls.lark(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, options))}", field)
+
+    @classmethod
+    def gbnf(cls, text: str, field: str) -> Self:
+        """Returns the constraint of a grammar in llama.cpp's GBNF. As in vLLM, one with a `start:` rule is Lark."""
+        checked = cls(text, field).expression
+        if _LARK_START.search(checked):
+            return cls.lark(checked, field)
+        try:
+            return cls.lark(gbnf_to_lark(checked), field)
+        except GbnfError as error:
+            raise RequestError(f"{field} is not a valid GBNF grammar: {error}", field=field) from None
 
     @classmethod
     def lark(cls, grammar: str, field: str) -> Self:

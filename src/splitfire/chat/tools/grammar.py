@@ -44,9 +44,20 @@ def constrain_output(
     holds_calls = use.needs_grammar() or (content is not None and bool(use.allowed()))
     if not holds_calls and (content is None or reasoning is None):
         return content
-    rules = _Rules(format, special_ids)
+    try:
+        return _constrain(content, reasoning, _Rules(format, special_ids, format.variants), use, calls=holds_calls)
+    except RequestError:
+        if not format.variants:
+            raise
+    # The variants may have made the grammar too large, or be unable to write a parameter.
+    return _constrain(content, reasoning, _Rules(format, special_ids, ()), use, calls=holds_calls)
+
+
+def _constrain(
+    content: Constraint | None, reasoning: Reasoning | None, rules: "_Rules", use: ToolUse, *, calls: bool
+) -> Constraint:
     answers = []
-    if holds_calls:
+    if calls:
         free_text = use.choice == "auto" and content is None
         try:
             answers = rules.calls(use, rules.free_text(reasoning) if free_text else None)
@@ -55,12 +66,15 @@ def constrain_output(
     if content and use.choice != "required":
         answers.append(rules.add(content.expression))
     start = f"start: {rules.thought(reasoning) if reasoning else ''} ({' | '.join(answers)})"
-    fields = [_FIELD] * holds_calls + ([content.field] if content and use.choice != "required" else [])
+    fields = [_FIELD] * calls + ([content.field] if content and use.choice != "required" else [])
     return Constraint.lark("\n".join([start, *rules.lines]), " or ".join(fields))
 
 
 class _Rules:
-    def __init__(self, format: Format, special_ids: Mapping[str, int]) -> None:
+    def __init__(self, format: Format, special_ids: Mapping[str, int], variants: Sequence[Format]) -> None:
+        """Where the model may choose between text and calls, it may also write them in one of `variants`."""
+        self._variants = variants
+        self._arguments: dict[tuple[Slot, str], str] = {}  # each slot's rule by tool, which the variants share
         self.lines: list[str] = []
         self._chars = 0
         self._format = format
@@ -83,22 +97,32 @@ class _Rules:
 
     def free_text(self, reasoning: Reasoning | None) -> _Symbol:
         """Returns the terminal for text in which the completion's parser would find no call, and no reasoning."""
-        starts = (self._format.bare_start, reasoning.opening if reasoning and not reasoning.opened else "")
+        starts = (*self._format.bare_starts, reasoning.opening if reasoning and not reasoning.opened else "")
         others = "".join(rf" & ~(/\s*/ {literal(start)} {_ANY})" for start in starts if start)
-        return self.add(_without(self._format.markers) + others, terminal=True)
+        return self.add(_without(self._format.all_markers) + others, terminal=True)
 
     def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
         """Lists the ways to answer. With `text`, that may stand before the calls or in their place."""
-        format = self._format
         schemas = {tool.name: _closed(tool) if use.constrains(tool) else _LOOSE for tool in use.allowed()}
-        if Slot.OBJECT in format.call:
-            call = self.add(self._sequence(self._fill(format.call, {Slot.OBJECT: self._objects(schemas)})))
-        else:
-            call = self.add(" | ".join(self._named_call(name, schema) for name, schema in schemas.items()))
-        more = f"({self._sequence([*format.between, call])})*" if use.parallel else ""
-        run = self.add(self._sequence([*format.opening, call, _Symbol(more), *format.closing]))
-        leads = [self._text_then(text, marker) if text else self._sequence([marker]) for marker in format.markers]
-        return [*(f"{lead} {run}" for lead in leads), *[run] * bool(format.bare_start), *filter(None, [text])]
+        answers: list[str] = [text] if text else []
+        for format in (self._format, *(self._variants if text else ())):
+            call = self._call(format, schemas)
+            more = f"({self._sequence([*format.between, call])})*" if use.parallel else ""
+            run = self.add(self._sequence([*format.opening, call, _Symbol(more), *format.closing]))
+            leads = [self._text_then(text, marker) if text else self._sequence([marker]) for marker in format.markers]
+            if format.text_opening:
+                leads.append(f"{self._sequence([format.text_opening])} {leads[0]}")
+            answers += [*(f"{lead} {run}" for lead in leads), *[run] * bool(format.bare_start)]
+        return answers
+
+    def _call(self, format: Format, schemas: Mapping[str, Schema]) -> _Symbol:
+        slot, known, options = format.arguments, self._arguments, []
+        for name in [""] if slot is Slot.OBJECT else schemas:
+            if (slot, name) not in known:
+                known[slot, name] = self._arguments_of(slot, name, schemas[name]) if name else self._objects(schemas)
+            slots = {Slot.NAME: name, Slot.NUMBER: _Symbol("/[0-9]{1,6}/"), Slot.CALL_ID: "", slot: known[slot, name]}
+            options.append(self._sequence(slots[part] if isinstance(part, Slot) else part for part in format.call))
+        return self.add(" | ".join(options))
 
     def _objects(self, schemas: Mapping[str, Schema]) -> _Symbol:
         key = self._format.arguments_key
@@ -114,19 +138,15 @@ class _Rules:
         definitions = {name: _moved(schema, schema, name) for name, schema in schemas.items()}
         return self._json({"anyOf": options, "$defs": definitions})
 
-    def _named_call(self, name: str, schema: Schema) -> str:
-        slots: dict[Slot, str] = {Slot.NAME: name, Slot.NUMBER: _Symbol("/[0-9]{1,6}/"), Slot.CALL_ID: ""}
-        if Slot.JSON in self._format.call:
-            slots[Slot.JSON] = self._json(schema)
-        elif Slot.XML in self._format.call:
-            slots[Slot.XML] = _Symbol(f'{self._parameters(name, schema, "")} "</function>"')
-        else:
-            slots[Slot.KEYWORDS] = _Symbol(f'"(" {self._parameters(name, schema, ", ")} ")"')
-        return self._sequence(self._fill(self._format.call, slots))
+    def _arguments_of(self, slot: Slot, name: str, schema: Schema) -> _Symbol:
+        if slot is Slot.JSON:
+            return self._json(schema)
+        if slot is Slot.XML:
+            return _Symbol(f'{self._parameters(slot, name, schema, "")} "</function>"')
+        return _Symbol(f'"(" {self._parameters(slot, name, schema, ", ")} ")"')
 
-    def _parameters(self, name: str, root: Schema, separator: str) -> str:
+    def _parameters(self, slot: Slot, name: str, root: Schema, separator: str) -> str:
         """Returns the rule for a call's parameters: in the schema's order, each at most once."""
-        slot = Slot.XML if Slot.XML in self._format.call else Slot.KEYWORDS
         if root is _LOOSE:
             return self._any_parameters(slot)
         schema = resolve(root, root)
@@ -199,10 +219,6 @@ class _Rules:
         if marker in self._special_ids:
             return f"{text} {self._sequence([marker])}"
         return self.add(f"{text} {literal(marker)}", terminal=True)
-
-    @staticmethod
-    def _fill(layout: Sequence[str | Slot], slots: Mapping[Slot, str]) -> list[str]:
-        return [slots[part] if isinstance(part, Slot) else part for part in layout]
 
     def _sequence(self, parts: Iterable[str]) -> str:
         """Returns the Lark expression for `parts` in order.
