@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from splitfire.chat.output_parser import OutputParser
-from splitfire.chat.tools.calls import ToolCall
+from splitfire.chat.tools.calls import ToolCall, ToolCallDelta
 from splitfire.tokenizer.detokenizer import Detokenizer
 from splitfire.tokenizer.stops import StopMatcher, StopStrings
 from splitfire.tokenizer.tokenizer import Tokenizer
@@ -35,6 +35,7 @@ class CompletionOutput(NamedTuple):
     tool_calls: Sequence[ToolCall] = ()  # each is whole
     echoed: Sequence[Echoed] = ()  # in the deltas before the first token
     context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended the reply, and not a limit on its tokens
+    tool_call_deltas: Sequence[ToolCallDelta] = ()  # the same calls in pieces, for streaming
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,9 @@ class OutputProcessor:
         if skipped and matcher and not (parser and (stop or parser.in_reasoning_or_call)):
             text += matcher.placeholder(skipped)
         calls: Sequence[ToolCall] = ()
+        deltas: Sequence[ToolCallDelta] = ()
         if parser:
-            reasoning, text, calls = parser.push(text, last=bool(reason))
+            reasoning, text, calls, deltas = parser.push(text, last=bool(reason))
         elif matcher:
             text = matcher.push(text)
             if reason:
@@ -109,7 +111,9 @@ class OutputProcessor:
             stop, reason = matcher.stopped, FINISH_REASON_STOP
         if parser and (parser.complete or (parser.called and reason == FINISH_REASON_STOP)):
             reason = FINISH_REASON_TOOL_CALLS
-        return CompletionOutput(self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls)
+        return CompletionOutput(
+            self._choice, token_id, text, offset, scores, reason, stop, reasoning, calls, (), False, deltas
+        )
 
     def close(self) -> None:
         if self._parser:

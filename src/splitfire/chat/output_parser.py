@@ -141,7 +141,8 @@ class OutputParser:
             self._stop_at(reasoning.closing)
         self.in_reasoning = False
         if unclosed:
-            self._reasoning += space.hold_from((yield from self._settle(unclosed)))
+            draft = yield from self._settle(unclosed)
+            self._reasoning += space.hold_from(draft)
         cursor.take()
 
     def _settle(self, unclosed: "_UnclosedCalls") -> Step[str]:

@@ -25,3 +25,8 @@ def find_reasoning(template_source: str) -> Reasoning | None:
 def thinking_variables(enabled: bool) -> dict[str, bool]:
     """Returns the thinking switch under both its names: Qwen's, and that of DeepSeek, Kimi and Granite."""
     return {"enable_thinking": enabled, "thinking": enabled}
+
+
+def effort_variables(effort: str | None) -> dict[str, str | bool]:
+    """Returns the template variables for a request's reasoning effort, of which "none" turns thinking off."""
+    return {} if effort is None else {"reasoning_effort": effort, **thinking_variables(enabled=effort != "none")}

@@ -1,7 +1,7 @@
 """Translates llama.cpp's GBNF into llguidance's dialect of Lark.
 
-GBNF has no lexer, while llguidance's is greedy: `[a-z]+ "x"` as two terminals could never end. So every rule that is not
-recursive becomes one terminal, which is exact. llguidance's own translator keeps the root apart, and misreads escapes.
+GBNF has no lexer, while llguidance's is greedy: `[a-z]+ "x"` as two terminals could never end. So every rule that is
+not recursive becomes one terminal, which is exact. llguidance's translator keeps the root apart, and misreads escapes.
 """
 
 import re
