@@ -24,9 +24,9 @@ def test_bad_words_and_text_biases_become_tokens(stub, worker, encode):
     complete(stub, max_tokens=1, bad_words=[" the", "flamingos"], **biases)
     sampling = worker.submitted[0].sampling
     assert sampling.logit_bias == {the: -math.inf, spaced: -math.inf, hello: 100} | dict.fromkeys(encode("a cat"), -1)
-    assert sorted((list(each.token_ids), each.bias, each.completion_only) for each in sampling.token_rules.sequence_biases) == sorted(
-        (encode(word), -math.inf, True) for word in ("flamingos", " flamingos")
-    )
+    assert sorted(
+        (list(each.token_ids), each.bias, each.completion_only) for each in sampling.token_rules.sequence_biases
+    ) == sorted((encode(word), -math.inf, True) for word in ("flamingos", " flamingos"))
     assert not (sampling.bad_words or sampling.text_logit_bias)
 
 

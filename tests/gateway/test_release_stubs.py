@@ -1,4 +1,8 @@
-"""A client with release 0.1.0's generated stubs still gets what it got."""
+"""A client with release 0.1.0's generated stubs still gets what it got.
+
+A generated stub is a proto's descriptors, with the classes that are made from them. Those of the release came from
+`buf build RELEASE --exclude-source-info --as-file-descriptor-set -o tests/release/stubs.binpb`.
+"""
 
 import json
 import subprocess
@@ -29,7 +33,9 @@ def call(rig):
     def call(name, **fields):
         method = pool.FindMethodByName(f"splitfire.v1.{name}")
         asks, answers = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-        stub = channel.unary_stream(f"/splitfire.v1.{name.replace('.', '/')}", asks.SerializeToString, answers.FromString)
+        stub = channel.unary_stream(
+            f"/splitfire.v1.{name.replace('.', '/')}", asks.SerializeToString, answers.FromString
+        )
         messages = stub(asks(**fields), metadata=[("x-api-key", "key")])
         return [MessageToDict(each, preserving_proto_field_name=True) for each in messages]
 
@@ -39,7 +45,10 @@ def call(rig):
 
 def test_buf_finds_no_breaking_change():
     done = subprocess.run(
-        [Path(sys.executable).with_name("buf"), "breaking", "--against", STUBS], cwd=ROOT, capture_output=True, text=True
+        [Path(sys.executable).with_name("buf"), "breaking", "--against", STUBS],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
     assert (done.returncode, done.stdout) == (0, "")
 

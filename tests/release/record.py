@@ -1,4 +1,4 @@
-"""Writes expected.json, stubs.binpb and disk_tier/ with the Splitfire that runs it, which must be release e711fa4.
+"""Writes expected.json and disk_tier/ with the Splitfire that runs it, which must be release e711fa4.
 
     PYTHONPATH=tests RELEASE/.venv/bin/python -P tests/release/record.py
 
@@ -12,11 +12,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from google.protobuf.descriptor_pb2 import FileDescriptorSet
-
 from splitfire.errors import CheckpointError
 from splitfire.models.families import read_spec
-from splitfire.v1 import gateway_pb2, kvstore_pb2, sampling_pb2, status_pb2, worker_pb2
 from support import pinned
 from support.stack import FREE_PORTS, Stack, running, wait_for
 
@@ -45,14 +42,6 @@ def record_disk_tier(model, blocks_per_caller):
             wait_for(lambda count=count: len(list(tier.glob("*/??/*"))) == count * blocks_per_caller)
 
 
-def record_stubs():
-    """The descriptors that the generated modules hold, from which Python makes their message classes."""
-    files = FileDescriptorSet()
-    for module in (sampling_pb2, gateway_pb2, status_pb2, worker_pb2, kvstore_pb2):
-        files.file.add().ParseFromString(module.DESCRIPTOR.serialized_pb)
-    (pinned.FOLDER / "stubs.binpb").write_bytes(files.SerializeToString())
-
-
 def json_lines(value, depth, indent=""):
     """JSON that is spread over lines only down to this depth."""
     if not depth or not isinstance(value, dict):
@@ -62,7 +51,6 @@ def json_lines(value, depth, indent=""):
 
 
 if __name__ == "__main__":
-    record_stubs()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SPLITFIRE_CACHE_DIR"] = f"{scratch}/cache"
         models = dict(record_models(Path(scratch)))

@@ -62,7 +62,9 @@ def test_status_health_and_reflection(host):
         for version in ("v1", "v1alpha"):
             name, ask = f"grpc.reflection.{version}.ServerReflection", reflection_pb2.ServerReflectionRequest
             method = connection.stream_stream(
-                f"/{name}/ServerReflectionInfo", ask.SerializeToString, reflection_pb2.ServerReflectionResponse.FromString
+                f"/{name}/ServerReflectionInfo",
+                ask.SerializeToString,
+                reflection_pb2.ServerReflectionResponse.FromString,
             )
             listing, own = [each async for each in method([ask(list_services=""), ask(file_containing_symbol=name)])]
             listed = {each.name for each in listing.list_services_response.service}

@@ -116,7 +116,9 @@ def test_grpcurl(stack):
 @pytest.mark.full
 def test_the_python_examples(stack):
     printed = run(sys.executable, EXAMPLES / "grpc_client.py", stack.grpc_address)
-    assert re.fullmatch(r'.*Paris.*\(\d+ tokens\)\ncall: get_weather \{"city": "\w+"\}\nlabel: \w+\n', printed, re.DOTALL)
+    assert re.fullmatch(
+        r'.*Paris.*\(\d+ tokens\)\ncall: get_weather \{"city": "\w+"\}\nlabel: \w+\n', printed, re.DOTALL
+    )
     printed = run(sys.executable, EXAMPLES / "openai_tool_loop.py", stack.url)
     assert re.match(r"(call: get_weather .* degrees\n)+answer: \S", printed)
 

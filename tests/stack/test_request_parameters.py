@@ -7,11 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.stack import serve, stressed
+from support.stack import hooked, serve, stressed
 from support.tiny_model import tiny_model
 
 PROMPT, END = [500, 600, 700, 800, 900], 2
-SPECULATING = ("--speculative-config", '{"method": "ngram"}')
 
 
 def complete(stack, **sampling):
@@ -25,7 +24,7 @@ def complete(stack, **sampling):
     [
         ((), {}),
         pytest.param(("--tensor-parallel-size", "2"), stressed(), marks=pytest.mark.full),
-        pytest.param(SPECULATING, {}, marks=pytest.mark.full),
+        pytest.param(("--speculate=ngram",), hooked("untimed"), marks=pytest.mark.full),
     ],
 )
 def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
@@ -34,7 +33,9 @@ def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
         tokenizer = AutoTokenizer.from_pretrained(folder)
 
         def theirs(**settings):
-            output = model.generate(torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False, eos_token_id=END, **settings)
+            output = model.generate(
+                torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False, eos_token_id=END, **settings
+            )
             return output[0, len(PROMPT) :].tolist()
 
         allowed = [END, 1000, 2000, 3000]
@@ -55,3 +56,4 @@ def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
             expected = [row[each.chosen.token_id].item(), *row.topk(3).values.tolist()]
             assert [each.chosen.logprob, *(top.logprob for top in each.top)] == pytest.approx(expected, abs=0.05)
         assert scored.text == complete(stack, max_tokens=2).text
+        assert (stack.service("decode")["draft_tokens_accepted"] > 0) == ("--speculate=ngram" in flags)
