@@ -1,4 +1,4 @@
-"""The interceptor of the gateway's gRPC port: each call's API key, limits, request id, span and status."""
+"""What surrounds each call to the gateway's gRPC port: its key, its limits, its request id, its span and its status."""
 
 import asyncio
 import inspect
@@ -38,17 +38,14 @@ _PROGRESS_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class CallContext:
-    """What the interceptor knows of a call, for the servicer."""
-
+class Call:
     request_id: str
     tenant: bytes
     headers: dict[str, Any]
-    body: BodyShare  # of the request message
 
 
 # The call that this task serves.
-CALL: ContextVar[CallContext] = ContextVar("call")
+CALL: ContextVar[Call] = ContextVar("call")
 
 
 class GatewayInterceptor(grpc.aio.ServerInterceptor):
@@ -84,7 +81,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         id_metadata = ((REQUEST_ID_HEADER, request_id),)
         try:
             self._access.check_browser(headers.get)
-            tenant = self._access.keys.admit(headers.get)
+            CALL.set(Call(request_id, self._access.keys.admit(headers.get), headers))
         except RequestError as error:
             self._refusals.note(self._relays.client_of(context.peer()), error)
             set_status(context, error, id_metadata)
@@ -97,15 +94,14 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         is_api = method.startswith(f"/{SERVICE.full_name}/")
         try:
             with traced(method, caller_span(headers), begins_trace=is_api), BodyShare(self._bodies) as body:
-                CALL.set(CallContext(request_id, tenant, headers, body))
                 if not is_api:
                     requests = self._small_requests(handler, context)
                     request = requests if handler.request_streaming else await anext(requests, None)
-                    await _respond(behavior_of(handler)(request, context), context, id_metadata)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
                     return
                 with counting(self._relays.calls, context.peer()):
                     request = await self._api_request(method, handler, context, body)
-                    await _respond(behavior_of(handler)(request, context), context, id_metadata)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
         except RequestError as error:
             log_failure(error)
             set_status(context, error, id_metadata)
@@ -145,7 +141,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
             own_bytes += counted_bytes
 
 
-async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...]) -> None:
+async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...], body: BodyShare) -> None:
     """Sends what a servicer's method gives: one response, or a stream of them."""
     responses = result if inspect.isasyncgen(result) else _only(result)
     watchdog, begun = _WriteWatchdog(), False
@@ -155,6 +151,7 @@ async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], .
             async for response in responses:
                 if not begun:
                     begun = True
+                    body.admitted()
                     await context.send_initial_metadata(metadata)
                 watchdog.stalled_checks = 0
                 await context.write(response)
