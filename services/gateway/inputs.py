@@ -49,6 +49,7 @@ async def prepare(
     namespace = digest(params.tenant, (params.cache_salt or "").encode())
     grammar = ""
     if constraint:
+        request.unenforced = constraint.unenforced
         grammar = await request.unless_aborted(grammars.check(constraint, namespace, params.tenant))
     prefixes = await _look_up(model, params, prompts, namespace)
     request.fingerprint = model.fingerprint()
