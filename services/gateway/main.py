@@ -17,6 +17,7 @@ from splitfire.services.gateway.api.app import ApiApp
 from splitfire.services.gateway.api.grpc.interceptor import SERVICE
 from splitfire.services.gateway.api.grpc.server import GrpcServer
 from splitfire.services.gateway.api.grpc.servicer import GatewayServicer
+from splitfire.services.gateway.api.responses.store import ResponseStore
 from splitfire.services.gateway.api.server import HttpServer
 from splitfire.services.gateway.body_budget import BodyBudget
 from splitfire.services.gateway.connections import BACKLOG
@@ -54,7 +55,8 @@ async def _serve(
     gateway = Gateway(config)
     rpc = GrpcServer(config.host, grpc_listener, statuses, access, bodies)
     add_GatewayServiceServicer_to_server(GatewayServicer(gateway), rpc.server)
-    http = HttpServer(ApiApp(gateway, statuses, rpc.port, access, bodies), http_listener)
+    responses = ResponseStore(config.responses_store_bytes)
+    http = HttpServer(ApiApp(gateway, statuses, rpc.port, access, bodies, responses), http_listener)
     await rpc.start(SERVICE.full_name)
     await http.start()
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.

@@ -1,1 +1,1 @@
-"""The HTTP front door: OpenAI's API, and the routes for operators."""
+"""The gateway's APIs: each turns a client's request into RequestParams, and the outputs into its own response."""

@@ -1,48 +1,33 @@
-"""The HTTP routes."""
+"""The HTTP application: it checks who is calling, and routes the request to one of the APIs."""
 
-import asyncio
-import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from functools import partial
 from http import HTTPStatus
-from typing import Any, TypeVar
 
-import structlog
-from google.protobuf.message import Message
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route, Router
+from starlette.types import Message, Receive, Scope, Send
 
-from splitfire.errors import ClientDisconnected, Code, RequestError
-from splitfire.services.gateway.access import Access
-from splitfire.services.gateway.api import cors, messages, parse
-from splitfire.services.gateway.api.context import HttpError, Receive, RequestContext, Scope, Send
-from splitfire.services.gateway.api.fields import Fields
-from splitfire.services.gateway.api.gathered import json_pieces
-from splitfire.services.gateway.api.render import ChatRenderer, CompletionRenderer, Renderer
-from splitfire.services.gateway.api.responses import parse_responses
-from splitfire.services.gateway.api.responses_render import ResponsesRenderer
-from splitfire.services.gateway.body_budget import BodyBudget, BodyShare, let_streams_run
+from splitfire.errors import RequestError
+from splitfire.services.gateway.access import Access, refused_origin
+from splitfire.services.gateway.api.anthropic.routes import MessagesApi
+from splitfire.services.gateway.api.context import ANTHROPIC_ID_HEADER, CONTEXT, RequestContext
+from splitfire.services.gateway.api.endpoint import route
+from splitfire.services.gateway.api.errors import HttpError
+from splitfire.services.gateway.api.generation import UNENFORCED_HEADER
+from splitfire.services.gateway.api.openai.routes import OpenAiApi
+from splitfire.services.gateway.api.openapi import describe
+from splitfire.services.gateway.api.operations import OPEN_PATHS, RESET_PATH, OperationsApi
+from splitfire.services.gateway.api.responses.routes import ResponsesApi
+from splitfire.services.gateway.api.responses.store import ResponseStore
+from splitfire.services.gateway.body_budget import BodyBudget, BodyShare
 from splitfire.services.gateway.gateway import Gateway
-from splitfire.services.gateway.params import SESSION_HEADER, RequestParams
-from splitfire.services.gateway.traces import declare_series, log_failure
-from splitfire.telemetry import tracing
-from splitfire.telemetry.logs import describe_failure
+from splitfire.services.gateway.params import REQUEST_ID_HEADER
 from splitfire.v1.status_pb2 import ServiceStatus
-
-log = structlog.get_logger()
-
-T = TypeVar("T")
-Handler = Callable[[RequestContext], Awaitable[None]]
-AnyRenderer = Renderer | ResponsesRenderer | messages.MessagesRenderer
-
-_OPEN_ROUTES = ("/health", "/metrics")
-_RESET_ROUTE = "/reset_prefix_cache"
-_MODEL_PREFIX = "/v1/models/"
-# Larger bodies are checked in a thread, which the event loop can interrupt.
-_INLINE_BODY_BYTES = 64 << 10
 
 
 class ApiApp:
-    """An ASGI application."""
+    """The ASGI application of the gateway's HTTP port. It runs only under `HttpServer`, which shows it the socket."""
 
     def __init__(
         self,
@@ -51,202 +36,82 @@ class ApiApp:
         grpc_port: int,
         access: Access,
         bodies: BodyBudget,
+        responses: ResponseStore,
     ) -> None:
         self._access = access
         self._bodies = bodies
-        self._gateway = gateway
-        self._statuses = statuses
-        self._grpc_port = grpc_port
-        self._created = int(time.time())
-        self.routes: dict[str, tuple[str, Handler]] = {
-            "/v1/completions": ("POST", partial(self._complete, parse.parse_completion, CompletionRenderer)),
-            "/v1/chat/completions": ("POST", partial(self._complete, parse.parse_chat, ChatRenderer)),
-            "/v1/responses": ("POST", self._respond),
-            messages.ROUTE: ("POST", self._message),
-            f"{messages.ROUTE}/count_tokens": ("POST", self._count_tokens),
-            "/v1/models": ("GET", self._models),
-            _MODEL_PREFIX: ("GET", self._model),
-            "/tokenize": ("POST", self._tokenize),
-            "/detokenize": ("POST", self._detokenize),
-            _RESET_ROUTE: ("POST", self._reset_prefix_cache),
-            "/health": ("GET", self._health),
-            "/status": ("GET", self._status),
-            "/metrics": ("GET", self._metrics),
-        }
+        self.routes: list[Route] = [
+            *OpenAiApi(gateway).routes(),
+            *ResponsesApi(gateway, responses).routes(),
+            *MessagesApi(gateway).routes(),
+            *OperationsApi(gateway, statuses, grpc_port).routes(),
+            route("GET", "/openapi.json", self._openapi),
+        ]
+        self._router = Router(self.routes, redirect_slashes=False)
+        self._description: bytes | None = None
+        self._cors = CORSMiddleware(
+            self._serve,
+            allow_origin_regex=".*",  # only the requests of allowed origins are sent this way
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=(REQUEST_ID_HEADER, ANTHROPIC_ID_HEADER, "retry-after", UNENFORCED_HEADER),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        context = RequestContext(scope, receive, send, BodyShare(self._bodies))
-        context.cors_headers = cors.cors_headers(context, self._access)
-        if context.path.startswith(messages.ROUTE):
-            context.error_body = messages.error_body
+        context = scope["state"][CONTEXT] = RequestContext(scope, receive, send, BodyShare(self._bodies))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start" and not context.status:  # a preflight's answer
+                message["headers"] += context.id_headers()
+            await send(message)
+
         try:
-            route, handler = self._route(context)
+            origin = context.header("origin")
+            if origin is not None and self._access.allows_origin(origin):
+                await self._cors(scope, receive, send_with_id)
+            else:
+                await self._serve(scope, receive, send)
+        finally:
+            # These refer back to the context, and a cycle would keep the request until the collector ran.
+            scope["state"].clear()
+            context.end_stream = None
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        context: RequestContext = scope["state"][CONTEXT]
+        context.send = send
+        scope["app"] = self  # with this, the router raises for an unknown path or method
+        scope["path"] = scope["path"].rstrip("/") or "/"
+        try:
+            self._admit(context)
+            await self._router(scope, receive, send)
         except RequestError as error:
             await context.respond_error(error)
-            return
-        span = tracing.NO_SPAN
-        if context.method == "POST":  # not the probes and scrapes
-            caller = tracing.remote(context.header("traceparent"), context.header("tracestate"))
-            span = caller.child(f"POST {route}", {"http.request.method": "POST", "http.route": route}, server=True)
-        with structlog.contextvars.bound_contextvars(request_id=context.request_id), span.active():
-            try:
-                await _answer(handler, context)
-            finally:
-                if status := context.status:
-                    span.set({"http.response.status_code": status.value})
-                span.end(str(status.value) if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR else None)
+        except HTTPException as error:
+            await context.respond_error(_routing_error(error, scope))
 
-    def _route(self, context: RequestContext) -> tuple[str, Handler]:
-        """The key comes first, so that a stranger learns nothing and no route can be left open by an oversight."""
-        path = context.path.rstrip("/")
+    def _admit(self, context: RequestContext) -> None:
+        """Checks the caller before routing, so that a stranger learns nothing and no route is open by an oversight."""
+        path = context.scope["path"]
         self._access.check_browser(context.header)
-        if cors.is_preflight(context):
-            return path, cors.answer_preflight
-        if path == _RESET_ROUTE:
+        if context.scope["method"] == "OPTIONS" and context.header("access-control-request-method") is not None:
+            raise refused_origin(context.header("origin") or "")
+        if path == RESET_PATH:
             self._access.check_operator(context.header)
-        elif path not in _OPEN_ROUTES:
+        elif path not in OPEN_PATHS:
             context.tenant = self._access.keys.admit(context.header)
-        route = _MODEL_PREFIX if path.startswith(_MODEL_PREFIX) else path
-        if route not in self.routes:
-            raise HttpError(HTTPStatus.NOT_FOUND, f"there is no route {context.path[:200]!r}")
-        method, handler = self.routes[route]
-        if method != ("GET" if context.method == "HEAD" else context.method):
-            message = f"this route takes {method}, not {context.method}"
-            raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, message, [(b"allow", method.encode())])
-        return route, handler
+        if "\n" in path:  # a route's pattern would also match its path with a line break after it
+            raise HTTPException(HTTPStatus.NOT_FOUND)
 
-    async def _complete(
-        self, parser: Callable[[Fields, str], parse.Call], shape: type[Renderer], context: RequestContext
-    ) -> None:
-        call = await self._read_call(parser, context)
-        model = self._gateway.find_model(call.request.model)
-        renderer = shape(
-            context.request_id,
-            model.name,
-            model.tokenizer.pieces,
-            logprobs=call.request.sampling.HasField("logprobs"),
-            include_usage=call.include_usage,
-            continuous_usage=call.continuous_usage,
-        )
-        await self._generate(call, renderer, context)
-
-    async def _respond(self, context: RequestContext) -> None:
-        call = await self._read_call(parse_responses, context)
-        await self._generate(call, ResponsesRenderer(call, self._gateway.find_model(call.request.model).name), context)
-
-    async def _message(self, context: RequestContext) -> None:
-        call = await self._read_call(messages.parse_messages, context)
-        await self._generate(
-            call, messages.MessagesRenderer(call, self._gateway.find_model(call.request.model).name), context
-        )
-
-    async def _read_call(self, parser: Callable[[Fields, str], T], context: RequestContext) -> T:
-        self._gateway.check_room()
-        return await _read(context, lambda body: parser(body, context.request_id))
-
-    async def _generate(self, call: parse.Call, renderer: AnyRenderer, context: RequestContext) -> None:
-        params = replace(call.request, tenant=context.tenant, session=context.header(SESSION_HEADER))
-        with context.until_hang_up():
-            await self._send_generation(params, call.stream, renderer, context)
-
-    async def _send_generation(
-        self, params: RequestParams, stream: bool, renderer: AnyRenderer, context: RequestContext
-    ) -> None:
-        async with self._gateway.generate(params) as request:
-            context.body_share.admitted()
-            if stream:
-                await context.start_events(renderer.failure_events, renderer.first_events(request.usage()))
-                send, events = context.send, renderer.events
-                async for outputs in request:
-                    await send({"type": "http.response.body", "body": events(outputs), "more_body": True})
-                await send({"type": "http.response.body", "body": renderer.last_events(request.usage())})
-            else:
-                async for outputs in request:
-                    renderer.gather(outputs)
-                await context.respond_pieces(json_pieces(renderer.whole(request.usage())))
-
-    async def _tokenize(self, context: RequestContext) -> None:
-        model, prompt = await _read(context, lambda body: (body.get("model", str), parse.parse_tokenize(body)))
-        with context.until_hang_up():
-            tokens = await self._gateway.tokenize(model, prompt)
-        context_tokens = self._gateway.find_model(model).context_tokens()
-        await context.respond_json({"count": len(tokens), "max_model_len": context_tokens, "tokens": tokens})
-
-    async def _count_tokens(self, context: RequestContext) -> None:
-        model, chat = await _read(context, lambda body: (body.get("model", str), messages.read_chat(body)))
-        with context.until_hang_up():
-            tokens = await self._gateway.tokenize(model, chat)
-        await context.respond_json({"input_tokens": len(tokens)})
-
-    async def _detokenize(self, context: RequestContext) -> None:
-        model, tokens = await _read(context, lambda body: (body.get("model", str), parse.parse_detokenize(body)))
-        with context.until_hang_up():
-            text = await self._gateway.detokenize(model, tokens)
-        await context.respond_json({"prompt": text})
-
-    async def _reset_prefix_cache(self, context: RequestContext) -> None:
-        await self._gateway.reset_prefix_cache()
-        await context.respond_json({"success": True})
-
-    async def _models(self, context: RequestContext) -> None:
-        await context.respond_json({"object": "list", "data": [self._model_card()]})
-
-    async def _model(self, context: RequestContext) -> None:
-        self._gateway.find_model(context.path.removeprefix(_MODEL_PREFIX))
-        await context.respond_json(self._model_card())
-
-    def _model_card(self) -> dict[str, Any]:
-        return {
-            "id": self._gateway.models[0].name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "splitfire",
-            "max_model_len": self._gateway.models[0].context_tokens(),
-        }
-
-    async def _health(self, context: RequestContext) -> None:
-        self._gateway.check_health()
-        await context.respond_json({"status": "ok"})
-
-    async def _status(self, context: RequestContext) -> None:
-        services = _as_json(await self._statuses())
-        await context.respond_json({"grpc_port": self._grpc_port, "services": services})
-
-    async def _metrics(self, context: RequestContext) -> None:
-        from splitfire.services.gateway import metrics  # its library is slow to import
-
-        declare_series(self._gateway.models[0].name)
-        await context.respond(metrics.render_metrics(await self._statuses()), metrics.CONTENT_TYPE)
+    async def _openapi(self, context: RequestContext) -> None:
+        """Describes the routes and their request bodies, in OpenAPI 3.1."""
+        self._description = self._description or describe(self.routes)
+        await context.respond(self._description, {"content-type": "application/json"})
 
 
-def _as_json(value: Any) -> Any:
-    """Protobuf's own JSON would leave out zeros, and quote 64-bit numbers."""
-    if isinstance(value, Message):
-        return {field.name: _as_json(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
-    return value if isinstance(value, str | int | float) else list(map(_as_json, value))
-
-
-async def _answer(handler: Handler, context: RequestContext) -> None:
-    try:
-        with context.body_share:
-            await handler(context)
-        return
-    except ClientDisconnected:
-        return
-    except RequestError as error:
-        if context.method == "POST":  # not the health probes
-            log_failure(error)
-        # The answer may wait for the rest of the body, and the traceback's frames hold what has been read of it.
-        failure = error.with_traceback(None)
-    except Exception as error:
-        log.error("request failed", exception=describe_failure(error))
-        failure = RequestError("internal error; the server's log has the cause", Code.INTERNAL)
-    await context.respond_error(failure)
-
-
-async def _read(context: RequestContext, parser: Callable[[Fields], T]) -> T:
-    body = await context.read_body()
-    if len(body) <= _INLINE_BODY_BYTES:
-        return parser(Fields.parse(body))
-    await let_streams_run(len(body))
-    return await asyncio.to_thread(lambda: parser(Fields.parse(body)))
+def _routing_error(error: HTTPException, scope: Scope) -> HttpError:
+    if error.status_code == HTTPStatus.NOT_FOUND:
+        return HttpError(HTTPStatus.NOT_FOUND, f"there is no route {scope['path'][:200]!r}")
+    allowed = ", ".join(sorted((error.headers or {})["Allow"].split(", ")))
+    message = f"this route takes {allowed}, not {scope['method']}"
+    return HttpError(HTTPStatus.METHOD_NOT_ALLOWED, message, {"allow": allowed})

@@ -1,4 +1,4 @@
-"""What the Responses and Messages APIs share: a reply is a list of blocks, which open, grow and close in turn."""
+"""What the Responses and Messages APIs share: a completion is a list of blocks, which open, grow and close in turn."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,71 +7,70 @@ from typing import Any
 
 from orjson import dumps
 
-from splitfire.chat.tools.calls import ToolCall
-from splitfire.services.gateway.output import CompletionOutput, Usage
+from splitfire.chat.tools.calls import ToolCallDelta
+from splitfire.services.gateway.api.validation import Json
+from splitfire.services.gateway.output import CompletionOutput
+from splitfire.services.gateway.request import Request
 from splitfire.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED
-
-# A long call is sent only once it is whole. Meanwhile, a client must not take the stream for dead.
-KEEP_ALIVE_TOKENS = 128
-
-Json = dict[str, Any]
 
 
 class Kind(Enum):
     REASONING = auto()
     TEXT = auto()
+    CALL = auto()
 
 
 class BlockRenderer(ABC):
-    """For one response. A whole one is a stream whose events are not sent, so that the two cannot differ."""
+    """Renders one response as blocks. A whole one is a stream whose events are not sent, so the two cannot differ."""
 
-    def __init__(self, *, stream: bool) -> None:
+    def __init__(self, *, stream: bool, shows_reasoning: bool) -> None:
         self.blocks: list[Json] = []
         self.finish_reason = FINISH_REASON_UNSPECIFIED
         self.stop_string = ""
         self.context_full = False
-        self.reasoning_tokens = 0
         self._stream = stream
+        self._shows_reasoning = shows_reasoning
         self._events: list[bytes] = []
         self._kind: Kind | None = None  # of the last block, while it is open
         self._text = bytearray()  # of that block
-        self._tokens = self._silent_tokens = 0
 
-    def first_events(self, usage: Usage) -> bytes:
-        self._begin(usage)
+    def start(self, request: Request) -> bytes:
+        self._begin(request)
         return self._take_events()
 
-    def events(self, deltas: Sequence[CompletionOutput]) -> bytes:
-        self.gather(deltas)
+    def events(self, outputs: Sequence[CompletionOutput]) -> bytes:
+        self.gather(outputs)
         return self._take_events()
 
-    def last_events(self, usage: Usage) -> bytes:
-        self._end(usage)
+    def last_events(self, request: Request) -> bytes:
+        self._end(request)
         return self._take_events()
 
-    def gather(self, deltas: Sequence[CompletionOutput]) -> None:
-        for delta in deltas:
-            self._tokens += delta.token_id is not None
-            self._silent_tokens += 1
-            self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
-            if delta.reasoning:
-                self.reasoning_tokens = self._tokens
-                self._write(Kind.REASONING, delta.reasoning)
-            if delta.text:
-                self._write(Kind.TEXT, delta.text)
-            for call in delta.tool_calls:
-                self._close_block()
-                self._call(call)
-            if delta.finish_reason:
-                self.context_full = delta.context_full
+    def gather(self, outputs: Sequence[CompletionOutput]) -> None:
+        for output in outputs:
+            if output.finish_reason:
+                self.finish_reason, self.stop_string = output.finish_reason, output.stop_string
+                self.context_full = output.context_full
+            pieces = output.tool_call_deltas if self._stream else ()
+            if pieces and not pieces[0].first:
+                self._write_call(pieces[0])
+                pieces = pieces[1:]
+            if output.reasoning and self._shows_reasoning:
+                self._write(Kind.REASONING, output.reasoning)
+            if output.text:
+                self._write(Kind.TEXT, output.text)
+            if output.tool_calls and not self._stream:
+                pieces = [
+                    ToolCallDelta(0, each.id, each.name, each.arguments, True, "complete") for each in output.tool_calls
+                ]
+            for piece in pieces:
+                self._write_call(piece)
+            if output.finish_reason:
                 if not self.blocks:  # clients look at the first block without asking whether there is one
                     self._write(Kind.TEXT, "")
                 self._close_block()
-            elif self._silent_tokens >= KEEP_ALIVE_TOKENS:
-                self._keep_alive()
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._silent_tokens = 0
         if self._stream:
             self._events.append(b"event: %b\ndata: %b\n\n" % (kind.encode(), dumps({"type": kind, **fields})))
 
@@ -85,30 +84,45 @@ class BlockRenderer(ABC):
             self._kind = kind
             self._open(kind)
         self._text += text.encode()
-        self._grow(kind, text)
+        if self._stream:
+            self._grow(kind, text)
 
-    def _close_block(self) -> None:
-        if self._kind:
+    def _write_call(self, piece: ToolCallDelta) -> None:
+        if piece.first:
+            self._close_block()
+            self._kind = Kind.CALL
+            self._open_call(piece.id, piece.name)
+        if piece.arguments:
+            self._write(Kind.CALL, piece.arguments)
+        if piece.status != "open":
+            self._close_block(complete=piece.status == "complete")
+
+    def _close_block(self, *, complete: bool = False) -> None:
+        if self._kind is Kind.CALL:
+            self._close_call(self._text.decode(), complete)
+        elif self._kind:
             self._close(self._kind, self._text.decode())
-            self._kind, self._text = None, bytearray()
+        self._kind, self._text = None, bytearray()
 
     @abstractmethod
-    def _begin(self, usage: Usage) -> None: ...
+    def _begin(self, request: Request) -> None: ...
 
     @abstractmethod
     def _open(self, kind: Kind) -> None: ...
 
     @abstractmethod
-    def _grow(self, kind: Kind, text: str) -> None: ...
+    def _open_call(self, call_id: str, name: str) -> None: ...
+
+    @abstractmethod
+    def _grow(self, kind: Kind, text: str) -> None:
+        """Sends the event for a piece of the open block."""
 
     @abstractmethod
     def _close(self, kind: Kind, text: str) -> None: ...
 
     @abstractmethod
-    def _call(self, call: ToolCall) -> None: ...
+    def _close_call(self, arguments: str, complete: bool) -> None:
+        """A call that is not complete was cut off or malformed after its first piece had been streamed."""
 
     @abstractmethod
-    def _keep_alive(self) -> None: ...
-
-    @abstractmethod
-    def _end(self, usage: Usage) -> None: ...
+    def _end(self, request: Request) -> None: ...

@@ -1,29 +1,29 @@
-"""What a request to the Responses or Messages API asks for and does not get.
+"""What a request asks for and does not get, which its response lists.
 
-Agents send hosted tools and such settings unasked, so refusing them would refuse the agent. The response lists them.
+Agents send hosted tools and such settings unasked, so refusing them would refuse the agent.
 """
 
 from splitfire.chat.tools.calls import MAX_TOOLS, ToolUse
 from splitfire.errors import RequestError
-from splitfire.services.gateway.api.fields import Fields
 
 
 class Ignored:
+    """The entries of a response's `ignored` field."""
+
     def __init__(self) -> None:
         self._entries: list[dict[str, str]] = []
         self._tool_names: list[str] = []
 
-    def setting(self, fields: Fields, name: str, why: str) -> None:
+    def setting(self, field: str, value: object, why: str) -> None:
         """Lists a field, if the request sets it."""
-        if fields.raw.get(name):
-            self._add(fields.path(name), f"not applied: {why}")
+        if value:
+            self._add(field, f"not applied: {why}")
 
-    def tool(self, tool: Fields) -> None:
+    def tool(self, path: str, kind: str, name: object) -> None:
         """Lists a tool that its vendor defines or runs."""
-        kind, name = tool.require("type", str)[:140], tool.raw.get("name")
-        self._tool_names.append(name[:140] if isinstance(name, str) else kind)
-        message = f"the {kind} tool was not offered to the model: this server has no built-in tools"
-        self._add(tool.path("type"), message)
+        self._tool_names.append((name if isinstance(name, str) else kind)[:140])
+        message = f"the {kind[:140]} tool was not offered to the model: this server has no built-in tools"
+        self._add(f"{path}.type", message)
 
     def check_not_required(self, use: ToolUse) -> None:
         """Raises RequestError if `tool_choice` cannot be met without a tool that is left out."""

@@ -8,6 +8,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
+import httptools
 import orjson
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -17,7 +18,8 @@ from splitfire.errors import RETRY_AFTER_S, RequestError
 from splitfire.process import credentials
 from splitfire.rpc.server import MAX_HEADER_BYTES
 from splitfire.rpc.tls import server_context
-from splitfire.services.gateway.api.context import LINGER_S, openai_error
+from splitfire.services.gateway.api.context import LINGER_S, RAW_CONNECTION, RawConnection
+from splitfire.services.gateway.api.errors import openai_error
 from splitfire.services.gateway.body_budget import BODY_TIMEOUT_S
 from splitfire.services.gateway.connections import REUSE_S, WRITE_TIMEOUT_S, Acceptor, Connections
 from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
@@ -99,8 +101,9 @@ class _Connection(HttpToolsProtocol):
         self._server = server
         self._unparsed_bytes = 0  # since the last end of headers or piece of a body; a bound on what the parser holds
         self._head_bytes = 0  # of a request whose body is still arriving
-        self._running: RequestResponseCycle | None = None  # `cycle` is the latest, which may be pipelined behind it
+        self._running: RawConnection | None = None  # `cycle` is the latest, which may be pipelined behind it
         self._small_chunks = 0
+        self._head_without_upgrade = b""  # to be parsed in place of one that offered another protocol
         self._refused = False
         self._arrival: asyncio.TimerHandle | None = None
         self._write_stall: asyncio.TimerHandle | None = None
@@ -123,8 +126,10 @@ class _Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self._running:
-            self._running.disconnected = True
-            self._running.message_event.set()
+            self._running.cycle.disconnected = True
+            self._running.cycle.message_event.set()
+            if self._running.on_hang_up:
+                self._running.on_hang_up()
         for timer in filter(None, (self._arrival, self._write_stall, self.timeout_keep_alive_task)):
             timer.cancel()
         self._server.connections.discard(self)
@@ -137,7 +142,7 @@ class _Connection(HttpToolsProtocol):
             piece = data[position : position + MAX_HEADER_BYTES - self._unparsed_bytes]
             position += len(piece)
             self._unparsed_bytes += len(piece)
-            super().data_received(piece)
+            self._parse(piece)
             if self._unparsed_bytes >= MAX_HEADER_BYTES:
                 message = f"the request's URL and headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB"
                 self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
@@ -147,6 +152,24 @@ class _Connection(HttpToolsProtocol):
             self.evict()
         if not (self._arrival or self.busy or self.timeout_keep_alive_task):  # blank lines, which begin no request
             self._expect("headers", HEADER_TIMEOUT_S)
+
+    def _parse(self, data: bytes) -> None:
+        """Declines an offer to upgrade, as curl and Java make for HTTP/2, by parsing the request again without it.
+
+        The parser takes all that follows the offer's headers for the new protocol, and so would drop the body.
+        """
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                data, self._head_without_upgrade = self._head_without_upgrade + data[offer.args[0] :], b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+            except httptools.HttpParserError:
+                self._refuse(HTTPStatus.BAD_REQUEST, "the request is not valid HTTP/1.1")
+                return
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -162,6 +185,13 @@ class _Connection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            if (method := self.parser.get_method()) == b"CONNECT":
+                self._stop_parsing(HTTPStatus.BAD_REQUEST, "this server is no proxy, and does not take CONNECT")
+            lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self._head_without_upgrade = b"\r\n".join([*lines, b"", b""])
+            return
         self._unparsed_bytes = 0
         self._head_bytes = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
         self._expect("body", BODY_TIMEOUT_S)
@@ -177,6 +207,8 @@ class _Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._head_without_upgrade:
+            return
         self._unparsed_bytes = self._head_bytes = 0
         if self._arrival:
             self._arrival.cancel()
@@ -184,19 +216,22 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cycle
+        self._running = cycle.scope["state"][RAW_CONNECTION] = RawConnection(cycle)
         super()._start_asgi_task(cycle, app)
 
     def on_response_complete(self) -> None:
         assert self._running
-        answered, self._running = self._running, None
+        answered, self._running = self._running.cycle, None
         if answered.scope["method"] == "POST":  # a probe is no reason to hold up an exit
             self._server.answered_s = time.monotonic()
             self._server.connections.touch(self)
         # An idle connection would keep these until its next request.
         answered.body = bytearray()
         answered.scope.update({"path": "", "raw_path": b"", "query_string": b""})
+        cast(dict[str, object], answered.scope).pop("path_params", None)
         cast(list[object], answered.scope["headers"]).clear()
+        if self.scope is answered.scope:  # Starlette may have put a copy in the scope
+            self.headers.clear()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -207,9 +242,6 @@ class _Connection(HttpToolsProtocol):
         super().resume_writing()
         if self._write_stall:
             self._write_stall.cancel()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(HTTPStatus.BAD_REQUEST, "the request is not valid HTTP/1.1")
 
     def _expect(self, part: str, timeout_s: float) -> None:
         if self._arrival:
@@ -240,7 +272,7 @@ class _Connection(HttpToolsProtocol):
         if cycle:
             cycle.disconnected = True
             cycle.message_event.set()
-        body = orjson.dumps(openai_error(RequestError(message), status))
+        body = orjson.dumps(openai_error(RequestError(message)))
         head = [f"HTTP/1.1 {status.value} {status.phrase}", "content-type: application/json", "connection: close"]
         head += [f"content-length: {len(body)}", f"{REQUEST_ID_HEADER}: {choose_request_id(None)}"]
         if status == HTTPStatus.SERVICE_UNAVAILABLE:

@@ -1,55 +1,103 @@
-"""Constraints, as OpenAI's `response_format` and as vLLM's `structured_outputs` and older `guided_*` fields."""
+"""The fields that constrain a completion's text, under the names of OpenAI, vLLM, SGLang and llama.cpp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint
-from splitfire.services.gateway.api.fields import Fields
+from splitfire.services.gateway.api.unsupported import unsupported
+from splitfire.services.gateway.api.validation import Json, Model, required
+
+Choices = Annotated[list[str], Meta(max_length=MAX_GRAMMAR_BYTES)]
 
 
-def read_constraint(body: Fields, own: Constraint | None = None) -> Constraint | None:
-    """Returns the request's one constraint. `own` is what it asks for in a field that only its route has."""
-    outputs = body.child("structured_outputs")
-    asked = [own, _response_format(body.child("response_format"))]
-    for kind, read in _READERS.items():
-        for fields, name in ((outputs, kind), (body, f"guided_{kind}")):
-            if fields.raw.get(name) is not None:
-                asked.append(read(fields, name))
-    found = [constraint for constraint in asked if constraint]
-    if len(found) > 1:
-        raise RequestError(f"set only one of {found[0].field} and {found[1].field}", field=found[1].field)
-    return found[0] if found else None
+class NamedSchema(Model):
+    schema: Json
+    strict: bool | None = None
 
 
-def _response_format(fields: Fields) -> Constraint | None:
-    kind = fields.require("type", str) if fields.raw else "text"
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return Constraint.json_object("response_format")
-    if kind == "json_schema":
-        fields.require("json_schema", dict)
-        named = fields.child("json_schema")
-        return Constraint.json_schema(named.require("schema", dict), named.path("schema"))
-    field = fields.path("type")
-    raise RequestError(f"{field} must be text, json_object or json_schema, not {kind[:40]!r}", field=field)
+class OutputFormat(Model):
+    """Text, any JSON object, or JSON of a schema. Chat Completions wraps the schema in `json_schema`."""
+
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: NamedSchema | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+    def constraint(self, path: str) -> Constraint | None:
+        if (self.json_schema or self.schema is not None) and required(self.type, f"{path}.type") != "text":
+            if self.json_schema:
+                schema, strict, path = self.json_schema.schema, self.json_schema.strict, f"{path}.json_schema"
+            else:
+                schema, strict = self.schema or {}, self.strict
+            return Constraint.json_schema(schema, f"{path}.schema", strict=bool(strict))
+        if self.type == "json_schema":
+            required(None, f"{path}.json_schema" if path == "response_format" else f"{path}.schema")
+        return Constraint.json_object(path) if self.type == "json_object" else None
 
 
-def _json_object(fields: Fields, name: str) -> Constraint | None:
-    return Constraint.json_object(fields.path(name)) if fields.require(name, bool) else None
+class StructuredOutputs(Model):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    # These three are refused.
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_additional_properties: bool | None = None
 
 
-def _unsupported(fields: Fields, name: str) -> None:
-    field = fields.path(name)
-    raise RequestError(f"{field} is not supported by this server: use a schema, a regex or a choice", field=field)
+class ConstraintFields(Model, kw_only=True):
+    response_format: OutputFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_json_object: bool | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
+
+    def constraint(self, own: Constraint | None = None) -> Constraint | None:
+        """Returns the request's one constraint. `own` is what it asks for in a field that only its route has."""
+        found = list(filter(None, (own, *self._constraints())))
+        if len(found) > 1:
+            raise RequestError(f"set only one of {found[0].field} and {found[1].field}", field=found[1].field)
+        return found[0] if found else None
+
+    def _constraints(self) -> Iterator[Constraint | None]:
+        if self.response_format:
+            yield self.response_format.constraint("response_format")
+        if outputs := self.structured_outputs:
+            for name in ("structural_tag", "whitespace_pattern", "disable_additional_properties"):
+                if getattr(outputs, name) not in (None, False):
+                    raise unsupported(
+                        f"structured_outputs.{name}", "by this server: use a schema, a regex or a grammar"
+                    )
+            for kind, make in _KINDS.items():
+                if (value := getattr(outputs, kind)) is not None:
+                    yield make(value, f"structured_outputs.{kind}")
+        for name, kind in _FIELD_KINDS.items():
+            # llama.cpp's front ends send an empty string for none.
+            if (value := getattr(self, name)) is not None and (value != "" or name.startswith("guided_")):
+                yield _KINDS[kind](value, name)
 
 
-_READERS: dict[str, Callable[[Fields, str], Constraint | None]] = {
-    "json": lambda fields, name: Constraint.json_schema(fields.raw[name], fields.path(name)),
-    "json_object": _json_object,
-    "regex": lambda fields, name: Constraint.regex(fields.require(name, str), fields.path(name)),
-    "choice": lambda fields, name: Constraint.choice(fields.items(name, str, MAX_GRAMMAR_BYTES), fields.path(name)),
-    "grammar": _unsupported,
-    "structural_tag": _unsupported,
-    "whitespace_pattern": _unsupported,
+_KINDS: dict[str, Callable[[Any, str], Constraint | None]] = {
+    "json": Constraint.json_schema,
+    "json_object": lambda wanted, field: Constraint.json_object(field) if wanted else None,
+    "regex": Constraint.regex,
+    "choice": Constraint.choice,
+    "grammar": Constraint.gbnf,
+}
+_FIELD_KINDS = {f"guided_{kind}": kind for kind in _KINDS} | {
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+    "grammar": "grammar",
 }
