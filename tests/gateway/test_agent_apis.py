@@ -8,6 +8,7 @@ import grpc
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.responses import ResponseStreamEvent
 
 from splitfire.errors import Code
@@ -185,11 +186,35 @@ def test_what_claude_code_sends(rig):
     assert rig.anthropic.messages.create(model="m", messages=HI, max_tokens=1).stop_reason == "max_tokens"
 
 
-def test_a_long_call_keeps_the_stream_alive(rig):
-    rig.say(f'</think>[TOOL_CALLS]weather[ARGS]{{"city": "{"far " * 150}"}}')
-    for route, body, event in (("messages", MESSAGE, b"ping"), ("responses", RESPONSE, b"response.in_progress")):
-        events = fetch(f"{rig.gateway.url}/v1/{route}", body | {"stream": True}, {"x-api-key": "key"})[1]
-        assert events.count(b"event: %b\n" % event) == 1 + (route == "responses")
+LONG_CALL = f'</think>[TOOL_CALLS]weather[ARGS]{{"city": "{"far " * 50}"}}'
+
+
+def streamed_arguments(rig, api, max_tokens):
+    """Yields the pieces of the call's arguments, and checks what the client has made of them."""
+    if api == "chat":
+        state = ChatCompletionStreamState()
+        for chunk in rig.openai.chat.completions.create(**CHAT, max_tokens=max_tokens, stream=True):
+            yield from (call.function.arguments for call in chunk.choices[0].delta.tool_calls or ())
+            state.handle_chunk(chunk)
+        (call,) = state.current_completion_snapshot.choices[0].message.tool_calls
+        assert call.function.name == "weather"
+    elif api == "responses":
+        events = list(rig.openai.responses.create(**RESPONSE, max_output_tokens=max_tokens, stream=True))
+        yield from (event.delta for event in events if event.type == "response.function_call_arguments.delta")
+        assert events[-1].response.output[0].status == events[-1].response.status
+    else:
+        with rig.anthropic.messages.stream(**MESSAGE, max_tokens=max_tokens) as stream:
+            yield from (event.partial_json for event in stream if event.type == "input_json")
+            assert stream.get_final_message().content[0].name == "weather"
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_a_long_argument_is_streamed_as_it_is_written(rig, api):
+    rig.say(LONG_CALL)
+    pieces = list(streamed_arguments(rig, api, 999))
+    assert len(pieces) > 20 and json.loads("".join(pieces)) == {"city": "far " * 50}
+    cut_off = "".join(streamed_arguments(rig, api, 45))
+    assert cut_off and "".join(pieces).startswith(cut_off) and not cut_off.endswith("}")
 
 
 def test_a_failure_in_a_stream_is_raised(rig):
@@ -241,8 +266,8 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "nothing"}}}
         ("chat/completions", CHAT | {"tool_choice": {"function": {"name": "f"}}}, "'f', which is not in tools"),
         ("chat/completions", CHAT | {"chat_template_kwargs": {"messages": []}}, "must not set messages"),
         ("chat/completions", CHAT | {"functions": FUNCTIONS}, "functions is not supported"),
-        ("responses", RESPONSE | {"previous_response_id": "r"}, "stores nothing"),
-        ("responses", RESPONSE | {"input": [{"id": "r"}]}, "stores nothing"),
+        ("responses", RESPONSE | {"conversation": "c"}, "use previous_response_id"),
+        ("responses", RESPONSE | {"input": [{"type": "item_reference"}]}, "input[0].id is required"),
         ("responses", RESPONSE | {"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
         ("responses", RESPONSE | {"metadata": {"a": "b" * (1 << 18)}}, "metadata is too large"),
         ("responses", RESPONSE | {"input": IMAGE}, "input[0].content[0].type is 'image'"),
@@ -352,5 +377,5 @@ def test_the_other_routes_fields_are_applied_or_refused(rig, route, body):
     assert rig.post(route, body | {"logit_bias": {"7": 3}, "stop_token_ids": [9], "ignore_eos": False})[0] == 200
     sampling = rig.worker.submitted[-1].sampling
     assert dict(sampling.logit_bias) == {7: 3} and 9 in sampling.stop_token_ids
-    for field, value in (("n", 2), ("bad_words", ["a"]), ("guided_grammar", "a")):
+    for field, value in (("n", 2), ("prompt_logprobs", 1), ("mirostat", 2)):
         assert rig.post(route, body | {field: value})[1]["error"]["message"].startswith(field)

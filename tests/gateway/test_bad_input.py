@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from splitfire.services.gateway.api.openai.models import ChatRequest
 from support.fake_worker import CONTEXT, END_TOKEN, VOCAB_SIZE
 
 MIB = 1 << 20
@@ -55,15 +56,24 @@ def refusal(*arguments, **options):
         (COMPLETIONS, "n", 129, "128"),
         (COMPLETIONS, "logprobs", 21, "20"),
         (COMPLETIONS, "logit_bias", {str(VOCAB_SIZE): 1}, str(VOCAB_SIZE - 1)),
-        (COMPLETIONS, "logit_bias", {"the": 1}, "not a token id"),
+        (COMPLETIONS, "logit_bias", {str(2**31): 1}, "not a token id"),
+        (COMPLETIONS, "logit_bias", [[5]], "pairs"),
+        (COMPLETIONS, "logit_bias", {"5": "up"}, "must be a number, not a string"),
         (COMPLETIONS, "logit_bias", {"5": 101}, "100"),
         (COMPLETIONS, "stop", [""], "from 1"),
         (COMPLETIONS, "stop", ["a"] * 65, "64"),
         (COMPLETIONS, "stop_token_ids", [2**31], "not a token id"),
-        (CHAT, "echo", True, "not supported"),
         (COMPLETIONS, "suffix", "x", "not supported"),
         (COMPLETIONS, "best_of", 2, "not supported"),
-        (COMPLETIONS, "min_tokens", 2, "not supported"),
+        (COMPLETIONS, "min_tokens", -1, "from 0"),
+        (COMPLETIONS, "allowed_token_ids", [], "empty"),
+        (COMPLETIONS, "stream_options", {"include_usage": 1}, "include_usage must be true or false, not an integer"),
+        (COMPLETIONS, "stop", 5, "must be a string or an array, not an integer"),
+        (COMPLETIONS, "truncation_side", "up - at `$.n`", "must be one of left, right, not 'up"),
+        (CHAT, "messages", [None], "messages[0] must be an object, not null"),
+        (CHAT, "messages", [{"content": "a"}], "messages[0].role is required"),
+        (CHAT, "messages", [{"role": "user", "content": [{"type": "text"}]}], "content[0].text is required"),
+        (CHAT, "tools", [{"function": {"name": 1}}], "tools[0].function.name must be a string"),
         (CHAT, "max_completion_tokens", CONTEXT, str(CONTEXT)),
         (CHAT, "messages", [], "empty"),
         (CHAT, "messages", [{"role": "user"}], "messages[0].content is required"),
@@ -117,6 +127,7 @@ def test_huge_prompts_within_the_body_limit(gateway):
 
 NAMES = [*GOOD, "model", "max_tokens", "temperature", "top_p", "top_k", "seed", "n", "stop", "stop_token_ids"]
 NAMES += ["logprobs", "top_logprobs", "logit_bias", "stream", "stream_options", "cache_salt", "best_of", "tool_choice"]
+NAMES += sorted({*ChatRequest.__struct_fields__, "return_token_strs", "repeat_last_n"} - set(NAMES))
 KEYS = st.sampled_from(["role", "content", "type", "text", "tool_calls", "function", "arguments", "include_usage", "7"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.sampled_from(["user", "text"]),

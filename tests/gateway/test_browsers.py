@@ -54,15 +54,15 @@ def test_an_allowed_origin_gets_its_preflight_before_the_key_is_checked():
     with FakeWorker() as worker, gateway_for(worker, flags=flags) as gateway:
         worker.script = [5]
         status, headers, _ = ask(gateway, "OPTIONS", "/v1/completions", PREFLIGHT | {"Origin": APP})
-        assert (status, headers["access-control-allow-origin"]) == (204, APP)
+        assert (status, headers["access-control-allow-origin"]) == (200, APP)
         assert headers["access-control-allow-headers"] == "authorization, x-stainless-os"
-        assert "POST" in headers["access-control-allow-methods"]
+        assert "POST" in headers["access-control-allow-methods"] and headers["x-request-id"]
         assert ask(gateway, "OPTIONS", "/v1/completions", PREFLIGHT | {"Origin": "https://evil.example"})[0] == 403
 
         streamed, signed = json.dumps(json.loads(BODY) | {"stream": True}), {"x-api-key": "key"}
         for sent, body, expected in ((signed, BODY, 200), (signed, streamed, 200), ({}, BODY, 401), (signed, "{", 400)):
             status, headers, _ = ask(gateway, "POST", "/v1/completions", sent | {"Origin": APP}, body)
-            assert (status, headers["access-control-allow-origin"], headers["vary"]) == (expected, APP, "origin")
+            assert (status, headers["access-control-allow-origin"], headers["vary"]) == (expected, APP, "Origin")
 
         # A key is proof enough, but the page may not read the answer.
         stranger = signed | {"Origin": "https://evil.example", "Host": f"llm.example:{urlsplit(gateway.url).port}"}

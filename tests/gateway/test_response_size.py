@@ -6,18 +6,19 @@ import itertools
 import tracemalloc
 import weakref
 from contextlib import AsyncExitStack, suppress
+from types import SimpleNamespace
 
 import orjson
 import pytest
 
 from splitfire.errors import ClientDisconnected, Code, RequestError
-from splitfire.services.gateway.api.fields import Fields
-from splitfire.services.gateway.api.parse import parse_chat, parse_completion
-from splitfire.services.gateway.api.render import ChatRenderer
+from splitfire.services.gateway.api.openai.render import ChatRenderer
+from splitfire.services.gateway.api.openai.routes import parse_chat, parse_completion
 from splitfire.services.gateway.output import CompletionOutput, Usage
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP
 from splitfire.v1.worker_pb2 import JobError, TokenScores
 from support.fake_worker import CONTEXT, END_TOKEN, FakeWorker
+from support.http_api import NO_HEADERS
 from support.scripted import HI, gateway_in_process
 from support.stack import MODEL, fetch, wait_for
 
@@ -51,21 +52,21 @@ def test_a_large_response_is_sent_in_pieces(client, worker):
 
 def test_gathered_log_probabilities_take_about_their_size_as_json():
     pieces = [b" word%d" % token_id for token_id in range(20)]
-    renderer = ChatRenderer("id", "m", pieces, logprobs=True, include_usage=False, continuous_usage=False)
+    renderer = ChatRenderer(*parse_chat(SCORED, NO_HEADERS), "m", pieces)
     scores = TokenScores(logprob=-0.1, top_token_ids=range(20), top_logprobs=[-0.1] * 20)
     tracemalloc.start()
     for at in range(400):
         renderer.gather([CompletionOutput(0, at % 20, "a", at, scores, FINISH_REASON_STOP * (at == 399))])
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    body = orjson.dumps(renderer.whole(Usage(1, 400, 0)))
+    body = orjson.dumps(renderer.whole(SimpleNamespace(usage=lambda: Usage(1, 400, 0), fingerprint="")))
     assert held_bytes < 1.3 * len(body)
     entries = orjson.loads(body)["choices"][0]["logprobs"]["content"]
     assert [entry["token"] for entry in entries] == [piece.decode() for piece in pieces] * 20
 
 
 def chat(body):
-    return parse_chat(Fields(body), "id").request
+    return parse_chat(body, NO_HEADERS)[0]
 
 
 async def tokens_of(gateway, request):
@@ -84,7 +85,7 @@ def test_the_limits_on_one_response_and_on_all(monkeypatch):
             # Whatever the limit, one choice may fill the context: here that is 13.25 MiB.
             worker.script = [500, END_TOKEN]
             whole_context = {"prompt": [5], "logprobs": 20, "max_tokens": CONTEXT - 1}
-            assert await tokens_of(gateway, parse_completion(Fields(whole_context), "id").request) == 2
+            assert await tokens_of(gateway, parse_completion(whole_context, NO_HEADERS)[0]) == 2
             worker.script = [500] * 70
             with pytest.raises(RequestError, match=r"grown too large.* 13 MiB") as refusal:
                 await tokens_of(gateway, chat(SCORED | {"n": 128, "max_tokens": None}))

@@ -22,12 +22,12 @@ from splitfire.config import Security
 from splitfire.kv.client import arena
 from splitfire.process import credentials
 from splitfire.rpc.channels import PROTOCOL_METADATA
-from splitfire.services.gateway.api.app import ApiApp
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
 from support.cli import invoke
+from support.http_api import routes
 from support.stack import COMMAND, connect, wait_for
 
-ROUTES = {path: method for path, (method, _) in ApiApp(None, None, 0, None, None).routes.items()}
+ROUTES = {path: method for method, path in routes() if method != "DELETE"}
 OPEN_ROUTES = {"/health", "/metrics"}
 CONTRACTS = [
     importlib.import_module(f"splitfire.v1.{module.name}")
@@ -62,6 +62,7 @@ def test_every_route_but_health_and_metrics_needs_a_key(secured):
         if path == "/reset_prefix_cache":  # an operator's route
             secrets = (None, "wrong", secured.keys[0], secured.token)
             assert [secured.fetch(path, body, secret)[0] for secret in secrets] == [401, 401, 403, 200]
+            assert secured.fetch(path + "%0A", body, secured.keys[0])[0] == 404
             continue
         for key in (None, "wrong", secured.keys[0][:-1], secured.keys[0] + "a", "\xe9", secured.token):
             assert secured.fetch(path, body, key)[0] == (200 if path in OPEN_ROUTES else 401), (path, key)

@@ -64,7 +64,7 @@ def content_text(content: str | Sequence[str | Json], path: str, *, from_user: b
 
 
 def part_text(part: str | Json, path: str, *, from_user: bool = False) -> str:
-    """Returns a part's text, or a note in its place. Media are an error if `from_user`, since the user can mend that."""
+    """Returns a part's text, or a note in its place. Media are an error if `from_user`: the user can mend that."""
     if isinstance(part, str):
         return part
     kind = type_of(part, path)

@@ -58,7 +58,7 @@ def parse_messages(document: Json, context: RequestContext) -> tuple[RequestPara
         ignored.setting("stop", body.stop, "stop_sequences is set")
         body.stop = body.stop_sequences
     budget_tokens = body.thinking and body.thinking.budget_tokens
-    ignored.setting("thinking.budget_tokens", budget_tokens, "only max_tokens limits the thinking")
+    ignored.setting("thinking.budget_tokens", budget_tokens, "set thinking_token_budget to limit the thinking")
     ignored.setting("output_config.task_budget", config.task_budget, "the model is not told of it")
     ignored.setting("context_management", document.get("context_management"), "a conversation is never shortened")
     ignored.setting("container", document.get("container"), "this server runs no code")

@@ -76,7 +76,7 @@ class ResponseStore:
             largest = max(self._shelves.values(), key=lambda each: each.size_bytes)
             self._remove(largest, next(iter(largest.responses)))
         if not self._timer:
-            self._expire()
+            self._timer = asyncio.get_running_loop().call_later(EXPIRY_S, self._expire)
         return response.id in shelf.responses
 
     def get(self, tenant: bytes, response_id: str) -> StoredResponse:
