@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -P -m pytest --dist loadfile --no-loadscope-reorder
 QUICK := $(addprefix tests/,project engine routing/test_router.py host rpc/test_server.py kvstore/test_catalog.py \
 	kvstore/test_format.py kernels/test_stored_layout.py kernels/test_amx.py weights/test_checkpoint.py \
 	text/test_chat_format.py text/test_output_parser.py cli/test_flags.py release/test_pinned.py \
-	gateway/test_openai.py gateway/test_grpc.py gateway/test_wire.py gateway/test_browsers.py)
+	gateway/test_openai.py gateway/test_grpc.py gateway/test_grpc_parity.py gateway/test_wire.py gateway/test_browsers.py)
 # Equal bits, chaos, preemption, grammars and speculation, on real processes.
 STRESSED := $(addprefix tests/,chaos sharding/test_pairings.py release $(addprefix stack/test_,same_bits.py \
 	kv_cache.py recurrent_state.py speculation.py constraints_and_echo.py))

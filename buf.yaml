@@ -5,3 +5,9 @@ lint:
   use:
     - STANDARD
     - COMMENTS
+breaking:
+  use:
+    - FILE
+  ignore:
+    # Only the ranks of one worker speak this, and they always run the same release.
+    - protos/splitfire/v1/ranks.proto

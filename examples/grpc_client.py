@@ -1,21 +1,28 @@
-"""Streams a reply over gRPC, then has the model call a tool. Usage: python grpc_client.py [HOST:PORT]"""
+"""Streams an answer over gRPC, streams a tool call, and classifies a text. Usage: python grpc_client.py [HOST:PORT]"""
 
 import json
+import os
 import sys
 
 import grpc
 
-from splitfire.v1.gateway_pb2 import TOOL_CHOICE_REQUIRED, GenerateRequest, Message, Tool
+from splitfire.v1.gateway_pb2 import TOOL_CHOICE_REQUIRED, Choice, Constraint, GenerateRequest, Message, Tool
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from splitfire.v1.sampling_pb2 import Sampling
 
 stub = GatewayServiceStub(grpc.insecure_channel(sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:50051"))
+metadata = [("authorization", f"Bearer {key}")] if (key := os.environ.get("SPLITFIRE_API_KEY")) else []
 
-question = Message(role="user", content="What is the capital of France?")
-for response in stub.Generate(GenerateRequest(messages=[question], sampling=Sampling(max_tokens=16, temperature=0))):
+# Generate sends a message for each token. The last one has the usage.
+request = GenerateRequest(
+    messages=[Message(role="user", content="What is the capital of France?")],
+    sampling=Sampling(max_tokens=16, temperature=0),
+)
+for response in stub.Generate(request, metadata=metadata):
     print(response.text, end="", flush=True)
 print(f"\n({response.usage.completion_tokens} tokens)")
 
+# tool_call_deltas has a call's arguments as they are written. tool_calls has each call again, once it is whole.
 schema = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 request = GenerateRequest(
     messages=[Message(role="user", content="What is the weather in Paris?")],
@@ -24,6 +31,15 @@ request = GenerateRequest(
     parallel_tool_calls=False,
     sampling=Sampling(temperature=0),
 )
-for response in stub.Generate(request):
-    for call in response.tool_calls:
-        print(f"call: {call.name} {call.arguments}")
+for response in stub.Generate(request, metadata=metadata):
+    for delta in response.tool_call_deltas:
+        print(f"call: {delta.name} " if delta.name else "", delta.arguments, sep="", end="", flush=True)
+print()
+
+# Complete takes the same request, and answers once.
+request = GenerateRequest(
+    messages=[Message(role="user", content="Is this review positive or negative? I loved every page.")],
+    constraint=Constraint(choice=Choice(options=["positive", "negative"])),
+    sampling=Sampling(temperature=0),
+)
+print("label:", stub.Complete(request, metadata=metadata, timeout=60).completions[0].text)

@@ -4,8 +4,9 @@ import socket
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2
 from structlog.testing import capture_logs
 
 from splitfire.config import MIB
@@ -58,9 +59,18 @@ def test_status_health_and_reflection(host):
         assert (await watch.read()).status == states.SERVING
         assert (await health.Check(health_pb2.HealthCheckRequest(service="Test"))).status == states.SERVING
 
-        request = reflection_pb2.ServerReflectionRequest(list_services="")
-        listing = await reflection_pb2_grpc.ServerReflectionStub(connection).ServerReflectionInfo([request]).read()
-        assert {"Test", "splitfire.v1.StatusService"} < {each.name for each in listing.list_services_response.service}
+        for version in ("v1", "v1alpha"):
+            name, ask = f"grpc.reflection.{version}.ServerReflection", reflection_pb2.ServerReflectionRequest
+            method = connection.stream_stream(
+                f"/{name}/ServerReflectionInfo",
+                ask.SerializeToString,
+                reflection_pb2.ServerReflectionResponse.FromString,
+            )
+            listing, own = [each async for each in method([ask(list_services=""), ask(file_containing_symbol=name)])]
+            listed = {each.name for each in listing.list_services_response.service}
+            assert {"Test", "splitfire.v1.StatusService", name} < listed
+            file = DescriptorPool().AddSerializedFile(own.file_descriptor_response.file_descriptor_proto[0])
+            assert file.services_by_name["ServerReflection"].full_name == name
 
     with_server(check, host)
 

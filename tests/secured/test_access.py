@@ -39,7 +39,7 @@ METHODS = [
     for contract in (*CONTRACTS, reflection_pb2)
     for service in contract.DESCRIPTOR.services_by_name.values()
     for method in service.methods
-]
+] + ["/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"]
 
 
 def bearer(secret):

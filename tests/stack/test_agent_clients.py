@@ -110,12 +110,15 @@ def test_grpcurl(stack):
     last = json_format.Parse(printed[printed.rindex("\n{") :], GenerateResponse())
     assert last.finish_reason == FINISH_REASON_TOOL_CALLS
     Weather.model_validate_json(last.tool_calls[0].arguments)
+    assert "rpc Complete" in run("grpcurl", "-plaintext", stack.grpc_address, "describe")
 
 
 @pytest.mark.full
 def test_the_python_examples(stack):
     printed = run(sys.executable, EXAMPLES / "grpc_client.py", stack.grpc_address)
-    assert re.fullmatch(r'.*Paris.*\(\d+ tokens\)\ncall: get_weather \{"city": "\w+"\}\n', printed, re.DOTALL)
+    assert re.fullmatch(
+        r'.*Paris.*\(\d+ tokens\)\ncall: get_weather \{"city": "\w+"\}\nlabel: \w+\n', printed, re.DOTALL
+    )
     printed = run(sys.executable, EXAMPLES / "openai_tool_loop.py", stack.url)
     assert re.match(r"(call: get_weather .* degrees\n)+answer: \S", printed)
 

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from splitfire.config import MIB
 from splitfire.errors import ConfigError
@@ -15,6 +14,7 @@ from splitfire.rpc.auth import Guard
 from splitfire.rpc.channels import KEEPALIVE_OPTIONS, PROTOCOL_METADATA, join_address
 from splitfire.rpc.interceptors import ClusterInterceptor
 from splitfire.rpc.listening import check_bind
+from splitfire.rpc.reflection import add_reflection
 from splitfire.rpc.tls import read_identity, read_roots
 from splitfire.telemetry.streams import dropped_lines
 from splitfire.v1 import status_pb2, status_pb2_grpc
@@ -54,8 +54,7 @@ class BaseServer:
     async def start(self, *service_names: str) -> None:
         """Starts serving the added servicers, given by full name. Health says NOT_SERVING until `set_ready`."""
         self._service_names = service_names
-        names = (*service_names, _STATUS_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self.server)
+        add_reflection(self.server, (*service_names, _STATUS_SERVICE, health.SERVICE_NAME))
         await self.set_ready(False)
         await self.server.start()
 

@@ -1,1 +1,1 @@
-"""The gRPC API."""
+"""The gRPC API: its server, its interceptor, and the translation of its messages."""

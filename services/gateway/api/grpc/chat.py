@@ -1,10 +1,11 @@
-"""A chat in a gRPC request."""
+"""Reads the chat in a gRPC request: its messages, its tools and its template variables."""
 
 from typing import Any
 
 import orjson
 
 from splitfire.chat.chat_format import Chat
+from splitfire.chat.reasoning import effort_variables
 from splitfire.chat.template import Message
 from splitfire.chat.tools.calls import MAX_TOOLS, Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
@@ -16,6 +17,7 @@ from splitfire.v1 import gateway_pb2 as api
 _CHOICES = {api.TOOL_CHOICE_UNSPECIFIED: "auto", api.TOOL_CHOICE_NONE: "none", api.TOOL_CHOICE_REQUIRED: "required"}
 # These are parsed on the event loop.
 _MAX_JSON_CHARS = 4 << 20
+_MAX_EFFORT_CHARS = 64
 
 
 def read_chat(request: api.GenerateRequest | api.TokenizeRequest, add_special_tokens: bool | None) -> Chat:
@@ -31,6 +33,8 @@ def read_chat(request: api.GenerateRequest | api.TokenizeRequest, add_special_to
         Tool(tool.name, tool.description, _object(tool.parameters, f"tools[{index}].parameters"), tool.strict)
         for index, tool in enumerate(request.tools)
     ]
+    if len(effort := request.reasoning_effort) > _MAX_EFFORT_CHARS:
+        raise RequestError(f"reasoning_effort has over {_MAX_EFFORT_CHARS} characters", field="reasoning_effort")
     choice = _CHOICES.get(request.tool_choice, str(request.tool_choice))
     parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
     return Chat(
@@ -38,7 +42,7 @@ def read_chat(request: api.GenerateRequest | api.TokenizeRequest, add_special_to
         add_special_tokens,
         request.add_generation_prompt if request.HasField("add_generation_prompt") else None,
         ToolUse(tools, choice, request.allowed_tools or None, parallel),
-        _object(request.chat_template_kwargs, "chat_template_kwargs"),
+        {**effort_variables(effort or None), **_object(request.chat_template_kwargs, "chat_template_kwargs")},
         request.continue_final_message,
     )
 

@@ -1,4 +1,4 @@
-"""What surrounds each call to the gateway's gRPC port: its key, its limits, its request id, its span and its status."""
+"""The interceptor of the gateway's gRPC port: each call's API key, limits, request id, span and status."""
 
 import asyncio
 import inspect
@@ -38,14 +38,17 @@ _PROGRESS_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Call:
+class CallContext:
+    """What the interceptor knows of a call, for the servicer."""
+
     request_id: str
     tenant: bytes
     headers: dict[str, Any]
+    body: BodyShare  # of the request message
 
 
 # The call that this task serves.
-CALL: ContextVar[Call] = ContextVar("call")
+CALL: ContextVar[CallContext] = ContextVar("call")
 
 
 class GatewayInterceptor(grpc.aio.ServerInterceptor):
@@ -81,7 +84,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         id_metadata = ((REQUEST_ID_HEADER, request_id),)
         try:
             self._access.check_browser(headers.get)
-            CALL.set(Call(request_id, self._access.keys.admit(headers.get), headers))
+            tenant = self._access.keys.admit(headers.get)
         except RequestError as error:
             self._refusals.note(self._relays.client_of(context.peer()), error)
             set_status(context, error, id_metadata)
@@ -94,14 +97,15 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         is_api = method.startswith(f"/{SERVICE.full_name}/")
         try:
             with traced(method, caller_span(headers), begins_trace=is_api), BodyShare(self._bodies) as body:
+                CALL.set(CallContext(request_id, tenant, headers, body))
                 if not is_api:
                     requests = self._small_requests(handler, context)
                     request = requests if handler.request_streaming else await anext(requests, None)
-                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata)
                     return
                 with counting(self._relays.calls, context.peer()):
                     request = await self._api_request(method, handler, context, body)
-                    await _respond(behavior_of(handler)(request, context), context, id_metadata, body)
+                    await _respond(behavior_of(handler)(request, context), context, id_metadata)
         except RequestError as error:
             log_failure(error)
             set_status(context, error, id_metadata)
@@ -141,7 +145,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
             own_bytes += counted_bytes
 
 
-async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...], body: BodyShare) -> None:
+async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], ...]) -> None:
     """Sends what a servicer's method gives: one response, or a stream of them."""
     responses = result if inspect.isasyncgen(result) else _only(result)
     watchdog, begun = _WriteWatchdog(), False
@@ -151,7 +155,6 @@ async def _respond(result: Any, context: Any, metadata: tuple[tuple[str, str], .
             async for response in responses:
                 if not begun:
                     begun = True
-                    body.admitted()
                     await context.send_initial_metadata(metadata)
                 watchdog.stalled_checks = 0
                 await context.write(response)

@@ -1,0 +1,59 @@
+"""vLLM's further sampling parameters, from the gateway to the kernels, against transformers."""
+
+import grpc
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from splitfire.v1.gateway_pb2 import GenerateRequest
+from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
+from support.stack import hooked, serve, stressed
+from support.tiny_model import tiny_model
+
+PROMPT, END = [500, 600, 700, 800, 900], 2
+
+
+def complete(stack, **sampling):
+    with grpc.insecure_channel(stack.grpc_address) as channel:
+        request = GenerateRequest(token_ids=PROMPT, sampling={"top_p": 0, "max_tokens": 24} | sampling)
+        return GatewayServiceStub(channel).Complete(request, timeout=120).completions[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ((), {}),
+        pytest.param(("--tensor-parallel-size", "2"), stressed(), marks=pytest.mark.full),
+        pytest.param(("--speculate=ngram",), hooked("untimed"), marks=pytest.mark.full),
+    ],
+)
+def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
+    with tiny_model() as folder, serve(*flags, model=folder, env=env) as stack:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+
+        def theirs(**settings):
+            output = model.generate(
+                torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False, eos_token_id=END, **settings
+            )
+            return output[0, len(PROMPT) :].tolist()
+
+        allowed = [END, 1000, 2000, 3000]
+        ours = complete(stack, allowed_token_ids=allowed, min_tokens=9, logit_bias={END: 100}).token_ids
+        only = {"prefix_allowed_tokens_fn": lambda *_: allowed, "sequence_bias": [[[END], 100.0]]}
+        assert ours == theirs(min_new_tokens=9, **only) and len(ours) == 10
+
+        # The biases ask for one token for ever, and the word forbids it twice in a row.
+        [first], [second] = (tokenizer.encode(text, add_special_tokens=False) for text in ("7", "8"))
+        ours = complete(stack, text_logit_bias={"7": 100, "8": 50}, bad_words=["77"]).token_ids
+        biases = [[[first], 100.0], [[second], 50.0]]
+        assert ours == theirs(sequence_bias=biases, bad_words_ids=[[first, first]]) == [first, second] * 12
+
+        scored = complete(stack, prompt_logprobs=3, max_tokens=2)
+        table = model(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1).detach()
+        assert [each.chosen.token_id for each in scored.prompt_logprobs] == PROMPT[1:] and not scored.logprobs
+        for row, each in zip(table, scored.prompt_logprobs, strict=True):
+            expected = [row[each.chosen.token_id].item(), *row.topk(3).values.tolist()]
+            assert [each.chosen.logprob, *(top.logprob for top in each.top)] == pytest.approx(expected, abs=0.05)
+        assert scored.text == complete(stack, max_tokens=2).text
+        assert (stack.service("decode")["draft_tokens_accepted"] > 0) == ("--speculate=ngram" in flags)
