@@ -1,6 +1,9 @@
-"""The block in which a model thinks before it answers."""
+"""Reasoning: the block in which a model thinks before it answers, and the template variables that control it."""
 
 from dataclasses import dataclass, replace
+
+# Every reasoning effort that one of the APIs has, from the least to the most.
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,17 @@ def thinking_variables(enabled: bool) -> dict[str, bool]:
 def effort_variables(effort: str | None) -> dict[str, str | bool]:
     """Returns the template variables for a request's reasoning effort, of which "none" turns thinking off."""
     return {} if effort is None else {"reasoning_effort": effort, **thinking_variables(enabled=effort != "none")}
+
+
+def nearest_efforts(effort: object) -> list[str]:
+    """Lists the efforts to try in place of one that a template refuses, the nearest first, and of two the higher.
+
+    A number from 0 to 1, as SGLang takes, is a place on that scale. The list is empty for what no API has.
+    """
+    if isinstance(effort, str) and effort in EFFORTS:
+        place: float = EFFORTS.index(effort)
+    elif isinstance(effort, int | float) and 0 <= effort <= 1:
+        place = effort * (len(EFFORTS) - 1)
+    else:
+        return []
+    return sorted(reversed(EFFORTS[1:]), key=lambda other: abs(EFFORTS.index(other) - place))

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import structlog
 
+from splitfire.chat.reasoning import nearest_efforts
 from splitfire.chat.sandbox import compile_template
 from splitfire.errors import Code, ConfigError, RequestError
 from splitfire.tokenizer.spellings import BREAK
@@ -20,6 +21,7 @@ Message = Mapping[str, Any]
 _COMMON_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # The last two are arguments in `transformers`, which a client could think that it had set.
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template", "continue_final_message")
+_EFFORT = "reasoning_effort"
 _PROBE = "8250417"  # a message's content that no change of case and no escaping alters
 
 
@@ -67,16 +69,25 @@ class ChatTemplate:
             cause = str(error).replace(BREAK, "")
             raise RequestError(f"the chat template failed on these messages: {cause}", field="messages") from None
 
+    def with_accepted_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns the variables, with the nearest `reasoning_effort` that this template does not refuse."""
+        effort = variables.get(_EFFORT)
+        if _EFFORT not in self.source or not (others := nearest_efforts(effort)):
+            return variables
+        rest = {name: value for name, value in variables.items() if name != _EFFORT}
+        tried = (*(rest | {_EFFORT: each} for each in (effort, *others)), rest)
+        return next((each for each in tried if self._shows(_PROBE, each) is not None), variables)
+
     def _render(
         self, turns: Sequence[Message], add_generation_prompt: bool, tools: object, variables: Mapping[str, Any]
     ) -> str:
         values = {"documents": None, **variables, **self._named_tokens}
         return self._compiled.render(values, messages=turns, add_generation_prompt=add_generation_prompt, tools=tools)
 
-    def _shows(self, content: object) -> bool | None:
+    def _shows(self, content: object, variables: Mapping[str, Any] | None = None) -> bool | None:
         """Returns whether a user's message with this content reaches the prompt, or None if the template fails."""
         try:
-            return _PROBE in self._render([{"role": "user", "content": content}], True, None, {})
+            return _PROBE in self._render([{"role": "user", "content": content}], True, None, variables or {})
         except Exception:  # it may need a system message or a variable, and then says so to each request
             return None
 

@@ -7,6 +7,7 @@ calls (`reading.py`), to write them (`writing.py`) and to constrain them (`gramm
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from splitfire.errors import ConfigError
 
@@ -27,6 +28,13 @@ class Omissible(str):
     """A literal in a call's layout that models sometimes leave out. It is written, but the parser does not need it."""
 
     __slots__ = ()
+
+
+class CallIds(NamedTuple):
+    """The form of the ids that a model expects of the calls in its history."""
+
+    pattern: str  # a regular expression for the ids that are kept
+    template: str  # the id that replaces any other, from the call's `name` and `number`
 
 
 Layout = tuple[str | Slot, ...]
@@ -55,7 +63,7 @@ class Format:
     text_opening: str = ""  # opens the text before the calls, which the first marker closes
     writes_marker: bool = True
     arguments_key: str = "arguments"
-    history_id: str | None = None  # what the model expects of earlier calls' ids
+    history_ids: CallIds | None = None  # None: any id will do
     variants: tuple["Format", ...] = ()  # other forms that its models write, which are parsed but never written
 
     @cached_property
@@ -158,7 +166,7 @@ MISTRAL_LIST = replace(
     aliases=("mistral",),
     markers=("[TOOL_CALLS]",),
     bare_start="",
-    history_id="{number:09d}",
+    history_ids=CallIds("[A-Za-z0-9]{9}", "{number:09d}"),
 )
 MISTRAL_ARGS = Format(
     "mistral_args",
@@ -167,7 +175,7 @@ MISTRAL_ARGS = Format(
     markers=("[TOOL_CALLS]",),
     call=(Slot.NAME, Slot.CALL_ID, "[ARGS]", Slot.JSON),
     between=("[TOOL_CALLS]",),
-    history_id=MISTRAL_LIST.history_id,
+    history_ids=MISTRAL_LIST.history_ids,
 )
 
 
@@ -201,7 +209,7 @@ KIMI = Format(
         *("<|tool_call_argument_begin|>", Slot.JSON, "<|tool_call_end|>"),
     ),
     closing=("<|tool_calls_section_end|>",),
-    history_id="functions.{name}:{number}",
+    history_ids=CallIds(r"functions\.[^:]+:[0-9]+", "functions.{name}:{number}"),
 )
 
 # A template's format is the first whose signs it has.

@@ -1,7 +1,8 @@
-"""Puts a chat's system messages, tools, calls and results in the form that its template expects."""
+"""Puts a chat's tools, tool calls and results in the form that its template expects."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import count
 from typing import Any
 
 import orjson
@@ -13,8 +14,8 @@ from splitfire.chat.tools.formats import Format
 from splitfire.chat.tools.literals import to_json
 from splitfire.chat.tools.writing import write_calls, write_result, write_tools
 
+SYSTEM_ROLES = ("system", "developer")
 _RESULT_ROLES = ("tool", "function")
-_SYSTEM_ROLES = ("system", "developer")
 
 
 def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -28,18 +29,6 @@ def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> di
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def has_later_system(messages: Sequence[Message]) -> bool:
-    return any(message["role"] in _SYSTEM_ROLES for message in messages[1:])
-
-
-def with_one_system(messages: Sequence[Message]) -> list[Message]:
-    """Joins the system messages that open a chat, and makes each later one a user's."""
-    opening = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
-    joined = [{**opening[0], "content": "\n\n".join(each["content"] for each in opening)}] if opening else []
-    later = messages[len(opening) :]
-    return [*joined, *({**each, "role": "user"} if each["role"] in _SYSTEM_ROLES else each for each in later)]
-
-
 def has_tool_turns(messages: Sequence[Message]) -> bool:
     return any("tool_calls" in message or message["role"] in _RESULT_ROLES for message in messages)
 
@@ -47,35 +36,66 @@ def has_tool_turns(messages: Sequence[Message]) -> bool:
 def adapt(
     messages: Sequence[Message], tools: Sequence[Tool], format: Format, capabilities: TemplateCapabilities
 ) -> list[Message]:
+    """Pairs each result with its call, and writes as text whatever the template has no place for."""
     turns: list[Message] = []
-    number = 0
+    numbers = count() if _has_foreign_ids(messages, format) else None
     for message, results in _exchanges(messages):
         calls = message.get("tool_calls", ()) if message else ()
-        ids = [call["id"] for call in calls]
-        if format.history_id:
-            ids = [
-                format.history_id.format(name=call["function"]["name"], number=number + at)
-                for at, call in enumerate(calls)
-            ]
-        results = _match(results, [call["id"] for call in calls], ids)
-        calls = [{**call, "id": call_id} for call, call_id in zip(calls, ids, strict=True)]
-        if message and not capabilities.shows_parallel_calls:
-            for call in calls[:-1]:
-                turns += [
-                    _with_calls(message, [call], format, capabilities, number),
-                    *_shown(results[:1], capabilities),
-                ]
-                message, results = {"role": message["role"], "content": ""}, results[1:]
-            calls = calls[-1:]
-        if message:
-            turns.append(_with_calls(message, calls, format, capabilities, number) if calls else message)
-        turns += _shown(results, capabilities)
-        number += len(ids)
-    return (
-        _with_tools(turns, write_tools(format, tools), capabilities)
-        if tools and not capabilities.shows_tools
-        else turns
+        sent_ids = [call["id"] for call in calls]
+        if numbers and format.history_ids:
+            write_id = format.history_ids.template.format
+            calls = [{**call, "id": write_id(name=call["function"]["name"], number=next(numbers))} for call in calls]
+        results = _paired(results, sent_ids, [call["id"] for call in calls], capabilities)
+        if not message or not calls:
+            turns += [*filter(None, [message]), *_shown(results, capabilities)]
+            continue
+        groups = [calls] if capabilities.shows_parallel_calls else [[call] for call in calls]
+        for at, group in enumerate(groups):
+            turn = {**({"role": message["role"], "content": ""} if at else message), "tool_calls": group}
+            turns.append(turn if capabilities.shows_calls else calls_as_text(turn, format))
+            turns += _shown(results[at : at + 1 if at + 1 < len(groups) else None], capabilities)
+    if tools and not capabilities.shows_tools:
+        return _with_tools(turns, write_tools(format, tools), capabilities)
+    return turns
+
+
+def calls_as_text(message: Message, format: Format) -> Message:
+    """Returns the message with its calls written at the end of its text, in the model's format."""
+    calls = message["tool_calls"]
+    written = write_calls(format, [call["function"] for call in calls], _number_in(calls[0]["id"]))
+    turn = {key: value for key, value in message.items() if key != "tool_calls"}
+    return turn | {"content": f"{turn['content']}\n{written}" if turn["content"] else written}
+
+
+def results_as_user(results: Sequence[Message]) -> Message:
+    return {"role": "user", "content": "\n".join(write_result(result["content"]) for result in results)}
+
+
+def with_native_calls(message: Message, capabilities: TemplateCapabilities) -> Message:
+    """Returns the message with its calls' arguments, and its content beside them, typed as the template wants."""
+    if "tool_calls" not in message:
+        return message
+    calls = message["tool_calls"]
+    if capabilities.string_arguments:
+        calls = [
+            {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
+            for call in calls
+        ]
+    return {**message, "tool_calls": calls} | ({"content": None} if capabilities.null_content else {})
+
+
+def _has_foreign_ids(messages: Sequence[Message], format: Format) -> bool:
+    """Returns whether a call's id is not of the form that the model was trained on, and would imitate."""
+    ids = format.history_ids
+    return ids is not None and not all(
+        re.fullmatch(ids.pattern, call["id"]) for message in messages for call in message.get("tool_calls", ())
     )
+
+
+def _number_in(call_id: str) -> int:
+    """Returns the number at the end of an id such as Kimi's, whose calls spell it."""
+    digits = call_id[-9:].rpartition(":")[2]
+    return int(digits) if digits.isdecimal() else 0
 
 
 def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
@@ -91,41 +111,30 @@ def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, li
     yield last, results
 
 
-def _match(results: list[Message], sent_ids: list[str], shown_ids: list[str]) -> list[Message]:
+def _paired(
+    results: list[Message], sent_ids: list[str], shown_ids: list[str], capabilities: TemplateCapabilities
+) -> list[Message]:
     """Orders results as their calls are, since most templates show no ids. One with no known id keeps its position."""
     places = {call_id: at for at, call_id in enumerate(sent_ids)} if len(set(sent_ids)) == len(sent_ids) else {}
-    placed = sorted((places.get(result.get("tool_call_id", ""), at), at) for at, result in enumerate(results))
+    placed = [(places.get(result.get("tool_call_id", ""), at), at) for at, result in enumerate(results)]
+    if not (capabilities.shows_result_ids and capabilities.shows_parallel_calls and sent_ids == shown_ids):
+        placed.sort()
     return [
         {**results[at], "role": "tool"} | ({"tool_call_id": shown_ids[place]} if place < len(shown_ids) else {})
         for place, at in placed
     ]
 
 
-def _with_calls(
-    message: Message, calls: Sequence[Message], format: Format, capabilities: TemplateCapabilities, number: int
-) -> Message:
-    turn = {key: value for key, value in message.items() if key != "tool_calls"}
-    if not capabilities.shows_calls:
-        written = write_calls(format, [call["function"] for call in calls], number)
-        return turn | {"content": f"{turn['content']}\n{written}" if turn["content"] else written}
-    if capabilities.string_arguments:
-        calls = [
-            {**call, "function": {**call["function"], "arguments": to_json(call["function"]["arguments"])}}
-            for call in calls
-        ]
-    return turn | {"tool_calls": calls} | ({"content": None} if capabilities.null_content else {})
-
-
 def _shown(results: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    if capabilities.shows_results or not results:
-        return results
-    return [{"role": "user", "content": "\n".join(write_result(result["content"]) for result in results)}]
+    return results if capabilities.shows_results or not results else [results_as_user(results)]
 
 
 def _with_tools(turns: list[Message], text: str, capabilities: TemplateCapabilities) -> list[Message]:
     first = turns[0]
-    if first["role"] in _SYSTEM_ROLES:
+    if first["role"] in SYSTEM_ROLES:
         return [{**first, "content": f"{first['content']}\n\n{text}"}, *turns[1:]]
     if capabilities.shows_system:
         return [{"role": "system", "content": text}, *turns]
-    return [{**first, "content": f"{text}\n\n{first['content'] or ''}"}, *turns[1:]]
+    if first["role"] != "user":
+        return [{"role": "user", "content": text}, *turns]
+    return [{**first, "content": f"{text}\n\n{first['content']}"}, *turns[1:]]
