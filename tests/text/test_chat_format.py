@@ -30,6 +30,7 @@ PLAIN = "{% for m in messages %}{{ m.role }}:{{ m.content }}|{% endfor %}"
 
 
 def with_calls(call, check="", condition="true"):
+    """Returns a template that shows a result's id, and a call's only if `call` does."""
     return (
         LISTS_TOOLS
         + "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}{{ m.tool_call_id }}"
@@ -147,7 +148,7 @@ def test_template_variables(render):
 
 def test_a_final_message_is_continued_outside_the_reasoning(render):
     messages = [USER, {"role": "assistant", "content": "So"}]
-    assert render(PLAIN + "<think>", None, messages, (), continue_final_message=True) == "user:Hi|<think></think>So"
+    assert render(PLAIN + "<think>", None, messages, (), continue_final_message=True) == "user:Hi|assistant:So"
     with pytest.raises(RequestError, match="can be continued"):
         render(PLAIN, None, [USER, USER], continue_final_message=True)
 

@@ -10,12 +10,12 @@ from typing import Any
 from splitfire.chat.control_tokens import ControlTokens, escape_json, escape_messages, escape_tools
 from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.reasoning import Reasoning, find_reasoning
+from splitfire.chat.renderer import HistoryRenderer
 from splitfire.chat.template import BrokenTemplate, ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool, ToolUse
-from splitfire.chat.tools.capabilities import TemplateCapabilities, probe_capabilities, refuses_later_system
 from splitfire.chat.tools.formats import HERMES, Format, choose_format
 from splitfire.chat.tools.grammar import constrain_output
-from splitfire.chat.tools.history import adapt, has_later_system, has_tool_turns, with_one_system
+from splitfire.chat.tools.history import has_tool_turns
 from splitfire.chat.tools.writing import RESULT_TAGS
 from splitfire.errors import RequestError
 from splitfire.grammar.constraints import Constraint
@@ -23,7 +23,6 @@ from splitfire.tokenizer.spellings import BREAK
 from splitfire.tokenizer.tokenizer import Tokenizer
 
 _ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
-_CONTENT_MARK = "7305918"  # a message's content that no change of case and no escaping alters
 _USER_STAND_IN = {"role": "user", "content": "Hi"}
 _NEXT_TURN = ({"role": "assistant", "content": "Hello"}, _USER_STAND_IN)
 
@@ -143,32 +142,15 @@ class ChatFormat:
     def _render(
         self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
     ) -> str:
-        if has_later_system(messages) and self._refuses_later_system:
-            messages = with_one_system(messages)
+        template = self._usable_template()
+        uses_tools = bool(tools) or has_tool_turns(messages)
+        variables = (template.for_tools if uses_tools else template).with_accepted_effort(variables)
+        renderer = self._renderers[uses_tools]
         if not chat.continue_final_message:
-            return self._apply_template(messages, tools, variables, chat.add_generation_prompt is not False)
-        *earlier, last = messages
-        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
-            raise RequestError("only an assistant's text, after another message, can be continued", field="messages")
-        prefix: str = last["content"]
-        text, reasoning = self._apply_template(earlier, tools, variables, True), self._reasoning
-        if not (prefix and reasoning and text.rstrip().endswith(reasoning.opening)):
-            return text + prefix
-        if prefix.lstrip().startswith(reasoning.opening):  # the reasoning itself is continued
-            return text + prefix
-        # The block is closed as the template closes it in a finished turn, if it shows one there.
-        finished = self._apply_template([*earlier, {**last, "content": _CONTENT_MARK}], tools, variables, False)
-        head = finished.rpartition(_CONTENT_MARK)[0]
-        return (head if head.rstrip().endswith(reasoning.closing) else text + reasoning.closing) + prefix
-
-    def _apply_template(
-        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any], generates: bool
-    ) -> str:
-        template, definitions = self._usable_template(), None
-        if tools or has_tool_turns(messages):
-            template, messages = template.for_tools, adapt(messages, tools, self.format, self._capabilities)
-            definitions = [tool.definition() for tool in tools] if self._capabilities.shows_tools else None
-        return template.render(messages, add_generation_prompt=generates, tools=definitions, variables=variables)
+            return renderer.render(messages, tools, variables, generates=chat.add_generation_prompt is not False)
+        if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+            raise RequestError("only an assistant's text can be continued", field="messages")
+        return renderer.render_unfinished(messages, tools, variables)
 
     def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
         """Returns what a chat's completions may hold, or None if that is only text, which needs no parser."""
@@ -185,12 +167,13 @@ class ChatFormat:
         return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *thought})
 
     @cached_property
-    def _capabilities(self) -> TemplateCapabilities:
-        return probe_capabilities(self._usable_template().for_tools, trust_tools=self._own_format is not None)
-
-    @cached_property
-    def _refuses_later_system(self) -> bool:
-        return refuses_later_system(self._usable_template())
+    def _renderers(self) -> dict[bool, HistoryRenderer]:
+        """By whether a chat has tools, for which some models have a second template."""
+        template, known = self._usable_template(), self._own_format is not None
+        return {
+            False: HistoryRenderer(template, self.format, knows_format=known),
+            True: HistoryRenderer(template.for_tools, self.format, knows_format=known),
+        }
 
     def _usable_template(self) -> ChatTemplate:
         if self._template is None:

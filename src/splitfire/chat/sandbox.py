@@ -37,7 +37,9 @@ class _LocalLists(jinja2.visitor.NodeTransformer):
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return (isinstance(obj, _LocalList) and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+        return (isinstance(obj, _LocalList) and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
 
 
 def _to_json(
@@ -58,9 +60,7 @@ def _refuse(message: str) -> NoReturn:
 
 def compile_template(source: str) -> jinja2.Template:
     """Raises ValueError, naming the line, if the syntax is wrong."""
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     # A filter that takes the context is never folded into a constant, which all renderings would share.
     environment.filters["local_list"] = jinja2.pass_context(lambda _, items: _LocalList(items))
