@@ -82,6 +82,13 @@ class GatewayConfig:
     served_model_name: str | None = None
     chat_template: str | None = None  # a file's path, or the template itself
     tool_call_parser: str | None = None  # None: the format that the template shows
+    model_aliases: tuple[str, ...] = ()  # further names that requests may use
+    reasoning_parser: str | None = None  # None: the markers that the template shows
+    template_defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # a request's variables beat these
+    generation_config: str = "auto"  # the model's own, "vllm" for none, or a folder with a generation_config.json
+    generation_overrides: dict[str, Any] = field(default_factory=dict, hash=False)
+    seed: int | None = None  # of the seeds that requests without one are given, in their order of arrival
+    prefix_caching: bool = True
     host: str = LOOPBACK
     port: int = 8000
     grpc_port: int = 50051

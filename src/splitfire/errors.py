@@ -13,6 +13,14 @@ class ConfigError(SplitfireError):
     """The flags cannot work on this machine or with this model."""
 
 
+class FlagErrors(ConfigError):
+    """Every fault of a command line and its config file. A command prints one line for each, and exits with status 2."""
+
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__("; ".join(faults))
+        self.faults = faults
+
+
 class CheckpointError(SplitfireError):
     """A model's files are missing, damaged or not supported."""
 

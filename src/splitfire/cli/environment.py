@@ -22,7 +22,7 @@ _WITHOUT_A_FLAG = {  # each with the commands that read it
     "SPLITFIRE_LOG_FORMAT": SERVICES,
 }
 # A service is less protected without one of these, so an empty value is a secret that failed to arrive, not "unset".
-_NEVER_EMPTY = (
+NEVER_EMPTY = (
     "--api-key",
     "--api-key-file",
     "--allowed-hosts",
@@ -99,10 +99,10 @@ def _letters(name: str) -> str:
 def _check_not_empty(known: set[str], arguments: Sequence[str]) -> None:
     given = [*pairwise(arguments), *(word.partition("=")[::2] for word in arguments if "=" in word)]
     for flag, value in given:
-        if flag in (*_NEVER_EMPTY, "--host") and not value.strip():  # to a socket, an empty host is every address
+        if flag in (*NEVER_EMPTY, "--host") and not value.strip():  # to a socket, an empty host is every address
             raise ConfigError(f"{flag} is empty: give it a value, or leave it out")
     flags = {flag for flag, _ in given}
-    names = [variable_of(flag) for flag in _NEVER_EMPTY if flag not in flags]  # a flag beats its variable
+    names = [variable_of(flag) for flag in NEVER_EMPTY if flag not in flags]  # a flag beats its variable
     for name in names if "--cluster-token-file" in flags else [*names, TOKEN_VARIABLE]:
         if name in known and name in os.environ and not os.environ[name].strip():
             raise ConfigError(f"{name} is empty: give it a value, or unset it")

@@ -7,9 +7,9 @@ from itertools import pairwise
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from splitfire.cli.commands import COMMANDS, SERVICES, build_cli
+from splitfire.cli.commands import COMMANDS, SERVICES, build_cli, variable_of
 from splitfire.cli.environment import check_environment
-from splitfire.errors import SplitfireError
+from splitfire.errors import FlagErrors, SplitfireError
 from splitfire.process.credentials import spread_keys
 from splitfire.telemetry.escapes import escape_controls
 from splitfire.telemetry.streams import guard_streams
@@ -26,11 +26,19 @@ def main() -> None:
     cli = build_cli([name] if name in COMMANDS else COMMANDS)
     try:
         if name in COMMANDS and "--help" not in arguments:
-            _check_values_given(cli, name, arguments)
+            if name not in SERVICES:
+                _check_values_given(cli, name, arguments)
+            elif not _is_plain(cli, name, arguments[1:]):
+                from splitfire.cli.translation import translate
+
+                arguments = [name, *translate(cli, name, arguments[1:])]
             check_environment(cli, name, arguments)
         if name in ("serve", "gateway"):
             arguments = spread_keys(arguments)
         status = cli.main(arguments, prog_name="splitfire", standalone_mode=False)
+    except FlagErrors as error:
+        for fault in error.faults:
+            status = _fail(fault, 2)
     except SplitfireError as error:
         status = _fail(str(error), 1)
     except typer.TyperException as error:
@@ -38,6 +46,23 @@ def main() -> None:
     except typer.Abort:
         status = 1
     sys.exit(status)
+
+
+def _is_plain(cli: TyperGroup, name: str, arguments: list[str]) -> bool:
+    """Returns whether a service's arguments need no translation: they are its own flags, and the parser takes them."""
+    command = cli.commands[name]
+    own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)} - {"--config"}
+    if os.getenv(variable_of("--config")) or any(w.startswith("-") and w.partition("=")[0] not in own for w in arguments):
+        return False
+    triples = zip(arguments, arguments[2:], strict=False)
+    if any(word == "--served-model-name" and not second.startswith("-") for word, second in triples):
+        return False
+    try:
+        _check_values_given(cli, name, arguments)
+        command.make_context(name, spread_keys(arguments) if "--api-key" in own else list(arguments))
+    except typer.TyperException:
+        return False
+    return True
 
 
 def _check_values_given(cli: TyperGroup, name: str, arguments: list[str]) -> None:

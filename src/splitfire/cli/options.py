@@ -2,14 +2,17 @@
 
 import dataclasses
 import inspect
+import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from splitfire.chat.reasoning import PARSERS
 from splitfire.chat.tools.formats import check_parser
 from splitfire.cli.origins import parse_hosts, parse_origins
 from splitfire.config import (
@@ -31,15 +34,19 @@ from splitfire.errors import ConfigError
 from splitfire.models.rounding import METHODS
 from splitfire.process.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.rpc.tls import check_tls
-from splitfire.sizes import format_size, parse_size
+from splitfire.sizes import format_size, parse_count, parse_size
 
 MAX_PORT = 65535
+NAME_SEPARATOR = "\0"  # between the names of --served-model-name. A variable cannot hold it, and so is always one name
+
+# `translation` has read the file, and put its settings among the arguments, before a command runs.
+_ConfigFile = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML file with flags as keys, as in vLLM.")]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns each field of a command's dataclass parameters into a flag, so that commands can share groups of flags."""
+    """Turns each field of a service's dataclass parameters into a flag, so that they can be shared, and adds --config."""
     groups: dict[str, Any] = {}
-    flags: list[inspect.Parameter] = []
+    flags = [inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_ConfigFile)]
     for parameter in inspect.signature(command).parameters.values():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[parameter.name] = parameter.annotation
@@ -51,6 +58,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             flags.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     def flat(**values: Any) -> None:
+        del values["config"]
         gathered = {
             name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
             for name, group in groups.items()
@@ -93,6 +101,36 @@ def _list_option(parse: Callable[[str], Sequence[str]], metavar: str, help_text:
 
 def _count_option(help_text: str, default_text: str | bool = True) -> Any:
     return typer.Option(min=1, metavar="N", help=help_text, show_default=default_text)
+
+
+def _tokens(text: str) -> int:
+    try:
+        return parse_count(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def context_option(help_text: str, default_text: str) -> Any:
+    def parser(text: str) -> int | None:
+        return None if text.lower() in ("auto", "-1") else _tokens(text)  # vLLM's words for the longest that fits
+
+    return typer.Option(parser=parser, metavar="N", help=help_text, show_default=default_text)
+
+
+def _json_option(help_text: str) -> Any:
+    def check(text: str | None) -> str | None:
+        with suppress(ValueError, RecursionError):
+            if text is None or isinstance(json.loads(text), dict):
+                return text
+        raise typer.BadParameter("""it takes a JSON object, such as '{"name": false}'""")
+
+    return typer.Option(callback=check, metavar="JSON", help=help_text)
+
+
+def _check_reasoning_parser(name: str | None) -> str | None:
+    if name and name not in PARSERS:
+        raise typer.BadParameter(f"{name!r} is not supported: use one of {', '.join(sorted(PARSERS))}")
+    return name or None
 
 
 def _port_option(help_text: str) -> Any:
@@ -142,9 +180,9 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's br
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 GrpcPort = Annotated[int, _port_option("The gRPC port.")]
 
-MaxModelLen = Annotated[int | None, _count_option("The most tokens in a prompt and its completion.", "the model's own")]
+MaxModelLen = Annotated[int | None, context_option("The most tokens in a prompt and its completion.", "the model's own")]
 MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs at once.")]
-MaxNumBatchedTokens = Annotated[int | None, _count_option("The most tokens in one step.", "the role's own")]
+MaxNumBatchedTokens = Annotated[int | None, typer.Option(parser=_tokens, metavar="N", help="The most tokens in one step.", show_default="the role's own")]
 Threads = Annotated[int | None, _count_option("The most threads that a worker computes on.", "the usable cores")]
 KvCacheMemory = Annotated[int | None, _size_option("Each worker's KV pool.", "from the free memory")]
 KvDtype = Annotated[
@@ -190,7 +228,7 @@ AsyncScheduling = Annotated[
     ),
 ]
 EnableExpertParallel = Annotated[
-    bool, typer.Option("--enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
+    bool, typer.Option("--enable-expert-parallel/--no-enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
 ]
 
 
@@ -200,6 +238,9 @@ class ModelFlags:
 
     model: Model = DEFAULT_MODEL
     revision: Revision = None
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME...", help="The model's name in the API, and aliases.", show_default="MODEL")
+    ] = None
     drain_timeout: Annotated[float, _seconds_option("How long requests may go on after SIGTERM.")] = DRAIN_TIMEOUT_S
 
 
@@ -208,15 +249,25 @@ class GatewayFlags:
     host: Host = GatewayConfig.host
     port: Annotated[int, _port_option("The HTTP port.")] = GatewayConfig.port
     grpc_port: GrpcPort = GatewayConfig.grpc_port
-    served_model_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model's name in the API.", show_default="MODEL")
-    ] = None
     chat_template: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A Jinja template, or its file.", show_default="the model's own")
     ] = None
     tool_call_parser: Annotated[
         str | None, typer.Option(metavar="NAME", help="The format of tool calls.", show_default="from the template")
     ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        typer.Option(callback=_check_reasoning_parser, metavar="NAME", help="The markers of reasoning.", show_default="from the template"),
+    ] = None
+    default_chat_template_kwargs: Annotated[str | None, _json_option("Variables for the chat template.")] = None
+    generation_config: Annotated[
+        str, typer.Option(metavar="auto|vllm|FOLDER", help="The source of sampling defaults: the model, none or a folder.")
+    ] = GatewayConfig.generation_config
+    override_generation_config: Annotated[str | None, _json_option("Sampling defaults that beat that source's.")] = None
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Seeds the requests that have no seed.", show_default="random")
+    ] = None
+    enable_prefix_caching: Annotated[bool, typer.Option(help="Let requests reuse each other's KV.")] = True
     min_prefill_tokens: Annotated[
         int, typer.Option(min=0, metavar="N", help="A prompt with fewer uncached tokens goes straight to decode.")
     ] = GatewayConfig.min_prefill_tokens
@@ -239,12 +290,20 @@ class GatewayFlags:
     def config(self, shared: ModelFlags, security: Security) -> GatewayConfig:
         if not security.tls_cert:
             refuse_llama_cpp_variable("LLAMA_ARG_SSL_CERT_FILE", "SPLITFIRE_TLS_CERT and SPLITFIRE_TLS_KEY")
+        name, *aliases = dict.fromkeys((shared.served_model_name or shared.model).split(NAME_SEPARATOR))
         return GatewayConfig(
             model=shared.model,
             revision=shared.revision,
-            served_model_name=self.served_model_name or shared.model,
+            served_model_name=name,
+            model_aliases=tuple(aliases),
             chat_template=self.chat_template,
             tool_call_parser=check_parser(self.tool_call_parser),
+            reasoning_parser=self.reasoning_parser,
+            template_defaults=json.loads(self.default_chat_template_kwargs or "{}"),
+            generation_config=self.generation_config,
+            generation_overrides=json.loads(self.override_generation_config or "{}"),
+            seed=self.seed,
+            prefix_caching=self.enable_prefix_caching,
             host=self.host,
             port=self.port,
             grpc_port=self.grpc_port,

@@ -41,7 +41,7 @@ def plan(
     gpu_memory_utilization: options.GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization,
     max_model_len: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="The context that must fit.", show_default="the most that does"),
+        options.context_option("The context that must fit.", "the most that does")
     ] = None,
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
