@@ -28,6 +28,7 @@ services:
     environment:
       - SPLITFIRE_HOST=0.0.0.0 # yours says where the gateway's ports are published
       - SPLITFIRE_KV_TRANSPORT=${SPLITFIRE_KV_TRANSPORT:-grpc} # containers share no memory
+      - SPLITFIRE_CONFIG${SPLITFIRE_CONFIG:+=/host/config.yaml}
       - SPLITFIRE_LOG_FORMAT
       - SPLITFIRE_LOG_LEVEL
 
@@ -94,6 +95,7 @@ services:
       - OTEL_EVENT_ATTRIBUTE_COUNT_LIMIT
     volumes:
       - secrets:/secrets
+      - {<<: *read, source: "${SPLITFIRE_CONFIG:-/dev/null}", target: /host/config.yaml}
       - {<<: *read, source: "${SPLITFIRE_CLUSTER_TOKEN_FILE:-/dev/null}", target: /host/cluster-token}
       - {<<: *read, source: "${SPLITFIRE_TLS_CERT:-/dev/null}", target: /host/tls-cert}
       - {<<: *read, source: "${SPLITFIRE_TLS_KEY:-/dev/null}", target: /host/tls-key}
@@ -114,9 +116,10 @@ services:
     extends: any
     environment:
       - SPLITFIRE_MODEL
+      - SPLITFIRE_SERVED_MODEL_NAME
       - SPLITFIRE_REVISION
       # The default model is pinned, so that containers that start on different days have the same weights.
-      - ${SPLITFIRE_MODEL:+UNUSED_}SPLITFIRE_REVISION=${SPLITFIRE_REVISION:-a10cc1512eabd3dde888204e902eca88bddb4951}
+      - ${SPLITFIRE_MODEL:+UNUSED_}${SPLITFIRE_CONFIG:+UNUSED_}SPLITFIRE_REVISION=${SPLITFIRE_REVISION:-a10cc1512eabd3dde888204e902eca88bddb4951}
       - SPLITFIRE_DRAIN_TIMEOUT
       - SPLITFIRE_KVSTORE=${SPLITFIRE_KVSTORE:-kvstore:8103}
       - SPLITFIRE_CACHE_DIR=${SPLITFIRE_CACHE_DIR:+/host}/cache/splitfire
@@ -155,9 +158,14 @@ services:
       - SPLITFIRE_API_KEYS # no setting, but dropping this likely typo would leave the gateway open
       - SPLITFIRE_ALLOWED_HOSTS=gateway${SPLITFIRE_ALLOWED_HOSTS:+,}${SPLITFIRE_ALLOWED_HOSTS:-} # as Prometheus calls it
       - SPLITFIRE_ALLOWED_ORIGINS
-      - SPLITFIRE_SERVED_MODEL_NAME
       - SPLITFIRE_CHAT_TEMPLATE
       - SPLITFIRE_TOOL_CALL_PARSER
+      - SPLITFIRE_REASONING_PARSER
+      - SPLITFIRE_DEFAULT_CHAT_TEMPLATE_KWARGS
+      - SPLITFIRE_GENERATION_CONFIG
+      - SPLITFIRE_OVERRIDE_GENERATION_CONFIG
+      - SPLITFIRE_SEED
+      - SPLITFIRE_ENABLE_PREFIX_CACHING
       - SPLITFIRE_MIN_PREFILL_TOKENS
       - SPLITFIRE_MAX_QUEUED_REQUESTS
       - SPLITFIRE_QUEUE_TIMEOUT

@@ -1,6 +1,7 @@
 """All that the gateway does, whichever front door asks."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -189,6 +190,8 @@ class Gateway:
             grammar = await generation.unless_failed(
                 self._grammars.check(request.constraint, namespace, request.tenant)
             )
+        if not self.models[0].prefix_caching:  # only this request's own jobs can find its blocks
+            namespace = secrets.token_bytes(len(namespace))
         session = hash_word(namespace, request.session.encode()) if request.session else None
         turn_ends: Sequence[int] = ()
         if self.fleet.snapshots and isinstance(chat := request.prompts[0], Chat):

@@ -1,7 +1,7 @@
 """Checks a request's sampling, and fills in its defaults. What leaves here is safe in any worker."""
 
 import math
-import secrets
+import random
 from collections.abc import Collection, Iterable, Sequence, Sized
 
 import structlog
@@ -60,8 +60,9 @@ def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> 
 class SamplingRules:
     """Fills in what a request leaves unset from the checkpoint's generation_config.json."""
 
-    def __init__(self, config: GenerationConfig) -> None:
+    def __init__(self, config: GenerationConfig, seed: int | None = None) -> None:
         self._config = config
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)  # for requests that have none
         self._defaults = Sampling(
             temperature=1, top_p=1, top_k=0, min_p=0, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, n=1
         )
@@ -119,9 +120,10 @@ class SamplingRules:
     def token_limit(self, request: RequestParams) -> int | None:
         """Returns the limit on a reply's tokens that holds beside the context, if there is one."""
         if request.sampling.HasField("max_tokens"):
-            return request.sampling.max_tokens
+            return min(request.sampling.max_tokens, self._config.max_tokens_cap or request.sampling.max_tokens)
         limits = (request.soft_max_tokens, self._config.max_new_tokens, request.default_max_tokens)
-        return next((limit for limit in limits if limit is not None), None)
+        limit, cap = next((limit for limit in limits if limit is not None), None), self._config.max_tokens_cap
+        return min(limit, cap) if limit and cap else limit
 
     def for_choice(
         self, request: RequestParams, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
@@ -136,7 +138,7 @@ class SamplingRules:
         if least > 0 and "min_tokens" not in request.cleared:
             sampling.token_rules.min_tokens = min(least, max_tokens)
         if not resolved.HasField("seed"):
-            sampling.seed = secrets.randbits(63)
+            sampling.seed = self._seeds.getrandbits(63)
         elif choice:
             # Not seed + choice, which would repeat the replies of a caller who counts seeds up.
             sampling.seed = int.from_bytes(digest(b"%d" % resolved.seed, b"%d" % choice)[:8], signed=True)

@@ -21,16 +21,22 @@ class ServedModel:
 
     def __init__(self, config: GatewayConfig) -> None:
         self.name = config.served_model_name or config.model
-        self.names = (self.name,)  # with its aliases
+        self.names = (self.name, *config.model_aliases)
+        self.prefix_caching = config.prefix_caching
         folder = resolve_model(config.model, config.revision, weights=False)
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
         identity = ModelIdentity(self.name, spec.digest(), vocabulary_digest(self.tokenizer.files))
         self.workers = WorkerPool(config, identity, cache_groups(spec))
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
-        self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
+        self.chat_format = ChatFormat(
+            template, self.tokenizer, config.tool_call_parser, config.reasoning_parser, config.template_defaults
+        )
         self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
-        self.sampling_rules = SamplingRules(read_generation_config(folder, self.tokenizer.eos_id))
+        defaults = read_generation_config(
+            folder, self.tokenizer.eos_id, config.generation_config, config.generation_overrides
+        )
+        self.sampling_rules = SamplingRules(defaults, config.seed)
 
     def context_tokens(self) -> int | None:
         """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""

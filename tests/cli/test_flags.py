@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitfire.cli import serve, standalone
 from splitfire.cli.commands import COMMANDS
 from splitfire.config import GatewayConfig, KernelChoice, StoreConfig, Transport, WeightFormat, WorkerConfig
 from splitfire.launcher.child import decode_config, encode_start_message
@@ -47,20 +46,7 @@ WORKER = WorkerConfig(
 )
 
 
-@pytest.fixture(autouse=True)
-def config_of(monkeypatch):
-    configs = []
-    monkeypatch.setattr(serve, "launch", configs.append)
-    monkeypatch.setattr(standalone, "run_role", lambda _, config: configs.append(config))
-    monkeypatch.setattr(serve, "new_token", lambda: None)
-    monkeypatch.setattr(standalone, "users_token", lambda: None)
-
-    def parse(*arguments, env=None):
-        outcome = invoke(*arguments, env=env)
-        assert outcome.status == 0, outcome
-        return configs.pop()
-
-    return parse
+pytestmark = pytest.mark.usefixtures("config_of")
 
 
 @pytest.mark.parametrize("as_variables", [False, True])

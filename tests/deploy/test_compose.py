@@ -23,7 +23,7 @@ PATHS = {
     "SPLITFIRE_API_KEY_FILE": ("gateway",),
     "SPLITFIRE_KV_DIR": ("kvstore",),
     **dict.fromkeys(("SPLITFIRE_CACHE_DIR", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"), WITH_MODEL),
-    **dict.fromkeys(("SPLITFIRE_CLUSTER_TOKEN_FILE", "SSL_CERT_FILE"), ROLES),
+    **dict.fromkeys(("SPLITFIRE_CONFIG", "SPLITFIRE_CLUSTER_TOKEN_FILE", "SSL_CERT_FILE"), ROLES),
     **{f"SPLITFIRE_TLS_{part}": ROLES for part in ("CERT", "KEY", "CA")},
     **{
         f"{OTLP}{signal}{part}": ROLES

@@ -138,7 +138,9 @@ class Rig:
 
 
 @contextmanager
-def scripted_rig(model_folder, folder, generation_config=None, template=TEMPLATE, markers=MARKERS, special=True):
+def scripted_rig(
+    model_folder, folder, generation_config=None, template=TEMPLATE, markers=MARKERS, special=True, flags=()
+):
     """Makes the model in `folder`. Its markers are added tokens."""
     for name in ("config.json", "tokenizer.json"):
         shutil.copy(model_folder / name, folder)
@@ -147,7 +149,7 @@ def scripted_rig(model_folder, folder, generation_config=None, template=TEMPLATE
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))
-    flags = ("--served-model-name=m", "--api-key=key")
+    flags = ("--served-model-name=m", "--api-key=key", *flags)
     with FakeWorker() as worker, gateway_for(worker, model=folder, flags=flags) as gateway:
         yield Rig(worker, gateway, Tokenizer(folder))
 

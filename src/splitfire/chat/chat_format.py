@@ -69,23 +69,35 @@ class ChatFormat:
     """Renders one model's chats, and says how its completions are to be parsed."""
 
     def __init__(
-        self, template: ChatTemplate | BrokenTemplate | None, tokenizer: Tokenizer, tool_call_parser: str | None = None
+        self,
+        template: ChatTemplate | BrokenTemplate | None,
+        tokenizer: Tokenizer,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._template = template
         self._tokenizer = tokenizer
         self._tool_call_parser = tool_call_parser
+        self._reasoning_parser, self._template_defaults = reasoning_parser, template_defaults or {}
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ("", "")
         self._source = "\n".join(sources)
         self._own_format = choose_format(sources[1], tool_call_parser)
         self.format = self._own_format or HERMES
-        self._reasoning = find_reasoning(sources[0])
+        self._reasoning = find_reasoning(sources[0], reasoning_parser)
         self._call_ids = self._special_ids(self.format.literals())
         self._thought_ids = self._special_ids(
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatFormat, (self._template, self._tokenizer, self._tool_call_parser)
+        return ChatFormat, (
+            self._template,
+            self._tokenizer,
+            self._tool_call_parser,
+            self._reasoning_parser,
+            self._template_defaults,
+        )
 
     def render(self, chat: Chat) -> str:
         """Returns the chat's text for `encode`, with a BREAK in each control token that the client may not write."""
@@ -127,7 +139,7 @@ class ChatFormat:
         control = self._control
         # A model that sees tools writes calls, whatever it is told.
         tools = () if chat.tool_use.choice == "none" else chat.tool_use.tools
-        variables = escape_json(chat.template_variables, control.escape)
+        variables = {**self._template_defaults, **escape_json(chat.template_variables, control.escape)}
         messages = escape_messages(chat.messages, control.escape, control.escape_but_markers)
         tools = escape_tools(tools, control.escape)
         text = self._render(chat, messages, tools, variables)

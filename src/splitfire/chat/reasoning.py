@@ -18,7 +18,14 @@ class Reasoning:
 _KNOWN = (Reasoning("<think>", "</think>"), Reasoning("[THINK]", "[/THINK]"))
 
 
-def find_reasoning(template_source: str) -> Reasoning | None:
+# The names that vLLM's --reasoning-parser has for them.
+PARSERS = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "qwen3"), _KNOWN[0]) | {"mistral": _KNOWN[1]}
+
+
+def find_reasoning(template_source: str, parser: str | None = None) -> Reasoning | None:
+    """Returns the named parser's markers, or else those that the template shows."""
+    if parser:
+        return PARSERS[parser]
     return next((each for each in _KNOWN if each.opening in template_source or each.closing in template_source), None)
 
 

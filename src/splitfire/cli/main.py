@@ -52,7 +52,9 @@ def _is_plain(cli: TyperGroup, name: str, arguments: list[str]) -> bool:
     """Returns whether a service's arguments need no translation: they are its own flags, and the parser takes them."""
     command = cli.commands[name]
     own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)} - {"--config"}
-    if os.getenv(variable_of("--config")) or any(w.startswith("-") and w.partition("=")[0] not in own for w in arguments):
+    if os.getenv(variable_of("--config")) or any(
+        w.startswith("-") and w.partition("=")[0] not in own for w in arguments
+    ):
         return False
     triples = zip(arguments, arguments[2:], strict=False)
     if any(word == "--served-model-name" and not second.startswith("-") for word, second in triples):

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -117,14 +118,27 @@ def context_option(help_text: str, default_text: str) -> Any:
     return typer.Option(parser=parser, metavar="N", help=help_text, show_default=default_text)
 
 
-def _json_option(help_text: str) -> Any:
-    def check(text: str | None) -> str | None:
-        with suppress(ValueError, RecursionError):
-            if text is None or isinstance(json.loads(text), dict):
-                return text
-        raise typer.BadParameter("""it takes a JSON object, such as '{"name": false}'""")
+def _check_json(text: str | None) -> str | None:
+    with suppress(ValueError, RecursionError):
+        if text is None or isinstance(json.loads(text), dict):
+            return text
+    raise typer.BadParameter("""it takes a JSON object, such as '{"name": 1}'""")
 
-    return typer.Option(callback=check, metavar="JSON", help=help_text)
+
+def _check_overrides(text: str | None) -> str | None:
+    if _check_json(text) and text:
+        from splitfire.tokenizer.generation_config import OVERRIDABLE
+
+        for name, value in json.loads(text).items():
+            if name not in OVERRIDABLE or type(value) not in (int, float):
+                raise typer.BadParameter(f"{name!r} cannot be set so: give numbers for {', '.join(OVERRIDABLE)}")
+    return text
+
+
+def _check_generation_source(source: str) -> str:
+    if source not in ("auto", "vllm") and not os.path.isfile(f"{source}/generation_config.json"):  # noqa: PTH113
+        raise typer.BadParameter(f"{source!r} is not auto, vllm or a folder with a generation_config.json")
+    return source
 
 
 def _check_reasoning_parser(name: str | None) -> str | None:
@@ -180,9 +194,14 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's br
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 GrpcPort = Annotated[int, _port_option("The gRPC port.")]
 
-MaxModelLen = Annotated[int | None, context_option("The most tokens in a prompt and its completion.", "the model's own")]
+MaxModelLen = Annotated[
+    int | None, context_option("The most tokens in a prompt and its completion.", "the model's own")
+]
 MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs at once.")]
-MaxNumBatchedTokens = Annotated[int | None, typer.Option(parser=_tokens, metavar="N", help="The most tokens in one step.", show_default="the role's own")]
+MaxNumBatchedTokens = Annotated[
+    int | None,
+    typer.Option(parser=_tokens, metavar="N", help="The most tokens in one step.", show_default="the role's own"),
+]
 Threads = Annotated[int | None, _count_option("The most threads that a worker computes on.", "the usable cores")]
 KvCacheMemory = Annotated[int | None, _size_option("Each worker's KV pool.", "from the free memory")]
 KvDtype = Annotated[
@@ -228,7 +247,11 @@ AsyncScheduling = Annotated[
     ),
 ]
 EnableExpertParallel = Annotated[
-    bool, typer.Option("--enable-expert-parallel/--no-enable-expert-parallel", help="Give each rank whole experts, not a slice of every one.")
+    bool,
+    typer.Option(
+        "--enable-expert-parallel/--no-enable-expert-parallel",
+        help="Give each rank whole experts, not a slice of every one.",
+    ),
 ]
 
 
@@ -239,7 +262,8 @@ class ModelFlags:
     model: Model = DEFAULT_MODEL
     revision: Revision = None
     served_model_name: Annotated[
-        str | None, typer.Option(metavar="NAME...", help="The model's name in the API, and aliases.", show_default="MODEL")
+        str | None,
+        typer.Option(metavar="NAME...", help="The model's name in the API, and aliases.", show_default="MODEL"),
     ] = None
     drain_timeout: Annotated[float, _seconds_option("How long requests may go on after SIGTERM.")] = DRAIN_TIMEOUT_S
 
@@ -257,13 +281,28 @@ class GatewayFlags:
     ] = None
     reasoning_parser: Annotated[
         str | None,
-        typer.Option(callback=_check_reasoning_parser, metavar="NAME", help="The markers of reasoning.", show_default="from the template"),
+        typer.Option(
+            callback=_check_reasoning_parser,
+            metavar="NAME",
+            help="The markers of reasoning.",
+            show_default="from the template",
+        ),
     ] = None
-    default_chat_template_kwargs: Annotated[str | None, _json_option("Variables for the chat template.")] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, typer.Option(callback=_check_json, metavar="JSON", help="Variables for the chat template.")
+    ] = None
     generation_config: Annotated[
-        str, typer.Option(metavar="auto|vllm|FOLDER", help="The source of sampling defaults: the model, none or a folder.")
+        str,
+        typer.Option(
+            callback=_check_generation_source,
+            metavar="auto|vllm|FOLDER",
+            help="The source of sampling defaults: the model, none or a folder.",
+        ),
     ] = GatewayConfig.generation_config
-    override_generation_config: Annotated[str | None, _json_option("Sampling defaults that beat that source's.")] = None
+    override_generation_config: Annotated[
+        str | None,
+        typer.Option(callback=_check_overrides, metavar="JSON", help="Sampling defaults that beat that source's."),
+    ] = None
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Seeds the requests that have no seed.", show_default="random")
     ] = None

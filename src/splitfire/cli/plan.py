@@ -40,8 +40,7 @@ def plan(
     revision: options.Revision = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization,
     max_model_len: Annotated[
-        int | None,
-        options.context_option("The context that must fit.", "the most that does")
+        int | None, options.context_option("The context that must fit.", "the most that does")
     ] = None,
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,

@@ -234,7 +234,9 @@ class _Translation:
             elif self._own[flag].is_flag:
                 arguments += [flag] if values == ["true"] else self._own[flag].secondary_opts[:1]
             else:
-                arguments += [f"{flag}={each}" for each in (values if flag == KEY_FLAG else [NAME_SEPARATOR.join(values)])]
+                arguments += [
+                    f"{flag}={each}" for each in (values if flag == KEY_FLAG else [NAME_SEPARATOR.join(values)])
+                ]
         return [*arguments, "--", *_values(model)] if model else arguments
 
 

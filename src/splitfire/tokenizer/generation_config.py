@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from splitfire.errors import CheckpointError
+from splitfire.files import read_json
 from splitfire.tokenizer.tokenizer_files import read_optional_json
 
+FILE = "generation_config.json"
 _SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty"),  # which transformers lacks, but other servers read
 )
+OVERRIDABLE = (*_SAMPLING_FIELDS, "max_new_tokens")
 # The other fields of transformers' GenerationConfig that change an answer, each with the value that asks for nothing.
 # Those that only tune one of these, such as length_penalty for num_beams, need no entry.
 _UNSUPPORTED: dict[str, object] = {
@@ -55,12 +58,26 @@ class GenerationConfig:
     sequence_bias: Mapping[tuple[int, ...], float]
     no_repeat_ngram_size: int
     unsupported: Sequence[str]  # the fields that would change an answer, and that nothing applies
+    max_tokens_cap: int | None = None  # as in vLLM, a max_new_tokens that the operator set also limits requests' own
 
 
-def read_generation_config(folder: Path, tokenizer_eos_id: int | None) -> GenerationConfig:
-    """Checkpoints name their end tokens in any of three files, and not always the same ones. All of them count."""
-    path, model_path = folder / "generation_config.json", folder / "config.json"
+def read_generation_config(
+    folder: Path, tokenizer_eos_id: int | None, source: str = "auto", overrides: Mapping[str, Any] | None = None
+) -> GenerationConfig:
+    """Reads the defaults from `source`: "auto" for the model's own, "vllm" for none, or another folder.
+
+    Checkpoints name their end tokens in any of three files, and not always the same ones. All of them count, whatever
+    the source.
+    """
+    path, model_path, overrides = folder / FILE, folder / "config.json", overrides or {}
     settings, model = read_optional_json(path), read_optional_json(model_path)
+    end_ids = _end_ids(settings, path) | _end_ids(model, model_path) | _end_ids(model.get("text_config"), model_path)
+    if source == "vllm":
+        settings = {}
+    elif source != "auto":
+        settings = read_json(path := Path(source) / FILE)
+        end_ids |= _end_ids(settings, path)
+    settings |= {**overrides, "do_sample": True} if "temperature" in overrides else overrides
 
     def read(name: str, is_valid: Callable[[Any], bool], expected: str) -> Any:
         if (value := settings.get(name)) is not None and not is_valid(value):
@@ -75,7 +92,6 @@ def read_generation_config(folder: Path, tokenizer_eos_id: int | None) -> Genera
     # Absent is not false, as it is in transformers: files set a temperature without it, and the APIs sample.
     if read("do_sample", lambda value: type(value) is bool, "true or false") is False:
         sampling["temperature"] = 0
-    end_ids = _end_ids(settings, path) | _end_ids(model, model_path) | _end_ids(model.get("text_config"), model_path)
     if tokenizer_eos_id is not None:
         end_ids.add(tokenizer_eos_id)
     stops = read(
@@ -99,6 +115,7 @@ def read_generation_config(folder: Path, tokenizer_eos_id: int | None) -> Genera
         sequence_bias={tuple(token_ids): bias for token_ids, bias in biases or ()},
         no_repeat_ngram_size=count("no_repeat_ngram_size") or 0,
         unsupported=unsupported,
+        max_tokens_cap=count("max_new_tokens") if source != "auto" or "max_new_tokens" in overrides else None,
     )
 
 

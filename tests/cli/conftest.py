@@ -1,0 +1,21 @@
+import pytest
+
+from splitfire.cli import serve, standalone
+from support.cli import invoke
+
+
+@pytest.fixture
+def config_of(monkeypatch):
+    """Runs a command up to the point where it would start a service, and returns the config."""
+    configs = []
+    monkeypatch.setattr(serve, "launch", configs.append)
+    monkeypatch.setattr(standalone, "run_role", lambda _, config: configs.append(config))
+    monkeypatch.setattr(serve, "new_token", lambda: None)
+    monkeypatch.setattr(standalone, "users_token", lambda: None)
+
+    def parse(*arguments, env=None):
+        outcome = invoke(*arguments, env=env)
+        assert outcome.status == 0, outcome
+        return configs.pop()
+
+    return parse
