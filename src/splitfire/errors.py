@@ -14,7 +14,7 @@ class ConfigError(SplitfireError):
 
 
 class FlagErrors(ConfigError):
-    """Every fault of a command line and its config file. A command prints one line for each, and exits with status 2."""
+    """Every fault of a command line and its config file. A command prints a line for each, and exits with status 2."""
 
     def __init__(self, faults: list[str]) -> None:
         super().__init__("; ".join(faults))

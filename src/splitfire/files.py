@@ -1,4 +1,4 @@
-"""The files of a model's folder: their names, and which of them hold the weights."""
+"""The files of a model's folder: their names, and how they are read."""
 
 import json
 import os
@@ -14,6 +14,7 @@ Join = Callable[[list[tuple[str, Any]]], dict[str, Any]]  # makes a JSON object 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
 QUANT_CONFIG = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes its quantisation
 GGUF_TENSORS = "gguf_tensors.json"  # in the folder that is derived from a GGUF
 MANIFEST = "splitfire.json"  # marks a packed folder
@@ -79,20 +80,3 @@ def is_member_name(name: object) -> bool:
         return False
     leaf = name.removeprefix(f"{TEMPLATES}/")
     return leaf not in ("", ".", "..") and leaf.isprintable() and not set(leaf) & set("/\\")
-
-
-def read_index(folder: Path) -> dict[str, str]:
-    """Maps each tensor to its shard. It is empty for a single file, which wins over an index as in transformers."""
-    if (folder / WEIGHTS).exists():
-        return {}
-    if not (folder / INDEX).exists():
-        raise CheckpointError(f"{folder} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not shards or not all(map(is_member_name, shards.values())):
-        raise damaged(folder / INDEX, "weight_map must map each tensor to a file in the same folder")
-    return shards
-
-
-def weight_names(folder: Path) -> list[str]:
-    """Lists the safetensors files of an ordinary folder."""
-    return sorted(set(read_index(folder).values())) or [WEIGHTS]

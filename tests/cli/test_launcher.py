@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -37,6 +38,14 @@ def test_the_printed_curl_line_gets_an_answer(stack):
     assert status == 200
     assert json.loads(completion)["model"] == MODEL
     assert json.loads(completion)["choices"][0]["message"]["content"]
+
+
+def test_the_banner_gives_the_device_the_context_and_the_kv_capacity(stack):
+    decode = stack.service("decode")
+    [model] = json.loads(fetch(f"{stack.url}/v1/models")[1])["data"]
+    assert f"Device    CPU, {decode['kernels']} kernels" in stack.log()
+    assert f"Context   {model['max_model_len']:,} tokens" in stack.log()
+    assert f"KV cache  {decode['blocks_total'] * 32:,} tokens" in stack.log()
 
 
 def test_four_processes_listen_on_loopback_only(stack):
@@ -225,7 +234,9 @@ def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, model_fold
 
 
 def test_a_stack_with_a_key_prints_a_curl_line_without_it(capsys):
-    announce(GatewayConfig(served_model_name="small", api_keys=("sesame",), security=Security(tls_cert="cert.pem")))
+    report = {"device": "cpu", "kernels": "native", "ranks": 1, "max_model_len": 8, "kv_tokens": 8, "kv_bytes": 8}
+    gateway = GatewayConfig(served_model_name="small", api_keys=("sesame",), security=Security(tls_cert="cert.pem"))
+    announce(gateway, [SimpleNamespace(role="decode", progress=report)])
     printed = capsys.readouterr().out
     assert "curl https://127.0.0.1:8000/" in printed
     assert '-H "Authorization: Bearer $KEY"' in printed

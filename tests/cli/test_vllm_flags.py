@@ -155,7 +155,7 @@ def test_no_flag_has_two_fates():
 
 def test_a_plain_start_imports_none_of_this():
     code = (
-        "import sys, splitfire.cli.main, splitfire.cli.serve; splitfire.cli.serve.launch = lambda _: print(*sys.modules);"
+        "import sys, splitfire.cli.main, splitfire.cli.serve as serve; serve.launch = lambda _: print(*sys.modules);"
         "splitfire.cli.main.main()"
     )
     flags = ["serve", "a/b", "--port", "1", "--api-key", "x", "y", "--served-model-name", "n", "--max-model-len=8k"]

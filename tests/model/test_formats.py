@@ -168,6 +168,16 @@ def test_fp8_with_one_scale_a_tensor_under_either_name(tmp_path, scale, unused):
     assert read_spec(tmp_path).names.method == "fp8"
 
 
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.base_model.model."])
+def test_a_model_that_was_saved_inside_a_training_wrapper_is_the_same_model(tmp_path, prefix):
+    expected = logits(save_random_model("llama-biased", tmp_path))
+    rewrite(tmp_path, lambda tensors: {prefix + name: each for name, each in tensors.items()})
+    np.testing.assert_array_equal(logits(tmp_path), expected)
+    rewrite(tmp_path, lambda tensors: tensors | {f"{prefix}model.layers.0.mlp.up_proj.lora_A.weight": torch.ones(1)})
+    with pytest.raises(CheckpointError, match="unmerged LoRA adapter"):
+        logits(tmp_path)
+
+
 def test_a_quantisation_that_is_described_elsewhere_is_refused_by_plan_and_workers(kimi, tmp_path):
     def plan():
         return invoke("plan", tmp_path, "--gpus", "1xH100")

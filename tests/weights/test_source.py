@@ -17,7 +17,7 @@ from urllib.parse import unquote
 import pytest
 
 from splitfire.errors import CheckpointError
-from splitfire.files import read_json
+from splitfire.files import INDEX, read_json
 from splitfire.loading.source import resolve_model
 from support.checkpoints import bf16, contents, write_model
 from support.gguf_files import tiny_llama, write_gguf
@@ -34,6 +34,8 @@ from splitfire.loading.source import resolve_config, resolve_model
 arguments, waits = json.loads(sys.argv[1]), []
 time.sleep = waits.append
 resolve = resolve_config if arguments.pop("only_config", False) else resolve_model
+if "quantisation" in arguments:
+    from splitfire.tokenizer.servable import fetch_servable as resolve
 try:
     answer = {"folder": str(resolve(**arguments))}
 except CheckpointError as error:
@@ -111,11 +113,15 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     def resolve(model, environment=None, program=RESOLVE, **arguments):
-        settings = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))}
+        settings = {
+            name: value for name, value in os.environ.items() if not re.match("HF_|HUGGINGFACE_|.*(?i:_proxy)$", name)
+        }
         settings |= {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"} | (environment or {})
         command = [sys.executable, "-P", "-c", program, json.dumps({"model": model, **arguments})]
-        return json.loads(subprocess.run(command, env=settings, capture_output=True, check=True).stdout)
+        result = subprocess.run(command, env=settings, capture_output=True, check=True, text=True)
+        server.stderr = result.stderr
+        return json.loads(result.stdout)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.needed = contents(write_model(tmp_path / "model", TENSORS, shards=2))
@@ -126,6 +132,7 @@ def hub(tmp_path):
             "gated": server.needed,
             "forbidden": server.needed,
             "pickled": {"config.json": b"{}", "pytorch_model.bin": b"x"},
+            "adapter": {"adapter_config.json": b'{"base_model_name_or_path": "a/b"}'},
             "gguf": {"model.gguf": b"x"},
             "packed": contents(Path(__file__).parent / "version_1"),
         }
@@ -150,7 +157,7 @@ def test_only_what_serving_needs_is_downloaded_and_only_once(hub, revision):
     assert contents(Path(folder)) == hub.needed
     hub.requests = 0
     assert hub.resolve("org/sharded", revision=revision) == {"folder": folder, "heavy": []}
-    assert hub.requests == 0
+    assert hub.requests == (revision != COMMIT)  # to see whether it has moved
 
 
 def test_a_partial_cache_is_noticed_and_completed(hub, no_network):
@@ -217,6 +224,38 @@ def test_a_branch_that_another_program_moved_is_followed_from_the_next_start(hub
     assert "error" in hub.resolve("org/sharded", {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"})
 
 
+def test_a_cached_branch_is_refreshed_unless_the_hub_is_out_of_reach(hub, no_network):
+    hub.resolve("org/sharded")
+    hub.other_commits[NEWER], hub.main = hub.needed | {"generation_config.json": b"{ }"}, NEWER
+    for environment in (no_network, {"HF_HUB_OFFLINE": "1"}):
+        assert Path(hub.resolve("org/sharded", environment)["folder"]).name == COMMIT
+    assert contents(Path(hub.resolve("org/sharded")["folder"])) == hub.other_commits[NEWER]
+
+
+def test_a_cache_of_only_json_and_safetensors_works_offline_with_a_warning(hub):
+    hub.repositories["sharded"]["chat_template.jinja"] = b"{{ messages }}"
+    folder = hub.resolve("org/sharded", program=FILL, allow_patterns=["*.json", "*.safetensors"])
+    assert hub.resolve("org/sharded", {"HF_HUB_OFFLINE": "1"})["folder"] == folder
+    assert "served without chat_template.jinja" in hub.stderr
+
+
+def test_shards_with_no_index_are_found_in_the_listing(hub):
+    del hub.repositories["sharded"]["model.safetensors.index.json"]
+    assert set(contents(Path(hub.resolve("org/sharded")["folder"]))) == hub.needed.keys() - {INDEX}
+
+
+@pytest.mark.parametrize("fault", ["config.json", "tokenizer.json"])
+def test_what_cannot_be_served_is_refused_before_its_weights_are_downloaded(hub, fault):
+    asked = []
+    hub.on_request = asked.append
+    if fault == "tokenizer.json":
+        sizes = ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings")
+        config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1} | dict.fromkeys(sizes, 64)
+        hub.repositories["sharded"]["config.json"] = json.dumps(config).encode()
+    assert fault in hub.resolve("org/sharded", revision=None, quantisation=None)["error"]
+    assert not [path for path in asked if path.endswith(".safetensors")]
+
+
 def test_a_cache_that_lacks_what_transformers_does_not_read_works_offline(hub, no_network):
     folder = hub.resolve("org/sharded", program=FILL, ignore_patterns=["tiktoken.model"])
     answer = hub.resolve("org/sharded", no_network)
@@ -257,7 +296,7 @@ def test_a_gguf_is_downloaded_by_its_type_in_any_case_and_only_once(hub, gguf_pa
     hub.requests = 0
     assert hub.resolve("org/gguf:f32") == {"folder": str(first), "heavy": []}
     assert hub.resolve("org/gguf:F32", no_network)["folder"] == str(first)  # which has no memo
-    assert hub.requests == 0
+    assert hub.requests == 1
     first.with_name("m-F32-00002-of-00002.gguf").resolve().unlink()
     assert hub.resolve("org/gguf:f32")["folder"] == str(first)
     assert contents(first.parents[1]) == gguf_parts
@@ -295,6 +334,7 @@ def test_a_gguf_that_cannot_be_served_is_refused_before_its_download(hub, gguf_p
         ("org/forbidden", None, "is not a folder and is not fully cached, and downloading it failed: the Hub answered"),
         ("org/sharded", "v9", "has no revision 'v9'"),
         ("org/pickled", None, "has no safetensors weights"),
+        ("org/adapter", None, "is a LoRA adapter for a/b"),
         ("org/gguf", None, "has no config.json"),
     ],
 )
@@ -309,6 +349,13 @@ def test_no_network_is_one_clear_line(hub, no_network):
     assert "refused" in line
 
 
+@pytest.mark.full
+def test_a_moved_branch_refreshes_a_gguf_too(hub, gguf_parts):
+    hub.resolve("org/gguf:F32")
+    hub.other_commits[NEWER], hub.main = gguf_parts, NEWER
+    assert NEWER in hub.resolve("org/gguf:F32")["folder"]
+
+
 def test_a_folder_costs_no_import_of_the_client(hub, tmp_path):
     assert hub.resolve(str(tmp_path / "model")) == {"folder": str(tmp_path / "model"), "heavy": []}
 
@@ -320,7 +367,7 @@ def test_folders(tmp_path):
     assert resolve_model(str(folder), weights=False) == folder
     for model, message in [
         (folder, "model-00002-of-00002.safetensors is missing"),
-        (tmp_path, "has no safetensors weights"),
+        (tmp_path, "has models inside it"),
         (tmp_path / "nowhere", "nowhere does not exist"),
         ("./nowhere", "nowhere does not exist"),
         (folder / "config.json", "is a file"),

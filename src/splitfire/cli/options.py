@@ -45,7 +45,7 @@ _ConfigFile = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML fi
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns each field of a service's dataclass parameters into a flag, so that they can be shared, and adds --config."""
+    """Turns each field of a service's dataclass parameters into a flag, and adds --config."""
     groups: dict[str, Any] = {}
     flags = [inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_ConfigFile)]
     for parameter in inspect.signature(command).parameters.values():

@@ -25,9 +25,11 @@ from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
 from splitfire.models.spec import ModelSpec
+from splitfire.planning.memory import context_length
 from splitfire.planning.stages import cut_model
 from splitfire.process.credentials import forget_secrets
 from splitfire.tokenizer.draft_check import check_draft_model
+from splitfire.tokenizer.servable import fetch_servable
 
 MAX_WORKERS = 64  # the seats on the core board
 CORE_BOARD_BYTES = 4096
@@ -76,8 +78,8 @@ def launch(stack: StackConfig) -> None:
         supervisor = held.enter_context(Supervisor(model))
         for service, (_, config) in zip(services, configs, strict=True):
             supervisor.start(service, config)
-        if wait_until_ready(supervisor, gateway):
-            announce(gateway)
+        if wait_until_ready(supervisor, services, gateway):
+            announce(gateway, services)
             supervisor.serve(gateway.drain_timeout_s)
 
 
@@ -91,7 +93,9 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
     name, revision = stack.gateway.model, stack.gateway.revision
     described = resolve_model(name, revision, weights=False)  # a short download
     workers = _fitted_workers(stack, described)
-    if small_files(folder := resolve_model(name, revision)) != described:  # the branch has just moved
+    if (
+        small_files(folder := fetch_servable(name, revision, workers[0][1].quantisation)) != described
+    ):  # the branch has just moved
         workers = _fitted_workers(stack, small_files(folder))
     check_memory(folder, [worker for _, worker in workers], stack.store)
     draft = workers[-1][1].draft_model
@@ -100,6 +104,7 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
 
 def _fitted_workers(stack: StackConfig, folder: Path) -> Workers:
     spec = read_spec(folder, stack.workers[0][1].quantisation)
+    context_length(stack.workers[0][1], spec)
     for layout in {worker.layout for _, worker in stack.workers}:
         cut_model(spec, layout)
     return _with_draft_folder(_placed(spec, stack), folder)

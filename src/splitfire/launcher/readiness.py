@@ -5,31 +5,69 @@ import json
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing
 
-from splitfire.config import LOOPBACK, GatewayConfig
+from splitfire.config import LOOPBACK, Device, GatewayConfig
+from splitfire.launcher.service import Service
 from splitfire.launcher.supervisor import Supervisor
+from splitfire.process.progress import Report
 from splitfire.rpc.tls import own_certificate_context
+from splitfire.sizes import format_size
 
 PROBE_INTERVAL_S = 0.05
 PROBE_TIMEOUT_S = 1.0
-PROGRESS_INTERVAL_S = 3.0
+BAR_WIDTH = 20
+LOG_INTERVAL_S = 3.0  # in a log, the least time between two lines
+LOG_SILENCE_S = 30.0  # and the most
 
 
-def wait_until_ready(supervisor: Supervisor, gateway: GatewayConfig) -> bool:
+class ProgressBar:
+    """Shows a start's phase on standard error: on a terminal in one line, and in a log for each tenth of a phase."""
+
+    def __init__(self, on_terminal: bool) -> None:
+        self._on_terminal = on_terminal
+        self._shown: object = None
+        self._shown_s = 0.0
+
+    def show(self, elapsed_s: float, phase: str, share: float | None) -> None:
+        filled = int((share or 0) * BAR_WIDTH)
+        bar = "" if share is None else f" [{'#' * filled:-<{BAR_WIDTH}}] {share:4.0%}"
+        line, waited_s = f"{phase.capitalize()}{bar}  {elapsed_s:.0f} s", elapsed_s - self._shown_s
+        if self._on_terminal:
+            if line != self._shown:  # the cursor returns to the margin, so that a service's log line covers the bar
+                print(f"\x1b[K{line}", end="\r", file=sys.stderr, flush=True)
+                self._shown = line
+        elif waited_s >= (LOG_SILENCE_S if (phase, filled // 2) == self._shown else LOG_INTERVAL_S):
+            print(line, file=sys.stderr)
+            self._shown, self._shown_s = (phase, filled // 2), elapsed_s
+
+    def close(self) -> None:
+        if self._on_terminal:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def wait_until_ready(supervisor: Supervisor, services: Sequence[Service], gateway: GatewayConfig) -> bool:
     """Polls the gateway's /health until it passes. Returns False if a signal came first."""
     print(f"Loading {gateway.served_model_name}", file=sys.stderr)
-    started = reported = time.monotonic()
-    while supervisor.watch_start(PROBE_INTERVAL_S):
-        if _get(gateway, "/health") is not None:
-            return True
-        if (now := time.monotonic()) - reported >= PROGRESS_INTERVAL_S:
-            reported = now
-            print(f"Loading for {now - started:.0f} s: waiting for {_unready_roles(gateway)}", file=sys.stderr)
+    started_s = time.monotonic()
+    with closing(ProgressBar(sys.stderr.isatty())) as bar:
+        while supervisor.watch_start(PROBE_INTERVAL_S):
+            if _ready_decoders(services) and _is_healthy(gateway):
+                return True
+            bar.show(time.monotonic() - started_s, *phase_of(services))
     return False
 
 
-def announce(gateway: GatewayConfig) -> None:
+def phase_of(services: Sequence[Service]) -> tuple[str, float | None]:
+    """Returns what the stack is waiting for, and the share of it that is done if that is known."""
+    if busy := [each.progress for each in services if "phase" in each.progress]:
+        slowest = min(busy, key=lambda report: (report["phase"], report["share"]))  # checking is before packing
+        return slowest["phase"], slowest["share"]
+    return "starting workers" if not _ready_decoders(services) else "connecting the gateway", None
+
+
+def announce(gateway: GatewayConfig, services: Sequence[Service]) -> None:
     host = _reachable_host(gateway)
     host = f"[{host}]" if ":" in host else host
     url = f"{'https' if gateway.security.tls_cert else 'http'}://{host}:{gateway.port}"
@@ -41,30 +79,41 @@ def announce(gateway: GatewayConfig) -> None:
         f"\nSplitfire is serving {gateway.served_model_name}\n"
         f"  HTTP  {url}\n"
         f"  gRPC  {host}:{gateway.grpc_port}\n\n"
+        f"{describe_worker(_ready_decoders(services)[0])}\n\n"
         f"{shlex.join(curl)}{key_header}\n",
         flush=True,
     )
+
+
+def describe_worker(report: Report) -> str:
+    """Returns the banner's lines about a decode worker."""
+    device = "GPU (CUDA)" if report["device"] == Device.CUDA else "CPU"
+    ranks = f", {report['ranks']} ranks a worker" if report["ranks"] > 1 else ""
+    context = f"{min(report['max_model_len'], report['kv_tokens']):,} tokens"
+    if report["kv_tokens"] < report["max_model_len"]:
+        context += f" (all that the KV cache holds: raise --kv-cache-memory for {report['max_model_len']:,})"
+    return (
+        f"  Device    {device}, {report['kernels']} kernels{ranks}\n"
+        f"  Context   {context}\n"
+        f"  KV cache  {report['kv_tokens']:,} tokens ({format_size(report['kv_bytes'])}) in each decode worker"
+    )
+
+
+def _ready_decoders(services: Sequence[Service]) -> list[Report]:
+    return [each.progress for each in services if each.role == "decode" and "kv_tokens" in each.progress]
 
 
 def _reachable_host(gateway: GatewayConfig) -> str:
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
 
 
-def _unready_roles(gateway: GatewayConfig) -> str:
-    services = json.loads(_get(gateway, "/status") or "{}").get("services", [])
-    return ", ".join(service["role"] for service in services if service["state"] != "ready") or "gateway"
-
-
-def _get(gateway: GatewayConfig, path: str) -> bytes | None:
-    """Returns the body of a GET to the gateway, or None unless its status is 200."""
-    headers = {"Authorization": f"Bearer {gateway.api_keys[0]}"} if gateway.api_keys else {}
+def _is_healthy(gateway: GatewayConfig) -> bool:
     try:
         with closing(_connection(gateway)) as link:
-            link.request("GET", path, headers=headers)
-            response = link.getresponse()
-            return response.read() if response.status == http.client.OK else None
+            link.request("GET", "/health")
+            return link.getresponse().status == http.client.OK
     except (OSError, http.client.HTTPException):
-        return None
+        return False
 
 
 def _connection(gateway: GatewayConfig) -> http.client.HTTPConnection:

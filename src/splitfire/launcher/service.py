@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from splitfire.launcher.child import ServiceConfig, encode_start_message
 from splitfire.launcher.model_files import Stamp
 from splitfire.process.heartbeat import HEARTBEAT
+from splitfire.process.progress import Report, take_reports
 
 CHILD_COMMAND = (sys.executable, "-P", "-m", "splitfire.launcher.child")
 FIRST_BACKOFF_S = 0.1
@@ -87,6 +88,7 @@ class Service:
         self.role = role
         self.process: subprocess.Popen[bytes] | None = None
         self.ever_ready = False
+        self.progress: Report = {}
         self.restart_at_s = 0.0
         self.stamp: Stamp = frozenset()  # of the model's files, when its process was told to load them
         self.retire_by_s: float | None = None  # when a process that is being replaced gets killed
@@ -180,6 +182,8 @@ class Service:
             report = os.read(self._report_fd, _PIPE_BYTES)
         except BlockingIOError:
             return False
+        progress, report = take_reports(report)
+        self.progress = self.progress if progress is None else progress
         if HEARTBEAT in report:
             self._watchdog.reset()
             self.ever_ready = True

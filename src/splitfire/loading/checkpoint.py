@@ -11,10 +11,11 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
-from splitfire.files import CONFIG, INDEX, read_index, weight_names
+from splitfire.files import CONFIG, INDEX
 from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kv.keys import digest
 from splitfire.loading.gguf.names import is_gguf
+from splitfire.loading.layouts import read_index, weight_names
 from splitfire.loading.memos import remembered_digest
 from splitfire.loading.packed.file import PackedFile
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
@@ -29,6 +30,7 @@ from splitfire.loading.tensor_file import (
     numpy_dtype,
 )
 from splitfire.loading.threads import ordered_map
+from splitfire.process.progress import tracked
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class Checkpoint:
 
         def compute() -> bytes:
             names = sorted(self._file_of)
-            results = list(ordered_map(self._scan_tensor, names))
+            sizes = [self._file_of[name].header.tensors[name].size_bytes for name in names]
+            results = list(tracked("checking weights", ordered_map(self._scan_tensor, names), sizes))
             not_finite = [name for name, (_, finite) in zip(names, results, strict=True) if not finite]
             return json.dumps([digest(*(each for each, _ in results)).hex(), not_finite]).encode()
 

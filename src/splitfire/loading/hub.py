@@ -4,9 +4,11 @@ Importing this module takes about a third of a second, so only a hub id that `me
 """
 
 import glob
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 import huggingface_hub as client
@@ -14,6 +16,7 @@ from huggingface_hub import constants, errors
 
 from splitfire.errors import CheckpointError
 from splitfire.files import (
+    ADAPTER_CONFIG,
     CONFIG,
     INDEX,
     MANIFEST,
@@ -22,9 +25,10 @@ from splitfire.files import (
     TEMPLATES,
     TOKENIZERS,
     WEIGHTS,
-    weight_names,
 )
-from splitfire.loading.memos import Need, remember_hub_folder
+from splitfire.loading.hub_probe import may_move
+from splitfire.loading.layouts import listed_shards, unindexed_weights, why_no_weights
+from splitfire.loading.memos import Need, recall_hub_folder, remember_hub_folder
 from splitfire.loading.packed.manifest import read_manifest
 
 PROBE_TIMEOUT_S = 10
@@ -43,8 +47,13 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
     try:
         config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
         snapshot = _Snapshot(model, Path(config), need) if isinstance(config, str) else None
+        must_ask = snapshot and (may_move(revision) or snapshot.missing())
+        served = served_commit(model, CONFIG, revision) if must_ask else None
+        if snapshot and served not in (None, snapshot.folder.name):
+            snapshot = None  # the revision has moved
         if snapshot and snapshot.missing() and snapshot.looks_usable():
-            if not snapshot.try_to_complete():
+            if not (served and snapshot.try_to_complete()):
+                _warn_of_missing(model, *snapshot.known_to_lack())
                 return snapshot.folder
         elif not snapshot or snapshot.missing():
             # The commit is the one that serves the config. A mirror's description of the model may name another.
@@ -52,12 +61,37 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
             snapshot.complete()
     except CheckpointError:
         raise
+    except errors.RemoteEntryNotFoundError as error:
+        raise CheckpointError(_why_no_config(model, revision) or explain(error, model, revision)) from None
     except Exception as error:  # the client passes on whatever its HTTP and Xet libraries raise
         raise CheckpointError(explain(error, model, revision)) from None
-    if need is Need.WEIGHTS and not any(map(snapshot.has, (WEIGHTS, INDEX, MANIFEST))):
-        raise CheckpointError(f"{model} has no safetensors weights: expected {WEIGHTS} or {INDEX}")
-    remember_hub_folder(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
+    if need is Need.WEIGHTS and not snapshot.named_files():
+        raise CheckpointError(why_no_weights(model, snapshot.listing()))
+    if recall_hub_folder(model, revision, need) != snapshot.folder:  # or a memo for more files would be lost
+        remember_hub_folder(model, revision, need, snapshot.folder, Path(constants.HF_HUB_CACHE))
     return snapshot.folder
+
+
+def served_commit(repository: str, file: str, revision: str | None) -> str | None:
+    """Returns the commit from which the Hub serves a file, or None if it does not. Unlike a download, it tries once."""
+    try:
+        return client.get_hf_file_metadata(client.hf_hub_url(repository, file, revision=revision)).commit_hash
+    except Exception:  # as in `fetch`
+        return None
+
+
+def _why_no_config(model: str, revision: str | None) -> str | None:
+    with suppress(Exception):  # as in `fetch`
+        adapter = Path(client.hf_hub_download(model, ADAPTER_CONFIG, revision=revision))
+        return why_no_weights(model, [ADAPTER_CONFIG], adapter.parent)
+    return None
+
+
+@cache
+def _warn_of_missing(model: str, *names: str) -> None:
+    if names:
+        message = f"the Hub cannot be reached, so {model} is served without {', '.join(names)}, which the cache lacks"
+        print(f"warning: {message}", file=sys.stderr)
 
 
 class _Snapshot:
@@ -76,7 +110,7 @@ class _Snapshot:
 
         An index or a manifest names further files, so the answer can grow once that has arrived.
         """
-        listing = self._listing()
+        listing = self.listing()
 
         def may_exist(name: str) -> bool:
             if name in self._not_found or (listing and name not in listing):
@@ -88,23 +122,24 @@ class _Snapshot:
         if self._need is Need.CONFIG:
             return [QUANT_CONFIG] if not self.has(QUANT_CONFIG) and may_exist(QUANT_CONFIG) else []
         names = [*_SMALL_NAMES, *(name for name in listing if any(fnmatchcase(name, each) for each in SMALL_FILES))]
-        names += self._named_files() or ([WEIGHTS if may_exist(WEIGHTS) else INDEX] * (self._need is Need.WEIGHTS))
+        names += self.named_files() or ([WEIGHTS if may_exist(WEIGHTS) else INDEX] * (self._need is Need.WEIGHTS))
         return [name for name in dict.fromkeys(names) if not self.has(name) and may_exist(name)]
 
     def looks_usable(self) -> bool:
         """Returns whether it can be served as it is. Other programs cache only what they read, and no listing."""
-        named, listing = self._named_files(), self._listing()
+        named = self.named_files()
         if (self._need is Need.WEIGHTS and not named) or not all(map(self.has, named)):
             return False
-        return (self._need is Need.CONFIG or any(map(self.has, TOKENIZERS))) and all(
-            name in _DISPENSABLE or name not in listing for name in self.missing()
-        )
+        return self._need is Need.CONFIG or any(map(self.has, TOKENIZERS))
+
+    def known_to_lack(self) -> list[str]:
+        """Lists the missing files that the commit is known to have, and that serving would read."""
+        listing = self.listing()
+        return [name for name in self.missing() if name in listing and name not in _DISPENSABLE]
 
     def try_to_complete(self) -> bool:
-        """Downloads the missing files, but gives up at once if the Hub is away, where the client would long retry."""
+        """Downloads the missing files, and returns whether that worked."""
         try:
-            url = client.hf_hub_url(self._model, CONFIG, revision=self._commit)
-            client.get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_S)
             self.complete()
         except Exception:  # as in `fetch`
             return False
@@ -128,20 +163,29 @@ class _Snapshot:
         if not self.has(name):
             raise CheckpointError(f"{self._model} cannot be downloaded: {name} came from another commit than {CONFIG}")
 
-    def _listing(self) -> Collection[str]:
+    def listing(self) -> Collection[str]:
         """Lists all of the commit's files, or none if the client has not cached their names."""
         try:
             return {file.path for file in client.get_cached_repo_tree(self._model, revision=self._commit)}
         except errors.CachedRepoTreeNotFoundError:
             return ()
 
-    def _named_files(self) -> list[str]:
-        """Lists the files that the cached manifest or index calls for."""
+    def named_files(self) -> list[str]:
+        """Lists the files that the cached manifest or index calls for, or else the weights that the commit has."""
         weights = self._need is Need.WEIGHTS
         if self.has(MANIFEST):
             manifest = read_manifest(self.folder)
             return [member.name for member in manifest.copies + (manifest.weights if weights else ())]
-        return weight_names(self.folder) if weights and (self.has(WEIGHTS) or self.has(INDEX)) else []
+        if not weights or self.has(WEIGHTS):
+            return [WEIGHTS] * weights
+        names = self.listing() or [path.name for path in self.folder.iterdir()]
+        if self.has(INDEX):
+            indexed = sorted(set(listed_shards(self.folder).values()))
+            if not self.listing() or set(indexed) & set(names):
+                return indexed
+        elif {WEIGHTS, INDEX} & set(names):
+            return []  # until that has arrived
+        return unindexed_weights(self._model, names)
 
 
 def explain(error: BaseException, model: str, revision: str | None) -> str:
@@ -160,7 +204,9 @@ def explain(error: BaseException, model: str, revision: str | None) -> str:
         return f"{model} is not a folder and is not fully cached, and HF_HUB_OFFLINE forbids downloading it"
     if isinstance(error, errors.HfHubHTTPError):
         cause = f"the Hub answered with HTTP {error.response.status_code}"
-        cause += ": check that HF_TOKEN may read it" if error.response.status_code in (401, 403) else ""
+        cause += f" ({' '.join(error.server_message.split())[:300]})" if error.server_message else ""
+        if error.response.status_code in (401, 403):
+            cause += ": check that HF_TOKEN may read it. A fine-grained token needs a permission for gated repositories"
     else:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return f"{model} is not a folder and is not fully cached, and downloading it failed: {cause}"

@@ -19,6 +19,7 @@ from splitfire.loading.weight_cache import cached_blobs
 from splitfire.models.rounding import ROUNDING_VERSION
 from splitfire.models.weights import Weight
 from splitfire.planning.memory import weight_bytes
+from splitfire.process.progress import tracked
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
         return weight.name, kernels.encode(read(checkpoint, weight), weight.matrix)
 
     def build() -> Iterator[tuple[str, Bytes]]:
-        yield from ordered_map(encode, wanted)
+        sizes = [weight_bytes([each], kernels.storage) for each in wanted]
+        yield from tracked("packing weights", ordered_map(encode, wanted), sizes)
 
     check_finite(checkpoint, wanted)
     content, recipe = _weights_digest(checkpoint, wanted), repr([(each, each.matrix) for each in wanted])

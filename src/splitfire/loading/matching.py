@@ -22,6 +22,10 @@ _UNUSED_MODULES = ("mtp.", "model.visual.")  # multi-token prediction, and a vis
 def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
     """Lists a shard's weights as this checkpoint stores them. It checks all tensors, so every rank refuses alike."""
     dtypes = {name: info.dtype for name, info in checkpoint.tensors.items()}
+    if adapter := next((name for name in dtypes if ".lora_A." in name), None):
+        raise CheckpointError(
+            f"{checkpoint.folder} has an unmerged LoRA adapter ({adapter}): save it after PEFT's merge_and_unload"
+        )
     names = shard.spec.names.fitted(dtypes)
     # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
     head, embedding = f"{names.head}.weight", f"{names.body}embed_tokens.weight"

@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 from splitfire.errors import CheckpointError
-from splitfire.files import CONFIG, reading, weight_names
+from splitfire.files import CONFIG, reading
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.gguf.names import SUFFIX, cached_file, is_gguf, part_paths
+from splitfire.loading.hub_probe import is_current
+from splitfire.loading.layouts import check_is_model, weight_names
 from splitfire.loading.memos import Need, recall_hub_folder
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
 
@@ -42,6 +44,15 @@ def names_gguf(model: str) -> bool:
         return is_gguf(path) if path.exists() else ":" in model and _is_hub_id(model)
 
 
+def needs_download(model: str, revision: str | None) -> bool:
+    """Returns whether a hub model's safetensors may have to be downloaded. A GGUF is checked by its own download."""
+    path = _as_path(model)
+    with reading(path):
+        return (
+            not path.exists() and _is_hub_id(model) and ":" not in model and not _recall(model, revision, Need.WEIGHTS)
+        )
+
+
 def resolve_config(model: str, revision: str | None = None) -> Path:
     """Returns the path of the model's config.json, which `model` may itself name. No weights are downloaded."""
     if names_gguf(model):
@@ -49,7 +60,10 @@ def resolve_config(model: str, revision: str | None = None) -> Path:
     path = _as_path(model)
     with reading(path):
         if path.exists():
-            return path / CONFIG if path.is_dir() else path
+            if not path.is_dir():
+                return path
+            check_is_model(path)
+            return path / CONFIG
     if not _is_hub_id(model) or model.endswith(".json"):
         raise CheckpointError(f"{model} does not exist")
     return _from_hub(model, revision, Need.CONFIG) / CONFIG
@@ -73,7 +87,12 @@ def _from_hub(model: str, revision: str | None, need: Need) -> Path:
 
 def _recall(model: str, revision: str | None, need: Need) -> Path | None:
     folder, (repository, _, tag) = recall_hub_folder(model, revision, need), model.partition(":")
-    return cached_file(folder, repository, tag) if folder and tag else folder
+    if not folder or not (path := cached_file(folder, repository, tag) if tag else folder):
+        return None
+    if (model, revision) in _RESOLVED:  # the Hub has just been asked
+        return path if _RESOLVED[model, revision][1] == path else None
+    file = path.relative_to(folder).as_posix() if tag else CONFIG
+    return path if is_current(repository, revision, file, folder.name) else None
 
 
 def _fetch(model: str, revision: str | None, need: Need) -> Path:
@@ -90,6 +109,7 @@ def _as_path(model: str) -> Path:
 
 
 def _check_files(folder: Path, weights: bool) -> None:
+    check_is_model(folder)
     if is_packed(folder):
         manifest = verified_manifest(folder)
         names = [member.name for member in manifest.weights] if weights else []

@@ -1,5 +1,6 @@
 """How a checkpoint names and stores a model's tensors. The weights' digest covers these, not the config's."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,8 @@ from splitfire.models.rounding import Rounding
 WRAPPED = "language_model."  # what a model with a vision tower puts before its text model's names
 FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 BODIES = ("model.", WRAPPED + "model.", "model." + WRAPPED)
+# What torch.compile, DistributedDataParallel and PEFT put before every name, if a model is saved inside them.
+_TRAINING_PREFIX = re.compile(r"(_orig_mod\.|module\.|base_model\.model\.)*")
 HEADS = ("lm_head", WRAPPED + "lm_head")
 
 
@@ -48,8 +51,11 @@ class TensorNames:
 
     def fitted(self, dtypes: Mapping[str, str]) -> "TensorNames":
         """Returns the variant that has these tensors: `transformers` can also save under its names in memory."""
-        body = next((body for body in BODIES if f"{body}embed_tokens.weight" in dtypes), self.body)
-        head = next((head for head in HEADS if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)
+        embedding = next((name for name in dtypes if name.endswith("embed_tokens.weight")), "")
+        prefix = found[0] if (found := _TRAINING_PREFIX.match(embedding)) else ""
+        bodies, heads = ([prefix + name for name in names] for names in (BODIES, HEADS))
+        body = next((body for body in bodies if f"{body}embed_tokens.weight" in dtypes), self.body)
+        head = next((head for head in heads if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)
         inner = {name.partition("." + self.mlp)[2] for name in dtypes if name.startswith(body)}
         stacks = FUSED_EXPERTS if FUSED_EXPERTS[0] in inner else self.stacks
         scales = {dtype for name, dtype in dtypes.items() if name.startswith(body) and ".weight_scale" in name}

@@ -15,6 +15,13 @@ def direct_to(fd: int) -> None:
     _waiting_fds.append(fd)
 
 
+def send_early(data: bytes) -> None:
+    """Writes to the launcher's pipe, but only before the heartbeats have started."""
+    for fd in _waiting_fds:
+        with contextlib.suppress(OSError):  # as in `_send`
+            os.write(fd, data)
+
+
 def start() -> None:
     """Starts the heartbeats, which says that the service is ready. Does nothing if repeated, or with no launcher."""
     while _waiting_fds:

@@ -20,10 +20,11 @@ from splitfire.distributed.placement import Placement, torchrun_placement, with_
 from splitfire.engine.policy import Policy
 from splitfire.kv.client.transfers import open_store
 from splitfire.loading.source import resolve_model
-from splitfire.process import heartbeat
+from splitfire.process import heartbeat, progress
 from splitfire.process.lifecycle import run_service
 from splitfire.rpc.server import RpcServer
 from splitfire.tokenizer.draft_check import check_draft_model
+from splitfire.tokenizer.servable import fetch_servable
 from splitfire.v1 import worker_pb2, worker_pb2_grpc
 from splitfire.worker.servicer import WorkerServicer
 from splitfire.worker.watchdog import watch
@@ -55,6 +56,7 @@ def run_worker(config: WorkerConfig, policy: Policy, load: Loader = _load_runner
     if placement and placement.rank:
         from splitfire.distributed.worker_rank import run_torchrun_rank
 
+        fetch_servable(config.model, config.revision, config.quantisation)
         run_torchrun_rank(config, policy, placement)
     # At an ordinary exit, NCCL would wait for ranks that are gone, and for graphs that are never destroyed.
     has_nccl = config.device is Device.CUDA and config.layout.ranks > 1
@@ -92,6 +94,7 @@ async def _serve(
         servicer.worker = worker = loading.result()
         gc.freeze()  # or each full collection would walk all that start-up made, in the middle of some step
         stepping = _in_thread("steps", worker.run, Future[None]())
+        _report_ready(config, worker)
         heartbeat.start()
         await server.set_ready(not servicer.readiness.refused)
         log.info("ready", address=server.address, kv_tokens=worker.engine.limits.kv_capacity_tokens)
@@ -105,9 +108,23 @@ async def _serve(
     stepping.result()
 
 
+def _report_ready(config: WorkerConfig, worker: Worker) -> None:
+    limits, status = worker.engine.limits, worker.status()
+    progress.report(
+        device=config.device,
+        kernels=status.kernels,
+        ranks=config.layout.ranks,
+        max_model_len=limits.max_model_len,
+        kv_tokens=limits.kv_capacity_tokens,
+        kv_bytes=status.kv_bytes,
+    )
+
+
 def _start(
     config: WorkerConfig, policy: Policy, load: Loader, placement: Placement | None, started: Future[Worker]
 ) -> Worker:
+    if config.core_board_fd is None:  # or the launcher has done this
+        fetch_servable(config.model, config.revision, config.quantisation)
     if config.draft_model:
         check_draft_model(config.draft_model, resolve_model(config.model, config.revision, weights=False))
     if config.layout.ranks == 1:

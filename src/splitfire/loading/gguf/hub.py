@@ -13,7 +13,8 @@ from splitfire.kv.keys import digest
 from splitfire.loading.gguf.folder import derived_folder, is_intact
 from splitfire.loading.gguf.header import Source
 from splitfire.loading.gguf.names import cached_file, model_names, part_names, tagged_file
-from splitfire.loading.hub import PROBE_TIMEOUT_S, explain
+from splitfire.loading.hub import PROBE_TIMEOUT_S, explain, served_commit
+from splitfire.loading.hub_probe import may_move
 from splitfire.loading.memos import Need, hub_memo_path, remember_hub_folder, remembered
 
 
@@ -22,7 +23,8 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
     repository, _, tag = model.partition(":")
     try:
         snapshot = _cached_snapshot(repository, revision)
-        if not (snapshot and (path := cached_file(snapshot, repository, tag))):
+        path = snapshot and cached_file(snapshot, repository, tag)
+        if not (snapshot and path) or _has_moved(repository, revision, snapshot, path):
             if need is not Need.WEIGHTS:
                 return _small_files(model, revision)
             snapshot, path = _download(model, revision)
@@ -32,6 +34,11 @@ def fetch(model: str, revision: str | None, need: Need) -> Path:
         raise CheckpointError(explain(error, repository, revision)) from None
     remember_hub_folder(model, revision, Need.WEIGHTS, snapshot, Path(constants.HF_HUB_CACHE))
     return path
+
+
+def _has_moved(repository: str, revision: str | None, snapshot: Path, path: Path) -> bool:
+    file = path.relative_to(snapshot).as_posix()
+    return may_move(revision) and served_commit(repository, file, revision) not in (None, snapshot.name)
 
 
 def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
