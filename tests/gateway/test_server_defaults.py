@@ -22,6 +22,7 @@ PLAIN_TEMPLATE = "{{ mood }}{% for message in messages %}{{ message.content }}{%
 def rig(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("flags")
     with scripted_rig(model_folder, folder, {"do_sample": False}, PLAIN_TEMPLATE, flags=FLAGS) as rig:
+        rig.say("yes")
         yield rig
 
 
@@ -52,7 +53,7 @@ def test_without_prefix_caching_no_two_requests_share_keys(rig):
 
 
 def test_a_named_parser_finds_reasoning_that_the_template_does_not_show(rig):
-    rig.worker.script = rig.tokenizer.encode("<think>hm</think>yes<|im_end|>")
+    rig.say("<think>hm</think>yes")
     message = rig.post("/v1/chat/completions", {"messages": HI})[1]["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("hm", "yes")
 

@@ -31,6 +31,11 @@ class Setting:
     label: str  # how an error names it: as it was written, after its file and line if it has them
     keys: tuple[str, ...] = ()  # the JSON keys of `--flag.key.subkey VALUE`
     in_file: bool = False
+    next_flag: str = ""  # on the command line
+
+    def check_has_value(self) -> None:
+        if self.value is None:
+            raise ValueError("it has no value" + (f", since {self.next_flag} follows it" if self.next_flag else ""))
 
 
 def long_form(name: str) -> tuple[str, tuple[str, ...]]:
@@ -65,7 +70,9 @@ def split_command_line(
             values.append(words.popleft())
             if count is Takes.ONE:
                 break
-        settings.append(Setting(flag, values if values[1:] else values[0] if values else None, name, keys))
+        value = values if values[1:] else values[0] if values else None
+        next_flag = words[0].partition("=")[0] if words and _FLAG.match(words[0]) else ""
+        settings.append(Setting(flag, value, name, keys, next_flag=next_flag))
     return settings, [*positional, *words]
 
 

@@ -131,8 +131,8 @@ class _Translation:
         elif earlier and earlier.in_file and setting.in_file:
             raise ValueError(f"it is the same setting as {earlier.label.rpartition(', ')[2]}: remove one")
         elif flag == KEY_FLAG and not setting.in_file:
-            if not (keys := _values(setting)):
-                raise ValueError("it has no value")
+            setting.check_has_value()
+            keys = _values(setting)
             spread_keys([KEY_FLAG, *keys])  # which refuses a key that looks like a model
             setting = replace(setting, value=[*(_values(earlier) if earlier and not earlier.in_file else ()), *keys])
         self._given[flag] = setting
@@ -170,17 +170,16 @@ class _Translation:
                 self._keep(replace(setting, flag=name, value=value))
         elif flag in vllm.ONLY:
             values, reason = vllm.ONLY[flag]
-            if (value := _one_value(setting)).replace(" ", "").removesuffix(".0") not in values.split():
-                raise ValueError(f"it can only be {' or '.join(values.split())}, not {value!r}: {reason}")
+            if (asked := _one_value(setting)).replace(" ", "").removesuffix(".0") not in values.split():
+                raise ValueError(f"it can only be {' or '.join(values.split())}, not {asked!r}: {reason}")
         elif flag in vllm.NO_EFFECT or flag in vllm.ALWAYS_ON:
-            if setting.value is None:
-                raise ValueError("it has no value")
+            setting.check_has_value()
             if flag in vllm.NO_EFFECT or (flag, setting.value) == ("--enable-chunked-prefill", "false"):
                 self._note(_NO_EFFECT, setting)
-        elif not (reason := vllm.refusal(flag)):
+        elif not (why := vllm.refusal(flag)):
             raise ValueError(self._unknown(setting))
         elif str(setting.value).lower() != "false":  # a feature that we lack may be turned off
-            raise ValueError(reason)
+            raise ValueError(why)
         return None
 
     def _keep(self, setting: Setting) -> None:
@@ -203,6 +202,7 @@ class _Translation:
 
     def _check(self, setting: Setting) -> None:
         """Parses a value as the command will, so that its fault is reported with the others."""
+        setting.check_has_value()
         flag, values = setting.flag, _values(setting)
         if not values or (flag in (*NEVER_EMPTY, "--host", MODEL) and not all(map(str.strip, values))):
             raise ValueError("it is empty: give it a value, or leave it out")
@@ -246,10 +246,9 @@ def _values(setting: Setting) -> list[str]:
 
 def _one_value(setting: Setting) -> str:
     """Returns a setting's value as its flag takes it. A config file may have given a list."""
-    if setting.value is None:
-        raise ValueError("it has no value")
-    if isinstance(setting.value, str):
-        return setting.value
+    setting.check_has_value()
+    if not isinstance(setting.value, list):
+        return setting.value or ""
     if setting.flag in ("--allowed-origins", "--allowed-methods", "--allowed-headers"):
         return json.dumps(setting.value)
     if setting.flag in _BETWEEN_COMMAS:
