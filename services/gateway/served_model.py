@@ -36,7 +36,7 @@ class ServedModel:
         defaults = read_generation_config(
             folder, self.tokenizer.eos_id, config.generation_config, config.generation_overrides
         )
-        self.sampling_rules = SamplingRules(defaults, config.seed)
+        self.sampling_rules = SamplingRules(defaults, self.tokenizer, config.seed)
 
     def context_tokens(self) -> int | None:
         """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""

@@ -60,7 +60,7 @@ def test_a_named_parser_finds_reasoning_that_the_template_does_not_show(rig):
 
 def test_a_seed_repeats_the_seeds_of_requests_that_have_none(tmp_path):
     def seeds(seed):
-        rules = SamplingRules(read_generation_config(tmp_path, None), seed)
+        rules = SamplingRules(read_generation_config(tmp_path, None), None, seed)
         request = mock.Mock(cleared=())
         return [rules.for_choice(request, Sampling(), 0, 1, 1).seed for _ in range(2)]
 
