@@ -1,6 +1,7 @@
 """Prepares a request: checks it, tokenises its prompts, compiles its grammar, and makes its completions."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 
 from splitfire.chat.chat_format import Chat, OutputFormat
@@ -54,6 +55,8 @@ async def prepare(
     prefixes = await _look_up(model, params, prompts, namespace)
     request.fingerprint = model.fingerprint()
 
+    if not model.prefix_caching:  # only this request's own jobs can find its blocks
+        namespace = secrets.token_bytes(len(namespace))
     session = hash_word(namespace, params.session.encode(errors="replace")) if params.session else None
     marker_ids = frozenset(form.special_ids.values() if form else ())
     stops = Stops(sampling.stop, model.tokenizer, marker_ids) if sampling.stop else None

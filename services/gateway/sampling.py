@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import secrets
+import random
 from collections.abc import Collection, Iterable, Sequence, Sized
 
 import structlog
@@ -75,9 +75,10 @@ class SamplingRules:
     Call `resolve` and `add_token_rules` once for a request, and then `for_choice` for each of its completions.
     """
 
-    def __init__(self, config: GenerationConfig, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: GenerationConfig, tokenizer: Tokenizer, seed: int | None = None) -> None:
         self._config = config
         self._tokenizer = tokenizer
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)  # for requests that have none
         self._defaults = Sampling(
             temperature=1, top_p=1, top_k=0, min_p=0, presence_penalty=0, frequency_penalty=0, repetition_penalty=1, n=1
         )
@@ -157,11 +158,12 @@ class SamplingRules:
         A default gives way to a larger min_tokens.
         """
         if request.sampling.HasField("max_tokens"):
-            return request.sampling.max_tokens
-        if request.soft_max_tokens is not None:
-            return request.soft_max_tokens
-        defaults = (self._config.max_new_tokens, request.default_max_tokens)
-        return next((max(limit, request.sampling.min_tokens) for limit in defaults if limit is not None), None)
+            asked: int | None = request.sampling.max_tokens
+        elif (asked := request.soft_max_tokens) is None:
+            defaults = (self._config.max_new_tokens, request.default_max_tokens)
+            asked = next((max(limit, request.sampling.min_tokens) for limit in defaults if limit is not None), None)
+        cap = self._config.max_tokens_cap
+        return min(asked, cap) if asked and cap else asked
 
     def for_choice(
         self, request: RequestParams, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
@@ -179,7 +181,7 @@ class SamplingRules:
         if least > 0:
             sampling.token_rules.min_tokens = min(least, max_tokens)
         if not resolved.HasField("seed"):
-            sampling.seed = secrets.randbits(63)
+            sampling.seed = self._seeds.getrandbits(63)
         elif choice:
             # Not seed + choice, which would repeat the completions of a caller who counts seeds up.
             sampling.seed = int.from_bytes(digest(b"%d" % resolved.seed, b"%d" % choice)[:8], signed=True)

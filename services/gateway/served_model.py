@@ -25,7 +25,8 @@ class ServedModel:
 
     def __init__(self, config: GatewayConfig) -> None:
         self.name = config.served_model_name or config.model
-        self.names = (self.name,)  # with its aliases
+        self.names = (self.name, *config.model_aliases)
+        self.prefix_caching = config.prefix_caching
         folder = resolve_model(config.model, config.revision, weights=False)
         spec = read_spec(folder)
         self.tokenizer = Tokenizer(folder)
@@ -34,10 +35,14 @@ class ServedModel:
         self.workers = workers = WorkerPool(config, identity, cache_groups(spec), self.metrics.itl)
         self.admission = Admission(lambda: workers.capacity, config.max_queued_requests)
         template = load_chat_template(folder, self.tokenizer.named_tokens, config.chat_template)
-        self.chat_format = ChatFormat(template, self.tokenizer, config.tool_call_parser)
+        self.chat_format = ChatFormat(
+            template, self.tokenizer, config.tool_call_parser, config.reasoning_parser, config.template_defaults
+        )
         self.encoder = PromptEncoder(self.tokenizer, self.chat_format)
-        defaults = read_generation_config(folder, self.tokenizer.eos_id)
-        self.sampling_rules = SamplingRules(defaults, self.tokenizer)
+        defaults = read_generation_config(
+            folder, self.tokenizer.eos_id, config.generation_config, config.generation_overrides
+        )
+        self.sampling_rules = SamplingRules(defaults, self.tokenizer, config.seed)
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ()
         self._text_digest = digest(ascii((identity.vocabulary_digest, sources, defaults)).encode())
 
