@@ -11,6 +11,8 @@ import pytest
 
 from splitfire.kernels.cpu import abi, build
 from support.native import STAND_INS, needs_avx2
+from support.one_answer import check_one_answer
+from support.stack import hooked
 
 INTEGERS = {"rotated8", "rotated4", "wide4", "k5", "k6"}
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -68,15 +70,15 @@ def stand_in_library(tmp_path_factory):
     return library
 
 
+def on(library):
+    return hooked() | {"TEST_NATIVE_LIBRARY": str(library)}
+
+
 def python_on(library, code, **variables):
     """Returns what the code prints in a new process that has this library in place of the installed one."""
-    prelude = f"""
-import functools
-from splitfire.kernels.cpu import abi
-abi.library = functools.partial(abi.library, {str(library)!r})
-"""
-    command = [sys.executable, "-P", "-c", prelude + code]
-    return subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=False).stdout
+    environment = os.environ | on(library) | variables
+    command = [sys.executable, "-P", "-c", code]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False).stdout
 
 
 @needs_avx2
@@ -99,8 +101,14 @@ def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
 
 
 @needs_avx2
+@pytest.mark.parametrize("flags", ["", "--quantization=int8 --kv-cache-dtype=int8"])
+def test_a_stack_on_the_stand_in_for_amx_gives_one_answer(stand_in_library, tmp_path, flags):
+    assert check_one_answer(tmp_path, "llama-biased", flags.split(), env=on(stand_in_library)) == "native-amx"
+
+
+@needs_avx2
 def test_tiles_that_add_in_another_order_are_not_used(stand_in_library):
-    best = "print(abi.supported_instruction_sets()[0])"
+    best = "from splitfire.kernels.cpu import abi; print(abi.supported_instruction_sets()[0])"
     assert python_on(stand_in_library, best) == "amx\n"
     assert python_on(stand_in_library, best, STAND_IN_OTHER_ORDER="1") == "avx512bf16\n"
 

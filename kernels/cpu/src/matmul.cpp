@@ -6,14 +6,13 @@ namespace {
 
 // A tile prefetches what follows its panel in memory, which after an expert's last panel is the wrong expert.
 void prefetch_start(const Matrix& matrix) {
-    if (matrix.format == Format::kIntegers) {
-        const uint8_t* start = reinterpret_cast<const uint8_t*>(&matrix) + matrix.panels_offset;
-        for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(start + offset, 0, 2);
-        return;
+    const uint8_t* start = reinterpret_cast<const uint8_t*>(&matrix) + matrix.panels_offset;
+    if (matrix.format != Format::kIntegers) {
+        const Panel panel = panel_at(matrix, 0);
+        __builtin_prefetch(panel.scales ? static_cast<const void*>(panel.scales) : panel.escapes);
+        start = panel.data;
     }
-    const Panel panel = panel_at(matrix, 0);
-    __builtin_prefetch(panel.scales ? static_cast<const void*>(panel.scales) : panel.escapes);
-    for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(panel.data + offset, 0, 2);
+    for (int offset = 0; offset < kStreamAheadBytes; offset += kLine) __builtin_prefetch(start + offset, 0, 2);
 }
 
 }  // namespace

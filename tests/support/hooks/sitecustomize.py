@@ -7,6 +7,11 @@ from pathlib import Path
 
 HOOKS = os.environ.get("TEST_HOOKS", "").split() if {"prefill", "decode"} & set(sys.orig_argv) else []
 
+if library := os.environ.get("TEST_NATIVE_LIBRARY"):  # in every process, ranks too
+    from splitfire.kernels.cpu import abi
+
+    abi.library = partial(abi.library, Path(library))
+
 if "untimed" in HOOKS:  # so that its drafts are the same on a busy machine
     from splitfire.engine.spec_decode.costs import StepCosts
 

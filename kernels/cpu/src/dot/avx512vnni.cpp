@@ -5,20 +5,14 @@ namespace splitfire {
 namespace {
 
 constexpr int kDotRows = 6;
-constexpr bool kTakesWideLevels = true;
 
-template <bool>
-struct Weights {
-    Bits levels;
-    SF_INLINE explicit Weights(Bits levels) : levels(levels) {}
-    SF_INLINE Ints dot(Bits inputs, Ints sum) const {
-        return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(inputs)));
-    }
-};
+SF_INLINE Ints add_products(Ints sum, Bits levels, Bits inputs) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(inputs)));
+}
 
 }  // namespace
 }  // namespace splitfire
 
-#include "../integer/table.h"
+#include "vnni.h"
 
 const splitfire::Dot splitfire::kAvx512VnniDot = kTable;
