@@ -109,10 +109,9 @@ def exit_with_parent(parent_pid: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def adopt_orphans() -> None:
-    """Makes this process the parent of each descendant that loses its own. Only Linux can."""
-    if _LINUX:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+def adopt_orphans() -> bool:
+    """Makes this process the parent of each descendant that loses its own. Returns whether it could: only Linux can."""
+    return _LINUX and _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _ask_for_death_signal() -> bool:

@@ -167,7 +167,8 @@ def test_the_version_is_the_projects():
     [("decode", WORKER), ("gateway", GatewayConfig(decode=("localhost:1",))), ("kvstore", StoreConfig(port=1))],
 )
 def test_a_child_gets_its_config_with_its_types(role, config):
-    assert repr(decode_config(role, json.loads(encode_start_message(config, report_fd=3))["config"])) == repr(config)
+    [service] = json.loads(encode_start_message([(role, config, 3)], [3]))["services"]
+    assert repr(decode_config(role, service["config"])) == repr(config)
 
 
 def test_the_launcher_imports_nothing_heavy():

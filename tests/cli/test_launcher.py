@@ -17,8 +17,8 @@ from splitfire.config import LOOPBACK, GatewayConfig, Security
 from splitfire.launcher.launcher import reserve_port
 from splitfire.launcher.readiness import announce
 from support.cli import invoke
-from support.processes import children_of, is_alive
-from support.stack import FREE_PORTS, MODEL, fetch, run, running, serve, wait_for
+from support.processes import children_of, is_alive, title_of
+from support.stack import FREE_PORTS, MODEL, START_LIMIT_S, fetch, hooked, run, running, serve, wait_for
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc and its rules for ports")
 
@@ -112,21 +112,39 @@ def test_nothing_outlives_a_killed_launcher():
         wait_for(lambda: not any(map(is_alive, children)))
 
 
+def loading_services(command):
+    """Waits until each service has its process, and returns them by role."""
+
+    def by_role():
+        titles = {title_of(child): child for child in children_of(command)}
+        found = {role: titles.get(f"splitfire {role}") for role in ("gateway", "prefill", "decode", "kvstore")}
+        return all(found.values()) and found
+
+    return wait_for(by_role, START_LIMIT_S)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_during_the_start_leaves_nothing(number):
-    with running("serve", MODEL, *FREE_PORTS) as command:
-        wait_for(lambda: len(children_of(command)) == 4)
+@pytest.mark.parametrize("phase", ["imports", "loading"])
+def test_a_signal_during_the_start_leaves_nothing(number, phase):
+    with running("serve", MODEL, *FREE_PORTS, env=hooked("never_loads")) as command:
+        if phase == "loading":
+            loading_services(command)
+        wait_for(lambda: len(children_of(command)) >= 2)
         children = children_of(command)
         (os.killpg if number == signal.SIGINT else os.kill)(command.process.pid, number)
         wait_for(lambda: not any(map(is_alive, children)))
         assert "Traceback" not in command.log()
 
 
+def test_services_that_could_not_be_forked_are_started_one_by_one(stack):
+    with serve(env=hooked("one_fork")) as other:
+        assert complete(other.url) == complete(stack.url)
+        assert len(children_of(other)) == 4
+
+
 def test_a_child_that_dies_during_the_start_is_named_and_the_rest_are_stopped():
-    with running("serve", MODEL, *FREE_PORTS) as command:
-        wait_for(lambda: len(children_of(command)) == 4)
-        children = children_of(command)
-        [decode] = [child for child in children if child.cmdline()[-1] == "decode"]
+    with running("serve", MODEL, *FREE_PORTS, env=hooked("never_loads")) as command:
+        decode, children = loading_services(command)["decode"], children_of(command)
         decode.kill()
         assert command.process.wait(30) == 1
         assert f"error: decode (pid {decode.pid}) was killed by SIGKILL" in command.log().splitlines()[-1]

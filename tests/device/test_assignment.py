@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,8 +18,9 @@ def serve_on(show_gpus, monkeypatch, model_folder):
     """Runs `serve` until it would start the services. Gives the outcome, and each worker's role, GPU and share."""
     started = []
     monkeypatch.setattr(launcher, "resolve_model", lambda model, *_, **__: launcher.Path(model))
-    monkeypatch.setattr(launcher.Service, "spawn", lambda _: None)
-    monkeypatch.setattr(launcher.Supervisor, "start", lambda _, service, config: started.append((service.role, config)))
+    monkeypatch.setattr(launcher, "Spawner", lambda *_: SimpleNamespace(start=lambda _: [], close=lambda: None))
+    monkeypatch.setattr(launcher.host, "adopt_orphans", lambda: True)
+    monkeypatch.setattr(launcher.Supervisor, "start", lambda _, each, config, __: started.append((each.role, config)))
     monkeypatch.setattr(launcher, "wait_until_ready", lambda *_: False)
 
     def serve(gpus, *flags, model=model_folder):

@@ -25,6 +25,7 @@ from splitfire.rpc.channels import PROTOCOL_METADATA
 from splitfire.services.gateway.http.door import HttpDoor
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc, kvstore_pb2, kvstore_pb2_grpc
 from support.cli import invoke
+from support.processes import title_of
 from support.stack import COMMAND, connect, wait_for
 
 ROUTES = {path: method for path, (method, _) in HttpDoor(None, None, 0, None, None).routes.items()}
@@ -90,7 +91,7 @@ def test_a_plain_serve_makes_a_token_and_shows_it_nowhere(stack):
         with grpc.insecure_channel(service["address"]) as channel:
             assert code_of(channel, "/splitfire.v1.StatusService/GetStatus", None) == grpc.StatusCode.UNAUTHENTICATED
         process = psutil.Process(service["pid"])
-        assert process.cmdline()[-2:] == ["splitfire.launcher.child", service["role"]]
+        assert title_of(process) == f"splitfire {service['role']}"
         assert not [name for name in process.environ() if "CLUSTER_TOKEN" in name]
 
 

@@ -11,9 +11,10 @@ import sys
 import time
 from pathlib import Path
 
+from splitfire import host
 from splitfire.config import GatewayConfig, WorkerConfig
 from splitfire.errors import CheckpointError, ConfigError, SplitfireError
-from splitfire.launcher import child, service, supervisor
+from splitfire.launcher import child, service, spawn, supervisor
 from splitfire.launcher.model_files import ModelFiles
 from splitfire.process import heartbeat
 
@@ -65,7 +66,8 @@ class ToyModel(ModelFiles):
 
 
 def supervise(behaviours):
-    service.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
+    host.adopt_orphans()
+    spawn.CHILD_COMMAND = (sys.executable, "-P", "-m", __spec__.name, "--child")
     with supervisor.Supervisor(ToyModel(Path(os.environ.get("MODEL", os.devnull)))) as boss:
         for behaviour in behaviours:
             role = behaviour if behaviour in ("gateway", "kvstore") else "decode"
@@ -83,7 +85,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "--child":
         child.run_role = lambda _, config: asyncio.run(behave(config.model))
         child._CONFIGS["kvstore"] = WorkerConfig  # which has a `model` to carry the behaviour
-        child._main(sys.argv[2])
+        child._main()
     else:
         try:
             supervise(sys.argv[1:])

@@ -6,8 +6,9 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 from splitfire import host
@@ -20,6 +21,7 @@ from splitfire.launcher.memory import check_memory
 from splitfire.launcher.model_files import ModelFiles
 from splitfire.launcher.readiness import announce, wait_until_ready
 from splitfire.launcher.service import Service
+from splitfire.launcher.spawn import Spawner
 from splitfire.launcher.supervisor import Supervisor
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.source import resolve_model
@@ -56,26 +58,21 @@ def launch(stack: StackConfig) -> None:
         stack = replace(stack, gateway=gateway)
         board_fd = host.anonymous_memory(CORE_BOARD_BYTES, "splitfire-cores")
         held.callback(os.close, board_fd)
-        # The children import their code while the model is found. The gateway goes first, since it takes longest.
-        services = [
-            Service("gateway"),
-            *(Service(role, [board_fd]) for role, _ in stack.workers),
-            *(Service("kvstore") for _ in range(stack.store.host_stores)),
-        ]
         for number in (signal.SIGINT, signal.SIGTERM):
             held.callback(signal.signal, number, signal.signal(number, _exit_at_once))
-        for service in services:
-            service.spawn()
-            held.callback(service.discard)
+        # The gateway has a process of its own from the start, so that no other service ever holds the API keys.
+        first = held.enter_context(closing(Spawner(["gateway"])))
+        roles = [role for role, _ in stack.workers] + ["kvstore"] * stack.store.host_stores
+        rest = held.enter_context(closing(Spawner(roles, [board_fd]))) if host.adopt_orphans() else None
         stack, model = _with_model(stack)
         configs = list(_configs(held, stack, model.folder, board_fd))
-        for unwanted in [each for each in services if each.role not in dict(configs)]:  # prefill, with too few GPUs
-            unwanted.discard()
-            services.remove(unwanted)
+        supervisor = Supervisor(model)  # which notes the model's files as they are before any service reads them
+        started = first.start(configs[:1]) + (rest.start(configs[1:]) if rest else [])
 
-        supervisor = held.enter_context(Supervisor(model))
-        for service, (_, config) in zip(services, configs, strict=True):
-            supervisor.start(service, config)
+        held.enter_context(supervisor)
+        services = [Service(role, [board_fd]) for role, _ in configs]
+        for service, (_, config), child in zip_longest(services, configs, started):
+            supervisor.start(service, config, child)
         if wait_until_ready(supervisor, gateway):
             announce(gateway)
             supervisor.serve(gateway.drain_timeout_s)

@@ -3,17 +3,15 @@
 import contextlib
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splitfire.launcher.child import ServiceConfig, encode_start_message
+from splitfire.launcher.child import ServiceConfig
 from splitfire.launcher.model_files import Stamp
+from splitfire.launcher.spawn import Child, spawn
 from splitfire.process.heartbeat import HEARTBEAT
 
-CHILD_COMMAND = (sys.executable, "-P", "-m", "splitfire.launcher.child")
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 5.0
 STABLE_S = 10.0  # a process that was ready, and lived this long, is no part of a crash loop
@@ -21,7 +19,6 @@ WATCHDOG_TIMEOUT_S = 7.0
 _INSPECT_AFTER_S = 1.5  # one missed heartbeat is only jitter
 _STARVED_SHARE = 0.05  # of the time spent waiting for a core or a disk counts, so that a dead disk is a hang too
 _PIPE_BYTES = 1 << 16
-_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")  # children are given folders, so they need neither
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Service:
 
     def __init__(self, role: str, shared_fds: Sequence[int] = ()) -> None:
         self.role = role
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: Child | None = None
         self.ever_ready = False
         self.restart_at_s = 0.0
         self.stamp: Stamp = frozenset()  # of the model's files, when its process was told to load them
@@ -99,46 +96,19 @@ class Service:
 
     def fileno(self) -> int:
         """Returns the pipe of the process's reports, for `select`."""
-        return self._report_fd
+        assert self.process is not None
+        return self.process.report_fd
 
-    def spawn(self) -> None:
-        """Starts a process, which imports its code and then waits for `start`."""
-        with contextlib.ExitStack() as unwanted, contextlib.ExitStack() as on_failure:
-            self._report_fd, child_end = os.pipe()
-            unwanted.callback(os.close, child_end)
-            on_failure.callback(os.close, self._report_fd)
-            os.set_blocking(self._report_fd, False)
-            # Ctrl-C goes to the whole process group. Children inherit this mask, so they leave it to the launcher.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            unwanted.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            env = {name: value for name, value in os.environ.items() if name not in _HUB_TOKENS}
-            self.process = subprocess.Popen(
-                [*CHILD_COMMAND, self.role], stdin=subprocess.PIPE, pass_fds=(child_end, *self._shared_fds), env=env
-            )
-            on_failure.pop_all()
-        self._child_end = child_end
-
-    def discard(self) -> None:
-        """Ends a process that was spawned and never started."""
-        if self.process and self.process.stdin and not self.process.stdin.closed:
-            with self.process:
-                self.process.kill()
-            self.process = None
-            os.close(self._report_fd)
-
-    def start(self, config: ServiceConfig, stamp: Stamp) -> None:
-        if not self.process:
-            self.spawn()
-        assert self.process is not None and self.process.stdin is not None
+    def start(self, config: ServiceConfig, stamp: Stamp, started: Child | None = None) -> None:
+        """Starts a process, unless one has already been `started` with this config."""
+        self.process = started or spawn(self.role, config, self._shared_fds)
         self.config, self.stamp, self.retire_by_s = config, stamp, None
         self._started_s = time.monotonic()
         self._watchdog = Watchdog(self.process.pid)
         self._error = b""
-        with contextlib.suppress(BrokenPipeError), self.process.stdin:  # its death is noticed like any other
-            self.process.stdin.write(encode_start_message(config, report_fd=self._child_end))
 
     def signal(self, number: int) -> None:
-        if self.process:  # not Popen's own method, which would reap it behind the supervisor's back
+        if self.process:
             os.kill(self.process.pid, number)
 
     def retire(self, grace_s: float) -> None:
@@ -160,9 +130,8 @@ class Service:
         """Records the exit status of the process, which the caller has reaped."""
         assert self.process is not None
         self.read_report()
-        os.close(self._report_fd)
+        os.close(self.process.report_fd)
         process, self.process = self.process, None
-        process.returncode = status
         if self._watchdog.was_ready and time.monotonic() - self._started_s > STABLE_S:
             self._backoff_s = FIRST_BACKOFF_S
         cause = f"sent no heartbeat for {WATCHDOG_TIMEOUT_S:.0f} s" if self._watchdog.expired else _describe(status)
@@ -177,7 +146,7 @@ class Service:
     def read_report(self) -> bool:
         """Reads what the process has written to its pipe, and returns whether there was anything."""
         try:
-            report = os.read(self._report_fd, _PIPE_BYTES)
+            report = os.read(self.fileno(), _PIPE_BYTES)
         except BlockingIOError:
             return False
         if HEARTBEAT in report:

@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from splitfire import host
 from splitfire.config import GatewayConfig
 from splitfire.errors import SplitfireError
 from splitfire.launcher.child import ServiceConfig
 from splitfire.launcher.model_files import ModelFiles
 from splitfire.launcher.model_watcher import ModelWatcher
 from splitfire.launcher.service import Exit, Service
+from splitfire.launcher.spawn import Child
 
 TICK_S = 1.0
 STOP_GRACE_S = 3.0  # for a service with nothing left to do
@@ -54,8 +54,8 @@ class Supervisor:
             self._run(STOP_GRACE_S, lambda: _ended(self._services))
             self._run(STOP_GRACE_S, lambda: not self._kill_orphans())
 
-    def start(self, service: Service, config: ServiceConfig) -> None:
-        service.start(config, self._model.stamp)
+    def start(self, service: Service, config: ServiceConfig, started: Child | None = None) -> None:
+        service.start(config, self._model.stamp, started)
         self._services.append(service)
         self._supervised.append(service)
 
@@ -68,7 +68,6 @@ class Supervisor:
     def serve(self, drain_timeout_s: float) -> None:
         """Keeps every service running until SIGINT or SIGTERM, and then ends them."""
         self._serving = True
-        host.adopt_orphans()
         self._run(TICK_S, lambda: bool(self._signals))  # the first requests come before the import of numpy
         if not self._signals:
             self._model.record_content()

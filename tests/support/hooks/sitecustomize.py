@@ -33,3 +33,18 @@ if "garbage" in HOOKS:  # in the driver rank's part of each page, as it is alloc
         print("pages are filled with garbage; asynchronous:", runner.is_async, file=sys.stderr, flush=True)
 
     Engine.__init__ = start
+
+if "never_loads" in HOOKS:
+    import threading
+
+    from splitfire.worker import service
+
+    service._start = lambda *_: threading.Event().wait()
+
+if "one_fork" in HOOKS:  # as when the host runs out of processes
+
+    def fork_once(_fork=os.fork):
+        os.fork = partial(os._exit, 1)
+        return _fork()
+
+    os.fork = fork_once
