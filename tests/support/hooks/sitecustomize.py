@@ -7,6 +7,11 @@ from pathlib import Path
 
 HOOKS = os.environ.get("TEST_HOOKS", "").split() if {"prefill", "decode"} & set(sys.orig_argv) else []
 
+if library := os.environ.get("TEST_NATIVE_LIBRARY"):  # in every process, ranks too
+    from splitfire.kernels.cpu import abi
+
+    abi.library = partial(abi.library, Path(library))
+
 if "untimed" in HOOKS:  # so that its drafts are the same on a busy machine
     from splitfire.engine.spec_decode.costs import StepCosts
 
@@ -28,3 +33,18 @@ if "garbage" in HOOKS:  # in the driver rank's part of each page, as it is alloc
         print("pages are filled with garbage; asynchronous:", runner.is_async, file=sys.stderr, flush=True)
 
     Engine.__init__ = start
+
+if "never_loads" in HOOKS:
+    import threading
+
+    from splitfire.worker import service
+
+    service._start = lambda *_: threading.Event().wait()
+
+if "one_fork" in HOOKS:  # as when the host runs out of processes
+
+    def fork_once(_fork=os.fork):
+        os.fork = partial(os._exit, 1)
+        return _fork()
+
+    os.fork = fork_once
