@@ -42,6 +42,9 @@ class BlockRenderer(ABC):
         self.gather(outputs)
         return self._take_events()
 
+    def text_event(self, choice: int) -> None:
+        """A block's text is kept for its closing event, so every token must pass through `events`."""
+
     def last_events(self, request: Request) -> bytes:
         self._end(request)
         return self._take_events()

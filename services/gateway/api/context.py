@@ -30,6 +30,7 @@ class RawConnection:
 
     cycle: RequestResponseCycle
     on_hang_up: Callable[[], object] | None = None
+    on_backpressure: Callable[[bool], None] | None = None  # told when the write buffer fills, and when it has drained
 
 
 class RequestContext:

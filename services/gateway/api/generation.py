@@ -1,6 +1,5 @@
 """Runs a generating request of any HTTP API, and sends its response."""
 
-import asyncio
 from collections.abc import Sequence
 
 from splitfire.services.gateway.api.context import RequestContext
@@ -27,7 +26,7 @@ async def _stream(gateway: Gateway, context: RequestContext, params: RequestPara
             context.body_share.admitted()
             await stream.start(_headers(request))
             stream.send(renderer.start(request))
-            await request.stream(stream.token_writer(), stream.drain)
+            await stream.run(request)
             stream.send(renderer.last_events(request))
             stream.close()
             await context.send({"type": "http.response.body"})
@@ -36,15 +35,24 @@ async def _stream(gateway: Gateway, context: RequestContext, params: RequestPara
 
 
 async def _gather(gateway: Gateway, context: RequestContext, params: RequestParams, renderer: Renderer) -> None:
-    def gather(outputs: Sequence[CompletionOutput]) -> bool:
-        renderer.gather(outputs)
-        return True
-
     async with gateway.generate(params) as request:
         context.body_share.admitted()
         renderer.start(request)
-        await request.stream(gather, lambda: asyncio.sleep(0))
+        await request.run(_Gatherer(renderer))
         await context.respond_pieces(json_pieces(renderer.whole(request)), _headers(request))
+
+
+class _Gatherer:
+    """The sink of a response that is not streamed."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+
+    def write(self, outputs: Sequence[CompletionOutput]) -> None:
+        self._renderer.gather(outputs)
+
+    def text_writer(self, choice: int) -> None:
+        return None
 
 
 def _headers(request: Request) -> dict[str, str]:

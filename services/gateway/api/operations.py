@@ -44,7 +44,7 @@ class OperationsApi:
 
     async def _metrics(self, context: RequestContext) -> None:
         """Gives counters and latencies in Prometheus's text format."""
-        from splitfire.services.gateway.api import metrics  # its library is slow to import
+        from splitfire.services.gateway import metrics  # its library is slow to import
 
         body = metrics.render_metrics(await self._statuses(), self._gateway)
         await context.respond(body, {"content-type": metrics.CONTENT_TYPE.decode()})

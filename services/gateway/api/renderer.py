@@ -18,6 +18,9 @@ class Renderer(Protocol):
     def events(self, outputs: Sequence[CompletionOutput]) -> bytes:
         """Returns the events for one step's outputs. It runs for every token, inside the step."""
 
+    def text_event(self, choice: int) -> tuple[bytes, bytes] | None:
+        """Returns the bytes around the JSON string in a choice's later text-only events, if they never change."""
+
     def keep_alive(self) -> bytes:
         """Returns an event that changes nothing. It may come before `start`."""
 

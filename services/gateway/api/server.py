@@ -237,11 +237,15 @@ class _Connection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._write_stall = self.loop.call_later(WRITE_TIMEOUT_S, self.evict)
+        if self._running and self._running.on_backpressure:
+            self._running.on_backpressure(True)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._write_stall:
             self._write_stall.cancel()
+        if self._running and self._running.on_backpressure:
+            self._running.on_backpressure(False)
 
     def _expect(self, part: str, timeout_s: float) -> None:
         if self._arrival:

@@ -4,10 +4,13 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 
+from orjson import dumps
+
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.renderer import Renderer
 from splitfire.services.gateway.output import CompletionOutput
+from splitfire.services.gateway.request import Request
 
 # A stream that has sent nothing for a whole period of this length gets a keep-alive, so no silence is twice as long.
 KEEP_ALIVE_S = 5.0
@@ -23,8 +26,7 @@ class EventStream:
     def __init__(self, context: RequestContext, renderer: Renderer) -> None:
         self._context = context
         self._renderer = renderer
-        self._cycle = cycle = context.connection.cycle
-        self.drain = cycle.flow.drain
+        self._cycle = context.connection.cycle
         self._silent = False
         self._periods = 0
         self._early_start: asyncio.Task[None] | None = None
@@ -35,19 +37,33 @@ class EventStream:
         """Sends the headers, unless a long wait has already caused that."""
         await (self._early_start or self._send_headers(headers))
 
-    def token_writer(self) -> Callable[[Sequence[CompletionOutput]], bool]:
-        """Returns the function that writes a step's outputs. It returns False if the client has fallen behind."""
-        render, flow, transport = self._renderer.events, self._cycle.flow, self._cycle.transport
-        write, is_closing, chunked = transport.write, transport.is_closing, self._context.takes_chunks
+    async def run(self, request: Request) -> None:
+        """Writes a request's outputs as they come. Its jobs are paused while the client is behind."""
+        connection = self._context.connection
+        connection.on_backpressure = request.set_paused
+        try:
+            request.set_paused(self._cycle.flow.write_paused)
+            await request.run(self)
+        finally:
+            connection.on_backpressure = None
 
-        def write_outputs(outputs: Sequence[CompletionOutput]) -> bool:
-            # This is `send` again, since a call for each token would be a measurable part of the gateway's cost.
-            if (events := render(outputs)) and not is_closing():
-                self._silent = False
-                write(b"%x\r\n%b\r\n" % (len(events), events) if chunked else events)
-            return not flow.write_paused
+    def write(self, outputs: Sequence[CompletionOutput]) -> None:
+        self.send(self._renderer.events(outputs))
 
-        return write_outputs
+    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+        """Returns `write` for a token that is only text, with all that is the same for each token done beforehand."""
+        if not (self._context.takes_chunks and (event := self._renderer.text_event(choice))):
+            return None
+        before, after = event
+        write, is_closing = self._cycle.transport.write, self._cycle.transport.is_closing
+        size_bytes = len(before) + len(after)
+
+        def write_text(text: str) -> None:
+            if not is_closing():
+                self._silent, quoted = False, dumps(text)
+                write(b"%x\r\n%b%b%b\r\n" % (size_bytes + len(quoted), before, quoted, after))
+
+        return write_text
 
     def send(self, events: bytes) -> None:
         if events and not self._cycle.transport.is_closing():

@@ -74,8 +74,8 @@ class ChoiceRenderer(ABC):
         self._envelope = b""  # an event up to its list of choices
         self._first_fields: Json = {}  # what only the first event has
         self._opened: set[int] = set()
-        # For each choice that has begun, the whole event of a token that is only text, with a %b for the text.
-        self._text_events: dict[int, bytes] = {}
+        # For each choice that has begun, what comes before and after the text in the event of a token that is only text.
+        self._text_events: dict[int, tuple[bytes, bytes]] = {}
         self._choices: dict[int, _Choice] = defaultdict(_Choice)
 
     def start(self, request: Request) -> bytes:
@@ -94,8 +94,11 @@ class ChoiceRenderer(ABC):
         output = outputs[0]
         event = self._text_events.get(output.choice)
         if event and not (output.finish_reason or output.reasoning or output.tool_call_deltas):
-            return event % dumps(output.text)
+            return dumps(output.text).join(event)
         return self._any_events(output)
+
+    def text_event(self, choice: int) -> tuple[bytes, bytes] | None:
+        return self._text_events.get(choice)
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -151,7 +154,8 @@ class ChoiceRenderer(ABC):
             scored = shape.logprobs is not None or shape.prompt_logprobs is not None
             if not (scored or shape.token_ids or shape.continuous_usage):
                 choice = b'{"index":%d,%b,"logprobs":null,"finish_reason":null}' % (output.choice, self.TEXT)
-                self._text_events[output.choice] = b"%b%b]}\n\n" % (self._envelope.replace(b"%", b"%%"), choice)
+                before, after = choice.split(b"%b")
+                self._text_events[output.choice] = (self._envelope + before, after + b"]}\n\n")
         fields = self._streamed_choice(output, is_first)
         if shape.logprobs is not None:
             fields["logprobs"] = self._logprobs(output)
