@@ -98,6 +98,7 @@ class GatewayConfig:
     min_prefill_tokens: int = 32  # with fewer uncached tokens, a prompt goes straight to decode
     max_queued_requests: int | None = None  # sequences that wait beyond those that run; None: from worker capacity
     queue_timeout_s: float = 60.0  # how long a request waits while there is no decode worker
+    responses_store_bytes: int = 256 * MIB  # for the Responses API's stored responses; 0: none are kept
     drain_timeout_s: float = DRAIN_TIMEOUT_S
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()  # lower-case scheme://host[:port] with no default port, or "*"
