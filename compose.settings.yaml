@@ -169,6 +169,7 @@ services:
       - SPLITFIRE_MIN_PREFILL_TOKENS
       - SPLITFIRE_MAX_QUEUED_REQUESTS
       - SPLITFIRE_QUEUE_TIMEOUT
+      - SPLITFIRE_RESPONSES_STORE_MEMORY
     volumes:
       - {<<: *read, source: "${SPLITFIRE_API_KEY_FILE:-/dev/null}", target: /host/api-keys}
 

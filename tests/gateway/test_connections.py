@@ -135,7 +135,10 @@ async def open_stream(port, route):
 
 def read_with_official_clients(port):
     url = f"http://127.0.0.1:{port}"
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="k") as client, anthropic.Anthropic(base_url=url, api_key="k") as other:
+    with (
+        openai.OpenAI(base_url=f"{url}/v1", api_key="k") as client,
+        anthropic.Anthropic(base_url=url, api_key="k") as other,
+    ):
         with client.chat.completions.stream(model=MODEL, messages=HI) as stream:
             yield stream.get_final_completion().choices[0].message.content
         with client.responses.stream(model=MODEL, input=HI) as stream:

@@ -64,7 +64,9 @@ class History:
             return {"type": "image_url", "image_url": {"url": DATA_URL}}
 
         def said():
-            return [{"role": self.rng.choice(("system", "developer", "user", "user", "assistant")), "content": content()}]
+            return [
+                {"role": self.rng.choice(("system", "developer", "user", "user", "assistant")), "content": content()}
+            ]
 
         def call(call_id):
             return self.pick(
@@ -75,7 +77,11 @@ class History:
 
         def calls():
             ids = self.call_ids()
-            turn = {"role": "assistant", "content": self.pick(content, lambda: None), "tool_calls": list(map(call, ids))}
+            turn = {
+                "role": "assistant",
+                "content": self.pick(content, lambda: None),
+                "tool_calls": list(map(call, ids)),
+            }
             turn |= self.pick(dict, lambda: {"reasoning_content": self.thought()})
             results = [
                 {"role": "tool", "tool_call_id": each, "content": self.pick(content, lambda: [text(), image()])}
@@ -89,7 +95,10 @@ class History:
                 lambda: [{"role": "assistant", "content": [{"type": "thinking", "thinking": self.thought()}, text()]}],
                 lambda: [{"role": "user", "content": [{"type": "from_the_future", "text": self.word()}]}],
                 lambda: [
-                    {"role": "assistant", "function_call": {"name": "f", "arguments": json.dumps({"city": self.word()})}},
+                    {
+                        "role": "assistant",
+                        "function_call": {"name": "f", "arguments": json.dumps({"city": self.word()})},
+                    },
                     {"role": "function", "name": "f", "content": self.word()},
                 ],
             )
@@ -112,10 +121,16 @@ class History:
         def calls():
             ids, kind = self.call_ids(), self.rng.choice(("function_call", "custom_tool_call"))
             key = "arguments" if kind == "function_call" else "input"
-            made = [{"type": kind, "call_id": each, "name": "f", key: json.dumps({"city": self.word()})} for each in ids]
+            made = [
+                {"type": kind, "call_id": each, "name": "f", key: json.dumps({"city": self.word()})} for each in ids
+            ]
             parts = (text, lambda: {"type": "input_image", "image_url": DATA_URL}, lambda: {"type": "input_file"})
             outputs = [
-                {"type": f"{kind}_output", "call_id": each, "output": self.pick(self.word, str, lambda: self.some(*parts))}
+                {
+                    "type": f"{kind}_output",
+                    "call_id": each,
+                    "output": self.pick(self.word, str, lambda: self.some(*parts)),
+                }
                 for each in self.shuffled(ids)
             ]
             return [*self.pick(list, reasoning), *made, *self.pick(list, list, rare), *outputs]
@@ -180,7 +195,10 @@ class History:
                 searched,
                 lambda: ("assistant", [{"type": "compaction", "content": self.word(), "encrypted_content": BLOB}]),
                 lambda: ("assistant", [{"type": "redacted_thinking", "data": BLOB}, text()]),
-                lambda: ("system", [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": self.word()}}]),
+                lambda: (
+                    "system",
+                    [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": self.word()}}],
+                ),
                 lambda: ("user", [{"type": "from_the_future", "text": self.word()}]),
             )
             return [{"role": role, "content": blocks}]
@@ -225,7 +243,11 @@ def test_every_history_renders_with_every_published_template(name, chat_format_o
     [
         ("chat", {"messages": [HI | {"content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
         ("responses", {"input": [HI | {"content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
-        ("messages", {"messages": [HI | {"content": [{"type": "document", "source": {}}]}]}, "messages[0].content[0].type"),
+        (
+            "messages",
+            {"messages": [HI | {"content": [{"type": "document", "source": {}}]}]},
+            "messages[0].content[0].type",
+        ),
     ],
 )
 def test_media_that_the_user_sends_are_refused(api, body, field):

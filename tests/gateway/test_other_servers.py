@@ -150,7 +150,10 @@ def test_a_chat_can_echo_the_message_that_it_continues(gateway, worker, encode):
     worker.script = [*encode(" two"), END_TOKEN]
     asked = {"messages": [*HI, {"role": "assistant", "content": "one"}], "continue_final_message": True, "echo": True}
     assert post(gateway, CHAT, **asked)["choices"][0]["message"]["content"] == "one two"
-    assert "".join(each["choices"][0]["delta"]["content"] for each in post(gateway, CHAT, **asked, stream=True)) == "one two"
+    assert (
+        "".join(each["choices"][0]["delta"]["content"] for each in post(gateway, CHAT, **asked, stream=True))
+        == "one two"
+    )
     assert post(gateway, CHAT, messages=HI, echo=True)["choices"][0]["message"]["content"] == " two"
 
 
@@ -222,7 +225,9 @@ def test_version_and_openapi(gateway):
     assert json.loads(fetch(f"{gateway.url}/version")[1]) == {"version": version("splitfire")}
     text = fetch(f"{gateway.url}/openapi.json")[1].decode()
     document = json.loads(text)
-    operations = {(method.upper(), path): each for path, item in document["paths"].items() for method, each in item.items()}
+    operations = {
+        (method.upper(), path): each for path, item in document["paths"].items() for method, each in item.items()
+    }
     assert set(operations) == set(routes()) and all(each["summary"] for each in operations.values())
     assert set(re.findall(r'"#/components/schemas/(\w+)"', text)) <= set(document["components"]["schemas"])
     for schema in document["components"]["schemas"].values():

@@ -45,7 +45,9 @@ def test_what_is_not_kept_is_a_404(rig):
     responses = rig.openai.responses
     unstored = responses.create(model="m", input="Hi", store=False)
     first = responses.create(model="m", input="Hi", extra_headers={"x-request-id": "same"})
-    second = responses.create(model="m", input="Hi", previous_response_id=first.id, extra_headers={"x-request-id": "same"})
+    second = responses.create(
+        model="m", input="Hi", previous_response_id=first.id, extra_headers={"x-request-id": "same"}
+    )
     assert not unstored.store and first.id != second.id and responses.retrieve(first.id) == first
     responses.delete(first.id)
     for fields, param, code in (

@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from splitfire.errors import RequestError
 from splitfire.services.gateway.access import Access, refused_origin
+from splitfire.services.gateway.admission import BodyBudget, BodyShare
 from splitfire.services.gateway.api.anthropic.routes import MessagesApi
 from splitfire.services.gateway.api.context import ANTHROPIC_ID_HEADER, CONTEXT, RequestContext
 from splitfire.services.gateway.api.endpoint import route
@@ -20,7 +21,6 @@ from splitfire.services.gateway.api.openapi import describe
 from splitfire.services.gateway.api.operations import OPEN_PATHS, RESET_PATH, OperationsApi
 from splitfire.services.gateway.api.responses.routes import ResponsesApi
 from splitfire.services.gateway.api.responses.store import ResponseStore
-from splitfire.services.gateway.admission import BodyBudget, BodyShare
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.params import REQUEST_ID_HEADER
 from splitfire.v1.status_pb2 import ServiceStatus

@@ -12,10 +12,10 @@ import orjson
 from splitfire.config import MIB
 from splitfire.errors import RequestError, TooLarge
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
+from splitfire.services.gateway.admission import BodyShare, let_streams_run
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.errors import HttpError
 from splitfire.services.gateway.api.validation import Json, convert, whole_number
-from splitfire.services.gateway.admission import BodyShare, let_streams_run
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from splitfire.errors import ClientDisconnected, RequestError
-from splitfire.services.gateway.api.errors import anthropic_error, headers_of, openai_error, status_of
 from splitfire.services.gateway.admission import BodyShare
+from splitfire.services.gateway.api.errors import anthropic_error, headers_of, openai_error, status_of
 from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
 
 LINGER_S = 5.0

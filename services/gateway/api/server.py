@@ -18,9 +18,9 @@ from splitfire.errors import RETRY_AFTER_S, RequestError
 from splitfire.process import credentials
 from splitfire.rpc.server import MAX_HEADER_BYTES
 from splitfire.rpc.tls import server_context
+from splitfire.services.gateway.admission import BODY_TIMEOUT_S
 from splitfire.services.gateway.api.context import LINGER_S, RAW_CONNECTION, RawConnection
 from splitfire.services.gateway.api.errors import openai_error
-from splitfire.services.gateway.admission import BODY_TIMEOUT_S
 from splitfire.services.gateway.connections import REUSE_S, WRITE_TIMEOUT_S, Acceptor, Connections
 from splitfire.services.gateway.params import REQUEST_ID_HEADER, choose_request_id
 

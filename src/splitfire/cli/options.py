@@ -317,6 +317,12 @@ class GatewayFlags:
     queue_timeout: Annotated[float, _seconds_option("How long a request waits while there is no decode worker.")] = (
         GatewayConfig.queue_timeout_s
     )
+    responses_store_memory: Annotated[
+        int,
+        _size_option(
+            "The memory for stored responses. 0 keeps none.", format_size(GatewayConfig.responses_store_bytes)
+        ),
+    ] = GatewayConfig.responses_store_bytes
     api_key: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="Callers must send one of these.")] = None
     api_key_file: Annotated[Path | None, _file_option("More keys, one to a line.")] = None
     allowed_origins: Annotated[
@@ -349,6 +355,7 @@ class GatewayFlags:
             min_prefill_tokens=self.min_prefill_tokens,
             max_queued_requests=self.max_queued_requests,
             queue_timeout_s=self.queue_timeout,
+            responses_store_bytes=self.responses_store_memory,
             drain_timeout_s=shared.drain_timeout,
             api_keys=read_api_keys(self.api_key or (), self.api_key_file),
             allowed_origins=tuple(self.allowed_origins or ()),
