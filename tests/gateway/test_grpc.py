@@ -38,7 +38,7 @@ def test_several_replies_with_logprobs(stub, worker, encode):
     assert [response.HasField("usage") for response in responses] == [False] * (len(responses) - 1) + [True]
 
 
-def test_both_doors_make_the_same_job(stub, client, worker):
+def test_both_apis_make_the_same_job(stub, client, worker):
     sampling = {"max_tokens": 2, "seed": 4, "temperature": 0.5}
     list(stub.Generate(api.GenerateRequest(messages=HI, sampling=sampling, cache_salt="s")))
     client.chat.completions.create(model=MODEL, messages=HI, **sampling, extra_body={"cache_salt": "s"})
@@ -47,7 +47,7 @@ def test_both_doors_make_the_same_job(stub, client, worker):
 
 
 def test_the_small_calls(stub, gateway, encode):
-    assert stub.ListModels(api.ListModelsRequest()).models == [api.Model(id=MODEL, max_model_len=CONTEXT)]
+    assert stub.ListModels(api.ListModelsRequest()).models == [api.Model(id=MODEL, max_model_len=CONTEXT, root=MODEL)]
     assert stub.Tokenize(api.TokenizeRequest(prompt="a 漢")).token_ids == encode("a 漢")
     chat_ids = stub.Tokenize(api.TokenizeRequest(messages=HI, add_generation_prompt=False)).token_ids
     assert stub.Detokenize(api.DetokenizeRequest(token_ids=chat_ids)).text.endswith("user\nHi<|im_end|>\n")

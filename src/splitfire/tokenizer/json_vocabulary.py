@@ -36,6 +36,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
+LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
 _LETTERS, _TO_LATIN_1 = frozenset(_BYTE_OF_LETTER), str.maketrans(_BYTE_OF_LETTER)
 
 
@@ -89,6 +90,9 @@ class JsonVocabulary:
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         return self._text_of(token).encode()
+
+    def spelling(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
 
     def _text_of(self, token: str) -> str:
         if (decoder := self._backend.decoder) is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import tiktoken
 
 from splitfire.files import damaged
+from splitfire.tokenizer.json_vocabulary import LETTER_OF_BYTE
 from splitfire.tokenizer.tokenizer_files import TOKENIZER_CONFIG, TokenizerFiles
 
 _RESERVED_TOKENS = 256  # they follow the file's own, whether the config names them or not
@@ -72,6 +73,12 @@ class TiktokenVocabulary:
 
     def piece(self, token_id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token_id) if token_id < self._size else b""
+
+    def spelling(self, token_id: int) -> str:
+        """Spells an ordinary token in byte-level BPE's alphabet, as Moonshot's code does."""
+        piece = self.piece(token_id)
+        is_added = token_id >= self._size - _RESERVED_TOKENS
+        return piece.decode() if is_added else piece.decode("latin-1").translate(LETTER_OF_BYTE)
 
     def _parts(self, text: str) -> Iterator[str]:
         start = 0

@@ -35,6 +35,8 @@ class Vocabulary(Protocol):
 
     def piece(self, token_id: int) -> bytes: ...
 
+    def spelling(self, token_id: int) -> str: ...
+
 
 class Pieces(dict[int, bytes]):
     """The bytes that each token id adds to a text, filled on first use. An id that the tokeniser lacks has no bytes."""
@@ -108,6 +110,10 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Decodes a whole text, special tokens included. For a completion as it grows, see `Detokenizer`."""
         return self._vocabulary.decode(token_ids)
+
+    def spelling(self, token_id: int) -> str:
+        """Returns a token's name in the vocabulary, as transformers' `convert_ids_to_tokens` does."""
+        return self._vocabulary.spelling(token_id)
 
     @cached_property
     def _added_token(self) -> re.Pattern[str]:
