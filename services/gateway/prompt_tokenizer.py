@@ -134,4 +134,4 @@ def _too_long(prompt: Prompt, size: str, limits: Limits, spare: int, tokens: int
     field = field_of(prompt)
     message = f"{field} has {size}, but {limits.context_source} is {limits.context_tokens} tokens"
     message += ", the completion included" if spare else ""
-    return ContextExceeded(message, field, tokens, limits.context_tokens - spare)
+    return ContextExceeded(message, field, tokens, limits.context_tokens, spare)

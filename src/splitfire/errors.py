@@ -78,10 +78,11 @@ class TooLarge(RequestError):
 class ContextExceeded(RequestError):
     """A request exceeds the context length. Agents know this by each API's code or words, and shorten their history."""
 
-    def __init__(self, message: str, field: str, tokens: int | None, max_tokens: int) -> None:
+    def __init__(self, message: str, field: str, tokens: int | None, context_tokens: int, spare: int = 0) -> None:
         super().__init__(message, field=field)
         self.tokens = tokens  # None if there were too many to count
-        self.max_tokens = max_tokens
+        self.context_tokens = context_tokens
+        self.max_tokens = context_tokens - spare  # a prompt must leave `spare` tokens for its completion
 
     @property
     def reason(self) -> str:

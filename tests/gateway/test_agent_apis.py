@@ -181,7 +181,7 @@ def test_what_claude_code_sends(rig):
         message = stream.get_final_message()
     assert (message.content[0].text, message.stop_reason, message.stop_sequence) == ("one tw", "stop_sequence", "o th")
     assert rig.prompt() == (
-        "system:/A|user:/Hi|assistant:/[TOOL_CALLS]weather[ARGS]{}|tool:/Error: no|user:/B|<think></think>So"
+        "system:/A|user:/Hi|assistant:/[TOOL_CALLS]weather[ARGS]{}|tool:/Error: no|user:/B|assistant:/So"
     )
     assert rig.anthropic.messages.create(model="m", messages=HI, max_tokens=1).stop_reason == "max_tokens"
 

@@ -13,7 +13,8 @@ class Refusal(NamedTuple):
     advice: str = ""
 
 
-_OFF, _EMPTY = (False,), ([], {}, "")
+_OFF = (False,)
+_EMPTY: tuple[object, ...] = ([], {}, "")
 _NO_SAMPLER = "the samplers here are temperature, top_k, top_p, min_p and the three penalties"
 _NO_ADAPTERS = "this server has no adapters"
 _NO_CODE = "this server runs no client's code"
