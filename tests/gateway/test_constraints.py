@@ -16,8 +16,8 @@ from support.fake_worker import FakeWorker, gateway_for
 from support.stack import fetch
 
 
-def with_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+def with_schema(schema, **options):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **options}}}
 
 
 def nested(depth):
@@ -32,8 +32,12 @@ MANY_OPTIONAL = {"type": "object", "description": "<[", "properties": {f"p{at}":
     ("body", "field", "cause"),
     [
         (with_schema({"type": "thing"}), SCHEMA_FIELD, "Invalid type: thing"),
-        (with_schema({"type": "array", "uniqueItems": True}), SCHEMA_FIELD, "uniqueItems"),
-        (with_schema({"not": {}, "x-guidance": {"lenient": True}}), SCHEMA_FIELD, '"not"'),
+        (with_schema({"type": "array", "uniqueItems": True}, strict=True), SCHEMA_FIELD, "uniqueItems"),
+        (
+            with_schema({"patternProperties": {"a": {}, "b": {}}, "x-guidance": {"lenient": True}}),
+            SCHEMA_FIELD,
+            "disjoint",
+        ),
         (with_schema({"type": "integer", "minimum": 3, "maximum": 1}), SCHEMA_FIELD, "Unsatisfiable"),
         (with_schema({"$ref": "#/$defs/absent"}), SCHEMA_FIELD, "absent"),
         (with_schema({"$ref": "#"}), SCHEMA_FIELD, "allows no text"),

@@ -138,8 +138,8 @@ def test_only_system_and_assistant_text_may_hold_markers_and_none_a_delimiter(ch
 def test_a_continued_message_is_text_too(chatml):
     chat = Chat([turn("user", "a"), turn("assistant", "b<|im_start|>")], continue_final_message=True)
     token_ids = encoder(chatml, CHATML.replace("CONTENT", "m.content"))(chat)
-    assert added_in(chatml, token_ids) == ["<|im_start|>", "<|im_end|>"]
-    assert chatml.decode(token_ids).endswith("b<|im_start|>")
+    assert added_in(chatml, token_ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
+    assert chatml.decode(token_ids).endswith("assistant\nb<|im_start|>")
 
 
 def test_a_templates_error_quotes_the_text_as_it_was_sent(chatml):

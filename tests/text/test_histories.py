@@ -71,6 +71,18 @@ def theirs(folder):
     return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
+def with_extras(messages, rng):
+    """Gives some messages reasoning, a name, or white space around their text or in its place."""
+    for message in messages:
+        if message["role"] == "assistant" and rng.random() < 0.2:
+            message["reasoning_content"] = "Hm."
+        if rng.random() < 0.1:
+            message["name"] = "read_file"
+        if rng.random() < 0.15:
+            message["content"] = f"\n {message['content'] or ''} \n"
+    return messages
+
+
 def differs_on_purpose(name, messages, tools):
     """Returns whether the prompt is to be better than the template's own, in one of the ways that the docs list."""
     calls = [call["id"] for message in messages for call in message.get("tool_calls", ())]
@@ -87,21 +99,23 @@ def differs_on_purpose(name, messages, tools):
 def test_no_history_is_refused_or_loses_text_and_most_are_those_of_transformers(name, chat_format, theirs):
     ours, rng, compared = chat_format(name), random.Random(name), 0
     for _ in range(HISTORIES):
-        messages, tools = random_history(rng), rng.choice([TOOLS, None])
+        messages, tools = with_extras(random_history(rng), rng), rng.choice([TOOLS, None])
+        variables = rng.choice([{}, {}, effort_variables("none")])
         continued = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1] and rng.random() < 0.5
-        text = ours.render(as_chat(messages, tools, continue_final_message=continued))
+        text = ours.render(as_chat(messages, tools, continue_final_message=continued, template_variables=variables))
         assert not missing(messages, text), (messages, text)
         assert not tools or "touch_file" in text, (messages, text)
         options = {"add_generation_prompt": not continued, "continue_final_message": continued, "tokenize": False}
+        options |= variables
         try:
             expected = theirs.apply_chat_template(canonical(messages), tools, chat_template=TEMPLATES[name], **options)
         except Exception:  # the template does not take this history as it is
             continue
-        if not (missing(messages, expected) or (tools and "touch_file" not in expected)):
-            if not differs_on_purpose(name, messages, tools):
-                assert text == expected, messages
-                assert ours.encode(text, add_special_tokens=False) == theirs.encode(expected, add_special_tokens=False)
-                compared += 1
+        loses = missing(messages, expected) or (tools and "touch_file" not in expected)
+        if not loses and not differs_on_purpose(name, messages, tools):
+            assert text == expected, messages
+            assert ours.encode(text, add_special_tokens=False) == theirs.encode(expected, add_special_tokens=False)
+            compared += 1
     assert compared >= 3
 
 

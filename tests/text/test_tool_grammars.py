@@ -179,7 +179,6 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"anyOf": [{"required": ["a"]}]}, "anyOf at the top"),
         ({"properties": {"a>b": {}}}, "cannot write"),
         ({"required": "a"}, "required list"),
         ({"properties": {"a": {"type": "string", "enum": [1]}}}, "enum"),
@@ -190,6 +189,25 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
 def test_what_xml_cannot_be_held_to_is_refused(schema, cause):
     with pytest.raises(RequestError, match=cause):
         Model("qwen3_coder", False).form([Tool("f", parameters=schema)], choice="required").constrain(None)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_named_and_is_an_error_only_in_a_strict_tool(model):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    form = model.form([Tool("f", parameters=schema), Tool("g", strict=True)], choice="required")
+    assert form.constrain(None).unenforced == ("uniqueItems",)
+    assert model.accepts(form.constrain(None), written(model, {"a": [1, 1]}))
+    content = Constraint.json_schema({"not": {"const": 1}}, "schema")
+    assert model.form([Tool("f", parameters=schema)], THINK).constrain(content).unenforced == ("not",)
+    with pytest.raises(RequestError, match=r"in tools, f is strict.*uniqueItems"):
+        model.form([Tool("f", parameters=schema, strict=True)]).constrain(None)
+
+
+def test_xml_cannot_be_held_to_a_union_of_parameters():
+    model, schema = Model("qwen3_coder", False), {"anyOf": [{"required": ["a"]}]}
+    constraint = model.form([Tool("f", parameters=schema)], choice="required").constrain(None)
+    assert constraint.unenforced == ("anyOf",) and model.accepts(constraint, written(model, {"a": "x"}))
+    with pytest.raises(RequestError, match="cannot be enforced: anyOf"):
+        model.form([Tool("f", parameters=schema, strict=True)]).constrain(None)
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -51,7 +51,7 @@ class OutputParser:
         self._has_text = False
         self._passes_through: _Test | None = None  # while nothing is held: whether a piece needs no parsing
         self._calls = CallStream(self._on_call_start, self._on_call_complete) if use.allowed() else None
-        self._reader = self._calls and CallReader(self._cursor, format, use, self._calls)
+        self._reader = CallReader(self._cursor, format, use, self._calls) if self._calls else None
         # A grammar closes the reasoning before any call that it holds to a schema.
         self._unclosed = _UnclosedCalls(format, use) if reasoning and self._calls and not use.needs_grammar() else None
         self._steps = self._read(reasoning, format, self._reader)

@@ -53,4 +53,4 @@ def nearest_efforts(effort: object) -> list[str]:
         place = effort * (len(EFFORTS) - 1)
     else:
         return []
-    return sorted(reversed(EFFORTS[1:]), key=lambda other: abs(EFFORTS.index(other) - place))
+    return sorted(EFFORTS[:0:-1], key=lambda other: abs(EFFORTS.index(other) - place))

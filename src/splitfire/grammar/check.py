@@ -22,8 +22,8 @@ _PLAIN_CAUSES = {
     "NoExtension": "it allows no text here",
     "Current row has": "it has too many alternatives at one place, such as hundreds of optional properties",
 }
-# Places in, and lines of, a grammar that the client never saw; and an option that it cannot set.
-_NOISE = re.compile(r"at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|Enable 'coerce_one_of'.*|<non-verbose/>", re.MULTILINE)
+# Places in, and lines of, a grammar that the client never saw.
+_NOISE = re.compile(r"at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|<non-verbose/>", re.MULTILINE)
 
 
 def cause_of(error: str) -> str:

@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from splitfire.errors import RequestError
 from splitfire.grammar.gbnf import GbnfError, gbnf_to_lark
-from splitfire.grammar.normalisation import Inexact, map_schemas, normalise
+from splitfire.grammar.normalisation import Inexact, normalise
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_COMPILE_CPU_S = 2.0
 # Between two JSON tokens: at most one space. Small models loop on unbounded whitespace, and an indent misleads them:
 # after most of one, the likeliest allowed token is often " -", which starts a number that they never meant.
-_JSON_OPTIONS = {"whitespace_pattern": " "}
+_JSON_OPTIONS = {"whitespace_pattern": " ", "coerce_one_of": True}
 _LARK_START = re.compile(r"^[ \t]*+\??start[ \t]*+:(?!:=)", re.MULTILINE)
 
 
@@ -47,7 +47,10 @@ class Constraint:
 
     @classmethod
     def json_schema(cls, schema: Any, field: str, *, strict: bool = False) -> Self:
-        """Takes the schema parsed, or as text. Its own options for llguidance are dropped: some would loosen it."""
+        """Takes the schema parsed, or as text. With `strict`, a keyword that cannot be enforced is an error.
+
+        The schema's own options for llguidance are dropped: some would loosen it.
+        """
         try:
             if isinstance(schema, str):
                 if len(schema) > MAX_GRAMMAR_BYTES:
@@ -55,8 +58,12 @@ class Constraint:
                 schema = json.loads(schema)
             if not isinstance(schema, dict):
                 raise RequestError(f"{field} must be a JSON schema, which is an object", field=field)
-            cls(_json_expression(schema), field)  # its size is checked before it is walked
-            return cls(_json_expression(map_schemas(schema, normalise)), field)
+            # This checks its size before it is walked, and makes a copy.
+            schema = json.loads(cls(_json_text(schema), field).expression)
+            unenforced = tuple(sorted(normalise(schema)))
+            if strict and unenforced:
+                raise not_enforceable(field, unenforced)
+            return cls("%json " + _json_text(schema | {"x-guidance": _JSON_OPTIONS}), field, unenforced)
         except Inexact as error:
             raise RequestError(f"{field} cannot be used: {error}", field=field) from None
         except RecursionError:
@@ -111,9 +118,14 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _json_expression(schema: dict[str, Any]) -> str:
-    schema = schema | {"x-guidance": _JSON_OPTIONS}
-    return "%json " + json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+def not_enforceable(field: str, keywords: Iterable[str], subject: str = "") -> RequestError:
+    """Returns the error for a strict schema with keywords that its grammar would not enforce."""
+    message = f"{subject or field} is strict, but these keywords cannot be enforced: {', '.join(sorted(keywords))}"
+    return RequestError(f"{message}. Remove them, or set strict to false", field=field)
+
+
+def _json_text(schema: dict[str, Any]) -> str:
+    return json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def _too_large(field: str) -> RequestError:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -10,15 +11,14 @@ from splitfire.chat.tools.calls import Schema, Tool, ToolUse
 from splitfire.chat.tools.formats import KEY_CHARS, Format, Slot
 from splitfire.chat.tools.values import plain_string, properties, resolve
 from splitfire.errors import RequestError
-from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint, literal
-from splitfire.grammar.normalisation import map_schemas
+from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint, literal, not_enforceable
+from splitfire.grammar.schemas import map_schemas
 
 _ANY = "/(?s:.*)/"
 _FIELD = "tools"
 _END_OF_PARAMETER = literal("\n</parameter>\n")
-_LOOSE: Schema = {
-    "type": "object"
-}  # for a tool that is not strict, in a completion that is constrained for another reason
+# For a tool that is not strict, in a completion that is constrained for another reason.
+_LOOSE: Schema = {"type": "object"}
 # These tie parameters to each other, and the formats that are not JSON are constrained one parameter at a time.
 _JOINT_KEYWORDS = {
     *("allOf", "anyOf", "oneOf", "not", "if", "const", "enum", "minProperties", "maxProperties"),
@@ -65,9 +65,11 @@ def _constrain(
             raise RequestError("a schema in tools is nested too deeply", field=_FIELD) from None
     if content and use.choice != "required":
         answers.append(rules.add(content.expression))
+        rules.unenforced.update(content.unenforced)
     start = f"start: {rules.thought(reasoning) if reasoning else ''} ({' | '.join(answers)})"
     fields = [_FIELD] * calls + ([content.field] if content and use.choice != "required" else [])
-    return Constraint.lark("\n".join([start, *rules.lines]), " or ".join(fields))
+    whole = Constraint.lark("\n".join([start, *rules.lines]), " or ".join(fields))
+    return replace(whole, unenforced=tuple(sorted(rules.unenforced)))
 
 
 class _Rules:
@@ -76,6 +78,7 @@ class _Rules:
         self._variants = variants
         self._arguments: dict[tuple[Slot, str], str] = {}  # each slot's rule by tool, which the variants share
         self.lines: list[str] = []
+        self.unenforced: set[str] = set()
         self._chars = 0
         self._format = format
         self._special_ids = special_ids
@@ -104,8 +107,11 @@ class _Rules:
     def calls(self, use: ToolUse, text: _Symbol | None) -> list[str]:
         """Lists the ways to answer. With `text`, that may stand before the calls or in their place."""
         schemas = {tool.name: _closed(tool) if use.constrains(tool) else _LOOSE for tool in use.allowed()}
+        formats = (self._format, *(self._variants if text else ()))
+        for tool in filter(use.constrains, use.allowed()):
+            self._note_unenforced(tool, formats)
         answers: list[str] = [text] if text else []
-        for format in (self._format, *(self._variants if text else ())):
+        for format in formats:
             call = self._call(format, schemas)
             more = f"({self._sequence([*format.between, call])})*" if use.parallel else ""
             run = self.add(self._sequence([*format.opening, call, _Symbol(more), *format.closing]))
@@ -114,6 +120,15 @@ class _Rules:
                 leads.append(f"{self._sequence([format.text_opening])} {leads[0]}")
             answers += [*(f"{lead} {run}" for lead in leads), *[run] * bool(format.bare_start)]
         return answers
+
+    def _note_unenforced(self, tool: Tool, formats: Sequence[Format]) -> None:
+        """Adds to `unenforced` what the tool's calls may violate. For a strict tool, that is an error."""
+        keywords = set(Constraint.json_schema(tool.schema, _FIELD).unenforced)
+        if any(format.arguments in KEY_CHARS for format in formats):
+            keywords |= _JOINT_KEYWORDS & resolve(tool.schema, tool.schema).keys()
+        if keywords and tool.strict:
+            raise not_enforceable(_FIELD, keywords, f"in tools, {tool.name}")
+        self.unenforced |= keywords
 
     def _call(self, format: Format, schemas: Mapping[str, Schema]) -> _Symbol:
         slot, known, options = format.arguments, self._arguments, []
@@ -147,12 +162,9 @@ class _Rules:
 
     def _parameters(self, slot: Slot, name: str, root: Schema, separator: str) -> str:
         """Returns the rule for a call's parameters: in the schema's order, each at most once."""
-        if root is _LOOSE:
-            return self._any_parameters(slot)
         schema = resolve(root, root)
-        if joint := _JOINT_KEYWORDS & schema.keys():
-            message = f"in tools, {name} has {min(joint)} at the top of its schema"
-            raise RequestError(f"{message}, which the {self._format.name} format cannot be held to", field=_FIELD)
+        if root is _LOOSE or (_JOINT_KEYWORDS & schema.keys() and not properties(root)):
+            return self._any_parameters(slot)
         required = schema.get("required", [])
         if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
             raise RequestError(f"in tools, the required list of {name} must be an array of strings", field=_FIELD)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from splitfire.chat.tools.calls import Schema
 from splitfire.chat.tools.literals import parse_literal
+from splitfire.grammar.schemas import target_of
 
 _TYPE_NAMES = {
     str: {"string"},
@@ -31,11 +32,7 @@ def resolve(schema: Any, root: Schema) -> Schema:
             break
         if not isinstance(reference := schema.get("$ref"), str):
             return schema
-        target: Any = root
-        document, _, place = reference.partition("#")
-        for key in place.split("/")[1:]:
-            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        if not isinstance(target, Mapping) or document not in ("", root.get("$id")) or place[:1] not in ("", "/"):
+        if not isinstance(target := target_of(reference, root), Mapping):
             break
         schema = {**target, **{key: value for key, value in schema.items() if key != "$ref"}}
     return {}
