@@ -141,6 +141,7 @@ def test_a_bad_variable_is_named():
 def test_every_command_has_help():
     assert all(name in invoke().stdout for name in COMMANDS)
     assert all(f"Usage: splitfire {name}" in invoke(name, "--help").stdout for name in COMMANDS)
+    assert invoke("serve", "-tp", "2", "-h").stdout == invoke("serve", "--help").stdout
 
 
 def test_the_version_is_the_projects():

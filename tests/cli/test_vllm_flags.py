@@ -94,6 +94,10 @@ def test_every_fault_is_reported_at_once_with_its_own_reason():
         "--limit-mm-per-prompt.image 2": "text only",
         "--override-generation-config.num_beams 2": "temperature",
         "--decode localhost:1": "`gateway`",
+        "--no-exclude-tools-when-tool-choice-none": "cannot be turned off",
+        "--masked-token-ids 1 2": "suppress_tokens",
+        "--no-cache-prompt": "--no-enable-prefix-caching",
+        "--jinja": "always on",
         "--block-size": "no value",
     }
     lines = faults(f"serve a/b -tp 2 -ep --trust-remote-code {' '.join(reasons)}")

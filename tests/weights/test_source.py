@@ -218,7 +218,8 @@ def test_a_file_from_another_commit_is_refused(hub):
 
 def test_a_branch_that_another_program_moved_is_followed_from_the_next_start(hub, no_network, tmp_path):
     assert Path(hub.resolve("org/sharded")["folder"]).name == COMMIT
-    hub.other_commits[NEWER], hub.main = hub.needed, NEWER
+    hub.other_commits[NEWER] = hub.needed
+    hub.on_request = lambda _: setattr(hub, "main", NEWER)  # just after the first answer
     assert hub.resolve("org/sharded", program=MOVED_MEANWHILE) == [COMMIT, COMMIT]
     assert Path(hub.resolve("org/sharded", no_network)["folder"]).name == NEWER
     assert "error" in hub.resolve("org/sharded", {"HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"})

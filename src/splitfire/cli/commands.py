@@ -23,6 +23,7 @@ COMMANDS = {
     "unpack": "pack",
 }
 SERVICES = {"serve", "gateway", "prefill", "decode", "kvstore"}
+HELP_FLAGS = ["-h", "--help"]
 
 
 def variable_of(flag: str) -> str:
@@ -45,7 +46,8 @@ def _root(
 
 def build_cli(names: Iterable[str] = COMMANDS) -> TyperGroup:
     """Builds the parser of the named commands, with a SPLITFIRE_* variable for each of their flags."""
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
+    settings = {"max_content_width": 120, "help_option_names": HELP_FLAGS}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
     app.callback()(_root)
     for name in names:
         app.command(name)(getattr(importlib.import_module(f"splitfire.cli.{COMMANDS[name]}"), name))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from splitfire.cli.commands import COMMANDS, SERVICES, build_cli, variable_of
+from splitfire.cli.commands import COMMANDS, HELP_FLAGS, SERVICES, build_cli, variable_of
 from splitfire.cli.environment import check_environment
 from splitfire.errors import FlagErrors, SplitfireError
 from splitfire.process.credentials import spread_keys
@@ -25,7 +25,9 @@ def main() -> None:
     # Importing the other commands would only slow the start.
     cli = build_cli([name] if name in COMMANDS else COMMANDS)
     try:
-        if name in COMMANDS and "--help" not in arguments:
+        if name in COMMANDS and set(HELP_FLAGS) & set(arguments):
+            arguments = [name, "--help"]  # whatever else is there, such as flags that only `translate` knows
+        elif name in COMMANDS:
             if name not in SERVICES:
                 _check_values_given(cli, name, arguments)
             elif not _is_plain(cli, name, arguments[1:]):

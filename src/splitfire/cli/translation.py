@@ -121,7 +121,7 @@ class _Translation:
         if self._takes(flag) is Takes.NONE:
             if (value := _TRUTH.get(str("true" if value is None else value).lower())) is None:
                 raise ValueError("it takes true or false, or on the command line no value")
-            if flag.startswith("--no-") and flag not in self._own:
+            if flag.startswith("--no-") and flag not in self._own and flag not in vllm.OTHER_SERVERS:
                 flag, value = f"--{flag.removeprefix('--no-')}", "false" if value == "true" else "true"
                 if self._takes(flag) is not Takes.NONE and not vllm.refusal(flag):
                     raise ValueError(self._unknown(setting))
@@ -174,7 +174,9 @@ class _Translation:
                 raise ValueError(f"it can only be {' or '.join(values.split())}, not {asked!r}: {reason}")
         elif flag in vllm.NO_EFFECT or flag in vllm.ALWAYS_ON:
             setting.check_has_value()
-            if flag in vllm.NO_EFFECT or (flag, setting.value) == ("--enable-chunked-prefill", "false"):
+            if setting.value == "false" and flag in vllm.NEVER_OFF:
+                raise ValueError(f"that cannot be turned off: {vllm.NEVER_OFF[flag]}")
+            if flag in vllm.NO_EFFECT or (setting.value == "false" and flag != "--trust-remote-code"):
                 self._note(_NO_EFFECT, setting)
         elif not (why := vllm.refusal(flag)):
             raise ValueError(self._unknown(setting))
@@ -211,7 +213,7 @@ class _Translation:
         elif flag == "--chat-template" and not re.search(r"\{[{%]", values[0]):
             with suppress(OSError):  # the gateway says more about a file that cannot be read
                 if not Path(values[0]).exists():
-                    raise ValueError(f"the file {values[0]} does not exist")
+                    raise ValueError(f"the file {values[0]} does not exist: leave it out to use the model's own")
         elif (option := self._own.get(flag)) and not option.is_flag and flag != KEY_FLAG:
             option.process_value(self._context, NAME_SEPARATOR.join(values))
 

@@ -55,6 +55,12 @@ ALWAYS_ON = _flags("""
     enable-reasoning enable-request-id-headers exclude-tools-when-tool-choice-none language-model-only
     trust-remote-code use-tqdm-on-load
 """)
+# Those whose opposite would change a response, and so is refused.
+NEVER_OFF = {
+    "--enable-auto-tool-choice": "a request that has tools may always get calls",
+    "--exclude-tools-when-tool-choice-none": "with tool_choice none, the model is never shown the tools",
+    "--language-model-only": "Splitfire serves text only",
+}
 
 # Flags that tune vLLM's kernels, memory, processes or logs. They are accepted, and a note says that they do nothing.
 NO_EFFECT = {
@@ -65,6 +71,7 @@ NO_EFFECT = {
             disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats disable-mm-preprocessor-cache
             disable-uvicorn-access-log enable-dbo enable-ep-weight-filter enable-flashinfer-autotune enforce-eager
             kv-sharing-fast-prefill log-error-stack scheduler-reserve-full-isl skip-mm-profiling use-v2-block-manager
+            enable-prefill-hold release-weight-page-cache shuffle-safetensors-files
         """),
         Takes.NONE,
     ),
@@ -77,7 +84,9 @@ NO_EFFECT = {
             max-seq-len-to-capture mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
             mm-processor-cache-type moe-backend num-scheduler-steps optimization-level performance-mode
             prefix-caching-hash-algo renderer-num-workers safetensors-load-strategy stream-interval swap-space
-            uvicorn-log-level watermark
+            uvicorn-log-level watermark all2all-timeout-seconds async-scheduling-depth cache-aware-admission-threshold
+            cache-aware-admission-window encoder-cache-size max-async-kv-loads-per-step max-num-inflight-kv-loads
+            pp-microbatch-min-tokens prefill-hold-max-wait prefill-hold-ttft-weight
         """),
         Takes.ONE,
     ),
@@ -95,6 +104,7 @@ _IN_CONFIG = "make the change in config.json, in a copy of the model's folder (d
 ONLY: dict[str, tuple[str, str]] = {
     "--allowed-headers": ('["*"]', _CORS),
     "--allowed-methods": ('["*"]', _CORS),
+    "--anthropic-disabled-thinking-effort": ("auto none", "a request that disables thinking gets none"),
     "--chat-template-content-format": ("auto string", "content is a string, unless the template needs parts"),
     "--config-format": ("auto hf", _OWN_FILES),
     "--convert": ("auto none", _GENERATES),
@@ -117,6 +127,7 @@ ONLY: dict[str, tuple[str, str]] = {
     "--ssl-cert-reqs": ("0", "callers are checked by --api-key, not by certificate"),
     "--task": ("auto generate", _GENERATES),
     "--tokenizer-mode": ("auto hf slow", _OWN_FILES),
+    "--tool-strict-level": ("auto", "a request chooses that, with `strict` and `tool_choice`"),
 }
 
 # The reason for refusing each flag or pattern of flags.
@@ -149,13 +160,17 @@ _REFUSED = {
     "uds root-path middleware ssl-ciphers enable-ssl-refresh h11-* disable-fastapi-docs enable-offline-docs": (
         "the HTTP server has no such setting: put a reverse proxy in front of it"
     ),
+    "sse-keep-alive-interval": "an idle stream always gets a keep-alive every 5 seconds",
+    "max-tokenize-tokens": "the limit is fixed (docs/api.md#limits)",
+    "masked-token-ids": "list them as suppress_tokens in the model's generation_config.json",
+    "reasoning-effort-map": "a request's reasoning_effort cannot be rewritten: map it in a --chat-template",
     "enable-force-include-usage": "a request asks for that, with stream_options.include_usage",
     "enable-log-outputs enable-log-deltas": "prompts and completions are never logged",
     "log-config-file logging-config": "logs are set by SPLITFIRE_LOG_LEVEL and SPLITFIRE_LOG_FORMAT",
     "collect-detailed-traces *-metrics *-metrics-* enable-server-load-tracking custom-histogram-buckets": (
         "the metrics and spans are fixed (docs/observability.md)"
     ),
-    "*-plugin *-cls logits-processors logits-processor-pattern model-class-overrides tool-server": (
+    "*-plugin *-plugin-* *-cls logits-processors logits-processor-pattern model-class-overrides tool-server": (
         "no outside code is run"
     ),
     "pooler-config override-pooler-config diffusion-config": _GENERATES,
@@ -172,11 +187,11 @@ _REFUSED = {
     pt-load-map-location ray-* reasoning-config *replayssm* return-sampling-mask return-tokens-as-token-ids
     safetensors-prefetch-* shm-tensor-* skip-tokenizer-init sleep-* sparse-indexer-topk-backend swa-bounded-replay
     tokens-only trust-request-chat-template ubatch-size use-fp64-gumbel watchdog-config watermark-config
-    weight-transfer-config
+    weight-transfer-config enable-prompt-token-ids enable-scale-out model-share-config
     """: "Splitfire has nothing like this feature of vLLM's",
 }
 # SGLang's and llama.cpp's commonest flags, by the name of ours. Their meanings differ too much to be mapped.
-_OTHER_SERVERS = {
+_COUNTERPARTS = {
     "--model-path -m -hf --hf-repo": "MODEL",
     "--context-length --ctx-size -c": "--max-model-len",
     "--tp --tp-size": "--tensor-parallel-size",
@@ -186,8 +201,8 @@ _OTHER_SERVERS = {
     "--mem-fraction-static": "--gpu-memory-utilization",
     "--max-running-requests --parallel -np": "--max-num-seqs",
     "--chunked-prefill-size --batch-size --ubatch-size -b -ub": "--max-num-batched-tokens",
-    "--disable-radix-cache": "--no-enable-prefix-caching",
-    "--speculative-algorithm --speculative-draft-model-path --model-draft -md": "--speculate",
+    "--disable-radix-cache --no-cache-prompt": "--no-enable-prefix-caching",
+    "--speculative-algorithm --speculative-draft-model-path --spec-type --model-draft -md": "--speculate",
     "--alias -a": "--served-model-name",
     "--chat-template-file": "--chat-template",
     "--chat-template-kwargs": "--default-chat-template-kwargs",
@@ -196,14 +211,22 @@ _OTHER_SERVERS = {
     "--ssl-cert-file": "--tls-cert",
     "--ssl-key-file": "--tls-key",
     "-t": "--threads",
+    "--random-seed": "--seed",
+    "--cors-origins": "--allowed-origins",
+    "--sampling-defaults": "--generation-config",
+    "--temp --temperature --top-k --top-p --min-p --repeat-penalty --n-predict": "--override-generation-config",
+    "--enable-hierarchical-cache --cache-ram": "--kv-store-memory",
+    "--slot-save-path": "--kv-dir",
 }
+OTHER_SERVERS = {flag: ours for names, ours in _COUNTERPARTS.items() for flag in names.split()}
 
 
 def refusal(flag: str) -> str | None:
     """Returns why a flag of another server's is refused, or None if it is not one that we know."""
-    for names, ours in _OTHER_SERVERS.items():
-        if flag in names.split():
-            return f"it is SGLang's or llama.cpp's: the counterpart here is {ours}"
+    if flag in OTHER_SERVERS:
+        return f"it is SGLang's or llama.cpp's: the counterpart here is {OTHER_SERVERS[flag]}"
+    if flag in ("--enable-metrics", "--metrics", "--jinja", "--enable-deterministic-inference"):
+        return "it is SGLang's or llama.cpp's, and that is always on here: leave it out"
     if flag == "--models":
         return "a server has one model: start one for each, with its own --port and --grpc-port"
     matches = (why for names, why in _REFUSED.items() if any(fnmatchcase(flag, each) for each in _flags(names)))

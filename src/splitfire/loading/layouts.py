@@ -7,7 +7,7 @@ from pathlib import Path
 from splitfire.errors import CheckpointError
 from splitfire.files import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, damaged, is_member_name, read_json, reading
 
-_SHARD = re.compile(r"(.*[-_.])(\d+)(-of-(\d{1,5})\.safetensors)")
+_SHARD = re.compile(r"(.*[-_.])(\d+)(-of-0{0,4}(\d{1,5})\.safetensors)")
 # Files beside a model's weights that are no part of them. `consolidated` is Mistral's format, with other tensor names.
 _NOT_WEIGHTS = re.compile(r"\.|adapter|consolidated|optimizer|value_head|.*\.packed\.safetensors$")
 _TRAINING_STATE = re.compile(r".*\.distcp|global_step\d+|pytorch_model_fsdp.*|model_world_size_.*")  # FSDP, DeepSpeed
