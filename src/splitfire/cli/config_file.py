@@ -60,7 +60,10 @@ def _compose(name: str) -> yaml.Node | None:
         line = data[: error.position].count(b"\n") + 1
         raise ValueError(f"{name}, line {line}: it is not plain UTF-8 text: save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
-        raise ValueError(f"{name}, {_syntax_fault(error)}") from None
+        before, pasted, _ = data.partition("\N{NO-BREAK SPACE}".encode())  # as in text from a web page
+        line = before.count(b"\n") + 1
+        hint = f". Line {line} has a non-breaking space: type an ordinary one" if pasted else ""
+        raise ValueError(f"{name}, {_syntax_fault(error)}{hint}") from None
     return root
 
 
