@@ -1,10 +1,12 @@
 """vLLM's command lines: each starts with the settings that it asks for, or is refused once, with every reason."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -128,6 +130,14 @@ def test_a_bad_command_line_is_refused(line, named):
     lines = faults(line)
     assert named in lines[0]
     assert "secret" not in "".join(lines)
+
+
+def test_the_examples_of_the_docs_are_true(config_of):
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text().replace("\\\n", "")
+    [accepted] = re.findall(r"^splitfire (.*)", page, re.MULTILINE)
+    assert config_of(*shlex.split(accepted)).workers[0][1].max_model_len == 32768
+    [(refused, printed)] = re.findall(r"^\$ splitfire (.*)\n([^`]*)", page, re.MULTILINE)
+    assert faults(refused) == printed.splitlines()
 
 
 def test_flags_with_no_effect_are_named_once():
