@@ -2,8 +2,12 @@
 
 from types import SimpleNamespace
 
+from splitfire.config import Device, WorkerConfig
+from splitfire.engine.fit import fit_shard
 from splitfire.launcher.readiness import ProgressBar, describe_worker, phase_of
+from splitfire.loading import memos
 from splitfire.process import heartbeat, progress
+from support.pinned import pinned_model
 
 
 def test_a_long_start_logs_a_line_for_each_tenth(capsys):
@@ -40,3 +44,19 @@ def test_the_banner_says_when_the_kv_cache_limits_the_context():
     report = {"device": "cpu", "kernels": "native-avx2", "ranks": 1, "max_model_len": 8192, "kv_bytes": 1 << 20}
     assert "Context   8,192 tokens\n" in describe_worker(report | {"kv_tokens": 9000})
     assert "Context   640 tokens (all that the KV cache holds" in describe_worker(report | {"kv_tokens": 640})
+
+
+def test_only_a_first_start_reports_checking_and_packing(monkeypatch, tmp_path):
+    sent = []
+    monkeypatch.setattr(heartbeat, "send_early", sent.append)
+    monkeypatch.setenv("SPLITFIRE_CACHE_DIR", str(tmp_path / "cache"))
+    config = WorkerConfig(str(pinned_model("qwen3", tmp_path / "model")), device=Device.CPU, threads=1)
+    monkeypatch.setattr(memos, "_is_settled", lambda _: True)  # or so new a file's digest would not be remembered
+
+    def phases():
+        sent.clear()
+        fit_shard(config, 16).load_weights()
+        return list(dict.fromkeys(filter(None, (progress.take_reports(each)[0].get("phase") for each in sent))))
+
+    assert phases() == ["checking weights", "packing weights"]
+    assert phases() == []
