@@ -3,7 +3,7 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.services.gateway.echo import Echo
 from splitfire.services.gateway.link import WorkerLink, WorkerLoss
 from splitfire.services.gateway.observability import CompletionTrace
-from splitfire.services.gateway.output import CompletionOutput, OutputProcessor
+from splitfire.services.gateway.output import CompletionOutput, OutputProcessor, TextWriter
 from splitfire.services.gateway.prefixes import Prefix
 from splitfire.services.gateway.quarantine import POISON_DEATHS, CrashRecord
 from splitfire.services.gateway.routing.costs import Demand
@@ -47,9 +47,9 @@ class Parent(Protocol):
 
     id: str
 
-    def put(self, output: CompletionOutput) -> None: ...
+    def put(self, outputs: Sequence[CompletionOutput]) -> None: ...
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None: ...
+    def text_writer(self, choice: int) -> TextWriter | None: ...
 
     def fail(self, error: Exception) -> None: ...
 
@@ -90,7 +90,8 @@ class Completion:
         self._echo = echo
         self._workers = workers
         self._trace = trace
-        self._write_text: Callable[[str], None] | None = None  # once its tokens can go straight to the client
+        self._write_text: TextWriter | None = None  # once its tokens can go straight to the client
+        self._detokenize = output.detokenizer.push
         self._stored_tokens = spec.prefix.stored_tokens
         self._link: WorkerLink | None = None
         self._job_id = 0
@@ -107,13 +108,13 @@ class Completion:
 
     def start(self) -> None:
         if self._echo:
-            self._request.put(self._echo.opening())
+            self._request.put([self._echo.opening()])
         if self.status is CompletionStatus.FINISHED:  # the request has just failed
             return
         if self._spec.sampling.max_tokens or self._score_from:
             self._submit()
         else:
-            self._emit(None, None, FINISH_REASON_LENGTH)
+            self._emit((), (), FINISH_REASON_LENGTH)
 
     def retry(self) -> None:
         self._submit()
@@ -162,36 +163,29 @@ class Completion:
         job.traceparent = tracing.traceparent(self._trace.span)
         job.alone = self._crashes is not None and self._crashes.needs_quarantine
 
-    def on_token(self, token_id: int, now_s: float) -> float | None:
-        # Nearly every token takes this path, and its first branch.
-        if write_text := self._write_text:
-            self.token_ids.append(token_id)
-            write_text(self.output.push_text(token_id))
-            return self._trace.next_token(now_s)
+    def on_tokens(self, token_ids: Sequence[int], now_s: float) -> float | None:
         itl_s = self._trace.next_token(now_s)
-        self._emit(token_id, None, FINISH_REASON_UNSPECIFIED)
-        if self.output.is_plain and self.status is CompletionStatus.RUNNING:
-            self._write_text = self._request.text_writer(self.output.choice)
+        if write_text := self._write_text:  # nearly every token of a plain stream takes this path
+            self.token_ids.extend(token_ids)
+            write_text(map(self._detokenize, token_ids))
+        else:
+            self._emit(token_ids)
         return itl_s
 
     def on_update(self, update: JobUpdate, now_s: float) -> None:
         if self._echo and update.prompt_scores:
-            self._request.put(self._echo.push(update.prompt_scores))
+            self._request.put([self._echo.push(update.prompt_scores)])
             if update.finish_reason:  # it has no first token to be counted at
                 self._workers.counters.prompt_tokens += len(self._spec.prompt_ids)
-        token_ids, scores, finish_reason = update.token_ids, update.scores, update.finish_reason
-        if token_ids and self.status is CompletionStatus.SUBMITTED:
-            self._on_first_token(update, now_s)
-        last = len(token_ids) - 1
-        for at in range(last + 1):
-            self._trace.observe_token(now_s)
-            reason = finish_reason if at == last else FINISH_REASON_UNSPECIFIED
-            self._emit(token_ids[at], scores[at] if scores else None, reason)
-            if self.status is CompletionStatus.FINISHED:
-                return
-        if finish_reason:
-            self._emit(None, None, finish_reason)
-        elif update.HasField("handover"):
+        if token_ids := update.token_ids[:]:
+            if self.status is CompletionStatus.SUBMITTED:
+                self._on_first_token(update, now_s)
+            self._trace.observe_tokens(now_s, len(token_ids))
+        if token_ids or update.finish_reason:
+            self._emit(token_ids, update.scores, update.finish_reason)
+        if self.status is CompletionStatus.FINISHED:
+            return
+        if update.HasField("handover"):
             self._hand_over(update.handover.stored_tokens)
         elif update.HasField("error"):
             self.fail(RequestError(update.error.message, _CODES.get(update.error.code, Code.INTERNAL)))
@@ -384,16 +378,28 @@ class Completion:
             self._workers.snapshots.end_handover(self._handover_keys)
             self._handover_keys = []
 
-    def _emit(self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType) -> None:
-        if token_id is not None:
+    def _emit(
+        self,
+        token_ids: Sequence[int],
+        scores: Sequence[TokenScores] = (),
+        reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED,
+    ) -> None:
+        """Gives its request the outputs of these tokens, up to any that ends it. `reason` goes with the last."""
+        outputs = [] if token_ids else [self.output.push(None, None, reason)]
+        for at, token_id in enumerate(token_ids):
             self.token_ids.append(token_id)
-        output = self.output.push(token_id, scores, reason)
-        if output.finish_reason:
-            if output.finish_reason == FINISH_REASON_LENGTH and self._spec.may_fill_context:
-                output = output._replace(context_full=True)
-            self._trace.finish(output.finish_reason, len(self.token_ids))
+            own_reason = reason if at == len(token_ids) - 1 else FINISH_REASON_UNSPECIFIED
+            outputs.append(output := self.output.push(token_id, scores[at] if scores else None, own_reason))
+            if output.finish_reason:
+                break
+        if reason := outputs[-1].finish_reason:
+            if reason == FINISH_REASON_LENGTH and self._spec.may_fill_context:
+                outputs[-1] = outputs[-1]._replace(context_full=True)
+            self._trace.finish(reason, len(self.token_ids))
             self.end()
-        self._request.put(output)
+        self._request.put(outputs)
+        if self.output.is_plain and not scores and self.status is CompletionStatus.RUNNING:
+            self._write_text = self._request.text_writer(self.output.choice)
 
     @property
     def _score_from(self) -> int:

@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,8 +65,8 @@ class JobOwner(Protocol):
     def write_job(self, job: Job) -> None:
         """Fills in the job, all but its id."""
 
-    def on_token(self, token_id: int, now_s: float) -> float | None:
-        """Takes a token that comes with nothing else, and is not the job's first. Returns its ITL, if it has one."""
+    def on_tokens(self, token_ids: Sequence[int], now_s: float) -> float | None:
+        """Takes tokens that come with nothing else, after the job's first. Returns the ITL before them, if any."""
 
     def on_update(self, update: JobUpdate, now_s: float) -> None:
         """Takes any other output of the job."""
@@ -199,12 +199,19 @@ class WorkerLink(Peer):
                 self._take_update(update, now_s)
 
     def _take_tokens(self, job_ids: Sequence[int], token_ids: Sequence[int], now_s: float) -> None:
-        """Writes one step's plain tokens to their clients. Their ITLs are nearly all equal, so are counted together."""
+        """Writes a message's plain tokens to their clients, and counts their ITLs, which are nearly all equal.
+
+        If the gateway has fallen behind, a message has several steps, and a job's tokens then share one write.
+        """
+        by_job: Mapping[int, Sequence[int]] = dict(zip(job_ids, zip(token_ids), strict=True))
+        if len(by_job) < len(job_ids):
+            by_job = _group(job_ids, token_ids)
+            self._itl.observe(0, sum(len(tokens) - 1 for job_id, tokens in by_job.items() if job_id in self.jobs))
         itls_s = []
-        for owner, token_id in zip(map(self.jobs.get, job_ids), token_ids, strict=True):
+        for owner, tokens in zip(map(self.jobs.get, by_job), by_job.values(), strict=True):
             if owner:  # outputs still arrive for a job that was cancelled a moment ago
                 try:
-                    itls_s.append(owner.on_token(token_id, now_s))
+                    itls_s.append(owner.on_tokens(tokens, now_s))
                 except Exception as error:
                     _fail(owner, error)
         for itl_s, count in Counter(itls_s).items():
@@ -267,6 +274,13 @@ class WorkerLink(Peer):
         for job_id in self._to_pause.keys() - self._to_submit.keys():
             (message.pause if self._to_pause.pop(job_id) else message.resume).append(job_id)
         return message
+
+
+def _group(job_ids: Sequence[int], token_ids: Sequence[int]) -> dict[int, list[int]]:
+    by_job = defaultdict(list)
+    for job_id, token_id in zip(job_ids, token_ids, strict=True):
+        by_job[job_id].append(token_id)
+    return by_job
 
 
 def _fail(owner: JobOwner, error: Exception) -> None:

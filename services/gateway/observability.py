@@ -230,9 +230,12 @@ class CompletionTrace:
             self.longest_itl_s = itl_s
         return itl_s
 
-    def observe_token(self, now_s: float) -> None:
+    def observe_tokens(self, now_s: float, count: int) -> None:
+        """Notes tokens that came together, and observes their ITLs."""
         if (itl_s := self.next_token(now_s)) is not None:
             self._metrics.itl.observe(itl_s)
+        if count > 1:
+            self._metrics.itl.observe(0, count - 1)
 
     def set_paused(self, paused: bool) -> None:
         """Leaves the wait for a slow client out of the ITL."""

@@ -1,6 +1,6 @@
 """Turns a completion's tokens into its outputs: it detokenises them, looks for stop strings, and parses a chat."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from splitfire.tokenizer.stops import StopMatcher, StopStrings
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason
 from splitfire.v1.worker_pb2 import TokenScores
+
+# Writes to the client the events of tokens that have only these texts.
+TextWriter = Callable[[Iterable[str]], None]
 
 
 class Echoed(NamedTuple):
@@ -27,7 +30,7 @@ class CompletionOutput(NamedTuple):
     choice: int  # prompt by prompt, n completions to each
     token_id: int | None  # None if a completion ends without a new token
     text: str
-    text_offset: int  # the characters of the completion's earlier tokens
+    text_offset: int  # with scores: the characters of the completion's earlier tokens
     scores: TokenScores | None
     finish_reason: FinishReason.ValueType
     stop_string: str = ""  # that ended the completion
@@ -80,9 +83,9 @@ class OutputProcessor:
     ) -> None:
         """`start_chars` is the length of an echoed prompt. A stop string that ends within `min_tokens` is only text."""
         self.choice = choice
-        self.is_plain = not (stops or parser)  # so `push_text` will do for a token that ends nothing
+        self.is_plain = not (stops or parser)  # a token that ends nothing and has no score needs only `detokenizer`
         self.reasoning_tokens = 0
-        self._detokenizer = detokenizer
+        self.detokenizer = detokenizer
         self._stops = stops
         self._matcher = StopMatcher(stops.automaton) if stops else None
         self._parser = parser
@@ -91,12 +94,6 @@ class OutputProcessor:
         self._includes_stop = includes_stop
         if parser:
             parser.stops = self._matcher
-
-    def push_text(self, token_id: int) -> str:
-        """Returns the text of a plain completion's next token."""
-        text = self._detokenizer.push(token_id)
-        self._chars += len(text)
-        return text
 
     def push(
         self, token_id: int | None, scores: TokenScores | None, reason: FinishReason.ValueType
@@ -112,12 +109,12 @@ class OutputProcessor:
             if stops and token_id in stops.special_ids and (spelling := stops.spelling(token_id)):
                 if matcher and matcher.enabled and spelling in stops.automaton.strings:  # it acts as an end token
                     stop, reason = spelling, FINISH_REASON_STOP
-                if stop or self._detokenizer.skips(token_id):
+                if stop or self.detokenizer.skips(token_id):
                     skipped = spelling
             if not skipped:
-                text = self._detokenizer.push(token_id)
+                text = self.detokenizer.push(token_id)
         if reason:
-            text += self._detokenizer.flush()
+            text += self.detokenizer.flush()
         offset = self._chars
         self._chars += len(text)
         if skipped and matcher and not (parser and (stop or parser.in_reasoning_or_call)):

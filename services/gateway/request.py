@@ -9,7 +9,7 @@ from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.admission import ResponseSize
 from splitfire.services.gateway.completion import Completion
 from splitfire.services.gateway.observability import RequestTrace
-from splitfire.services.gateway.output import CompletionOutput, Usage
+from splitfire.services.gateway.output import CompletionOutput, TextWriter, Usage
 from splitfire.services.gateway.served_model import ServedModel
 
 # With this many outputs unread, the client has stopped reading, and its jobs are paused until it goes on.
@@ -45,7 +45,7 @@ class OutputSink(Protocol):
 
     def write(self, outputs: Sequence[CompletionOutput]) -> None: ...
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+    def text_writer(self, choice: int) -> TextWriter | None:
         """Returns a quicker way to write a choice's later tokens that have only text, if the response has one."""
 
 
@@ -186,21 +186,23 @@ class Request:
 
     # What its completions and the queues call.
 
-    def put(self, output: CompletionOutput) -> None:
-        """Takes a completion's next output."""
-        if (size := self.response_size) and output.token_id is not None:
-            size.count_token(len(output.text) + len(output.reasoning))
+    def put(self, outputs: Sequence[CompletionOutput]) -> None:
+        """Takes one completion's next outputs."""
+        if size := self.response_size:
+            for output in outputs:
+                if output.token_id is not None:
+                    size.count_token(len(output.text) + len(output.reasoning))
         if self._error:
             return
         if sink := self._sink:
-            sink.write((output,))
+            sink.write(outputs)
         else:
-            self._unread.append(output)
+            self._unread += outputs
             if self._waiter:
                 self._wake()
             elif len(self._unread) >= PAUSE_TOKENS:
                 self.set_paused(True)
-        if output.finish_reason:
+        if outputs[-1].finish_reason:
             self._unfinished -= 1
             if not self._unfinished:
                 self._enter(RequestStatus.FINISHED)
@@ -208,7 +210,7 @@ class Request:
                     size.complete()
                 self._wake()
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+    def text_writer(self, choice: int) -> TextWriter | None:
         """Returns the sink's writer of plain text for a choice, if its tokens need not pass through `put`."""
         return self._sink.text_writer(choice) if self._sink and not self.response_size else None
 

@@ -126,6 +126,8 @@ class Stores(Endpoints[StoreLink]):
 
     async def find_at(self, chain: Sequence[bytes], keys: Mapping[int, bytes], *, peek: bool = False) -> set[int]:
         """Returns the indices of those `keys` that are stored. Each is in the stripe of the chain's block there."""
+        if not keys:
+            return set()
         stores_of = cache(partial(_stores_of, self.responsive()))
         shares: defaultdict[StoreLink, list[int]] = defaultdict(list)
         for index in keys:

@@ -11,7 +11,6 @@ from splitfire.engine.spec_decode.speculator import Draft, Speculator
 from splitfire.grammar.compiler import GrammarFiles, Grammars
 from splitfire.grammar.constraints import Constraint
 from splitfire.kv.spec import Window
-from splitfire.v1.worker_pb2 import RunResponse
 from splitfire.worker.messages import write_outputs
 from support.drafts import OUTPUTS, Script, scripted, with_twin
 from support.engine_rig import Rig, make_job, prompt, right_reply
@@ -73,7 +72,7 @@ def test_a_wrong_guess_that_breaks_the_logits_does_no_harm():
 
 def test_the_tokens_of_a_step_are_one_update():
     rig, messages = Rig(speculator=scripted(0, lengths=[4])), []
-    rig.client.deliver = lambda outputs: messages.append(RunResponse()) or write_outputs(outputs, messages[-1])
+    rig.client.deliver = lambda outputs: messages.append(write_outputs([outputs]))
     rig.run(*(jobs := [make_job(job_id, prompt(5, job_id), 6, sampling=SAMPLINGS[0]) for job_id in (0, 1)]))
     assert [(update.id, update.token_ids, len(update.scores)) for update in messages[1].updates] == [
         (job.id, right_reply(job)[1:], 5) for job in jobs

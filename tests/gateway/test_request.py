@@ -13,7 +13,7 @@ from splitfire.services.gateway.request import RequestStatus
 from splitfire.v1.sampling_pb2 import Sampling
 from support.fake_worker import FakeWorker
 from support.scripted import HI, gateway_in_process
-from support.stack import wait_for
+from support.stack import MODEL, wait_for
 
 
 class Sink:
@@ -24,9 +24,9 @@ class Sink:
         self.texts += [output.text for output in outputs]
 
     def text_writer(self, choice):
-        def write(text):
-            self.texts.append(text)
-            self.quick_tokens += 1
+        def write(texts):
+            self.texts += (texts := list(texts))
+            self.quick_tokens += len(texts)
 
         return write
 
@@ -60,7 +60,7 @@ def test_a_request_runs_pauses_and_finishes_or_stalls(encode, monkeypatch):
                     await running
                     assert (request.status, completion.status) == (RequestStatus.FINISHED, CompletionStatus.FINISHED)
                     assert "".join(sink.texts) == text and len(sink.texts) == request.usage().completion_tokens
-                    assert sink.quick_tokens == (len(tokens) - 3) * is_plain  # all but the first two and the last
+                    assert sink.quick_tokens == (len(tokens) - 2) * is_plain  # all but the first and the last
 
             monkeypatch.setattr(request_module, "STALL_S", 0.06)
             async with gateway.generate(params(100)) as request:
@@ -72,6 +72,22 @@ def test_a_request_runs_pauses_and_finishes_or_stalls(encode, monkeypatch):
 
     with FakeWorker() as worker:
         asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("fields", [{}, {"n": 3}, {"stop": "世界 🦜"}, {"stream_options": {"include_usage": True}}])
+def test_a_gateway_that_is_behind_sends_the_same_events(worker, client, encode, fields):
+    worker.script = encode(' Some words first, "quoted" 100%b \\ and\nthen Grüße, 世界 🦜 and more')
+
+    def events(steps_a_message):
+        worker.steps_a_message = steps_a_message
+        chunks = client.completions.create(
+            model=MODEL, prompt="a", max_tokens=len(worker.script), stream=True, **fields
+        )
+        choices = [(each.index, each.text, each.finish_reason) for chunk in chunks for each in chunk.choices]
+        return sorted(choices, key=lambda choice: choice[0])
+
+    behind, on_time = events(5), events(1)
+    assert behind == on_time and '"quoted" 100%b \\ and\nthen Grüße, ' in "".join(text for _, text, _ in behind)
 
 
 def test_the_fingerprint_follows_the_workers_and_a_failover_prefers_the_same_kind():

@@ -189,9 +189,8 @@ def test_a_stopped_worker_is_left_out_of_a_scrape(secured):
         scraped = scrape(secured)
     finally:
         os.kill(prefill["pid"], signal.SIGCONT)
-    assert [(each.name, each.value) for each in scraped if each.labels.get("role") == "prefill"] == [
-        ("splitfire_ready", 0)
-    ]
+    own = [each for each in scraped if each.labels.get("role") == "prefill" and "address" in each.labels]
+    assert [(each.name, each.value) for each in own] == [("splitfire_ready", 0)]
     wait_for(lambda: secured.service("prefill")["state"] == "ready", 120)
 
 

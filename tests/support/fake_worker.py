@@ -107,6 +107,7 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
         self.running = {}  # job id to its Job, which grows
         self.paused = set()
         self.queue_seconds = 0  # what it reports with a job's first token
+        self.steps_a_message = 1  # a real worker sends more to a gateway that has fallen behind
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(self, self.server)
 
     @property
@@ -124,15 +125,16 @@ class FakeWorker(FakeService, worker_pb2_grpc.WorkerServiceServicer):
             try:
                 self._apply(inbox.get(block=not updates, timeout=0.02))
             except queue.Empty:
-                jobs = [job for job in self.running.values() if job.id not in self.paused]
+                steps = (list(self.running.values()) for _ in range(self.steps_a_message))
+                jobs = (job for step in steps for job in step if job.id not in self.paused)
                 if updates := [update for job in jobs if (update := self._step(job))]:
                     yield self._response(updates)
 
     def _response(self, updates):
         """As a real worker does, it sends a token that comes with nothing else in the compact form."""
-        response = worker_pb2.RunResponse()
+        response, answered = worker_pb2.RunResponse(), set(self._answered)
         for update in updates:
-            if update.token_ids and update.id in self._answered and len(update.ListFields()) == 2:
+            if update.token_ids and update.id in answered and len(update.ListFields()) == 2:
                 response.job_ids.append(update.id)
                 response.token_ids.extend(update.token_ids)
             else:

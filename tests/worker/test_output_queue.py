@@ -27,3 +27,4 @@ def test_steps_that_share_a_message_keep_each_jobs_tokens_in_order(seed):
     for update in message.updates:
         received[update.id] += update.token_ids
     assert message.job_ids and received == {job: list(range(steps)) for job in range(jobs)}
+    assert len(message.updates) == len({update.id for update in message.updates})

@@ -27,9 +27,8 @@ async def _stream(gateway: Gateway, context: RequestContext, params: RequestPara
             await stream.start(_headers(request))
             stream.send(renderer.start(request))
             await stream.run(request)
-            stream.send(renderer.last_events(request))
             stream.close()
-            await context.send({"type": "http.response.body"})
+            await context.send({"type": "http.response.body", "body": renderer.last_events(request)})
     finally:
         stream.close()
 

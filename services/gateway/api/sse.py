@@ -1,7 +1,7 @@
 """Server-sent events, written straight to the socket in the step that made their tokens."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from http import HTTPStatus
 
 from orjson import dumps
@@ -9,7 +9,7 @@ from orjson import dumps
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.renderer import Renderer
-from splitfire.services.gateway.output import CompletionOutput
+from splitfire.services.gateway.output import CompletionOutput, TextWriter
 from splitfire.services.gateway.request import Request
 
 # A stream that has sent nothing for a whole period of this length gets a keep-alive, so no silence is twice as long.
@@ -50,18 +50,18 @@ class EventStream:
     def write(self, outputs: Sequence[CompletionOutput]) -> None:
         self.send(self._renderer.events(outputs))
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None:
-        """Returns `write` for a token that is only text, with all that is the same for each token done beforehand."""
+    def text_writer(self, choice: int) -> TextWriter | None:
+        """Returns a `write` for tokens that are only text, with all that is the same for each done beforehand."""
         if not (self._context.takes_chunks and (event := self._renderer.text_event(choice))):
             return None
         before, after = event
         write, is_closing = self._cycle.transport.write, self._cycle.transport.is_closing
-        size_bytes = len(before) + len(after)
+        join, size_bytes = (after + before).join, len(before) + len(after)
 
-        def write_text(text: str) -> None:
+        def write_text(texts: Iterable[str]) -> None:
             if not is_closing():
-                self._silent, quoted = False, dumps(text)
-                write(b"%x\r\n%b%b%b\r\n" % (size_bytes + len(quoted), before, quoted, after))
+                self._silent, middle = False, join(map(dumps, texts))
+                write(b"%x\r\n%b%b%b\r\n" % (size_bytes + len(middle), before, middle, after))
 
         return write_text
 

@@ -1,8 +1,9 @@
 """Between WorkerService's messages and the engine's values."""
 
 import secrets
+from collections.abc import Iterable
 
-from splitfire.engine.jobs import Failure, Finish, Job, Logprobs, Outputs, PromptScores, Token
+from splitfire.engine.jobs import Failure, Finish, Job, Logprobs, Outputs, PromptScores, Token, Update
 from splitfire.engine.sampler import SamplingParams
 from splitfire.engine.token_rules import read_token_rules
 from splitfire.errors import RequestError
@@ -51,33 +52,43 @@ def read_job(message: worker_pb2.Job) -> Job:
     )
 
 
-def write_outputs(outputs: Outputs, response: worker_pb2.RunResponse) -> None:
-    """Adds a step's outputs to a message."""
-    add = response.updates.add
-    if response.updates:  # of an earlier step, which these tokens must follow
-        for job_id, token_id in zip(outputs.job_ids, outputs.token_ids, strict=True):
-            add(id=job_id, token_ids=(token_id,))
-    else:
-        response.job_ids.extend(outputs.job_ids)
-        response.token_ids.extend(outputs.token_ids)
-    open_job_id = None  # a job's consecutive tokens share a message
-    for update in outputs.updates:
-        if not (isinstance(update, Token) and update.job_id == open_job_id):
-            message = add(id=update.job_id)
-        open_job_id = update.job_id if isinstance(update, Token) and not update.finish else None
-        if isinstance(update, Token):
-            _write_token(update, message)
-        elif isinstance(update, PromptScores):
-            message.prompt_scores.extend(map(_scores, update.logprobs))
-            if update.finish:
-                message.finish_reason = _FINISH_REASONS[update.finish]
-        elif isinstance(update, Failure):
-            message.error.code = update.error.code
-            message.error.message = str(update.error)
-            message.error.declined = isinstance(update.error, Declined)
+def write_outputs(steps: Iterable[Outputs]) -> worker_pb2.RunResponse:
+    """Returns one message with these steps' outputs. A job's consecutive tokens share an update."""
+    response = worker_pb2.RunResponse()
+    latest: dict[int, worker_pb2.JobUpdate] = {}  # by job; its later tokens must follow that
+    for outputs in steps:
+        if latest.keys().isdisjoint(outputs.job_ids):
+            response.job_ids.extend(outputs.job_ids)
+            response.token_ids.extend(outputs.token_ids)
         else:
-            message.handover.SetInParent()
-            message.handover.stored_tokens = update.stored_tokens
+            for job_id, token_id in zip(outputs.job_ids, outputs.token_ids, strict=True):
+                if job_id in latest:
+                    latest[job_id].token_ids.append(token_id)
+                else:
+                    response.job_ids.append(job_id)
+                    response.token_ids.append(token_id)
+        for update in outputs.updates:
+            message = latest.get(update.job_id)
+            if not (message and message.token_ids and isinstance(update, Token)):
+                message = latest[update.job_id] = response.updates.add(id=update.job_id)
+            _write_update(update, message)
+    return response
+
+
+def _write_update(update: Update, message: worker_pb2.JobUpdate) -> None:
+    if isinstance(update, Token):
+        _write_token(update, message)
+    elif isinstance(update, PromptScores):
+        message.prompt_scores.extend(map(_scores, update.logprobs))
+        if update.finish:
+            message.finish_reason = _FINISH_REASONS[update.finish]
+    elif isinstance(update, Failure):
+        message.error.code = update.error.code
+        message.error.message = str(update.error)
+        message.error.declined = isinstance(update.error, Declined)
+    else:
+        message.handover.SetInParent()
+        message.handover.stored_tokens = update.stored_tokens
 
 
 def _scores(logprobs: Logprobs) -> worker_pb2.TokenScores:

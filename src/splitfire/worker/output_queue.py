@@ -63,8 +63,6 @@ class OutputQueue:
                 await self._has_output.wait()
 
     def _take(self) -> RunResponse:
-        response = RunResponse()
-        for _ in range(len(self._steps) if self._updates >= _BEHIND_UPDATES else 1):
-            write_outputs(outputs := self._steps.popleft(), response)
-            self._updates -= len(outputs)
-        return response
+        steps = [self._steps.popleft() for _ in range(len(self._steps) if self._updates >= _BEHIND_UPDATES else 1)]
+        self._updates -= sum(map(len, steps))
+        return write_outputs(steps)
