@@ -46,7 +46,9 @@ async def prepare(
         _reserve_response(request, params, sampling, echoes, limits, responses)
 
     form, constraint = await _output_format(model, params, prompts[0])
-    await rules.add_token_rules(params, sampling, limits.vocab_size, form.reasoning if form else None)
+    is_chat = isinstance(params.prompts[0], Chat)
+    reasoning = (form.reasoning if form else None) if is_chat else model.chat_format.reasoning
+    await rules.add_token_rules(params, sampling, limits.vocab_size, reasoning)
     namespace = digest(params.tenant, (params.cache_salt or "").encode())
     grammar = ""
     if constraint:
@@ -66,7 +68,7 @@ async def prepare(
     for prompt_ids, most_tokens, prefix in zip(prompts, max_tokens, prefixes, strict=True):
         fills = most_tokens != rules.token_limit(params)
         for choice in range(sampling.n):
-            own = rules.for_choice(params, sampling, choice, len(prompt_ids), most_tokens)
+            own = rules.for_choice(params, sampling, choice, prompt_ids, most_tokens)
             spec = CompletionSpec(prompt_ids, own, namespace, prefix, session, params.deadline_s, grammar, fills)
             echo = echoes[len(completions)] if echoes else None
             output = OutputProcessor(

@@ -57,7 +57,7 @@ class RequestParams:
     deadline_s: float | None = None  # on time.monotonic's clock
     constraint: Constraint | None = None
     echo: bool = False  # each completion begins with its prompt, which is scored too if the sampling has logprobs
-    # Those of "stop", "bad_words" and "min_tokens" that the client has set to nothing, which wins over a default.
+    # Those of "stop" and "bad_words" that the client has set to nothing, which wins over a default.
     cleared: frozenset[str] = frozenset()
     gathered: bool = False  # the API keeps the whole response in memory until its end, rather than streaming it
     stream: bool = False  # for the span, as is the next

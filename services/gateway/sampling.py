@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from collections.abc import Collection, Iterable, Sequence, Sized
+from typing import Final
 
 import structlog
 
@@ -31,7 +32,7 @@ MAX_BIAS = 100
 INT32_MAX = 2**31 - 1
 _MIN_TEMPERATURE = 1e-5
 # Workers get these in other forms, or have no use for them.
-_GATEWAY_FIELDS = ("n", "ignore_eos", "min_tokens", "thinking_token_budget")
+_GATEWAY_FIELDS: Final = ("n", "ignore_eos", "min_tokens", "thinking_token_budget")
 
 # Inclusive. Each range also fits its field's type in the protobuf.
 RANGES: dict[str, tuple[float, float]] = {
@@ -166,7 +167,7 @@ class SamplingRules:
         return min(asked, cap) if asked and cap else asked
 
     def for_choice(
-        self, request: RequestParams, resolved: Sampling, choice: int, prompt_tokens: int, max_tokens: int
+        self, request: RequestParams, resolved: Sampling, choice: int, prompt_ids: Sequence[int], max_tokens: int
     ) -> Sampling:
         """Returns what a worker needs for one of a prompt's n completions. The first is the one that n = 1 gives."""
         sampling, config = Sampling(), self._config
@@ -174,12 +175,16 @@ class SamplingRules:
         for name in _GATEWAY_FIELDS:
             sampling.ClearField(name)
         sampling.max_tokens = max_tokens
-        if resolved.HasField("min_tokens") or "min_tokens" in request.cleared:
+        if resolved.HasField("min_tokens"):
             least = resolved.min_tokens
         else:
-            least = config.min_length - prompt_tokens if config.min_new_tokens is None else config.min_new_tokens
+            least = config.min_length - len(prompt_ids) if config.min_new_tokens is None else config.min_new_tokens
         if least > 0:
             sampling.token_rules.min_tokens = min(least, max_tokens)
+        budget = sampling.token_rules.reasoning_budget
+        # A chat's format has said whether its prompt opens the block.
+        if budget.HasField("opening_token_id") and not _is_chat(request) and _ends_in_reasoning(prompt_ids, budget):
+            budget.ClearField("opening_token_id")
         if not resolved.HasField("seed"):
             sampling.seed = self._seeds.getrandbits(63)
         elif choice:
@@ -248,6 +253,15 @@ def _is_constrained(request: RequestParams) -> bool:
     """Whether a grammar holds the whole answer. With strict tools under `auto`, it holds only the calls."""
     prompt = request.prompts[0]
     return request.constraint is not None or (isinstance(prompt, Chat) and prompt.tool_use.choice == "required")
+
+
+def _is_chat(request: RequestParams) -> bool:
+    return isinstance(request.prompts[0], Chat)
+
+
+def _ends_in_reasoning(prompt_ids: Sequence[int], budget: ReasoningBudget) -> bool:
+    markers = {budget.opening_token_id, budget.closing_token_id}
+    return next(filter(markers.__contains__, reversed(prompt_ids)), None) == budget.opening_token_id
 
 
 def _spellings(word: str) -> tuple[str, ...]:

@@ -48,10 +48,24 @@ def folder(tmp_path_factory):
     return path
 
 
-def test_allowed_tokens_are_the_same_with_overlap_stages_drafts_preemption_and_failover():
-    jobs = [make_job(at, prompt(20, at), 90, sampling=only(*ALLOWED, seed=at)) for at in range(3)]
+@pytest.mark.parametrize(
+    "rules",
+    [
+        None,
+        TokenRules(min_tokens=50, stop_token_ids=(2,)),
+        TokenRules(completion_biases={(7, 31): -math.inf, (32, 32, 500): -math.inf}),
+        TokenRules(reasoning_budget=ReasoningBudget(1, 7, 998)),
+        TokenRules(reasoning_budget=ReasoningBudget(41, None, CLOSE)),
+    ],
+)
+def test_a_completion_is_the_same_with_overlap_stages_drafts_preemption_and_failover(rules):
+    """The fake runner picks a token by a hash of the logit edits, so a rule that applies a token late would show."""
+    jobs = [make_job(at, prompt(20, at), 90, sampling=replace(only(*ALLOWED, seed=at), rules=rules)) for at in range(3)]
     right = finish(Rig(), *jobs)
     assert all(set(tokens) == set(ALLOWED) for tokens in right)
+    assert (finish(Rig(), *(replace(job, sampling=only(*ALLOWED, seed=job.id)) for job in jobs)) == right) == (
+        not rules
+    )
     small = Rig(pages=6)
     drafting = [Rig(speculator=each) for each in (scripted(0.2, reply_of=lambda job: right[job.id]), with_twin(0.2)[0])]
     for rig in (Rig(overlap=True), Rig(stages=2), small, *drafting):

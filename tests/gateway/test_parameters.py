@@ -62,6 +62,17 @@ def test_a_thinking_budget_applies_only_where_the_model_may_think(rig):
     assert not not_thinking.HasField("token_rules") and rig.worker.submitted[-2].token_ids[-1] == opening
 
 
+def test_a_thinking_budget_finds_out_from_each_plain_prompt_whether_reasoning_is_open(rig):
+    rig.say("a")
+    opening, closing = rig.tokenizer.encode("<think></think>")
+    texts = ("a", "<think>Hm", "<think>Hm.</think>Well", "<think></think>a<think>")
+    rig.generate(prompts=[{"text": text} for text in texts], sampling={"thinking_token_budget": 7})
+    opened = ReasoningBudget(max_tokens=7, closing_token_id=closing)
+    closed = ReasoningBudget(max_tokens=7, opening_token_id=opening, closing_token_id=closing)
+    budgets = [job.sampling.token_rules.reasoning_budget for job in rig.worker.submitted[-4:]]
+    assert budgets == [closed, opened, closed, opened]
+
+
 @pytest.mark.full
 def test_the_checkpoints_stop_strings_and_bad_words_can_be_turned_off(model_folder, tmp_path):
     with scripted_rig(model_folder, tmp_path, {"stop_strings": [" two"], "bad_words_ids": [[703]]}) as rig:

@@ -62,7 +62,7 @@ def test_a_seed_repeats_the_seeds_of_requests_that_have_none(tmp_path):
     def seeds(seed):
         rules = SamplingRules(read_generation_config(tmp_path, None), None, seed)
         request = mock.Mock(cleared=())
-        return [rules.for_choice(request, Sampling(), 0, 1, 1).seed for _ in range(2)]
+        return [rules.for_choice(request, Sampling(), 0, [1], 1).seed for _ in range(2)]
 
     assert seeds(7) == seeds(7) != seeds(8)
     assert len({*seeds(7), *seeds(None), *seeds(None)}) == 6

@@ -92,6 +92,11 @@ def test_any_tokens_stream_to_the_text_that_tiktoken_decodes(ours, theirs, token
     assert "".join([*map(detokenizer.push, token_ids), detokenizer.flush()]) == theirs.decode(token_ids)
 
 
+def test_tokens_are_spelled_as_in_byte_level_bpe(ours):
+    text, letters = "a é\n<|im_end|>", "aĠÃ©Ċ<|im_end|>"
+    assert "".join(map(ours.spelling, ours.encode(text))) == letters
+
+
 def test_only_special_tokens_and_unknown_ids_are_silent(ours):
     token_ids = [*ours.encode("[BOS]<think>a<|im_end|>"), BASE + 9, BASE + 256]
     assert "".join(map(Detokenizer(ours).push, token_ids)) == "<think>a"

@@ -164,6 +164,11 @@ class ChatFormat:
             raise RequestError("only an assistant's text can be continued", field="messages")
         return renderer.render_unfinished(messages, tools, variables)
 
+    @property
+    def reasoning(self) -> Reasoning | None:
+        """The block in which the model thinks, if it has one."""
+        return self._reasoning
+
     def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
         """Returns what a chat's completions may hold, or None if that is only text, which needs no parser."""
         reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
