@@ -67,7 +67,8 @@ def check_count(field: str, items: Sized, limit: int) -> None:
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
-            raise RequestError(f"{field} has token id {token_id}, but ids are from 0 to {vocab_size - 1}", field=field)
+            cause = f"which is out of vocabulary: the {vocab_size} ids are from 0 to {vocab_size - 1}"
+            raise RequestError(f"{field} has token id {token_id}, {cause}", field=field)
 
 
 class SamplingRules:

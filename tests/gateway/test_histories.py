@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from splitfire.chat.chat_format import ChatFormat
+from splitfire.chat.template import ChatTemplate
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.anthropic.routes import parse_messages
 from splitfire.services.gateway.api.ignored import Ignored
@@ -13,7 +15,9 @@ from splitfire.services.gateway.api.openai.routes import parse_chat
 from splitfire.services.gateway.api.responses.history import ChatReader
 from splitfire.services.gateway.api.responses.models import ResponsesRequest
 from splitfire.services.gateway.api.validation import convert
+from splitfire.tokenizer.tokenizer import Tokenizer
 from support.cluster import FULL
+from support.histories import TEMPLATES, each_template
 from support.http_api import NO_HEADERS
 
 BLOB = "QUJD" * 300
@@ -114,6 +118,9 @@ class History:
             role = self.rng.choice(("system", "developer", "user", "user", "assistant"))
             return [{"role": role, "content": self.pick(self.word, str, lambda: self.some(text))}]
 
+        def sealed(content):
+            return {"type": "encrypted_content", "encrypted_content": content}
+
         def reasoning():
             key, kind = self.rng.choice((("summary", "summary_text"), ("content", "reasoning_text")))
             return [{"type": "reasoning", "id": "r", "summary": [], key: [{"type": kind, "text": self.thought()}]}]
@@ -140,6 +147,7 @@ class History:
                 lambda: [{"type": "compaction", "encrypted_content": BLOB}],
                 lambda: [{"type": "web_search_call", "id": "w", "action": {"type": "search", "query": self.word()}}],
                 lambda: [{"type": "image_generation_call", "id": "i", "result": BLOB, "revised_prompt": self.word()}],
+                lambda: [{"type": "agent_message", "content": [text(), sealed(self.word()), sealed(BLOB)]}],
                 lambda: [{"type": "from_the_future", "payload": BLOB, "summary": self.word()}],
                 lambda: [
                     {"type": "shell_call", "call_id": "s", "action": {"commands": [self.word()]}},
@@ -226,11 +234,15 @@ def test_every_word_reaches_the_canonical_chat_once_and_no_encoded_data_does(api
         assert {text.count(word) for word in history.words + history.thoughts} <= {1} and "QUJD" not in text, seed
 
 
-@pytest.mark.skipif(not TEMPLATES, reason="needs the published chat templates")
-@pytest.mark.parametrize("name", sorted(TEMPLATES))
-def test_every_history_renders_with_every_published_template(name, chat_format_of):
+@pytest.fixture(scope="module")
+def tokenizer(model_folder):
+    return Tokenizer(model_folder)
+
+
+@each_template()
+def test_every_history_renders_with_every_published_template(name, tokenizer):
     """Templates drop earlier reasoning on purpose, so that is not looked for."""
-    chat_format = chat_format_of(name)
+    chat_format = ChatFormat(ChatTemplate(TEMPLATES[name], tokenizer.named_tokens), tokenizer)
     for api, number in itertools.product(APIS, range(300 if FULL else 12)):
         history = History(f"{name} {number}")
         body = getattr(history, api)()

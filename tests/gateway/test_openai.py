@@ -180,8 +180,10 @@ def test_tokenize_and_detokenize(client, gateway, worker, encode):
         return json.loads(fetch(gateway.url + route, body)[1])
 
     tokens = encode(MIXED)
-    assert post("/tokenize", prompt=MIXED) == {"count": len(tokens), "max_model_len": CONTEXT, "tokens": tokens}
-    assert post("/detokenize", tokens=tokens) == {"prompt": MIXED}
+    counted = {"count": len(tokens), "max_model_len": CONTEXT, "tokens": tokens, "token_strs": None}
+    assert post("/tokenize", prompt=MIXED) == counted
+    assert post("/detokenize", tokens=tokens, model=MODEL) == {"prompt": MIXED}
+    assert post("/detokenize", tokens=tokens) == {"prompt": MIXED, "content": MIXED}
     assert post("/tokenize", prompt=" a" * 2 * CONTEXT)["count"] == 2 * CONTEXT
     client.chat.completions.create(model=MODEL, messages=HI, max_tokens=1)
     assert post("/tokenize", messages=HI)["tokens"] == worker.submitted[0].token_ids

@@ -71,8 +71,8 @@ GBNF = 'root ::= "a"'
     ("theirs", "ours"),
     [
         ({"n_predict": 5, "n_cmpl": 2, "repeat_penalty": 1.5}, {"max_tokens": 5, "n": 2, "repetition_penalty": 1.5}),
-        ({"n_predict": -1}, {}),
-        ({"max_tokens": 5.0, "stop_token_ids": [7.0]}, {"max_tokens": 5, "stop_token_ids": [7]}),
+        ({"n_predict": -1, "seed": -1}, {}),
+        ({"stop_token_ids": [7.0]}, {"stop_token_ids": [7]}),
         ({"logit_bias": [[5, 1]]}, {"logit_bias": {"5": 1}}),
         ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
         ({"thinking_budget_tokens": 9}, {"thinking_token_budget": 9}),
@@ -101,7 +101,7 @@ def test_new_parameters_reach_the_worker(gateway, worker, encode):
     (the,) = encode(" the")
     fields = {"min_tokens": 2, "allowed_token_ids": [9], "bad_words": ["a"], "logit_bias": [[" the", 2], [7, False]]}
     post(gateway, "/v1/completions", prompt=[5, 6, 7], truncate_prompt_tokens=2, top_p=0, **fields)
-    post(gateway, "/v1/completions", prompt=[5, 6, 7], truncate_prompt_tokens=2, truncation_side="right")
+    post(gateway, "/v1/completions", prompt=[5, 6, 7], truncate_prompt_tokens=2.0, truncation_side="right")
     job, other = worker.submitted
     rules, biases = job.sampling.token_rules, job.sampling.logit_bias
     assert (job.token_ids, other.token_ids, job.sampling.temperature) == ([6, 7], [5, 6], 0)
@@ -190,6 +190,36 @@ def test_what_the_official_clients_read(rig):
 def test_effort_reaches_the_template_from_messages():
     params, _ = anthropic_routes.parse_messages({"messages": HI, "output_config": {"effort": "low"}}, NO_HEADERS)
     assert params.prompts[0].template_variables["reasoning_effort"] == "low"
+
+
+def test_thinking_settings_of_messages():
+    def read(has_budgets=True, **thinking):
+        body = {"messages": HI, "thinking": thinking}
+        params, shape = anthropic_routes.parse_messages(body, NO_HEADERS, lambda _: has_budgets)
+        ignored = [each["param"] for each in shape.ignored.get("ignored", ())]
+        return params.prompts[0].template_variables["enable_thinking"], params.sampling.thinking_token_budget, ignored
+
+    assert read(type="enabled", budget_tokens=1024) == (True, 1024, [])
+    assert read(False, type="enabled", budget_tokens=1024) == (True, 0, ["thinking.budget_tokens"])
+    assert read(type="adaptive", display="omitted") == (True, 0, ["thinking.display"])
+    assert read(type="between_tools") == (False, 0, [])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_has_the_logprobs_of_its_text(rig, stream):
+    rig.say('Hm.</think>A 🦩![TOOL_CALLS]f[ARGS]{"a": 1}')
+    asked = {"model": "m", "input": "Hi", "tools": [{"type": "function", "name": "f"}], "stream": stream}
+    reply = rig.openai.responses.create(**asked, include=["message.output_text.logprobs"], top_logprobs=2)
+    events = list(reply) if stream else []
+    response = events[-1].response if stream else reply
+    logprobs = response.output[1].content[0].logprobs
+    assert bytes(byte for each in logprobs for byte in each.bytes).decode() == response.output_text == "A 🦩!"
+    assert {(each.logprob, *(top.logprob for top in each.top_logprobs)) for each in logprobs} == {(-0.5, -0.5, -1.5)}
+    sent = [each.token for event in events if event.type == "response.output_text.delta" for each in event.logprobs]
+    assert sent == [each.token for each in logprobs] * stream
+    assert rig.openai.responses.retrieve(response.id).output[1].content[0].logprobs == logprobs
+    later = rig.post("/responses", {"input": "And?", "tools": asked["tools"], "previous_response_id": response.id})[1]
+    assert later["output"][1]["content"][0]["logprobs"] == []
 
 
 def test_session_hints_and_cache_keys():

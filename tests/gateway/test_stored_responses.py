@@ -86,7 +86,8 @@ def test_a_tenant_sees_only_its_own_and_a_flag_keeps_nothing():
             assert one.retrieve(own.id) == own
         with gateway_for(worker, flags=("--responses-store-memory", "0")) as gateway:
             responses = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="a").responses
-            assert not (unstored := responses.create(model=MODEL, input="Hi")).store
+            unstored = responses.create(model=MODEL, input="Hi")
+            assert not unstored.store
             with pytest.raises(openai.NotFoundError, match="--responses-store-memory is 0"):
                 responses.retrieve(unstored.id)
 

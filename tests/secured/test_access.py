@@ -29,7 +29,7 @@ from support.processes import title_of
 from support.stack import COMMAND, connect, wait_for
 
 ROUTES = {path: method for method, path in routes() if method != "DELETE"}
-OPEN_ROUTES = {"/health", "/metrics"}
+OPEN_ROUTES = {"/health", "/ping", "/v1/health", "/metrics"}
 CONTRACTS = [
     importlib.import_module(f"splitfire.v1.{module.name}")
     for module in pkgutil.iter_modules(splitfire.v1.__path__)

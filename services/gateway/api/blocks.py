@@ -54,6 +54,8 @@ class BlockRenderer(ABC):
             if output.finish_reason:
                 self.finish_reason, self.stop_string = output.finish_reason, output.stop_string
                 self.context_full = output.context_full
+            if output.scores:
+                self._take_scores(output)
             pieces = output.tool_call_deltas if self._stream else ()
             if pieces and not pieces[0].first:
                 self._write_call(pieces[0])
@@ -106,6 +108,9 @@ class BlockRenderer(ABC):
         elif self._kind:
             self._close(self._kind, self._text.decode())
         self._kind, self._text = None, bytearray()
+
+    def _take_scores(self, output: CompletionOutput) -> None:  # noqa: B027
+        """Sees a scored token before its text is written."""
 
     @abstractmethod
     def _begin(self, request: Request) -> None: ...

@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from splitfire.chat.tools.calls import Tool
 from splitfire.errors import RequestError
-from splitfire.services.gateway.api.validation import Json, Model, any_of, convert, wrong_type
+from splitfire.services.gateway.api.validation import Json, Model, any_of, convert, required, wrong_type
 from splitfire.services.gateway.params import MAX_PARTS
 
 Turn = dict[str, Any]
@@ -49,6 +49,14 @@ class RefusalPart(Model):
     refusal: str
 
 
+class ToolReferencePart(Model):
+    """Anthropic's has a `tool_name`, and llama.cpp's a `name`."""
+
+    type: str
+    tool_name: str | None = None
+    name: str | None = None
+
+
 Parts = Annotated[list[str | Annotated[Json, any_of(TextPart, RefusalPart)]], Meta(max_length=MAX_PARTS)]
 
 
@@ -72,6 +80,9 @@ def part_text(part: str | Json, path: str, *, from_user: bool = False) -> str:
         return convert(part, TextPart, path).text
     if kind == "refusal":
         return convert(part, RefusalPart, path).refusal
+    if kind == "tool_reference":  # every tool is shown from the start, so a reference to one needs only its name
+        reference = convert(part, ToolReferencePart, path)
+        return required(reference.tool_name or reference.name, f"{path}.tool_name")
     if from_user and kind in _MEDIA:
         raise wrong_type(path, kind, f"text from a user: the model cannot be given {_MEDIA[kind]}")
     return note(kind, part)
@@ -89,8 +100,9 @@ def note(kind: str, item: Json) -> str:
 
 
 def _texts(value: Any) -> list[str]:
+    """Codex gives a subagent its task in a part's `encrypted_content`, as plain text unless OpenAI wrote it."""
     parts = value if isinstance(value, list) else [value]
-    found = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    found = (part.get("text") or part.get("encrypted_content") if isinstance(part, dict) else part for part in parts)
     return [text for text in found if text and isinstance(text, str) and not _is_opaque(text)]
 
 

@@ -12,7 +12,8 @@ from splitfire.services.gateway.api.endpoint import route
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.v1.status_pb2 import ServiceStatus
 
-OPEN_PATHS = ("/health", "/metrics")  # these need no key
+_HEALTH_PATHS = ("/health", "/ping", "/v1/health")  # also as vLLM's and llama.cpp's probes ask
+OPEN_PATHS = (*_HEALTH_PATHS, "/metrics")  # these need no key
 RESET_PATH = "/reset_prefix_cache"  # this needs an operator's
 
 
@@ -26,7 +27,7 @@ class OperationsApi:
 
     def routes(self) -> list[Route]:
         return [
-            route("GET", "/health", self._health),
+            *(route("GET", path, self._health) for path in _HEALTH_PATHS),
             route("GET", "/status", self._status),
             route("GET", "/metrics", self._metrics),
             route("GET", "/version", self._version),

@@ -132,8 +132,6 @@ class SamplingFields(ConstraintFields, kw_only=True):
             raise RequestError(f"n must be 1 on this route: {_USE_CHAT} for more", field="n")
         for name in sorted({"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"} - {length_field}):
             ignored.setting(name, document.get(name), f"this route's limit is {length_field}")
-        for name in ("logprobs", "top_logprobs"):
-            ignored.setting(name, document.get(name), f"{_USE_CHAT} for log-probabilities")
 
     def _sampling(self) -> Sampling:
         if self.allowed_token_ids == []:
@@ -147,7 +145,7 @@ class SamplingFields(ConstraintFields, kw_only=True):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=first_set(self.repetition_penalty, self.repeat_penalty),
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,  # vLLM's and llama.cpp's way to ask for a random one
             n=first_set(self.n, self.n_cmpl),
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=_checked_ids(self.stop_token_ids, "stop_token_ids"),

@@ -20,6 +20,7 @@ _NO_ADAPTERS = "this server has no adapters"
 _NO_CODE = "this server runs no client's code"
 _OWN_TRANSFER = "the gateway itself moves KV from prefill to decode"
 _USE_LOGPROBS = "use logprobs"
+_OWN_MARKERS = "the markers of reasoning are those of --reasoning-parser"
 _REASONING_APART = "reasoning always comes in its own field"
 
 # On every route that generates.
@@ -55,6 +56,8 @@ REFUSED: dict[str, Refusal] = {
     "custom_logit_processor": Refusal(_EMPTY, _NO_CODE),
     "input_ids": Refusal(advice="send token ids as the prompt of /v1/completions"),
     "lora_path": Refusal(_EMPTY, _NO_ADAPTERS),
+    "return_flat_raw_output_top_logprobs": Refusal(_OFF, _USE_LOGPROBS),
+    "return_flat_raw_sampling_mask": Refusal(_OFF),
     "return_hidden_states": Refusal(_OFF),
     "return_input_ids_in_sglext": Refusal(_OFF, "use return_token_ids"),
     "return_meta_info": Refusal(_OFF),
@@ -78,7 +81,11 @@ REFUSED: dict[str, Refusal] = {
     "n_indent": Refusal((0,)),
     "n_probs": Refusal((0,), _USE_LOGPROBS),
     "post_sampling_probs": Refusal(_OFF, "log-probabilities are the model's own, before any filter"),
+    "preserved_tokens": Refusal(_EMPTY, "use skip_special_tokens"),
+    "reasoning_budget_end_tag": Refusal(_EMPTY, _OWN_MARKERS),
+    "reasoning_budget_end_tags": Refusal(_EMPTY, _OWN_MARKERS),
     "reasoning_budget_message": Refusal(("",)),
+    "reasoning_budget_start_tag": Refusal(_EMPTY, _OWN_MARKERS),
     "reasoning_control": Refusal(_OFF),
     "reasoning_format": Refusal(("auto", "deepseek"), _REASONING_APART),
     "response_fields": Refusal(_EMPTY),

@@ -89,6 +89,12 @@ class ChatFormat:
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
 
+    @property
+    def can_limit_reasoning(self) -> bool:
+        """Whether a thinking budget can apply, for which the markers of reasoning must be single tokens."""
+        markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return all(marker in self._tokenizer.added_ids for marker in markers)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, (
             self._template,

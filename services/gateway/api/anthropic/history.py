@@ -18,7 +18,6 @@ from splitfire.services.gateway.api.anthropic.models import (
     SearchResultBlock,
     ThinkingBlock,
     ToolChangeBlock,
-    ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
 )
@@ -125,9 +124,8 @@ class ChatReader:
     def _template_variables(self) -> dict[str, Any]:
         """The effort does not switch thinking on, since it also applies without."""
         body = self._body
-        variables: dict[str, Any] = {
-            **thinking_variables(bool(body.thinking and body.thinking.type not in (None, "disabled")))
-        }
+        thinks = body.thinking is not None and body.thinking.type not in (None, "disabled", "between_tools")
+        variables: dict[str, Any] = {**thinking_variables(thinks)}
         if body.output_config and body.output_config.effort:
             variables["reasoning_effort"] = body.output_config.effort
         return variables | (body.chat_template_kwargs or {})
@@ -148,8 +146,6 @@ def _result(result: ToolResultBlock, path: str) -> Turn:
 
 def _block_text(block: Json, path: str, *, from_user: bool = False) -> str:
     match block.get("type"):
-        case "tool_reference":  # every tool is shown from the start, so a reference to one needs only its name
-            return convert(block, ToolReferenceBlock, path).tool_name
         case "search_result":
             found = convert(block, SearchResultBlock, path)
             return _lines(found.title, found.source, content_text(found.content, f"{path}.content"))

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from splitfire.chat.tools.calls import MAX_TOOLS
 from splitfire.services.gateway.api.history import TextPart
-from splitfire.services.gateway.api.sampling_fields import MaxTokens, SamplingFields, Stops
+from splitfire.services.gateway.api.sampling_fields import MaxTokens, SamplingFields, Stops, TokensOrNoLimit
 from splitfire.services.gateway.api.validation import Json, Model, any_of
 from splitfire.services.gateway.params import MAX_MESSAGES, MAX_PARTS
 
@@ -30,11 +30,6 @@ class ToolResultBlock(Model):
     tool_use_id: str
     content: str | InnerBlocks | None = None
     is_error: bool | None = None
-
-
-class ToolReferenceBlock(Model):
-    type: Literal["tool_reference"]
-    tool_name: str
 
 
 class DocumentSource(Model):
@@ -98,7 +93,8 @@ class AnthropicToolChoice(Model):
 
 class Thinking(Model):
     type: str | None = None
-    budget_tokens: Any = None
+    budget_tokens: TokensOrNoLimit | None = None
+    display: str | None = None
 
 
 class SchemaFormat(Model):

@@ -1,5 +1,7 @@
 """The routes of the Messages API."""
 
+from collections.abc import Callable
+
 from starlette.routing import Route
 
 from splitfire.errors import RequestError
@@ -12,6 +14,7 @@ from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.endpoint import route
 from splitfire.services.gateway.api.generation import generate
 from splitfire.services.gateway.api.ignored import Ignored
+from splitfire.services.gateway.api.sampling_fields import first_set
 from splitfire.services.gateway.api.unsupported import Refusal, refuse, refuse_unsupported
 from splitfire.services.gateway.api.validation import Json, convert
 from splitfire.services.gateway.gateway import Gateway
@@ -37,19 +40,25 @@ class MessagesApi:
     async def _create(self, context: RequestContext) -> None:
         """Answers a conversation."""
         self._gateway.check_room()
-        params, shape = await read_json(context, lambda document: parse_messages(document, context))
+        params, shape = await read_json(context, lambda document: parse_messages(document, context, self._has_budgets))
         model = self._gateway.find_model(params.model)
         await generate(self._gateway, context, params, MessagesRenderer(params, shape, model.name))
 
     async def _count_tokens(self, context: RequestContext) -> None:
         """Counts the tokens of a request's prompt."""
-        params, _ = await read_json(context, lambda document: parse_messages(document, context))
+        params, _ = await read_json(context, lambda document: parse_messages(document, context, self._has_budgets))
         with context.until_hang_up():
             tokens = await self._gateway.tokenize(params.model, params.prompts[0])
         await context.respond_json({"input_tokens": len(tokens)})
 
+    def _has_budgets(self, model: str | None) -> bool:
+        return self._gateway.find_model(model).chat_format.can_limit_reasoning
 
-def parse_messages(document: Json, context: RequestContext) -> tuple[RequestParams, MessagesShape]:
+
+def parse_messages(
+    document: Json, context: RequestContext, has_budgets: Callable[[str | None], bool] = lambda _: True
+) -> tuple[RequestParams, MessagesShape]:
+    """`has_budgets` says whether a model's thinking can be limited. Agents ask for that unbidden, so it is no error."""
     refuse(document, REFUSED)
     refuse_unsupported(document)
     body, ignored = convert(document, MessagesRequest), Ignored()
@@ -57,8 +66,16 @@ def parse_messages(document: Json, context: RequestContext) -> tuple[RequestPara
     if body.stop_sequences is not None:
         ignored.setting("stop", body.stop, "stop_sequences is set")
         body.stop = body.stop_sequences
-    budget_tokens = body.thinking and body.thinking.budget_tokens
-    ignored.setting("thinking.budget_tokens", budget_tokens, "set thinking_token_budget to limit the thinking")
+    if body.thinking:
+        budget_tokens = body.thinking.budget_tokens
+        if has_budgets(body.model):
+            body.thinking_token_budget = first_set(body.thinking_token_budget, budget_tokens)
+        else:
+            ignored.setting("thinking.budget_tokens", budget_tokens, "this model's markers are not single tokens")
+        hidden = body.thinking.display not in (None, "summarized")
+        ignored.setting("thinking.display", hidden, "the thinking comes whole, since later turns need it back")
+    for name in ("logprobs", "top_logprobs"):
+        ignored.setting(name, document.get(name), "use /v1/chat/completions for log-probabilities")
     ignored.setting("output_config.task_budget", config.task_budget, "the model is not told of it")
     ignored.setting("context_management", document.get("context_management"), "a conversation is never shortened")
     ignored.setting("container", document.get("container"), "this server runs no code")

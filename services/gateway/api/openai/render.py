@@ -13,6 +13,7 @@ from splitfire.chat.tools.calls import ToolCall, ToolCallDelta
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.errors import openai_error
 from splitfire.services.gateway.api.gathered import JsonArray
+from splitfire.services.gateway.api.logprobs import LogprobWriter, finite
 from splitfire.services.gateway.api.validation import Json
 from splitfire.services.gateway.output import CompletionOutput, Echoed, Usage
 from splitfire.services.gateway.params import RequestParams
@@ -22,7 +23,6 @@ from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, 
 from splitfire.v1.worker_pb2 import TokenScores
 
 _REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
-_MIN_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI sends
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class ChoiceRenderer(ABC):
     def __init__(self, params: RequestParams, shape: Shape, model: str, pieces: Pieces) -> None:
         self._shape = shape
         self._pieces = pieces
+        self._writer = LogprobWriter(pieces, shape.logprobs, ids_as_labels=shape.ids_as_labels)
         self._echo = params.echo
         self._n = params.sampling.n or 1
         self._stop_token_ids = frozenset(params.sampling.stop_token_ids)
@@ -192,19 +193,9 @@ class ChoiceRenderer(ABC):
         ranked: dict[int, tuple[float, int | None]] = {token_id: (scores.logprob, None)}
         ranked |= {top_id: (logprob, rank) for rank, (top_id, logprob) in enumerate(top, 1)}
         return {
-            str(each): {"logprob": _finite(logprob), "rank": rank, "decoded_token": self._label(each)}
+            str(each): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._writer.label(each)}
             for each, (logprob, rank) in ranked.items()
         }
-
-    def _label(self, token_id: int) -> str:
-        """Parts of characters are spelled out, so that they stay distinct as keys."""
-        if self._shape.ids_as_labels:
-            return f"token_id:{token_id}"
-        piece = self._pieces[token_id]
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def _response_fields(self) -> Json:
         """Returns what the response has beside its choices, and a stream has in its first event."""
@@ -244,8 +235,8 @@ class CompletionRenderer(ChoiceRenderer):
         if output.token_id is not None:
             tokens = [Echoed(output.token_id, output.text_offset, output.scores)]
         return {
-            "tokens": [self._label(token.token_id) for token in tokens],
-            "token_logprobs": [_finite(token.scores.logprob) if token.scores else None for token in tokens],
+            "tokens": [self._writer.label(token.token_id) for token in tokens],
+            "token_logprobs": [finite(token.scores.logprob) if token.scores else None for token in tokens],
             "top_logprobs": [self._top(token.token_id, token.scores) if token.scores else None for token in tokens],
             "text_offset": [token.text_offset for token in tokens],
         }
@@ -253,8 +244,8 @@ class CompletionRenderer(ChoiceRenderer):
     def _top(self, token_id: int, scores: TokenScores) -> dict[str, float]:
         top: dict[str, float] = {}
         for top_id, logprob in zip(scores.top_token_ids[: self._shape.logprobs], scores.top_logprobs, strict=False):
-            top.setdefault(self._label(top_id), _finite(logprob))
-        top[self._label(token_id)] = _finite(scores.logprob)  # this shape always lists the chosen token
+            top.setdefault(self._writer.label(top_id), finite(logprob))
+        top[self._writer.label(token_id)] = finite(scores.logprob)  # this shape always lists the chosen token
         return top
 
 
@@ -299,11 +290,7 @@ class ChatRenderer(ChoiceRenderer):
     def _logprobs(self, output: CompletionOutput) -> dict[str, list[Any]]:
         if output.token_id is None or (scores := output.scores) is None:
             return {"content": []}
-        top = list(map(self._entry, scores.top_token_ids[: self._shape.logprobs], scores.top_logprobs))
-        return {"content": [{**self._entry(output.token_id, scores.logprob), "top_logprobs": top}]}
-
-    def _entry(self, token_id: int, logprob: float) -> Json:
-        return {"token": self._label(token_id), "logprob": _finite(logprob), "bytes": list(self._pieces[token_id])}
+        return {"content": [self._writer.entry(output.token_id, scores)]}
 
 
 def _ids(token_ids: Sequence[int]) -> list[Any]:
@@ -321,10 +308,6 @@ def _call_piece(piece: ToolCallDelta) -> Json:
     if piece.first:
         return {"index": piece.index, **_whole_call(ToolCall(piece.id, piece.name, piece.arguments))}
     return {"index": piece.index, "function": {"arguments": piece.arguments}}
-
-
-def _finite(logprob: float) -> float:
-    return max(_MIN_LOGPROB, logprob)
 
 
 def _token_counts(prompt: int, completion: int) -> Json:

@@ -80,7 +80,12 @@ class OpenAiApi:
         model = self._gateway.find_model(body.model)
         with context.until_hang_up():
             tokens = await self._gateway.tokenize(body.model, prompt)
-            answer = {"count": len(tokens), "max_model_len": model.context_tokens(), "tokens": tokens}
+            answer = {
+                "count": len(tokens),
+                "max_model_len": model.context_tokens(),
+                "tokens": tokens,
+                "token_strs": None,
+            }
             if body.return_token_strs or body.with_pieces:
                 answer |= await run_sized(64 * len(tokens), lambda: _spellings(body, tokens, model))
         await context.respond_json(answer)
@@ -116,7 +121,8 @@ class OpenAiApi:
         model, ids = await read_json(context, parse)
         with context.until_hang_up():
             text = await self._gateway.detokenize(model, Tokens(ids, "tokens"))
-        await context.respond_json({"prompt": text})
+        # llama.cpp's form of the request has no model, and its clients read `content`.
+        await context.respond_json({"prompt": text} if model else {"prompt": text, "content": text})
 
     async def _list_models(self, context: RequestContext) -> None:
         """Lists the served models, under each of their names."""

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from splitfire.chat.tools.calls import MAX_TOOLS
 from splitfire.services.gateway.api.history import Parts
-from splitfire.services.gateway.api.sampling_fields import MaxTokens, SamplingFields
+from splitfire.services.gateway.api.sampling_fields import MaxTokens, SamplingFields, TopCount
 from splitfire.services.gateway.api.structured import OutputFormat
 from splitfire.services.gateway.api.validation import Json, Model, any_of
 from splitfire.services.gateway.params import MAX_MESSAGES, MAX_PARTS
@@ -141,5 +141,6 @@ class ResponsesRequest(SamplingFields, kw_only=True):
     reasoning: ReasoningSettings | None = None
     text: TextSettings | None = None
     include: Annotated[list[str], Meta(max_length=MAX_PARTS)] | None = None
+    top_logprobs: TopCount | None = None
     metadata: Any = None
     chat_template_kwargs: Json | None = None

@@ -4,16 +4,21 @@ import itertools
 import json
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from splitfire.errors import ContextExceeded, RequestError
 from splitfire.services.gateway.api.blocks import BlockRenderer, Kind
 from splitfire.services.gateway.api.errors import openai_error
+from splitfire.services.gateway.api.gathered import JsonArray
+from splitfire.services.gateway.api.logprobs import LogprobWriter
 from splitfire.services.gateway.api.responses.history import CUSTOM_KEY, ClientTool
 from splitfire.services.gateway.api.validation import Json
+from splitfire.services.gateway.output import CompletionOutput
 from splitfire.services.gateway.params import RequestParams
 from splitfire.services.gateway.request import Request
+from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH
 
 # By the type of the error. Clients retry a server_error.
@@ -27,6 +32,7 @@ class ResponsesRenderer(BlockRenderer):
         echoed: Json,
         tools: Mapping[str, ClientTool],
         keep: Callable[[Json], bool] | None,
+        tokenizer: Tokenizer,
         *,
         shows_reasoning: bool,
     ) -> None:
@@ -34,6 +40,10 @@ class ResponsesRenderer(BlockRenderer):
         super().__init__(stream=params.stream, shows_reasoning=shows_reasoning)
         self._tools = tools
         self._keep = keep
+        self._writer = LogprobWriter(tokenizer.pieces, params.sampling.logprobs)
+        self._added_ids = frozenset(tokenizer.added_ids.values() if params.sampling.HasField("logprobs") else ())
+        self._held_logprobs: list[Json] = []  # of the tokens whose text is still held back
+        self._logprobs: dict[str, JsonArray] = defaultdict(JsonArray)  # of each message, by its id
         self._numbers = itertools.count()
         self._created = False
         self._unfinished: Json = {
@@ -63,7 +73,7 @@ class ResponsesRenderer(BlockRenderer):
             "status": status,
             "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": self.blocks,
+            "output": list(map(self._with_logprobs, self.blocks)),
             "system_fingerprint": request.fingerprint,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -84,6 +94,21 @@ class ResponsesRenderer(BlockRenderer):
         super().send("error", sequence_number=next(self._numbers), **cause, param=error.field, error=described)
         return self._take_events()
 
+    def _take_scores(self, output: CompletionOutput) -> None:
+        """Only a message has log-probabilities, so those of reasoning, calls and their markers are left out."""
+        assert output.token_id is not None and output.scores
+        in_message = not (output.reasoning or output.tool_call_deltas or output.tool_calls)
+        if output.text or (in_message and output.token_id not in self._added_ids):
+            self._held_logprobs.append(self._writer.entry(output.token_id, output.scores))
+        elif not in_message or not output.finish_reason:
+            self._held_logprobs.clear()
+
+    def _with_logprobs(self, item: Json) -> Json:
+        """They are large, so the events that close an item do not repeat them."""
+        if item["id"] not in self._logprobs:
+            return item
+        return item | {"content": [item["content"][0] | {"logprobs": self._logprobs[item["id"]].value()}]}
+
     def _begin(self, request: Request) -> None:
         self._in_progress()
 
@@ -92,6 +117,12 @@ class ResponsesRenderer(BlockRenderer):
             self._created = True
             self.send("created", response=self._unfinished)
         self.send("in_progress", response=self._unfinished)
+
+    def _write(self, kind: Kind, text: str) -> None:
+        super()._write(kind, text)
+        if kind is Kind.TEXT and self._held_logprobs:
+            self._logprobs[self.blocks[-1]["id"]].extend(self._held_logprobs)
+            self._held_logprobs = []
 
     def _open(self, kind: Kind) -> None:
         if kind is Kind.TEXT:
@@ -110,12 +141,12 @@ class ResponsesRenderer(BlockRenderer):
 
     def _grow(self, kind: Kind, text: str) -> None:
         if kind is not Kind.CALL:
-            self._in_text(kind, "delta", delta=text)
+            self._in_text(kind, "delta", self._held_logprobs, delta=text)
         elif self.blocks[-1]["type"] == "function_call":  # a custom tool's text is known only from the whole JSON
             self._in_item("function_call_arguments.delta", delta=text)
 
     def _close(self, kind: Kind, text: str) -> None:
-        self._in_text(kind, "done", text=text)
+        self._in_text(kind, "done", [], text=text)
         self._in_item("content_part.done", content_index=0, part=_part(kind, text))
         self._finish_item(content=[_part(kind, text)], status=self._status())
 
@@ -147,9 +178,9 @@ class ResponsesRenderer(BlockRenderer):
     def _in_item(self, kind: str, **fields: Any) -> None:
         self.send(kind, item_id=self.blocks[-1]["id"], output_index=len(self.blocks) - 1, **fields)
 
-    def _in_text(self, kind: Kind, stage: str, **fields: Any) -> None:
+    def _in_text(self, kind: Kind, stage: str, logprobs: list[Json], **fields: Any) -> None:
         if kind is Kind.TEXT:
-            self._in_item(f"output_text.{stage}", content_index=0, logprobs=[], **fields)
+            self._in_item(f"output_text.{stage}", content_index=0, logprobs=logprobs, **fields)
         else:
             self._in_item(f"reasoning_text.{stage}", content_index=0, **fields)
 

@@ -27,12 +27,10 @@ from splitfire.services.gateway.api.validation import Json, convert, required
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.params import MAX_MESSAGES, REQUEST_ID_HEADER, RequestParams
 
-_USE_CHAT = "use /v1/chat/completions for log-probabilities"
 REFUSED = {
     "background": Refusal((False,), "wait for the response, or stream it"),
     "conversation": Refusal(advice="use previous_response_id, or send the whole conversation in input"),
     "prompt": Refusal(advice="this server has no stored prompts, so send the text in instructions"),
-    "top_logprobs": Refusal((0,), _USE_CHAT),
 }
 _MAX_METADATA_BYTES = 256 << 10  # OpenAI allows 16 short pairs. A stream repeats them in many events
 # What a response repeats of its request, each with its default.
@@ -77,6 +75,9 @@ class ResponsesApi:
             route("POST", "/v1/responses/input_tokens", self._count_tokens, ResponsesRequest),
             route("GET", "/v1/responses/{response_id}", self._get),
             route("DELETE", "/v1/responses/{response_id}", self._delete),
+            # llama.cpp's clients may leave /v1 out of their base URL.
+            route("POST", "/responses", self._create, ResponsesRequest),
+            route("POST", "/responses/input_tokens", self._count_tokens, ResponsesRequest),
         ]
 
     async def _create(self, context: RequestContext) -> None:
@@ -86,7 +87,9 @@ class ResponsesApi:
         model = self._gateway.find_model(parsed.params.model)
         keep = None if parsed.input_to_store is None else partial(self._keep, context.tenant, parsed)
         echoed = parsed.echoed | {"model": model.name}
-        renderer = ResponsesRenderer(parsed.params, echoed, parsed.tools, keep, shows_reasoning=parsed.shows_reasoning)
+        renderer = ResponsesRenderer(
+            parsed.params, echoed, parsed.tools, keep, model.tokenizer, shows_reasoning=parsed.shows_reasoning
+        )
         await generate(self._gateway, context, parsed.params, renderer)
 
     async def _count_tokens(self, context: RequestContext) -> None:
@@ -129,7 +132,7 @@ class ResponsesApi:
 
     def _keep(self, tenant: bytes, parsed: _Parsed, response: Json) -> bool:
         assert parsed.input_to_store is not None
-        output = {item["id"]: msgspec.json.encode(item) for item in response["output"]}
+        output = {item["id"]: _encode(_without_logprobs(item), "output") for item in response["output"]}
         # orjson's own result keeps the whole of its buffer, which may be several times as long.
         body = bytes(memoryview(orjson.dumps(response)))
         return self._store.put(
@@ -137,12 +140,15 @@ class ResponsesApi:
         )
 
 
+def _without_logprobs(item: Json) -> Json:
+    """Returns an output item as a later request's input, whose limits they would use up."""
+    return item | {"content": [item["content"][0] | {"logprobs": []}]} if item["type"] == "message" else item
+
+
 def _check(document: Json) -> _Sent:
     refuse(document, REFUSED)
     refuse_unsupported(document)
     body = convert(document, ResponsesRequest)
-    if "message.output_text.logprobs" in (body.include or ()):
-        raise RequestError(f"include cannot have logprobs: {_USE_CHAT}", field="include")
     given = body.input or [] if body.previous_response_id else required(body.input, "input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     references = {
@@ -183,6 +189,9 @@ def _translate(
         gathered=True,
         response_id=f"resp_{context.request_id}" + (f"_{secrets.token_hex(12)}" if named else ""),
     )
+    if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
+        params.sampling.logprobs = body.top_logprobs or 0
+    ignored.setting("logprobs", sent.document.get("logprobs"), "put message.output_text.logprobs in include")
     echoed = {name: _echo(name, applied.get(name)) for name in _ECHOED} | ignored.as_field()
     shows_reasoning = body.include_reasoning is not False
     return _Parsed(params, echoed, reader.tools, shows_reasoning, body.previous_response_id or None, to_store)
