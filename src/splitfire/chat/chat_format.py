@@ -89,6 +89,12 @@ class ChatFormat:
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
 
+    @property
+    def can_limit_reasoning(self) -> bool:
+        """Whether a thinking budget can apply, for which the markers of reasoning must be single tokens."""
+        markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return all(marker in self._tokenizer.added_ids for marker in markers)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, (
             self._template,
@@ -163,6 +169,11 @@ class ChatFormat:
         if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
             raise RequestError("only an assistant's text can be continued", field="messages")
         return renderer.render_unfinished(messages, tools, variables)
+
+    @property
+    def reasoning(self) -> Reasoning | None:
+        """The block in which the model thinks, if it has one."""
+        return self._reasoning
 
     def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
         """Returns what a chat's completions may hold, or None if that is only text, which needs no parser."""
