@@ -48,9 +48,9 @@ def test_any_text_allows_no_token_without_text_but_the_ends(tokenizer):
     assert [each for each in allowed(matcher) if each in tokenizer.special_ids or not tokenizer.pieces[each]] == ends
 
 
-@pytest.mark.parametrize(("gap", "fits"), [(" ", True), ("", True), ("  ", False), ("\n", False)])
-def test_whitespace_in_json_is_bounded(tokenizer, gap, fits):
+@pytest.mark.parametrize(("space", "fits"), [(" ", True), ("", True), ("  ", False), ("\n", False)])
+def test_whitespace_in_json_is_bounded(tokenizer, space, fits):
     matcher, _ = matcher_of(tokenizer, Constraint.json_object(""))
     bytes_ids = {tokenizer.pieces[token_id]: token_id for token_id in range(259)}
-    token_ids = [bytes_ids[character.encode()] for character in f'{{"a":{gap}1}}']
+    token_ids = [bytes_ids[character.encode()] for character in f'{{"a":{space}1}}']
     assert (matcher.validate_tokens(token_ids) == len(token_ids)) == fits

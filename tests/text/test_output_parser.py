@@ -258,18 +258,18 @@ def test_any_arguments_survive(name, text, value):
 
 @each_format
 def test_calls_in_reasoning_count_only_if_the_completion_ends_with_them(name):
-    def thought(text, **use):
+    def parse_reasoning(text, **use):
         whole, by_character = (read(name, pieces, THINK.after("<think>"), **use) for pieces in ([text], text))
         assert whole == by_character
         return whole
 
     marker = PARSERS[name].markers[0]
     calls = marker + SAMPLES[name].removeprefix(marker)
-    assert thought(f"Use {marker}?\n{calls}\n") == (f"Use {marker}?", "", CALLS)
-    assert thought(f"Hm. {calls}\n</think>\n") == ("Hm.", "", CALLS)
-    assert thought(f"Hm. {calls}", parallel=False) == ("Hm.", "", CALLS[:1])
-    assert thought(f"Hm. {calls}</think> No.") == (f"Hm. {calls}", "No.", [])
-    assert thought(f"Hm. {calls}</think>{calls}") == (f"Hm. {calls}", "", CALLS)
+    assert parse_reasoning(f"Use {marker}?\n{calls}\n") == (f"Use {marker}?", "", CALLS)
+    assert parse_reasoning(f"Hm. {calls}\n</think>\n") == ("Hm.", "", CALLS)
+    assert parse_reasoning(f"Hm. {calls}", parallel=False) == ("Hm.", "", CALLS[:1])
+    assert parse_reasoning(f"Hm. {calls}</think> No.") == (f"Hm. {calls}", "No.", [])
+    assert parse_reasoning(f"Hm. {calls}</think>{calls}") == (f"Hm. {calls}", "", CALLS)
     for text in (f"{calls} or not", f"Hm. {calls[: calls.rindex('-now')]}"):
-        assert thought(text) == (text, "", [])
-    assert thought(calls, choice="required") == (calls, "", [])
+        assert parse_reasoning(text) == (text, "", [])
+    assert parse_reasoning(calls, choice="required") == (calls, "", [])

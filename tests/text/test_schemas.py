@@ -21,7 +21,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 from splitfire.errors import RequestError
-from splitfire.grammar.check import fault_in
+from splitfire.grammar.check import compile_error
 from splitfire.grammar.constraints import Constraint
 from splitfire.grammar.schemas import map_schemas
 from support.cluster import FULL
@@ -122,7 +122,8 @@ def random_completion(grammar, rng):
         assert not matcher.is_error() and len(data) < 5000, matcher.get_error() or data
         if not allowed:
             break
-        closers = [byte for byte in b'"]},' if byte in allowed and rng.random() < 0.2 + len(data) / 200]
+        chance = 0.2 + len(data) / 200 if len(allowed) < 40 else 0.1  # in a string, most closers close nothing
+        closers = [byte for byte in b'"]},' if byte in allowed and rng.random() < chance]
         data.append(closers[0] if closers else rng.choice([byte for byte in allowed if byte < 128] or allowed))
         matcher.consume_token(data[-1])
     return data.decode()
@@ -131,7 +132,7 @@ def random_completion(grammar, rng):
 def check(schema, unenforced):
     """Returns random completions of a schema, having checked them against all its keywords but `unenforced`."""
     constraint = Constraint.json_schema(schema, "schema")
-    assert (constraint.unenforced, fault_in(constraint.grammar)) == (unenforced, "")
+    assert (constraint.unenforced, compile_error(constraint.grammar)) == (unenforced, "")
     if unenforced:
         with pytest.raises(RequestError, match=f"cannot be enforced: {', '.join(unenforced)}"):
             Constraint.json_schema(schema, "schema", strict=True)

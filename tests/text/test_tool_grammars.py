@@ -70,7 +70,7 @@ class Model:
         matcher = self.matcher(constraint)
         return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
-    def babble(self, constraint, rng):
+    def random_completion(self, constraint, rng):
         matcher, completion = self.matcher(constraint), b""
         while True:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
@@ -100,7 +100,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
     form, rng = model.form([Tool("f", parameters=VARIED), Tool("f2")], choice="required"), random.Random(0)
     constraint, seen = form.constrain(None), set()
     while not seen >= VARIED["properties"].keys():
-        completion = model.babble(constraint, rng)
+        completion = model.random_completion(constraint, rng)
         _, text, calls = parse(form.new_parser(), [completion])
         assert calls and not text, completion
         for name, arguments in calls:

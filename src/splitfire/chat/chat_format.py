@@ -85,7 +85,7 @@ class ChatFormat:
         self.format = self._own_format or HERMES
         self._reasoning = find_reasoning(sources[0], reasoning_parser)
         self._call_ids = self._special_ids(self.format.literals())
-        self._thought_ids = self._special_ids(
+        self._reasoning_ids = self._special_ids(
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
 
@@ -181,13 +181,13 @@ class ChatFormat:
         can_call = bool(chat.tool_use.allowed())
         if not reasoning and not can_call:
             return None
-        special_ids = (self._thought_ids if reasoning else {}) | (self._call_ids if can_call else {})
+        special_ids = (self._reasoning_ids if reasoning else {}) | (self._call_ids if can_call else {})
         return OutputFormat(reasoning, self.format, chat.tool_use, special_ids)
 
     @cached_property
     def _control(self) -> ControlTokens:
-        thought = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
-        return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *thought})
+        markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *markers})
 
     @cached_property
     def _renderers(self) -> dict[bool, HistoryRenderer]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from splitfire.chat.repairs import FILLER, REPAIRS, TEXT_BEFORE_CALLS, Fix, History
+from splitfire.chat.repairs import FILLER, REPAIRS, TEXT_BEFORE_CALLS, Fix, History, has_text
 from splitfire.chat.template import ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool
 from splitfire.chat.tools.capabilities import PROBE_TOOL, TemplateCapabilities, probe_capabilities
@@ -143,15 +143,15 @@ class HistoryRenderer:
 def _shape(turn: Message) -> tuple[object, ...]:
     """Returns what decides whether a template takes a message. Mistral's check the length of an id."""
     ids = [turn.get("tool_call_id", ""), *(call["id"] for call in turn.get("tool_calls", ()))]
-    return turn["role"], bool(turn["content"]), *turn, *map(len, ids)
+    return turn["role"], bool(turn["content"]), has_text(turn), *turn, *map(len, ids)
 
 
 def _with_marks(turn: Message, marks: Iterator[int]) -> Message:
     """Returns the message with a mark in place of each text. Templates drop reasoning on purpose, so that gets none."""
     probe = dict(turn) | dict.fromkeys(turn.keys() & {"name", "reasoning_content"}, "a")
-    for key in ("content", TEXT_BEFORE_CALLS):
-        if turn.get(key):
-            probe[key] = str(next(marks))
+    probe["content"] = str(next(marks)) if has_text(turn) else turn["content"][:1]
+    if TEXT_BEFORE_CALLS in turn:
+        probe[TEXT_BEFORE_CALLS] = str(next(marks))
     if "tool_call_id" in turn:
         probe["tool_call_id"] = "a" * len(turn["tool_call_id"])
     if "tool_calls" in turn:

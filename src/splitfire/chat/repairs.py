@@ -29,6 +29,11 @@ class Repair:
     fixes: Sequence[Fix]  # the first one with which the template shows the examples is used
 
 
+def has_text(message: Message) -> bool:
+    """Returns whether a message has more than white space, which a template may drop without loss."""
+    return bool(message["content"].strip())
+
+
 def _one_system(messages: History, _: Format) -> History:
     """Joins the system messages that open a chat, and makes each later one a user's."""
     opening = list(takewhile(_is_system, messages))
@@ -47,7 +52,7 @@ def _no_orphan_results(messages: History, _: Format) -> History:
 
 
 def _no_empty_answers(messages: History, _: Format) -> History:
-    return [each for each in messages if each["role"] != "assistant" or each["content"] or "tool_calls" in each]
+    return [each for each in messages if each["role"] != "assistant" or has_text(each) or "tool_calls" in each]
 
 
 def _some_user(messages: History, format: Format) -> History:
@@ -135,7 +140,7 @@ def _is_system(message: Message) -> bool:
 
 
 def _has_text_and_calls(message: Message) -> bool:
-    return bool(message["content"]) and "tool_calls" in message
+    return has_text(message) and "tool_calls" in message
 
 
 def _joined(run: History) -> Message:

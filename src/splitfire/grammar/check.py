@@ -17,7 +17,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_CAUSE_CHARS = 400
 _FORCED_BYTES = 64
 _TOKEN = re.compile(r"<\[\d+\]>")
-# Faults whose own words would not help a client.
+# Errors whose own words would not help a client.
 _PLAIN_CAUSES = {
     "NoExtension": "it allows no text here",
     "Current row has": "it has too many alternatives at one place, such as hundreds of optional properties",
@@ -35,12 +35,12 @@ def cause_of(error: str) -> str:
     return cause if len(cause) <= _MAX_CAUSE_CHARS else f"{cause[:half]} ... {cause[-half:]}"
 
 
-def fault_in(grammar: str) -> str:
+def compile_error(grammar: str) -> str:
     """Returns what is wrong with a grammar, or nothing."""
     if _TOKEN.search(grammar):  # it may name tokens, which only the model's tokeniser has
         return cause_of(LLMatcher.validate_grammar(grammar, limits=LIMITS))
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
-    # As far as every completion goes, so that such a fault is found before a stream begins.
+    # As far as every completion goes, so that such an error is found before a stream begins.
     for _ in range(_FORCED_BYTES):
         allowed = [] if matcher.is_stopped() else [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
         if len(allowed) != 1 or matcher.is_accepting():
@@ -53,7 +53,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_CPU_S)  # whose signal kills
-        print(json.dumps(fault_in(json.loads(line))), flush=True)
+        print(json.dumps(compile_error(json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

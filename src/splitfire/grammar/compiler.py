@@ -53,7 +53,7 @@ class Grammars:
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def prepare(self) -> None:
-        """Loads the tokeniser now, which holds the GIL at length. A fault is left for the first job that it hinders."""
+        """Loads the tokeniser now, which holds the GIL at length. An error is left to the first job that needs it."""
         self.start('start: "a"', []).exception()
 
     def start(self, grammar: str, completion_ids: list[int]) -> Future["Matcher"]:

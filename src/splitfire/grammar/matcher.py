@@ -24,7 +24,7 @@ class Compiled:
 class Matcher:
     """A grammar's state after a completion's tokens. Every method may raise RequestError, and it is then of no use.
 
-    llguidance reports a fault by stopping, which would pass for the end of the completion, so each call is checked.
+    llguidance reports an error by stopping, which would pass for the end of the completion, so each call is checked.
     """
 
     def __init__(self, compiled: Compiled, end_token_ids: frozenset[int], completion_ids: list[int]) -> None:
@@ -42,13 +42,13 @@ class Matcher:
             self.allowed = self._ahead.pop(0)[1]
         else:
             self._ahead.clear()
-            # This is the step loop, which can afford to compile only for a fault that takes long to come about.
+            # This is the step loop, which can afford to compile only for an error that takes long to come about.
             self.allowed = self._mask_despite("too many states")
 
     def allowed_along(self, draft_ids: Sequence[int]) -> list[TokenMask]:
         """Returns `allowed`, then the mask after each draft token, up to the first that is forbidden or an end.
 
-        The matcher is left where it was. This never raises: a fault along a draft is not the completion's.
+        The matcher is left where it was. This never raises: an error along a draft is not the completion's.
         """
         masks = [self.allowed]
         for token_id, (known_id, mask) in zip(draft_ids, self._ahead, strict=False):
@@ -79,12 +79,12 @@ class Matcher:
         self._matcher = self._compiled.start.deep_copy()
         self._matcher.consume_tokens(self._completion_ids)
 
-    def _mask_despite(self, fault: str) -> TokenMask:
-        """Computes the token mask, with a new lexer if the first attempt fails with `fault`."""
+    def _mask_despite(self, error: str) -> TokenMask:
+        """Computes the token mask, with a new lexer if the first attempt fails with `error`."""
         try:
             return self._mask()
         except RequestError:
-            if fault not in self._matcher.get_error():
+            if error not in self._matcher.get_error():
                 raise
         self._compiled.renew()
         self._restart()

@@ -17,7 +17,7 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, *, skip_special_tokens: bool = True, kept_ids: Set[int] = frozenset()
     ) -> None:
-        """`kept_ids` are never skipped: they are the markers that a parser of the text looks for."""
+        """Starts an empty completion. `kept_ids` are special tokens that the output parser needs, so they stay."""
         self._pieces = tokenizer.pieces
         self._skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
         if kept_ids:

@@ -1,4 +1,4 @@
-"""Whether one model can draft for another."""
+"""Checks that a draft model shares the vocabulary of its target model."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 
 
 def check_draft_model(draft_model: str, target: Path) -> None:
-    """Raises ConfigError. Needs no weights. The two may pad their vocabularies to different sizes."""
+    """Raises ConfigError if the models' tokens differ. It reads no weights, and their padding may differ."""
     try:
         draft = resolve_model(draft_model, weights=False)
         sizes = [read_spec(folder).vocab_size for folder in (draft, target)]

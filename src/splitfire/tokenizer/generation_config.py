@@ -1,4 +1,4 @@
-"""How a checkpoint's authors want it to be sampled, and which tokens end its completions."""
+"""Reads a checkpoint's default sampling parameters and its EOS tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ _UNSUPPORTED: dict[str, object] = {
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    """The fields have transformers' names and meanings."""
+    """A checkpoint's defaults for a request. The fields have transformers' names and meanings."""
 
     sampling: Mapping[str, float]  # only the fields that the file sets. `do_sample: false` is a temperature of 0
     end_token_ids: frozenset[int]

@@ -68,7 +68,7 @@ class StopStrings:
 
 
 class StopMatcher:
-    """Lets one completion's text through, but for an ending that may yet become a stop string.
+    """Matches one completion against its stop strings, and holds back an ending that may yet become one.
 
     The stop string that is complete first wins, so the result does not depend on where the pieces were cut.
     """

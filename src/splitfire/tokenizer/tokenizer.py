@@ -21,7 +21,7 @@ _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 class Vocabulary(Protocol):
-    """What differs between the formats of a tokeniser's file."""
+    """The interface that each tokeniser file format implements: `tokenizer.json` and tiktoken."""
 
     added_ids: Mapping[str, int]
     special_ids: frozenset[int]

@@ -44,10 +44,10 @@ def probe_capabilities(template: ChatTemplate, *, trust_tools: bool) -> Template
         return TemplateCapabilities(shows_system)
     shows_tools = PROBE_TOOL.name in render(_USER)
     for null_content, string_arguments in product((False, True), repeat=2):
-        text = render(_USER, *_exchange(1, null_content, string_arguments))
+        text = render(_USER, *_calls_and_results(1, null_content, string_arguments))
         # A template that wants a string prints an object as Python does.
         if "probe_value_0" in text and "{'key'" not in text:
-            parallel = "probe_value_1" in render(_USER, *_exchange(2, null_content, string_arguments))
+            parallel = "probe_value_1" in render(_USER, *_calls_and_results(2, null_content, string_arguments))
             results, ids = "probe_result" in text, text.count(_call_id(0)) > 1
             return TemplateCapabilities(
                 shows_system, shows_tools, True, results, parallel, string_arguments, null_content, ids
@@ -60,7 +60,7 @@ def _call_id(number: int) -> str:
     return f"probe{number:04d}"  # Mistral's templates want 9 characters
 
 
-def _exchange(calls: int, null_content: bool, string_arguments: bool) -> list[Message]:
+def _calls_and_results(calls: int, null_content: bool, string_arguments: bool) -> list[Message]:
     made: list[dict[str, Any]] = []
     for number in range(calls):
         arguments = {"key": f"probe_value_{number}"}

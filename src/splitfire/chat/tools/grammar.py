@@ -66,7 +66,7 @@ def _constrain(
     if content and use.choice != "required":
         answers.append(rules.add(content.expression))
         rules.unenforced.update(content.unenforced)
-    start = f"start: {rules.thought(reasoning) if reasoning else ''} ({' | '.join(answers)})"
+    start = f"start: {rules.reasoning_block(reasoning) if reasoning else ''} ({' | '.join(answers)})"
     fields = [_FIELD] * calls + ([content.field] if content and use.choice != "required" else [])
     whole = Constraint.lark("\n".join([start, *rules.lines]), " or ".join(fields))
     return replace(whole, unenforced=tuple(sorted(rules.unenforced)))
@@ -74,7 +74,7 @@ def _constrain(
 
 class _Rules:
     def __init__(self, format: Format, special_ids: Mapping[str, int], variants: Sequence[Format]) -> None:
-        """Where the model may choose between text and calls, it may also write them in one of `variants`."""
+        """Collects a grammar's rules. A model that may choose between text and calls may also use `variants`."""
         self._variants = variants
         self._arguments: dict[tuple[Slot, str], str] = {}  # each slot's rule by tool, which the variants share
         self.lines: list[str] = []
@@ -93,7 +93,7 @@ class _Rules:
         self.lines.append(f"{name}: {expression}")
         return _Symbol(name)
 
-    def thought(self, reasoning: Reasoning) -> str:
+    def reasoning_block(self, reasoning: Reasoning) -> str:
         text = self.add(_without([reasoning.closing]), terminal=True)
         block = self._text_then(text, reasoning.closing) + r" /\n{1,2}/?"
         return block if reasoning.opened else f"({self._sequence([reasoning.opening])} {block})?"

@@ -39,7 +39,7 @@ def adapt(
     """Pairs each result with its call, and writes as text whatever the template has no place for."""
     turns: list[Message] = []
     numbers = count() if _has_foreign_ids(messages, format) else None
-    for message, results in _exchanges(messages):
+    for message, results in _with_results(messages):
         calls = message.get("tool_calls", ()) if message else ()
         sent_ids = [call["id"] for call in calls]
         if numbers and format.history_ids:
@@ -98,7 +98,7 @@ def _number_in(call_id: str) -> int:
     return int(digits) if digits.isdecimal() else 0
 
 
-def _exchanges(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
+def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None, list[Message]]]:
     """Yields each message, with the results that follow it."""
     last: Message | None = None
     results: list[Message] = []
