@@ -1,6 +1,7 @@
 """vLLM's command lines: each starts with the settings that it asks for, or is refused once, with every reason."""
 
 import os
+import random
 import re
 import shlex
 import subprocess
@@ -176,3 +177,19 @@ def test_a_plain_start_imports_none_of_this():
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code, *flags], text=True).split()
     assert "splitfire.launcher.launcher" in loaded
     assert not {"yaml", "splitfire.cli.translation", "splitfire.cli.vllm_flags", "tqdm", "rich"} & set(loaded)
+
+
+def test_any_command_line_starts_or_is_refused_without_a_traceback(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # a missing token file is made
+    own = [flag for option in build_cli(["serve"]).commands["serve"].params for flag in option.opts if flag[0] == "-"]
+    tables = (own, list(vllm_flags.ALIASES), list(vllm_flags.CONVERTED), sorted(vllm_flags.known_flags()))
+    values = ["", "0", "-1", "2", "²", "8k", "9" * 5000, "nan", "a/b", "true", "[]", "{}", "[1]", "é\n", "--", "-"]
+    values += ['{"method": []}', '{"model": 1}', '{"image": {}}', '{"reasoning_parser": 1}', '{"temperature": NaN}']
+    rng = random.Random(0)
+    for _ in range(60):
+        words = []
+        for _ in range(rng.randint(1, 4)):
+            flag = rng.choice(rng.choice(tables)) + rng.choice(["", "", "", "", ".a", ".a.b+", "=", "=1"])
+            words += [flag, *rng.choices(values, k=rng.choice([0, 1, 1, 1, 2]))]
+        outcome = invoke("serve", *words)
+        assert outcome.status == 0 or outcome.stderr.splitlines()[-1].startswith("error: "), words
