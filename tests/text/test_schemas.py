@@ -180,6 +180,23 @@ def test_the_clients_schema_is_not_changed():
     assert schema == record(text("^a"), uniqueItems=True)
 
 
+def test_a_malformed_schema_is_left_for_llguidance_to_refuse():
+    rng = random.Random(0)
+    keywords = ["$ref", "type", "enum", "const", "format", "pattern", "required", "properties", "patternProperties"]
+    keywords += ["propertyNames", "propertyName", "discriminator", "oneOf", "allOf", "not", "minProperties", "maxItems"]
+    scalars = [None, True, 2, 0.5, "", "#", "#/oneOf/0", "#/oneOf/\u00b2", "object", "string", "uuid4", "(?!a", "a**"]
+
+    def value(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(scalars)
+        parts = [value(depth - 1) for _ in range(rng.randint(0, 4))]
+        return parts if rng.random() < 0.4 else {rng.choice(keywords): part for part in parts}
+
+    for _ in range(20_000 if FULL else 2000):
+        schema = {keyword: value(3) for keyword in rng.sample(keywords, 4)}
+        assert set(Constraint.json_schema(schema, "schema").unenforced) <= {*keywords, "additionalProperties"}
+
+
 def random_pattern(rng, depth=0):
     def item():
         if depth < 2 and rng.random() < 0.25:

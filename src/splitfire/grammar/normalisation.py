@@ -7,7 +7,7 @@ What cannot be rewritten is removed, and its keyword is reported as unenforced. 
 import re
 from typing import Any
 
-from splitfire.grammar.patterns import translate_pattern
+from splitfire.grammar.patterns import PatternTranslator
 from splitfire.grammar.schemas import Schema, compiled_schemas, listed, members, target_of
 from splitfire.grammar.unions import Unions
 
@@ -57,7 +57,7 @@ _UNENFORCEABLE = frozenset(
 _ANNOTATIONS = ("discriminator", "deprecated", "nullable", "$vocabulary", "$dynamicAnchor", "$recursiveAnchor")
 _DESCRIPTIVE = frozenset(("type", "title", "description", "default", "examples"))
 _MAX_LISTED_NAMES = 256  # llguidance refuses about 500 optional properties
-_MAX_COPIED_CHARS = 1 << 20  # of the patterns that are made for `propertyNames`, whose schema many may refer to
+_MAX_COPIED_CHARS = 128 << 10  # of the schemas of `propertyNames`, since many may refer to one large definition
 
 
 class Inexact(Exception):
@@ -84,6 +84,7 @@ class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self.unenforced: set[str] = set()
         self._root = root
+        self._patterns = PatternTranslator()
         self._copied_chars = 0
 
     def rewrite(self, schema: Schema) -> None:
@@ -123,14 +124,14 @@ class _Rewriter:
 
     def _pattern(self, schema: Schema) -> None:
         if isinstance(schema.get("pattern"), str):
-            patterns, exact = translate_pattern(schema["pattern"])
+            patterns, exact = self._patterns.translate(schema["pattern"])
             schema["pattern"] = patterns[0] if patterns else ""
             _also(schema, *({"pattern": pattern} for pattern in patterns[1:]))
             if not exact:
                 self.unenforced.add("pattern")
 
     def _pattern_properties(self, schema: Schema) -> None:
-        patterned = [(_one_pattern(key), value) for key, value in members(schema, "patternProperties").items()]
+        patterned = [(self._patterns.as_one(key), each) for key, each in members(schema, "patternProperties").items()]
         if any(pattern is None for pattern, _ in patterned):
             self.unenforced |= schema.keys() & {"patternProperties", "additionalProperties"}
             del schema["patternProperties"]
@@ -145,8 +146,8 @@ class _Rewriter:
             names = target_of(names["$ref"], self._root)
         if not isinstance(names, dict) or self._copied_chars > _MAX_COPIED_CHARS:
             return
-        patterns = _name_patterns(names)
-        self._copied_chars += len(names) + sum(len(pattern or "") for pattern in patterns.values())
+        patterns = _name_patterns(names, self._patterns)
+        self._copied_chars += len(str(names))
         if patterns and "patternProperties" in schema:  # llguidance takes only patterns that exclude each other
             return
         pattern, options = next(filter(None, patterns.values()), None), _names_listed(names)
@@ -181,17 +182,12 @@ def _also(schema: Schema, *others: Schema) -> None:
         schema["allOf"] = [*known, *others]
 
 
-def _one_pattern(pattern: Any) -> str | None:
-    patterns, exact = translate_pattern(pattern) if isinstance(pattern, str) else ([], False)
-    return patterns[0] if exact and len(patterns) == 1 else None
-
-
 def _names_listed(names: Schema) -> list[str]:
     options = [names["const"]] if "const" in names else listed(names, "enum")
     return [each for each in options if isinstance(each, str)]
 
 
-def _name_patterns(names: Schema) -> dict[str, str | None]:
+def _name_patterns(names: Schema, translator: PatternTranslator) -> dict[str, str | None]:
     """Returns a pattern for each rule in a schema of property names, or None for a rule that has none."""
     patterns: dict[str, str | None] = {}
     for keyword in sorted(names.keys() - _DESCRIPTIVE, key=lambda keyword: (keyword == "format", keyword)):
@@ -203,7 +199,7 @@ def _name_patterns(names: Schema) -> dict[str, str | None]:
         elif keyword == "format" and isinstance(value, str):
             patterns[keyword] = _uuid("X", "X") if value == "uuid" else _EXTRA_FORMATS.get(value, {}).get("pattern")
         else:
-            patterns[keyword] = _one_pattern(value) if keyword == "pattern" else None
+            patterns[keyword] = translator.as_one(value) if keyword == "pattern" else None
     return patterns
 
 

@@ -26,6 +26,7 @@ _RESPELLED = {"[^]": _ANY_CHAR, "{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # JavaScript matches the halves of a character one by one
 _ZERO_WIDTH = ("flags", "lookaround", "start", "end", "boundary")
 _MAX_NEGATED_CHARS = 32
+_MAX_CHARS = 16 << 10  # this work is done on the gateway's event loop
 
 
 class Translation(NamedTuple):
@@ -41,8 +42,27 @@ class _Item:
     quantifier: str = ""
 
 
-def translate_pattern(pattern: str) -> Translation:
-    """Translates a pattern, leaving out what cannot be expressed. A malformed one is left for llguidance to name."""
+class PatternTranslator:
+    """Translates the patterns of one schema. Past a limit on their total length, it leaves them as they are."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Translation] = {}
+        self._chars = 0
+
+    def translate(self, pattern: str) -> Translation:
+        """Leaves out what cannot be expressed. A malformed pattern is left for llguidance to name."""
+        if pattern not in self._known:
+            self._chars += len(pattern)
+            self._known[pattern] = _translate(pattern) if self._chars <= _MAX_CHARS else Translation([pattern], True)
+        return self._known[pattern]
+
+    def as_one(self, pattern: object) -> str | None:
+        """Returns the translation if it is exact and a single pattern, as the name of a property needs."""
+        patterns, exact = self.translate(pattern) if isinstance(pattern, str) else ([], False)
+        return patterns[0] if exact and len(patterns) == 1 else None
+
+
+def _translate(pattern: str) -> Translation:
     if _SURROGATE.search(pattern):
         return Translation([], exact=False)
     try:
@@ -61,12 +81,12 @@ def _parse(tokens: Iterator[re.Match[str]], *, nested: bool) -> list[list[_Item]
         kind, text = str(token.lastgroup), token[0]
         if kind == "close" and nested:
             return branches
-        if kind == "close" or text == "[" or (kind == "quantifier" and not branches[-1]):
+        if kind == "close" or text == "[" or (kind == "quantifier" and not _can_repeat(branches[-1])):
             raise ValueError
         if kind == "bar":
             branches.append([])
         elif kind == "quantifier":
-            branches[-1][-1].quantifier += text.replace("{,", "{0,")
+            branches[-1][-1].quantifier = text.replace("{,", "{0,")
         elif kind == "flat_set":  # Rust would take a bracket in it for the start of a nested set
             inner = re.sub(r"(\\.)|\[", lambda match: match[1] or r"\[", text[1:])
             branches[-1].append(_Item("set", "[" + inner))
@@ -76,6 +96,10 @@ def _parse(tokens: Iterator[re.Match[str]], *, nested: bool) -> list[list[_Item]
     if nested:
         raise ValueError
     return branches
+
+
+def _can_repeat(items: list[_Item]) -> bool:
+    return bool(items) and not items[-1].quantifier
 
 
 class _Writer:

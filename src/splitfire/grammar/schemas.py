@@ -40,7 +40,7 @@ def target_of(reference: Any, root: Mapping[str, Any]) -> Any:
     for step in pointer.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = target[int(key)] if key.isdecimal() and int(key[:9]) < len(target) else None
+            target = target[int(key)] if key.isdecimal() and len(key) < 9 and int(key) < len(target) else None
         else:
             target = target.get(key) if isinstance(target, Mapping) else None
     return target

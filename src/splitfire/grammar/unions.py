@@ -67,11 +67,13 @@ class Unions:
     def _leaves(self, schema: Any, depth: int) -> Iterator[Schema]:
         """Yields schemas that between them match every value that `schema` does."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+            self._spend(1)
             yield from [{}] * (schema is not False)
             return
-        self._spend(1 + len(listed(schema, "enum")) + len(listed(schema, "type")))
-        if "$ref" in schema:
-            yield from self._leaves(target_of(schema["$ref"], self._root), depth + 1)
+        self._spend(1 + sum(len(listed(schema, keyword)) for keyword in ("enum", "type", "required")))
+        if isinstance(reference := schema.get("$ref"), str):
+            self._spend(len(reference) // 16)
+            yield from self._leaves(target_of(reference, self._root), depth + 1)
         elif "properties" not in schema and (options := listed(schema, "oneOf") or listed(schema, "anyOf")):
             for option in options:
                 yield from self._leaves(option, depth + 1)
