@@ -55,7 +55,6 @@ async def prepare(
         request.unenforced = constraint.unenforced
         grammar = await request.unless_aborted(grammars.check(constraint, namespace, params.tenant))
     prefixes = await _look_up(model, params, prompts, namespace)
-    request.fingerprint = model.fingerprint()
 
     if not model.prefix_caching:  # only this request's own jobs can find its blocks
         namespace = secrets.token_bytes(len(namespace))

@@ -20,7 +20,7 @@ from splitfire.rpc.discovery import Endpoint
 from splitfire.services.gateway.peer import Peer
 from splitfire.services.gateway.routing.costs import Load
 from splitfire.services.gateway.routing.router import Router
-from splitfire.telemetry.histograms import Series
+from splitfire.telemetry.histograms import ItlCounts
 from splitfire.telemetry.logs import describe_failure
 from splitfire.v1.worker_pb2 import (
     DescribeRequest,
@@ -93,7 +93,7 @@ class WorkerLink(Peer):
         on_change: Callable[[], None],
         check_compatibility: Callable[[str, DescribeResponse], str | None],
         router: "Router[WorkerLink]",
-        itl: Series,
+        itl: ItlCounts,
     ) -> None:
         """`check_compatibility` says why a worker of this role and description cannot be used, if it cannot."""
         super().__init__(role, endpoint, on_change)

@@ -1,7 +1,6 @@
 """Renders `/metrics`: the services' status counters, and this gateway's own totals and latencies."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from statistics import fmean
 
 from prometheus_client import generate_latest
@@ -74,7 +73,7 @@ class _Snapshot(Collector):
         yield disk_off
         yield from self._work()
         yield from self._totals()
-        yield from map(_histogram, histograms.ALL)
+        yield from self._latencies()
 
     def _having(self, roles: tuple[str, ...]) -> list[ServiceStatus]:
         return [service for service in self._answered if service.role in roles]
@@ -108,18 +107,14 @@ class _Snapshot(Collector):
                 lost.add_metric((served.name, role), count)
         yield from (waiting, running, kv_use, lost)
 
-
-def _histogram(histogram: histograms.Histogram) -> Metric:
-    """Returns a histogram under the name that an OpenTelemetry collector would give it for Prometheus."""
-    name, bounds = f"{histogram.name.replace('.', '_')}_seconds", (*map(repr, histogram.bounds_s), "+Inf")
-    family = HistogramMetricFamily(name, histogram.description)
-    for series in histogram.all_series.values():
-        # Only the series of failures have an `error_type`, and `add_metric` would want the same labels of all.
-        one = HistogramMetricFamily(name, "", labels=[key.replace(".", "_") for key in series.attributes])
-        buckets = list(zip(bounds, accumulate(series.counts), strict=True))
-        one.add_metric(list(series.attributes.values()), buckets, series.sum_s)
-        family.samples += one.samples
-    return family
+    def _latencies(self) -> Iterator[Metric]:
+        for histogram in histograms.ALL:
+            yield from histogram.scraped.collect()
+        meaning = "From each token of a completion to its next."
+        itl = HistogramMetricFamily("splitfire_inter_token_latency_seconds", meaning, labels=("gen_ai_request_model",))
+        for served in self._gateway.models:
+            itl.add_metric((served.name,), served.metrics.itl.buckets(), served.metrics.itl.sum_s)
+        yield itl
 
 
 def render_metrics(services: Sequence[ServiceStatus], gateway: Gateway) -> bytes:

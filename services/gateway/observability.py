@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import structlog
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, set_span_in_context
 
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import Code, RequestError
@@ -13,9 +14,6 @@ from splitfire.services.gateway.output import Usage
 from splitfire.services.gateway.params import RequestParams
 from splitfire.telemetry import histograms, tracing
 from splitfire.v1.sampling_pb2 import FinishReason
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
 
 log = structlog.get_logger()
 
@@ -43,12 +41,13 @@ class ModelMetrics:
 
     def __init__(self, model: str) -> None:
         self.model = model
-        labels = {"gen_ai.request.model": model}
-        self.itl = histograms.ITL.series(labels)
-        self.handover = histograms.HANDOVER.series(labels)
-        self.abandoned = histograms.ABANDONED.series(labels)
-        roles = ("gateway", "prefill", "decode")
-        self.queue_time = {role: histograms.QUEUE_TIME.series(labels | {"role": role}) for role in roles}
+        self.itl = histograms.ItlCounts()
+        self.by_model = {histograms.MODEL: model}
+        self.by_role = {role: self.by_model | {"role": role} for role in ("gateway", "prefill", "decode")}
+        for histogram in (histograms.HANDOVER, histograms.ABANDONED):
+            histogram.series(self.by_model)
+        for attributes in self.by_role.values():
+            histograms.QUEUE_TIME.series(attributes)
         for operation in map(self.labels, (_CHAT, _COMPLETION)):
             for histogram in (histograms.DURATION, histograms.TTFT, histograms.TPOT):
                 histogram.series(operation)
@@ -57,11 +56,7 @@ class ModelMetrics:
 
     def labels(self, operation: str) -> dict[str, str]:
         """Returns the attributes that the GenAI conventions ask of a span or a histogram."""
-        return {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": "splitfire",
-            "gen_ai.request.model": self.model,
-        }
+        return {"gen_ai.operation.name": operation, "gen_ai.provider.name": "splitfire", **self.by_model}
 
 
 class RequestTrace:
@@ -77,8 +72,7 @@ class RequestTrace:
         self._labels = metrics.labels(operation)
         self._completions: list[CompletionTrace] = []
         self._queue_s = 0.0  # before it had completions
-        parent = tracing.current_span()
-        self._span = parent and tracing.start_span(f"{operation} {metrics.model}", parent, self._attributes(params))
+        self._span = tracing.tracer.start_span(f"{operation} {metrics.model}", attributes=self._attributes(params))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -93,12 +87,12 @@ class RequestTrace:
     @contextmanager
     def queued(self) -> Iterator[None]:
         """Times a wait for the first decode worker."""
-        span, since_s = tracing.start_span("queue", self._span), time.monotonic()
+        span, since_s = tracing.tracer.start_span("queue"), time.monotonic()
         try:
             yield
         finally:
             self._queue_s = time.monotonic() - since_s
-            tracing.end_span(span)
+            span.end()
 
     def new_completion(self) -> "CompletionTrace":
         self._completions.append(
@@ -130,7 +124,7 @@ class RequestTrace:
         # The API logs a request that was refused.
         if completions or error_type in _CLIENT_GAVE_UP:
             self._log(error_type, reasons, duration_s, ttft_s)
-        if (span := self._span) and span.is_recording():
+        if (span := self._span).is_recording():
             span.set_attribute("gen_ai.usage.input_tokens", self.usage.prompt_tokens)
             span.set_attribute("gen_ai.usage.output_tokens", self.usage.completion_tokens)
             span.set_attribute("gen_ai.usage.cache_read.input_tokens", self.usage.cached_tokens)
@@ -142,15 +136,15 @@ class RequestTrace:
 
     def _observe(self, error_type: str | None, duration_s: float, ttft_s: float | None) -> None:
         if error_type:
-            histograms.DURATION.series(self._labels | {"error.type": error_type}).observe(duration_s)
+            histograms.DURATION.observe(duration_s, self._labels | {"error.type": error_type})
             if ttft_s is None and error_type in _CLIENT_GAVE_UP:
-                self._metrics.abandoned.observe(duration_s)
+                histograms.ABANDONED.observe(duration_s, self._metrics.by_model)
             return
-        histograms.DURATION.series(self._labels).observe(duration_s)
+        histograms.DURATION.observe(duration_s, self._labels)
         if ttft_s is not None:
-            histograms.TTFT.series(self._labels).observe(ttft_s)
+            histograms.TTFT.observe(ttft_s, self._labels)
         if tpots_s := [each.tpot_s for each in self._completions if each.tpot_s is not None]:
-            histograms.TPOT.series(self._labels).observe(sum(tpots_s) / len(tpots_s))
+            histograms.TPOT.observe(sum(tpots_s) / len(tpots_s), self._labels)
 
     def _log(self, error_type: str | None, reasons: list[str], duration_s: float, ttft_s: float | None) -> None:
         completions = self._completions
@@ -174,10 +168,11 @@ class RequestTrace:
 class CompletionTrace:
     """Times one completion. It has a span for each queue and worker, and one for each pause that a failover causes."""
 
-    def __init__(self, request_span: "Span | None", choice: int, metrics: ModelMetrics, queued_s: float) -> None:
+    def __init__(self, request_span: Span, choice: int, metrics: ModelMetrics, queued_s: float) -> None:
         """`queued_s` is how long its request has already waited in the gateway."""
         self.request_span = request_span
-        self.span: Span | None = None  # of the place where it is now
+        self._context = set_span_in_context(request_span)
+        self.span: Span = INVALID_SPAN  # of the place where it is now
         self.workers: list[str] = []
         self.failovers = 0
         self._paused = False
@@ -200,24 +195,23 @@ class CompletionTrace:
         if self._queued_since_s is None:
             self._leave_place()
             self._queued_since_s = time.monotonic()
-            self.span = tracing.start_span("queue", self.request_span, self._choice)
+            self.span = tracing.tracer.start_span("queue", self._context, attributes=self._choice)
 
     def submit(self, role: str, address: str) -> None:
         self._leave_place()
         self._role = role
         if (worker := f"{role}@{address}") not in self.workers:
             self.workers.append(worker)
-        if self.request_span:
-            attributes = {**self._choice, "splitfire.worker": address, **tracing.server_attributes(address)}
-            self.span = tracing.start_span(f"run on {role}", self.request_span, attributes, "CLIENT")
+        attributes = {**self._choice, "splitfire.worker": address, **tracing.server_attributes(address)}
+        self.span = tracing.tracer.start_span(f"run on {role}", self._context, SpanKind.CLIENT, attributes)
 
     def first_token(self, now_s: float, worker_queue_s: float) -> None:
         """Notes the first token from the worker that has it now, and how long it was queued there."""
         self.first_token_s = self.first_token_s or now_s
         self.queue_s += worker_queue_s
-        self._metrics.queue_time[self._role].observe(worker_queue_s)
+        histograms.QUEUE_TIME.observe(worker_queue_s, self._metrics.by_role[self._role])
         if self._is_handing_over and self._last_token_s is not None:
-            self._metrics.handover.observe(now_s - self._last_token_s)
+            histograms.HANDOVER.observe(now_s - self._last_token_s, self._metrics.by_model)
         self._is_handing_over = self._role == "prefill"
         self._end_failover()
 
@@ -247,7 +241,7 @@ class CompletionTrace:
         self._leave_place(tracing.WORKER_LOST)
         if not self._failover:
             attributes = {**self._choice, "splitfire.tokens_sent": tokens}
-            self._failover = tracing.start_span("failover", self.request_span, attributes)
+            self._failover = tracing.tracer.start_span("failover", self._context, attributes=attributes)
 
     def finish(self, reason: FinishReason.ValueType, tokens: int) -> None:
         self.finish_reason = FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
@@ -257,7 +251,7 @@ class CompletionTrace:
     def end(self) -> None:
         self._leave_place()
         self._end_failover()
-        self._metrics.queue_time["gateway"].observe(self._gateway_queue_s)
+        histograms.QUEUE_TIME.observe(self._gateway_queue_s, self._metrics.by_role["gateway"])
         if not self.finish_reason and self._last_token_s is not None:  # its client may have left because of a freeze
             self.longest_itl_s = max(self.longest_itl_s, time.monotonic() - self._last_token_s)
 
@@ -266,11 +260,10 @@ class CompletionTrace:
             waited_s, self._queued_since_s = time.monotonic() - self._queued_since_s, None
             self.queue_s += waited_s
             self._gateway_queue_s += waited_s
-        if self.span:
-            tracing.end_span(self.span, error_type)
-            self.span = None
+        tracing.end_span(self.span, error_type)
+        self.span = INVALID_SPAN
 
     def _end_failover(self) -> None:
         if self._failover:
-            tracing.end_span(self._failover)
+            self._failover.end()
             self._failover = None

@@ -1,7 +1,7 @@
 """A request in flight: its state machine, and the path of its outputs to the API that sends them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence, Set
 from enum import Enum, auto
 from typing import Any, Protocol, Self, TypeVar
 
@@ -10,7 +10,7 @@ from splitfire.services.gateway.admission import ResponseSize
 from splitfire.services.gateway.completion import Completion
 from splitfire.services.gateway.observability import RequestTrace
 from splitfire.services.gateway.output import CompletionOutput, TextWriter, Usage
-from splitfire.services.gateway.served_model import ServedModel
+from splitfire.services.gateway.served_model import ServedModel, unique_fingerprint
 
 # With this many outputs unread, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256
@@ -61,12 +61,13 @@ class Request:
         self.model = model
         self.status = RequestStatus.WAITING_FOR_WORKER
         self.completions: list[Completion] = []  # prompt by prompt, n to each
+        self.fingerprint = ""
         # These are set while it is prepared.
         self.prompt_token_ids: list[list[int]] = []
-        self.fingerprint = ""
         self.unenforced: Sequence[str] = ()  # the schema keywords that its grammar does not enforce
         self.response_size: ResponseSize | None = None  # if the API gathers the response
 
+        self._numerics: Set[tuple[bytes, str]] = frozenset()  # the workers' at its start
         self._unfinished = 0
         self._unread: list[CompletionOutput] = []
         self._sink: OutputSink | None = None
@@ -169,6 +170,7 @@ class Request:
     def start(self, completions: list[Completion], on_stall: Callable[[], None]) -> None:
         """Submits its completions. A stalled API is stuck in a write, so `on_stall` must release the request."""
         self._enter(RequestStatus.RUNNING)
+        self.fingerprint, self._numerics = self.model.fingerprint(), self.model.workers.numerics()
         self.completions, self._unfinished = completions, len(completions)
         for completion in completions:
             completion.start()
@@ -194,6 +196,8 @@ class Request:
                     size.count_token(len(output.text) + len(output.reasoning))
         if self._error:
             return
+        if outputs[-1].finish_reason and self.model.workers.numerics() != self._numerics:
+            self.fingerprint = unique_fingerprint()  # two kinds of worker may have had a part in it
         if sink := self._sink:
             sink.write(outputs)
         else:

@@ -53,8 +53,9 @@ class ServedModel:
         end. While the workers differ in those, the bits depend on the routing, so every request gets a new one.
         """
         (cache_root, kernels), *others = self.workers.numerics()
-        value = secrets.token_bytes(6) if others else digest(self._text_digest, cache_root, kernels.encode())
-        return f"fp_{value.hex()[:12]}"
+        if others:
+            return unique_fingerprint()
+        return f"fp_{digest(self._text_digest, cache_root, kernels.encode()).hex()[:12]}"
 
     def context_tokens(self) -> int | None:
         """Returns the longest sequence that the workers take, or None until a decode worker has been ready."""
@@ -62,3 +63,8 @@ class ServedModel:
             return self.workers.limits().context_tokens
         except RequestError:
             return None
+
+
+def unique_fingerprint() -> str:
+    """Returns a `system_fingerprint` that promises the same bits as no other response."""
+    return f"fp_{secrets.token_hex(6)}"

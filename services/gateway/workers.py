@@ -23,7 +23,7 @@ from splitfire.services.gateway.routing.estimate import MOST_UNSEEN_SHARE
 from splitfire.services.gateway.routing.router import Router, WorkerProfile
 from splitfire.services.gateway.snapshots import Snapshots, count_snapshots
 from splitfire.services.gateway.store import Stores
-from splitfire.telemetry.histograms import Series
+from splitfire.telemetry.histograms import ItlCounts
 from splitfire.v1.status_pb2 import ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
 
@@ -85,7 +85,7 @@ class WorkerPool:
     """The prefill workers, decode workers and stores that serve one model, and the queues in front of them."""
 
     def __init__(
-        self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup], itl: Series
+        self, config: GatewayConfig, identity: ModelIdentity, groups: Sequence[CacheGroup], itl: ItlCounts
     ) -> None:
         self.queue = WorkerQueue(config.queue_timeout_s)
         self._routers = {"prefill": Router[WorkerLink](), "decode": Router[WorkerLink]()}

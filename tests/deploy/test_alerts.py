@@ -21,7 +21,7 @@ def observed(histogram, value_s, a_minute, labels="", minutes=MINUTES):
     """The series of a histogram that gets this value so often, for so long."""
     name = f"{histogram.name.replace('.', '_')}_seconds"
     counts = " ".join(str(int(a_minute * min(minute, minutes))) for minute in range(MINUTES + 1))
-    bounds = [(repr(bound), bound) for bound in histogram.bounds_s] + [("+Inf", math.inf)]
+    bounds = [(repr(float(bound)), bound) for bound in histogram.bounds_s] + [("+Inf", math.inf)]
     buckets = {f'{name}_bucket{{le="{le}",{labels}}}': counts if value_s <= bound else "0x30" for le, bound in bounds}
     return buckets | {f"{name}_count{{{labels}}}": counts}
 
@@ -52,7 +52,7 @@ BUSY = {
     **IDLE,
     **observed(histograms.DURATION, 5, 100),
     **observed(histograms.TTFT, 0.2, 100),
-    **observed(histograms.ITL, 0.02, 10_000),
+    **observed(histograms.ItlCounts, 0.02, 10_000),
     **observed(histograms.HANDOVER, 0.03, 100),
     **observed(histograms.QUEUE_TIME, 0.01, 100, 'role="decode"'),
 }
@@ -64,7 +64,7 @@ CASES = {
         BUSY | observed(histograms.HANDOVER, 7, 100) | observed(histograms.QUEUE_TIME, 7, 100, 'role="decode"'),
         "SlowHandover LongQueueTime",
     ),
-    "slow tokens": (BUSY | observed(histograms.ITL, 2, 100), "SlowTokens"),
+    "slow tokens": (BUSY | observed(histograms.ItlCounts, 2, 100), "SlowTokens"),
     "a slow first token": (BUSY | observed(histograms.TTFT, 30, 100), "SlowFirstToken"),
     "many clients that all time out": (IDLE | gave_up(2, 30), "ClientsGivingUp"),
     "a few patient clients that all hang up": (IDLE | gave_up(300, 0.5, error="CANCELLED"), "ClientsGivingUp"),

@@ -126,6 +126,23 @@ def test_the_fingerprint_follows_the_workers_and_a_failover_prefers_the_same_kin
         asyncio.run(scenario())
 
 
+def test_a_completion_that_moves_to_another_kind_of_worker_has_the_fingerprint_of_neither():
+    async def scenario():
+        async with gateway_in_process(first) as gateway, gateway.generate(params(4)) as request:
+            before = request.fingerprint
+            await until(lambda: request.completion_tokens == 2)
+            await asyncio.to_thread(first.stop)
+            second = FakeWorker(port=first.port)
+            second.description.kernels, second.script = "native-neon", [5] * 4
+            with second:
+                await request.run(Sink())
+                assert len({before, request.fingerprint, gateway.models[0].fingerprint()}) == 3
+
+    with FakeWorker() as first:
+        first.script = [5] * 2
+        asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(("thought", "answer"), [("Let me see</think>", "Yes, it is"), ("Let me see", "")])
 def test_reasoning_tokens_are_counted(rig, thought, answer):
     rig.say(thought + answer)

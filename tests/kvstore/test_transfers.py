@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from opentelemetry.trace import get_current_span
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from splitfire import host
@@ -238,7 +239,7 @@ def together(monkeypatch):
                 entered.set()
                 assert go.wait(60)
                 raise transfer_queue.OverdueError
-            calls.append((len(blocks), tracing.traceparent(tracing.current_span())))
+            calls.append((len(blocks), tracing.traceparent(get_current_span())))
             return real(blocks, *callbacks)
 
         with monkeypatch.context() as patch:
@@ -247,7 +248,7 @@ def together(monkeypatch):
             assert entered.wait(60)
             ends = [queue.SimpleQueue() for _ in chains]
             for blocks, end, traceparent in zip(chains, ends, traceparents or itertools.repeat(""), strict=False):
-                with tracing.use_span(tracing.remote_span(traceparent)):
+                with tracing.use_span(get_current_span(tracing.caller_context(traceparent))):
                     getattr(agent, verb)(blocks, end.put)
             go.set()
             return [end.get(timeout=60) for end in ends], calls

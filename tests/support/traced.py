@@ -13,18 +13,17 @@ from splitfire.process.lifecycle import run_service
 from splitfire.telemetry import histograms, tracing
 
 async def main(stopping):
-    span = None
     for _ in range(int(sys.argv[1])):
-        span = tracing.start_span("work", tracing.remote_span("00-{TRACE_ID}-00f067aa0ba902b7-01"), kind="SERVER")
+        span = tracing.tracer.start_span("work", tracing.caller_context("00-{TRACE_ID}-00f067aa0ba902b7-01"))
         tracing.end_span(span)
-    histograms.DURATION.series({{}}).observe(1)
+    histograms.DURATION.observe(1, {{}})
     with tracing.use_span(span):
         structlog.get_logger().info("done")
     if otel := sys.modules.get("splitfire.telemetry.otel"):
         otel._FLUSH_S = float(sys.argv[2])
 
 run_service("gateway", main, Security())
-print(any(name.startswith("opentelemetry.sdk" if int(sys.argv[1]) else "opentelemetry") for name in sys.modules))
+print(any(name.startswith("opentelemetry.sdk") for name in sys.modules))
 """
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.trace import get_current_span
 
 from splitfire.telemetry import otel, tracing
 from splitfire.telemetry.logs import describe_failure
@@ -22,8 +23,9 @@ def test_with_no_variable_the_sdk_is_not_imported_and_logs_still_carry_the_calle
     assert f"trace_id={TRACE_ID}" in outcome.stderr
 
 
-def test_with_no_variable_and_no_trace_context_nothing_of_opentelemetry_is_imported():
-    assert run_with({}, spans=0).stdout == "False\n"
+def test_the_multiprocess_folder_of_another_servers_set_up_is_not_used(tmp_path):
+    run_with({"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)})
+    assert not list(tmp_path.iterdir())
 
 
 def test_http_gets_the_last_spans_and_metrics_under_the_chosen_name_and_sampler():
@@ -90,7 +92,7 @@ def test_variables_choose_the_exports(variables, traces, metrics):
     ],
 )
 def test_traceparent_is_checked(header, valid):
-    assert tracing.trace_id(tracing.remote_span(header)) == (TRACE_ID if valid else "")
+    assert tracing.trace_id(get_current_span(tracing.caller_context(header))) == (TRACE_ID if valid else "")
 
 
 def test_a_logged_failure_has_its_place_and_type_but_not_its_message():

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 import structlog
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -35,12 +36,12 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context: RequestContext = scope["state"][CONTEXT]
-        span = None
+        span: Span = INVALID_SPAN
         if self.method == "POST":  # not the probes and scrapes
-            caller = tracing.remote_span(context.header("traceparent"), context.header("tracestate"))
+            caller = tracing.caller_context(context.header("traceparent"), context.header("tracestate"))
             url = {"url.path": scope["path"], "url.scheme": scope["scheme"]}
             attributes = {"http.request.method": "POST", "http.route": self.path, **url}
-            span = tracing.start_span(f"POST {self.path}", caller, attributes, "SERVER")
+            span = tracing.tracer.start_span(f"POST {self.path}", caller, SpanKind.SERVER, attributes)
         with structlog.contextvars.bound_contextvars(request_id=context.request_id), tracing.use_span(span):
             try:
                 await self._answer(context)

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 from starlette.routing import Route
 
+from splitfire.services.gateway import metrics
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.endpoint import route
 from splitfire.services.gateway.gateway import Gateway
@@ -45,8 +46,6 @@ class OperationsApi:
 
     async def _metrics(self, context: RequestContext) -> None:
         """Gives counters and latencies in Prometheus's text format."""
-        from splitfire.services.gateway import metrics  # its library is slow to import
-
         body = metrics.render_metrics(await self._statuses(), self._gateway)
         await context.respond(body, {"content-type": metrics.CONTENT_TYPE.decode()})
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 import grpc
+from opentelemetry.trace import SpanKind, get_current_span
 
 from splitfire.errors import ConfigError
 from splitfire.process.credentials import security as own_security
@@ -148,7 +149,7 @@ class _MethodWithMetadata:
 
     def __call__(self, *arguments: Any, metadata: Any = None, **options: Any) -> Any:
         metadata = [*self._metadata, *(metadata or ())]
-        if traceparent := tracing.traceparent(tracing.current_span()):
+        if traceparent := tracing.traceparent(get_current_span()):
             metadata.append(("traceparent", traceparent))
         return self._method(*arguments, metadata=tuple(metadata), **options)
 
@@ -160,11 +161,8 @@ class _MethodWithMetadata:
 @contextmanager
 def client_span(method: str, address: str) -> Iterator[None]:
     """Gives the call that is made inside a CLIENT span, if there is a current trace."""
-    if not (parent := tracing.current_span()):
-        yield
-        return
     attributes = {"rpc.system.name": "grpc", "rpc.method": method, **tracing.server_attributes(address)}
-    span = tracing.start_span(method, parent, attributes, "CLIENT")
+    span = tracing.tracer_within().start_span(method, kind=SpanKind.CLIENT, attributes=attributes)
     try:
         with tracing.use_span(span):
             yield

@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 import structlog
 from google.protobuf.message import DecodeError
+from opentelemetry.trace import SpanKind
 
 from splitfire.errors import Code, RequestError
 from splitfire.rpc import health
@@ -19,9 +20,6 @@ from splitfire.rpc.messages import malformed
 from splitfire.rpc.statuses import set_status, status_code
 from splitfire.telemetry import tracing
 from splitfire.telemetry.logs import describe_failure
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
 
 log = structlog.get_logger()
 
@@ -82,14 +80,15 @@ def behavior_of(handler: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def traced(method: str, caller: "Span | None", *, begins_trace: bool) -> Iterator[None]:
+def traced(method: str, headers: dict[str, Any], *, begins_trace: bool) -> Iterator[None]:
     """Gives a call its span, and lets only a RequestError out of it. Any other failure is logged, and is INTERNAL.
 
     Probes and polls should begin no trace, or each would make its own.
     """
-    name, span, status = method.removeprefix("/"), None, "OK"
-    if begins_trace or caller:
-        span = tracing.start_span(name, caller, {"rpc.system.name": "grpc", "rpc.method": name}, "SERVER")
+    name, status = method.removeprefix("/"), "OK"
+    caller = tracing.caller_context(headers.get("traceparent"), headers.get("tracestate"))
+    tracer = tracing.tracer if begins_trace else tracing.tracer_within(caller)
+    span = tracer.start_span(name, caller, SpanKind.SERVER, {"rpc.system.name": "grpc", "rpc.method": name})
     with tracing.use_span(span):
         try:
             yield
@@ -111,10 +110,6 @@ def traced(method: str, caller: "Span | None", *, begins_trace: bool) -> Iterato
             tracing.end_span(span, status if failed else None, {"rpc.response.status_code": status})
 
 
-def caller_span(headers: dict[str, Any]) -> "Span | None":
-    return tracing.remote_span(headers.get("traceparent"), headers.get("tracestate"))
-
-
 def _wrap(method: str, handler: Any) -> Any:
     behavior = behavior_of(handler)
     # gRPC would parse a single request outside the handler, and log a traceback for a malformed one.
@@ -122,7 +117,7 @@ def _wrap(method: str, handler: Any) -> Any:
 
     async def handle(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         try:
-            with traced(method, caller_span(headers_of(context.invocation_metadata())), begins_trace=False):
+            with traced(method, headers_of(context.invocation_metadata()), begins_trace=False):
                 result = behavior(parse(request) if parse else request, context)
                 if not inspect.isasyncgen(result):
                     return await result

@@ -1,1 +1,1 @@
-"""Logs, traces and latency histograms. OpenTelemetry is imported only when it is needed."""
+"""Logs, traces and latency histograms. OpenTelemetry's SDK is imported only if something is exported."""

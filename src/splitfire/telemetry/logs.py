@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opentelemetry.trace import get_current_span
+
 from splitfire.errors import ConfigError
 from splitfire.telemetry import tracing
 from splitfire.telemetry.escapes import escape_controls, escape_line
@@ -104,7 +106,7 @@ def describe_failure(error: BaseException) -> str:
 
 def _add_trace_id(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
     """Adds the current trace's id. Code that serves many requests in one context passes `trace_id` itself."""
-    if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.trace_id(tracing.current_span()):
+    if trace_id := event.pop("trace_id") if "trace_id" in event else tracing.trace_id(get_current_span()):
         event["trace_id"] = trace_id
     return event
 

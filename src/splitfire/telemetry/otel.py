@@ -11,12 +11,10 @@ from typing import Any
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-from splitfire.telemetry import histograms, tracing
+from opentelemetry.trace import set_tracer_provider
 
 # All that a collector can add to a shutdown. The SDK's own would wait for its retries.
 _FLUSH_S = 0.5
-_SCOPE = "splitfire"
 
 
 def start(role: str, span_exporters: list[Any], metric_exporters: list[Any]) -> Callable[[], None]:
@@ -38,7 +36,7 @@ def _start_traces(resource: Resource, exporters: list[Any]) -> list[Callable[[],
     processors = [BatchSpanProcessor(exporter) for exporter in exporters]
     for processor in processors:
         provider.add_span_processor(processor)
-    tracing.tracer = provider.get_tracer(_SCOPE)
+    set_tracer_provider(provider)
     return [processor.shutdown for processor in processors]
 
 
@@ -46,11 +44,13 @@ def _start_metrics(resource: Resource, exporters: list[Any]) -> list[Callable[[]
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
+    from splitfire.telemetry import histograms
+
     readers = [PeriodicExportingMetricReader(exporter) for exporter in exporters]
     provider = MeterProvider(readers, resource, shutdown_on_exit=False)
-    meter = provider.get_meter(_SCOPE)
-    for histogram in histograms.EXPORTED:
-        histogram.instrument = meter.create_histogram(
+    meter = provider.get_meter("splitfire")
+    for histogram in histograms.ALL:
+        histogram.exported = meter.create_histogram(
             histogram.name, "s", histogram.description, explicit_bucket_boundaries_advisory=histogram.bounds_s
         )
     return [reader.shutdown for reader in readers]

@@ -1,99 +1,60 @@
-"""Starts and ends OpenTelemetry's spans, with None in the place of a span where there is no trace.
+"""The OpenTelemetry tracer, and what all of our spans have in common: W3C headers, errors and addresses.
 
-OpenTelemetry is imported only once an exporter is set up or a caller sends a trace context. With no exporter, the
-caller's span stands in for all of its children, so that logs and calls to other services still carry its trace.
-
-No attribute may hold a prompt, a completion, a key or an error's message.
+With no exporter, the caller's span stands in for all of its children, so that logs and calls to other services still
+carry its trace. No attribute may hold a prompt, a completion, a key or an error's message.
 """
 
-from __future__ import annotations
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from splitfire.errors import ClientDisconnected, Code, RequestError
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span, Tracer
 
 CANCELLED, WORKER_LOST = "CANCELLED", "WORKER_LOST"
 # The values of `error.type` that are the caller's own doing, and so do not give a span the status ERROR.
 _NOT_SERVER_ERRORS = {CANCELLED, *(code.name for code in Code if code not in (Code.INTERNAL, Code.UNAVAILABLE))}
+_W3C = TraceContextTextMapPropagator()
 
-tracer: Tracer | None = None  # set once spans are exported
-_current: ContextVar[Span | None] = ContextVar("span", default=None)
-
-
-def remote_span(traceparent: str | None, tracestate: str | None = None) -> Span | None:
-    """Returns the span that another process's W3C headers name. A malformed header counts as none."""
-    if not traceparent:
-        return None
-    from opentelemetry.trace import get_current_span
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    headers = {"traceparent": traceparent} | ({"tracestate": tracestate} if tracestate else {})
-    span = get_current_span(TraceContextTextMapPropagator().extract(headers))
-    return span if span.get_span_context().is_valid else None
+tracer = trace.ProxyTracerProvider().get_tracer("splitfire")
+# By default, OpenTelemetry would record an exception's message, which may quote a request.
+use_span = partial(trace.use_span, record_exception=False, set_status_on_exception=False)
 
 
-def start_span(
-    name: str,
-    parent: Span | None,
-    attributes: Mapping[str, Any] | None = None,
-    kind: Literal["INTERNAL", "SERVER", "CLIENT"] = "INTERNAL",
-) -> Span | None:
-    """Starts a child of `parent`. Only a SERVER span can begin a trace."""
-    if not tracer or not (parent or kind == "SERVER"):
-        return parent
-    from opentelemetry.context import Context
-    from opentelemetry.trace import SpanKind, set_span_in_context
-
-    context = set_span_in_context(parent, Context()) if parent else Context()
-    return tracer.start_span(name, context, SpanKind[kind], attributes)
+def caller_context(traceparent: str | None, tracestate: str | None = None) -> Context:
+    """Returns the context that another process's W3C headers name. It is empty if they are absent or malformed."""
+    return _W3C.extract({"traceparent": traceparent, "tracestate": tracestate}) if traceparent else Context()
 
 
-def end_span(span: Span | None, error_type: str | None = None, attributes: Mapping[str, Any] | None = None) -> None:
-    """Ends a span, with its last attributes. Later calls do nothing."""
-    if span and span.is_recording():
+def tracer_within(context: Context | None = None) -> trace.Tracer:
+    """Returns a tracer that makes no span outside a trace, for work that should never begin one of its own."""
+    return tracer if trace.get_current_span(context).get_span_context().is_valid else trace.NoOpTracer()
+
+
+def end_span(span: Span, error_type: str | None = None, attributes: Mapping[str, Any] | None = None) -> None:
+    """Ends a span with its outcome and its last attributes. Later calls do nothing."""
+    if span.is_recording():
         span.set_attributes(attributes or {})
         if error_type:
             span.set_attribute("error.type", error_type)
         if is_server_error(error_type):
-            from opentelemetry.trace import StatusCode
-
             span.set_status(StatusCode.ERROR)
         span.end()
 
 
-@contextmanager
-def use_span(span: Span | None) -> Iterator[None]:
-    """Makes a span the current one, to which log lines and gRPC calls belong."""
-    token = _current.set(span)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def trace_id(span: Span) -> str:
+    context = span.get_span_context()
+    return trace.format_trace_id(context.trace_id) if context.is_valid else ""
 
 
-def current_span() -> Span | None:
-    return _current.get()
-
-
-def trace_id(span: Span | None) -> str:
-    return f"{span.get_span_context().trace_id:032x}" if span else ""
-
-
-def traceparent(span: Span | None) -> str:
-    """Returns the W3C header that names a span."""
-    if not span:
-        return ""
-    from opentelemetry.trace import set_span_in_context
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
+def traceparent(span: Span) -> str:
+    """Returns the W3C header that names a span, or nothing outside a trace."""
     headers: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(headers, set_span_in_context(span))
+    _W3C.inject(headers, trace.set_span_in_context(span))
     return headers.get("traceparent", "")
 
 

@@ -17,7 +17,7 @@ import structlog
 from splitfire.errors import RequestError
 from splitfire.rpc import health
 from splitfire.rpc.auth import RefusalLog
-from splitfire.rpc.interceptors import behavior_of, caller_span, headers_of, traced
+from splitfire.rpc.interceptors import behavior_of, headers_of, traced
 from splitfire.rpc.messages import MessageReader, ReaderBusy, check_small, counting
 from splitfire.rpc.server import MAX_MESSAGE_BYTES
 from splitfire.rpc.statuses import set_status
@@ -96,7 +96,7 @@ class GatewayInterceptor(grpc.aio.ServerInterceptor):
         structlog.contextvars.bind_contextvars(request_id=request_id)  # each call has its own task and context
         is_api = method.startswith(f"/{SERVICE.full_name}/")
         try:
-            with traced(method, caller_span(headers), begins_trace=is_api), BodyShare(self._bodies) as body:
+            with traced(method, headers, begins_trace=is_api), BodyShare(self._bodies) as body:
                 CALL.set(CallContext(request_id, tenant, headers, body))
                 if not is_api:
                     requests = self._small_requests(handler, context)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import structlog
+from opentelemetry.trace import get_current_span
 
 from splitfire.config import MIB
 from splitfire.kv.client.pages import Block
 from splitfire.kv.client.store_client import MIN_BYTES_PER_S
-from splitfire.telemetry import tracing
 
 GRACE_S = 3.0  # a transfer may take this long, plus the time for its bytes and those ahead of it at MIN_BYTES_PER_S
 # Transfers share a batch up to about a millisecond of copying, so that none waits noticeably for the others.
@@ -39,8 +39,7 @@ class Transfer:
         self.tokens_sent = 0
         self.ended = False
         self.context = contextvars.copy_context()  # the caller's, which has its trace
-        span = tracing.current_span()
-        self.is_traced = bool(span and span.get_span_context().trace_flags.sampled)
+        self.is_traced = get_current_span().get_span_context().trace_flags.sampled
 
     @property
     def is_complete(self) -> bool:
