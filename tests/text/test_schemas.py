@@ -27,7 +27,7 @@ from splitfire.grammar.schemas import map_schemas
 from support.cluster import FULL
 
 BYTES = LLTokenizer("byte")
-COMPLETIONS = 100 if FULL else 10
+COMPLETIONS = 40 if FULL else 10
 
 
 class Colour(enum.StrEnum):

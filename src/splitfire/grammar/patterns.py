@@ -126,9 +126,10 @@ class _Writer:
         for items in branches:
             wide = [at for at, item in enumerate(items) if item.kind not in _ZERO_WIDTH]
             first, last = (wide[0], wide[-1]) if wide else (len(items), -1)
+            first = next((at for at, item in enumerate(items[:first]) if item.kind == "end"), first)
             parts = (self._item(item, at_start and at <= first, at_end and at >= last) for at, item in enumerate(items))
             written.append("".join(parts))
-        return "|".join(written)
+        return "|".join(dict.fromkeys(written))  # llguidance refuses `a$|a$`
 
     def _item(self, item: _Item, at_start: bool, at_end: bool) -> str:
         once = not item.quantifier

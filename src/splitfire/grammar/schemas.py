@@ -56,7 +56,7 @@ def compiled_schemas(root: Schema) -> Iterator[Schema]:
         schema = (pending or definitions).pop()
         if isinstance(schema, list):
             pending += schema
-        elif isinstance(schema, dict) and id(schema) not in seen:
+        elif schema and isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             pending += [schema[keyword] for keyword in _COMPILED if keyword in schema]
             pending += [*members(schema, "properties").values(), *members(schema, "patternProperties").values()]
