@@ -1,5 +1,9 @@
 """vLLM's further sampling parameters, from the gateway to the kernels, against transformers."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 import torch
@@ -7,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
-from support.stack import hooked, serve, stressed
+from support.stack import hooked, serve, stressed, wait_for
 from support.tiny_model import tiny_model
 
 PROMPT, END = [500, 600, 700, 800, 900], 2
@@ -28,7 +32,7 @@ def complete(stack, **sampling):
     ],
 )
 def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
-    with tiny_model() as folder, serve(*flags, model=folder, env=env) as stack:
+    with tiny_model(heads=2) as folder, serve(*flags, model=folder, env=env) as stack:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(folder)
 
@@ -57,3 +61,37 @@ def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
             assert [each.chosen.logprob, *(top.logprob for top in each.top)] == pytest.approx(expected, abs=0.05)
         assert scored.text == complete(stack, max_tokens=2).text
         assert (stack.service("decode")["draft_tokens_accepted"] > 0) == ("--speculate=ngram" in flags)
+
+
+@pytest.mark.full
+def test_the_bits_are_the_same_batched_sharded_speculated_and_after_a_failover():
+    sampling = {"top_p": 1, "logprobs": 2, "prompt_logprobs": 3, "max_tokens": 1500, "min_tokens": 1400}
+    with tiny_model(heads=2) as folder:
+        digits = AutoTokenizer.from_pretrained(folder).encode("789", add_special_tokens=False)
+        sampling |= {"allowed_token_ids": [END, *digits], "bad_words": ["77", "898"]}
+
+        def answers(stack, at_once):
+            with ThreadPoolExecutor(at_once) as threads:
+                return list(threads.map(lambda seed: complete(stack, seed=seed, **sampling), range(4)))
+
+        with serve("--prefill-workers=0", model=folder) as stack:
+            alone = answers(stack, 1)
+        assert len({each.text for each in alone}) == 4
+        assert all(len(each.text) >= 1400 and "77" not in each.text and "898" not in each.text for each in alone)
+
+        with serve("--tensor-parallel-size=2", model=folder, env=stressed()) as stack:
+            assert answers(stack, 4) == alone
+
+        with (
+            serve("--decode-workers=2", "--speculate=ngram", model=folder, env=hooked("untimed")) as stack,
+            ThreadPoolExecutor(1) as thread,
+        ):
+
+            def drafting():
+                return [
+                    each for each in stack.status()["services"] if each["requests"] and each["draft_tokens_accepted"]
+                ]
+
+            moved = thread.submit(answers, stack, 4)
+            os.kill(wait_for(drafting)[0]["pid"], signal.SIGKILL)
+            assert moved.result() == alone and stack.service("gateway")["failovers"]

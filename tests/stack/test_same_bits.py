@@ -15,7 +15,8 @@ COMPLETION_TOKENS = (
     82  # far more than the one spare block that admission leaves a completion, so that small pools preempt
 )
 PENALISED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.2, "frequency_penalty": 0.4}
-SAMPLINGS = [{"temperature": 0}, PENALISED, {"temperature": 0, "presence_penalty": 0.8}, {"temperature": 1}]
+RESTRICTED = {"presence_penalty": 0.8, "allowed_token_ids": range(20_000), "bad_words": ["and", "of the", "I was"]}
+SAMPLINGS = [{"temperature": 0}, PENALISED, {"temperature": 0, **RESTRICTED}, {"temperature": 1}]
 
 
 @dataclass(frozen=True)

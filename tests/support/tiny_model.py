@@ -15,12 +15,12 @@ _MATRICES = [*(f"self_attn.{name}" for name in "qkvo"), *(f"mlp.{name}" for name
 
 
 @contextmanager
-def tiny_model():
+def tiny_model(heads=1):
     """Its folder. A token's KV takes 512 bytes."""
     source = resolve_model(MODEL, weights=False)
     config = json.loads((source / "config.json").read_text())
     config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": LAYERS}
-    config |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": heads}
     shapes = {"embed_tokens": (config["vocab_size"], WIDTH), "norm": (WIDTH,)}
     for layer in range(LAYERS):
         shapes |= {f"layers.{layer}.{name}_proj": (WIDTH, WIDTH) for name in _MATRICES}
