@@ -1,7 +1,7 @@
 """A request in flight: its state machine, and the path of its outputs to the API that sends them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence, Set
 from enum import Enum, auto
 from typing import Any, Protocol, Self, TypeVar
 
@@ -9,8 +9,8 @@ from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.admission import ResponseSize
 from splitfire.services.gateway.completion import Completion
 from splitfire.services.gateway.observability import RequestTrace
-from splitfire.services.gateway.output import CompletionOutput, Usage
-from splitfire.services.gateway.served_model import ServedModel
+from splitfire.services.gateway.output import CompletionOutput, TextWriter, Usage
+from splitfire.services.gateway.served_model import ServedModel, unique_fingerprint
 
 # With this many outputs unread, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256
@@ -45,7 +45,7 @@ class OutputSink(Protocol):
 
     def write(self, outputs: Sequence[CompletionOutput]) -> None: ...
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+    def text_writer(self, choice: int) -> TextWriter | None:
         """Returns a quicker way to write a choice's later tokens that have only text, if the response has one."""
 
 
@@ -61,12 +61,13 @@ class Request:
         self.model = model
         self.status = RequestStatus.WAITING_FOR_WORKER
         self.completions: list[Completion] = []  # prompt by prompt, n to each
+        self.fingerprint = ""
         # These are set while it is prepared.
         self.prompt_token_ids: list[list[int]] = []
-        self.fingerprint = ""
         self.unenforced: Sequence[str] = ()  # the schema keywords that its grammar does not enforce
         self.response_size: ResponseSize | None = None  # if the API gathers the response
 
+        self._numerics: Set[tuple[bytes, str]] = frozenset()  # the workers' at its start
         self._unfinished = 0
         self._unread: list[CompletionOutput] = []
         self._sink: OutputSink | None = None
@@ -169,6 +170,7 @@ class Request:
     def start(self, completions: list[Completion], on_stall: Callable[[], None]) -> None:
         """Submits its completions. A stalled API is stuck in a write, so `on_stall` must release the request."""
         self._enter(RequestStatus.RUNNING)
+        self.fingerprint, self._numerics = self.model.fingerprint(), self.model.workers.numerics()
         self.completions, self._unfinished = completions, len(completions)
         for completion in completions:
             completion.start()
@@ -186,21 +188,25 @@ class Request:
 
     # What its completions and the queues call.
 
-    def put(self, output: CompletionOutput) -> None:
-        """Takes a completion's next output."""
-        if (size := self.response_size) and output.token_id is not None:
-            size.count_token(len(output.text) + len(output.reasoning))
+    def put(self, outputs: Sequence[CompletionOutput]) -> None:
+        """Takes one completion's next outputs."""
+        if size := self.response_size:
+            for output in outputs:
+                if output.token_id is not None:
+                    size.count_token(len(output.text) + len(output.reasoning))
         if self._error:
             return
+        if outputs[-1].finish_reason and self.model.workers.numerics() != self._numerics:
+            self.fingerprint = unique_fingerprint()  # two kinds of worker may have had a part in it
         if sink := self._sink:
-            sink.write((output,))
+            sink.write(outputs)
         else:
-            self._unread.append(output)
+            self._unread += outputs
             if self._waiter:
                 self._wake()
             elif len(self._unread) >= PAUSE_TOKENS:
                 self.set_paused(True)
-        if output.finish_reason:
+        if outputs[-1].finish_reason:
             self._unfinished -= 1
             if not self._unfinished:
                 self._enter(RequestStatus.FINISHED)
@@ -208,7 +214,7 @@ class Request:
                     size.complete()
                 self._wake()
 
-    def text_writer(self, choice: int) -> Callable[[str], None] | None:
+    def text_writer(self, choice: int) -> TextWriter | None:
         """Returns the sink's writer of plain text for a choice, if its tokens need not pass through `put`."""
         return self._sink.text_writer(choice) if self._sink and not self.response_size else None
 

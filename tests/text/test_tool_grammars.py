@@ -70,7 +70,7 @@ class Model:
         matcher = self.matcher(constraint)
         return matcher.consume_tokens(token_ids) and matcher.is_accepting()
 
-    def babble(self, constraint, rng):
+    def random_completion(self, constraint, rng):
         matcher, completion = self.matcher(constraint), b""
         while True:
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
@@ -100,7 +100,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
     form, rng = model.form([Tool("f", parameters=VARIED), Tool("f2")], choice="required"), random.Random(0)
     constraint, seen = form.constrain(None), set()
     while not seen >= VARIED["properties"].keys():
-        completion = model.babble(constraint, rng)
+        completion = model.random_completion(constraint, rng)
         _, text, calls = parse(form.new_parser(), [completion])
         assert calls and not text, completion
         for name, arguments in calls:
@@ -179,7 +179,6 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"anyOf": [{"required": ["a"]}]}, "anyOf at the top"),
         ({"properties": {"a>b": {}}}, "cannot write"),
         ({"required": "a"}, "required list"),
         ({"properties": {"a": {"type": "string", "enum": [1]}}}, "enum"),
@@ -190,6 +189,25 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
 def test_what_xml_cannot_be_held_to_is_refused(schema, cause):
     with pytest.raises(RequestError, match=cause):
         Model("qwen3_coder", False).form([Tool("f", parameters=schema)], choice="required").constrain(None)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_named_and_is_an_error_only_in_a_strict_tool(model):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    form = model.form([Tool("f", parameters=schema), Tool("g", strict=True)], choice="required")
+    assert form.constrain(None).unenforced == ("uniqueItems",)
+    assert model.accepts(form.constrain(None), written(model, {"a": [1, 1]}))
+    content = Constraint.json_schema({"not": {"const": 1}}, "schema")
+    assert model.form([Tool("f", parameters=schema)], THINK).constrain(content).unenforced == ("not",)
+    with pytest.raises(RequestError, match=r"in tools, f is strict.*uniqueItems"):
+        model.form([Tool("f", parameters=schema, strict=True)]).constrain(None)
+
+
+def test_xml_cannot_be_held_to_a_union_of_parameters():
+    model, schema = Model("qwen3_coder", False), {"anyOf": [{"required": ["a"]}]}
+    constraint = model.form([Tool("f", parameters=schema)], choice="required").constrain(None)
+    assert constraint.unenforced == ("anyOf",) and model.accepts(constraint, written(model, {"a": "x"}))
+    with pytest.raises(RequestError, match="cannot be enforced: anyOf"):
+        model.form([Tool("f", parameters=schema, strict=True)]).constrain(None)
 
 
 @pytest.mark.parametrize("special", [False, True])

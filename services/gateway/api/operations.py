@@ -7,12 +7,14 @@ from typing import Any
 from google.protobuf.message import Message
 from starlette.routing import Route
 
+from splitfire.services.gateway import metrics
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.endpoint import route
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.v1.status_pb2 import ServiceStatus
 
-OPEN_PATHS = ("/health", "/metrics")  # these need no key
+_HEALTH_PATHS = ("/health", "/ping", "/v1/health")  # also as vLLM's and llama.cpp's probes ask
+OPEN_PATHS = (*_HEALTH_PATHS, "/metrics")  # these need no key
 RESET_PATH = "/reset_prefix_cache"  # this needs an operator's
 
 
@@ -26,7 +28,7 @@ class OperationsApi:
 
     def routes(self) -> list[Route]:
         return [
-            route("GET", "/health", self._health),
+            *(route("GET", path, self._health) for path in _HEALTH_PATHS),
             route("GET", "/status", self._status),
             route("GET", "/metrics", self._metrics),
             route("GET", "/version", self._version),
@@ -44,8 +46,6 @@ class OperationsApi:
 
     async def _metrics(self, context: RequestContext) -> None:
         """Gives counters and latencies in Prometheus's text format."""
-        from splitfire.services.gateway import metrics  # its library is slow to import
-
         body = metrics.render_metrics(await self._statuses(), self._gateway)
         await context.respond(body, {"content-type": metrics.CONTENT_TYPE.decode()})
 

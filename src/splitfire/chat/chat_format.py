@@ -85,9 +85,15 @@ class ChatFormat:
         self.format = self._own_format or HERMES
         self._reasoning = find_reasoning(sources[0], reasoning_parser)
         self._call_ids = self._special_ids(self.format.literals())
-        self._thought_ids = self._special_ids(
+        self._reasoning_ids = self._special_ids(
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
+
+    @property
+    def can_limit_reasoning(self) -> bool:
+        """Whether a thinking budget can apply, for which the markers of reasoning must be single tokens."""
+        markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return all(marker in self._tokenizer.added_ids for marker in markers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatFormat, (
@@ -175,13 +181,13 @@ class ChatFormat:
         can_call = bool(chat.tool_use.allowed())
         if not reasoning and not can_call:
             return None
-        special_ids = (self._thought_ids if reasoning else {}) | (self._call_ids if can_call else {})
+        special_ids = (self._reasoning_ids if reasoning else {}) | (self._call_ids if can_call else {})
         return OutputFormat(reasoning, self.format, chat.tool_use, special_ids)
 
     @cached_property
     def _control(self) -> ControlTokens:
-        thought = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
-        return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *thought})
+        markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
+        return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *markers})
 
     @cached_property
     def _renderers(self) -> dict[bool, HistoryRenderer]:
