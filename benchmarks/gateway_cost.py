@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=200)
     options = parser.parse_args()
-    with tiny_model() as model, serve(*FLAGS, model=model) as stack:
+    with tiny_model(letters_only=True) as model, serve(*FLAGS, model=model) as stack:
         pid, http_port = stack.service("gateway")["pid"], urlsplit(stack.url).port
         relay_port = stack.status()["grpc_port"]
         listening = {each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"}

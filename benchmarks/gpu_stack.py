@@ -65,9 +65,9 @@ def measure(folder, tiny):
         decode = stack.service("decode")
         yield "Weights and KV pool", f"{decode['weight_bytes'] / 2**30:.1f} and {decode['kv_bytes'] / 2**30:.1f} GiB"
 
-        def request(prompt_tokens, reply_tokens):
+        def request(prompt_tokens, completion_tokens):
             """When it was sent, and when each token came."""
-            return [time.perf_counter(), *arrivals(stack, prompt_tokens, reply_tokens, token_ids)]
+            return [time.perf_counter(), *arrivals(stack, prompt_tokens, completion_tokens, token_ids)]
 
         request(short, 2)
         for tokens in (short, long):

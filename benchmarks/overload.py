@@ -21,13 +21,15 @@ from support.stack import serve, wait_for
 from support.tiny_model import tiny_model
 
 SEQS, QUEUED = 16, 32
-PROMPT_TOKENS, REPLY_TOKENS = 64, 32
+PROMPT_TOKENS, COMPLETION_TOKENS = 64, 32
 
 
-async def post(stack, prompt_tokens, reply_tokens, stream=False, hang_up=False):
+async def post(stack, prompt_tokens, completion_tokens, stream=False, hang_up=False):
     """The status, and the seconds to the response's end. It is bare, since it shares the server's cores."""
     prompt = [random.randrange(100, 40_000) for _ in range(prompt_tokens)]
-    body = json.dumps({"prompt": prompt, "max_tokens": reply_tokens, "ignore_eos": True, "stream": stream}).encode()
+    body = json.dumps(
+        {"prompt": prompt, "max_tokens": completion_tokens, "ignore_eos": True, "stream": stream}
+    ).encode()
     place, start = urlsplit(stack.url), time.perf_counter()
     reader, writer = await asyncio.open_connection(place.hostname, place.port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {place.netloc}\r\nContent-Type: application/json\r\n"
@@ -41,7 +43,7 @@ async def post(stack, prompt_tokens, reply_tokens, stream=False, hang_up=False):
 
 async def usual(stack):
     """Replies of one length would start and end in waves, and a measurement would depend on where it cut them."""
-    return await post(stack, PROMPT_TOKENS, random.randint(REPLY_TOKENS // 2, 3 * REPLY_TOKENS // 2))
+    return await post(stack, PROMPT_TOKENS, random.randint(COMPLETION_TOKENS // 2, 3 * COMPLETION_TOKENS // 2))
 
 
 async def tokens_per_s(stack, seconds):
@@ -83,7 +85,7 @@ def load(options):
     with serve("--max-num-seqs", str(SEQS), "--max-queued-requests", str(QUEUED), model=options.model) as stack:
         peaks = [asyncio.run(at_peak(stack, options.seconds))]
         for _ in range(options.rounds):
-            rate, answers = asyncio.run(overloaded(stack, options.seconds, 10 * max(peaks[-1] / REPLY_TOKENS, 1)))
+            rate, answers = asyncio.run(overloaded(stack, options.seconds, 10 * max(peaks[-1] / COMPLETION_TOKENS, 1)))
             peaks.append(asyncio.run(at_peak(stack, options.seconds)))
             shares.append(rate / statistics.mean(peaks[-2:]))
             outcomes += answers
@@ -114,8 +116,8 @@ def leaks(options):
         async def client():
             for number in numbers:
                 kind = number % 8  # 0 goes through prefill and the store, 1 is refused, 2 hangs up
-                reply_tokens = {1: -1, 2: 100}.get(kind, 2)
-                status, _ = await post(stack, 2 if kind else 33, reply_tokens, stream=kind < 5, hang_up=kind == 2)
+                completion_tokens = {1: -1, 2: 100}.get(kind, 2)
+                status, _ = await post(stack, 2 if kind else 33, completion_tokens, stream=kind < 5, hang_up=kind == 2)
                 assert status == (400 if kind == 1 else 200)
 
         await asyncio.gather(*(client() for _ in range(32)))

@@ -15,10 +15,10 @@ def default_stack(*flags):
     return serve(*flags, model=DEFAULT_MODEL)
 
 
-def arrivals(stack, prompt_tokens, reply_tokens, token_ids=range(100, 40_000), key="none"):
+def arrivals(stack, prompt_tokens, completion_tokens, token_ids=range(100, 40_000), key="none"):
     """Yields the time of each token. The prompt is random, so that no cache helps. Closing it hangs up."""
     prompt = random.choices(token_ids, k=prompt_tokens)
-    body = {"prompt": prompt, "max_tokens": reply_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    body = {"prompt": prompt, "max_tokens": completion_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
     with closing(http.client.HTTPConnection(urlsplit(stack.url).netloc, timeout=120)) as link:
         link.request("POST", "/v1/completions", json.dumps(body | {"model": stack.model}), {"x-api-key": key})
         response = link.getresponse()

@@ -22,7 +22,7 @@ from support.collector import Collector
 from support.stack import serve, wait_for
 from support.tiny_model import tiny_model
 
-BATCH, PROMPT_TOKENS, REPLY_TOKENS = 16, 100, 96
+BATCH, PROMPT_TOKENS, COMPLETION_TOKENS = 16, 100, 96
 FLAGS = ("--kv-cache-memory=256MiB", "--kv-store-memory=256MiB")
 # A short delay makes each stack export during its own turn, and not during another's.
 PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "500"}
@@ -31,8 +31,8 @@ PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "500"}
 def batch_s(stack):
     start = time.perf_counter()
     with ThreadPoolExecutor(BATCH) as clients:
-        counts = set(clients.map(lambda _: len(list(arrivals(stack, PROMPT_TOKENS, REPLY_TOKENS))), range(BATCH)))
-    assert counts == {REPLY_TOKENS}
+        counts = set(clients.map(lambda _: len(list(arrivals(stack, PROMPT_TOKENS, COMPLETION_TOKENS))), range(BATCH)))
+    assert counts == {COMPLETION_TOKENS}
     return time.perf_counter() - start
 
 

@@ -40,7 +40,7 @@ async def prepare(
         model.admission.admit(request, count)
     prompts = request.prompt_token_ids = await _encode(model, params, sampling.n, limits)
     model.admission.add_tokens(request, sum(map(len, prompts)))
-    max_tokens = [rules.reply_tokens(params, len(prompt_ids), limits) for prompt_ids in prompts]
+    max_tokens = [rules.max_tokens_for(params, len(prompt_ids), limits) for prompt_ids in prompts]
     echoes = await _echoes(model, params, prompts, sampling, limits)
     if params.gathered:
         _reserve_response(request, params, sampling, echoes, limits, responses)

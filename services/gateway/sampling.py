@@ -137,7 +137,7 @@ class SamplingRules:
         if sampling.bad_words or sampling.text_logit_bias or sampling.allowed_token_ids:
             await asyncio.to_thread(self._add_listed_rules, request.sampling, sampling, vocab_size)
 
-    def reply_tokens(self, request: RequestParams, prompt_tokens: int, limits: Limits) -> int:
+    def max_tokens_for(self, request: RequestParams, prompt_tokens: int, limits: Limits) -> int:
         """Returns the most tokens in a completion of a prompt that fits the context."""
         room, asked, field = limits.context_tokens - prompt_tokens, self.token_limit(request), request.max_tokens_field
         if (least := request.sampling.min_tokens) > room and not request.sampling.HasField("max_tokens"):

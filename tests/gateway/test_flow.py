@@ -25,7 +25,9 @@ from support.stack import MODEL, wait_for
 def open_request(gateway, route="/v1/completions", **body):
     link = http.client.HTTPConnection(gateway.url.removeprefix("http://"), timeout=30)
     link.sock = socket.socket()
-    link.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)  # or the kernel grows it to hold the whole reply
+    link.sock.setsockopt(
+        socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16
+    )  # or the kernel grows it to hold the whole response
     link.sock.settimeout(30)
     link.sock.connect((link.host, link.port))
     link.request("POST", route, json.dumps({"prompt": "a", **body}))
@@ -152,6 +154,6 @@ def test_a_client_that_reads_nothing_loses_its_jobs_but_one_that_waits_does_not(
 
 
 def test_many_long_jobs_are_split_over_messages(client, worker):
-    reply = client.completions.create(model=MODEL, prompt=[40_000] * 8000, n=100, max_tokens=1)
-    assert len(reply.choices) == 100
+    response = client.completions.create(model=MODEL, prompt=[40_000] * 8000, n=100, max_tokens=1)
+    assert len(response.choices) == 100
     assert len(worker.messages) > 1

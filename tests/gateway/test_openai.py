@@ -82,9 +82,9 @@ def test_end_tokens(client, worker, encode):
 
 
 def test_several_prompts_times_n(client, worker, encode):
-    reply = client.completions.create(model=MODEL, prompt=["a", "b c"], n=2, seed=7, max_tokens=3)
-    assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 12)
+    response = client.completions.create(model=MODEL, prompt=["a", "b c"], n=2, seed=7, max_tokens=3)
+    assert [choice.index for choice in response.choices] == [0, 1, 2, 3]
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (3, 12)
     (message,) = worker.messages
     assert [job.token_ids for job in message.submit] == [encode("a")] * 2 + [encode("b c")] * 2
     seeds = [job.sampling.seed for job in message.submit]
@@ -160,10 +160,10 @@ def test_a_failure_after_the_200_is_an_error_event(client, gateway, worker, enco
 
 @pytest.mark.parametrize(("offered", "kept"), [("trace-17", True), ("two words", False), ("x" * 200, False)])
 def test_request_ids(client, gateway, worker, offered, kept):
-    reply = client.completions.create(model=MODEL, prompt="a secret", extra_headers={"X-Request-Id": offered})
-    assert (reply._request_id == offered) == kept
-    assert worker.submitted[0].request_id == reply._request_id
-    wait_for(lambda: f'"request_id": "{reply._request_id}"' in gateway.log())
+    response = client.completions.create(model=MODEL, prompt="a secret", extra_headers={"X-Request-Id": offered})
+    assert (response._request_id == offered) == kept
+    assert worker.submitted[0].request_id == response._request_id
+    wait_for(lambda: f'"request_id": "{response._request_id}"' in gateway.log())
     assert "secret" not in gateway.log()
 
 

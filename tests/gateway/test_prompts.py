@@ -152,14 +152,14 @@ def test_small_prompts_pass_large_ones_which_have_a_low_priority(gateway, stalle
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
-@pytest.mark.parametrize("door", ["/tokenize", "/v1/completions", "gRPC"])
-def test_hanging_up_ends_a_large_prompts_work(gateway, stub, stalled, door):
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/completions", "gRPC"])
+def test_hanging_up_ends_a_large_prompts_work(gateway, stub, stalled, route):
     body = {"model": MODEL, "prompt": " " * 1_000_000}
-    if door == "gRPC":
+    if route == "gRPC":
         hang_up = stub.Tokenize.future(api.TokenizeRequest(**body)).cancel
     else:
         connection = HTTPConnection(gateway.url.removeprefix("http://"))
-        connection.request("POST", door, json.dumps(body), {"content-type": "application/json"})
+        connection.request("POST", route, json.dumps(body), {"content-type": "application/json"})
         hang_up = connection.close
     with Path(f"/proc/{stalled.pid}/fd/0").open("rb") as pipe:
         wait_for(lambda: select.select([pipe], [], [], 0)[0])  # the prompt has reached the child

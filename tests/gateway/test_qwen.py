@@ -31,20 +31,22 @@ def qwen(model_folder, tmp_path_factory):
 def chat_loop(qwen):
     messages = LOOP[:2]
     for _ in range(2):
-        reply = qwen.openai.chat.completions.create(model="m", messages=messages, tools=DEFINITIONS).choices[0].message
-        pairs = zip(reply.tool_calls, ["rain", "sun"], strict=True)
-        messages = [*messages, reply, *({"role": "tool", "tool_call_id": c.id, "content": text} for c, text in pairs)]
-    return [json.loads(call.function.arguments) for call in reply.tool_calls]
+        message = (
+            qwen.openai.chat.completions.create(model="m", messages=messages, tools=DEFINITIONS).choices[0].message
+        )
+        pairs = zip(message.tool_calls, ["rain", "sun"], strict=True)
+        messages = [*messages, message, *({"role": "tool", "tool_call_id": c.id, "content": text} for c, text in pairs)]
+    return [json.loads(call.function.arguments) for call in message.tool_calls]
 
 
 def responses_loop(qwen):
     items, tools = [QUESTION], [{"type": "function", **FUNCTION}]
     for _ in range(2):
-        reply = qwen.openai.responses.create(model="m", instructions="Be brief.", input=items, tools=tools)
-        calls = [item for item in reply.output if item.type == "function_call"]
+        response = qwen.openai.responses.create(model="m", instructions="Be brief.", input=items, tools=tools)
+        calls = [item for item in response.output if item.type == "function_call"]
         pairs = zip(calls, ["rain", "sun"], strict=True)
         results = [{"type": "function_call_output", "call_id": call.call_id, "output": text} for call, text in pairs]
-        items = [*items, *reply.output, *results]
+        items = [*items, *response.output, *results]
     return [json.loads(call.arguments) for call in calls]
 
 
@@ -52,13 +54,13 @@ def messages_loop(qwen):
     messages = [QUESTION]
     tools = [{"name": "weather", "description": FUNCTION["description"], "input_schema": SCHEMA}]
     for _ in range(2):
-        reply = qwen.anthropic.messages.create(
+        response = qwen.anthropic.messages.create(
             model="m", max_tokens=500, system="Be brief.", messages=messages, tools=tools, thinking={"type": "adaptive"}
         )
-        calls = [block for block in reply.content if block.type == "tool_use"]
+        calls = [block for block in response.content if block.type == "tool_use"]
         pairs = zip(calls, ["rain", "sun"], strict=True)
         results = [{"type": "tool_result", "tool_use_id": call.id, "content": text} for call, text in pairs]
-        messages = [*messages, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+        messages = [*messages, {"role": "assistant", "content": response.content}, {"role": "user", "content": results}]
     return [call.input for call in calls]
 
 

@@ -34,8 +34,8 @@ def test_a_chat_ends_by_itself_and_is_the_same_through_every_door(client, stack)
 
 def test_a_seed_repeats_its_replies_and_they_differ_from_each_other(client, stack):
     def texts(n):
-        reply = client.completions.create(model=stack.model, prompt="Once", max_tokens=10, seed=-5, n=n)
-        return [choice.text for choice in reply.choices]
+        response = client.completions.create(model=stack.model, prompt="Once", max_tokens=10, seed=-5, n=n)
+        return [choice.text for choice in response.choices]
 
     three = texts(3)
     assert len(set(three)) == 3
@@ -63,6 +63,6 @@ def test_the_edges_of_the_ranges_are_safe_in_the_worker(client, stack, temperatu
         "logit_bias": {"9": 100, "49151": -100},
     }
     edges |= {"seed": 2**63 - 1, "top_k": 2**31 - 1, "min_p": 5e-324, "frequency_penalty": -2, "ignore_eos": True}
-    reply = client.completions.create(model=stack.model, prompt="Once", max_tokens=4, logprobs=20, extra_body=edges)
-    logprobs = reply.choices[0].logprobs.token_logprobs
+    response = client.completions.create(model=stack.model, prompt="Once", max_tokens=4, logprobs=20, extra_body=edges)
+    logprobs = response.choices[0].logprobs.token_logprobs
     assert len(logprobs) == 4 and all(math.isfinite(value) and -9999 < value <= 0 for value in logprobs)

@@ -45,9 +45,9 @@ def test_a_response_that_grows_past_the_limit_is_refused(gateway, worker):
 
 
 def test_a_large_response_is_sent_in_pieces(client, worker):
-    reply = client.chat.completions.with_raw_response.create(model=MODEL, **SCORED, n=4, max_tokens=100)
-    assert reply.headers["transfer-encoding"] == "chunked"
-    assert [len(choice["logprobs"]["content"]) for choice in orjson.loads(reply.content)["choices"]] == [100] * 4
+    response = client.chat.completions.with_raw_response.create(model=MODEL, **SCORED, n=4, max_tokens=100)
+    assert response.headers["transfer-encoding"] == "chunked"
+    assert [len(choice["logprobs"]["content"]) for choice in orjson.loads(response.content)["choices"]] == [100] * 4
 
 
 def test_gathered_log_probabilities_take_about_their_size_as_json():
