@@ -55,7 +55,7 @@ MANY_OPTIONAL = {"type": "object", "description": "<[", "properties": {f"p{at}":
         ({"guided_regex": "a\\"}, "guided_regex", "backslash"),
         ({"structured_outputs": {"regex": "(?=a)b"}}, "structured_outputs.regex", "look-around"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "empty"),
-        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "not supported"),
+        ({"structured_outputs": {"grammar": "start: x"}}, "structured_outputs.grammar", "unknown name"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "only one"),
     ],
 )

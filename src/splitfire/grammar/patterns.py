@@ -90,7 +90,7 @@ def _parse(tokens: Iterator[re.Match[str]], *, nested: bool) -> list[list[_Item]
         elif kind == "flat_set":  # Rust would take a bracket in it for the start of a nested set
             inner = re.sub(r"(\\.)|\[", lambda match: match[1] or r"\[", text[1:])
             branches[-1].append(_Item("set", "[" + inner))
-        else:
+        elif not (kind == "end" and branches[-1] and branches[-1][-1].kind == "end"):
             inside = _parse(tokens, nested=True) if kind in ("group", "lookaround") else []
             branches[-1].append(_Item(kind, _RESPELLED.get(text, text), inside))
     if nested:
