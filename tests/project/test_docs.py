@@ -32,7 +32,7 @@ def anchors(page):
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     readme, pages = DOCS.parent / "README.md", sorted(DOCS.glob("*.md"))
-    for page in (readme, *pages):
+    for page in (readme, DOCS.parent / "CHANGELOG.md", *pages):
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
