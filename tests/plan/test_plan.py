@@ -175,7 +175,7 @@ def test_the_docs_show_what_it_prints(scout, kimi, qwen):
     docs = DOCS.read_text()
     examples = re.findall(r"\$ splitfire plan (\S+) (.*)\n((?s:.*?))```", docs)
     assert len(examples) == 3
-    for (name, flags, printed), folder in zip(examples, (scout, kimi, qwen), strict=True):
+    for (name, flags, printed), folder in zip(examples, (scout, qwen, kimi), strict=True):
         assert invoke("plan", folder, *shlex.split(flags)).stdout.replace(str(folder), name) == printed
     rows = re.findall(r"^\| (Scout|Kimi) \| `--gpus (.*)` \| .* \| ([\d.]+) GiB \| ([\d,]+) \|", docs, re.MULTILINE)
     assert len(rows) == 3
