@@ -21,7 +21,7 @@ from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
 from splitfire.errors import RequestError
-from splitfire.grammar.check import fault_in
+from splitfire.grammar.check import compile_error
 from splitfire.grammar.constraints import Constraint
 from splitfire.grammar.schemas import map_schemas
 from support.cluster import FULL
@@ -122,7 +122,8 @@ def random_completion(grammar, rng):
         assert not matcher.is_error() and len(data) < 5000, matcher.get_error() or data
         if not allowed:
             break
-        closers = [byte for byte in b'"]},' if byte in allowed and rng.random() < 0.2 + len(data) / 200]
+        chance = 0.2 + len(data) / 200 if len(allowed) < 40 else 0.1  # in a string, most closers close nothing
+        closers = [byte for byte in b'"]},' if byte in allowed and rng.random() < chance]
         data.append(closers[0] if closers else rng.choice([byte for byte in allowed if byte < 128] or allowed))
         matcher.consume_token(data[-1])
     return data.decode()
@@ -131,7 +132,7 @@ def random_completion(grammar, rng):
 def check(schema, unenforced):
     """Returns random completions of a schema, having checked them against all its keywords but `unenforced`."""
     constraint = Constraint.json_schema(schema, "schema")
-    assert (constraint.unenforced, fault_in(constraint.grammar)) == (unenforced, "")
+    assert (constraint.unenforced, compile_error(constraint.grammar)) == (unenforced, "")
     if unenforced:
         with pytest.raises(RequestError, match=f"cannot be enforced: {', '.join(unenforced)}"):
             Constraint.json_schema(schema, "schema", strict=True)
@@ -177,6 +178,23 @@ def test_the_clients_schema_is_not_changed():
     schema = record(text("^a"), uniqueItems=True)
     Constraint.json_schema(schema, "schema")
     assert schema == record(text("^a"), uniqueItems=True)
+
+
+def test_a_malformed_schema_is_left_for_llguidance_to_refuse():
+    rng = random.Random(0)
+    keywords = ["$ref", "type", "enum", "const", "format", "pattern", "required", "properties", "patternProperties"]
+    keywords += ["propertyNames", "propertyName", "discriminator", "oneOf", "allOf", "not", "minProperties", "maxItems"]
+    scalars = [None, True, 2, 0.5, "", "#", "#/oneOf/0", "#/oneOf/\u00b2", "object", "string", "uuid4", "(?!a", "a**"]
+
+    def value(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice(scalars)
+        parts = [value(depth - 1) for _ in range(rng.randint(0, 4))]
+        return parts if rng.random() < 0.4 else {rng.choice(keywords): part for part in parts}
+
+    for _ in range(20_000 if FULL else 2000):
+        schema = {keyword: value(3) for keyword in rng.sample(keywords, 4)}
+        assert set(Constraint.json_schema(schema, "schema").unenforced) <= {*keywords, "additionalProperties"}
 
 
 def random_pattern(rng, depth=0):
