@@ -109,6 +109,12 @@ def test_new_parameters_reach_the_worker(gateway, worker, encode):
     assert (biases[the], biases[7], biases[encode("a")[0]]) == (2, -math.inf, -math.inf)
 
 
+def test_a_seed_just_beyond_64_bits_is_not_rounded_into_range(gateway):
+    for seed, status in ((-(2**63) - 1, 400), (-(2**63), 200), (2**63 - 1, 200), (2**63, 400)):
+        answer = fetch(gateway.url + CHAT, {"messages": HI, "max_tokens": 1, "seed": seed})
+        assert answer[0] == status and (b"seed must be from" in answer[1]) == (status == 400)
+
+
 def test_stop_reason_and_the_stop_string(gateway, worker, encode):
     worker.script = [*encode("one two"), END_TOKEN]
 
@@ -141,6 +147,10 @@ def test_token_ids(gateway, worker, encode):
     assert encode(whole["prompt_text"]) == whole["prompt_token_ids"] and "prompt_token_ids" not in later[0]
     assert whole["choices"][0]["token_ids"] == [each["choices"][0]["token_ids"][0] for each in later] == worker.script
     assert post(gateway, f"{CHAT}/input_tokens", messages=HI)["input_tokens"] == whole["usage"]["prompt_tokens"]
+
+    unasked, chat = post(gateway, "/v1/completions", prompt="a")["choices"][0], post(gateway, CHAT, messages=HI)
+    assert [unasked[name] for name in ("token_ids", "prompt_token_ids", "prompt_logprobs")] == [None] * 3
+    assert chat["choices"][0]["token_ids"] is chat["prompt_token_ids"] is chat["prompt_logprobs"] is None
 
     labelled = post(gateway, "/v1/completions", prompt="a", logprobs=0, return_tokens_as_token_ids=True)
     assert labelled["choices"][0]["logprobs"]["tokens"] == [f"token_id:{each}" for each in worker.script]

@@ -93,7 +93,9 @@ def parse_messages(
 def _constraint(body: MessagesRequest, config: OutputConfig) -> Constraint | None:
     if config.format:
         return Constraint.json_schema(config.format.schema, "output_config.format.schema")
-    return body.output_format and Constraint.json_schema(body.output_format.schema, "output_format.schema")
+    if body.output_format:
+        return Constraint.json_schema(body.output_format.schema, "output_format.schema")
+    return None
 
 
 def _has_cache_control(body: MessagesRequest) -> bool:

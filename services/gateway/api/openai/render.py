@@ -140,7 +140,7 @@ class ChoiceRenderer(ABC):
                 **self._whole_choice(index, choice),
                 "logprobs": {name: column.value() for name, column in choice.logprobs.items()} or None,
                 **choice.ending,
-                **({"token_ids": choice.token_ids.value()} if self._shape.token_ids else {}),
+                "token_ids": choice.token_ids.value() if self._shape.token_ids else None,
             }
             for index, choice in sorted(self._choices.items())
         ]
@@ -184,6 +184,11 @@ class ChoiceRenderer(ABC):
         stop_reason = output.stop_string or (output.token_id if by_token else None)
         return {"finish_reason": _REASONS[output.finish_reason], "stop_reason": stop_reason}
 
+    def _about_prompt(self, choice: _Choice) -> Json:
+        """Returns vLLM's fields of a whole response, which its clients read without asking whether they are there."""
+        scores = None if self._shape.prompt_logprobs is None else choice.prompt_logprobs.value()
+        return {"prompt_logprobs": scores, "prompt_token_ids": None}
+
     def _prompt_logprobs(self, output: CompletionOutput) -> list[Json | None]:
         return [self._ranked(token.token_id, token.scores) if token.scores else None for token in output.echoed]
 
@@ -224,8 +229,7 @@ class CompletionRenderer(ChoiceRenderer):
         return {"text": output.text, **(self._prompt_of(output.choice) if is_first else {})}
 
     def _whole_choice(self, index: int, choice: _Choice) -> Json:
-        scores = {} if self._shape.prompt_logprobs is None else {"prompt_logprobs": choice.prompt_logprobs.value()}
-        return {"text": choice.text.decode(), **self._prompt_of(index), **scores}
+        return {"text": choice.text.decode(), **self._about_prompt(choice), **self._prompt_of(index)}
 
     def _prompt_of(self, index: int) -> Json:
         return {"prompt_token_ids": _ids(self._prompts[index // self._n])} if self._shape.prompt_token_ids else {}
@@ -255,10 +259,7 @@ class ChatRenderer(ChoiceRenderer):
     TEXT = b'"delta":{"content":%b}'
 
     def whole(self, request: Request) -> Json:
-        response = super().whole(request)
-        if self._shape.prompt_logprobs is not None:
-            response["prompt_logprobs"] = self._choices[0].prompt_logprobs.value()
-        return response
+        return super().whole(request) | self._about_prompt(self._choices[0]) | self._first_fields
 
     def _response_fields(self) -> Json:
         fields = super()._response_fields()
