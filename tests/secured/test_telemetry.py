@@ -14,6 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc
+from support.metrics import series_of
 from support.stack import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -180,6 +181,13 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_are_served(secured):
     wildcards = {name for name in mentioned if name.endswith("*")}
     assert all(fnmatch.filter(served, wildcard) for wildcard in wildcards)
     assert mentioned - wildcards == {re.sub("_(bucket|count|sum)$", "", name) for name in served}
+
+
+def test_the_releases_metrics_are_served_with_their_labels_and_buckets(secured):
+    released, served = json.loads((ROOT / "tests/release/metrics.json").read_text()), series_of(samples(secured))
+    assert released.keys() <= served.keys() and "splitfire_ready" in released
+    for name, labels in released.items():
+        assert set(labels) <= set(served[name]), name
 
 
 def test_a_stopped_worker_is_left_out_of_a_scrape(secured):

@@ -44,6 +44,7 @@ class BlockRenderer(ABC):
 
     def text_event(self, choice: int) -> None:
         """A block's text is kept for its closing event, so every token must pass through `events`."""
+        return None
 
     def last_events(self, request: Request) -> bytes:
         self._end(request)

@@ -75,7 +75,7 @@ class ChoiceRenderer(ABC):
         self._envelope = b""  # an event up to its list of choices
         self._first_fields: Json = {}  # what only the first event has
         self._opened: set[int] = set()
-        # For each choice that has begun, what comes before and after the text in the event of a token that is only text.
+        # For each choice that has begun, the bytes around the text in the event of a token that is only text.
         self._text_events: dict[int, tuple[bytes, bytes]] = {}
         self._choices: dict[int, _Choice] = defaultdict(_Choice)
 
