@@ -202,6 +202,12 @@ def test_a_keyword_that_cannot_be_enforced_is_named_and_is_an_error_only_in_a_st
         model.form([Tool("f", parameters=schema, strict=True)]).constrain(None)
 
 
+def test_an_optional_parameter_that_allows_nothing_is_never_written(model):
+    schema = {"properties": {"a": {"not": {}}, "b": {"type": "integer"}, "c": False}}
+    constraint = model.form([Tool("f", parameters=schema, strict=True)], choice="required").constrain(None)
+    assert [model.accepts(constraint, written(model, {key: 1})) for key in "abc"] == [False, True, False]
+
+
 def test_xml_cannot_be_held_to_a_union_of_parameters():
     model, schema = Model("qwen3_coder", False), {"anyOf": [{"required": ["a"]}]}
     constraint = model.form([Tool("f", parameters=schema)], choice="required").constrain(None)

@@ -172,6 +172,8 @@ class _Rules:
         # From the last parameter back: `first` is the rest if none has been written yet, and `later` if one has.
         first, later = "", ""
         for key in reversed(listed):
+            if key not in required and _allows_nothing(listed[key]):
+                continue
             if not re.fullmatch(KEY_CHARS[slot] + "+", key):
                 message = f"in tools, {name} has the parameter {key[:140]!r}"
                 raise RequestError(f"{message}, which the {self._format.name} format cannot write", field=_FIELD)
@@ -244,6 +246,10 @@ class _Rules:
 
 def _without(markers: Sequence[str]) -> str:
     return f"{_ANY} & ~({_ANY} ({' | '.join(map(literal, markers))}) {_ANY})"
+
+
+def _allows_nothing(schema: Any) -> bool:
+    return schema is False or (isinstance(schema, dict) and schema.get("not") == {})
 
 
 def _is_any_boolean(schema: Any) -> bool:
