@@ -262,10 +262,14 @@ def test_every_history_renders_with_every_published_template(name, tokenizer):
         ),
     ],
 )
-def test_media_that_the_user_sends_are_refused(api, body, field):
+def test_media_that_the_user_sends_are_refused_only_in_the_newest_message(api, body, field):
     with pytest.raises(RequestError, match="the model cannot be given") as refusal:
         read(api, body)
     assert refusal.value.field == field
+    ((key, sent),) = body.items()
+    with pytest.raises(RequestError, match="the model cannot be given"):
+        read(api, {key: [*sent, HI | {"role": "system"}]})
+    assert "that the model cannot be shown]" in read(api, {key: [*sent, HI]}).messages[0]["content"]
 
 
 def test_notes_are_short_and_say_what_is_missing():

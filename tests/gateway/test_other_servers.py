@@ -112,7 +112,7 @@ def test_new_parameters_reach_the_worker(gateway, worker, encode):
 def test_a_seed_just_beyond_64_bits_is_not_rounded_into_range(gateway):
     for seed, status in ((-(2**63) - 1, 400), (-(2**63), 200), (2**63 - 1, 200), (2**63, 400)):
         answer = fetch(gateway.url + CHAT, {"messages": HI, "max_tokens": 1, "seed": seed})
-        assert answer[0] == status and (b"seed must be from" in answer[1]) == (status == 400)
+        assert answer[0] == status and (b"to 9223372036854775807" in answer[1]) == (status == 400)
 
 
 def test_stop_reason_and_the_stop_string(gateway, worker, encode):

@@ -1,7 +1,8 @@
 """What the three chat APIs share in turning a client's history into the gateway's canonical messages.
 
 A client sends its history again on every turn, so refusing one item would end the conversation for good. What the model
-cannot be given therefore becomes a note, with whatever text the item has. Only media that the user sent are refused.
+cannot be given therefore becomes a note, with whatever text the item has. Only media in the user's newest message are
+refused, since an answer that ignored them would mislead.
 """
 
 import json
@@ -62,6 +63,11 @@ Parts = Annotated[list[str | Annotated[Json, any_of(TextPart, RefusalPart)]], Me
 
 def type_of(part: Json, path: str) -> str:
     return convert(part, Typed, path).type
+
+
+def newest_index(roles: Sequence[object]) -> int:
+    """Returns the index of the message that is being answered. Agents may add instructions after it."""
+    return next((at for at in reversed(range(len(roles))) if roles[at] not in ("system", "developer")), -1)
 
 
 def content_text(content: str | Sequence[str | Json], path: str, *, from_user: bool = False) -> str:

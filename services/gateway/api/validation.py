@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 SCHEMA_REFERENCE = "#/components/schemas/{name}"
 
-_INT64_END = 2**63
+_INT64_MIN = -(2**63)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
 # Each kind of JSON value: its name, and the types that can take it.
@@ -56,9 +56,9 @@ def convert(value: Any, kind: type[T], path: str = "") -> T:
 def whole_number(value: Any) -> Any:
     """Returns 3.0 as 3, and anything else as it is. Some clients' JSON writers have only one type of number.
 
-    The parser rounds an integer beyond 64 bits to a float, which must not come back as another integer.
+    The parser rounds the integers just below a seed's range to its lowest value, as a float, so that one stays a float.
     """
-    return int(value) if type(value) is float and value.is_integer() and abs(value) < _INT64_END else value
+    return int(value) if type(value) is float and value.is_integer() and value != _INT64_MIN else value
 
 
 def token_ids(values: list[Any], path: str) -> list[int]:
@@ -114,8 +114,8 @@ def _complaint(value: Any, options: Sequence[inspect.Type]) -> str:
         match option, value:
             case (inspect.IntType(), int()) | (inspect.FloatType(), int() | float()) if not isinstance(value, bool):
                 return f"must be from {option.ge} to {option.le}, not {value}"  # type: ignore[attr-defined]
-            case inspect.IntType(ge=low, le=high), float() if abs(value) >= _INT64_END:
-                return f"must be from {low} to {high}, not {value}"
+            case inspect.IntType(ge=low, le=high), float() if value == _INT64_MIN and low is not None:
+                return f"must be an integer from {low} to {high}"
             case inspect.ListType(max_length=limit), list():
                 return f"has {len(value)} entries, but the limit is {limit}"
             case inspect.LiteralType(values=values), str():

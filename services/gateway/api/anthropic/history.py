@@ -26,6 +26,7 @@ from splitfire.services.gateway.api.history import (
     content_text,
     join_turns,
     merge_tools,
+    newest_index,
     note,
     part_text,
     type_of,
@@ -50,7 +51,12 @@ class ChatReader:
     def read(self) -> Chat:
         body = self._body
         declared = [tool for at, sent in enumerate(body.tools or ()) if (tool := self._tool(sent, f"tools[{at}]"))]
-        turns = [turn for at, message in enumerate(body.messages) for turn in self._turns(message, f"messages[{at}]")]
+        newest = newest_index([message.role for message in body.messages])
+        turns = [
+            turn
+            for at, message in enumerate(body.messages)
+            for turn in self._turns(message, f"messages[{at}]", at == newest)
+        ]
         if not turns:
             raise RequestError("messages must not be empty", field="messages")
         system = [_block_text(block, f"system[{at}]") for at, block in enumerate(_blocks(body.system))]
@@ -66,13 +72,13 @@ class ChatReader:
             and "tool_calls" not in turns[-1],
         )
 
-    def _turns(self, message: AnthropicMessage, path: str) -> Iterator[Turn]:
+    def _turns(self, message: AnthropicMessage, path: str, is_newest: bool) -> Iterator[Turn]:
         """Yields a turn for each block, the results first: they must follow their calls."""
         role, content = message.role, message.content
         blocks = _blocks(content if role == "system" else required(content, f"{path}.content"))
         ordered = sorted(enumerate(blocks), key=lambda each: each[1].get("type") != "tool_result")
         # Agents put the files that a tool read beside its result.
-        from_user = role == "user" and not (ordered and ordered[0][1].get("type") == "tool_result")
+        from_user = is_newest and role == "user" and not (ordered and ordered[0][1].get("type") == "tool_result")
         for at, block in ordered:
             place = f"{path}.content[{at}]"
             match kind := type_of(block, place):

@@ -7,7 +7,7 @@ from splitfire.chat.reasoning import effort_variables, thinking_variables
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
-from splitfire.services.gateway.api.history import Turn, content_text, merge_tools, note, part_text
+from splitfire.services.gateway.api.history import Turn, content_text, merge_tools, newest_index, note, part_text
 from splitfire.services.gateway.api.openai.models import (
     ChatMessage,
     ChatRequest,
@@ -29,9 +29,10 @@ def read_chat(body: ChatRequest) -> Chat:
         raise RequestError(message, field="add_generation_prompt")
     turns: list[Turn] = []
     added_tools: list[Tool] = []
+    newest = newest_index([sent.role for sent in body.messages])
     for at, sent in enumerate(body.messages):
         # A tool message takes only text, so agents send the images that a tool returned in a user message after it.
-        from_user = sent.role == "user" and not (turns and turns[-1]["role"] in _RESULT_ROLES)
+        from_user = at == newest and sent.role == "user" and not (turns and turns[-1]["role"] in _RESULT_ROLES)
         turns.append(_turn(sent, f"messages[{at}]", from_user))
         if sent.tools:
             added_tools += _tools(sent.tools, f"messages[{at}].tools")

@@ -1,13 +1,21 @@
 """Turns the input and the tools of a Responses request into the gateway's chat."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from splitfire.chat.chat_format import Chat
 from splitfire.chat.reasoning import effort_variables
 from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
-from splitfire.services.gateway.api.history import Turn, content_text, join_turns, merge_tools, note, type_of
+from splitfire.services.gateway.api.history import (
+    Turn,
+    content_text,
+    join_turns,
+    merge_tools,
+    newest_index,
+    note,
+    type_of,
+)
 from splitfire.services.gateway.api.ignored import Ignored
 from splitfire.services.gateway.api.responses.models import (
     CallOutputItem,
@@ -51,12 +59,13 @@ class ChatReader:
         self._added_tools: list[Tool] = []
         self._turns: list[Turn] = [{"role": "system", "content": body.instructions}] if body.instructions else []
 
-    def read(self, items: Iterable[tuple[str, Json]]) -> Chat:
+    def read(self, items: Sequence[tuple[str, Json]]) -> Chat:
         """Takes each item, with its place in the request. References have been replaced by their items."""
         body = self._body
         declared = list(self._read_tools(body.tools, "tools"))
-        for path, item in items:
-            if turn := self._turn(item, path):
+        newest = newest_index([item.get("role") for _, item in items])
+        for at, (path, item) in enumerate(items):
+            if turn := self._turn(item, path, at == newest):
                 self._turns.append(turn)
         use = self._tool_use(merge_tools(declared, self._added_tools))
         self._ignored.check_not_required(use)
@@ -68,12 +77,13 @@ class ChatReader:
             messages_field="input",
         )
 
-    def _turn(self, item: Json, path: str) -> Turn | None:
+    def _turn(self, item: Json, path: str, is_newest: bool) -> Turn | None:
         match kind := convert(item, ItemHead, path).type or "message":
             case "message":
                 message = convert(item, MessageItem, path)
                 # Some agents send the images that a tool returned in a user message after its output.
-                from_user = message.role == "user" and not (self._turns and self._turns[-1]["role"] == "tool")
+                after_tool = bool(self._turns) and self._turns[-1]["role"] == "tool"
+                from_user = is_newest and message.role == "user" and not after_tool
                 content = content_text(message.content, f"{path}.content", from_user=from_user)
                 return {"role": message.role, "content": content}
             case "function_call":

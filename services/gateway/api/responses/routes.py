@@ -175,7 +175,7 @@ def _translate(
 ) -> _Parsed:
     body, ignored = sent.body, Ignored()
     reader = ChatReader(body, ignored)
-    chat = reader.read(items)
+    chat = reader.read(list(items))
     applied = _as_applied(sent.document, ignored)
     body.check_for_agents(sent.document, "max_output_tokens", ignored)
     body.adopt_request_id(context)
