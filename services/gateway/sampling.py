@@ -13,7 +13,7 @@ from splitfire.chat.reasoning import Reasoning
 from splitfire.errors import CheckpointError, ContextExceeded, RequestError
 from splitfire.kv.keys import digest
 from splitfire.services.gateway.params import Limits, RequestParams
-from splitfire.tokenizer.generation_config import GenerationConfig
+from splitfire.tokenizer.generation_config import FILE, OVERRIDE_FLAG, GenerationConfig
 from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import ReasoningBudget, Sampling, TokenRules
 
@@ -90,7 +90,7 @@ class SamplingRules:
                 setattr(self._defaults, name, int(value) if name == "top_k" else value)
             _check_stops("stop_strings", config.stop_strings)
         except RequestError as error:
-            raise CheckpointError(f"generation_config.json: {error}") from None
+            raise CheckpointError(f"{OVERRIDE_FLAG if error.field in config.overridden else FILE}: {error}") from None
         if config.unsupported:
             log.warning(
                 "these settings in generation_config.json are not applied", fields=", ".join(config.unsupported)

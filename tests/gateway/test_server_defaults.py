@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from splitfire.errors import CheckpointError
 from splitfire.services.gateway.sampling import SamplingRules
 from splitfire.tokenizer.generation_config import read_generation_config
 from splitfire.v1.sampling_pb2 import Sampling
@@ -79,3 +80,17 @@ def test_another_source_of_defaults_keeps_the_models_end_tokens(tmp_path):
         ({"top_p": 0.5}, 6),
     ]
     assert {each.end_token_ids for each in configs} == {frozenset({9})}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ({"top_p": 0.5}, "^generation_config.json: temperature"),
+        ({"temperature": 50}, "^--override-generation-config: temperature"),
+        ({"max_new_tokens": 1.5}, "^--override-generation-config: max_new_tokens"),
+    ],
+)
+def test_a_bad_default_is_refused_with_its_origin(tmp_path, overrides, said):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 9}))
+    with pytest.raises(CheckpointError, match=said):
+        SamplingRules(read_generation_config(tmp_path, None, overrides=overrides), None)

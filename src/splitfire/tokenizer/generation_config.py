@@ -1,7 +1,7 @@
 """Reads a checkpoint's default sampling parameters and its EOS tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from splitfire.files import read_json
 from splitfire.tokenizer.tokenizer_files import read_optional_json
 
 FILE = "generation_config.json"
+OVERRIDE_FLAG = "--override-generation-config"
 _SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("presence_penalty", "frequency_penalty"),  # which transformers lacks, but other servers read
@@ -59,6 +60,7 @@ class GenerationConfig:
     no_repeat_ngram_size: int
     unsupported: Sequence[str]  # the fields that would change an answer, and that nothing applies
     max_tokens_cap: int | None = None  # as in vLLM, a max_new_tokens that the operator set also limits requests' own
+    overridden: Sequence[str] = field(default=(), repr=False)  # the fields that OVERRIDE_FLAG set
 
 
 def read_generation_config(
@@ -81,7 +83,8 @@ def read_generation_config(
 
     def read(name: str, is_valid: Callable[[Any], bool], expected: str) -> Any:
         if (value := settings.get(name)) is not None and not is_valid(value):
-            raise CheckpointError(f"{path}: {name} must be {expected}, not {repr(value)[:200]}")
+            origin = OVERRIDE_FLAG if name in overrides else path
+            raise CheckpointError(f"{origin}: {name} must be {expected}, not {repr(value)[:200]}")
         return value
 
     def count(name: str) -> int | None:
@@ -114,6 +117,7 @@ def read_generation_config(
         bad_words_ids=read("bad_words_ids", _list_of(_is_sequence), "a list of lists of token ids") or [],
         sequence_bias={tuple(token_ids): bias for token_ids, bias in biases or ()},
         no_repeat_ngram_size=count("no_repeat_ngram_size") or 0,
+        overridden=tuple(overrides),
         unsupported=unsupported,
         max_tokens_cap=count("max_new_tokens") if source != "auto" or "max_new_tokens" in overrides else None,
     )
