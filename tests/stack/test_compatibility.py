@@ -9,6 +9,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from splitfire.rpc.channels import PROTOCOL_VERSION
 from splitfire.v1 import kvstore_pb2, kvstore_pb2_grpc, worker_pb2, worker_pb2_grpc
 from support.cluster import FULL, SMALL_POOL, address_of, logged
 from support.fake_worker import FakeStore, FakeWorker, gateway_for
@@ -16,6 +17,8 @@ from support.models import servable_model
 from support.stack import running, wait_for
 
 SIGNED = [("authorization", "Bearer token")]
+NEWER = PROTOCOL_VERSION + 1
+NEWER_METADATA = [("splitfire-protocol", str(NEWER))]
 
 
 @pytest.fixture(scope="module")
@@ -94,19 +97,20 @@ def test_a_worker_and_a_store_refuse_a_caller_of_another_protocol_version(decode
         ]
         for service, method, request in calls:
             with grpc.insecure_channel(address_of(service)) as channel:
-                for version, named in ((), "version 1"), ([("splitfire-protocol", "4")], "version 4"):
-                    with pytest.raises(grpc.RpcError, match=f"{named} of the inner protocol.* version 4.*second stack"):
-                        method(channel)(request, metadata=[*SIGNED, *version])
+                for metadata, version in ((), 1), (NEWER_METADATA, NEWER):
+                    said = f"version {version} of the inner protocol.* version {PROTOCOL_VERSION}.*second stack"
+                    with pytest.raises(grpc.RpcError, match=said):
+                        method(channel)(request, metadata=[*SIGNED, *metadata])
             logged(service, "version 1 of the inner protocol")
     wait_for(lambda: not is_ready(decode))
 
 
 def test_a_gateway_refuses_services_of_another_protocol_version():
     with FakeWorker() as worker, FakeStore() as store:
-        worker.protocol, store.protocol = [], [("splitfire-protocol", "4")]
+        worker.protocol, store.protocol = [], NEWER_METADATA
         with gateway_for(worker, store, wait=False) as gateway:
             assert state_of(gateway, 1).startswith("refused: the decode service speaks version 1 of the inner protocol")
-            assert state_of(gateway, 2).startswith("refused: the kvstore service speaks version 4")
+            assert state_of(gateway, 2).startswith(f"refused: the kvstore service speaks version {NEWER}")
 
 
 @pytest.mark.full
@@ -119,4 +123,5 @@ def test_a_worker_does_not_start_on_a_store_of_another_protocol_version(model):
         store.protocol = []
         with running("decode", str(model), "--port=0", f"--kvstore={store.address}", SMALL_POOL) as worker:
             assert worker.process.wait(60) == 1
-            assert "the KV store speaks version 1 of the inner protocol, and this worker version 4" in worker.log()
+            said = f"the KV store speaks version 1 of the inner protocol, and this worker version {PROTOCOL_VERSION}"
+            assert said in worker.log()

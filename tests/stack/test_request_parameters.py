@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import pytest
@@ -15,11 +16,22 @@ from support.stack import hooked, serve, stressed, wait_for
 from support.tiny_model import tiny_model
 
 PROMPT, END = [500, 600, 700, 800, 900], 2
+THINK, END_THINK = 3, 4
 
 
-def complete(stack, **sampling):
+@contextmanager
+def thinking_model():
+    """The tiny model, with two of its special tokens renamed to the markers of reasoning."""
+    with tiny_model(heads=2) as folder:
+        for path in folder.glob("tokenizer*.json"):
+            text = path.read_bytes().replace(b'"<repo_name>"', b'"<think>"').replace(b'"<reponame>"', b'"</think>"')
+            path.write_bytes(text)
+        yield folder
+
+
+def complete(stack, prompt=PROMPT, **sampling):
     with grpc.insecure_channel(stack.grpc_address) as channel:
-        request = GenerateRequest(token_ids=PROMPT, sampling={"top_p": 0, "max_tokens": 24} | sampling)
+        request = GenerateRequest(token_ids=prompt, sampling={"top_p": 0, "max_tokens": 24} | sampling)
         return GatewayServiceStub(channel).Complete(request, timeout=120).completions[0]
 
 
@@ -32,15 +44,15 @@ def complete(stack, **sampling):
     ],
 )
 def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
-    with tiny_model(heads=2) as folder, serve(*flags, model=folder, env=env) as stack:
+    with thinking_model() as folder, serve(*flags, "--reasoning-parser=qwen3", model=folder, env=env) as stack:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         tokenizer = AutoTokenizer.from_pretrained(folder)
 
-        def theirs(**settings):
+        def theirs(prompt=PROMPT, max_new_tokens=24, **settings):
             output = model.generate(
-                torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False, eos_token_id=END, **settings
+                torch.tensor([prompt]), max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=END, **settings
             )
-            return output[0, len(PROMPT) :].tolist()
+            return output[0, len(prompt) :].tolist()
 
         allowed = [END, 1000, 2000, 3000]
         ours = complete(stack, allowed_token_ids=allowed, min_tokens=9, logit_bias={END: 100}).token_ids
@@ -52,6 +64,10 @@ def test_a_stack_generates_and_scores_what_transformers_does(flags, env):
         ours = complete(stack, text_logit_bias={"7": 100, "8": 50}, bad_words=["77"]).token_ids
         biases = [[[first], 100.0], [[second], 50.0]]
         assert ours == theirs(sequence_bias=biases, bad_words_ids=[[first, first]]) == [first, second] * 12
+
+        thinking, biases = [*PROMPT, THINK], [[[first], 100.0]]
+        ours = complete(stack, thinking, logit_bias={first: 100}, thinking_token_budget=5).token_ids
+        assert ours == [first] * 5 + [END_THINK] + theirs([*thinking, *ours[:6]], 18, sequence_bias=biases)
 
         scored = complete(stack, prompt_logprobs=3, max_tokens=2)
         table = model(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1).detach()
