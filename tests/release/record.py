@@ -1,4 +1,4 @@
-"""Writes expected.json, metrics.json and disk_tier/ with the Splitfire that runs it, which must be release e711fa4.
+"""Writes expected.json and disk_tier/ with the Splitfire that runs it, which must be release e711fa4.
 
     PYTHONPATH=tests RELEASE/.venv/bin/python -P tests/release/record.py
 
@@ -12,13 +12,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from splitfire.errors import CheckpointError
 from splitfire.models.families import read_spec
 from support import pinned
-from support.metrics import series_of
-from support.stack import FREE_PORTS, Stack, fetch, running, wait_for
+from support.stack import FREE_PORTS, Stack, running, wait_for
 
 
 def record_models(scratch):
@@ -45,14 +42,6 @@ def record_disk_tier(model, blocks_per_caller):
             wait_for(lambda count=count: len(list(tier.glob("*/??/*"))) == count * blocks_per_caller)
 
 
-def record_metrics(model):
-    with running("serve", str(model), *FREE_PORTS, "--kv-cache-memory=16MiB", kind=Stack) as stack:
-        pinned.complete(stack)
-        families = text_string_to_metric_families(fetch(f"{stack.url}/metrics")[1].decode())
-    series = series_of(sample for family in families for sample in family.samples)
-    (pinned.FOLDER / "metrics.json").write_text(json_lines(series, 1) + "\n")
-
-
 def json_lines(value, depth, indent=""):
     """JSON that is spread over lines only down to this depth."""
     if not depth or not isinstance(value, dict):
@@ -69,4 +58,3 @@ if __name__ == "__main__":
         (pinned.FOLDER / "expected.json").write_text(json_lines(expected, 3) + "\n")
         blocks = int(models[pinned.STORED_MODEL]["identity"]["block_keys"].split()[0])
         record_disk_tier(Path(scratch, pinned.STORED_MODEL), blocks)
-        record_metrics(Path(scratch, pinned.STORED_MODEL))

@@ -14,7 +14,6 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from splitfire.v1 import gateway_pb2, gateway_pb2_grpc
-from support.metrics import series_of
 from support.stack import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -183,11 +182,21 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_are_served(secured):
     assert mentioned - wildcards == {re.sub("_(bucket|count|sum)$", "", name) for name in served}
 
 
+def labels_by_name(samples):
+    """Each metric's labels, with the values of those that no deployment chooses. An empty label is none."""
+    found, fixed = {}, ("role", "le", "gen_ai_operation_name", "gen_ai_provider_name", "error_type")
+    for name, labels, *_ in samples:
+        own = (f"{key}={value}" if key in fixed else key for key, value in labels.items() if value)
+        found.setdefault(name, set()).update(own)
+    return found
+
+
 def test_the_releases_metrics_are_served_with_their_labels_and_buckets(secured):
-    released, served = json.loads((ROOT / "tests/release/metrics.json").read_text()), series_of(samples(secured))
+    """The file has `labels_by_name` of a scrape of release 0.1.0."""
+    released, served = json.loads((ROOT / "tests/release/metrics.json").read_text()), labels_by_name(samples(secured))
     assert released.keys() <= served.keys() and "splitfire_ready" in released
     for name, labels in released.items():
-        assert set(labels) <= set(served[name]), name
+        assert set(labels) <= served[name], name
 
 
 def test_a_stopped_worker_is_left_out_of_a_scrape(secured):
