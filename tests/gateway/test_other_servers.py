@@ -202,6 +202,18 @@ def test_effort_reaches_the_template_from_messages():
     assert params.prompts[0].template_variables["reasoning_effort"] == "low"
 
 
+def test_a_system_message_can_change_the_effort_and_expire():
+    def read(*messages):
+        body = {"messages": messages, "output_config": {"effort": "low"}}
+        (chat,) = anthropic_routes.parse_messages(json.loads(json.dumps(body)), NO_HEADERS)[0].prompts
+        return chat.template_variables["reasoning_effort"], [turn["content"] for turn in chat.messages]
+
+    brief = {"role": "system", "content": "Be brief", "clear_at": "next_user_message"}
+    assert read(*HI, brief) == ("low", ["Hi\n\nBe brief"])
+    assert read(*HI, brief, {"role": "assistant", "content": "Yes"}, *HI) == ("low", ["Hi", "Yes", "Hi"])
+    assert read(*HI, {"role": "system", "output_config": {"effort": "high"}}) == ("high", ["Hi"])
+
+
 def test_thinking_settings_of_messages():
     def read(has_budgets=True, **thinking):
         body = {"messages": HI, "thinking": thinking}

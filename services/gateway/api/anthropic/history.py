@@ -54,7 +54,7 @@ class ChatReader:
         newest = newest_index([message.role for message in body.messages])
         turns = [
             turn
-            for at, message in enumerate(body.messages)
+            for at, message in enumerate(_without_cleared_text(body.messages))
             for turn in self._turns(message, f"messages[{at}]", at == newest)
         ]
         if not turns:
@@ -132,9 +132,20 @@ class ChatReader:
         body = self._body
         thinks = body.thinking is not None and body.thinking.type not in (None, "disabled", "between_tools")
         variables: dict[str, Any] = {**thinking_variables(thinks)}
-        if body.output_config and body.output_config.effort:
-            variables["reasoning_effort"] = body.output_config.effort
+        for config in (body.output_config, *(message.output_config for message in body.messages)):
+            if config and config.effort:  # the latest wins
+                variables["reasoning_effort"] = config.effort
         return variables | (body.chat_template_kwargs or {})
+
+
+def _without_cleared_text(messages: list[AnthropicMessage]) -> Iterator[AnthropicMessage]:
+    """A system message may ask for its text to be shown only until the user's next message."""
+    last_user = max((at for at, message in enumerate(messages) if message.role == "user"), default=-1)
+    for at, message in enumerate(messages):
+        if message.role == "system" and message.clear_at == "next_user_message" and at < last_user:
+            yield AnthropicMessage("system", [each for each in _blocks(message.content) if each.get("type") != "text"])
+        else:
+            yield message
 
 
 def _blocks(content: str | list[Json] | None) -> list[Json]:

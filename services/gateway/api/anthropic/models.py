@@ -68,9 +68,15 @@ Block = Annotated[
 ]
 
 
+class MessageOutputConfig(Model):
+    effort: str | None = None
+
+
 class AnthropicMessage(Model):
     role: Literal["user", "assistant", "system"]
     content: str | Annotated[list[Block], Meta(max_length=MAX_PARTS)] | None = None
+    clear_at: str | None = None
+    output_config: MessageOutputConfig | None = None
 
 
 class AnthropicTool(Model):
