@@ -28,7 +28,11 @@ async def _stream(gateway: Gateway, context: RequestContext, params: RequestPara
             stream.send(renderer.start(request))
             await stream.run(request)
             stream.close()
-            await context.send({"type": "http.response.body", "body": renderer.last_events(request)})
+            last_events = renderer.last_events(request)
+            if not context.takes_chunks:  # uvicorn takes a body with no chunks only within a Content-Length
+                stream.send(last_events)
+                last_events = b""
+            await context.send({"type": "http.response.body", "body": last_events})
     finally:
         stream.close()
 
