@@ -86,6 +86,10 @@ class JobOwner(Protocol):
 class WorkerLink(Peer):
     """Sends jobs to one worker, and hands each step's outputs to their owners."""
 
+    # By default, megabytes of single steps would queue in gRPC for a gateway that is behind. With a window of about
+    # one step, they wait in the worker, which sends them together. A larger message opens the window for itself.
+    CHANNEL_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
+
     def __init__(
         self,
         role: str,

@@ -61,6 +61,7 @@ async def _serve(
     await http.start()
     # What exists now lives as long as the process. Left in the collector's sight, it would lengthen each pause.
     gc.freeze()
+    gc.set_threshold(10_000)  # with the default of 700, one step of a few hundred streams starts a collection
     log.info("listening", http=join_address(config.host, http_listener.getsockname()[1]), grpc=rpc.address)
     async with asyncio.TaskGroup() as tasks:
         trimming = return_freed_memory(lambda: http.connections.received_bytes + rpc.connections.received_bytes)

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import structlog
 
-from splitfire.rpc.channels import aio_channel, auth_failure, likely_tls_failure, protocol_mismatch
+from splitfire.rpc.channels import ChannelOptions, aio_channel, auth_failure, likely_tls_failure, protocol_mismatch
 from splitfire.rpc.discovery import Endpoint
 from splitfire.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from splitfire.v1.status_pb2_grpc import StatusServiceStub
@@ -35,6 +35,7 @@ class Peer(ABC):
     """The connection to one service, with its heartbeat and its state as the gateway sees it."""
 
     CALL_TIMEOUT_S = 5.0
+    CHANNEL_OPTIONS: ChannelOptions = ()
 
     def __init__(self, role: str, endpoint: Endpoint, on_change: Callable[[], None]) -> None:
         self.role = role
@@ -44,7 +45,7 @@ class Peer(ABC):
         self.draining = False
         self.refusal: str | None = None
         self.was_lost = False  # its last connection ended without a drain
-        self.channel = aio_channel(endpoint.address, server_name=endpoint.server_name)
+        self.channel = aio_channel(endpoint.address, endpoint.server_name, self.CHANNEL_OPTIONS)
         self._status_stub: Any = StatusServiceStub(self.channel)
         self._on_change = on_change
         self._away_since_s = time.monotonic()

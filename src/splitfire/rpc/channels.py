@@ -20,6 +20,8 @@ _PROTOCOL_HEADER = "splitfire-protocol"
 # A caller sends this with each call, and a server with each answer to GetStatus.
 PROTOCOL_METADATA = ((_PROTOCOL_HEADER, str(PROTOCOL_VERSION)),)
 
+ChannelOptions = tuple[tuple[str, int], ...]
+
 # A peer that has vanished or is frozen is noticed in 10 s, not after TCP's minutes.
 KEEPALIVE_OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
@@ -53,9 +55,9 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def aio_channel(address: str, server_name: str | None = None) -> grpc.aio.Channel:
+def aio_channel(address: str, server_name: str | None = None, options: ChannelOptions = ()) -> grpc.aio.Channel:
     """Opens a channel to a service. Its certificate must have `server_name`, which `address` was resolved from."""
-    return cast(grpc.aio.Channel, _open(grpc.aio, address, server_name))
+    return cast(grpc.aio.Channel, _open(grpc.aio, address, server_name, options))
 
 
 def channel(address: str, server_name: str | None = None) -> grpc.Channel:
@@ -106,9 +108,9 @@ def protocol_mismatch(metadata: Iterable[Any] | None, peer: str, own: str) -> st
     )
 
 
-def _open(api: Any, address: str, server_name: str | None) -> Any:
+def _open(api: Any, address: str, server_name: str | None, own_options: ChannelOptions = ()) -> Any:
     security = own_security()
-    credentials, options = None, list[tuple[str, Any]]((*_OPTIONS, *KEEPALIVE_OPTIONS))
+    credentials, options = None, list[tuple[str, Any]]((*_OPTIONS, *KEEPALIVE_OPTIONS, *own_options))
     if security.tls_cert and security.internal_tls:
         key, chain = read_identity(security) if security.tls_ca else (None, None)
         credentials = grpc.ssl_channel_credentials(read_roots(security.tls_ca, security.tls_cert), key, chain)

@@ -11,8 +11,9 @@ from splitfire.worker.messages import write_outputs
 
 # With this many updates unsent, steps share messages, so that the stream catches up.
 _BEHIND_UPDATES = 256
-# With this many, the gateway has stopped reading.
+# With this many, the gateway has stopped reading. A plain token takes far less memory, and counts for less.
 MAX_UPDATES = 1 << 15
+_PLAIN_TOKENS_AN_UPDATE = 16
 
 
 class OutputQueue:
@@ -20,6 +21,7 @@ class OutputQueue:
         self._on_overflow = on_overflow
         self._steps: deque[Outputs] = deque()
         self._updates = 0
+        self._plain_tokens = 0  # of those
         self._notices: deque[RunResponse] = deque()
         self._has_output = asyncio.Event()
         self._closed = False
@@ -30,8 +32,9 @@ class OutputQueue:
             return
         self._steps.append(outputs)
         self._updates += len(outputs)
+        self._plain_tokens += len(outputs.job_ids)
         self._has_output.set()
-        if self._updates > MAX_UPDATES:
+        if self._updates - self._plain_tokens + self._plain_tokens // _PLAIN_TOKENS_AN_UPDATE > MAX_UPDATES:
             self._steps.clear()  # a tail is lost, never a middle, so the gateway can go on from what it has
             self.close()
             self._on_overflow()
@@ -65,4 +68,5 @@ class OutputQueue:
     def _take(self) -> RunResponse:
         steps = [self._steps.popleft() for _ in range(len(self._steps) if self._updates >= _BEHIND_UPDATES else 1)]
         self._updates -= sum(map(len, steps))
+        self._plain_tokens -= sum(len(outputs.job_ids) for outputs in steps)
         return write_outputs(steps)
