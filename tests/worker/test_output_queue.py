@@ -5,7 +5,19 @@ from collections import defaultdict
 import pytest
 
 from splitfire.engine.jobs import Outputs, Token
-from splitfire.worker.output_queue import OutputQueue
+from splitfire.worker.output_queue import MAX_UPDATES, OutputQueue
+
+
+@pytest.mark.parametrize(("plain", "most"), [(False, MAX_UPDATES), (True, 16 * MAX_UPDATES)])
+def test_a_gateway_is_dropped_only_once_its_unsent_outputs_pass_the_bound(plain, most):
+    ids, dropped = list(range(1024)), []
+    step = Outputs([], ids, ids) if plain else Outputs([Token(job, 0, None, None, None) for job in ids])
+    queue = OutputQueue(lambda: dropped.append(True))
+    for _ in range(most // len(ids)):
+        queue.put(step)
+    assert not dropped
+    queue.put(step)
+    assert dropped
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -53,6 +53,7 @@ def _small_limits(monkeypatch):
     monkeypatch.setattr(request_queue, "MIN_JOBS", 3)
     monkeypatch.setattr(request_queue, "_NOTICE_S", 0)
     monkeypatch.setattr(output_queue, "MAX_UPDATES", 20)
+    monkeypatch.setattr(output_queue, "_PLAIN_TOKENS_AN_UPDATE", 1)
 
 
 @on_the_loop
