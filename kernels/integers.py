@@ -46,6 +46,7 @@ _IQ4_LEVELS = (1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 21
 _INT4_LEVELS = (0, 17, 28, 36, 44, 50, 56, 62, 68, 73, 79, 85, 92, 100, 109, 121)
 
 INT8 = IntegerFormat("rotated_int8", 8, 128, 128, rotated=True)
+INT6 = IntegerFormat("rotated_int6", 6, 128, 32, rotated=True)
 INT5 = IntegerFormat("rotated_int5", 5, 128, 16, rotated=True)
 INT4 = IntegerFormat("rotated_int4", 4, 64, 64, _INT4_LEVELS, rotated=True)
 FINE_INT4 = IntegerFormat("rotated_int4_fine", 4, 32, 64, _INT4_LEVELS, rotated=True)
@@ -65,4 +66,4 @@ GGUF_FORMATS = {
         IntegerFormat("Q6_K", 6, 16, 32, super_group_inputs=256),
     )
 }
-INTEGER_FORMATS = {each.name: each for each in (INT8, INT5, INT4, FINE_INT4)} | GGUF_FORMATS
+INTEGER_FORMATS = {each.name: each for each in (INT8, INT6, INT5, INT4, FINE_INT4)} | GGUF_FORMATS

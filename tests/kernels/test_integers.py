@@ -12,7 +12,7 @@ from splitfire.kernels.checks.rig import noise
 from splitfire.kernels.cpu.integers import supported_dots
 from splitfire.kernels.cpu.quantiser import column_factors, quantise
 from splitfire.kernels.integer_matrix import IntegerMatrix, hadamard
-from splitfire.kernels.integers import FINE_INT4, GGUF_FORMATS, INT4, INT5, INT8, INTEGER_FORMATS
+from splitfire.kernels.integers import FINE_INT4, GGUF_FORMATS, INT4, INT5, INT6, INT8, INTEGER_FORMATS
 from splitfire.kernels.shapes import MatrixShape
 from splitfire.models.rounding import ROUNDING_VERSION
 from support.cluster import FULL
@@ -20,7 +20,7 @@ from support.native import BEST, exact_matmul, native, on_host, open_back_end, r
 
 each_dot = pytest.mark.parametrize("dot", supported_dots())
 each_format = pytest.mark.parametrize("format", INTEGER_FORMATS.values(), ids=INTEGER_FORMATS)
-each_rotated = pytest.mark.parametrize("format", [INT8, INT5, INT4, FINE_INT4], ids=lambda format: format.name)
+each_rotated = pytest.mark.parametrize("format", [INT8, INT6, INT5, INT4, FINE_INT4], ids=lambda format: format.name)
 ON_TRITON = INTEGER_FORMATS.values() if FULL else [INT4, GGUF_FORMATS["Q4_K"]]
 
 
@@ -167,7 +167,9 @@ def test_arrays_that_do_not_make_a_matrix_are_refused():
         replace(matrix, offsets=np.full_like(matrix.offsets, np.inf))
 
 
-@pytest.mark.parametrize(("format", "error"), [(INT8, 0.0075), (INT5, 0.052), (INT4, 0.085), (FINE_INT4, 0.077)])
+@pytest.mark.parametrize(
+    ("format", "error"), [(INT8, 0.0075), (INT6, 0.027), (INT5, 0.052), (INT4, 0.085), (FINE_INT4, 0.077)]
+)
 @pytest.mark.parametrize("size", [1e-12, 0.02, 1e6])
 def test_rounding_errs_no_more_than_on_normal_weights_whatever_their_size_and_outliers(format, error, size):
     random = np.random.default_rng(0)
@@ -191,6 +193,7 @@ def test_a_matrix_of_zeros_stays_zero(format):
     ("format", "expected"),
     [
         (INT5, "eb33185636605d47"),
+        (INT6, "ca6ab9ed31145a44"),
         (INT8, "7a062ea1260f1128"),
         (INT4, "716d1f45fd8f47cb"),
         (FINE_INT4, "6da259b4885b3012"),

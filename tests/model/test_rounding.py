@@ -88,7 +88,7 @@ def test_a_checkpoint_with_other_names_or_a_copy_of_its_embedding_is_packed_too(
 def test_a_folder_of_version_1_still_opens():
     folder = Path(__file__).with_name("rounded_v1")
     results = logits(folder, kernels=partial(open_back_end, "reference"), tokens=[1, 5, 9, 2])
-    np.testing.assert_allclose(results[-1, :4], [-1.537713, 0.167597, 0.194556, 2.436765], atol=1e-4)
+    np.testing.assert_allclose(results[-1, :4], [-0.87376, -0.138262, -0.354882, -0.350393], atol=1e-4)
 
 
 def test_each_rounding_has_its_own_digest_and_the_planned_size(saved):
@@ -100,12 +100,12 @@ def test_each_rounding_has_its_own_digest_and_the_planned_size(saved):
         assert rank.weights.size_bytes == weight_bytes(list_weights(rank.shard), Storage(packed=False))
 
 
-def test_routers_stay_lossless_and_the_vocabulary_at_8_bits(saved):
+def test_routers_stay_lossless_and_sensitive_matrices_get_more_bits(saved):
     weights = list_weights(Shard.whole(read_spec(saved("kimi"), "int4")))
     bits = {each.name.removeprefix("1."): each.rounded and each.rounded.format.bits for each in weights}
     assert [bits[name] for name in ("embedding", "head", "qkv", "experts.up", "router", "head_keys")] == [
-        8,
-        8,
+        6,
+        6,
         5,
         4,
         None,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from splitfire.kernels.integers import FINE_INT4, INT4, INT5, INT8, IntegerFormat
+from splitfire.kernels.integers import FINE_INT4, INT4, INT5, INT6, INT8, IntegerFormat
 from splitfire.models.settings import Settings
 
 METHODS = ("int8", "int4")
@@ -19,7 +19,7 @@ class Role(Enum):
     QKV = auto()  # the same, for attention. Its few weights cause the most error, so in int4 it gets a fifth bit
     INNER = auto()  # any other matrix of a mixer
     DOWN = auto()  # it ends an MLP. Its errors come next, so in int4 it gets smaller groups
-    VOCABULARY = auto()  # the embedding and the head, which stay at 8 bits
+    VOCABULARY = auto()  # the embedding and the head. No later layer dilutes the head's errors, so int4 gives it 6 bits
     LOSSLESS = auto()  # it is small and sensitive, as a router is
 
 
@@ -33,9 +33,9 @@ class Rounding:
     def format_for(self, role: Role) -> IntegerFormat | None:
         if role is Role.LOSSLESS:
             return None
-        if self.method == "int8" or role is Role.VOCABULARY:
+        if self.method == "int8":
             return INT8
-        return {Role.QKV: INT5, Role.DOWN: FINE_INT4}.get(role, INT4)
+        return {Role.VOCABULARY: INT6, Role.QKV: INT5, Role.DOWN: FINE_INT4}.get(role, INT4)
 
     def stored_config(self) -> dict[str, object]:
         """Returns the quantization_config of a folder that holds the result."""

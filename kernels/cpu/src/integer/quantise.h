@@ -54,11 +54,16 @@ struct FourBitGrid {
     }
 };
 
-struct FiveBitGrid {
-    static constexpr float kPeakLevels[] = {-15, -15.3f, -15.6f, -15.9f, -16.2f, -16.5f, -16.8f, -17.1f, -17.4f, -17.7f};
+template <int kZero>
+struct EvenGrid {
+    static constexpr float kTop = kZero - 1;
+    static constexpr float kPeakLevels[] = {-kTop,        -kTop - 0.3f, -kTop - 0.6f, -kTop - 0.9f, -kTop - 1.2f,
+                                            -kTop - 1.5f, -kTop - 1.8f, -kTop - 2.1f, -kTop - 2.4f, -kTop - 2.7f};
 
-    SF_INLINE Ints code(Vec value) const { return round_to_ints(larger(value < 15 ? value : splat(15), splat(-16))) + 16; }
-    SF_INLINE Vec level(Vec value) const { return __builtin_convertvector(code(value) - 16, Vec); }
+    SF_INLINE Ints code(Vec value) const {
+        return round_to_ints(larger(value < kTop ? value : splat(kTop), splat(-kZero))) + kZero;
+    }
+    SF_INLINE Vec level(Vec value) const { return __builtin_convertvector(code(value) - kZero, Vec); }
 };
 
 // Tries several scales, refits each by least squares, and keeps the best.
@@ -100,7 +105,8 @@ inline void quantise(const Coding& coding, const float* weights, int rows, int i
             for (int i = 0; i < count; i += coding.block_inputs) {
                 const int size = least(count - i, coding.block_inputs);
                 const Vec scale = coding.bits == 8   ? round_to_8_bits(x + i, size, rounded + i)
-                                  : coding.bits == 5 ? round_to_grid(FiveBitGrid{}, x + i, size, rounded + i)
+                                  : coding.bits == 6 ? round_to_grid(EvenGrid<32>{}, x + i, size, rounded + i)
+                                  : coding.bits == 5 ? round_to_grid(EvenGrid<16>{}, x + i, size, rounded + i)
                                                      : round_to_grid(FourBitGrid(coding), x + i, size, rounded + i);
                 float* out = scales + first_row * blocks + (first + i) / coding.block_inputs;
                 for (int lane = 0; lane < lanes; ++lane) out[lane * blocks] = scale[lane];
