@@ -133,7 +133,7 @@ def test_a_packed_folder_that_does_not_match_its_config_is_refused(saved, tmp_pa
     packed = tmp_path / "plain"
     assert invoke("unpack", pack(saved("llama4"), tmp_path / "first", "int4"), packed).status == 0
     section = json.loads((packed / "config.json").read_text())["quantization_config"]
-    for change, cause in (({"version": 2}, "upgrade Splitfire"), ({"format": "int8"}, "no tensor splitfire.0.qkv")):
+    for change, cause in (({"version": 2}, "upgrade Splitfire"), ({"format": "int8"}, "no tensor splitfire.embedding")):
         changed = edited(packed, tmp_path / "changed", quantization_config=section | change)
         with pytest.raises(CheckpointError, match=cause):
             match_weights(open_checkpoint(changed), Shard.whole(read_spec(changed)))
