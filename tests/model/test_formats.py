@@ -24,6 +24,7 @@ from splitfire.planning.stages import cut_model
 from support.cli import invoke
 from support.models import (
     BLOCK_FP8,
+    NAMES,
     QUANTISED,
     edited,
     log_softmax,
@@ -73,7 +74,7 @@ def test_kimi_k2_is_deepseek_and_layers_for_multi_token_prediction_are_skipped(t
         logits(edited(other, tmp_path / "c", num_nextn_predict_layers=0))
 
 
-@pytest.mark.parametrize("name", [*QUANTISED, "llama4-vision", "granite-moe"])
+@pytest.mark.parametrize("name", [*(name for name in NAMES if name in QUANTISED), "llama4-vision", "granite-moe"])
 def test_the_config_alone_tells_the_weights_and_their_stored_size(name, tmp_path):
     shard = Shard.whole(read_spec(save_random_model(name, tmp_path, torch.bfloat16)))
     checkpoint, foreseen = open_checkpoint(tmp_path), list_weights(shard)

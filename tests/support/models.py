@@ -2,18 +2,21 @@
 
 import copy
 import json
+import pkgutil
 import shutil
 import warnings
+from importlib import import_module
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
 
+from support import configs
+from support.cluster import FULL
+from support.configs import BLOCK_FP8, COMMON, LLAMA, QWEN_TOWER, TOWER
 from support.quantised import DEQUANTISED, fp8, int4, quantise
 
-COMMON = {"vocab_size": 211, "hidden_size": 72, "num_hidden_layers": 2, "max_position_embeddings": 1024}
-LLAMA = COMMON | {"intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 16.0, "original_max_position_embeddings": 64}
 DEEPSEEK = COMMON | {
@@ -75,7 +78,6 @@ CONFIGS = {
     ),
 }  # fmt: skip
 # Models with a vision tower: the model type, the text model, and the rest of the config.
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA4_TOWER = {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
 WRAPPED = {
     "llama4-vision": ("llama4", "llama4", {"vision_config": TOWER | LLAMA4_TOWER}),
@@ -88,7 +90,6 @@ WIDE_MLA = WIDE | {
     "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_hidden_layers": 2,
 }  # fmt: skip
 KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
-BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 QUANTISED = {
     "kimi-int4": ("kimi", WIDE_MLA, int4(32, KIMI_IGNORES), r"\.experts\."),
     "deepseek-fp8": ("deepseek", WIDE_MLA, BLOCK_FP8, "_proj"),
@@ -101,7 +102,15 @@ QUANTISED = {
     "llama-fp8-tensor": ("llama-biased", {}, fp8("tensor", []), "_proj|lm_head"),
     "llama-fp8-block": ("llama", WIDE, fp8("block", ["lm_head"], block_structure=[64, 64]), "_proj"),
 }  # fmt: skip
-NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]
+NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]  # of the models that this tier runs
+
+_MODULES = {}  # the module of `support.configs` that each of the other models is from
+for _module in (import_module(f"support.configs.{each.name}") for each in pkgutil.iter_modules(configs.__path__)):
+    for _table, _title in ((CONFIGS, "CONFIGS"), (WRAPPED, "WRAPPED"), (QUANTISED, "QUANTISED")):
+        _own = getattr(_module, _title, {})
+        _table |= _own
+        _MODULES |= dict.fromkeys(_own, _module)
+        NAMES += [name for name in _own if FULL or name in getattr(_module, "QUICK", ())]
 
 # Models with recurrent state. They keep the published head dims and layer pattern, and have heads enough for TP 3.
 QWEN3_5 = LLAMA | {
@@ -118,7 +127,6 @@ CONFIGS_WITH_STATE = {
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
     "qwen3-next": ("qwen3_next", QWEN3_5_MOE | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}),
 }
-QWEN_TOWER = {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}}
 WRAPPED_WITH_STATE = {
     "qwen3.5-vision": ("qwen3_5", "qwen3.5", QWEN_TOWER),
     "qwen3.5-moe-vision": ("qwen3_5_moe", "qwen3.5-moe", QWEN_TOWER),
@@ -145,13 +153,17 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
     family, settings = (CONFIGS | CONFIGS_WITH_STATE)[text]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | (changes or {})))
     if wrapper:
-        config = transformers.AutoConfig.for_model(wrapper, text_config=config, tie_word_embeddings=False, **outer)
+        outer = {"tie_word_embeddings": False} | copy.deepcopy(outer)
+        config = transformers.AutoConfig.for_model(wrapper, text_config=config, **outer)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
+    own_distribution = getattr(_MODULES.get(text), "distribution", lambda _: None)
     for tensor_name, tensor in model.state_dict().items():
-        tensor.normal_(*_distribution(tensor_name, text in CONFIGS_WITH_STATE))
+        tensor.normal_(*(own_distribution(tensor_name) or _distribution(tensor_name, text in CONFIGS_WITH_STATE)))
     with warnings.catch_warnings(action="ignore"):  # that Llama 4's vision tower has a complex buffer
         model.to(dtype).save_pretrained(folder, **saving)
+    if not saving and (publish := getattr(_MODULES.get(name), "publish", None)):
+        publish(name, folder)
     return folder
 
 
