@@ -22,18 +22,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class QueryTemperature:
-    """Scales queries by `1 + scale * log(1 + floor((position + 1) / interval))`."""
+    """Scales queries by `1 + scale * log(1 + floor((position + 1) / interval))`, as Llama 4 does."""
 
     interval: int
     scale: float
+    from_zero: bool = False  # Mistral 3 has `position` in place of `position + 1`
 
     def config_text(self) -> str:
-        return record("QueryTemperature", interval=self.interval, scale=self.scale)
+        return record("QueryTemperature", interval=self.interval, scale=self.scale, **added(from_zero=self.from_zero))
 
     def values(self, positions: int) -> "NDArray[np.float32]":
         import numpy as np
 
-        intervals = np.arange(1, positions + 1) // self.interval
+        intervals = (np.arange(positions) + (not self.from_zero)) // self.interval
         return np.asarray(1 + self.scale * np.log1p(intervals), np.float32)
 
 
@@ -53,6 +54,7 @@ class GroupedAttention(Mixer):
     qk_norm: bool = False  # RMS norms of queries and of keys, each with a weight, before RoPE
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     output_gate: bool = False  # in q_proj, each head's query is followed by a sigmoid gate on that head's output
+    sinks: bool = False  # each head has a learned logit, which joins its softmax and has no value
 
     def config_text(self) -> str:
         return record(
@@ -68,7 +70,7 @@ class GroupedAttention(Mixer):
             out_bias=self.out_bias,
             head_norms=self.qk_norm,
             scale=self.scale,
-            **added(output_gate=self.output_gate),
+            **added(output_gate=self.output_gate, sinks=self.sinks),
         )
 
     @property
@@ -88,6 +90,9 @@ class GroupedAttention(Mixer):
         if self.qk_norm:
             yield cut.norm("query_norm", "q_norm", self.head_dim)
             yield cut.norm("key_norm", "k_norm", self.head_dim)
+        if self.sinks:
+            own = cut.rank.query_heads(self.heads, self.kv_heads)
+            yield cut.vector("sinks", cut.tensor("sinks", (self.heads,), own))
         yield from cut.output_projection("out", "o_proj", self.inner_columns, self.out_bias)
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
