@@ -14,7 +14,7 @@ from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Storage
 from splitfire.kernels.matrices import Unencoded
 from splitfire.kernels.sampler import Sampler
-from splitfire.kernels.shapes import MatrixShape, Routing
+from splitfire.kernels.shapes import SIGMOID, SILU, Activation, MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
 
@@ -75,8 +75,19 @@ class Kernels(Protocol):
     def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
         """Computes `x += delta * scale`, with the same bits as in `norm`."""
 
-    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: DeviceArray | None = None) -> None:
-        """Multiplies head i by matrix i of the stack. Only a stack of one can have a bias."""
+    def scale(self, x: Rows, factor: DeviceArray) -> None:
+        """Computes `x *= factor`, which holds one value."""
+
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        """Computes `x = cap * tanh(x / cap)`. A value that is not finite becomes NaN, so that an overflow is seen."""
+
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, bias: DeviceArray | None = None, activation: Activation = SILU
+    ) -> None:
+        """Multiplies head i by matrix i of the stack. Only a stack of one can have a bias.
+
+        `activation` is that of a gated matrix.
+        """
 
     def rope(self, x: Rows, table: DeviceArray, interleaved: bool, out: Rows) -> None:
         """Applies RoPE. `table` is [position, (cosines, sines)]. `out` may be `x`."""
@@ -92,19 +103,31 @@ class Kernels(Protocol):
         out: Rows,
         window: Window | None = None,
         position_scales: DeviceArray | None = None,
+        sinks: DeviceArray | None = None,
     ) -> None:
         """Computes causal attention over the cache, which already holds the queries' own tokens.
 
         Pages wholly before the window of a sequence's first query may hold anything.
+        `sinks` has a logit for each head of `queries`, which joins its softmax unscaled, and has no value.
         """
 
     def gated_deltanet(self, call: DeltaNetCall) -> None: ...
 
-    def gate(self, x: Rows, gates: Rows) -> None:
-        """Computes `x *= sigmoid(gates)`. `gates` has a value for each of a head's columns, or one for all of them."""
+    def gate(self, x: Rows, gates: Rows, activation: Activation = SIGMOID) -> None:
+        """Gates `x` in place. `gates` has a value for each of a head's columns, or one for all of them."""
 
-    def route(self, scores: Rows, routing: Routing, bias: DeviceArray | None, choices: Rows) -> None:
-        """Chooses experts. A row of `choices` is the top_k experts' numbers, then their weights."""
+    def route(
+        self,
+        scores: Rows,
+        routing: Routing,
+        bias: DeviceArray | None,
+        choices: Rows,
+        expert_scales: DeviceArray | None = None,
+    ) -> None:
+        """Chooses experts. A row of `choices` is the top_k experts' numbers, then their weights.
+
+        `expert_scales` has a factor for each expert, which multiplies its weight last.
+        """
 
     def experts(
         self,
@@ -117,8 +140,12 @@ class Kernels(Protocol):
         first_expert: int = 0,
         adds: bool = True,
         split: ExpertSplit | None = None,
+        activation: Activation = SILU,
+        biases: tuple[DeviceArray, DeviceArray] | None = None,
     ) -> None:
-        """Adds the chosen experts' results to `out`, or unless `adds`, to zeros. Pass `adds` and `split` by name.
+        """Adds the chosen experts' results to `out`, or unless `adds`, to zeros. Pass `adds` and the rest by name.
+
+        `biases` are those of `up` and of `down`: a value for each row of each matrix of the stack.
 
         With a `split`, all ranks call it together, with the same `x` and `choices`. `out` has its whole width, but each
         rank reads and writes only its own `split.outputs`, which get the bits that a single rank would compute. So the

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 from splitfire.kernels.integers import IntegerFormat
+
+ActivationKind = Literal["silu", "gelu_tanh", "clamped_swiglu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,36 @@ class MatrixShape:
     outputs: int
     inputs: int
     count: int = 1
-    gated: bool = False  # each matrix is a gate's rows, then as many more; its result is silu(gate) * the rest
+    gated: bool = False  # each matrix is a gate's rows, then as many more; an `Activation` joins the two
     quantisation: Quantisation | None = None  # its weights are widened, and multiplied as floats
     integers: IntegerFormat | None = None  # or they are multiplied as integers
 
     @property
     def rows(self) -> int:
         return self.outputs * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """How a gate's value `g` scales the value `u` that it gates.
+
+    silu            u * g * sigmoid(g)
+    gelu_tanh       u * gelu(g), in the approximation by tanh
+    clamped_swiglu  (u + 1) * g * sigmoid(alpha * g), once g is at most `limit`, and u within it on both sides
+    sigmoid         u * sigmoid(g)
+    """
+
+    kind: ActivationKind
+    alpha: float = 0.0
+    limit: float = 0.0
+
+    @property
+    def code(self) -> int:
+        """The number by which kernels know its kind."""
+        return get_args(ActivationKind).index(self.kind)
+
+
+SILU, GELU_TANH, SIGMOID = Activation("silu"), Activation("gelu_tanh"), Activation("sigmoid")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 from torch.utils.dlpack import from_dlpack
 
 from splitfire.kernels.batch import Integers, Rows
@@ -24,7 +24,7 @@ from splitfire.kernels.reference.pages import ReferenceCopier
 from splitfire.kernels.reference.quantised import QuantisedStack, encode_quantised
 from splitfire.kernels.reference.quantised_kv import dequantise_tokens, quantise_tokens
 from splitfire.kernels.reference.sampler import ReferenceSampler
-from splitfire.kernels.shapes import MatrixShape, Routing
+from splitfire.kernels.shapes import SIGMOID, SILU, Activation, MatrixShape, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
 
@@ -110,9 +110,20 @@ class ReferenceKernels:
         _live(x).add_(_live(delta) * scale)
 
     @_counted
-    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
+    def scale(self, x: Rows, factor: Tensor) -> None:
+        _live(x).mul_(factor)
+
+    @_counted
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        values = _live(x)
+        values.copy_(torch.where(values.isfinite(), cap * torch.tanh(values / cap), torch.nan))
+
+    @_counted
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None, activation: Activation = SILU
+    ) -> None:
         for head in range(matrix.shape.count):
-            _live(out)[:, head] = _matmul(_live(x)[:, head], matrix, head, bias)
+            _live(out)[:, head] = _matmul(_live(x)[:, head], matrix, head, bias, activation)
 
     @_counted
     def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
@@ -141,6 +152,7 @@ class ReferenceKernels:
         out: Rows,
         window: Window | None = None,
         position_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         shape, row_set = cache.shape, queries.row_set
         sequences = _indices(row_set.sequences, queries)
@@ -161,7 +173,10 @@ class ReferenceKernels:
                 scaled = scaled * position_scales[positions, None, None]
             scores = torch.einsum("qhgw,htw->hgqt", torch.unflatten(scaled, 1, (shape.heads, -1)), keys)
             visible = (seen >= firsts[:, None]) & (seen <= positions[:, None])
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat((scores, sinks.view(shape.heads, -1, 1, 1).expand(-1, -1, len(positions), 1)), -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             _live(out)[rows] = torch.einsum("hgqt,htw->qhgw", weights, values).flatten(1, 2)
 
     @_counted
@@ -169,11 +184,13 @@ class ReferenceKernels:
         gated_deltanet(call)
 
     @_counted
-    def gate(self, x: Rows, gates: Rows) -> None:
-        _live(x).mul_(_live(gates).sigmoid())
+    def gate(self, x: Rows, gates: Rows, activation: Activation = SIGMOID) -> None:
+        _live(x).copy_(_gated(_live(gates), _live(x), activation))
 
     @_counted
-    def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
+    def route(
+        self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows, expert_scales: Tensor | None = None
+    ) -> None:
         logits = _live(scores)[:, 0]
         shares = logits.softmax(-1) if routing.softmax else logits.sigmoid()
         # Without a bias the logits rank the experts, since large ones have equal sigmoids.
@@ -185,7 +202,10 @@ class ReferenceKernels:
         weights = shares.gather(1, chosen)
         if routing.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        _live(choices)[:, 0] = torch.cat((chosen, weights * routing.scale), -1)
+        weights = weights * routing.scale
+        if expert_scales is not None:
+            weights = weights * expert_scales[chosen]
+        _live(choices)[:, 0] = torch.cat((chosen, weights), -1)
 
     @_counted
     def experts(
@@ -199,7 +219,10 @@ class ReferenceKernels:
         first_expert: int = 0,
         adds: bool = True,
         split: ExpertSplit | None = None,
+        activation: Activation = SILU,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
+        up_bias, down_bias = biases or (None, None)
         chosen, weights = _live(choices)[:, 0].chunk(2, -1)
         peers, total = self._collectives, _live(out)[:, 0]
         if peers and split:
@@ -213,12 +236,12 @@ class ReferenceKernels:
             before, after = (weight, 1) if weighs_input else (1, weight)
             result = torch.zeros(len(rows), down.shape.outputs)
             if 0 <= index < up.shape.count:
-                gated = _matmul(_live(x)[rows, 0] * before, up, index)
+                gated = _matmul(_live(x)[rows, 0] * before, up, index, up_bias, activation)
                 if peers and split and not split.expert_parallel:
                     own, gated = gated, torch.empty(len(rows), down.shape.inputs)
                     take_columns(gated, split.parts[peers.rank]).copy_(own)
                     peers.all_gather(gated, split.parts)
-                result = _matmul(gated, down, index)
+                result = _matmul(gated, down, index, down_bias)
             if peers and split and split.expert_parallel:
                 result = peers.reduce_scatter(result, split.outputs)  # all ranks but one add zeros
             total[rows] += result * after
@@ -265,9 +288,23 @@ def _indices(values: Integers, rows: Rows) -> Tensor:
     return torch.from_numpy(values[: rows.row_set.count[0]]).long()
 
 
-def _matmul(x: Tensor, matrix: Matrix, index: int, bias: Tensor | None = None) -> Tensor:
-    result = torch.nn.functional.linear(x, matrix.data[index], bias)
+def _matmul(x: Tensor, matrix: Matrix, index: int, bias: Tensor | None, activation: Activation = SILU) -> Tensor:
+    own_bias = None if bias is None else bias.view(matrix.shape.count, -1)[index]
+    result = torch.nn.functional.linear(x, matrix.data[index], own_bias)
     if not matrix.shape.gated:
         return result
     gate, rest = result.chunk(2, -1)
-    return silu(gate) * rest
+    return _gated(gate, rest, activation)
+
+
+def _gated(gate: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    match activation.kind:
+        case "silu":
+            return silu(gate) * values
+        case "gelu_tanh":
+            return gelu(gate, approximate="tanh") * values
+        case "clamped_swiglu":
+            gate, values = gate.clamp(max=activation.limit), values.clamp(-activation.limit, activation.limit)
+            return gate * (gate * activation.alpha).sigmoid() * (values + 1)
+        case "sigmoid":
+            return gate.sigmoid() * values

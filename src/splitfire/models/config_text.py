@@ -7,7 +7,7 @@ corrects a wrong result.
 
 from typing import Protocol, runtime_checkable
 
-from splitfire.kernels.shapes import Routing
+from splitfire.kernels.shapes import Activation, Routing
 from splitfire.kv.spec import Window
 
 
@@ -36,6 +36,8 @@ def _text(part: object) -> str:
             return f"({', '.join(map(_text, part))}{',' if len(part) == 1 else ''})"
         case Window():
             return record("Window", tokens=part.tokens, chunked=part.chunked)
+        case Activation():
+            return record("Activation", kind=part.kind, alpha=part.alpha, limit=part.limit)
         case Routing():
             return record(
                 "Routing",

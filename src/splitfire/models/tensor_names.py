@@ -25,6 +25,7 @@ class TensorNames:
     mlp: str = "mlp."
     router: str = "gate"
     shared_expert: str = "shared_experts."
+    expert_modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of an expert that is not stacked
     stacks: tuple[str, str] | None = None  # the tensors of all experts' gate and up, and down; or each has its own
     stacks_transposed: bool = False  # [expert, inputs, rows]
     dtype: str = "BF16"  # of what is not quantised, as safetensors spells it

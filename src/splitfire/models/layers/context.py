@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from splitfire.kernels.batch import Batch, DeviceArray, Integers, Rows
 from splitfire.kernels.cache import Cache, KvCache, StateCache
 from splitfire.kernels.interface import Kernels, Matrix
+from splitfire.kernels.shapes import SILU, Activation
 from splitfire.models.layers.base import PositionTable
 from splitfire.models.parallel import TpRank
 from splitfire.models.spec import ModelSpec
@@ -40,7 +41,7 @@ class LayerContext:
         assert isinstance(self.cache, StateCache)
         return self.cache
 
-    def linear(self, name: str, x: Rows, out: Rows) -> Rows:
+    def linear(self, name: str, x: Rows, out: Rows, activation: Activation = SILU) -> Rows:
         """Multiplies by a matrix and adds its bias, if any. Returns the columns of `out` that hold the result.
 
         A projection that `Weight.by_type` has cut up takes one matmul for each part.
@@ -51,7 +52,7 @@ class LayerContext:
         for matrix in parts:
             count = matrix.shape.outputs
             own_bias = bias if bias is None or len(parts) == 1 else bias[done : done + count]
-            self.kernels.linear(x, matrix, out.columns(done, count), own_bias)
+            self.kernels.linear(x, matrix, out.columns(done, count), own_bias, activation)
             done += count
         return out.columns(0, done)
 

@@ -1,10 +1,11 @@
-"""The dense SwiGLU MLP."""
+"""The dense gated MLP."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from splitfire.models.config_text import record
+from splitfire.kernels.shapes import SILU, Activation
+from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.parallel import COLUMN_UNIT, TpRank
 from splitfire.models.rounding import Role
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 class DenseMlp(FeedForward):
     width: int
     bias: bool = False
+    activation: Activation = SILU
 
     def config_text(self) -> str:
-        return record("DenseMlp", width=self.width, bias=self.bias)
+        activation = self.activation != SILU and self.activation
+        return record("DenseMlp", width=self.width, bias=self.bias, **added(activation=activation))
 
     def tp_error(self, rank: TpRank) -> str | None:
         if self.inner_columns(rank):
@@ -41,5 +44,5 @@ class DenseMlp(FeedForward):
         yield from cut.output_projection("down", "down_proj", self.inner_columns, self.bias, Role.DOWN)
 
     def forward(self, context: "LayerContext", space: "Workspace") -> None:
-        context.linear("up", space["normed"], context.inner(self.inner_columns, space))
+        context.linear("up", space["normed"], context.inner(self.inner_columns, space), self.activation)
         context.project_out("down", self.inner_columns, space)

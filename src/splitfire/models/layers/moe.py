@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from splitfire.kernels.shapes import ExpertsOp, Operation, Routing
+from splitfire.kernels.shapes import SILU, Activation, ExpertsOp, Operation, Routing
 from splitfire.models.config_text import added, record
 from splitfire.models.layers.base import FeedForward
 from splitfire.models.layers.mlp import DenseMlp
@@ -13,6 +13,7 @@ from splitfire.models.rounding import Role
 from splitfire.models.weights import EXPERT, Slice, Weight, WeightSlicer
 
 if TYPE_CHECKING:
+    from splitfire.kernels.batch import Rows
     from splitfire.models.layers.context import LayerContext, Workspace
 
 
@@ -25,6 +26,9 @@ class ExpertMlp(FeedForward):
     shared: DenseMlp | None
     weighs_input: bool  # the score scales an expert's input, rather than its output
     shared_gate: bool = False  # a sigmoid gate, which is one more row of the router, scales the shared expert's output
+    activation: Activation = SILU  # of the routed experts
+    bias: bool = False  # the router's logits and the routed experts' projections have biases
+    expert_scales: str | None = None  # the tensor that has a factor for each expert's weight, if there is one
 
     def config_text(self) -> str:
         return record(
@@ -33,7 +37,12 @@ class ExpertMlp(FeedForward):
             width=self.width,
             shared=self.shared,
             weighs_input=self.weighs_input,
-            **added(shared_gate=self.shared_gate),
+            **added(
+                shared_gate=self.shared_gate,
+                activation=self.activation != SILU and self.activation,
+                bias=self.bias,
+                expert_scales=bool(self.expert_scales),
+            ),
         )
 
     @property
@@ -53,12 +62,19 @@ class ExpertMlp(FeedForward):
         return self.shared.inner_columns(rank) if self.shared else range(0)
 
     def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
+        return self.module_weights(cut.under(cut.names.mlp))
+
+    def module_weights(self, cut: WeightSlicer) -> Iterator[Weight]:
+        """Yields the weights under the slicer's own prefix."""
         names, count = cut.names, self.routing.experts
-        cut = cut.under(names.mlp)
         router = [cut.tensor(f"{names.router}.weight", (count, cut.hidden))]
         if self.shared_gate:
             router.append(cut.tensor("shared_expert_gate.weight", (1, cut.hidden)))
         yield cut.matrix("router", *router, role=Role.LOSSLESS)
+        if self.bias:
+            yield cut.vector("router.bias", cut.tensor(f"{names.router}.bias", (count,)))
+        if self.expert_scales:
+            yield cut.vector("expert_scales", cut.tensor(self.expert_scales, (count,)))
         if self.routing.biased:
             yield cut.vector("router_bias", cut.tensor(f"{names.router}.e_score_correction_bias", (count,)))
         if self.shared:
@@ -91,21 +107,42 @@ class ExpertMlp(FeedForward):
         )
 
     def forward(self, context: "LayerContext", space: "Workspace") -> None:
-        from splitfire.kernels.collectives import ExpertSplit
-
-        kernels, routing, x = context.kernels, self.routing, space["normed"]
-        scores, choices = context.linear("router", x, space["scores"]), space["choices"].columns(0, 2 * routing.top_k)
-        kernels.route(scores.columns(0, routing.experts), routing, context.vectors.get("router_bias"), choices)
+        self.choose(context, space["normed"], space)
         if self.shared:
-            context.linear("up", x, context.inner(self.inner_columns, space))
+            context.linear("up", space["normed"], context.inner(self.inner_columns, space), self.shared.activation)
             shared = context.project_own("down", self.inner_columns, space)
             if self.shared_gate:
-                kernels.gate(shared, scores.columns(routing.experts, 1))
-        up, down, rank = context.matrices["experts.up"], context.matrices["experts.down"], context.rank
+                context.kernels.gate(shared, space["scores"].columns(self.routing.experts, 1))
+        self.run_chosen(context, space["normed"], space, adds=bool(self.shared))
+
+    def choose(self, context: "LayerContext", x: "Rows", space: "Workspace") -> None:
+        """Runs the router on `x`, and leaves its choices for `run_chosen`."""
+        scores = context.linear("router", x, space["scores"]).columns(0, self.routing.experts)
+        bias, scales = context.vectors.get("router_bias"), context.vectors.get("expert_scales")
+        context.kernels.route(scores, self.routing, bias, self._choices(space), scales)
+
+    def run_chosen(self, context: "LayerContext", x: "Rows", space: "Workspace", adds: bool = False) -> None:
+        """Puts the routed experts' sum into "delta" on every rank. With `adds`, it starts from this rank's columns."""
+        from splitfire.kernels.collectives import ExpertSplit
+
+        rank, vectors = context.rank, context.vectors
         parts = rank.split(self._experts if rank.expert_parallel else self._expert_columns)
-        split = ExpertSplit(rank.expert_parallel, parts, rank.split(TpRank.outputs)) if rank.size > 1 else None
-        kernels.experts(x, choices, up, down, self.weighs_input, space["delta"], adds=bool(self.shared), split=split)
+        context.kernels.experts(
+            x,
+            self._choices(space),
+            context.matrices["experts.up"],
+            context.matrices["experts.down"],
+            self.weighs_input,
+            space["delta"],
+            adds=adds,
+            split=ExpertSplit(rank.expert_parallel, parts, rank.split(TpRank.outputs)) if rank.size > 1 else None,
+            activation=self.activation,
+            biases=(vectors["experts.up.bias"], vectors["experts.down.bias"]) if self.bias else None,
+        )
         context.gather_delta(space)
+
+    def _choices(self, space: "Workspace") -> "Rows":
+        return space["choices"].columns(0, 2 * self.routing.top_k)
 
     def _experts(self, rank: TpRank) -> range:
         return rank.part(self.routing.experts) if rank.expert_parallel else range(self.routing.experts)
@@ -119,8 +156,9 @@ class ExpertMlp(FeedForward):
         outputs = hidden if cut.rank.expert_parallel else cut.rank.outputs()
         if not stacks:
             cut = cut.under(f"experts.{EXPERT}.")
-            gate, up = (cut.linear(module, self.width, cut.hidden, own) for module in ("gate_proj", "up_proj"))
-            return gate, up, cut.linear("down_proj", cut.hidden, self.width, outputs)
+            *inputs, output = cut.names.expert_modules
+            gate, up = (cut.linear(module, self.width, cut.hidden, own) for module in inputs)
+            return gate, up, cut.linear(output, cut.hidden, self.width, outputs)
 
         def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
             if cut.names.stacks_transposed:
