@@ -13,10 +13,13 @@ ActivationKind = Literal["silu", "gelu_tanh", "clamped_swiglu", "sigmoid"]
 class Quantisation:
     """A weight is its stored value times a scale, which a block of `group_rows` by `group_inputs` weights share."""
 
-    kind: Literal["int4", "fp8"]
+    kind: Literal["int4", "fp8", "mxfp4"]
     group_inputs: int  # a multiple of 32, or at least all of the inputs
     group_rows: int = 1  # 1, or a multiple of 16
-    scale_bits: int = 32  # 16: the scales are bf16
+    scale_bits: int = 32  # 16: the scales are bf16. 8: they are powers of two
+
+
+MXFP4 = Quantisation("mxfp4", 32, scale_bits=8)  # its values are E2M1, and its inputs a multiple of 32
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,10 @@ class Scaling(ctypes.Structure):
     _fields_ = _fields(c_int32, "groups bytes shared")
 
 
+class Activation(ctypes.Structure):
+    _fields_ = (("kind", c_int32), *_fields(c_float, "alpha limit"))
+
+
 class Routing(ctypes.Structure):
     _fields_ = (*_fields(c_int32, "top_k groups top_groups normalise softmax"), ("scale", c_float))
 
@@ -63,13 +67,18 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "embed": (c_bool, c_void_p, c_void_p, c_void_p, c_int32, c_float, Rows),
     "norm": (c_bool, c_void_p, Rows, c_void_p, c_float, Rows, Rows, c_float),
     "add": (c_bool, c_void_p, Rows, Rows, c_float),
-    "gate": (c_bool, c_void_p, Rows, Rows),
-    "linear": (c_bool, c_void_p, Rows, c_void_p, Rows, c_void_p),
+    "gate": (c_bool, c_void_p, Rows, Rows, Activation),
+    "scale": (c_bool, c_void_p, Rows, c_void_p),
+    "soft_cap": (c_bool, c_void_p, Rows, c_float),
+    "linear": (c_bool, c_void_p, Rows, c_void_p, Rows, c_void_p, Activation),
     "rope": (c_bool, c_void_p, Rows, c_void_p, c_int32, Rows),
     "write_kv": (c_bool, c_void_p, Cache, c_int32, Rows, Rows),
-    "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, Window, c_void_p),
-    "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows),
-    "experts": (c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, *[c_int32] * 3, Rows, c_int32, c_void_p, c_void_p),
+    "attend": (c_bool, c_void_p, Cache, c_int32, Rows, c_float, Rows, Window, c_void_p, c_void_p),
+    "route": (c_bool, c_void_p, Rows, Routing, c_void_p, Rows, c_void_p),
+    "experts": (
+        c_bool, c_void_p, Rows, Rows, c_void_p, c_void_p, *[c_int32] * 3, Rows, c_int32, c_void_p, c_void_p,
+        Activation, c_void_p, c_void_p,
+    ),
     "take_rows": (c_bool, c_void_p, Rows, c_void_p, Rows),
     "fill_placeholders": (c_bool, *[c_void_p] * 5),
     "sample": (c_bool, *[c_void_p] * 7),
@@ -80,7 +89,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "encode_quantised": (c_int64, c_int32, c_int32, c_int32, c_int32, Scaling, c_void_p, c_void_p, c_void_p),
     "burn": (c_double, c_void_p, c_int64, c_int32),
     "stream": (c_int32, c_void_p, c_void_p, c_int64),
-}
+}  # fmt: skip
 
 
 @cache

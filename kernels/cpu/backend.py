@@ -20,13 +20,13 @@ from splitfire.kernels.cpu.encoding import LAYOUT_VERSION, encode_stack
 from splitfire.kernels.cpu.layout import ROUND_VALUES
 from splitfire.kernels.cpu.pages import NativeCopier
 from splitfire.kernels.cpu.sampler import NativeSampler
-from splitfire.kernels.cpu.views import address, cache_of, rows_of
+from splitfire.kernels.cpu.views import activation_of, address, cache_of, rows_of
 from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage, round_values
 from splitfire.kernels.huge_pages import private_memory
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.shapes import MatrixShape, Routing
+from splitfire.kernels.shapes import SIGMOID, SILU, Activation, MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
 Floats = NDArray[np.float32]
@@ -96,8 +96,17 @@ class NativeKernels:
     def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
         self._library.sf_add(self._engine, rows_of(x), rows_of(delta), scale)
 
-    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Floats | None = None) -> None:
-        self._library.sf_linear(self._engine, rows_of(x), address(matrix.data), rows_of(out), address(bias))
+    def scale(self, x: Rows, factor: Floats) -> None:
+        self._library.sf_scale(self._engine, rows_of(x), address(factor))
+
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        self._library.sf_soft_cap(self._engine, rows_of(x), cap)
+
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, bias: Floats | None = None, activation: Activation = SILU
+    ) -> None:
+        ending = (address(bias), activation_of(activation))
+        self._library.sf_linear(self._engine, rows_of(x), address(matrix.data), rows_of(out), *ending)
 
     def rope(self, x: Rows, table: Floats, interleaved: bool, out: Rows) -> None:
         self._library.sf_rope(self._engine, rows_of(x), address(table), interleaved, rows_of(out))
@@ -114,21 +123,27 @@ class NativeKernels:
         out: Rows,
         window: Window | None = None,
         position_scales: Floats | None = None,
+        sinks: Floats | None = None,
     ) -> None:
-        options = (abi.Window(window.tokens, window.chunked) if window else abi.Window(), address(position_scales))
+        seen = abi.Window(window.tokens, window.chunked) if window else abi.Window()
+        options = (seen, address(position_scales), address(sinks))
         self._library.sf_attend(self._engine, cache_of(cache), layer, rows_of(queries), scale, rows_of(out), *options)
 
     def gated_deltanet(self, call: DeltaNetCall) -> None:
         gated_deltanet(self._engine, call)
 
-    def gate(self, x: Rows, gates: Rows) -> None:
-        self._library.sf_gate(self._engine, rows_of(x), rows_of(gates))
+    def gate(self, x: Rows, gates: Rows, activation: Activation = SIGMOID) -> None:
+        self._library.sf_gate(self._engine, rows_of(x), rows_of(gates), activation_of(activation))
 
-    def route(self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows) -> None:
+    def route(
+        self, scores: Rows, routing: Routing, bias: Floats | None, choices: Rows, expert_scales: Floats | None = None
+    ) -> None:
         rule = abi.Routing(
             routing.top_k, routing.groups, routing.top_groups, routing.normalise, routing.softmax, routing.scale
         )
-        self._library.sf_route(self._engine, rows_of(scores), rule, address(bias), rows_of(choices))
+        self._library.sf_route(
+            self._engine, rows_of(scores), rule, address(bias), rows_of(choices), address(expert_scales)
+        )
 
     def experts(
         self,
@@ -141,6 +156,8 @@ class NativeKernels:
         first_expert: int = 0,
         adds: bool = True,
         split: ExpertSplit | None = None,
+        activation: Activation = SILU,
+        biases: tuple[Floats, Floats] | None = None,
     ) -> None:
         sharing: tuple[object, ...] = (False, None, None)
         if split and self._ranks > 1:
@@ -149,7 +166,8 @@ class NativeKernels:
             first_expert = split.parts[self._rank].start if split.expert_parallel else 0
             sharing = (split.expert_parallel, self._bounds(split.parts), self._bounds(split.outputs))
         stacks = (address(up.data), address(down.data), first_expert, weighs_input)
-        self._library.sf_experts(self._engine, rows_of(x), rows_of(choices), *stacks, adds, rows_of(out), *sharing)
+        rest = (*sharing, activation_of(activation), *map(address, biases or (None, None)))
+        self._library.sf_experts(self._engine, rows_of(x), rows_of(choices), *stacks, adds, rows_of(out), *rest)
 
     def all_gather(self, x: Rows, columns: Split) -> None:
         if self._ranks > 1:

@@ -75,6 +75,7 @@ FORMATS = {
     "int4": MatrixFormat(4, 4, _TILE, FLOAT_BYTES, _scaled_bytes),
     "fp8": MatrixFormat(5, 8, _TILE, FLOAT_BYTES, _scaled_bytes),
     "integers": MatrixFormat(6, 8, _TILE, 2, _integer_bytes),
+    "mxfp4": MatrixFormat(7, 4, _TILE, FLOAT_BYTES, _scaled_bytes),
 }
 
 

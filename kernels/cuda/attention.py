@@ -22,7 +22,7 @@ from splitfire.kv.spec import KvShape, Window
 LONE_ROWS = 4  # a run of up to this many rows is too short to fill a GPU unless its spans run side by side
 _SPAN_PROGRAMS = 4096
 _MERGED_VALUES = 512
-_NARROW_DIM = 128
+_NARROW_DIM, _WIDE_DIM = 128, 256
 _MAX_GRID_SIDE = 65535  # of every axis but the first
 _NO_WINDOW = Window(1 << 30, False)
 
@@ -36,6 +36,7 @@ class AttentionCall:
     out: Rows
     window: Window | None
     position_scales: Tensor | None
+    sinks: Tensor | None
 
 
 class Attention(Protocol):
@@ -74,6 +75,8 @@ class Widths(NamedTuple):
         stored = (shape.stored_dim, shape.values_in_keys, BLOCK_TOKENS * shape.token_bytes(1))
         kind = (shape.is_quantised, shape.dtype is KvCacheDtype.FP8)
         keys = 32 if shape.is_quantised and max(front, shape.value_dim) > _NARROW_DIM else 64
+        if not shape.values_in_keys and max(front, shape.value_dim) > _WIDE_DIM:
+            keys //= 2
         return cls(front, front_block, sizes[1], back_block, shape.value_dim, value_block, *stored, *kind, keys)
 
 
@@ -129,7 +132,9 @@ class PagedAttention:
             cut = {"LINES": tiling.prefill_lines, "num_warps": tiling.prefill_warps}
             folds = ceil_div(most_tiles(rows), _MAX_GRID_SIDE)
             folded = (shape.heads, ceil_div(most_tiles(rows), folds), folds)
-            step.launch(kernels.attend_prefill, folded, *shared, tiles, *strided(call.out), **options, **cut)
+            step.launch(
+                kernels.attend_prefill, folded, *shared, tiles, call.sinks, *strided(call.out), **options, **cut
+            )
 
         sums = [step.scratch(torch.float32, capacity, heads, width) for width in (shape.value_dim, 2)]
         parts = shape.heads * ceil_div(group, tiling.span_lines)
@@ -138,7 +143,9 @@ class PagedAttention:
         step.launch(kernels.attend_spans, grid, *shared, spans, heads, *sums, **options, **cut)
         lines = max(1, _MERGED_VALUES // widths.value_block)
         grid = (min(rows, LONE_ROWS * sequences), ceil_div(heads, lines))
-        step.launch(kernels.merge_spans, grid, lone, heads, *sums, *strided(call.out), W=widths, LINES=lines)
+        step.launch(
+            kernels.merge_spans, grid, lone, heads, *sums, call.sinks, *strided(call.out), W=widths, LINES=lines
+        )
 
 
 def _plan(

@@ -26,7 +26,7 @@ from splitfire.kernels.deltanet import DeltaNetCall
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.matrices import Unencoded
-from splitfire.kernels.shapes import MatrixShape, Routing
+from splitfire.kernels.shapes import SIGMOID, SILU, Activation, MatrixShape, Routing
 from splitfire.kv.spec import KvShape, StateShape, Window
 
 _Arguments = ParamSpec("_Arguments")
@@ -89,8 +89,16 @@ class TritonKernels:
     def add(self, x: Rows, delta: Rows, scale: float = 1.0) -> None:
         self._run(rowwise.add_and_norm, x, delta, scale, None, None, 0.0)
 
-    def linear(self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None) -> None:
-        self._run(matmul.linear, x, matrix.data, out, bias)
+    def scale(self, x: Rows, factor: Tensor) -> None:
+        self._run(rowwise.scale_or_cap, x, factor, 0.0)
+
+    def soft_cap(self, x: Rows, cap: float) -> None:
+        self._run(rowwise.scale_or_cap, x, None, cap)
+
+    def linear(
+        self, x: Rows, matrix: Matrix, out: Rows, bias: Tensor | None = None, activation: Activation = SILU
+    ) -> None:
+        self._run(matmul.linear, x, matrix.data, out, bias, activation)
 
     def rope(self, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
         self._run(rowwise.rope, x, table, interleaved, out)
@@ -107,17 +115,20 @@ class TritonKernels:
         out: Rows,
         window: Window | None = None,
         position_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        self._run(self._attend, AttentionCall(cache, layer, queries, scale, out, window, position_scales))
+        self._run(self._attend, AttentionCall(cache, layer, queries, scale, out, window, position_scales, sinks))
 
     def gated_deltanet(self, call: DeltaNetCall) -> None:
         self._run(deltanet.gated_deltanet, call)
 
-    def gate(self, x: Rows, gates: Rows) -> None:
-        self._run(rowwise.gate, x, gates)
+    def gate(self, x: Rows, gates: Rows, activation: Activation = SIGMOID) -> None:
+        self._run(rowwise.gate, x, gates, activation)
 
-    def route(self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
-        self._run(rowwise.route, scores, routing, bias, choices)
+    def route(
+        self, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows, expert_scales: Tensor | None = None
+    ) -> None:
+        self._run(rowwise.route, scores, routing, bias, choices, expert_scales)
 
     def experts(
         self,
@@ -130,8 +141,12 @@ class TritonKernels:
         first_expert: int = 0,
         adds: bool = True,
         split: ExpertSplit | None = None,
+        activation: Activation = SILU,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        stacks = matmul.Experts(up.data, down.data, weighs_input, first_expert, split, self._collectives)
+        stacks = matmul.Experts(
+            up.data, down.data, weighs_input, first_expert, split, self._collectives, activation, biases
+        )
         self._run(matmul.experts, x, choices, stacks, out, adds)
 
     def all_gather(self, x: Rows, columns: Split) -> None:

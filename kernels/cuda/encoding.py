@@ -7,7 +7,7 @@ by tile along each panel, as planes of 32-bit words, in the order in which a ten
     row = 16 * (word >> 7) + 8 * (word & 1) + (word >> 4 & 7)
     input = 16 * plane + 8 * (word >> 1 & 1) + 2 * (word >> 2 & 3) + the half of the word
 
-- int4 and FP8 fold the four planes into one and two. Scales are [matrix, group of inputs, group of rows].
+- int4 and MXFP4 fold the four planes into one, and FP8 into two. Scales are [matrix, group of inputs, group of rows].
 - Integer formats are laid out as int4 if they have 4 bits, and otherwise as FP8 is, each with its level plus 128.
 - A packed weight keeps its sign, its mantissa, and 4 bits of exponent above its row's base. Three planes hold theirs
   where bf16 has them, and the fourth plane's in the bits that this frees. Any other exponent is an escape: a word of
@@ -21,7 +21,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float4_e2m1fn
 from numpy.typing import NDArray
 
 from splitfire.kernels.cache import Bytes
@@ -54,6 +54,7 @@ class Format(Enum):
     BYTES = 5  # less 128
     INT4_LEVELS = 6
     IQ4_LEVELS = 7
+    MXFP4 = 8
 
 
 def integer_format(format: IntegerFormat) -> Format:
@@ -132,8 +133,9 @@ def _codes(matrix: Unencoded) -> tuple[NDArray[Any], int]:
     if isinstance(matrix, IntegerMatrix):
         return (matrix.codes, 4) if matrix.format.bits == 4 else (matrix.codes + np.uint8(128 - matrix.format.zero), 8)
     if isinstance(matrix, Quantised):
-        is_int4 = matrix.values.dtype == np.int8
-        return ((matrix.values + 8).view(np.uint8), 4) if is_int4 else (matrix.values.view(np.uint8), 8)
+        if matrix.values.dtype == np.int8:
+            return (matrix.values + 8).view(np.uint8), 4
+        return matrix.values.view(np.uint8), 4 if matrix.values.dtype == float4_e2m1fn else 8
     return matrix, 0
 
 
@@ -148,10 +150,8 @@ def _integer_scales(matrix: IntegerMatrix, shape: MatrixShape) -> Bytes:
 
 
 def _kept_scales(matrix: Quantised, shape: MatrixShape) -> Bytes:
-    rule = shape.quantisation
-    assert rule
-    kept = matrix.scales[:: rule.group_rows].T.astype(bfloat16 if rule.scale_bits == 16 else np.float32)
-    return kept.ravel().view(np.uint8)
+    assert shape.quantisation
+    return matrix.kept_scales(shape.quantisation).T.ravel().view(np.uint8)
 
 
 def _panels(matrix: NDArray[Any], shape: MatrixShape) -> Iterator[NDArray[Any]]:

@@ -95,7 +95,7 @@ def _segments_to_take(call: AttentionCall) -> list[_Segment]:
     """Returns the segments for flash-attn, or none if our kernel has to do the whole step."""
     shape, row_set, heads = call.cache.shape, call.queries.row_set, call.queries.data.shape[1]
     width, count = shape.key_dim, row_set.count[0]
-    if shape.is_quantised or shape.values_in_keys:
+    if shape.is_quantised or shape.values_in_keys or call.sinks is not None:
         return []
     if shape.value_dim != width or width > _MAX_HEAD_DIM or width % _WIDTH_UNIT:
         return []

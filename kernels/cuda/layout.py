@@ -81,6 +81,7 @@ FORMATS = {
     "int4": MatrixFormat(4, 4, (TILE, TILE), 2, _stack_bytes),
     "fp8": MatrixFormat(5, 8, (TILE, TILE), 2, _stack_bytes),
     "integers": MatrixFormat(6, 8, (TILE, TILE), 2, _stack_bytes),
+    "mxfp4": MatrixFormat(7, 4, (TILE, TILE), 2, _stack_bytes),
 }
 
 

@@ -15,11 +15,11 @@ from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import matmul as matmul_kernels
 from splitfire.kernels.cuda.jit import weights as weight_kernels
 from splitfire.kernels.cuda.layout import BUSY_PROGRAMS, MAX_SPLITS, STRETCH_TILES, TILE, ceil_div, padded, stretches
-from splitfire.kernels.cuda.rowwise import cut_lines
+from splitfire.kernels.cuda.rowwise import cut_lines, gating
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.kernels.shapes import MatrixShape
+from splitfire.kernels.shapes import SILU, Activation, MatrixShape
 
-_FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8}
+_FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8, "mxfp4": Format.MXFP4}
 _SWEEP_TILES = 16
 
 
@@ -97,6 +97,8 @@ class Experts:
     first: int
     split: ExpertSplit | None
     peers: Collectives | None
+    activation: Activation
+    biases: tuple[Tensor, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ def embed(step: Step, table: Stack, token_ids: Integers, out: Rows, first_token:
     step.launch(weight_kernels.embed, grid, *table.parts, *sizes, *rows, **table.constants())
 
 
-def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) -> None:
+def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None, activation: Activation) -> None:
     rows, shape, stored = step.bound(x.row_set), stack.shape, stack
     if stack.format != Format.PLAIN and gpu_layout.unpacked_bytes(shape, rows):
         plain = step.scratch(torch.bfloat16, padded(shape.rows), padded(shape.inputs))
@@ -147,7 +149,7 @@ def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None) ->
         _stage_rotated(step, x.data, stored, staged, step.count(x.row_set))
     else:  # for a few rows, another launch would cost more than rounding them in each program
         staged = x.data if tiling is _FEW else _staged(step, x, shape.inputs)
-    _multiply(step, staged, stack, out.data, work, bias)
+    _multiply(step, staged, stack, out.data, work, bias, activation)
 
 
 def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds: bool) -> None:
@@ -180,14 +182,14 @@ def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds
     gated = step.scratch(torch.bfloat16, total, 1, padded(down.shape.inputs))
     results = step.scratch(torch.float32, total, 1, down.shape.outputs)
     first_column = split.parts[peers.rank].start if peers and split and not split.expert_parallel else 0
-    _multiply(
-        step, staged, up, gated[:, :, first_column:], replace(work, sharers=1 if weighs_input or is_rotated else top_k)
-    )
+    up_bias, down_bias = stacks.biases or (None, None)
+    up_work = replace(work, sharers=1 if weighs_input or is_rotated else top_k)
+    _multiply(step, staged, up, gated[:, :, first_column:], up_work, up_bias, stacks.activation)
     if peers and split and not split.expert_parallel:
         peers.gather_columns(step, gated[:, 0], split.parts, count, top_k)
     if down.factors is not None:
         _stage_rotated(step, gated, down, gated, count, choices.data, first)
-    _multiply(step, gated, down, results, work)
+    _multiply(step, gated, down, results, work, down_bias)
     if peers and split and split.expert_parallel:
         peers.exchange_results(step, results[:, 0], choices, split)
         results, first, ours = results[:, :, own.start :], 0, sum(map(len, split.parts))
@@ -234,7 +236,9 @@ def _stage_rotated(
     )  # fmt: skip
 
 
-def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bias: Tensor | None = None) -> None:
+def _multiply(
+    step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bias: Tensor | None, activation: Activation = SILU
+) -> None:
     tiling, heads = work.tiling, stack.shape.count if work.tiles is None else 1
     sweep = min(work.row_tiles, _SWEEP_TILES)
     programs = padded(work.row_tiles, sweep) * ceil_div(stack.panels * TILE, tiling.height)
@@ -248,5 +252,5 @@ def _multiply(step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bia
         matmul_kernels.matmul, grid, *stack.arguments(), *strided(x), *strided(out), stack.stored_inputs, *biasing,
         work.count, work.tiles, work.order, work.sharers, stack.split_tiles, sweep, work.partials, step.arrivals,
         **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens, STAGES=tiling.stages, num_warps=tiling.warps,
-        OPAQUE=opaque, AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16,
+        OPAQUE=opaque, AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16, **gating(activation),
     )  # fmt: skip

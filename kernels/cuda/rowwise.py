@@ -10,7 +10,7 @@ from splitfire.kernels.cuda.jit import rowwise as kernels
 from splitfire.kernels.cuda.jit.quantised_kv import write_quantised_kv
 from splitfire.kernels.cuda.layout import ceil_div
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.kernels.shapes import Routing
+from splitfire.kernels.shapes import Activation, Routing
 
 _PROGRAM_VALUES = 2048
 
@@ -37,11 +37,23 @@ def add_and_norm(
     step.launch(kernels.add_and_norm, grid, *rows, weight, *numbers, width, heads, step.count(x.row_set), **cut)
 
 
-def gate(step: Step, x: Rows, gates: Rows) -> None:
+def gating(activation: Activation) -> dict[str, float]:
+    """Returns the constants by which a kernel knows an activation."""
+    return {"KIND": activation.code, "ALPHA": float(activation.alpha), "LIMIT": float(activation.limit)}
+
+
+def scale_or_cap(step: Step, x: Rows, factor: Tensor | None, cap: float) -> None:
+    _, heads, width = x.data.shape
+    grid, cut = cut_lines(step.bound(x.row_set) * heads, width, splits_lines=True)
+    step.launch(kernels.scale_or_cap, grid, *strided(x), factor, float(cap), width, heads, step.count(x.row_set), **cut)
+
+
+def gate(step: Step, x: Rows, gates: Rows, activation: Activation) -> None:
     _, heads, width = x.data.shape
     grid, cut = cut_lines(step.bound(x.row_set) * heads, width, splits_lines=True)
     sizes = (width, heads, step.count(x.row_set))
-    step.launch(kernels.gate, grid, *strided(x), *strided(gates), *sizes, SHARED=gates.data.shape[2] == 1, **cut)
+    options = {"SHARED": gates.data.shape[2] == 1, **gating(activation), **cut}
+    step.launch(kernels.gate, grid, *strided(x), *strided(gates), *sizes, **options)
 
 
 def rope(step: Step, x: Rows, table: Tensor, interleaved: bool, out: Rows) -> None:
@@ -87,12 +99,15 @@ def _write_quantised_kv(step: Step, cache: KvCache, layer: int, keys: Rows, valu
     step.launch(write_quantised_kv, grid, *arguments, **options)
 
 
-def route(step: Step, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows) -> None:
+def route(
+    step: Step, scores: Rows, routing: Routing, bias: Tensor | None, choices: Rows, expert_scales: Tensor | None
+) -> None:
     block = block_for(routing.experts)
     together = max(4, 512 // block)
     step.launch(
         expert_kernels.route, (ceil_div(step.bound(scores.row_set), together),),
         *strided(scores)[:2], bias, *strided(choices)[:2], step.count(scores.row_set), float(routing.scale),
+        expert_scales,
         EXPERTS=routing.experts, TOP_K=routing.top_k, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
         SOFTMAX=routing.softmax, NORMALISE=routing.normalise,
         ROWS=together, BLOCK=block, SLOTS=block_for(routing.top_k),

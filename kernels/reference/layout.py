@@ -36,6 +36,7 @@ FORMATS = {
     "int4": MatrixFormat(1, 4, (1, 2), FLOAT_BYTES, _stack_bytes),
     "fp8": MatrixFormat(2, 8, (1, 1), FLOAT_BYTES, _stack_bytes),
     "integers": MatrixFormat(3, 8, (1, 1), FLOAT_BYTES, _integer_bytes),
+    "mxfp4": MatrixFormat(4, 4, (1, 2), FLOAT_BYTES, _stack_bytes),
 }
 
 

@@ -35,7 +35,7 @@ def calls(monkeypatch):
     return library.calls
 
 
-def attended(kernels, shape, runs, window):
+def attended(kernels, shape, runs, window, has_sinks):
     rig, written, rows = Rig(kernels), batch_of([range(run.stop) for run in runs]).tokens, batch_of(runs).tokens
     cache = kernels.kv_cache(shape, written.page_tables.size)
     cache.data.fill_(torch.nan)
@@ -43,13 +43,14 @@ def attended(kernels, shape, runs, window):
     kernels.write_kv(cache, 1, keys, rig.noisy(2, written, shape.value_dim, shape.heads))
     queries, out = rig.noisy(3, rows, shape.key_dim, 4), rig.empty(rows, shape.value_dim, 4)
     scales = kernels.constant(1 + noise(4, 100) / 4)
-    kernels.capture(lambda: kernels.attend(cache, 1, queries, 0.3, out, window, scales))()
+    sinks = kernels.constant(4 + noise(5, 4)) if has_sinks else None
+    kernels.capture(lambda: kernels.attend(cache, 1, queries, 0.3, out, window, scales, sinks))()
     return read(out)
 
 
-def check(shape=GROUPED, runs=RUNS, window=None):
-    ours = attended(TritonKernels(DEVICE, attention=flash.FlashAttention()), shape, runs, window)
-    np.testing.assert_allclose(ours, attended(ReferenceKernels(1), shape, runs, window), atol=0.04)
+def check(shape=GROUPED, runs=RUNS, window=None, has_sinks=False):
+    ours = attended(TritonKernels(DEVICE, attention=flash.FlashAttention()), shape, runs, window, has_sinks)
+    np.testing.assert_allclose(ours, attended(ReferenceKernels(1), shape, runs, window, has_sinks), atol=0.04)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,11 @@ def check(shape=GROUPED, runs=RUNS, window=None):
 def test_it_takes_the_prompts_with_only_the_keys_that_they_see(calls, window, keys):
     check(window=window)
     assert set(calls) == {(15 + 7, keys)}
+
+
+def test_our_kernel_takes_heads_with_sinks(calls):
+    check(has_sinks=True)
+    assert not calls
 
 
 def test_it_takes_rows_whose_positions_skip(calls):

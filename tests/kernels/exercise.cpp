@@ -20,11 +20,12 @@ int32_t sf_supports_dot(const char*);
 void sf_use_dot(void*, const char*);
 int64_t sf_page_bytes(Cache);
 bool sf_embed(void*, const void*, const int32_t*, int32_t, float, Rows);
-bool sf_linear(void*, Rows, const void*, Rows, const float*);
+bool sf_linear(void*, Rows, const void*, Rows, const float*, Activation);
+bool sf_soft_cap(void*, Rows, float);
 bool sf_norm(void*, Rows, const float*, float, Rows, Rows, float);
 bool sf_rope(void*, Rows, const float*, int32_t, Rows);
 bool sf_write_kv(void*, Cache, int32_t, Rows, Rows);
-bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, Window, const float*);
+bool sf_attend(void*, Cache, int32_t, Rows, float, Rows, Window, const float*, const float*);
 bool sf_sample(void*, const Rows*, const SamplingRow*, const LogitEdit*, const uint32_t*, int32_t*, SampledToken*);
 }
 
@@ -83,11 +84,33 @@ void matmuls(void* engine) {
         memcpy(matrix.data(), stack, sizeof stack);
         encode(matrix.data() + kLine);
         for (count = 1; count <= 25; ++count) {
-            sf_linear(engine, view(x, 1, kInputs), matrix.data(), view(out, 1, kOutputs), nullptr);
+            sf_linear(engine, view(x, 1, kInputs), matrix.data(), view(out, 1, kOutputs), nullptr, {});
             print(each.name, out.data(), count * kOutputs);
         }
         sf_embed(engine, matrix.data(), ramp, 0, 1, view(out, 1, kInputs));
         print("embed", out.data(), count * kInputs);
+    }
+}
+
+void mxfp4_matmuls(void* engine) {
+    constexpr int kWhole = 608;  // inputs, in whole blocks
+    std::vector<float> x = noise(40 * kWhole), out(40 * kOutputs), bias = noise(2 * kOutputs), scales(2 * kOutputs * kWhole / 32);
+    std::vector<uint8_t> codes(2 * kOutputs * kWhole);
+    for (uint8_t& code : codes) code = generator() % 16;
+    for (float& scale : scales) scale = 1.f / (32 << generator() % 4);
+    const auto encode = [&](uint8_t* to) {
+        return sf_encode_quantised(Format::kMxfp4, kOutputs, kWhole, 1, {8, 1, 0}, scales.data(), codes.data(), to);
+    };
+    std::vector<uint8_t> matrix(kLine + encode(nullptr));
+    const int64_t stack[] = {1, kLine};
+    memcpy(matrix.data(), stack, sizeof stack);
+    encode(matrix.data() + kLine);
+    for (const Activation activation : {Activation{Activation::kClampedSwiglu, 1.7f, 1}, {Activation::kGeluTanh, 0, 0}}) {
+        for (count = 1; count <= 40; count += 3) {
+            sf_linear(engine, view(x, 1, kWhole), matrix.data(), view(out, 1, kOutputs), bias.data(), activation);
+            sf_soft_cap(engine, view(out, 1, kOutputs), 2);
+            print(activation.limit ? "mxfp4" : "gelu", out.data(), count * kOutputs);
+        }
     }
 }
 
@@ -121,7 +144,7 @@ void integer_matmuls(void* engine, const std::string& isa) {
         memcpy(matrix.data(), stack, sizeof stack);
         sf_encode_integers(kOutputs, inputs, 1, &coding, &arrays, matrix.data() + kLine);
         for (count = 1; count <= 25; ++count) {
-            sf_linear(engine, view(x, 1, inputs), matrix.data(), view(out, 1, kOutputs), nullptr);
+            sf_linear(engine, view(x, 1, inputs), matrix.data(), view(out, 1, kOutputs), nullptr, {});
             print(name, out.data(), count * kOutputs);
         }
     }
@@ -131,6 +154,7 @@ int main(int, char** arguments) {
     void* engine = sf_open(arguments[1], 2, nullptr, 0);
     std::iota(ramp, ramp + kRows, 0);
     matmuls(engine);
+    mxfp4_matmuls(engine);
     integer_matmuls(engine, arguments[1]);
 
     count = kRows;
@@ -143,17 +167,17 @@ int main(int, char** arguments) {
     const Rows x = view(queries, 3, kWidth);
     sf_norm(engine, x, table.data(), 1e-5f, x, view(added, 3, kWidth), 0.5f);
     sf_rope(engine, x, table.data(), 0, x);
-    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr);
+    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr, nullptr);
     print("attend", out.data(), out.size());
     cache.values_in_keys = 1;
     sf_write_kv(engine, cache, 0, view(keys, 1, kWidth), view(keys, 1, kWidth));
-    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{70, 0}, nullptr);
+    sf_attend(engine, cache, 0, x, 0.5f, view(out, 3, kWidth), Window{70, 0}, nullptr, table.data());
     print("latent", out.data(), out.size());
     for (const KvType type : {KvType::kInt8, KvType::kFp8}) {
         for (const int latent : {0, 1}) {
             const Cache quantised{pages.data(), 1, 1, kWidth, latent ? 30 : kWidth, latent, type};
             sf_write_kv(engine, quantised, 0, view(keys, 1, kWidth), view(values, 1, kWidth));
-            sf_attend(engine, quantised, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr);
+            sf_attend(engine, quantised, 0, x, 0.5f, view(out, 3, kWidth), Window{}, nullptr, nullptr);
             print("8-bit", out.data(), out.size());
         }
     }

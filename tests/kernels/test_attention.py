@@ -22,7 +22,7 @@ TOKENS = 1100
 FEW_POSITIONS = range(477, 610, 3)  # for the interpreter: across the end of a span, and of each chunk and window
 
 
-def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0):
+def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0, sinks=None):
     """Writes the tokens, and stale ones after them. Gives a function of positions, whose first must never go down."""
     tokens, pages = len(keys), blocks_for(len(keys))
     cache, batch = kernels.kv_cache(shape, pages + 1), Batch(tokens, 1, 1, pages)
@@ -44,7 +44,8 @@ def attention_over(kernels, shape, queries, keys, values, window=None, stale=0.0
             passed = batch.page_tables[0, 0, : window.first_visible(positions[0]) // 32]
             cache.data[[pages, *passed.tolist()]] = 255 if isinstance(cache.data, np.ndarray) else float("nan")
             passed[:] = pages
-        kernels.attend(cache, 0, rows(queries[list(positions)], positions), shape.key_dim**-0.5, out, window)
+        own, logits = rows(queries[list(positions)], positions), None if sinks is None else kernels.constant(sinks)
+        kernels.attend(cache, 0, own, shape.key_dim**-0.5, out, window, sinks=logits)
         return on_host(out.data[: len(positions)])
 
     return attend
@@ -67,6 +68,7 @@ def random_inputs(shape, heads, tokens):
         (KvShape(1, 2, 18, 18, False), 2, Window(587, False)),
         (KvShape(1, 1, 32, 32, False), 3, Window(7, False)),
         (KvShape(1, 1, 576, 512, True), 2, None),
+        (KvShape(1, 1, 512, 512, False), 2, None),
         (KvShape(1, 1, 26, 18, True), 13, None),
     ],
 )
@@ -88,6 +90,23 @@ def test_prefill_is_right_and_any_chunk_gives_the_same_bits(back_end, shape, hea
     for last in (chunk_rows, 1):
         chunk = attend(rows[-last:])
         np.testing.assert_allclose(chunk, prefill[-last:], rtol=0, atol=2e-5 if back_end == "reference" else 0)
+
+
+@each_back_end
+@pytest.mark.parametrize("window", [None, Window(128, False)])
+def test_a_sink_takes_its_share_of_the_softmax_with_the_same_bits_in_any_chunk(back_end, window):
+    shape, sinks = KvShape(1, 2, 64, 64, False), np.float32([6, -200, 300, 3])
+    rows = range(505, 520) if interpreted(back_end) else range(600)
+    inputs = random_inputs(shape, 4, rows.stop)
+    queries, keys, values = (each.double().transpose(0, 1).repeat_interleave(4 // each.shape[1], 0) for each in inputs)
+    ages = torch.arange(rows.stop)[:, None] - torch.arange(rows.stop)
+    scores = (queries @ keys.mT / 8).masked_fill((ages < 0) | (ages >= (128 if window else 600)), -torch.inf)
+    weights = scores.exp() / (scores.exp().sum(-1, keepdim=True) + torch.tensor(sinks).double().exp()[:, None, None])
+
+    attend = attention_over(open_back_end(back_end), shape, *inputs, window, sinks=sinks)
+    prefill, expected = attend(rows), (weights @ values).transpose(0, 1)[list(rows)]
+    np.testing.assert_allclose(prefill, expected, atol=1e-2 if back_end in ROUNDING else 2e-5)
+    np.testing.assert_allclose(attend(rows[-1:]), prefill[-1:], rtol=0, atol=2e-5 if back_end == "reference" else 0)
 
 
 def test_a_page_holds_the_latent_once():

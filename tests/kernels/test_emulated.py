@@ -33,7 +33,8 @@ def exercise(compiler, library, program, isa, *launcher):
 def assert_matches_portable_and_is_batch_invariant(results, folder, tolerance=2e-5):
     portable = exercise("c++", abi.LIBRARY_PATH, folder / "host", "portable")
     assert results.keys() == {
-        "bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "8-bit", "sample", *INTEGERS
+        "bf16", "packed", "f16", "f32", "int4", "fp8", "embed", "attend", "latent", "8-bit", "sample",
+        "mxfp4", "gelu", *INTEGERS,
     }  # fmt: skip
     for name, lines in results.items():
         np.testing.assert_allclose(np.concatenate(lines), np.concatenate(portable[name]), atol=tolerance, err_msg=name)
@@ -42,6 +43,8 @@ def assert_matches_portable_and_is_batch_invariant(results, folder, tolerance=2e
         ("packed", "bf16"),
         ("int4", "int4"),
         ("fp8", "fp8"),
+        ("mxfp4", "mxfp4"),
+        ("gelu", "gelu"),
         *zip(INTEGERS, INTEGERS, strict=True),
     ):
         for fewer_rows in results[name]:
@@ -93,7 +96,7 @@ def test_avx512_and_amx_on_stand_ins(stand_in_library, tmp_path, isa, tolerance)
 
 @needs_avx2
 def test_the_kernels_own_tests_pass_on_the_stand_in_for_amx(stand_in_library):
-    names = ("matmul", "attention", "quantised_kv", "experts", "integers")
+    names = ("matmul", "attention", "quantised_kv", "experts", "integers", "quantised", "activations")
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     arguments = [*files, "-q", "-k", "amx] or amx-", "-p", "no:cacheprovider"]
     output = python_on(stand_in_library, f"import pytest; print(repr(pytest.main({arguments})))")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
+from splitfire.kernels.shapes import MXFP4, Activation, MatrixShape, Quantisation, Routing
 from support.native import (
     ROUNDING,
     each_back_end,
@@ -28,6 +28,52 @@ def test_softmax_routing(back_end, normalise):
     weights = np.take_along_axis(shares, best, 1)
     weights /= (weights if normalise else shares).sum(1, keepdims=True)
     np.testing.assert_allclose(on_host(choices.data[:, 0]), np.hstack((best, weights)), rtol=1e-5)
+
+
+@each_back_end
+def test_each_experts_scale_multiplies_its_weight_after_normalising_and_changes_no_choice(back_end):
+    kernels, random = open_back_end(back_end), np.random.default_rng(0)
+    logits, scales = random.normal(size=(9, 33)).astype(np.float32), random.normal(size=33).astype(np.float32)
+    choices, routing = rows_of(kernels, np.zeros((9, 8))), Routing(33, 4, normalise=True, softmax=True)
+    kernels.route(rows_of(kernels, logits), routing, None, choices, kernels.constant(scales))
+    best = np.argsort(-logits)[:, :4]
+    shares = np.exp(np.take_along_axis(logits, best, 1).astype(np.float64))
+    expected = np.hstack((best, shares / shares.sum(1, keepdims=True) * scales[best]))
+    np.testing.assert_allclose(on_host(choices.data[:, 0]), expected, rtol=1e-5)
+
+
+@each_back_end
+@pytest.mark.parametrize("rule", [None, MXFP4])
+def test_experts_with_biases_and_a_clamped_gate(back_end, rule):
+    kernels, random, ours = open_back_end(back_end), np.random.default_rng(0), range(1, 5)
+    rows = 20 if interpreted(back_end) else 300
+    shapes = MatrixShape(96, 160, len(ours), True, rule), MatrixShape(160, 96, len(ours), False, rule)
+    stacks = [[random_matrix(random, shape) for _ in ours] for shape in shapes]
+    matrices = [
+        kernels.matrix(kernels.encode((stored for stored, _ in stack), shape), shape)
+        for stack, shape in zip(stacks, shapes, strict=True)
+    ]
+    biases, x = [random.normal(size=(len(ours), shape.rows)) for shape in shapes], random.normal(size=(rows, 160))
+    chosen, weights = random.random((rows, EXPERTS)).argsort()[:, :TOP_K], random.random((rows, TOP_K))
+
+    expected = 0
+    for expert, (_, up), (_, down), up_bias, down_bias in zip(ours, *stacks, *biases, strict=True):
+        gate, rest = np.split(x @ up.T + up_bias, 2, axis=1)
+        gate = np.minimum(gate, 1.5)
+        gated = gate / (1 + np.exp(-1.702 * gate)) * (np.clip(rest, -1.5, 1.5) + 1)
+        expected += (gated @ down.T + down_bias) * (weights * (chosen == expert)).sum(1, keepdims=True)
+
+    def run(part):
+        out, choices = rows_of(kernels, x[part] * np.nan), rows_of(kernels, np.hstack((chosen, weights))[part])
+        vectors = tuple(kernels.constant(each.astype(np.float32).ravel()) for each in biases)
+        options = {"adds": False, "activation": Activation("clamped_swiglu", 1.702, 1.5), "biases": vectors}
+        kernels.experts(rows_of(kernels, x[part]), choices, *matrices, False, out, ours.start, **options)
+        return on_host(out.data[:, 0])
+
+    together = run(slice(None))
+    np.testing.assert_allclose(together, expected, atol=5e-2 if back_end in ROUNDING else 2e-5)
+    if back_end != "reference":
+        np.testing.assert_array_equal(run(slice(3, 4)), together[3:4])
 
 
 @each_back_end

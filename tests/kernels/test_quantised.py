@@ -1,4 +1,4 @@
-"""int4 and FP8 matrices, against numpy in fp64."""
+"""int4, FP8 and MXFP4 matrices, against numpy in fp64."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,13 @@ from xxhash import xxh3_64_hexdigest
 from splitfire.errors import CheckpointError
 from splitfire.kernels.cpu.encoding import LAYOUT_VERSION
 from splitfire.kernels.matrices import Quantised
-from splitfire.kernels.shapes import MatrixShape, Quantisation
+from splitfire.kernels.shapes import MXFP4, MatrixShape, Quantisation
 from support.native import (
+    ROUNDING,
     each_back_end,
     exact_matmul,
     interpreted,
+    mxfp4_weights,
     native,
     on_host,
     open_back_end,
@@ -31,6 +33,8 @@ from support.native import (
         MatrixShape(300, 700, 1, False, Quantisation("fp8", 128, 128, 32)),
         MatrixShape(40, 600, 2, True, Quantisation("fp8", 128, 16, 32)),
         MatrixShape(33, 1030, 1, True, Quantisation("fp8", 4096, 1, 16)),
+        MatrixShape(70, 1120, 2, False, MXFP4),
+        MatrixShape(23, 96, 1, True, MXFP4),
     ],
 )
 def test_matmuls_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape):
@@ -38,7 +42,7 @@ def test_matmuls_are_right_and_each_row_is_as_it_would_be_alone(back_end, shape)
     stored, exact = zip(*(random_matrix(random, shape) for _ in range(shape.count)), strict=True)
     matrix = kernels.matrix(kernels.encode(iter(stored), shape), shape)
     x = random.normal(size=(17 if interpreted(back_end) else 270, shape.count, shape.inputs)).astype(np.float32)
-    if back_end == "triton":  # which rounds both factors to bf16
+    if back_end == "triton" or (back_end in ROUNDING and shape.quantisation == MXFP4):  # both factors are bf16
         x = x.astype(bfloat16).astype(np.float32)
         exact = [weights.astype(np.float32).astype(bfloat16).astype(np.float64) for weights in exact]
 
@@ -68,8 +72,30 @@ def test_every_value_is_read_exactly(back_end, kind):
     np.testing.assert_array_equal(on_host(out.data[:, 0]), values.astype(np.float64) * scales.astype(np.float64))
 
 
+@each_back_end
+def test_every_mxfp4_code_is_read_exactly_at_every_scale(back_end):
+    codes = np.random.default_rng(0).permuted(np.resize(np.arange(16, dtype=np.uint8), (23, 11, 32)), axis=2)
+    codes, exponents = codes.reshape(23, -1), np.arange(253, dtype=np.uint8).reshape(23, 11)
+    kernels, shape = open_back_end(back_end), MatrixShape(*codes.shape, quantisation=MXFP4)
+    out = rows_of(kernels, np.zeros(codes.shape))
+    table = kernels.matrix(kernels.encode([Quantised.from_mxfp4(codes, exponents)], shape), shape)
+    kernels.embed(table, np.arange(23, dtype=np.int32), out)
+    expected = mxfp4_weights(codes, exponents)
+    expected[0, :64] = 0  # under 1e-37, where floats are subnormal
+    np.testing.assert_array_equal(on_host(out.data[:, 0]), expected)
+
+
+@pytest.mark.parametrize("exponent", [253, 255])
+def test_an_mxfp4_scale_that_is_not_a_number_or_would_overflow_is_refused(exponent):
+    matrix = Quantised.from_mxfp4(np.ones((1, 32), np.uint8), np.uint8([[exponent]]))
+    with pytest.raises(CheckpointError, match="MXFP4 scale"):
+        native().encode([matrix], MatrixShape(1, 32, quantisation=MXFP4))
+
+
 @pytest.mark.parametrize("back_end", ["reference", "portable", "triton"])
-@pytest.mark.parametrize(("rule", "bits"), [(Quantisation("int4", 32, 1, 16), 4.5), (Quantisation("fp8", 128, 128), 8)])
+@pytest.mark.parametrize(
+    ("rule", "bits"), [(MXFP4, 4.25), (Quantisation("int4", 32, 1, 16), 4.5), (Quantisation("fp8", 128, 128), 8)]
+)
 def test_they_stay_quantised(back_end, rule, bits):
     shape = MatrixShape(256, 1024, 1, True, rule)
     encoded = open_back_end(back_end).encode([random_matrix(np.random.default_rng(0), shape)[0]], shape)

@@ -103,6 +103,7 @@ def test_stored_tokens_are_as_defined_and_move_between_pages(back_end, dtype, sh
         pytest.param(KvShape(1, 1, 18, 38, False), 5, Window(100, True), marks=pytest.mark.full),
         pytest.param(KvShape(1, 1, 160, 160, False), 1, Window(77, False), marks=pytest.mark.full),
         pytest.param(KvShape(1, 1, 576, 512, True), 2, None, marks=pytest.mark.full),
+        pytest.param(KvShape(1, 1, 512, 512, False), 2, None, marks=pytest.mark.full),
         pytest.param(KvShape(1, 1, 544, 32, False), 2, None, marks=pytest.mark.full),
     ],
 )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from splitfire.kernels.shapes import MatrixShape, Quantisation
+from splitfire.kernels.shapes import MXFP4, MatrixShape, Quantisation
 from splitfire.kv.spec import KvShape
 from support.native import open_back_end, random_matrix
 
@@ -25,6 +25,7 @@ def kernels(request):
         (MatrixShape(300, 701, 2, False, Quantisation("fp8", 128, 128)), "BF16"),
         (MatrixShape(40, 256, 1, True, Quantisation("fp8", 32, 16)), "BF16"),
         (MatrixShape(64, 99, 1, False, Quantisation("int4", 4096)), "BF16"),
+        (MatrixShape(70, 1056, 3, True, MXFP4), "BF16"),
     ],
 )
 def test_a_matrix_takes_what_was_reckoned(kernels, shape, dtype):

@@ -34,6 +34,18 @@ LLAMA = {
     "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 5e5,
 }  # fmt: skip
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+GPT_OSS = {  # the 20b
+    "model_type": "gpt_oss", "vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880,
+    "num_attention_heads": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "max_position_embeddings": 131_072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}  # fmt: skip
+GEMMA4 = {  # the 26B
+    "model_type": "gemma4_text", "vocab_size": 262_144, "hidden_size": 2816, "intermediate_size": 2112,
+    "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "head_dim": 256,
+    "global_head_dim": 512, "attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
+    "moe_intermediate_size": 704, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
+    "sliding_window": 1024, "max_position_embeddings": 262_144,
+}  # fmt: skip
 # A config, enough layers to have one of each kind before the last, and the ranks that it is served on.
 PUBLISHED = {
     "llama": (LLAMA, 2, ParallelLayout()),
@@ -41,6 +53,7 @@ PUBLISHED = {
     "scout": (SCOUT, 4, ParallelLayout(2)),
     "kimi": (KIMI, 3, ParallelLayout(8, 1, True)),
     "qwen3.5": (QWEN3_5, 5, ParallelLayout()),
+    "gpt-oss": (GPT_OSS, 3, ParallelLayout()),
 }
 # With these, every kind of matmul and attention is launched.
 VARIANTS = {

@@ -147,7 +147,8 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
     """Weights large enough that attention is sharp and every term matters."""
     if quantised := (QUANTISED | QUANTISED_WITH_STATE).get(name):
         plain, sizes, config, modules = quantised
-        quantise(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
+        own_way = getattr(_MODULES.get(name), "quantise", quantise)
+        own_way(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
         return folder
     wrapper, text, outer = (WRAPPED | WRAPPED_WITH_STATE).get(name, (None, name, None))
     family, settings = (CONFIGS | CONFIGS_WITH_STATE)[text]

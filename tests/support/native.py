@@ -70,6 +70,10 @@ def random_matrix(random, shape):
     if rule is None:
         weights = random.normal(0, shape.inputs**-0.5, size).astype(bfloat16)
         return weights, weights.astype(np.float64)
+    if rule.kind == "mxfp4":
+        codes, middle = random.integers(0, 16, size, np.uint8), 125 - shape.inputs.bit_length() // 2
+        exponents = random.integers(middle - 2, middle + 2, (shape.rows, shape.inputs // 32), np.uint8)
+        return Quantised.from_mxfp4(codes, exponents), mxfp4_weights(codes, exponents)
     int4 = rule.kind == "int4"
     values = random.integers(-8, 8, size, np.int8) if int4 else random.normal(0, 4, size).astype(float8_e4m3fn)
     blocks = (-(-shape.rows // rule.group_rows), -(-shape.inputs // rule.group_inputs))
@@ -77,6 +81,12 @@ def random_matrix(random, shape):
     scales = scales.astype(bfloat16 if rule.scale_bits == 16 else np.float32).repeat(rule.group_rows, 0)[: shape.rows]
     spread = scales.astype(np.float64).repeat(rule.group_inputs, 1)[:, : shape.inputs]
     return Quantised(values, scales), values.astype(np.float64) * spread
+
+
+def mxfp4_weights(codes, exponents):
+    """By the OCP Microscaling specification, in fp64."""
+    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7]
+    return np.where(codes & 8, -magnitudes, magnitudes) * 2.0 ** (exponents.astype(int) - 127).repeat(32, -1)
 
 
 def random_integers(random, shape):

@@ -96,12 +96,20 @@ SF_API bool sf_add(Engine* engine, Rows x, Rows delta, float scale) {
     return submit(engine, [=] { add(*engine, x, delta, scale); });
 }
 
-SF_API bool sf_gate(Engine* engine, Rows x, Rows gates) {
-    return submit(engine, [=] { gate(*engine, x, gates); });
+SF_API bool sf_gate(Engine* engine, Rows x, Rows gates, Activation activation) {
+    return submit(engine, [=] { gate(*engine, x, gates, activation); });
 }
 
-SF_API bool sf_linear(Engine* engine, Rows x, const Stack* stack, Rows out, const float* bias) {
-    return submit(engine, [=] { linear(*engine, x, *stack, out, bias); });
+SF_API bool sf_scale(Engine* engine, Rows x, const float* factor) {
+    return submit(engine, [=] { scale(*engine, x, factor); });
+}
+
+SF_API bool sf_soft_cap(Engine* engine, Rows x, float cap) {
+    return submit(engine, [=] { soft_cap(*engine, x, cap); });
+}
+
+SF_API bool sf_linear(Engine* engine, Rows x, const Stack* stack, Rows out, const float* bias, Activation activation) {
+    return submit(engine, [=] { linear(*engine, x, *stack, out, bias, activation); });
 }
 
 SF_API bool sf_rope(Engine* engine, Rows x, const float* table, int32_t interleaved, Rows out) {
@@ -113,19 +121,20 @@ SF_API bool sf_write_kv(Engine* engine, Cache cache, int32_t layer, Rows keys, R
 }
 
 SF_API bool sf_attend(Engine* engine, Cache cache, int32_t layer, Rows queries, float scale, Rows out,
-                      Window window, const float* position_scales) {
-    return submit(engine, [=] { attend(*engine, cache, layer, queries, scale, out, window, position_scales); });
+                      Window window, const float* position_scales, const float* sinks) {
+    return submit(engine, [=] { attend(*engine, cache, layer, queries, scale, out, window, position_scales, sinks); });
 }
 
-SF_API bool sf_route(Engine* engine, Rows scores, Routing routing, const float* bias, Rows choices) {
-    return submit(engine, [=] { route(*engine, scores, routing, bias, choices); });
+SF_API bool sf_route(Engine* engine, Rows scores, Routing routing, const float* bias, Rows choices,
+                     const float* expert_scales) {
+    return submit(engine, [=] { route(*engine, scores, routing, bias, choices, expert_scales); });
 }
 
 SF_API bool sf_experts(Engine* engine, Rows x, Rows choices, const Stack* up, const Stack* down, int32_t first_expert,
                        int32_t weighs_input, int32_t adds, Rows out, int32_t expert_parallel, const Range* parts,
-                       const Range* outputs) {
+                       const Range* outputs, Activation activation, const float* up_bias, const float* down_bias) {
     const Experts stacks{up, down, first_expert, bool(weighs_input), bool(expert_parallel),
-                         split_of(*engine, parts), split_of(*engine, outputs)};
+                         split_of(*engine, parts), split_of(*engine, outputs), activation, up_bias, down_bias};
     return submit(engine, [=] { experts(*engine, x, choices, stacks, adds, out); });
 }
 

@@ -1,4 +1,6 @@
 // Cuts a step's queries into tiles, and shares the tiles among the threads.
+#include <cmath>
+
 #include "ops.h"
 
 namespace splitfire {
@@ -29,7 +31,7 @@ void cut_tiles(const Rows& rows, int kv_heads, int tile_rows, std::vector<Tile>&
 }  // namespace
 
 void attend(Context& context, const Cache& cache, int layer, const Rows& queries, float scale, const Rows& out,
-            Window window, const float* position_scales) {
+            Window window, const float* position_scales, const float* sinks) {
     const Isa& isa = context.isa;
     const PageLayout layout = page_layout(cache);
     const int group = queries.heads / cache.heads;
@@ -49,7 +51,7 @@ void attend(Context& context, const Cache& cache, int layer, const Rows& queries
             const int position = queries.positions[row];
             task.queries[i] = {head_at(queries, row, head), head_at(out, row, head),
                                position_scales ? scale * position_scales[position] : scale,
-                               first_visible(window, position), position};
+                               sinks ? sinks[head] : -INFINITY, first_visible(window, position), position};
         }
         task.first_span = task.queries[0].first / kSpan;
         task.last_span = task.queries[task.rows - 1].last / kSpan;

@@ -97,12 +97,12 @@ void run_wave(Context& context, const Rows& x, Choices wave, const Experts& expe
         const float weight = experts.weighs_input ? choice.weight : 1;
         matmul.add(choice.expert - experts.first, head_at(x, choice.row), weight, gated_of(choice) + first_column);
     }
-    matmul.run(context, *experts.up, nullptr);
+    matmul.run(context, *experts.up, experts.up_bias, experts.activation);
     const Rows gated_rows{gated, stride, 0, 1, width, &wave.count, nullptr, nullptr, nullptr, 0};
     if (split) all_gather(context, gated_rows, experts.parts);
     matmul.clear();
     for (const Choice& choice : wave) matmul.add(choice.expert - experts.first, gated_of(choice), 1, result_of(choice));
-    matmul.run(context, *experts.down, nullptr);
+    matmul.run(context, *experts.down, experts.down_bias);
     if (!held) add_results(context, wave, experts, out, result_of);
 }
 

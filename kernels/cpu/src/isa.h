@@ -26,6 +26,7 @@ struct PanelTask {
     const uint8_t* staged;  // as stage_input wrote it
     int rows;
     bool gated;
+    Activation activation;  // if it is gated
     const float *left_bias, *right_bias;  // for each half of the panel, or null
     float* const* outputs;                // [row]
     int first_output, output_count;
@@ -36,6 +37,7 @@ struct Query {
     const float* vector;
     float* output;
     float scale;
+    float sink;       // a logit that has no value, or minus infinity
     int first, last;  // the positions that it sees
 };
 
@@ -88,7 +90,9 @@ struct Isa {
 
     void (*norm)(float* x, const float* add, float add_scale, const float* weight, int width, float eps, float* out);
     void (*add)(float* x, const float* delta, float scale, int width);
-    void (*gate)(float* x, const float* gates, bool shared, int width);
+    void (*scale)(float* x, float factor, int width);
+    void (*soft_cap)(float* x, float cap, int width);
+    void (*gate)(float* x, const float* gates, bool shared, const Activation& activation, int width);
     void (*rope)(const float* x, const float* table, int width, bool interleaved, float* out);
     void (*to_finite_bf16)(const float* x, int width, uint16_t* out);
     void (*gated_deltanet)(const DeltaNet& op, const DeltaNetTask& task, float* scratch);

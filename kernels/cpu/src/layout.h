@@ -28,16 +28,26 @@ static constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 //               then 64 low bytes for each pair, all in the order of packed_byte
 //   kInt4       [output of the left half][half][input], in two's complement, the low nibble first
 //   kFp8        as kBf16, in e4m3
+//   kMxfp4      E2M1 codes, laid out as kPacked's palette indices are
 // kIntegers has panels of its own, which integer/layout.h describes.
-enum class Format : int32_t { kBf16, kF16, kF32, kPacked, kInt4, kFp8, kIntegers };
+enum class Format : int32_t { kBf16, kF16, kF32, kPacked, kInt4, kFp8, kIntegers, kMxfp4 };
 
 static constexpr int group_bytes(Format format) {
-    constexpr int kBits[] = {16, 16, 32, 12, 4, 8};
+    constexpr int kBits[] = {16, 16, 32, 12, 4, 8, 0, 4};
     return kGroupValues * kBits[int(format)] / 8;
 }
 
+// Whether every weight of this format is exactly a bf16.
+static constexpr bool holds_bf16(Format format) {
+    return format == Format::kBf16 || format == Format::kPacked || format == Format::kMxfp4;
+}
+
+// MXFP4's scales are 2^(exponent - 127). Between these exponents, every weight is zero or a normal bf16.
+constexpr int kLeastMxfp4Exponent = 2, kMostMxfp4Exponent = 252;
+
 // A quantised panel has scales for each block of its groups. They are fp32 [output], or bf16
 // [output of the left half][half], or, if each half of the panel shares one, [half].
+// kMxfp4 has a byte for each, in the order of bf16's: kMostMxfp4Exponent less its exponent.
 struct Scaling {
     int32_t groups;  // in a block; 0 if the matrix is not quantised
     int32_t bytes;   // of one scale

@@ -46,11 +46,11 @@ void Matmul::place_blocks(bool shares_staging) {
     }
 }
 
-void Matmul::run(Context& context, const Stack& stack, const float* bias) {
+void Matmul::run(Context& context, const Stack& stack, const float* bias, Activation activation) {
     if (blocks_.empty()) return;
     const Isa& isa = context.isa;
     const Matrix& shape = matrix_at(stack, blocks_[0].matrix);
-    const bool bf16 = isa.bf16_inputs && (shape.format == Format::kBf16 || shape.format == Format::kPacked);
+    const bool bf16 = isa.bf16_inputs && holds_bf16(shape.format);
     const bool integers = shape.format == Format::kIntegers;
     const int64_t row_bytes = integers ? sizeof(StagedSpan) : kSpan * (bf16 ? 2 : 4);
     const int64_t spans = ceil_div(shape.inputs, kSpan);
@@ -82,8 +82,9 @@ void Matmul::run(Context& context, const Stack& stack, const float* bias) {
         task.staged = staged + block.first_staged * spans * row_bytes;
         task.rows = block.rows;
         task.gated = shape.gated;
+        task.activation = activation;
         if (bias) {
-            task.left_bias = bias + first;
+            task.left_bias = bias + int64_t{block.matrix} * shape.outputs * (shape.gated ? 2 : 1) + first;
             task.right_bias = task.left_bias + (shape.gated ? shape.outputs : kHalfPanel);
         }
         task.outputs = outputs_.data() + block.first;
@@ -94,13 +95,14 @@ void Matmul::run(Context& context, const Stack& stack, const float* bias) {
     });
 }
 
-void linear(Context& context, const Rows& x, const Stack& stack, const Rows& out, const float* bias) {
+void linear(Context& context, const Rows& x, const Stack& stack, const Rows& out, const float* bias,
+            Activation activation) {
     Matmul& matmul = context.matmul;
     matmul.clear();
     for (int head = 0; head < stack.count; ++head) {
         for (int row = 0; row < *x.count; ++row) matmul.add(head, head_at(x, row, head), 1, head_at(out, row, head));
     }
-    matmul.run(context, stack, bias);
+    matmul.run(context, stack, bias, activation);
 }
 
 }  // namespace splitfire

@@ -41,7 +41,8 @@ public:
     void clear();
     // Rows of one matrix should be added together.
     void add(int matrix, const float* input, float scale, float* output);
-    void run(Context& context, const Stack& stack, const float* bias);
+    // `bias` is null, or has a value for each row of each matrix.
+    void run(Context& context, const Stack& stack, const float* bias, Activation activation = {});
 
 private:
     struct Block {
@@ -130,18 +131,22 @@ struct Experts {
     bool weighs_input;
     bool expert_parallel;
     Split parts, outputs;  // empty for a rank that is alone
+    Activation activation;
+    const float *up_bias, *down_bias;  // or null
 };
 
 void embed(Context&, const Matrix& table, const int32_t* token_ids, int first_token, float scale, const Rows& out);
-void gate(Context&, const Rows& x, const Rows& gates);
+void gate(Context&, const Rows& x, const Rows& gates, Activation);
+void scale(Context&, const Rows& x, const float* factor);
+void soft_cap(Context&, const Rows& x, float cap);
 void norm(Context&, const Rows& x, const float* weight, float eps, const Rows& out, const Rows& add, float add_scale);
 void add(Context&, const Rows& x, const Rows& delta, float scale);
 void rope(Context&, const Rows& x, const float* table, bool interleaved, const Rows& out);
 void take_rows(Context&, const Rows& x, const int32_t* indices, const Rows& out);
-void linear(Context&, const Rows& x, const Stack& stack, const Rows& out, const float* bias);
+void linear(Context&, const Rows& x, const Stack& stack, const Rows& out, const float* bias, Activation);
 void attend(Context&, const Cache&, int layer, const Rows& queries, float scale, const Rows& out, Window window,
-            const float* position_scales);
-void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices);
+            const float* position_scales, const float* sinks);
+void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices, const float* expert_scales);
 void experts(Context&, const Rows& x, const Rows& choices, const Experts&, bool adds, const Rows& out);
 void all_gather(Context&, const Rows& x, const Split& columns);
 void all_reduce(Context&, const Rows& x);

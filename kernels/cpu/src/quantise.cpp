@@ -1,4 +1,4 @@
-// Lays an int4 or FP8 matrix out in panels, with its values and scales unchanged. layout.h describes the result.
+// Lays an int4, FP8 or MXFP4 matrix out in panels, with its values and scales unchanged. layout.h describes the result.
 #include <cstring>
 
 #include "ops.h"
@@ -36,6 +36,25 @@ void put_scales(const Scaling& scaling, const float* row, int blocks, int column
     }
 }
 
+// Writes one row's codes and scales. A block whose weights would not all be normal floats is left as zeros.
+void put_mxfp4(const uint8_t* row, const float* row_scales, int blocks, int column, uint8_t* panel, uint8_t* scales) {
+    constexpr int kBlockInputs = 32;
+    panel += packed_byte(2 * column);
+    scales += 2 * (column % kHalfPanel) + column / kHalfPanel;
+    for (int block = 0; block < blocks; ++block) {
+        uint32_t bits;
+        memcpy(&bits, row_scales + block, sizeof bits);
+        const int exponent = bits >> 23;
+        if (exponent < kLeastMxfp4Exponent) continue;
+        scales[block * kPanel] = kMostMxfp4Exponent - exponent;
+        for (int input = block * kBlockInputs; input < (block + 1) * kBlockInputs; input += kGroup) {
+            uint8_t* out = panel + input / kGroup * group_bytes(Format::kMxfp4);
+            out[0] = row[input] | row[input + 2] << 4;
+            out[1] = row[input + 1] | row[input + 3] << 4;
+        }
+    }
+}
+
 }  // namespace
 
 int64_t encode_quantised(Matrix shape, const uint8_t* values, const float* scales, uint8_t* out) {
@@ -47,13 +66,17 @@ int64_t encode_quantised(Matrix shape, const uint8_t* values, const float* scale
     memcpy(out, &matrix, sizeof matrix);
     const int blocks = ceil_div(matrix.groups, matrix.scaling.groups);
     for (int64_t panel = 0; panel < matrix.panels; ++panel) {
+        uint8_t* own_values = out + matrix.panels_offset + panel * panel_bytes;
+        uint8_t* own_scales = out + matrix.extras_offset + panel * panel_scale_bytes(matrix);
         for (int column = 0; column < kPanel; ++column) {
             const int64_t row = source_row(matrix, panel, column);
             if (row < 0) continue;
-            put_values(matrix.format, values + row * matrix.inputs, matrix.inputs, column,
-                       out + matrix.panels_offset + panel * panel_bytes);
-            put_scales(matrix.scaling, scales + row * blocks, blocks, column,
-                       out + matrix.extras_offset + panel * panel_scale_bytes(matrix));
+            if (matrix.format == Format::kMxfp4) {
+                put_mxfp4(values + row * matrix.inputs, scales + row * blocks, blocks, column, own_values, own_scales);
+            } else {
+                put_values(matrix.format, values + row * matrix.inputs, matrix.inputs, column, own_values);
+                put_scales(matrix.scaling, scales + row * blocks, blocks, column, own_scales);
+            }
         }
     }
     return total_bytes;

@@ -53,7 +53,8 @@ void keep_best_groups(const Routing& routing, int size, float* ranks, float* gro
 
 }  // namespace
 
-void route(Context& context, const Rows& scores, const Routing& routing, const float* bias, const Rows& choices) {
+void route(Context& context, const Rows& scores, const Routing& routing, const float* bias, const Rows& choices,
+           const float* expert_scales) {
     const int count = scores.width;
     context.run_with_scratch(*scores.count, (count + routing.groups) * sizeof(float), [&](int row, uint8_t* scratch) {
         const float* logits = head_at(scores, row);
@@ -68,6 +69,7 @@ void route(Context& context, const Rows& scores, const Routing& routing, const f
             total += weights[slot] = score(logits[expert]);
         }
         for (int slot = 0; slot < routing.top_k; ++slot) weights[slot] *= routing.scale / (routing.normalise ? total : 1);
+        for (int slot = 0; expert_scales && slot < routing.top_k; ++slot) weights[slot] *= expert_scales[int(chosen[slot])];
     });
 }
 

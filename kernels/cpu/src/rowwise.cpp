@@ -38,10 +38,28 @@ void norm(Context& context, const Rows& x, const float* weight, float eps, const
     });
 }
 
-void gate(Context& context, const Rows& x, const Rows& gates) {
+void scale(Context& context, const Rows& x, const float* factor) {
+    context.each_row(*x.count, [&](int row) {
+        for (int head = 0; head < x.heads; ++head) context.isa.scale(head_at(x, row, head), *factor, x.width);
+    });
+}
+
+// It is for logits, whose rows are few and long, so the threads share each.
+void soft_cap(Context& context, const Rows& x, float cap) {
+    constexpr int kColumns = 16384;
+    const int pieces = ceil_div(x.width, kColumns);
+    context.pool.run(*x.count * pieces, [&](int task, int) {
+        const int first = task % pieces * kColumns;
+        for (int head = 0; head < x.heads; ++head) {
+            context.isa.soft_cap(head_at(x, task / pieces, head) + first, cap, least(x.width - first, kColumns));
+        }
+    });
+}
+
+void gate(Context& context, const Rows& x, const Rows& gates, Activation activation) {
     context.each_row(*x.count, [&](int row) {
         for (int head = 0; head < x.heads; ++head) {
-            context.isa.gate(head_at(x, row, head), head_at(gates, row, head), gates.width == 1, x.width);
+            context.isa.gate(head_at(x, row, head), head_at(gates, row, head), gates.width == 1, activation, x.width);
         }
     });
 }

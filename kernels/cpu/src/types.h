@@ -30,6 +30,12 @@ struct Window {
     int32_t tokens, chunked;  // no tokens: no window
 };
 
+// As in kernels/shapes.py.
+struct Activation {
+    enum Kind : int32_t { kSilu, kGeluTanh, kClampedSwiglu, kSigmoid } kind;
+    float alpha, limit;
+};
+
 struct Routing {
     int32_t top_k, groups, top_groups, normalise, softmax;
     float scale;

@@ -102,6 +102,13 @@ def _merge(peak, mass, total, span_peak, span_mass, span_total):
 
 
 @triton.jit
+def _normalised(peak, mass, total, sinks, head, live):
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head, live, 0.0) * LOG2_E - peak)
+    return total * (1 / mass)[:, None]
+
+
+@triton.jit
 def _store(at, live, values, W: tl.constexpr):
     column = tl.arange(0, W.value_block)[None, :]
     tl.store(at[:, None] + column, values, live[:, None] & (column < W.value_dim))
@@ -110,7 +117,7 @@ def _store(at, live, values, W: tl.constexpr):
 @triton.jit(do_not_specialize=["blocks", "group", "window", "chunked"])
 def attend_prefill(
     queries, query_row, query_head, pool, page_stride, table, blocks, positions, sequences, position_scales, scale,
-    group, window, chunked, tiles, out, out_row, out_head,
+    group, window, chunked, tiles, sinks, out, out_row, out_head,
     W: tl.constexpr, LINES: tl.constexpr,
 ):  # fmt: skip
     """Attends with tiles of prefill lines.
@@ -146,7 +153,7 @@ def attend_prefill(
                 span_peak, span_mass, span_total, lines, pages, index * W.keys, seen, shared, W
             )
         peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
-    _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)
+    _store(out + row * out_row + head * out_head, live, _normalised(peak, mass, total, sinks, head, live), W)
 
 
 @triton.jit(do_not_specialize=["blocks", "group", "window", "chunked", "heads"])
@@ -184,7 +191,7 @@ def attend_spans(
 
 
 @triton.jit(do_not_specialize=["heads"])
-def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.constexpr, LINES: tl.constexpr):
+def merge_spans(rows, heads, totals, masses, sinks, out, out_row, out_head, W: tl.constexpr, LINES: tl.constexpr):
     """Merges each row's spans in order. `rows` is a count, then for each the row, and its first and end span."""
     index = tl.program_id(0)
     if index >= tl.load(rows):
@@ -198,4 +205,4 @@ def merge_spans(rows, heads, totals, masses, out, out_row, out_head, W: tl.const
         span_total = _columns(totals + slot * W.value_dim, live, W.value_dim, W.value_block)
         peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
     row = tl.load(rows + 1 + 3 * index).to(tl.int64)
-    _store(out + row * out_row + head * out_head, live, total * (1 / mass)[:, None], W)
+    _store(out + row * out_row + head * out_head, live, _normalised(peak, mass, total, sinks, head, live), W)

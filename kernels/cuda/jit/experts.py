@@ -14,7 +14,7 @@ def _first_largest(values, index, NONE: tl.constexpr):
 
 @triton.jit
 def route(
-    scores, score_row, bias, choices, choice_row, count, scale,
+    scores, score_row, bias, choices, choice_row, count, scale, expert_scales,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SOFTMAX: tl.constexpr, NORMALISE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
@@ -51,9 +51,12 @@ def route(
         ranks = tl.where(expert == best, float("-inf"), ranks)
     if NORMALISE:
         weights /= tl.sum(weights, 1)[:, None] + 1e-20
+    weights *= scale
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + chosen)
     at = choices + row * choice_row + slot
     tl.store(at, chosen.to(tl.float32), live & (slot < TOP_K))
-    tl.store(at + TOP_K, weights * scale, live & (slot < TOP_K))
+    tl.store(at + TOP_K, weights, live & (slot < TOP_K))
 
 
 @triton.jit(do_not_specialize=["choice_row", "first_expert", "tokens", "slots"])

@@ -9,6 +9,7 @@ decides the splits. Whether they run side by side or one after another changes n
 import triton
 import triton.language as tl
 
+from splitfire.kernels.cuda.jit.activations import activate
 from splitfire.kernels.cuda.jit.numbers import awaited, dot, narrow, opaque, widen
 from splitfire.kernels.cuda.jit.weights import PLAIN, STRETCH_TILES, TILE, load_tile, open_panel, rotate
 
@@ -22,14 +23,17 @@ def _store(at, values, mask):
 
 
 @triton.jit
-def _finish(total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT: tl.constexpr, TOKENS: tl.constexpr):
+def _finish(
+    total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT: tl.constexpr, TOKENS: tl.constexpr,
+    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
     stored = block * HEIGHT + tl.arange(0, HEIGHT)
     if biased != 0:
         total += tl.load(bias + (stored >> gated) + (stored & gated) * outputs, (stored >> gated) < outputs)[:, None]
     if gated != 0:
         gate, rest = tl.split(tl.permute(tl.reshape(total, (HEIGHT // 2, 2, TOKENS)), (0, 2, 1)))
         output = block * (HEIGHT // 2) + tl.arange(0, HEIGHT // 2)[:, None]
-        _store(out_rows[None, :] + output, gate / (1 + tl.exp(-gate)) * rest, (output < outputs) & live[None, :])
+        _store(out_rows[None, :] + output, activate(gate, rest, KIND, ALPHA, LIMIT), (output < outputs) & live[None, :])
     else:
         _store(out_rows[None, :] + stored[:, None], total, (stored[:, None] < outputs) & live[None, :])
 
@@ -45,6 +49,7 @@ def matmul(
     split_tiles, sweep, partials, arrivals,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, TOKENS: tl.constexpr, STAGES: tl.constexpr, OPAQUE: tl.constexpr, AWAITS: tl.constexpr,
+    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
     """Computes a GEMM. The grid is (tiles of rows and blocks of outputs, heads, splits that run side by side).
 
@@ -116,7 +121,8 @@ def matmul(
                 for split in range(splits):
                     total += tl.load(at + split * (TILE * TOKENS), cache_modifier=".cg")
     out_rows = out + target.to(tl.int64) * out_row + head * out_head
-    _finish(total, out_rows, live, block, outputs, gated, bias, biased, HEIGHT, TOKENS)
+    own_bias = bias + matrix * (outputs << gated)
+    _finish(total, out_rows, live, block, outputs, gated, own_bias, biased, HEIGHT, TOKENS, KIND, ALPHA, LIMIT)
 
 
 @triton.jit(do_not_specialize=["heads", "sharers", "weight_row"])

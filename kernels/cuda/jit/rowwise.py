@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from splitfire.kernels.cuda.jit.activations import activate
 from splitfire.kernels.cuda.jit.numbers import narrow
 from splitfire.kv.keys import BLOCK_TOKENS
 
@@ -40,13 +41,28 @@ def add_and_norm(
 def gate(
     x, x_row, x_head, gates, gate_row, gate_head, width, heads, count,
     SHARED: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
-    """Computes `x *= sigmoid(gates)`. If `SHARED`, one gate serves all of a line's columns."""
+    """Gates `x` in place. If `SHARED`, one gate serves all of a line's columns."""
     row, head, live = live_lines(count, heads, LINES)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask, at = live & (column < width), x + row * x_row + head * x_head + column
     logits = tl.load(gates + row * gate_row + head * gate_head + column * (0 if SHARED else 1), mask, 0.0)
-    tl.store(at, tl.load(at, mask, 0.0) * tl.sigmoid(logits), mask)
+    tl.store(at, activate(logits, tl.load(at, mask, 0.0), KIND, ALPHA, LIMIT), mask)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def scale_or_cap(x, x_row, x_head, factor, cap, width, heads, count, LINES: tl.constexpr, BLOCK: tl.constexpr):
+    """Computes `x *= factor`, or without one, `x = cap * tanh(x / cap)`."""
+    row, head, live = live_lines(count, heads, LINES)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask, at = live & (column < width), x + row * x_row + head * x_head + column
+    values = tl.load(at, mask, 0.0)
+    if factor is not None:
+        values *= tl.load(factor)
+    else:  # the last term is NaN unless the value is finite
+        values = 2 * cap * tl.sigmoid(values * (2 / cap)) - cap + (values - values)
+    tl.store(at, values, mask)
 
 
 @triton.jit(do_not_specialize=["heads"])

@@ -18,9 +18,10 @@ PLAIN = tl.constexpr(Format.PLAIN.value)
 PACKED = tl.constexpr(Format.PACKED.value)
 INT4 = tl.constexpr(Format.INT4.value)
 FP8 = tl.constexpr(Format.FP8.value)
-NIBBLES = tl.constexpr(Format.NIBBLES.value)  # this and those after it are the integer formats
+NIBBLES = tl.constexpr(Format.NIBBLES.value)  # this and those after it, but for MXFP4, are the integer formats
 BYTES = tl.constexpr(Format.BYTES.value)
 INT4_LEVELS = tl.constexpr(Format.INT4_LEVELS.value)
+MXFP4 = tl.constexpr(Format.MXFP4.value)
 SIGNS = tl.constexpr(0x80008000 - (1 << 32))
 CODES = tl.constexpr(0x87FF87FF - (1 << 32))
 
@@ -65,6 +66,8 @@ def dequantise(codes, FORMAT: tl.constexpr):
         return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
     elif FORMAT == FP8:
         return (((codes & 0x7F) << 20) | ((codes & 0x80) << 24)).to(tl.float32, bitcast=True) * 2.0**120
+    elif FORMAT == MXFP4:
+        return (((codes & 7) << 22) | ((codes & 8) << 28)).to(tl.float32, bitcast=True) * 2.0**126
     else:
         if FORMAT == INT4_LEVELS:
             codes = _look_up(codes, INT4_A, INT4_B, INT4_C, INT4_D)
@@ -78,6 +81,9 @@ def load_scales(scales, index, FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr):
     """Loads scales as whole words, since smaller loads cannot be asynchronous. An offset follows its scale."""
     if SCALE_BITS == 64:
         return tl.load(scales + 2 * index).to(tl.float32, bitcast=True)
+    elif SCALE_BITS == 8:
+        exponent = (tl.load(scales + (index >> 2)) >> ((index & 3) * 8).to(tl.int32)) & 0xFF
+        return (exponent << 23).to(tl.float32, bitcast=True)
     elif (SCALE_BITS == 16) and (FORMAT >= NIBBLES):
         half = tl.load(scales + (index >> 1)) >> ((index & 1) * 16).to(tl.int32)
         return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

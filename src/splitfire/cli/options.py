@@ -174,7 +174,7 @@ def _seconds_option(help_text: str) -> Any:
 
 
 def _check_quantisation(value: str | None) -> str | None:
-    method, own = (value or "none").strip().lower(), ("fp8", "compressed-tensors", "gguf")
+    method, own = (value or "none").strip().lower(), ("fp8", "compressed-tensors", "mxfp4", "gguf")
     if method not in ("none", *METHODS, *own):
         raise typer.BadParameter(
             f"{value!r} is not supported: choose {' or '.join(METHODS)}, or a checkpoint's own {', '.join(own)}"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from splitfire.errors import CheckpointError
 from splitfire.files import CONFIG, INDEX
 from splitfire.kernels.integer_matrix import IntegerMatrix
+from splitfire.kernels.matrices import MOST_MXFP4_EXPONENT, Quantised
 from splitfire.kv.keys import digest
 from splitfire.loading.gguf.names import is_gguf
 from splitfire.loading.layouts import read_index, weight_names
@@ -30,6 +31,7 @@ from splitfire.loading.tensor_file import (
     numpy_dtype,
 )
 from splitfire.loading.threads import ordered_map
+from splitfire.models.quantisation import MXFP4_BLOCK_BYTES, MXFP4_SCHEME
 from splitfire.process.progress import tracked
 
 
@@ -92,6 +94,17 @@ class Checkpoint:
     def read_integers(self, name: str, rows: range) -> IntegerMatrix:
         """Returns whole rows of a GGUF's quantised tensor, with their own codes and scales."""
         raise CheckpointError(f"{self.folder} is not a GGUF file")
+
+    def read_mxfp4(self, name: str, rows: range) -> Quantised:
+        """Returns whole rows of an MXFP4 tensor, by the name that it would have if it were not quantised."""
+        scales, values = name + MXFP4_SCHEME.scale_suffix, name + MXFP4_SCHEME.value_suffix
+        groups, span = self.tensors[scales].shape[-1], range(rows.start, rows[-1] + 1)
+        exponents = self.read_block(scales, span, range(groups)).view(np.uint8)[:: rows.step]
+        if exponents.max() > MOST_MXFP4_EXPONENT:
+            raise CheckpointError(f"{self.folder} is damaged: the tensor {scales} holds a NaN, or a scale too large")
+        blocks = self.read_block(values, range(span.start * groups, span.stop * groups), range(MXFP4_BLOCK_BYTES))
+        pairs = blocks.reshape(len(span), -1)[:: rows.step].astype("<u2")
+        return Quantised.from_mxfp4(((pairs | pairs << 4) & 0x0F0F).view(np.uint8), exponents)
 
     def stored_name(self, name: str) -> str:
         """Returns the name that one of `tensors` has, or would have, in the files."""

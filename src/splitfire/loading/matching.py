@@ -54,6 +54,9 @@ def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
         return
     values, scales = scheme.value_shape(*piece.shape), scheme.scale_shape(*piece.shape)
     yield _checked(checkpoint, piece.tensor + scheme.value_suffix, [scheme.value_dtype], values)
+    if piece.is_mxfp4:
+        yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, ["U8", "F8_E8M0"], scales)
+        return
     squeezed = [scales[:1], ()][: 1 + (math.prod(scales) == 1)] if scales[1] == 1 else []
     yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, FLOAT_BITS, scales, *squeezed)
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.matrices import Quantised, Unencoded
+from splitfire.kernels.shapes import MXFP4
 from splitfire.loading.checkpoint import Checkpoint
 from splitfire.loading.tensor_file import numpy_dtype
 from splitfire.models.quantisation import INT4_PER_WORD, Scheme
@@ -15,7 +16,8 @@ from splitfire.models.weights import Slice, Weight
 
 
 def read_vector(checkpoint: Checkpoint, weight: Weight) -> NDArray[np.float32]:
-    parts = [_floats(checkpoint, each).astype(np.float32) for each in weight.slices]
+    slices = (each for member in weight.members for each in weight.slices_of(member))
+    parts = [_floats(checkpoint, each).astype(np.float32) for each in slices]
     values = np.concatenate(parts).T.ravel() if weight.transposed else np.concatenate(parts, axis=None)
     if weight.offset:  # adding 0 would lose the sign of -0
         values = values + np.float32(weight.offset)
@@ -35,6 +37,9 @@ def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]
         if weight.gguf_format:
             parts = [checkpoint.read_integers(each.tensor, each.rows) for each in slices]
             yield IntegerMatrix.join(parts) if len(parts) > 1 else parts[0]
+        elif groups == MXFP4:
+            halves = [checkpoint.read_mxfp4(each.tensor, each.rows) for each in slices]
+            yield Quantised(joined([each.values for each in halves]), joined([each.scales for each in halves]))
         elif groups and (scheme := slices[0].scheme):
             steps = (groups.group_inputs, 1) if weight.transposed else (1, groups.group_inputs)
             values = joined([_codes(checkpoint, each, scheme) for each in slices])
@@ -45,7 +50,9 @@ def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]
 
 def _floats(checkpoint: Checkpoint, piece: Slice) -> NDArray[Any]:
     if piece.scheme is None:
-        return checkpoint.read_block(piece.tensor, piece.rows, piece.columns)
+        rows, columns = piece.rows, piece.columns
+        block = checkpoint.read_block(piece.tensor, range(rows.start, rows.stop), range(columns.start, columns.stop))
+        return block[:: rows.step, :: columns.step]
     return _codes(checkpoint, piece, piece.scheme).astype(np.float32) * _scales(checkpoint, piece, piece.scheme, 1, 1)
 
 

@@ -64,7 +64,7 @@ def _own_rows(weight: Weight) -> NDArray[np.intp]:
         own, start = outputs(piece), 0
         for whole in wholes:
             if whole.tensor == piece.tensor and own.start in outputs(whole):
-                return start + own.start - outputs(whole).start + np.arange(len(own))
+                return start + outputs(whole).index(own.start) + np.arange(len(own))
             start += len(outputs(whole))
         return np.arange(len(own))  # it has none
 

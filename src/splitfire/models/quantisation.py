@@ -1,4 +1,4 @@
-"""Reads `quantization_config`: which projections are stored as int4 or FP8, and with what scales.
+"""Reads `quantization_config`: which projections are stored as int4, FP8 or MXFP4, and with what scales.
 
 For a GGUF, `loading/gguf` writes that section, with the type of every tensor.
 """
@@ -16,6 +16,7 @@ from splitfire.models.settings import Settings
 
 WHOLE = 1 << 31  # as a block's side: all of that axis
 INT4_PER_WORD = 8
+MXFP4_BLOCK_BYTES = 16
 
 _FP8_KEYS = (
     "quant_method", "fmt", "scale_fmt", "expert_dtype", "weight_block_size", "weight_per_tensor",
@@ -41,24 +42,30 @@ _HARMLESS_KEYS = (
 class Scheme:
     """A weight is its stored value times the scale of its block. Blocks at the far edges may be cut short."""
 
-    kind: Literal["int4", "fp8"]
+    kind: Literal["int4", "fp8", "mxfp4"]
     block_rows: int
     block_inputs: int
     scale_suffix: str = "_scale"  # after the name of the unquantised tensor
 
     @property
     def value_suffix(self) -> str:
-        return "_packed" if self.kind == "int4" else ""
+        return {"int4": "_packed", "fp8": "", "mxfp4": "_blocks"}[self.kind]
 
     @property
     def value_dtype(self) -> str:
-        return "I32" if self.kind == "int4" else "F8_E4M3"
+        return {"int4": "I32", "fp8": "F8_E4M3", "mxfp4": "U8"}[self.kind]
 
-    def value_shape(self, rows: int, inputs: int) -> tuple[int, int]:
-        return rows, -(-inputs // INT4_PER_WORD) if self.kind == "int4" else inputs
+    def value_shape(self, *shape: int) -> tuple[int, ...]:
+        """Returns the shape of the values of a tensor whose last axes are rows and inputs."""
+        if self.kind == "mxfp4":
+            return *self.scale_shape(*shape), MXFP4_BLOCK_BYTES
+        return *shape[:-1], -(-shape[-1] // INT4_PER_WORD) if self.kind == "int4" else shape[-1]
 
-    def scale_shape(self, rows: int, inputs: int) -> tuple[int, int]:
-        return -(-rows // self.block_rows), -(-inputs // self.block_inputs)
+    def scale_shape(self, *shape: int) -> tuple[int, ...]:
+        return *shape[:-2], -(-shape[-2] // self.block_rows), -(-shape[-1] // self.block_inputs)
+
+
+MXFP4_SCHEME = Scheme("mxfp4", 1, 32, "_scales")  # two E2M1 codes to a byte, the first in the low nibble; E8M0 scales
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Rules:
 
     targets: tuple[tuple[str, Scheme], ...]
     ignored: str
-    method: Literal["fp8", "compressed-tensors"]
+    method: Literal["fp8", "compressed-tensors", "mxfp4"]
 
     @property
     def fp32_scales(self) -> bool:
@@ -140,8 +147,12 @@ def read_rules(config: Settings) -> Rules | None:
             return _fp8(section)
         case "compressed-tensors":
             return _compressed_tensors(section)
+        case "mxfp4":
+            return _mxfp4(section)
         case other:
-            raise section.error(f"quant_method {other!r} is not supported, only compressed-tensors, fp8 and GGUF")
+            raise section.error(
+                f"quant_method {other!r} is not supported, only compressed-tensors, fp8, mxfp4 and GGUF"
+            )
 
 
 def _fp8(section: Settings) -> Rules:
@@ -155,9 +166,19 @@ def _fp8(section: Settings) -> Rules:
         Scheme("fp8", *_block(section, "weight_block_size"), "_scale_inv") if in_blocks else Scheme("fp8", WHOLE, WHOLE)
     )
     skipped = [*_names(section, "modules_to_not_convert"), *_names(section, "ignored_layers"), "lm_head"]
-    # An entry names a module, one of its parents, or the end of its name.
-    patterns = (rf"(?:{name.removesuffix('.')})(?:\.|$)|.*{re.escape(name)}$" for name in skipped)
-    return Rules((("", scheme),), _any_of(section, patterns), "fp8")
+    return Rules((("", scheme),), _skipped(section, skipped), "fp8")
+
+
+def _mxfp4(section: Settings) -> Rules:
+    """Only a module of stacked experts is ever stored so."""
+    section.refuse_unknown("quant_method", *_HARMLESS_KEYS)
+    ignored = _skipped(section, _names(section, "modules_to_not_convert"))
+    return Rules(((r".*\.experts$", MXFP4_SCHEME),), ignored, "mxfp4")
+
+
+def _skipped(section: Settings, names: Iterable[str]) -> str:
+    """Each entry names a module, one of its parents, or the end of its name."""
+    return _any_of(section, (rf"(?:{name.removesuffix('.')})(?:\.|$)|.*{re.escape(name)}$" for name in names))
 
 
 def _compressed_tensors(section: Settings) -> Rules:

@@ -28,6 +28,7 @@ class TensorNames:
     expert_modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of an expert that is not stacked
     stacks: tuple[str, str] | None = None  # the tensors of all experts' gate and up, and down; or each has its own
     stacks_transposed: bool = False  # [expert, inputs, rows]
+    stacks_interleaved: bool = False  # each row of the gate is followed by its partner
     dtype: str = "BF16"  # of what is not quantised, as safetensors spells it
     scale_dtype: str = "BF16"
     rules: Rules | None = None

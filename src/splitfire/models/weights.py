@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import groupby
 
 from splitfire.kernels.integers import IntegerFormat
-from splitfire.kernels.shapes import MatrixShape, Quantisation
+from splitfire.kernels.shapes import MXFP4, MatrixShape, Quantisation
 from splitfire.loading.gguf.types import SERVED_FORMATS, SERVED_TYPES
 from splitfire.models.parallel import TpRank
-from splitfire.models.quantisation import Scheme
+from splitfire.models.quantisation import MXFP4_SCHEME, Scheme
 from splitfire.models.rounding import Role, Rounding
 from splitfire.models.tensor_names import TensorNames
 
@@ -21,7 +21,10 @@ _MAX_GROUP_ROWS = 128
 
 @dataclass(frozen=True)
 class Slice:
-    """A block of a tensor: `columns` of its last axis, and `rows` of all the other axes together."""
+    """A block of a tensor: `columns` of its last axis, and `rows` of all the other axes together.
+
+    A range has a step where the tensor interleaves two projections.
+    """
 
     tensor: str  # its name and shape are those that it would have if it were not quantised
     shape: tuple[int, ...]
@@ -32,7 +35,11 @@ class Slice:
 
     @property
     def is_quantised(self) -> bool:
-        return self.scheme is not None or self.gguf_type in SERVED_FORMATS
+        return self.scheme is not None or self.gguf_type in SERVED_FORMATS or self.is_mxfp4
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scheme == MXFP4_SCHEME or self.gguf_type == "MXFP4"
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Rounded:
 class Weight:
     """A vector, or a stack with a matrix for each of `members`. Slices are joined end to end.
 
-    A vector is fp32, and holds its slices' values row by row.
+    A vector is fp32, and holds its slices' values row by row, for one member after another.
     """
 
     name: str
@@ -82,7 +89,7 @@ class Weight:
     def slices_of(self, member: int) -> Iterator[Slice]:
         offset = member * self.member_rows
         for each in self.slices:
-            rows = range(each.rows.start + offset, each.rows.stop + offset)
+            rows = range(each.rows.start + offset, each.rows.stop + offset, each.rows.step)
             tensor = each.tensor.replace(EXPERT, str(member))
             yield Slice(tensor, each.shape, rows, each.columns, each.scheme, each.gguf_type)
 
@@ -110,7 +117,7 @@ class Weight:
     @property
     def width(self) -> int:
         """The number of values in a vector."""
-        return sum(len(each.rows) * len(each.columns) for each in self.slices)
+        return len(self.members) * sum(len(each.rows) * len(each.columns) for each in self.slices)
 
     @cached_property
     def matrix(self) -> MatrixShape | None:
@@ -134,7 +141,9 @@ class Weight:
         bits = 0
         for each in self.slices:
             rows, columns = len(each.rows), len(each.columns)
-            if each.scheme:
+            if each.is_mxfp4:
+                bits += rows * (4 * columns + columns // MXFP4.group_inputs * MXFP4.scale_bits)
+            elif each.scheme:
                 bits += rows * columns * (4 if each.scheme.kind == "int4" else 8)
                 bits += math.prod(each.scheme.scale_shape(rows, columns)) * FLOAT_BITS[self.scale_dtype]
             elif each.gguf_type:
@@ -148,6 +157,8 @@ class Weight:
 
         None also if no kernel has such groups. The values are then multiplied out as they are loaded.
         """
+        if all(each.is_mxfp4 for each in self.slices) and not self.transposed:
+            return MXFP4
         scheme = self.slices[0].scheme
         if scheme is None or any(each.scheme != scheme for each in self.slices):
             return None

@@ -77,6 +77,7 @@ STAND_IN __v8di broadcast(__m128i bytes) {
 #define BY_HALVES(name, a, b) \
     stand_in::by_halves([](auto x, auto y) { return _mm256_##name(x, y); }, stand_in::Integers{a}, stand_in::Integers{b})
 #define _mm512_shuffle_epi8(a, b) BY_HALVES(shuffle_epi8, a, b)
+#define _mm512_subs_epu16(a, b) BY_HALVES(subs_epu16, a, b)
 #define _mm512_unpacklo_epi8(a, b) BY_HALVES(unpacklo_epi8, a, b)
 #define _mm512_unpackhi_epi8(a, b) BY_HALVES(unpackhi_epi8, a, b)
 

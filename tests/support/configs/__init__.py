@@ -4,6 +4,7 @@ A module may define:
 - `CONFIGS`, `WRAPPED` and `QUANTISED`, in the form of the tables in `support.models`;
 - `QUICK`, those of its names that the default tier runs. The full tier runs all;
 - `distribution(tensor_name)`, the mean and the standard deviation of a random tensor, or None for the usual ones;
+- `quantise(folder, config, modules)`, in place of the one in `support.quantised`;
 - `publish(name, folder)`, which rewrites what `transformers` saved into the form that is really published.
 """
 

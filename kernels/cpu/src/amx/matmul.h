@@ -1,7 +1,7 @@
-// Rows times one panel of bf16 weights, packed or dense, on the tiles.
+// Rows times one panel of bf16 weights, packed, dense or MXFP4, on the tiles.
 #pragma once
 #include "../simd/outputs.h"
-#include "../simd/sources.h"
+#include "../simd/quantised.h"
 #include "prefetch.h"
 #include "registers.h"
 
@@ -50,6 +50,7 @@ public:
             __builtin_prefetch(panel.palette + kLine);
             __builtin_prefetch(escape_ + 2 * kLine / sizeof(Escape));
         }
+        if constexpr (format == Format::kMxfp4) next_scales_ = panel.scales;
         for (int step = 0; step < kLeadSteps; ++step) unpack_step([](int) {});
     }
 
@@ -59,6 +60,11 @@ public:
         constexpr int kOutBytes = group_bytes(Format::kBf16);
         const int count = least(groups_ - first_, kStepGroups);
         uint8_t* out = ring_.next();
+        if constexpr (format == Format::kMxfp4) {  // a step is one of its blocks
+            __builtin_prefetch(next_scales_ + kScalesAheadBytes);
+            if (count) scales_ = group_scales<format>({}, next_scales_, 0);
+            next_scales_ += kPanel;
+        }
         SF_UNROLL for (int i = 0; i < kStepGroups; ++i) {
             between(i);
             if (__builtin_expect(i >= count, 0)) continue;
@@ -78,6 +84,7 @@ public:
 private:
     SF_INLINE Group<format> group() const {
         if constexpr (format == Format::kPacked) return {data_, palette_};
+        else if constexpr (format == Format::kMxfp4) return {data_, &scales_};
         else return {data_};
     }
 
@@ -86,6 +93,8 @@ private:
     Ring ring_;
     Bits palette_{};
     const Escape* escape_ = nullptr;
+    const uint8_t* next_scales_ = nullptr;
+    Slice<Bits> scales_{};
 };
 
 SF_INLINE void start_strip(const float* sums, int rows, bool resume) {

@@ -5,7 +5,6 @@
 namespace splitfire {
 namespace {
 
-SF_INLINE Bits look_up(Bits table, Bits indices) { return Bits(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 SF_INLINE Ints widen_bytes(const uint8_t* bytes) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes)))); }
 
 }  // namespace

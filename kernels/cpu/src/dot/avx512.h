@@ -5,7 +5,6 @@
 namespace splitfire {
 namespace {
 
-SF_INLINE Bits look_up(Bits table, Bits indices) { return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
 SF_INLINE Ints widen_bytes(const uint8_t* bytes) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(bytes))); }
 
 }  // namespace

@@ -7,8 +7,6 @@ namespace {
 constexpr int kDotRows = 6;
 constexpr bool kTakesWideLevels = false;
 
-SF_INLINE Bits look_up(Bits table, Bits indices) { return Bits(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices))); }
-
 SF_INLINE Ints widen_bytes(const uint8_t* bytes) {
     return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(bytes))))));
 }

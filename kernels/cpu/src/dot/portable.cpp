@@ -7,14 +7,6 @@ namespace {
 constexpr int kDotRows = 2;
 constexpr bool kTakesWideLevels = true;
 
-inline Bits look_up(Bits table, Bits indices) {
-    uint8_t levels[16], bytes[16];
-    store(levels, table);
-    store(bytes, indices);
-    for (uint8_t& byte : bytes) byte = levels[byte];
-    return load<Bits>(bytes);
-}
-
 SF_INLINE Ints widen_bytes(const uint8_t* bytes) {
     return Ints{int8_t(bytes[0]), int8_t(bytes[1]), int8_t(bytes[2]), int8_t(bytes[3])};
 }

@@ -1,4 +1,4 @@
-// Unpacks codes and scales. The including file has defined look_up.
+// Unpacks codes and scales.
 #pragma once
 #include "staging.h"
 

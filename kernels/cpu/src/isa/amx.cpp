@@ -16,6 +16,7 @@ void multiply_panel(const PanelTask& task, uint8_t* scratch) {
     switch (task.panel.format) {
         case Format::kBf16: return multiply_on_tiles<Format::kBf16>(task, scratch);
         case Format::kPacked: return multiply_on_tiles<Format::kPacked>(task, scratch);
+        case Format::kMxfp4: return multiply_on_tiles<Format::kMxfp4>(task, scratch);
         default: return kAvx512Bf16.multiply_panel(task, scratch);
     }
 }

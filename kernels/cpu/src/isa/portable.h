@@ -17,6 +17,19 @@ SF_INLINE Vec from_f16(Shorts values) {
 
 SF_INLINE Bits load_palette(const uint8_t* bytes) { return load<Bits>(bytes); }
 
+inline Bits look_up(Bits table, Bits indices) {
+    uint8_t levels[16], bytes[16];
+    store(levels, table);
+    store(bytes, indices);
+    for (uint8_t& byte : bytes) byte = levels[byte];
+    return load<Bits>(bytes);
+}
+
+SF_INLINE Bits minus_or_zero(Bits a, Bits b) {
+    typedef uint16_t Halves __attribute__((vector_size(sizeof(Bits))));
+    return Bits((Halves(a) - Halves(b)) & Halves(Halves(a) > Halves(b)));
+}
+
 inline Slice<Bits> unpack(Bits palette, Bits indices, Bits low) {
     typedef uint8_t Bytes __attribute__((vector_size(16)));
     uint8_t table[16];

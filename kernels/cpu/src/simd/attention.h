@@ -150,7 +150,8 @@ void merge(const AttentionTask& task, float* total, const float* next) {
 
 void write_attended(const AttentionTask& task, const float* total) {
     for (int row = 0; row < task.rows; ++row) {
-        const float scale = 1 / total[kSumsOffset + row];
+        const Vec sink = power_of_two(at_most(splat(task.queries[row].sink * kLog2E - total[row]), 126));
+        const float scale = 1 / (total[kSumsOffset + row] + sink[0]);
         for (int i = 0; i < task.value_dim; i += kLanes) {
             const Vec value = load(total + kPanel + (i / kPanel * task.rows + row) * kPanel + i % kPanel);
             store_some(task.queries[row].output + i, value * scale, task.value_dim - i);

@@ -51,6 +51,24 @@ SF_INLINE Vec one_plus_exp_minus(Vec x) { return 1 + power_of_two(-larger(splat(
 
 SF_INLINE Vec silu(Vec x) { return x / one_plus_exp_minus(x); }
 
+// Keeps a NaN.
+SF_INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
+
+SF_INLINE Vec gated(Vec gates, Vec values, const Activation& activation) {
+    if (__builtin_expect(activation.kind == Activation::kSilu, 1)) return silu(gates) * values;
+    Vec logits = gates;
+    if (activation.kind == Activation::kGeluTanh) {  // since 1 + tanh(y) is 2 * sigmoid(2 * y)
+        constexpr float kTwiceRootOfTwoOverPi = 1.5957691216057308f;
+        logits *= fused(gates * gates, splat(0.044715f * kTwiceRootOfTwoOverPi), splat(kTwiceRootOfTwoOverPi));
+        values *= gates;
+    } else if (activation.kind == Activation::kClampedSwiglu) {
+        gates = at_most(gates, activation.limit);
+        logits = gates * activation.alpha;
+        values = (at_most(larger(splat(-activation.limit), values), activation.limit) + 1) * gates;
+    }
+    return values / one_plus_exp_minus(logits);
+}
+
 // To nearest, ties to even.
 SF_INLINE Shorts to_bf16(Vec value) {
 #ifdef SF_BF16_DOT

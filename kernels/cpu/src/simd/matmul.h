@@ -92,6 +92,7 @@ SF_INLINE void with_format(Format format, Visit visit) {
         case Format::kPacked: return visit(FormatTag<Format::kPacked>{});
         case Format::kInt4: return visit(FormatTag<Format::kInt4>{});
         case Format::kFp8: return visit(FormatTag<Format::kFp8>{});
+        case Format::kMxfp4: return visit(FormatTag<Format::kMxfp4>{});
         case Format::kIntegers: return;  // see integer/dot.h
     }
 }

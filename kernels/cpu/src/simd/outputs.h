@@ -1,4 +1,4 @@
-// The end of a matmul: adds the bias, applies SwiGLU, and writes the outputs.
+// The end of a matmul: adds the bias, applies the gate, and writes the outputs.
 #pragma once
 #include "math.h"
 
@@ -15,7 +15,7 @@ SF_INLINE void write_outputs(const PanelTask& task, const float* sums, int first
             const Vec left = load(sums + row * kPanel + i) + left_bias;
             const Vec right = load(sums + row * kPanel + kHalfPanel + i) + right_bias;
             float* out = task.outputs[row] + task.first_output + i;
-            store_some(out, task.gated ? silu(left) * right : left, left_count);
+            store_some(out, task.gated ? gated(left, right, task.activation) : left, left_count);
             if (!task.gated) store_some(out + kHalfPanel, right, right_count);
         }
     }

@@ -1,13 +1,15 @@
-// Sources of int4 and FP8 weights. A weight is its value times its scale in fp32 on every instruction set, since
-// bf16 would round that product to 8 bits.
+// Sources of int4, FP8 and MXFP4 weights. The first two are a value times a scale in fp32 on every instruction set,
+// since bf16 would round that product to 8 bits. MXFP4's are exact in bf16.
 #pragma once
 #include "sources.h"
 
 namespace splitfire {
 namespace {
 
+constexpr int kScalesAheadBytes = 1024;
+
 template <Format format>
-constexpr bool kQuantised = format == Format::kInt4 || format == Format::kFp8;
+constexpr bool kQuantised = format == Format::kInt4 || format == Format::kFp8 || format == Format::kMxfp4;
 
 // Values are unpacked by the cheapest route, which leaves them off by a power of two. The scales make up for it.
 template <>
@@ -40,6 +42,22 @@ struct Group<Format::kFp8> {
     }
 };
 
+// Each code's bf16 at the largest scale is looked up, and its exponent is then lowered. That saturates for zeros alone.
+template <>
+struct Group<Format::kMxfp4> {
+    const uint8_t* data;
+    const Slice<Bits>* scales;  // [slice], as what to subtract from a pair of bf16
+    SF_INLINE Slice<Bits> pair(int pair, int slice) const {
+        static constexpr uint8_t kHigh[] = {0, 0x7d, 0x7e, 0x7e, 0x7e, 0x7e, 0x7f, 0x7f,
+                                            0, 0xfd, 0xfe, 0xfe, 0xfe, 0xfe, 0xff, 0xff};
+        static constexpr uint8_t kLow[] = {0, 0x80, 0, 0x40, 0x80, 0xc0, 0, 0x40, 0, 0x80, 0, 0x40, 0x80, 0xc0, 0, 0x40};
+        const Bits codes = load<Bits>(data + slice * sizeof(Bits)) >> 4 * pair & 0x0f0f0f0f;
+        const Slice<Bits> largest = unpack(load_palette(kHigh), codes, look_up(load_palette(kLow), codes));
+        return {minus_or_zero(largest.left, scales[slice].left), minus_or_zero(largest.right, scales[slice].right)};
+    }
+    SF_INLINE Slice<Vec> floats(int input, int slice) const { return widen(pair(input / 2, slice), input); }
+};
+
 SF_INLINE Slice<Vec> load_scales(const Scaling& scaling, const uint8_t* block, int slice) {
     if (scaling.bytes == 2) {
         const Bits pairs = scaling.shared ? load<uint32_t>(block) + Bits{} : load<Bits>(block + slice * sizeof(Bits));
@@ -47,6 +65,19 @@ SF_INLINE Slice<Vec> load_scales(const Scaling& scaling, const uint8_t* block, i
     }
     if (scaling.shared) return {splat(load<float>(block)), splat(load<float>(block + 4))};
     return {load(block + slice * sizeof(Vec)), load(block + slice * sizeof(Vec) + 4 * kHalfPanel)};
+}
+
+// Returns a slice of a block's scales, as the format's groups take them.
+template <Format format>
+SF_INLINE auto group_scales(const Scaling& scaling, const uint8_t* block, int slice) {
+    if constexpr (format == Format::kMxfp4) {
+        const Bits both = __builtin_convertvector(load<Shorts>(block + slice * sizeof(Shorts)), Bits);
+        const Bits left = both & 0xff, right = both >> 8;
+        return Slice<Bits>{left << 7 | left << 23, right << 7 | right << 23};
+    } else {
+        const Slice<Vec> loaded = load_scales(scaling, block, slice);
+        return Slice<Vec>{loaded.left * Group<format>::kCorrection, loaded.right * Group<format>::kCorrection};
+    }
 }
 
 template <Format format, class Ahead>
@@ -58,7 +89,7 @@ struct QuantisedRun {
 
     template <class Use>
     SF_INLINE void each_group(Use use) const {
-        constexpr int kBytes = group_bytes(format), kScalesAheadBytes = 1024;
+        constexpr int kBytes = group_bytes(format);
         const Scaling scaling = panel.scaling;
         const int64_t block = first / scaling.groups, block_bytes = int64_t{scaling.groups} * kBytes;
         const uint8_t *at = panel.data + int64_t{first} * kBytes, *end = at + groups * kBytes;
@@ -66,10 +97,9 @@ struct QuantisedRun {
         Ahead prefetcher = ahead;
         for (const uint8_t* stop = panel.data + block * block_bytes; at < end; stored += block_scale_bytes(scaling)) {
             __builtin_prefetch(stored + kScalesAheadBytes);
-            Slice<Vec> scales[kSlices];
+            decltype(group_scales<format>(scaling, stored, 0)) scales[kSlices];
             SF_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-                const Slice<Vec> loaded = load_scales(scaling, stored, slice);
-                scales[slice] = {loaded.left * Group<format>::kCorrection, loaded.right * Group<format>::kCorrection};
+                scales[slice] = group_scales<format>(scaling, stored, slice);
             }
             for (stop += least(block_bytes, end - stop); at < stop; at += kBytes) {
                 prefetcher.advance();

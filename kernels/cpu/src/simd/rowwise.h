@@ -27,11 +27,22 @@ void norm(float* x, const float* add, float add_scale, const float* weight, int 
     }
 }
 
-// Multiplies by the sigmoid of each column's gate, or if `shared`, of the one gate.
-void gate(float* x, const float* gates, bool shared, int width) {
+void multiply_by(float* x, float factor, int width) {
+    for (int i = 0; i < width; i += kLanes) store_some(x + i, load_some(x + i, width - i) * factor, width - i);
+}
+
+void soft_cap(float* x, float cap, int width) {
+    for (int i = 0; i < width; i += kLanes) {
+        const Vec value = load_some(x + i, width - i), nan_unless_finite = value - value;
+        store_some(x + i, 2 * cap / one_plus_exp_minus(value * (2 / cap)) - cap + nan_unless_finite, width - i);
+    }
+}
+
+// Applies each column's gate, or if `shared`, the one gate.
+void gate(float* x, const float* gates, bool shared, const Activation& activation, int width) {
     for (int i = 0; i < width; i += kLanes) {
         const Vec logits = shared ? splat(*gates) : load_some(gates + i, width - i);
-        store_some(x + i, load_some(x + i, width - i) / one_plus_exp_minus(logits), width - i);
+        store_some(x + i, gated(logits, load_some(x + i, width - i), activation), width - i);
     }
 }
 

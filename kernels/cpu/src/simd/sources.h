@@ -60,7 +60,7 @@ struct Group<Format::kF32> {
 };
 
 template <Format format>
-constexpr bool kPaired = kBf16Dot && (format == Format::kBf16 || format == Format::kPacked);
+constexpr bool kPaired = kBf16Dot && holds_bf16(format);
 
 // Writes a group out as kBf16 or as kF32.
 template <Format to, class From>

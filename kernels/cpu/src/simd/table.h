@@ -2,6 +2,8 @@
 //   kLanes, kAccumulators   floats in a vector, and vectors of sums that the registers have room for
 //   kDirectRows             the most rows for which the registers also have room to unpack
 //   fused(a, b, sum)        sum + a * b; with SF_BF16_DOT also for Bits, as pairs of bf16, and round_to_bf16
+//   look_up(table, indices) bytes from a table of 16
+//   minus_or_zero(a, b)     the differences of unsigned 16-bit halves, saturated
 //   from_f16, load_palette, unpack
 #pragma once
 #include "deltanet.h"
@@ -16,7 +18,7 @@ namespace {
 
 constexpr Isa kTable{kTileRows, kTileRows, kBlockRows, kBf16Dot, stage_input, multiply_panel, read_output,
                      attend_any<VectorAttention, VectorTile>, attend_span_any<VectorAttention, VectorTile>, merge_spans,
-                     norm, add, gate, rope, to_finite_bf16, gated_deltanet, sample, burn, stream};
+                     norm, add, multiply_by, soft_cap, gate, rope, to_finite_bf16, gated_deltanet, sample, burn, stream};
 
 }  // namespace
 }  // namespace splitfire

@@ -91,6 +91,8 @@ def _read_model(outer: Settings) -> ModelSpec:
 def _read_text_model(config: Settings, family: Family, prefix: str) -> ModelSpec:
     spec = family.read(config)
     spec = replace(spec, family=family.model_type, names=_stored(spec.names, config, prefix))
+    if spec.names.method == "mxfp4" and not family.has_mxfp4:
+        raise config.error(f"quant_method 'mxfp4' is not supported for {family.model_type}")
     refuse_foreign_settings(config, spec, family.settings)
     return spec
 

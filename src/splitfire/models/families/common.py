@@ -20,6 +20,7 @@ class Family:
     aliases: tuple[str, ...] = ()  # other values of model_type that mean the same
     wrappers: tuple[str, ...] = ()  # the model types with a vision tower that hold it in their text_config
     settings: tuple[str, ...] = ()  # the keys that `read` handles, of those that foreign.py otherwise refuses
+    has_mxfp4: bool = False  # its experts are published in MXFP4
 
 
 def grouped_attention(config: Settings, default_head_dim: int | None = None) -> GroupedAttention:

@@ -79,18 +79,9 @@ class ExpertMlp(FeedForward):
             yield cut.vector("router_bias", cut.tensor(f"{names.router}.e_score_correction_bias", (count,)))
         if self.shared:
             yield from self.shared.module_weights(cut.under(names.shared_expert))
-        gate, up, down = self._expert_slices(cut)
-        for weight in (
-            cut.matrix("experts.up", gate, up, gated=True),
-            cut.matrix("experts.down", down, role=Role.DOWN),
-        ):
-            yield replace(
-                weight,
-                members=self._experts(cut.rank),
-                member_rows=weight.slices[0].shape[1] if names.stacks else 0,
-                transposed=bool(names.stacks) and names.stacks_transposed,
-                top_k=self.routing.top_k,
-            )
+        yield from self._projection(cut, "experts.up", self._expert_columns(cut.rank), gated=True)
+        outputs = range(cut.hidden) if cut.rank.expert_parallel else cut.rank.outputs()
+        yield from self._projection(cut, "experts.down", outputs, gated=False)
 
     def buffers(self, rank: TpRank) -> Mapping[str, int]:
         return {"scores": self.routing.experts + self.shared_gate, "choices": 2 * self.routing.top_k}
@@ -150,21 +141,43 @@ class ExpertMlp(FeedForward):
     def _expert_columns(self, rank: TpRank) -> range:
         return range(self.width) if rank.expert_parallel else rank.columns(self.width)
 
-    def _expert_slices(self, cut: WeightSlicer) -> tuple[Slice, Slice, Slice]:
-        """Returns the first expert's gate, up and down projections, whether or not the checkpoint stacks experts."""
-        own, hidden, stacks = self._expert_columns(cut.rank), range(cut.hidden), cut.names.stacks
-        outputs = hidden if cut.rank.expert_parallel else cut.rank.outputs()
-        if not stacks:
-            cut = cut.under(f"experts.{EXPERT}.")
-            *inputs, output = cut.names.expert_modules
-            gate, up = (cut.linear(module, self.width, cut.hidden, own) for module in inputs)
-            return gate, up, cut.linear(output, cut.hidden, self.width, outputs)
+    def _projection(self, cut: WeightSlicer, name: str, rows: range, gated: bool) -> Iterator[Weight]:
+        """Yields these rows of the rank's experts' gate and up projections, or of their down ones, and their biases."""
+        role, modules = Role.INPUT if gated else Role.DOWN, cut.names.expert_modules
+        height, width = (self.width, cut.hidden) if gated else (cut.hidden, self.width)
+        if stacks := cut.names.stacks:
+            tensor, shape = stacks[0 if gated else 1], (self.routing.experts, height * (1 + gated), width)
+            parts = _halves(rows, height, cut.names.stacks_interleaved) if gated else [rows]
+            weights = self._stacked(cut, name, cut.prefix + tensor, shape, parts, role)
+        else:
+            expert = cut.under(f"experts.{EXPERT}.")
+            slices = (expert.linear(module, height, width, rows) for module in (modules[:2] if gated else modules[2:]))
+            weights = cut.affine(name, *slices, bias=self.bias, gated=gated, role=role)
+        for weight in weights:
+            yield replace(weight, members=self._experts(cut.rank), top_k=self.routing.top_k)
 
-        def stacked(tensor: str, height: int, width: int, rows: range, columns: range) -> Slice:
-            if cut.names.stacks_transposed:
-                return Slice(cut.prefix + tensor, (self.routing.experts, width, height), columns, rows)
-            return Slice(cut.prefix + tensor, (self.routing.experts, height, width), rows, columns)
+    def _stacked(
+        self, cut: WeightSlicer, name: str, tensor: str, shape: tuple[int, int, int], parts: list[range], role: Role
+    ) -> Iterator[Weight]:
+        """Cuts the first expert's rows out of a tensor of [expert, rows, inputs], or of its transpose."""
+        count, height, width = shape
+        scheme = cut.names.scheme(cut.prefix + "experts") if cut.names.method == "mxfp4" else None
+        transposed = cut.names.stacks_transposed and not scheme  # MXFP4's blocks always run along the inputs
+        slices = [
+            Slice(tensor, (count, width, height), range(width), part)
+            if transposed
+            else Slice(tensor, shape, part, range(width), scheme)
+            for part in parts
+        ]
+        matrix = cut.matrix(name, *slices, gated=len(parts) == 2, role=role)
+        yield replace(matrix, member_rows=slices[0].shape[1], transposed=transposed)
+        if self.bias:
+            biases = (Slice(f"{tensor}_bias", (count, height), range(1), part) for part in parts)
+            yield replace(cut.vector(f"{name}.bias", *biases), member_rows=1)
 
-        halves = own, range(self.width + own.start, self.width + own.stop)
-        gate, up = (stacked(stacks[0], 2 * self.width, cut.hidden, half, hidden) for half in halves)
-        return gate, up, stacked(stacks[1], cut.hidden, self.width, outputs, range(self.width))
+
+def _halves(rows: range, height: int, interleaved: bool) -> list[range]:
+    """Returns where these rows of a gate, and their partners, are in a tensor that holds both projections."""
+    if interleaved:
+        return [range(2 * rows.start + half, 2 * rows.stop, 2) for half in (0, 1)]
+    return [rows, range(height + rows.start, height + rows.stop)]
