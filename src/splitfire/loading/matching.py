@@ -26,10 +26,10 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
         raise CheckpointError(
             f"{checkpoint.folder} has an unmerged LoRA adapter ({adapter}): save it after PEFT's merge_and_unload"
         )
-    names = shard.spec.names.fitted(dtypes)
+    names = shard.spec.names.fitted(dtypes, {name: info.shape for name, info in checkpoint.tensors.items()})
     # As in `transformers`, a stored head wins over tie_word_embeddings. Small Qwen3 models store a mere copy.
     head, embedding = f"{names.head}.weight", f"{names.body}embed_tokens.weight"
-    tied = shard.spec.tied_head and (head not in dtypes or checkpoint.are_equal(head, embedding))
+    tied = (shard.spec.tied_head or names.may_tie) and (head not in dtypes or checkpoint.are_equal(head, embedding))
     spec = replace(shard.spec, names=names, tied_head=tied)
     used = {head} if tied else set()
     wholes: dict[str, tuple[set[str], Weight]] = {}

@@ -14,6 +14,10 @@ class Settings:
     values: dict[str, Any]
     source: str
 
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """Returns these settings with a family's own values for the keys that are left out. A null stays null."""
+        return Settings(defaults | self.values, self.source)
+
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 

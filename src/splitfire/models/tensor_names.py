@@ -21,6 +21,7 @@ class TensorNames:
 
     body: str = BODIES[0]
     head: str = HEADS[0]
+    may_tie: bool = False  # config.json says both, so the embedding is the head if the checkpoint has no other
     layers: str = "layers."
     mlp: str = "mlp."
     router: str = "gate"
@@ -50,15 +51,19 @@ class TensorNames:
         inner = module.removeprefix(self.body + self.layers)
         return scheme_of(self.rules, *(f"{body}layers.{inner}" for body in BODIES))
 
-    def fitted(self, dtypes: Mapping[str, str]) -> "TensorNames":
+    def fitted(self, dtypes: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> "TensorNames":
         """Returns the variant that has these tensors: `transformers` can also save under its names in memory."""
         embedding = next((name for name in dtypes if name.endswith("embed_tokens.weight")), "")
         prefix = found[0] if (found := _TRAINING_PREFIX.match(embedding)) else ""
         bodies, heads = ([prefix + name for name in names] for names in (BODIES, HEADS))
         body = next((body for body in bodies if f"{body}embed_tokens.weight" in dtypes), self.body)
-        head = next((head for head in heads if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), self.head)
-        inner = {name.partition("." + self.mlp)[2] for name in dtypes if name.startswith(body)}
+        usual = heads[body == bodies[1]]
+        head = next((head for head in heads if {f"{head}.weight", f"{head}.weight_packed"} & dtypes.keys()), usual)
+        mlp = "mlp." if any(".mlp.experts." in name for name in dtypes) else self.mlp
+        inner = {name.partition("." + mlp)[2]: shapes[name] for name in dtypes if name.startswith(body)}
         stacks = FUSED_EXPERTS if FUSED_EXPERTS[0] in inner else self.stacks
+        gate_up, down = (inner.get(name, ()) for name in FUSED_EXPERTS)
+        renamed = any(name.startswith("experts.0.up_proj.") for name in inner)
         scales = {dtype for name, dtype in dtypes.items() if name.startswith(body) and ".weight_scale" in name}
         return replace(
             self,
@@ -66,6 +71,10 @@ class TensorNames:
             head=head,
             # `transformers` 5 saves Kimi's layers under a name that is meant for its vision tower.
             layers="blocks." if f"{body}blocks.0.input_layernorm.weight" in dtypes else self.layers,
+            mlp=mlp,
+            expert_modules=TensorNames.expert_modules if renamed else self.expert_modules,
+            # The two shapes together tell the order of the axes, even where one of them is square.
+            stacks_transposed=gate_up[2] == 2 * down[1] if len(gate_up) == len(down) == 3 else self.stacks_transposed,
             router="router" if "router.weight" in inner else self.router,
             stacks=None if any(name.startswith("experts.0.") for name in inner) else stacks,
             scale_dtype=scales.pop() if len(scales) == 1 else "F32",

@@ -57,23 +57,31 @@ def _quantised(spec: ModelSpec, method: str) -> ModelSpec:
 
 
 @cache
-def _families() -> dict[str, Family]:
-    """Collects the `FAMILIES` of this package's modules, by every model_type that leads to them."""
+def _families() -> list[Family]:
+    """Collects the `FAMILIES` of this package's modules."""
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-    families: list[Family] = [family for module in modules for family in getattr(module, "FAMILIES", ())]
-    return {kind: each for each in families for kind in (each.model_type, *each.aliases, *each.wrappers)}
+    return [family for module in modules for family in getattr(module, "FAMILIES", ())]
+
+
+def _find_family(outer: Settings) -> Family:
+    """Returns the family of the model, or of a wrapper's text model. One that is not named is the wrapper's first."""
+    kind = outer.values.get("model_type")
+    found = [each for each in _families() if kind in (*each.model_types, *each.wrappers)]
+    if not found:
+        known = sorted({name for each in _families() for name in (*each.model_types, *each.wrappers)})
+        raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(known)}")
+    inner = outer.section("text_config").values.get("model_type") if len(found) > 1 else None
+    return next((each for each in found if inner in each.model_types), found[0])
 
 
 def _read_model(outer: Settings) -> ModelSpec:
-    kind, known = outer.values.get("model_type"), sorted(_families())
-    if kind not in known:
-        raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(known)}")
-    family = _families()[kind]
+    family, kind = _find_family(outer), outer.values["model_type"]
     wrapped = kind in family.wrappers
     for name in outer.items("architectures"):
         if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration") if wrapped else "ForCausalLM"):
             raise outer.error(f"the architecture {name!r} is not supported: it does not generate text")
-    if not wrapped:
+    # Qwen2.5-VL is published with its text model's settings at the top level.
+    if not wrapped or (kind in family.aliases and not outer.has("text_config")):
         return _read_text_model(outer, family, "")
     text = _text_config(outer, family)
     spec = _read_text_model(text, family, WRAPPED)
@@ -85,6 +93,8 @@ def _read_model(outer: Settings) -> ModelSpec:
         moved = replace(outer, values=text.values | {name: outer.values[name]})
         if _read_text_model(moved, family, WRAPPED) != spec:
             raise outer.error(f"{name} is a setting of the text model: move it into text_config")
+    if outer.flag("tie_word_embeddings", False) and not spec.tied_head:  # `transformers` goes by the wrapper's
+        return replace(spec, names=replace(spec.names, may_tie=True))
     return spec
 
 
@@ -98,7 +108,7 @@ def _read_text_model(config: Settings, family: Family, prefix: str) -> ModelSpec
 def _text_config(outer: Settings, family: Family) -> Settings:
     """Returns text_config, with the settings that may be given on either level."""
     text = outer.section("text_config")
-    text.require("model_type", family.model_type, *family.aliases)
+    text.require("model_type", *family.model_types)
     inherited = {name: outer.values.get(name) for name in _ON_EITHER_LEVEL if not text.has(name)}
     return replace(text, values=text.values | inherited)
 

@@ -21,6 +21,10 @@ class Family:
     wrappers: tuple[str, ...] = ()  # the model types with a vision tower that hold it in their text_config
     settings: tuple[str, ...] = ()  # the keys that `read` handles, of those that foreign.py otherwise refuses
 
+    @property
+    def model_types(self) -> tuple[str, ...]:
+        return self.model_type, *self.aliases
+
 
 def grouped_attention(config: Settings, default_head_dim: int | None = None) -> GroupedAttention:
     heads = config.count("num_attention_heads")
@@ -66,6 +70,15 @@ def sliding_window(config: Settings) -> Window | None:
     if config.values.get("sliding_window", ...) is None:
         return None
     return Window(config.count("sliding_window", 4096), chunked=False)
+
+
+def rope_layers(config: Settings) -> list[bool]:
+    """Returns whether each layer has RoPE. Despite its name, a 1 in `no_rope_layers` marks a layer that has."""
+    depth, interval = config.count("num_hidden_layers"), config.count("no_rope_layer_interval", 4)
+    marks = config.items("no_rope_layers") or [(index + 1) % interval for index in range(depth)]
+    if len(marks) < depth:
+        raise config.error(f"no_rope_layers must cover all {depth} layers")
+    return [bool(mark) for mark in marks[:depth]]
 
 
 def layer_kinds(config: Settings, other: str) -> list[bool]:

@@ -6,15 +6,22 @@ from splitfire.models.families.rope import read_rope, rope_section, yarn_gain
 from splitfire.models.layers.mla import LatentAttention
 from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
+from splitfire.models.rope import Rope
 from splitfire.models.settings import Settings
 from splitfire.models.spec import LayerSpec, ModelSpec
 
 
 def deepseek_v3(config: Settings) -> ModelSpec:
+    (attention, rope), experts = latent_attention(config), sigmoid_experts(config)
+    dense, dense_layers = DenseMlp(config.count("intermediate_size")), config.count("first_k_dense_replace", least=0)
+    depth = config.count("num_hidden_layers")
+    return model_spec(
+        config, rope, 1e-6, [LayerSpec(attention, dense if i < dense_layers else experts) for i in range(depth)]
+    )
+
+
+def latent_attention(config: Settings) -> tuple[LatentAttention, Rope]:
     config.require("attention_bias", False)
-    config.require("scoring_func", "sigmoid")
-    config.require("topk_method", "noaux_tc")
-    config.require("moe_layer_freq", 1)
     nope_dim, rope_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
     rope = read_rope(config, rope_dim, 10_000, config.flag("rope_interleave", True))
     scale, section = (nope_dim + rope_dim) ** -0.5, rope_section(config)
@@ -30,6 +37,14 @@ def deepseek_v3(config: Settings) -> ModelSpec:
         scale=scale,
         norm_eps=1e-6,  # the latents' norms do not follow rms_norm_eps
     )
+    return attention, rope
+
+
+def sigmoid_experts(config: Settings) -> ExpertMlp:
+    """Reads experts that are chosen in groups, by sigmoid scores plus a bias, and the shared ones."""
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    config.require("moe_layer_freq", 1)
     routing = Routing(
         experts=config.count("n_routed_experts"),
         top_k=config.count("num_experts_per_tok"),
@@ -42,12 +57,7 @@ def deepseek_v3(config: Settings) -> ModelSpec:
     width = config.count("moe_intermediate_size")
     shared_width = width * config.count("n_shared_experts", least=0)
     shared = DenseMlp(shared_width) if shared_width else None
-    experts = ExpertMlp(checked_routing(config, routing), width, shared, weighs_input=False)
-    dense, dense_layers = DenseMlp(config.count("intermediate_size")), config.count("first_k_dense_replace", least=0)
-    depth = config.count("num_hidden_layers")
-    return model_spec(
-        config, rope, 1e-6, [LayerSpec(attention, dense if i < dense_layers else experts) for i in range(depth)]
-    )
+    return ExpertMlp(checked_routing(config, routing), width, shared, weighs_input=False)
 
 
 FAMILIES = [

@@ -4,7 +4,14 @@ from dataclasses import replace
 
 from splitfire.kernels.shapes import Routing
 from splitfire.kv.spec import Window
-from splitfire.models.families.common import Family, checked_routing, grouped_attention, layer_kinds, model_spec
+from splitfire.models.families.common import (
+    Family,
+    checked_routing,
+    grouped_attention,
+    layer_kinds,
+    model_spec,
+    rope_layers,
+)
 from splitfire.models.families.rope import read_rope
 from splitfire.models.layers.attention import QueryTemperature
 from splitfire.models.layers.mlp import DenseMlp
@@ -16,12 +23,8 @@ from splitfire.models.tensor_names import FUSED_EXPERTS, TensorNames
 
 def llama4(config: Settings) -> ModelSpec:
     depth, attention = config.count("num_hidden_layers"), grouped_attention(config, 128)
-    # Despite its name, a 1 in no_rope_layers marks a layer that has RoPE.
-    interval = config.count("no_rope_layer_interval", 4)
-    has_rope = config.items("no_rope_layers") or [(index + 1) % interval for index in range(depth)]
+    has_rope = rope_layers(config)
     chunked = layer_kinds(config, "chunked_attention") or has_rope
-    if len(has_rope) < depth:
-        raise config.error(f"no_rope_layers must cover all {depth} layers")
     unchunked = config.values.get("attention_chunk_size", ...) is None
     window = None if unchunked else Window(config.count("attention_chunk_size", 8192), chunked=True)
     temperature = QueryTemperature(config.count("floor_scale", 8192), config.number("attn_scale", 0.1))
@@ -35,8 +38,8 @@ def llama4(config: Settings) -> ModelSpec:
         LayerSpec(
             replace(
                 attention,
-                rope=bool(has_rope[index]),
-                qk_l2_norm=bool(has_rope[index]) and config.flag("use_qk_norm", True),
+                rope=has_rope[index],
+                qk_l2_norm=has_rope[index] and config.flag("use_qk_norm", True),
                 window=window if chunked[index] else None,
                 temperature=temperature if tuned and not has_rope[index] else None,
             ),

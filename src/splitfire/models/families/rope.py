@@ -34,14 +34,23 @@ def rope_section(config: Settings) -> Settings:
 
 
 def read_rope(
-    config: Settings, head_dim: int, default_theta: float, interleaved: bool, default_partial: float | None = None
+    config: Settings,
+    head_dim: int,
+    default_theta: float,
+    interleaved: bool,
+    default_partial: float | None = None,
+    scales_queries: bool = False,
 ) -> Rope:
-    """Reads RoPE for heads of this size. Only a family with a `default_partial` has a partial_rotary_factor."""
+    """Reads RoPE for heads of this size. Only a family with a `default_partial` has a partial_rotary_factor.
+
+    `scales_queries` says that the caller applies llama_4_scaling_beta.
+    """
     section = rope_section(config)
     width = int(head_dim * _rotary_share(config, section, default_partial))
     config.require("rotary_dim", width)
     section.require("rope_dim", width)
-    section.require("llama_4_scaling_beta", 0)
+    if not scales_queries:
+        section.require("llama_4_scaling_beta", 0)
     if width % 2 or not width:
         raise config.error(f"RoPE needs an even number of each head's columns, not {width}")
     theta = section.number("rope_theta", config.number("rope_theta", default_theta))
@@ -51,6 +60,12 @@ def read_rope(
     for name in ("rope_parameters", "rope_scaling"):
         config.section(name).refuse_unknown(*_TYPE_KEYS, *_SCALING_KEYS, *_OTHER_KEYS, *_HARMLESS_KEYS)
     return Rope(width, theta, interleaved, scaling)
+
+
+def original_positions(config: Settings) -> int:
+    """Returns the context that the model had before its RoPE was scaled. As in `transformers`, the top level's wins."""
+    name = "original_max_position_embeddings"
+    return (config if config.has(name) else rope_section(config)).count(name, config.count("max_position_embeddings"))
 
 
 def yarn_gain(section: Settings, exponent: float) -> float:
@@ -79,11 +94,9 @@ def _stated_type(section: Settings) -> str | None:
 
 
 def _read_scaling(config: Settings, section: Settings, width: int) -> Scaling | None:
-    name = "original_max_position_embeddings"  # as in `transformers`, the top level's wins
-    holder = config if config.has(name) else section
-    original = holder.count(name, config.count("max_position_embeddings"))
+    original = original_positions(config)
     match section.values["rope_type"] or "default":
-        case "default":
+        case "default" | "mrope":
             return None
         case "linear":
             return LinearScaling(section.number("factor"))
