@@ -35,7 +35,7 @@ def ministral3(config: Settings) -> ModelSpec:
     if not section.values["rope_type"]:  # `transformers` would assume the 8B model's YaRN
         raise config.error("rope_parameters is missing, or lacks its rope_type")
     if section.values.get(_BETA):
-        temperature = QueryTemperature(original_positions(config), section.number(_BETA), offset=0)
+        temperature = QueryTemperature(original_positions(config), section.number(_BETA), from_zero=True)
         attention = replace(attention, temperature=temperature)
     layer = LayerSpec(attention, DenseMlp(config.count("intermediate_size")))
     rope = read_rope(config, attention.head_dim, 10_000, interleaved=False, scales_queries=True)
