@@ -126,15 +126,16 @@ class CacheGroup:
         return min(blocks_for(tokens), blocks_for(reach) + 1)
 
 
-def group_layers(specs: Sequence[CacheSpec]) -> tuple[CacheGroup, ...]:
+def group_layers(specs: Sequence[CacheSpec | None]) -> tuple[CacheGroup, ...]:
     """Groups a model's layers, given each one's spec. Full attention comes first, then windows, then recurrent state.
 
     A group's number is part of its blocks' keys, so the grouping is a stored format. Pools are numbered in the order
-    of their first groups.
+    of their first groups. A layer with no cache of its own has None, and is in no group.
     """
     by_shape: dict[CacheSpec, dict[CacheSpec, list[int]]] = {}
     for layer, spec in enumerate(specs):
-        by_shape.setdefault(_shape_of(spec), {}).setdefault(spec, []).append(layer)
+        if spec:
+            by_shape.setdefault(_shape_of(spec), {}).setdefault(spec, []).append(layer)
     groups = [group for kinds in by_shape.values() for group in _equal_groups(kinds)]
     groups.sort(key=lambda group: (group.is_recurrent, group.window is not None))
     shapes = list(dict.fromkeys(_shape_of(group.spec) for group in groups))

@@ -1,6 +1,7 @@
 """Reads a model's tensors by name, whether in one file, in shards, packed or in a GGUF."""
 
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,8 @@ from splitfire.loading.tensor_file import (
 from splitfire.loading.threads import ordered_map
 from splitfire.process.progress import tracked
 
+_STRIPS_A_PASS = 8  # 1 GiB of Gemma 4's per-layer embeddings
+
 
 @dataclass(frozen=True)
 class WeightScan:
@@ -48,6 +51,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, files: Sequence[WeightFile]) -> None:
         self._scan: WeightScan | None = None
+        self._strips: dict[tuple[str, range, range], NDArray[Any]] = {}  # at most one entry
+        self._strips_lock = threading.Lock()
         self.folder = folder
         self.files = files
         self._file_of: dict[str, WeightFile] = {}
@@ -88,6 +93,22 @@ class Checkpoint:
             some = rows[first : first + step]
             block[first : first + step] = whole_rows(some.start, some.stop)[:, columns.start : columns.stop]
         return block
+
+    def read_strip(self, name: str, rows: range, columns: range) -> NDArray[Any]:
+        """Does what `read_block` does, for a tensor whose equal strips of columns are asked for one after another.
+
+        Any strip takes a pass over the whole rows, so its neighbours are kept, until `forget_strips`.
+        """
+        width, step = self.tensors[name].shape[-1], _STRIPS_A_PASS * len(columns)
+        start = columns.start - columns.start % step
+        with self._strips_lock:
+            if (key := (name, rows, range(start, min(start + step, width)))) not in self._strips:
+                self._strips.clear()
+                self._strips[key] = self.read_block(*key)
+            return self._strips[key][:, columns.start - start : columns.stop - start].copy()
+
+    def forget_strips(self) -> None:
+        self._strips.clear()
 
     def read_integers(self, name: str, rows: range) -> IntegerMatrix:
         """Returns whole rows of a GGUF's quantised tensor, with their own codes and scales."""

@@ -40,6 +40,7 @@ def load_weights(checkpoint: Checkpoint, wanted: Sequence[Weight], kernels: Kern
     def build() -> Iterator[tuple[str, Bytes]]:
         sizes = [weight_bytes([each], kernels.storage) for each in wanted]
         yield from tracked("packing weights", ordered_map(encode, wanted), sizes)
+        checkpoint.forget_strips()
 
     check_finite(checkpoint, wanted)
     content, recipe = _weights_digest(checkpoint, wanted), repr([(each, each.matrix) for each in wanted])

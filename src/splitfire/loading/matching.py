@@ -41,8 +41,9 @@ def match_weights(checkpoint: Checkpoint, shard: Shard) -> list[Weight]:
         slices = [each for member in weight.members for each in weight.slices_of(member)]
         used.update(name for each in slices for name in _checked_tensors(checkpoint, each))
         wholes[weight.name] = {dtypes[each.tensor] for each in slices if not each.is_quantised}, weight
+    unused_modules = _unused_modules(spec)
     for name in sorted(dtypes.keys() - used):
-        if _matters(name, spec):
+        if _matters(name, spec, unused_modules):
             stored, config = checkpoint.stored_name(name), checkpoint.described_by
             raise CheckpointError(f"{checkpoint.folder} has the tensor {stored}, which its {config} does not call for")
     return [weight.matched(*wholes[weight.name]) for weight in list_weights(replace(shard, spec=spec))]
@@ -77,11 +78,21 @@ def _checked(checkpoint: Checkpoint, name: str, dtypes: Collection[str], *shapes
     return name
 
 
-def _matters(name: str, spec: ModelSpec) -> bool:
-    """Returns whether an unused tensor is an error. Those of vision towers and of multi-token prediction are not."""
-    body, depth = spec.names.body, len(spec.layers)
-    drafts = tuple(f"{body}{spec.names.layers}{depth + index}." for index in range(spec.draft_layers))
-    if name.startswith(drafts + _UNUSED_MODULES) or ".rotary_emb." in name:
+def _unused_modules(spec: ModelSpec) -> tuple[str, ...]:
+    """Lists the prefixes of what is never run: vision towers, multi-token prediction, and what a layer declares."""
+    prefix, depth = spec.names.layer_prefix, len(spec.layers)
+    declared = (
+        prefix(index) + module
+        for index, layer in enumerate(spec.layers)
+        for module in (*layer.mixer.unused_modules(), *layer.mlp.unused_modules())
+    )
+    return (*_UNUSED_MODULES, *map(prefix, range(depth, depth + spec.draft_layers)), *declared)
+
+
+def _matters(name: str, spec: ModelSpec, unused_modules: tuple[str, ...]) -> bool:
+    """Returns whether a tensor that no weight uses is an error."""
+    body = spec.names.body
+    if name.startswith(unused_modules) or ".rotary_emb." in name:
         return False
     ours = ("splitfire.", body, *HEADS, *(f"{each}layers." for each in BODIES))
     return name.startswith(ours) and not (spec.names.rules and name.endswith(_UNUSED_WITH_QUANTISATION))

@@ -39,6 +39,10 @@ def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]
             steps = (groups.group_inputs, 1) if weight.transposed else (1, groups.group_inputs)
             values = joined([_codes(checkpoint, each, scheme) for each in slices])
             yield Quantised(values, joined([_scales(checkpoint, each, scheme, *steps) for each in slices]))
+        elif weight.is_table:
+            (strip,) = slices
+            values = checkpoint.read_strip(strip.tensor, strip.rows, strip.columns)
+            yield values.astype(numpy_dtype(weight.dtype), copy=False)
         else:
             yield joined([_floats(checkpoint, each).astype(numpy_dtype(weight.dtype), copy=False) for each in slices])
 

@@ -45,17 +45,6 @@ class Decoder:
     ) -> None:
         self._shard, self._kernels, self._weights, self._batch = shard, kernels, weights, batch
         spec = shard.spec
-        rope = kernels.constant(rope_table(spec.rope, positions))
-        tables = {table: kernels.constant(table.values(positions)) for table in shard.position_tables}
-        self._contexts: dict[int, LayerContext] = {}
-        for group, layers, page_tables in zip(cache_groups(spec), shard.group_layers, batch.page_tables, strict=True):
-            for cache_layer, index in enumerate(layers):
-                cache = caches[group.pool]
-                assert cache is not None
-                own = _of_layer(weights.matrices, index), _of_layer(weights.vectors, index)
-                self._contexts[index] = LayerContext(
-                    spec, shard.tp, kernels, batch, *own, rope, tables, cache, cache_layer, page_tables
-                )
 
         def buffer(row_set: RowSet, width: int) -> Rows:
             return Rows(kernels.zeros(row_set.capacity, width), row_set)
@@ -67,30 +56,57 @@ class Decoder:
             self.all_logits = buffer(batch.outputs, spec.vocab_size)
             self._own_logits = self.all_logits.columns(shard.tokens.start, len(shard.tokens))
 
+        ropes = {rope: kernels.constant(rope_table(rope, positions)) for rope in shard.ropes}
+        tables = {table: kernels.constant(table.values(positions)) for table in shard.position_tables}
+        places = {
+            index: (caches[group.pool], cache_layer, page_tables)
+            for group, layers, page_tables in zip(
+                cache_groups(spec), shard.group_layers, batch.page_tables, strict=True
+            )
+            for cache_layer, index in enumerate(layers)
+        }
+        self._last_writer = max(places)
+
+        def context(index: int) -> LayerContext:
+            source, rope = spec.layers[index].mixer.cache_source, spec.rope_of(index)
+            cache, cache_layer, page_tables = places[index if source is None else source]
+            assert cache is not None
+            own = _of_layer(weights.matrices, index), _of_layer(weights.vectors, index), self._tokens
+            positional = rope, ropes[rope], tables
+            return LayerContext(spec, shard.tp, kernels, batch, *own, *positional, cache, cache_layer, page_tables)
+
+        self._contexts = {index: context(index) for index in shard.layers}
+
     def forward(self) -> None:
         shard, kernels, matrices, space = self._shard, self._kernels, self._weights.matrices, self._tokens
         if shard.is_first:
-            scale = shard.spec.embedding_scale
-            kernels.embed(matrices["embedding"], self._batch.token_ids, self.hidden, shard.tokens.start, scale)
-            if shard.layout.tp > 1:
-                kernels.all_reduce(self.hidden)  # exact, since all ranks but one add zeros
+            self._embed(self.hidden)
+        if shard.keeps_embeddings:
+            self._embed(space["embedded"])
         for index in shard.layers:
             layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
             carried = layer.mixer.update_cache(context, space)
-            if shard.is_last and index == shard.layers[-1]:
+            if shard.is_last and index == self._last_writer:
                 # The caches are all written, so from here on only the rows that need logits matter.
-                space = self._take_outputs({"residual": shard.spec.hidden, **carried})
-            layer.mixer.finish(context, space)
-            self._norm(f"{index}.mlp_norm", space)
-            layer.mlp.forward(context, space)
+                streams = ("residual", "embedded") if shard.keeps_embeddings else ("residual",)
+                space = self._take_outputs({**dict.fromkeys(streams, shard.spec.hidden), **carried})
+            layer.finish(context, space)
         if shard.is_last:
             self._norm("norm", space)
             kernels.linear(space["normed"], matrices.get("head") or matrices["embedding"], self._own_logits)
+            if shard.spec.logit_cap:
+                kernels.soft_cap(self._own_logits, shard.spec.logit_cap)
             if shard.layout.tp > 1:
                 kernels.all_gather(self.all_logits, shard.tp.split(lambda rank: rank.columns(shard.spec.vocab_size)))
         else:
             kernels.add(self.hidden, space["delta"], shard.spec.residual_scale)
+
+    def _embed(self, out: Rows) -> None:
+        shard, table = self._shard, self._weights.matrices["embedding"]
+        self._kernels.embed(table, self._batch.token_ids, out, shard.tokens.start, shard.spec.embedding_scale)
+        if shard.layout.tp > 1:
+            self._kernels.all_reduce(out)  # exact, since all ranks but one add zeros
 
     def _take_outputs(self, widths: Mapping[str, int]) -> dict[str, Rows]:
         """Copies the rows that need logits into their own workspace, for the leading columns of these buffers."""

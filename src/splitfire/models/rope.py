@@ -61,7 +61,18 @@ class PairScaling:
         return record("PairScaling", factors=self.factors)
 
 
-Scaling = LinearScaling | Llama3Scaling | YarnScaling | PairScaling
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Gemma 4's: only the first `pairs` turn, at the frequencies that they have in RoPE over the whole head."""
+
+    pairs: int
+    factor: float
+
+    def config_text(self) -> str:
+        return record("ProportionalScaling", pairs=self.pairs, factor=self.factor)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling | PairScaling | ProportionalScaling
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from splitfire.models.rope import LinearScaling, Llama3Scaling, PairScaling, Rope, YarnScaling
+from splitfire.models.rope import LinearScaling, Llama3Scaling, PairScaling, ProportionalScaling, Rope, YarnScaling
 
 Floats = NDArray[np.float32]
 
@@ -33,6 +33,8 @@ def _frequencies(rope: Rope) -> NDArray[np.float64]:
             return plain
         case PairScaling():
             return plain / np.array(scaling.factors, np.float64)
+        case ProportionalScaling():
+            return np.where(pairs < scaling.pairs, plain / scaling.factor, 0)
         case LinearScaling():
             slowed = np.ones_like(plain)
         case Llama3Scaling():

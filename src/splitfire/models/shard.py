@@ -9,6 +9,7 @@ from splitfire.kernels.shapes import AttentionOp, ExpertsOp, MatmulOp, Operation
 from splitfire.kv.spec import CacheGroup, KvShape, PageShape, StateShape, StateSpec, group_layers
 from splitfire.models.layers.base import PositionTable, Sublayer
 from splitfire.models.parallel import TpRank
+from splitfire.models.rope import Rope
 from splitfire.models.rounding import Role
 from splitfire.models.spec import ModelSpec
 from splitfire.models.weights import Weight, WeightSlicer
@@ -16,7 +17,8 @@ from splitfire.models.weights import Weight, WeightSlicer
 
 @cache
 def cache_groups(spec: ModelSpec) -> tuple[CacheGroup, ...]:
-    return group_layers([layer.mixer.cache_spec for layer in spec.layers])
+    mixers = (layer.mixer for layer in spec.layers)
+    return group_layers([mixer.cache_spec if mixer.cache_source is None else None for mixer in mixers])
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Shard:
         return self.stage == self.layout.pp - 1
 
     @property
+    def keeps_embeddings(self) -> bool:
+        """Whether a layer of it reads the tokens' embeddings. A later stage then looks them up again for itself."""
+        return any(self.spec.layers[index].reads_embeddings for index in self.layers)
+
+    @property
     def tokens(self) -> range:
         """The rank's rows of the embedding and of the LM head."""
         return self.tp.columns(self.spec.vocab_size)
@@ -75,10 +82,17 @@ class Shard:
     def buffer_widths(self) -> dict[str, int]:
         """The values in one row of each activation buffer. Layers take turns, so the widest use counts."""
         widths = dict.fromkeys(("residual", "normed", "delta"), self.spec.hidden)
+        needs = [{"embedded": self.spec.hidden} if self.keeps_embeddings else {}]
+        needs += [{**self.spec.layers[index].buffers(self.tp)} for index in self.layers]
         for layer in self.distinct_layers:
-            for name, width in {"inner": len(layer.inner_columns(self.tp.whole)), **layer.buffers(self.tp)}.items():
-                widths[name] = max(widths.get(name, 0), width)
+            needs.append({"inner": len(layer.inner_columns(self.tp.whole)), **layer.buffers(self.tp)})
+        for name, width in (pair for each in needs for pair in each.items()):
+            widths[name] = max(widths.get(name, 0), width)
         return widths
+
+    @property
+    def ropes(self) -> set[Rope]:
+        return set(map(self.spec.rope_of, self.layers))
 
     @property
     def position_tables(self) -> set[PositionTable]:
@@ -87,7 +101,7 @@ class Shard:
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
         """The shard's operations that need scratch memory, without repeats."""
-        weights = (weight for weight in list_weights(self) if not weight.top_k)
+        weights = (weight for weight in list_weights(self) if not (weight.top_k or weight.is_table))
         matmuls = [MatmulOp(weight.matrix, weight.layer is None) for weight in weights if weight.matrix]
         others = [operation for layer in self.distinct_layers for operation in layer.operations(self.tp)]
         if self.spec.names.rounding:
@@ -140,18 +154,13 @@ class Shard:
 @lru_cache(maxsize=64)  # planning asks for each rank's several times
 def list_weights(shard: Shard) -> Sequence[Weight]:
     """Lists a shard's weights in the order of their use, so that a step reads memory from one end to the other."""
-    spec, names, weights = shard.spec, shard.spec.names, []
+    spec, names, weights = shard.spec, shard.spec.names, list[Weight]()
     outer, table = WeightSlicer(shard.tp, names, spec.norm_offset), (spec.vocab_size, spec.hidden)
-    if shard.is_first or (shard.is_last and spec.tied_head):
+    if shard.is_first or shard.keeps_embeddings or (shard.is_last and spec.tied_head):
         rows = outer.tensor(names.body + "embed_tokens.weight", table, shard.tokens)
         weights.append(outer.matrix("embedding", rows, role=Role.VOCABULARY))
     for index in shard.layers:
-        cut, layer = replace(outer, layer=index, prefix=f"{names.body}{names.layers}{index}."), spec.layers[index]
-        for sublayer, norm in (
-            (layer.mixer, cut.norm("attention_norm", "input_layernorm", spec.hidden)),
-            (layer.mlp, cut.norm("mlp_norm", "post_attention_layernorm", spec.hidden)),
-        ):
-            weights += [norm, *sublayer.weights(replace(cut, input_norm=norm))]
+        weights += spec.layers[index].weights(replace(outer, layer=index, prefix=names.layer_prefix(index)))
     if shard.is_last:
         # The head is linear, so the norm before it can scale the logits.
         weights.append(replace(outer.norm("norm", names.body + "norm", spec.hidden), factor=spec.logit_scale))

@@ -42,14 +42,17 @@ class TensorNames:
             return self.rounding.method
         return "gguf" if self.gguf else self.rules.method if self.rules else None
 
+    def layer_prefix(self, index: int) -> str:
+        return f"{self.body}{self.layers}{index}."
+
     def scheme(self, module: str) -> Scheme | None:
         """Returns how a module is quantised. A config may use its name in the file, text model or `transformers`."""
         if self.rules is None:
             return None
         if module == self.head:
             return scheme_of(self.rules, *HEADS)
-        inner = module.removeprefix(self.body + self.layers)
-        return scheme_of(self.rules, *(f"{body}layers.{inner}" for body in BODIES))
+        inner = re.sub(f"^{re.escape(self.layers)}", "layers.", module.removeprefix(self.body))
+        return scheme_of(self.rules, *(body + inner for body in BODIES))
 
     def fitted(self, dtypes: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]) -> "TensorNames":
         """Returns the variant that has these tensors: `transformers` can also save under its names in memory."""

@@ -67,6 +67,7 @@ class Weight:
     offset: float = 0.0  # is added to a vector
     factor: float = 1.0  # then multiplies it
     rounded: Rounded | None = None
+    is_table: bool = False  # a step only looks rows up in it, and multiplies by none
 
     @property
     def is_stored_rounded(self) -> bool:
@@ -220,6 +221,11 @@ class WeightSlicer:
         if (rounding := self.names.rounding) and (format := rounding.format_for(role)):
             rounded = Rounded(format, rounding, self.input_norm if role in (Role.INPUT, Role.QKV) else None)
         return Weight(name, self.layer, slices, dtype, self.names.scale_dtype, gated=gated, rounded=rounded)
+
+    def table(self, name: str, tensor: str, shape: tuple[int, int], columns: range) -> Weight:
+        """Returns the rank's tokens of some columns of an embedding, for `LayerContext.look_up`."""
+        piece = replace(self.tensor(tensor, shape, self.rank.columns(shape[0])), columns=columns)
+        return replace(self.matrix(name, piece, role=Role.VOCABULARY), is_table=True)
 
     def vector(self, name: str, *slices: Slice, transposed: bool = False) -> Weight:
         """Joins slices into a vector: row by row, or if `transposed`, column by column of the joined rows."""

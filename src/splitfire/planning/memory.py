@@ -60,10 +60,11 @@ def workspace_parts(shard: Shard, storage: Storage, limits: StepLimits) -> dict[
     spec, tp, layout = shard.spec, shard.layout.tp, storage.layout
     outputs = limits.sequences if shard.is_last else 0
     page_tables = len(shard.group_layers) * limits.sequences * blocks_for(limits.context_tokens)
+    position_values = sum(rope.dim for rope in shard.ropes) + len(shard.position_tables)
     return {
         "activations": (limits.tokens + outputs) * sum(map(storage.row_bytes, shard.buffer_widths.values())),
         "logits": outputs * storage.row_bytes(spec.vocab_size),
-        "positions": limits.context_tokens * (spec.rope.dim + len(shard.position_tables)) * FLOAT_BYTES,
+        "positions": limits.context_tokens * position_values * FLOAT_BYTES,
         "batch": (page_tables + 6 * limits.tokens + 3 * limits.sequences) * _INDEX_BYTES,
         "reductions": layout.reduction_bytes(tp, limits.tokens, spec.hidden),
         "copiers": sum(layout.copier_bytes() for shape in shard.page_shapes if shape.layers),

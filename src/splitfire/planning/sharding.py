@@ -18,8 +18,19 @@ def check_layout(spec: ModelSpec, layout: ParallelLayout) -> None:
             choices += f" (with --enable-expert-parallel, {_working_tp(spec, True)})"
         raise ConfigError(
             f"{layout_name(layout)} does not suit this model: {fault}."
-            f" It can take {choices}, each with PP {_runs(list(range(1, len(spec.layers) + 1)))}"
+            f" It can take {choices}, each with PP {_runs(list(range(1, len(stage_starts(spec)) + 1)))}"
         )
+
+
+def stage_starts(spec: ModelSpec) -> list[int]:
+    """Lists the layers at which a pipeline stage can start: none from there on reads the cache of one before it."""
+    starts, earliest = [], len(spec.layers)
+    for index in reversed(range(len(spec.layers))):
+        source = spec.layers[index].mixer.cache_source
+        earliest = min(earliest, index if source is None else source)
+        if earliest == index:
+            starts.append(index)
+    return starts[::-1]
 
 
 def layout_name(layout: ParallelLayout) -> str:
@@ -33,6 +44,8 @@ def layout_fault(spec: ModelSpec, layout: ParallelLayout) -> str | None:
         return "it has no experts, so leave out --enable-expert-parallel"
     if not 1 <= layout.pp <= depth:
         return f"each stage needs a layer, and it has {depth}"
+    if layout.pp > len(starts := stage_starts(spec)):
+        return f"layers that share KV must be in one stage, which leaves {len(starts)} parts"
     smallest = Shard(spec, replace(layout, pp=1), 0, range(depth))
     for layer in smallest.distinct_layers:
         if fault := layer.tp_error(smallest.tp):

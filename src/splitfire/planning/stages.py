@@ -12,7 +12,7 @@ from splitfire.kernels.formats import Storage
 from splitfire.models.shard import Shard, list_weights
 from splitfire.models.spec import ModelSpec
 from splitfire.planning.memory import weight_bytes
-from splitfire.planning.sharding import check_layout
+from splitfire.planning.sharding import check_layout, stage_starts
 
 _STEP_ROWS = 32  # in a usual decode step, whose time is the bytes that it reads
 _SAME_TIME = 1.02  # within this, memory decides
@@ -59,7 +59,7 @@ def model_costs(spec: ModelSpec) -> Costs:
             continue
         # Of experts, a step reads those that at least one row chooses.
         share = 1 - (1 - weight.top_k / len(weight.members)) ** _STEP_ROWS if weight.top_k else 1.0
-        read[weight.layer] += share * size_bytes
+        read[weight.layer] += 0 if weight.is_table else share * size_bytes
         held[weight.layer] += size_bytes
     sums = tuple(accumulate(read, initial=0.0)), tuple(accumulate(held, initial=0))
     return Costs(*sums, ends["embedding"], ends.get("head", ends["embedding"]), spec.tied_head)
@@ -68,31 +68,31 @@ def model_costs(spec: ModelSpec) -> Costs:
 @cache
 def _stages(spec: ModelSpec, count: int) -> tuple[range, ...]:
     """Returns the cut that minimises the slowest stage's time, then the fullest one's memory, then unevenness."""
-    costs, depth = model_costs(spec), len(spec.layers)
-    slowest, _ = _cheapest(depth, count, costs.time, max)
+    costs, bounds = model_costs(spec), [*stage_starts(spec), len(spec.layers)]
+    slowest, _ = _cheapest(bounds, count, costs.time, max)
 
     def memory(start: int, end: int) -> float:
         return costs.memory(start, end) if costs.time(start, end) <= slowest * _SAME_TIME else math.inf
 
-    fullest, _ = _cheapest(depth, count, memory, max)
+    fullest, _ = _cheapest(bounds, count, memory, max)
 
     def unevenness(start: int, end: int) -> float:
         return costs.time(start, end) ** 2 if memory(start, end) <= fullest else math.inf
 
-    _, ends = _cheapest(depth, count, unevenness, operator.add)
+    _, ends = _cheapest(bounds, count, unevenness, operator.add)
     return tuple(range(start, end) for start, end in pairwise(ends))
 
 
 def _cheapest(
-    depth: int, count: int, cost: StageCost, combine: Callable[[float, float], float]
+    bounds: list[int], count: int, cost: StageCost, combine: Callable[[float, float], float]
 ) -> tuple[float, tuple[int, ...]]:
-    """Returns the least combined cost of `count` stages, and their boundaries."""
+    """Returns the least combined cost of `count` stages, and their boundaries, which are among `bounds`."""
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, (0,))}  # by the layers that are placed
     for stage in range(1, count + 1):
         best = {
             end: min(
                 (combine(total, cost(start, end)), (*ends, end)) for start, (total, ends) in best.items() if start < end
             )
-            for end in range(stage, depth - (count - stage) + 1)
+            for end in bounds[stage : len(bounds) - (count - stage)]
         }
-    return best[depth]
+    return best[bounds[-1]]

@@ -55,6 +55,11 @@ class GroupedAttention(Mixer):
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     output_gate: bool = False  # in q_proj, each head's query is followed by a sigmoid gate on that head's output
     sinks: bool = False  # each head has a learned logit, which joins its softmax and has no value
+    value_norm: bool = False  # an RMS norm of the values, without a weight
+    keys_as_values: bool = (
+        False  # there is no v_proj: the values are the keys before their norm, so it needs value_norm
+    )
+    kv_source: int | None = None  # the earlier layer whose keys and values it attends to, in place of its own
 
     def config_text(self) -> str:
         return record(
@@ -70,12 +75,22 @@ class GroupedAttention(Mixer):
             out_bias=self.out_bias,
             head_norms=self.qk_norm,
             scale=self.scale,
-            **added(output_gate=self.output_gate, sinks=self.sinks),
+            **added(
+                output_gate=self.output_gate,
+                sinks=self.sinks,
+                value_norm=self.value_norm,
+                keys_as_values=self.keys_as_values,
+                kv_source=self.kv_source is not None and str(self.kv_source),
+            ),
         )
 
     @property
     def cache_spec(self) -> KvSpec:
         return KvSpec(self.kv_heads, self.head_dim, self.head_dim, window=self.window)
+
+    @property
+    def cache_source(self) -> int | None:
+        return self.kv_source
 
     def tp_error(self, rank: TpRank) -> str | None:
         return f"each rank needs an attention head, and it has {self.heads}" if rank.size > self.heads else None
@@ -85,10 +100,12 @@ class GroupedAttention(Mixer):
 
     def weights(self, cut: WeightSlicer) -> Iterator[Weight]:
         cut, rows = cut.under("self_attn."), head_columns(cut.rank.cache_heads(self.kv_heads), self.head_dim)
-        keys, values = (cut.linear(f"{kind}_proj", self.kv_heads * self.head_dim, cut.hidden, rows) for kind in "kv")
-        yield from cut.affine("qkv", *self._query_slices(cut), keys, values, bias=self.bias, role=Role.QKV)
+        kinds = "" if self.kv_source is not None else "k" if self.keys_as_values else "kv"
+        cached = (cut.linear(f"{kind}_proj", self.kv_heads * self.head_dim, cut.hidden, rows) for kind in kinds)
+        yield from cut.affine("qkv", *self._query_slices(cut), *cached, bias=self.bias, role=Role.QKV)
         if self.qk_norm:
             yield cut.norm("query_norm", "q_norm", self.head_dim)
+        if self.qk_norm and kinds:
             yield cut.norm("key_norm", "k_norm", self.head_dim)
         if self.sinks:
             own = cut.rank.query_heads(self.heads, self.kv_heads)
@@ -106,19 +123,29 @@ class GroupedAttention(Mixer):
         if self.temperature:
             yield self.temperature
 
+    def unused_modules(self) -> Iterator[str]:
+        if self.kv_source is not None:
+            yield from (f"self_attn.{module}." for module in ("k_proj", "v_proj", "k_norm"))
+
     def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
         (gates, heads, kv_heads), eps = self._head_counts(context.rank), context.spec.norm_eps
-        qkv = context.linear("qkv", space["normed"], space["qkv"]).paged_by(context.page_tables)
-        keys, values = (self._view(qkv, gates + heads + skipped, kv_heads) for skipped in (0, kv_heads))
+        qkv = space["qkv"].paged_by(context.page_tables)
+        context.linear("qkv", space["normed"], space["qkv"])
         if self.qk_norm:
             context.norm("query_norm", self._view(qkv, gates, heads), eps)
-            context.norm("key_norm", keys, eps)
+        if kv_heads:
+            keys, values = (self._view(qkv, gates + heads + skipped, kv_heads) for skipped in (0, kv_heads))
+            if self.value_norm:
+                context.kernels.norm(keys if self.keys_as_values else values, None, eps, values)
+            if self.qk_norm:
+                context.norm("key_norm", keys, eps)
         queries_and_keys = self._view(qkv, gates, heads + kv_heads)
         if self.rope:
             context.rope(queries_and_keys, queries_and_keys)
         if self.qk_l2_norm:
             context.norm(None, queries_and_keys, eps)
-        context.kernels.write_kv(context.kv_cache, context.cache_layer, keys, values)
+        if kv_heads:
+            context.kernels.write_kv(context.kv_cache, context.cache_layer, keys, values)
         return {"qkv": (gates + heads) * self.head_dim}
 
     def finish(self, context: "LayerContext", space: "Workspace") -> None:
@@ -132,6 +159,7 @@ class GroupedAttention(Mixer):
             attended,
             self.window,
             context.position_tables[self.temperature] if self.temperature else None,
+            context.vectors.get("sinks"),
         )
         if self.output_gate:
             context.kernels.gate(attended, self._view(space["qkv"], 0, gates))
@@ -145,9 +173,9 @@ class GroupedAttention(Mixer):
         return [cut.linear("q_proj", 2 * height, cut.hidden, range(start, start + self.head_dim)) for start in starts]
 
     def _head_counts(self, rank: TpRank) -> tuple[int, int, int]:
-        """Returns a rank's numbers of gate heads, query heads and KV heads."""
+        """Returns a rank's numbers of gate heads, query heads, and KV heads that this layer computes."""
         heads = len(rank.query_heads(self.heads, self.kv_heads))
-        return heads * self.output_gate, heads, len(rank.cache_heads(self.kv_heads))
+        return heads * self.output_gate, heads, len(rank.cache_heads(self.kv_heads)) * (self.kv_source is None)
 
     def _view(self, rows: "Rows", first: int, count: int) -> "Rows":
         return rows.columns(first * self.head_dim, count * self.head_dim).heads(count)

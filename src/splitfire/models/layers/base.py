@@ -1,8 +1,8 @@
 """What the decoder, the loader and the planner ask of a kind of layer.
 
 A kind of layer is one file in this package, with one frozen dataclass: its fields are the settings, and its methods are
-those below. A family's reader then puts it into a `LayerSpec`. Nothing else needs to know of it, as long as a
-decoder layer stays a norm, a mixer, a norm and an MLP.
+those below. A family's reader then puts it into a `LayerSpec`. Nothing else needs to know of it. A decoder layer that
+is more than a norm, a mixer, a norm and an MLP is a subclass of `LayerSpec`, as in sandwich.py.
 
 `plan`, the launcher and the gateway import every layer's file and start without numpy. So import whatever needs arrays
 under `TYPE_CHECKING`, or inside the forward pass.
@@ -64,11 +64,15 @@ class Sublayer(ABC):
         """Yields the tables that it reads from `LayerContext.position_tables`."""
         yield from ()
 
+    def unused_modules(self) -> Iterator[str]:
+        """Yields the modules under the decoder layer's prefix that a checkpoint may have, though they do nothing."""
+        yield from ()
+
 
 class Mixer(Sublayer):
     """The half that mixes tokens, through a cache: attention of any kind, or a recurrence.
 
-    It runs in two steps, since in the model's last layer the second is needed only for the rows that get logits.
+    It runs in two steps, since once the model's last cache is written, only the rows that get logits matter.
     """
 
     @property
@@ -76,11 +80,16 @@ class Mixer(Sublayer):
     def cache_spec(self) -> CacheSpec:
         """What the whole layer caches. A rank holds `TpRank.cache_heads` of its heads."""
 
+    @property
+    def cache_source(self) -> int | None:
+        """The earlier layer whose cache it reads, if it has none of its own. No pipeline stage starts between them."""
+        return None
+
     @abstractmethod
     def update_cache(self, context: "LayerContext", space: "Workspace") -> Mapping[str, int]:
         """Writes the cache for every token. Returns {buffer: width} for each buffer that `finish` reads.
 
-        In the model's last layer, only those columns of the rows that need logits are passed on.
+        In the last layer that has a cache, only those columns of the rows that need logits are passed on.
         If "inner" is among them, give its whole width: `len(self.inner_columns(context.rank.whole))`.
         """
 

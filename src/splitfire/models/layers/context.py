@@ -9,6 +9,7 @@ from splitfire.kernels.interface import Kernels, Matrix
 from splitfire.kernels.shapes import SILU, Activation
 from splitfire.models.layers.base import PositionTable
 from splitfire.models.parallel import TpRank
+from splitfire.models.rope import Rope
 from splitfire.models.spec import ModelSpec
 from splitfire.models.weights import part_name
 
@@ -25,6 +26,8 @@ class LayerContext:
     batch: Batch
     matrices: Mapping[str, Matrix]
     vectors: Mapping[str, DeviceArray]
+    token_space: Workspace  # the workspace that has a row for every token
+    rope_settings: Rope
     rope_table: DeviceArray
     position_tables: Mapping[PositionTable, DeviceArray]
     cache: Cache  # of its pool
@@ -60,9 +63,26 @@ class LayerContext:
         """Applies an RMS norm to each head in place, with the named weight or none."""
         self.kernels.norm(x, self.vectors[name] if name else None, eps, x)
 
+    def add_and_norm(self, name: str, space: Workspace) -> None:
+        """Adds "delta" to the residual stream, and puts the stream's norm into "normed", for the next sublayer."""
+        spec, weight = self.spec, self.vectors[name]
+        self.kernels.norm(
+            space["residual"], weight, spec.norm_eps, space["normed"], space["delta"], spec.residual_scale
+        )
+
+    def look_up(self, name: str, buffer: str, scale: float, space: Workspace) -> Rows:
+        """Fills a whole buffer with each token's row of a `WeightSlicer.table`. It is no wider than the model."""
+        rows, first_token = self.token_space[buffer], self.rank.columns(self.spec.vocab_size).start
+        self.kernels.embed(self.matrices[name], self.batch.token_ids, rows, first_token, scale)
+        if self.rank.size > 1:
+            self.kernels.all_reduce(rows)  # exact, since all ranks but one add zeros
+        if space is not self.token_space:
+            self.kernels.take_rows(rows, self.batch.output_rows, space[buffer])
+        return space[buffer]
+
     def rope(self, x: Rows, out: Rows) -> None:
         """Rotates the leading columns of each head. Any other columns of `out` stay as they are."""
-        rope = self.spec.rope
+        rope = self.rope_settings
         self.kernels.rope(x.columns(0, rope.dim), self.rope_table, rope.interleaved, out.columns(0, rope.dim))
 
     def inner(self, inner_columns: Callable[[TpRank], range], space: Workspace) -> Rows:
