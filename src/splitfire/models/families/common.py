@@ -22,6 +22,10 @@ class Family:
     settings: tuple[str, ...] = ()  # the keys that `read` handles, of those that foreign.py otherwise refuses
     has_mxfp4: bool = False  # its experts are published in MXFP4
 
+    @property
+    def model_types(self) -> tuple[str, ...]:
+        return self.model_type, *self.aliases
+
 
 def grouped_attention(config: Settings, default_head_dim: int | None = None) -> GroupedAttention:
     heads = config.count("num_attention_heads")
@@ -67,6 +71,15 @@ def sliding_window(config: Settings) -> Window | None:
     if config.values.get("sliding_window", ...) is None:
         return None
     return Window(config.count("sliding_window", 4096), chunked=False)
+
+
+def rope_layers(config: Settings) -> list[bool]:
+    """Returns whether each layer has RoPE. Despite its name, a 1 in `no_rope_layers` marks a layer that has."""
+    depth, interval = config.count("num_hidden_layers"), config.count("no_rope_layer_interval", 4)
+    marks = config.items("no_rope_layers") or [(index + 1) % interval for index in range(depth)]
+    if len(marks) < depth:
+        raise config.error(f"no_rope_layers must cover all {depth} layers")
+    return [bool(mark) for mark in marks[:depth]]
 
 
 def layer_kinds(config: Settings, other: str) -> list[bool]:
