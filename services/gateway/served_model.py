@@ -1,6 +1,7 @@
 """One model that the gateway serves."""
 
 import secrets
+from dataclasses import replace
 
 from splitfire.chat.chat_format import ChatFormat
 from splitfire.chat.template import ChatTemplate, load_chat_template
@@ -42,6 +43,7 @@ class ServedModel:
         defaults = read_generation_config(
             folder, self.tokenizer.eos_id, config.generation_config, config.generation_overrides
         )
+        defaults = replace(defaults, end_token_ids=defaults.end_token_ids | self.chat_format.end_token_ids)
         self.sampling_rules = SamplingRules(defaults, self.tokenizer, config.seed)
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ()
         self._text_digest = digest(ascii((identity.vocabulary_digest, sources, defaults)).encode())

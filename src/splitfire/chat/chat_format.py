@@ -8,16 +8,20 @@ from os.path import commonprefix
 from typing import Any
 
 from splitfire.chat.control_tokens import ControlTokens, escape_json, escape_messages, escape_tools
+from splitfire.chat.harmony.grammar import HarmonyRules
+from splitfire.chat.harmony.parser import HarmonyParser
 from splitfire.chat.output_parser import OutputParser
-from splitfire.chat.reasoning import Reasoning, find_reasoning
+from splitfire.chat.reasoning import HARMONY_ANALYSIS, Reasoning, find_reasoning
 from splitfire.chat.renderer import HistoryRenderer
 from splitfire.chat.template import BrokenTemplate, ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool, ToolUse
-from splitfire.chat.tools.formats import HERMES, Format, choose_format
-from splitfire.chat.tools.grammar import constrain_output
+from splitfire.chat.tools.formats import HARMONY, HERMES, Format, Slot, choose_format
+from splitfire.chat.tools.gemma_grammar import GemmaRules
+from splitfire.chat.tools.grammar import Rules, constrain_output
 from splitfire.chat.tools.history import has_tool_turns
+from splitfire.chat.tools.pair_grammar import PairRules
 from splitfire.chat.tools.writing import RESULT_TAGS
-from splitfire.errors import RequestError
+from splitfire.errors import ConfigError, RequestError
 from splitfire.grammar.constraints import Constraint
 from splitfire.tokenizer.spellings import BREAK
 from splitfire.tokenizer.tokenizer import Tokenizer
@@ -25,6 +29,7 @@ from splitfire.tokenizer.tokenizer import Tokenizer
 _ENDING_TOKENS = 16  # enough for a marker that is spelled a byte at a time
 _USER_STAND_IN = {"role": "user", "content": "Hi"}
 _NEXT_TURN = ({"role": "assistant", "content": "Hello"}, _USER_STAND_IN)
+_RULES: Mapping[Slot, type[Rules]] = {Slot.GEMMA: GemmaRules, Slot.PAIRS: PairRules}
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,14 @@ class OutputFormat:
     special_ids: Mapping[str, int]  # of the markers that are special tokens
 
     def new_parser(self) -> OutputParser:
-        return OutputParser(self.reasoning, self.format, self.tool_use)
+        parser = HarmonyParser if self.format is HARMONY else OutputParser
+        return parser(self.reasoning, self.format, self.tool_use)
 
     def constrain(self, content: Constraint | None) -> Constraint | None:
-        return constrain_output(content, self.reasoning, self.format, self.tool_use, self.special_ids)
+        reasoning = None if self.reasoning and self.reasoning.closed else self.reasoning
+        harmony = partial(HarmonyRules, continues=reasoning is None)
+        rules = harmony if self.format is HARMONY else _RULES.get(self.format.arguments, Rules)
+        return constrain_output(content, reasoning, self.format, self.tool_use, self.special_ids, rules)
 
 
 def nested_too_deeply() -> RequestError:
@@ -82,12 +91,29 @@ class ChatFormat:
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ("", "")
         self._source = "\n".join(sources)
         self._own_format = choose_format(sources[1], tool_call_parser)
-        self.format = self._own_format or HERMES
         self._reasoning = find_reasoning(sources[0], reasoning_parser)
+        if self._own_format is HARMONY or self._reasoning is HARMONY_ANALYSIS:
+            self._use_harmony()
+        self.format = self._own_format or HERMES
         self._call_ids = self._special_ids(self.format.literals())
         self._reasoning_ids = self._special_ids(
             {self._reasoning.opening, self._reasoning.closing} if self._reasoning else set()
         )
+
+    def _use_harmony(self) -> None:
+        """Chooses Harmony for both calls and reasoning, since one series of messages holds the two."""
+        cause = "does not go with the Harmony format: leave it out"
+        if self._tool_call_parser and self._own_format is not HARMONY:
+            raise ConfigError(f"--tool-call-parser {self._tool_call_parser} {cause}")
+        if self._reasoning_parser and self._reasoning is not HARMONY_ANALYSIS:
+            raise ConfigError(f"--reasoning-parser {self._reasoning_parser} {cause}")
+        self._own_format, self._reasoning = HARMONY, HARMONY_ANALYSIS
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        """The tokens with which the model ends its turn in this format."""
+        added = self._tokenizer.added_ids
+        return frozenset(added[token] for token in self.format.end_tokens if token in added)
 
     @property
     def can_limit_reasoning(self) -> bool:
@@ -177,6 +203,9 @@ class ChatFormat:
 
     def output_format(self, chat: Chat, prompt_ids: Sequence[int]) -> OutputFormat | None:
         """Returns what a chat's completions may hold, or None if that is only text, which needs no parser."""
+        if self.format is HARMONY:  # a message that is continued is past its header
+            analysis = None if chat.continue_final_message else HARMONY_ANALYSIS
+            return OutputFormat(analysis, HARMONY, chat.tool_use, self._call_ids)
         reasoning = self._reasoning and self._reasoning.after(self._tokenizer.decode(prompt_ids[-_ENDING_TOKENS:]))
         can_call = bool(chat.tool_use.allowed())
         if not reasoning and not can_call:
@@ -186,6 +215,8 @@ class ChatFormat:
 
     @cached_property
     def _control(self) -> ControlTokens:
+        if self.format is HARMONY:  # each of its markers is a delimiter of messages
+            return ControlTokens(self._tokenizer, self._source, RESULT_TAGS)
         markers = (self._reasoning.opening, self._reasoning.closing) if self._reasoning else ()
         return ControlTokens(self._tokenizer, self._source, {*self.format.literals(), *RESULT_TAGS, *markers})
 

@@ -47,7 +47,8 @@ class OutputParser:
         self._cursor = Cursor()
         self._reasoning = self._text = ""
         self._space = _TrailingSpace()
-        self._trims_start = False
+        self._reasoning_space = _TrailingSpace()
+        self._trims_start = bool(reasoning and reasoning.closed)
         self._has_text = False
         self._passes_through: _Test | None = None  # while nothing is held: whether a piece needs no parsing
         self._calls = CallStream(self._on_call_start, self._on_call_complete) if use.allowed() else None
@@ -83,14 +84,13 @@ class OutputParser:
 
     def _read(self, reasoning: Reasoning | None, format: Format, reader: CallReader | None) -> Step[None]:
         cursor, stops = self._cursor, self.stops
-        if reasoning:
-            yield from self._read_reasoning(reasoning)
+        tags = (yield from self._read_start(reasoning)) if reasoning else ()
         if reader and format.bare_starts and not (stops and stops.stopped):
             yield from cursor.skip_space()
             self._add_text(cursor.take())
             if (first := (yield from cursor.peek())) in format.bare_starts:
                 yield from reader.read_calls(first)
-        markers = format.all_markers if reader else ()
+        markers = (*(format.all_markers if reader else ()), *tags)
         while True:
             marker = cursor.seek(markers)
             self._add_text(cursor.take())
@@ -98,7 +98,9 @@ class OutputParser:
                 self._stop_at(marker)
             if stops and stops.stopped:
                 break
-            if reader and marker:
+            if reasoning and marker and marker in tags:
+                yield from self._read_tag(marker, reasoning)
+            elif reader and marker:
                 cursor.at += len(marker)
                 if marker in format.text_tags:
                     cursor.take()
@@ -106,23 +108,53 @@ class OutputParser:
             elif cursor.ended:
                 break
             else:
-                if self._has_text and cursor.drained and not (stops or self._space or self.complete):
-                    self._passes_through = _plain_test(markers)
-                yield
-        if stops:
-            self._give(stops.flush())
+                yield from self._wait_for_text(markers)
+        self._end_text()
+
+    def _wait_for_text(self, markers: tuple[str, ...]) -> Step[None]:
+        if self._has_text and self._cursor.drained and not (self.stops or self._space or self.complete):
+            self._passes_through = plain_test(markers)
+        yield
+
+    def _end_text(self) -> None:
+        if self.stops:
+            self._give(self.stops.flush())
         if not self.called:
             self._text += self._space.take()
+
+    def _read_start(self, reasoning: Reasoning) -> Step[tuple[str, ...]]:
+        """Reads the reasoning that opens the completion. Returns the tags that the text may have besides calls'."""
+        if reasoning.recurs or not reasoning.closed:
+            yield from self._read_reasoning(reasoning)
+        if reasoning.answer_tags and self._trims_start:
+            opening, closing = reasoning.answer_tags
+            if (yield from self._cursor.accept_word(opening)):
+                self._cursor.take()
+                return (closing,)
+        return (reasoning.opening + reasoning.label, reasoning.closing) if reasoning.recurs else ()
+
+    def _read_tag(self, tag: str, reasoning: Reasoning) -> Step[None]:
+        """Reads a later block of reasoning, or a closing tag, which is dropped if it stands at an end of the text."""
+        cursor = self._cursor
+        if tag.startswith(reasoning.opening):
+            yield from self._read_reasoning(reasoning)
+            return
+        cursor.at += len(tag)
+        yield from cursor.skip_space()
+        if not self._has_text or not (yield from cursor.peek()):
+            cursor.take()
 
     def _read_reasoning(self, reasoning: Reasoning) -> Step[None]:
         cursor = self._cursor
         yield from cursor.skip_space()
-        if not (yield from cursor.accept(reasoning.opening)) and not reasoning.opened:
+        if (yield from cursor.accept(reasoning.opening)):
+            yield from cursor.accept(reasoning.label.rstrip())
+        elif not reasoning.opened:
             return
         self._trims_start = self.in_reasoning = True
         yield from cursor.skip_space()
         cursor.take()
-        space, unclosed = _TrailingSpace(), self._unclosed
+        space, unclosed = self._reasoning_space, self._unclosed
         markers = (reasoning.closing, *(unclosed.markers if unclosed else ()))
         while True:
             marker = cursor.seek(markers)
@@ -135,7 +167,7 @@ class OutputParser:
                 break
             else:
                 if cursor.drained and not (space or (unclosed and unclosed.holding)):
-                    self._passes_through = _plain_test(markers)
+                    self._passes_through = plain_test(markers)
                 yield
         if (yield from cursor.accept(reasoning.closing)):
             self._stop_at(reasoning.closing)
@@ -192,7 +224,7 @@ class OutputParser:
 
 
 @cache
-def _plain_test(markers: tuple[str, ...]) -> _Test:
+def plain_test(markers: tuple[str, ...]) -> _Test:
     """Returns a test for a piece in which no marker can start, and which does not end with white space."""
     starts = re.escape("".join({marker[0] for marker in markers}))
     return re.compile((f"[^{starts}]" if starts else "(?s:.)") + r"++(?<!\s)").fullmatch

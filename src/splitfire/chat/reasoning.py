@@ -1,6 +1,7 @@
 """Reasoning: the block in which a model thinks before it answers, and the template variables that control it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 # Every reasoning effort that one of the APIs has, from the least to the most.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -11,25 +12,52 @@ class Reasoning:
     opening: str
     closing: str
     opened: bool = False  # by the prompt
+    closed: bool = False  # by the prompt
+    lead: str = ""  # white space that the model writes before the block, and before its answer
+    label: str = ""  # the line that follows the opening, and is no part of the reasoning
+    recurs: bool = False  # the model may open another block in its answer, even with thinking off
+    answer_tags: tuple[str, str] | None = None  # that the model puts around the answer after a block
 
     def after(self, prompt_ending: str) -> "Reasoning | None":
-        """Returns the block as a prompt leaves it, or None if closed, which is how templates turn thinking off."""
+        """Returns the block as a prompt leaves it. Templates turn thinking off by closing it.
+
+        The result is None if the block is closed, and the completion will have nothing of it to parse.
+        """
         ending = prompt_ending.rstrip()
-        return None if ending.endswith(self.closing) else replace(self, opened=ending.endswith(self.opening))
+        if ending.endswith(self.closing):
+            return replace(self, closed=True) if self.recurs or self.lead else None
+        return replace(self, opened=ending.endswith(self.opening + self.label.rstrip()))
 
 
-_KNOWN = (Reasoning("<think>", "</think>"), Reasoning("[THINK]", "[/THINK]"))
+class _Known(NamedTuple):
+    reasoning: Reasoning
+    signs: tuple[str, ...]  # a chat template that has any of these strings uses it
+    parsers: tuple[str, ...]  # the names that vLLM's --reasoning-parser has for it
 
 
-# The names that vLLM's --reasoning-parser has for them.
-PARSERS = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "qwen3"), _KNOWN[0]) | {"mistral": _KNOWN[1]}
+_THINK = Reasoning("<think>", "</think>")
+_GRANITE = Reasoning("Here is my thought process:", "Here is my response:")
+HARMONY_ANALYSIS = Reasoning("<|channel|>analysis<|message|>", "<|end|>")
+
+# A template's reasoning is the first whose sign it has. A name that several share means the last.
+_KNOWN = (
+    _Known(HARMONY_ANALYSIS, (HARMONY_ANALYSIS.opening,), ("openai_gptoss",)),
+    _Known(Reasoning("<|channel>", "<channel|>", label="thought\n", recurs=True), ("<|channel>",), ("gemma4",)),
+    _Known(replace(_THINK, lead="\n"), (r"'\n<think></think>'",), ("glm45", "glm47")),
+    _Known(replace(_THINK, answer_tags=("<response>", "</response>")), ("<response></response>",), ("granite",)),
+    _Known(_THINK, ("<think>", "</think>"), ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "qwen3")),
+    _Known(Reasoning("[THINK]", "[/THINK]"), ("[THINK]", "[/THINK]"), ("mistral",)),
+    _Known(_GRANITE, (_GRANITE.opening,), ("granite",)),
+)
+PARSERS = {name: known.reasoning for known in _KNOWN for name in known.parsers}
 
 
 def find_reasoning(template_source: str, parser: str | None = None) -> Reasoning | None:
-    """Returns the named parser's markers, or else those that the template shows."""
-    if parser:
-        return PARSERS[parser]
-    return next((each for each in _KNOWN if each.opening in template_source or each.closing in template_source), None)
+    """Returns the named parser's markers, or else the template's. Where a name has several, the template decides."""
+    detected = next((known for known in _KNOWN if any(sign in template_source for sign in known.signs)), None)
+    if detected and (not parser or parser in detected.parsers):
+        return detected.reasoning
+    return PARSERS[parser] if parser else None
 
 
 def thinking_variables(enabled: bool) -> dict[str, bool]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
+from splitfire.chat.quirks import find_quirks
 from splitfire.chat.repairs import FILLER, REPAIRS, TEXT_BEFORE_CALLS, Fix, History, has_text
 from splitfire.chat.template import ChatTemplate, Message
 from splitfire.chat.tools.calls import Tool
@@ -38,6 +39,7 @@ class HistoryRenderer:
         self._template = template
         self._format = format
         self._knows_format = knows_format
+        self._quirks = find_quirks(template)
         self._verdicts: dict[int, bool | None] = {}  # of `_shows`, by the hash of a history's shape
         self._fixes: dict[bool, list[Fix]] = {}  # by whether the chat has tools
 
@@ -109,23 +111,28 @@ class HistoryRenderer:
 
     def _apply(self, turns: History, tools: Sequence[Tool], variables: Mapping[str, Any], *, generates: bool) -> str:
         """Runs the template, and then does what the repairs have asked of the renderer."""
-        definitions = [tool.definition() for tool in tools]
+        definitions = [self._quirks.tool(tool).definition() for tool in tools]
         if definitions and "tools_ts_str" in self._template.source:
             definitions, implied = typescript_variables(definitions)
             variables = {**implied, **variables}
         shown = [with_native_calls(_with_sentinels(turn, at), self._capabilities) for at, turn in enumerate(turns)]
+        shown, variables = list(map(self._quirks.message, shown)), self._quirks.variables(variables)
         text = self._template.render(shown, add_generation_prompt=generates, tools=definitions, variables=variables)
+        if generates:
+            text += self._quirks.missing_generation_prompt(text, variables)
         if _FILLER_TEXT in text:
             text = text.replace(self._filler_turn, "").replace(_FILLER_TEXT, "")
         return self._spliced(text, turns) if _SPLICE in text else text
 
     def _spliced(self, text: str, turns: History) -> str:
         """Puts each message's `TEXT_BEFORE_CALLS` before the marker that opens its calls."""
-        pieces = _SPLICED.split(text)
+        pieces, done = _SPLICED.split(text), set()
+        opening, closing = self._format.preamble or ("", "")
         for at in range(1, len(pieces), 2):
             head, marker, tail = pieces[at - 1].rpartition(self._format.markers[0])
-            if marker:
-                pieces[at - 1] = head + turns[int(pieces[at])][TEXT_BEFORE_CALLS] + marker + tail
+            if marker and pieces[at] not in done:  # a template may show the call's name in its result too
+                pieces[at - 1] = head + opening + turns[int(pieces[at])][TEXT_BEFORE_CALLS] + closing + marker + tail
+            done.add(pieces[at])
         return "".join(pieces[::2])
 
     @cached_property

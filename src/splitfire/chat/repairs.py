@@ -99,8 +99,8 @@ def _system_in_user(messages: History, which: int) -> History:
 
 
 def _calls_beside_text_as_text(messages: History, format: Format) -> History:
-    """Writes a message's calls into its text. A format with no marker has no way to put calls after text."""
-    if not format.writes_marker:
+    """Writes a message's calls into its text. That takes a format with a marker, whose calls may follow text."""
+    if not format.writes_marker or format.preamble:
         return messages
     return [calls_as_text(each, format) if _has_text_and_calls(each) else each for each in messages]
 
@@ -169,7 +169,7 @@ REPAIRS = (
     Repair([[_SYSTEM, _USER]], [_system_in_first_user]),
     Repair([[_SYSTEM, _USER, _ANSWER]], [_system_in_last_user]),
     Repair(
-        [[_USER, _TEXT_AND_CALL, _RESULT, _TEXT_AND_CALL, _RESULT]],
+        [[_USER, _TEXT_AND_CALL, _RESULT, _TEXT_AND_CALL, _RESULT], [_USER, _TEXT_AND_CALL, _RESULT, _ANSWER, _USER]],
         [_calls_beside_text_as_text, _text_spliced_before_calls, _text_apart_from_calls],
     ),
     Repair([[_USER, _CALL, _RESULT, _USER]], [_answer_before_user]),

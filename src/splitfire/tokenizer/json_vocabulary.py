@@ -23,6 +23,16 @@ _QWEN_SPLIT = (
 )
 _QWEN2_SPLIT = _QWEN_SPLIT % (r"\p{L}", r"\p{L}")
 _QWEN3_5_SPLIT = _QWEN_SPLIT % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
+# What transformers' converter gives a vocabulary of tiktoken's kind, unless it is told another pattern.
+_CONVERTER_SPLIT = _QWEN2_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# The pattern of Tekken, which is Mistral's tokeniser since Nemo.
+TEKKEN_SPLIT = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN_TYPES = ("mistral", "mistral3", "ministral", "ministral3")
+_TEKKEN_INST_ID = 3
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -53,7 +63,12 @@ class JsonVocabulary:
         if files.has_llama_class and not self._byte_level:
             _mark_spaces_as_llama(backend, files.config)
         if files.model_type.startswith("qwen3_5"):
-            _keep_marks_in_words(backend)
+            # The published config names the class Qwen2Tokenizer, so a copy that this class has saved has Qwen2's
+            # pattern, which cuts Hindi or Thai words at each vowel sign.
+            _replace_split(backend, _QWEN2_SPLIT, _QWEN3_5_SPLIT)
+        if files.model_type in _TEKKEN_TYPES and backend.token_to_id("[INST]") == _TEKKEN_INST_ID:
+            # Mistral Small 3 was converted with the default pattern. This is transformers' `fix_mistral_regex`.
+            _replace_split(backend, _CONVERTER_SPLIT, TEKKEN_SPLIT)
         _add_tokens(backend, files)
         added = backend.get_added_tokens_decoder()
         self.added_ids: Mapping[str, int] = {token.content: token_id for token_id, token in added.items()}
@@ -119,10 +134,11 @@ class _AliasedTokenizer:
             ]
         )
         self._real_ids = {twin.token_to_id(self._aliases[token.content]): [at] for at, token in added.items()}
-        # The merges themselves may lead to an added token. It is then given a character at a time.
+        # The merges themselves may lead to an added token. It is then given a character at a time, unless it is
+        # white space: Gemma's runs of spaces are added tokens, and only the merges lead to them.
         unknown = getattr(backend.model, "unk_token", None)
         for token_id, token in added.items():
-            if backend.model.id_to_token(token_id) == token.content != unknown:
+            if backend.model.id_to_token(token_id) == token.content != unknown and token.content.strip("\u2581 \t\n"):
                 letters = [piece.id for letter in token.content for piece in backend.model.tokenize(letter)]
                 self._real_ids[token_id] = letters
 
@@ -157,16 +173,13 @@ def _add_tokens(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> None:
     )
 
 
-def _keep_marks_in_words(backend: tokenizers.Tokenizer) -> None:
-    """Restores Qwen3.5's split pattern in a file that has Qwen2's, which cuts Hindi or Thai words at each vowel sign.
-
-    The published config names the class Qwen2Tokenizer, so a copy that this class has saved has the older pattern.
-    """
+def _replace_split(backend: tokenizers.Tokenizer, wrong: str, right: str) -> None:
+    """Restores the split pattern that a model was trained with, in a file that has the wrong one."""
     steps = backend.pre_tokenizer
     if isinstance(steps, pre_tokenizers.Sequence):
         saved = json.loads(steps.__getstate__())["pretokenizers"]
-        if saved and saved[0].get("pattern") == {"Regex": _QWEN2_SPLIT}:
-            split = pre_tokenizers.Split(Regex(_QWEN3_5_SPLIT), "isolated")
+        if saved and saved[0].get("pattern") == {"Regex": wrong}:
+            split = pre_tokenizers.Split(Regex(right), "isolated")
             backend.pre_tokenizer = pre_tokenizers.Sequence([split, *(steps[at] for at in range(1, len(saved)))])
 
 

@@ -13,7 +13,10 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 
 _LLAMA_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer")
 # For these, `transformers` disregards a `tokenizer_class` of LlamaTokenizer.
-_TYPES_WITH_OWN_CLASS = ("mistral", "granitemoe", "qwen2", "kimi_k25")
+_TYPES_WITH_OWN_CLASS = (
+    *("mistral", "mistral3", "ministral", "ministral3", "mixtral"),
+    *("granite", "granitemoe", "glm4_moe", "glm4_moe_lite", "qwen2", "kimi_k25"),
+)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class Slot(Enum):
     JSON = auto()  # {"a": 1}
     KEYWORDS = auto()  # (a=1)
     XML = auto()  # <parameter=a>\n1\n</parameter>\n</function>
+    PAIRS = auto()  # <arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+    GEMMA = auto()  # {a:1,b:<|"|>text<|"|>}
 
 
 class Omissible(str):
@@ -40,7 +42,10 @@ class CallIds(NamedTuple):
 Layout = tuple[str | Slot, ...]
 CALL_ID = "[CALL_ID]"
 # What a parameter's name can be made of, where it has no quotes.
-KEY_CHARS = {Slot.KEYWORDS: r"[^\s=,()]", Slot.XML: r"[^>\n]"}
+KEY_CHARS = {Slot.KEYWORDS: r"[^\s=,()]", Slot.XML: r"[^>\n]", Slot.PAIRS: r"[^<\n]"}
+ARG_KEY, ARG_KEY_END, ARG_VALUE, ARG_VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+PAIRS_END = "</tool_call>"
+GEMMA_QUOTE = '<|"|>'
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class Format:
     writes_marker: bool = True
     arguments_key: str = "arguments"
     history_ids: CallIds | None = None  # None: any id will do
+    inner_tags: tuple[str, ...] = ()  # within its slots, each of which may be one token
+    after_tag: str = ""  # follows the closing tag of each key and value in Slot.PAIRS
+    preamble: tuple[str, str] | None = None  # stands around the text before calls, where that is a message of its own
+    end_tokens: tuple[str, ...] = ()  # end the model's turn, though some checkpoints do not list them all
     variants: tuple["Format", ...] = ()  # other forms that its models write, which are parsed but never written
 
     @cached_property
@@ -92,7 +101,7 @@ class Format:
 
     def literals(self) -> set[str]:
         """Returns every fixed string of this format and its variants."""
-        parts = (*self.markers, *self.opening, *self.call, *self.between, *self.closing, self.trailer)
+        parts = (*self.markers, *self.opening, *self.call, *self.between, *self.closing, self.trailer, *self.inner_tags)
         own = {str(part) for part in parts if isinstance(part, str)} | ({CALL_ID} if Slot.CALL_ID in parts else set())
         return own.union(*(variant.literals() for variant in self.variants))
 
@@ -212,12 +221,56 @@ KIMI = Format(
     history_ids=CallIds(r"functions\.[^:]+:[0-9]+", "functions.{name}:{number}"),
 )
 
+GLM_47 = Format(
+    "glm47",
+    signs=(ARG_KEY,),
+    aliases=("glm45",),
+    markers=("<tool_call>",),
+    call=(Slot.NAME, Slot.PAIRS),
+    between=("<tool_call>",),
+    inner_tags=(ARG_KEY, ARG_KEY_END, ARG_VALUE, ARG_VALUE_END, PAIRS_END),
+    end_tokens=("<|observation|>", "<|user|>"),
+)
+GLM_45 = replace(
+    GLM_47,
+    name="glm45",
+    signs=(ARG_KEY, ARG_KEY_END + "\n"),
+    aliases=("glm47",),
+    call=(Slot.NAME, "\n", Slot.PAIRS),
+    between=("\n", "<tool_call>"),
+    after_tag="\n",
+)
+
+GEMMA_4 = Format(
+    "gemma4",
+    signs=("<|tool_call>", GEMMA_QUOTE),
+    markers=("<|tool_call>",),
+    call=(Omissible("call:"), Slot.NAME, Slot.GEMMA, "<tool_call|>"),
+    between=("<|tool_call>",),
+    inner_tags=(GEMMA_QUOTE,),
+    end_tokens=("<|tool_response>", "<turn|>"),
+)
+
+# This layout is that of a call in a history. A completion is a series of messages, which `chat/harmony` describes.
+HARMONY = Format(
+    "harmony",
+    signs=("<|start|>assistant", "<|channel|>", "<|message|>"),
+    aliases=("openai",),
+    markers=("<|start|>",),
+    call=("assistant to=functions.", Slot.NAME, "<|channel|>", "commentary json", "<|message|>", Slot.JSON, "<|call|>"),
+    between=("<|start|>",),
+    inner_tags=("<|constrain|>", "<|end|>"),
+    preamble=("<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
+    end_tokens=("<|call|>", "<|return|>"),
+)
+
 # A template's format is the first whose signs it has.
 FORMATS = (
+    *(HARMONY, GEMMA_4, GLM_45, GLM_47),
     *(KIMI, DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL_LIST),
     *(QWEN3_CODER, GRANITE, HERMES, LLAMA_JSON, PYTHONIC),
 )
-PARSERS = {name: format for format in FORMATS for name in (format.name, *format.aliases)}
+PARSERS = {name: format for format in FORMATS for name in format.aliases} | {format.name: format for format in FORMATS}
 
 
 def check_parser(name: str | None) -> str | None:

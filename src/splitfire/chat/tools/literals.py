@@ -16,7 +16,7 @@ from splitfire.chat.cursor import Cursor, Malformed, Step
 Write = Callable[[str], None]
 
 QUOTES = ('"', "'")
-_MAX_DEPTH = 200
+MAX_DEPTH = 200
 _BRACKETS = {"[": "]", "(": ")"}
 _SCALAR = re.compile(r"""[^][(){}"',:<\s]*""")
 _UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in QUOTES}
@@ -64,7 +64,7 @@ def read_value(cursor: Cursor) -> Step[Any]:
 
 def copy_value(cursor: Cursor, write: Write, depth: int = 0) -> Step[None]:
     """Passes one value, and writes its JSON. Raises ValueError if it is malformed or cut off."""
-    if depth > _MAX_DEPTH:
+    if depth > MAX_DEPTH:
         raise Malformed
     yield from cursor.skip_space()
     if (yield from cursor.accept("{")):

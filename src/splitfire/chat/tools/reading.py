@@ -6,6 +6,7 @@ from typing import Any
 from splitfire.chat.cursor import Cursor, Malformed, Step
 from splitfire.chat.tools.calls import NAME_CHAR, ToolUse
 from splitfire.chat.tools.formats import CALL_ID, KEY_CHARS, Format, Omissible, Slot
+from splitfire.chat.tools.gemma_arguments import copy_gemma_members
 from splitfire.chat.tools.literals import (
     copy_members,
     copy_value,
@@ -15,6 +16,7 @@ from splitfire.chat.tools.literals import (
     read_value,
     to_json,
 )
+from splitfire.chat.tools.pair_arguments import PairArguments
 from splitfire.chat.tools.streaming import CallStream
 from splitfire.chat.tools.xml_arguments import XmlArguments
 
@@ -100,10 +102,14 @@ class CallReader:
                     yield from copy_members(cursor, calls.write)
                 case Slot.KEYWORDS:
                     yield from self._read_keywords()
-                case Slot.XML:
+                case Slot.GEMMA:
+                    yield from cursor.expect("{")
+                    yield from copy_gemma_members(cursor, calls.write)
+                case Slot.XML | Slot.PAIRS:
                     tool = self._tools[calls.name]
                     constrained = self._use.constrains(tool)
-                    yield from XmlArguments(cursor, tool.schema, calls.write, constrained=constrained).read()
+                    parser = XmlArguments if part is Slot.XML else PairArguments
+                    yield from parser(cursor, tool.schema, calls.write, constrained=constrained).read()
             has_arguments = has_arguments or part is format.arguments
             self.in_slot = False
 

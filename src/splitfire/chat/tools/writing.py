@@ -5,7 +5,9 @@ from typing import Any
 
 from splitfire.chat.tools.calls import Tool
 from splitfire.chat.tools.formats import Format, Slot
+from splitfire.chat.tools.gemma_arguments import write_gemma
 from splitfire.chat.tools.literals import to_json
+from splitfire.chat.tools.pair_arguments import write_pairs
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
@@ -52,4 +54,8 @@ def _write(format: Format, part: str | Slot, name: str, arguments: Mapping[str, 
         case Slot.XML:
             texts = {key: value if isinstance(value, str) else to_json(value) for key, value in arguments.items()}
             return "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items()) + "</function>"
+        case Slot.PAIRS:
+            return write_pairs(arguments, format.after_tag)
+        case Slot.GEMMA:
+            return write_gemma(arguments)
     return part

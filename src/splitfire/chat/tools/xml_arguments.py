@@ -22,6 +22,9 @@ _PLAIN_KEY = re.compile(r"[^<>\n]*")
 class XmlArguments:
     """A parser of one call's parameters, up to and including `</function>`."""
 
+    _closing = _CLOSING  # of a value
+    _followers: tuple[str, ...] = (_OPENING.removesuffix("="), _END_OF_FUNCTION, _END_OF_CALL)  # the tags after that
+
     def __init__(self, cursor: Cursor, schema: Schema, write: Write, *, constrained: bool) -> None:
         """`constrained` says that a grammar holds the call to its schema, so that no tag is missing."""
         self._cursor = cursor
@@ -41,14 +44,14 @@ class XmlArguments:
             kind = ParameterType(key, self._schema, constrained=self._constrained)
             on_own_line = yield from cursor.accept("\n")
             if not (kind.is_literal((yield from cursor.peek())) and (yield from self._read_literal())):
-                yield from self._read_text(_TextValue(kind, self._write), on_own_line=on_own_line)
+                yield from self._read_text(TextValue(kind, self._write), on_own_line=on_own_line)
 
     def _read_literal(self) -> Step[bool]:
         """Copies a value that is JSON. If it proves not to be before any is written, goes back and returns False."""
         cursor, start, value = self._cursor, self._cursor.position, _JsonValue(self._write)
         try:
             yield from copy_value(cursor, value.add)
-            if not (yield from cursor.accept_word(_CLOSING)) and not (yield from self._tag_follows()):
+            if not (yield from cursor.accept_word(self._closing)) and not (yield from self._tag_follows()):
                 raise Malformed
         except ValueError:
             if value.streaming:
@@ -58,7 +61,7 @@ class XmlArguments:
         value.flush()
         return True
 
-    def _read_text(self, value: "_TextValue", *, on_own_line: bool) -> Step[None]:
+    def _read_text(self, value: "TextValue", *, on_own_line: bool) -> Step[None]:
         cursor = self._cursor
         # A grammar puts the closing tag on its own line, and may put the tag's text in a JSON string.
         tags: tuple[str, ...] = ("\n" + _CLOSING,) if self._constrained else (_CLOSING, _OPENING, _END_OF_FUNCTION)
@@ -97,7 +100,7 @@ class XmlArguments:
 
     def _tag_follows(self) -> Step[bool]:
         """Passes white space, and returns whether one of the tags that may follow a parameter is next."""
-        for tag in (_OPENING.removesuffix("="), _END_OF_FUNCTION, _END_OF_CALL):
+        for tag in self._followers:
             if (yield from self._is_next(tag)):
                 return True
         return False
@@ -127,11 +130,12 @@ class _JsonValue:
         self._held = ""
 
 
-class _TextValue:
-    """A value's text, which is streamed once its start shows that it is a string. Its last line break is dropped."""
+class TextValue:
+    """A value's text, which is streamed once its start shows that it is a string."""
 
-    def __init__(self, kind: ParameterType, write: Write) -> None:
+    def __init__(self, kind: ParameterType, write: Write, *, drops_last_break: bool = True) -> None:
         self.at_line_start = True
+        self._drops_last_break = drops_last_break
         self._kind = kind
         self._write = write
         self._held: list[str] = []
@@ -143,7 +147,8 @@ class _TextValue:
         if not text:
             return
         self.at_line_start = text.endswith("\n")
-        text, self._line_break = self._line_break + text.removesuffix("\n"), "\n" * self.at_line_start
+        if self._drops_last_break:
+            text, self._line_break = self._line_break + text.removesuffix("\n"), "\n" * self.at_line_start
         if self._streaming:
             self._write(escaped(text))
             return
