@@ -40,9 +40,27 @@ def test_recurrent_state_gets_what_its_limits_allow(context_pages, budget_mib, p
 
 
 def test_kv_pools_share_in_proportion_to_what_a_context_needs():
-    both = Pools(group_layers([FULL, WINDOWED]), (MIB, 2 * MIB), 32 * 90, 8)
-    assert both.divide(100 * MIB) == (90, 5)
-    assert both.divide(300 * MIB) == (270, 15)
+    both = Pools(group_layers([FULL, replace(WINDOWED, window=None)]), (MIB, 2 * MIB), 32 * 90, 8)
+    assert both.divide(270 * MIB) == (90, 90)
+    assert both.divide(810 * MIB) == (270, 270)
+
+
+@pytest.mark.parametrize(
+    ("context_pages", "budget_mib", "pages"),
+    [
+        (500, 1000, (760, 120)),  # three windows for each sequence
+        (900, 1000, (900, 50)),  # what the context leaves
+        (5000, 1000, (920, 40)),  # a window for each sequence, however long the context
+        (5000, 100, (50, 25)),  # half of the budget
+        (5000, 16, (6, 5)),  # one whole window
+        (10, 100, (50, 25)),
+        (5, 150, (50, 50)),  # in proportion, where that gives windows more
+    ],
+)
+def test_a_pool_of_windows_has_room_for_many_sequences(context_pages, budget_mib, pages):
+    assert (
+        Pools(group_layers([FULL, WINDOWED]), (MIB, 2 * MIB), 32 * context_pages, 8).divide(budget_mib * MIB) == pages
+    )
 
 
 def test_any_division_is_within_its_budget_and_holds_a_context_that_fits():

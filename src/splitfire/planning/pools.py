@@ -1,10 +1,12 @@
 """Finds a worker's byte budget for its caches, and divides it among the pools.
 
 A running sequence holds one page of recurrent state, and the prefix cache keeps snapshots in that pool's other pages.
-The KV pools share the rest of the budget, in proportion to what the longest sequence needs of each.
+The KV pools share the rest of the budget, in proportion to what the longest sequence needs of each. That alone would
+leave a pool of windowed layers room for just one sequence beside a long context, so such a pool has a least share.
 """
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +25,8 @@ _USUAL_BUDGET_BYTES = 2 * GIB
 _USUAL_STATES = 32  # that the default budget adds to a whole context's KV
 _STATES_PER_SEQUENCE = 3  # its own, and two snapshots
 _FEW_STATES = 4  # that remain, however long the context
+_FEW_WINDOWS = 16  # sequences whose windows keep their room, however long the context
+_WINDOWS_PER_SEQUENCE = 3  # its own, and those that the prefix cache keeps
 _UNBOUNDED_PAGES = (1 << 31) - 1
 _HOST_SHARE = 0.6  # of what the model leaves, for all of a host's workers: they size themselves at the same time
 _KEPT_FREE = 0.05  # of a GPU, unless --gpu-memory-utilization asks for even that
@@ -50,20 +54,20 @@ class Pools:
 
     @property
     def context_bytes(self) -> int:
-        """The size of a whole context's KV, with the few recurrent states that always remain."""
-        return self._context_kv_bytes + min(_FEW_STATES, self._wanted_states) * self._state_bytes
+        """The size of a whole context's KV, with the few windows and recurrent states that always remain."""
+        return self._reserved_kv_bytes + min(_FEW_STATES, self._wanted_states) * self._state_bytes
 
     @property
     def usual_bytes(self) -> int:
         """The default budget on a host with room for it: a whole context and some states, and at least 2 GiB."""
         states = min(_USUAL_STATES, self._wanted_states)
-        return max(_USUAL_BUDGET_BYTES, self._context_kv_bytes + states * self._state_bytes)
+        return max(_USUAL_BUDGET_BYTES, self._reserved_kv_bytes + states * self._state_bytes)
 
     def total_bytes(self, pages: Pages) -> int:
         return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))
 
     def state_bytes(self, pages: Pages) -> int:
-        return sum(pages[pool] * self.page_bytes[pool] for pool in self._state_pools)
+        return self._bytes_in(self._state_pools, pages)
 
     def kv_bytes(self, pages: Pages) -> int:
         return self.total_bytes(pages) - self.state_bytes(pages)
@@ -74,26 +78,45 @@ class Pools:
 
     def divide(self, budget_bytes: int) -> Pages:
         """Returns each pool's pages. They exceed the budget only if it is too small for `least_pages`."""
-        least, context = self.least_pages, pages_for(self.groups, self.context_tokens)
         states = self._states_within(budget_bytes)
         kv_budget = budget_bytes - states * self._state_bytes
-        base = context if kv_budget >= self._context_kv_bytes else least
-        spare_bytes = max(kv_budget - self.kv_bytes(base), 0)
+        kv = self._in_proportion(self._kv_pools, kv_budget)
+        if self._window_pools and (share := self._window_share(kv_budget)) > self._bytes_in(self._window_pools, kv):
+            kv = self._in_proportion(self._window_pools, share)
+            left_bytes = kv_budget - self._bytes_in(self._window_pools, kv)
+            kv |= self._in_proportion(self._kv_pools - self._window_pools, left_bytes)
+        pages = kv | {pool: states * self.least_pages[pool] for pool in self._state_pools}
+        # A KV pool in which these ranks have no layer is for another stage to decide.
+        return tuple(pages.get(pool, _UNBOUNDED_PAGES) for pool in range(len(self.page_bytes)))
 
-        def pages(pool: int) -> int:
-            if pool in self._state_pools:
-                return states * least[pool]
-            if not self.page_bytes[pool]:  # another stage decides
-                return _UNBOUNDED_PAGES
-            return base[pool] + context[pool] * spare_bytes // self._context_kv_bytes
+    def _in_proportion(self, pools: Collection[int], budget_bytes: int) -> dict[int, int]:
+        """Divides a budget among some KV pools, by what a whole context needs of each."""
+        context = pages_for(self.groups, self.context_tokens)
+        context_bytes = self._bytes_in(pools, context)
+        base = context if budget_bytes >= context_bytes else self.least_pages
+        spare_bytes = max(budget_bytes - self._bytes_in(pools, base), 0)
+        return {pool: base[pool] + context[pool] * spare_bytes // context_bytes for pool in pools}
 
-        return tuple(map(pages, range(len(least))))
+    def _window_share(self, kv_budget: int) -> int:
+        """Returns the least bytes of the windows' pools: within half of the budget, what a context leaves, or a few."""
+        others = self._kv_pools - self._window_pools
+        beside_context = kv_budget - (self._context_kv_bytes - self._window_bytes)
+        wanted_bytes = _WINDOWS_PER_SEQUENCE * self.max_num_seqs * self._window_bytes
+        share = min(max(beside_context, self._few_windows_bytes), wanted_bytes, kv_budget // 2)
+        # Half of a small budget may not hold even one window, which would then cut the context short.
+        lengths = range(1, self.context_tokens + 1)
+        longest = bisect_right(lengths, kv_budget, key=lambda tokens: self.kv_bytes(pages_for(self.groups, tokens)))
+        share = max(share, self._bytes_in(self._window_pools, pages_for(self.groups, longest)))
+        return min(share, kv_budget - self._bytes_in(others, self.least_pages))
+
+    def _bytes_in(self, pools: Collection[int], pages: Pages | Mapping[int, int]) -> int:
+        return sum(pages[pool] * self.page_bytes[pool] for pool in pools)
 
     def _states_within(self, budget_bytes: int) -> int:
         if not self._state_bytes:
             return self._wanted_states
         states = min(self._wanted_states, budget_bytes // 2 // self._state_bytes)
-        beside_context = (budget_bytes - self._context_kv_bytes) // self._state_bytes
+        beside_context = (budget_bytes - self._reserved_kv_bytes) // self._state_bytes
         if beside_context >= min(_FEW_STATES, self._wanted_states):
             states = min(states, beside_context)
         return max(min(states, (budget_bytes - self.kv_bytes(self.least_pages)) // self._state_bytes), 1)
@@ -114,6 +137,31 @@ class Pools:
     @cached_property
     def _context_kv_bytes(self) -> int:
         return self.kv_bytes(pages_for(self.groups, self.context_tokens))
+
+    @cached_property
+    def _kv_pools(self) -> set[int]:
+        return {pool for pool, size in enumerate(self.page_bytes) if size} - self._state_pools
+
+    @cached_property
+    def _window_pools(self) -> set[int]:
+        """The pools that have only windowed layers, if they compete with a pool of full attention."""
+        full = self._kv_pools & {group.pool for group in self.groups if not group.window}
+        return self._kv_pools - full if full else set()
+
+    @cached_property
+    def _window_bytes(self) -> int:
+        """The most that one sequence takes of those pools."""
+        return self._bytes_in(self._window_pools, pages_for(self.groups, self.context_tokens))
+
+    @property
+    def _few_windows_bytes(self) -> int:
+        return min(_FEW_WINDOWS, self.max_num_seqs) * self._window_bytes
+
+    @property
+    def _reserved_kv_bytes(self) -> int:
+        """The least KV budget in which a whole context fits, beside the share that windows keep."""
+        full_bytes = self._context_kv_bytes - self._window_bytes
+        return full_bytes + max(self._window_bytes, min(self._few_windows_bytes, full_bytes))
 
 
 def fewest_pages(choices: Iterable[Pages]) -> Pages:
