@@ -11,6 +11,7 @@ from splitfire.engine.policy import DECODE, PREFILL
 from splitfire.engine.runner import Runner
 from splitfire.engine.sampler import SamplingParams
 from splitfire.kv.keys import blocks_for
+from support.cluster import FULL
 from support.engine_rig import Rig, make_job
 from support.models import oracle_logprobs, random_tokens, save_random_model
 
@@ -21,7 +22,7 @@ JOB = make_job(1, random_tokens(PROMPT_TOKENS), REPLY_TOKENS, sampling=SamplingP
 def open_rig(folder, policy, pages, store=None):
     config = WorkerConfig(str(folder), weight_cache_bytes=0, kernels=KernelChoice.NATIVE, threads=1)
     fit = fit_shard(config, policy.step_tokens)
-    runner = Runner(fit, fit.load_weights(), [pages])
+    runner = Runner(fit, fit.load_weights(), pages if isinstance(pages, tuple) else [pages])
     return Rig(policy, store=store, runner=runner)
 
 
@@ -55,3 +56,23 @@ def test_the_least_pool_gives_the_bits_of_a_huge_one_through_the_hand_over_too(n
     expected = oracle_logprobs(folder, JOB.token_ids + huge.tokens(JOB.id))[PROMPT_TOKENS - 1 : -1]
     errors = [abs(row[token_id] - own.logprob) for row, (token_id, own) in zip(expected, sampled(huge), strict=True)]
     assert sum(errors) / len(errors) < 0.02
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-e"] if FULL else ["gemma4"])
+def test_a_windowed_layers_memory_does_not_grow_with_the_context(name, tmp_path):
+    folder, window_pages = save_random_model(name, tmp_path), 3  # of 40 tokens
+    for prompt_tokens in (150, 900):
+        job = make_job(JOB.id, random_tokens(prompt_tokens), 40, sampling=JOB.sampling)
+        full_pages = blocks_for(prompt_tokens + 40)
+        huge, small = open_rig(folder, DECODE, (100, 100)), open_rig(folder, DECODE, (full_pages, window_pages))
+        huge.run(job)
+        small.run(job)
+        assert len(sampled(huge)) == 40 and sampled(small) == sampled(huge)
+        assert (small.counters.preemptions, small.counters.tokens_recomputed) == (0, 0)
+
+        # With pages to spare, too, a sequence that is decoding holds only its window.
+        huge.submit(make_job(2, random_tokens(prompt_tokens, 1), 40))
+        while len(huge.tokens(2)) < 5:
+            huge.steps(1)
+        full, windowed = (pool.in_use for pool in huge.engine.manager.pools)
+        assert full >= blocks_for(prompt_tokens) and 0 < windowed <= window_pages

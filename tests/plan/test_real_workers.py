@@ -91,6 +91,22 @@ def test_the_plan_is_within_3_percent_of_real_workers(model_folder, tmp_path, tp
     assert sum(resident) - sum(tiny_resident) == pytest.approx(beyond_tiny, rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("name", "tp", "pp"), [("gemma3", 1, 1), ("gemma4-moe", 2, 1), ("gemma4-e", 1, 1), ("gemma4-e", 2, 2)]
+)
+@pytest.mark.full
+def test_windows_and_two_shapes_of_kv_are_planned_within_3_percent(tmp_path, name, tp, pp):
+    """By the workers' own account, and by their resident memory beyond that of a tiny model's."""
+    wide = {"hidden_size": 1024, "intermediate_size": 4096, "sliding_window": 128}
+    folder, tiny = servable_model(name, tmp_path / "wide", wide), servable_model("llama", tmp_path / "tiny")
+    plan, tiny_plan = planned(folder, tp, pp), planned(tiny, tp, pp)
+    (ranks, resident), (_, tiny_resident) = held(folder, plan), held(tiny, tiny_plan)
+    for wanted, rank in zip(plan["ranks"], ranks, strict=True):
+        assert total_bytes(wanted) == pytest.approx(total_bytes(rank), rel=0.03)
+    beyond_tiny = sum(map(total_bytes, plan["ranks"])) - sum(map(total_bytes, tiny_plan["ranks"]))
+    assert sum(resident) - sum(tiny_resident) == pytest.approx(beyond_tiny, rel=0.03)
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.full
 def test_recurrent_state_is_planned_within_3_percent(tmp_path, tp):

@@ -1,12 +1,12 @@
-"""Each family through the whole stack at TP 2 x PP 2, with expert parallelism where it has experts."""
+"""Sharded stacks against `transformers`. tests/stack/test_families.py has every family at TP 2 x PP 2."""
 
 import pytest
 
 from splitfire.loading.source import resolve_model
 from splitfire.models.families import read_spec
-from support.cluster import FULL, OVER_GLOO, SMALL_POOL, layout_flags
+from support.cluster import OVER_GLOO, SMALL_POOL, layout_flags
 from support.completions import generate, request_of, story_tokens, wait_until_idle
-from support.models import NAMES, servable_model
+from support.models import servable_model
 from support.oracle import TINY_REQUESTS, Oracle
 from support.stack import serve
 
@@ -25,9 +25,8 @@ def check(folder, flags, requests_for=lambda stack: TINY_REQUESTS, env=None, ran
     assert ours <= theirs
 
 
-@pytest.mark.parametrize("name", NAMES if FULL else ["kimi-int4"])
-def test_a_family_agrees_with_transformers(name, tmp_path):
-    check(servable_model(name, tmp_path), layout_flags(2, 2))
+def test_int4_experts_in_parallel_agree_with_transformers(tmp_path):
+    check(servable_model("kimi-int4", tmp_path), layout_flags(2, 2))
 
 
 @pytest.mark.full

@@ -46,6 +46,8 @@ def gemma4(config: Settings) -> ModelSpec:
     config.require("use_bidirectional_attention", "vision", False)  # which is between an image's tokens
     for name in ("rope_scaling", "rope_theta"):  # `transformers` has no rule for which layers they would be meant for
         config.require(name)
+    if not (ropes := config.section("rope_parameters")).has(_FULL):  # its default would be Gemma 3's
+        raise ropes.error(f"{_FULL} is missing")
     *windows, last = _windows(config, 6)
     if last and config.has("layer_types"):  # `transformers` would change it, and vLLM would not
         raise config.error(f"layer_types must end with {_FULL}")
@@ -78,9 +80,10 @@ def gemma4_unified(config: Settings) -> ModelSpec:
 def _gemma(config: Settings, layers: list[LayerSpec]) -> ModelSpec:
     for name in ("hidden_activation", "hidden_act"):
         config.require(name, "gelu_pytorch_tanh")
-    assert layers[-1].rope
+    # Each layer has its own RoPE. The model's decides only the context limit, which a scaling may extend.
+    rope = max((layer.rope for layer in layers if layer.rope), key=lambda rope: rope.scaling is not None)
     return replace(
-        model_spec(config, layers[-1].rope, 1e-6, layers),
+        model_spec(config, rope, 1e-6, layers),
         embedding_scale=config.count("hidden_size") ** 0.5,
         logit_cap=config.number("final_logit_softcapping") if config.has("final_logit_softcapping") else 0.0,
     )
@@ -147,6 +150,7 @@ def _per_layer_input(config: Settings) -> PerLayerInput | None:
 
 
 def _with_defaults(config: Settings, **defaults: object) -> Settings:
+    """Fills in what is left out or null. A wrapper's text model has a null for an unset tie_word_embeddings."""
     return _changed(config, {name: value for name, value in (_DEFAULTS | defaults).items() if not config.has(name)})
 
 

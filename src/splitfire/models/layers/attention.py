@@ -80,7 +80,7 @@ class GroupedAttention(Mixer):
                 sinks=self.sinks,
                 value_norm=self.value_norm,
                 keys_as_values=self.keys_as_values,
-                kv_source=self.kv_source is not None and str(self.kv_source),
+                kv_source=self.kv_source is not None and str(self.kv_source),  # as text, so that 0 counts as set
             ),
         )
 
