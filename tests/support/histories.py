@@ -11,11 +11,13 @@ from splitfire.chat.tools.calls import Tool, ToolUse
 from splitfire.chat.tools.history import earlier_call
 from support.pinned import PUBLISHED
 
-_SUPPORTED = re.compile(r"--(Qwen|DeepSeek-V3$|Llama-3|Mistral|Ministral|Kimi-K2)")
+_SUPPORTED = re.compile(r"--(Qwen|DeepSeek-V3$|Llama-3|Mistral|Ministral|Kimi-K2|gpt-oss|gemma|GLM-4|granite|SmolLM3)")
 _NAMES = {path.read_text(): path.parent.name for path in sorted(PUBLISHED.glob("*/chat_template.jinja"))}
 # Each distinct template's source, by the name of a model that has it.
 ALL_TEMPLATES = {name: source for source, name in _NAMES.items()}
 TEMPLATES = {name: source for name, source in ALL_TEMPLATES.items() if _SUPPORTED.search(name)}
+# The control tokens that the templates spell, other than those that are tags of XML.
+CONTROL_TOKEN = r'<[|\uff5c][\w\u2581"]+[|\uff5c]>|<\|\w+>|<\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]'
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "description": "A file."}}, "required": ["path"]}
 TOOLS = [

@@ -47,6 +47,17 @@ SAMPLES = {
         "<|tool_call_end|><|tool_call_begin|>functions.weather-now:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
         "<|tool_calls_section_end|>"
     ),
+    "glm45": (
+        "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Huế</arg_value>\n<arg_key>days</arg_key>\n"
+        "<arg_value>2</arg_value>\n</tool_call>\n<tool_call>weather-now\n</tool_call>"
+    ),
+    "glm47": (
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Huế</arg_value><arg_key>days</arg_key>"
+        "<arg_value>2</arg_value></tool_call><tool_call>weather-now</tool_call>"
+    ),
+    "gemma4": (
+        '<|tool_call>call:weather{city:<|"|>Huế<|"|>,days:2}<tool_call|><|tool_call>call:weather-now{}<tool_call|>'
+    ),
 }
 
 

@@ -19,13 +19,16 @@ from splitfire.chat.tools.history import earlier_call
 from splitfire.errors import RequestError
 from splitfire.tokenizer.tokenizer import Tokenizer
 from support.cluster import FULL
+from support.histories import CONTROL_TOKEN
 from support.pinned import PUBLISHED
 
 FAMILIES = re.compile(
-    r"--(Qwen3-(0|Coder)|DeepSeek-V3$|Llama-3|Mistral|Ministral|Kimi-K2|granite|SmolLM3)" + "|." * FULL
+    r"--(Qwen3-(0|Coder)|DeepSeek-V3$|Llama-3|Mistral|Ministral|Kimi-K2|granite|SmolLM3|gpt-oss-20|gemma-(3-1|4)|GLM-4)"
+    + "|." * FULL
 )
 TEMPLATES = [path for path in sorted(PUBLISHED.glob("*/chat_template.jinja")) if FAMILIES.search(path.parent.name)]
-TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|tool_response)>")
+TOKEN = re.compile(CONTROL_TOKEN + r"|</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
+DELIMITER = re.compile(r"<\|(?:im_\w+|eot_id|start|end|channel|message|user)\|>|<.{,9}turn.?>|\[/?INST\]|<.User.>|</s>")
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>{% endfor %}"
 
 
@@ -90,7 +93,7 @@ def test_no_part_of_a_history_adds_a_control_token(tmp_path, path, save):
     tokenizer = save(tmp_path, tokens)
     encode = encoder(tokenizer, source)
     text = "a " + " ".join(token for token in tokens if token in source) + "<s></s> b"
-    delimiters = "c " + "".join(re.findall(r"<\|im_\w+\|>|<\|eot_id\|>|\[/?INST\]|<.User.>|</s>", text)) + " d"
+    delimiters = "c " + "".join(DELIMITER.findall(text)) + " d"
     plain, hostile = encode(history("TEXT", "OTHER")), encode(history(text, delimiters))
     assert added_in(tokenizer, hostile) == added_in(tokenizer, plain)
     expected = tokenizer.decode(plain).replace("TEXT", text).replace("OTHER", delimiters)

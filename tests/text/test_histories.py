@@ -18,6 +18,7 @@ from splitfire.tokenizer.tokenizer import Tokenizer
 from support.cluster import FULL
 from support.histories import (
     ALL_TEMPLATES,
+    CONTROL_TOKEN,
     TEMPLATES,
     TOOLS,
     as_chat,
@@ -51,7 +52,7 @@ def folder(tmp_path_factory):
     folder, alphabet = tmp_path_factory.mktemp("bytes"), sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    spelled = re.findall(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[/?[A-Z_]{4,}\]", "".join(TEMPLATES.values()))
+    spelled = re.findall(CONTROL_TOKEN, "".join(TEMPLATES.values()))
     backend.add_special_tokens(["<s>", "</s>", *sorted(set(spelled))])
     backend.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
@@ -91,8 +92,21 @@ def differs_on_purpose(name, messages, tools):
         any(message["role"] == "developer" for message in messages)
         or ("Kimi-K2.5" in name and (tools or not all(each.startswith("functions.") for each in calls)))
         or (calls != results and (name != NEMO or sorted(calls) != sorted(results)))
-        or (results and "Qwen2.5-VL" in name)  # it has no tool format, and would show a role that the model never saw
+        # These have no tool format, and would show a role that the model never saw, or a result as the user's words.
+        or (results and re.search("Qwen2.5-VL|gemma-3|SmolLM3", name))
     )
+
+
+def as_documented(name, messages, variables):
+    """Returns the history and the variables in the form that the model's card gives to `transformers`."""
+    turns = canonical(messages)
+    for turn in filter(lambda turn: "reasoning_content" in turn, turns):
+        if "gpt-oss" in name:
+            turn["thinking"] = turn["reasoning_content"]
+        elif name == MINISTRAL:
+            thinking = {"type": "thinking", "thinking": turn["reasoning_content"]}
+            turn["content"] = [thinking, {"type": "text", "text": turn["content"]}]
+    return turns, {"reasoning_effort": "low"} if variables and "gpt-oss" in name else variables
 
 
 @each_template()
@@ -106,12 +120,14 @@ def test_no_history_is_refused_or_loses_text_and_most_are_those_of_transformers(
         assert not missing(messages, text), (messages, text)
         assert not tools or "touch_file" in text, (messages, text)
         options = {"add_generation_prompt": not continued, "continue_final_message": continued, "tokenize": False}
-        options |= variables
+        turns, given = as_documented(name, messages, variables)
         try:
-            expected = theirs.apply_chat_template(canonical(messages), tools, chat_template=TEMPLATES[name], **options)
+            expected = theirs.apply_chat_template(turns, tools, chat_template=TEMPLATES[name], **options, **given)
         except Exception:  # the template does not take this history as it is
             continue
         loses = missing(messages, expected) or (tools and "touch_file" not in expected)
+        if "gemma-4" in name and expected.endswith("<turn|>\n"):  # the template has left out its generation prompt
+            expected += "<|turn>model\n<|channel>thought\n<channel|>"
         if not loses and not differs_on_purpose(name, messages, tools):
             assert text == expected, messages
             assert ours.encode(text, add_special_tokens=False) == theirs.encode(expected, add_special_tokens=False)
@@ -154,14 +170,17 @@ def test_the_calls_that_a_template_renders_parse_back_in_any_chunking(name, chat
         "none": None,
     }
     ours, rng = chat_format(name), random.Random(0)
-    for arguments in ([long], [{}], [{"text": "7"}, long][: 1 if "Llama-3" in name else 2]):
+    for arguments in ([long], [{}], [{"text": "7"}, long][: 1 if re.search("Llama-3|gpt-oss", name) else 2]):
         chat = as_chat([USER], tools, template_variables=effort_variables("none"))
         prompt = ours.render(chat)
         whole = ours.render(as_chat([USER, calling("", *arguments, name="edit")], tools, add_generation_prompt=False))
         start = whole.rindex(ours.format.markers[0] if "Llama-3" not in name else '{"name"', 0, whole.rindex("edit"))
         if len(arguments) == 2 and ours.format.markers[0] in ours.format.between:
             start = whole.rindex(ours.format.markers[0], 0, start)
-        completion = re.split(r"</s>|<\|im_end\|>|<\|eot_id\|>|<.end.of.sentence.>", whole[start:])[0]
+        completion = re.split(
+            r"</s>|<\|im_end\|>|<\|eot_id\|>|<.end.of.(?:sentence|text).>|<end_of_turn>|<\|tool_response>",
+            whole[start:],
+        )[0]
         output = ours.output_format(chat, ours.encode(prompt.removesuffix("<think>\n"), add_special_tokens=False))
         for size in (1, rng.randint(2, 9), len(completion)):
             pieces = [completion[at : at + size] for at in range(0, len(completion), size)]

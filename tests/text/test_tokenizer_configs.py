@@ -41,7 +41,10 @@ FOLDERS = {
     "class in the model's config": {"config.json": {"tokenizer_class": "LlamaTokenizer"}},
     **{
         f"not legacy, {kind}": {CONFIG: LLAMA | {"legacy": False}, "config.json": {"model_type": kind}}
-        for kind in ("mistral", "granitemoe", "qwen3", "deepseek_v3", "llama4_text")
+        for kind in (
+            *("mistral", "mistral3", "ministral3", "mixtral", "granite", "granitemoe", "glm4_moe", "glm4_moe_lite"),
+            *("qwen3", "deepseek_v3", "llama4_text", "gpt_oss", "smollm3"),
+        )
     },
 }
 
