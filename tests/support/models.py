@@ -104,8 +104,10 @@ QUANTISED = {
 }  # fmt: skip
 NAMES = [*CONFIGS, *WRAPPED, *QUANTISED]  # of the models that this tier runs
 
+TEXT_CONFIGS = {}
 _MODULES = {}  # the module of `support.configs` that each of the other models is from
 for _module in (import_module(f"support.configs.{each.name}") for each in pkgutil.iter_modules(configs.__path__)):
+    TEXT_CONFIGS |= getattr(_module, "TEXT_CONFIGS", {})
     for _table, _title in ((CONFIGS, "CONFIGS"), (WRAPPED, "WRAPPED"), (QUANTISED, "QUANTISED")):
         _own = getattr(_module, _title, {})
         _table |= _own
@@ -150,14 +152,14 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **saving)
         quantise(save_random_model(plain, folder, dtype, sizes | (changes or {})), config, modules)
         return folder
     wrapper, text, outer = (WRAPPED | WRAPPED_WITH_STATE).get(name, (None, name, None))
-    family, settings = (CONFIGS | CONFIGS_WITH_STATE)[text]
+    family, settings = (CONFIGS | CONFIGS_WITH_STATE | TEXT_CONFIGS)[text]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | (changes or {})))
     if wrapper:
         outer = {"tie_word_embeddings": False} | copy.deepcopy(outer)
         config = transformers.AutoConfig.for_model(wrapper, text_config=config, **outer)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
-    own_distribution = getattr(_MODULES.get(text), "distribution", lambda _: None)
+    own_distribution = getattr(_MODULES.get(name), "distribution", lambda _: None)
     for tensor_name, tensor in model.state_dict().items():
         tensor.normal_(*(own_distribution(tensor_name) or _distribution(tensor_name, text in CONFIGS_WITH_STATE)))
     with warnings.catch_warnings(action="ignore"):  # that Llama 4's vision tower has a complex buffer

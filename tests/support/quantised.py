@@ -41,14 +41,27 @@ def quantise(folder, config, modules):
             return weight.float()
         tensors, meant = _quantised(weight, config)
         stored.update({name + suffix: tensor.contiguous() for suffix, tensor in tensors.items()})
+        if config.get("activation_scheme") == "static":
+            stored[name.removesuffix("weight") + "activation_scale"] = torch.tensor(0.02, dtype=torch.bfloat16)
         return meant
 
     def store_experts(prefix, module, stack):
         return torch.stack([store(f"{prefix}{i}.{module}.weight", each.T).T for i, each in enumerate(stack)])
 
+    def store_stack(name, stack):
+        values, scales, meant = zip(
+            *(_rounded(each, config["weight_block_size"], False, torch.float32) for each in stack), strict=True
+        )
+        stored.update({name: torch.stack(values), name + "_scale_inv": torch.stack(scales)})
+        return torch.stack(meant)
+
+    settings = json.loads((folder / "config.json").read_text())
+    keeps_stacks = settings["model_type"] == "qwen3_vl_moe" and config["quant_method"] == "fp8"
     for saved_name, tensor in load_file(path).items():
         name = saved_name.replace("language_model.model.blocks.", "language_model.model.layers.")  # as Kimi publishes
-        if name.endswith("experts.gate_up_proj"):  # Llama 4's, which are taken apart
+        if keeps_stacks and ".experts." in name:
+            exact[name] = store_stack(name, tensor)
+        elif name.endswith("experts.gate_up_proj"):  # Llama 4's, which are taken apart
             prefix, (gate, up) = name.removesuffix("gate_up_proj"), tensor.chunk(2, -1)
             exact[name] = torch.cat(
                 (store_experts(prefix, "gate_proj", gate), store_experts(prefix, "up_proj", up)), -1
@@ -60,12 +73,14 @@ def quantise(folder, config, modules):
     save_file({name: tensor.contiguous() for name, tensor in exact.items()}, twin / path.name)
     save_file(stored, folder / "new")  # the old file is still mapped
     (folder / "new").replace(path)
-    settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
 
 
 def _quantised(weight, config):
     rows, inputs = weight.shape
+    if config.get("activation_scheme") == "static" and "weight_block_size" in config:  # Mistral's
+        values, scales, meant = _rounded(weight, weight.shape, False, torch.bfloat16)
+        return {"": values, "_scale_inv": scales.reshape(())}, meant
     if config["quant_method"] == "fp8" and not config.get("weight_block_size"):
         values, scales, meant = _rounded(weight, weight.shape, False, torch.float32)
         return {"": values, "_scale": scales.reshape(())}, meant

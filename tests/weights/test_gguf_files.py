@@ -151,11 +151,11 @@ def test_no_damaged_byte_of_a_header_gives_another_kind_of_error(model):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "general.architecture 'gemma3' is not supported, only deepseek2, "),
+        ({"general.architecture": "gemma2"}, {}, "general.architecture 'gemma2' is not supported, only deepseek2, "),
         ({"general.type": "adapter"}, {}, "general.type = 'adapter' is not supported"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "llama.final_logit_softcapping = 30.0 is not supported"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal = False"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count = 8"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count is missing"),
         ({"llama.rope.dimension_count": 8}, {}, "llama.rope.dimension_count = 8"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "llama.rope.scaling.type = 'longrope'"),
         ({"llama.attention.head_count_kv": [1, 2]}, {}, "head_count_kv must be a whole number"),

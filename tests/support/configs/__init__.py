@@ -2,6 +2,7 @@
 
 A module may define:
 - `CONFIGS`, `WRAPPED` and `QUANTISED`, in the form of the tables in `support.models`;
+- `TEXT_CONFIGS`, like `CONFIGS`, for text models that `transformers` builds only inside a wrapper;
 - `QUICK`, those of its names that the default tier runs. The full tier runs all;
 - `distribution(tensor_name)`, the mean and the standard deviation of a random tensor, or None for the usual ones;
 - `publish(name, folder)`, which rewrites what `transformers` saved into the form that is really published.

@@ -57,15 +57,15 @@ class GgufCheckpoint(Checkpoint):
             part.set_tensors(own)
             stored |= own
         super().__init__(path, parts)
-        self._stored = stored
-        self._views = read_views(str(path), table["architecture"], read_json(folder / CONFIG), stored)
+        self._stored, self._architecture = stored, table["architecture"]
+        self._views = read_views(str(path), self._architecture, read_json(folder / CONFIG), stored)
         self.tensors = {
             name: TensorInfo(view.type, view.shape, 0, SERVED_TYPES[view.type].size_bytes(math.prod(view.shape)))
             for name, view in self._views.items()
         }
 
     def stored_name(self, name: str) -> str:
-        return self._views[name].stored if name in self._views else usual_name(name)
+        return self._views[name].stored if name in self._views else usual_name(name, self._architecture)
 
     def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
         """Returns floats. A quantised tensor is multiplied out."""

@@ -23,11 +23,16 @@ class Metadata:
     def has(self, key: str) -> bool:
         return key in self._values
 
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._values.get(key), list)
+
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = _MAX_COUNT) -> int:
-        value = self._get(key, default)
-        if type(value) is not int or not least <= value <= most:
-            raise self.error(key, f"must be a whole number from {least} to {most}, not {value!r:.80}")
-        return value
+        return self._checked_count(key, self._get(key, default), least, most)
+
+    def counts(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """Reads a size for each layer, from an array of them or from one for all."""
+        values = self.items(key, int, layers) if self.is_array(key) else [self.count(key, default)] * layers
+        return [self._checked_count(key, value, 1, _MAX_COUNT) for value in values]
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
@@ -65,6 +70,11 @@ class Metadata:
 
     def error(self, key: str, message: str) -> CheckpointError:
         return CheckpointError(f"{self._source}: {self._prefix}{key} {message}")
+
+    def _checked_count(self, key: str, value: object, least: int, most: int) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise self.error(key, f"must be a whole number from {least} to {most}, not {value!r:.80}")
+        return value
 
     def _get(self, key: str, default: object) -> Any:
         self._unread.pop(key, None)

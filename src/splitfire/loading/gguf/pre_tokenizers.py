@@ -53,14 +53,15 @@ PRE_TOKENIZERS = {
     for names, each in {
         "dbrx smaug-bpe": PreTokenizer((_GPT4,)),
         "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
-        "gpt-2": PreTokenizer((), gpt2_pattern=True),
+        "glm4": PreTokenizer((_GPT4,), ignore_merges=True),
+        "gpt-2 granite-docling": PreTokenizer((), gpt2_pattern=True),
         "gpt-4o llama4": PreTokenizer((_cased_words(_CONTRACTION + "?", _THREE_DIGITS, r"\r\n/"),), ignore_merges=True),
         "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),
         "llama-bpe llama-v3 llama3": PreTokenizer((_GPT4,), ignore_merges=True, adds_bos=True),
         "qwen2 deepseek-r1-qwen": PreTokenizer((_words(r"\p{L}", _DIGIT),), nfc=True),
         "qwen35": PreTokenizer((_words(r"\p{L}\p{M}", _DIGIT),), nfc=True),
         "refact smollm starcoder": PreTokenizer((_DIGIT,), gpt2_pattern=True),
-        "tekken": PreTokenizer((_cased_words("", _DIGIT, r"\r\n/"),), ignore_merges=True, adds_bos=True),
+        "tekken pixtral": PreTokenizer((_cased_words("", _DIGIT, r"\r\n/"),), ignore_merges=True, adds_bos=True),
     }.items()
     for name in names.split()
 }

@@ -20,8 +20,14 @@ EMBEDDING = "token_embd.weight"
 # From the original's indices to the stored ones. It is plain arithmetic, for arrays, so this module needs no numpy.
 Order = Callable[[Any], Any]
 
-_OUTSIDE_LAYERS = {EMBEDDING: "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
-_OUTSIDE_LAYERS["output.weight"] = "lm_head.weight"
+_OUTSIDE_LAYERS = {
+    EMBEDDING: "model.embed_tokens.weight",
+    "output_norm.weight": "model.norm.weight",
+    "output.weight": "lm_head.weight",
+    "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+    "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
+    "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
+}
 _PROJECTIONS = ("gate", "up", "down")
 _MODULES = {
     "attn_norm": "input_layernorm",
@@ -52,7 +58,27 @@ _IN_LAYERS |= {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "attn_sinks.weight": "self_attn.sinks",
 }
+_GEMMA_MODULES = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "ffn_gate_inp": "gate",
+    **{f"ffn_{name}_exps": f"experts.*.{name}_proj" for name in _PROJECTIONS},
+}
+_IN_GEMMA_LAYERS = _IN_LAYERS | {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in _GEMMA_MODULES.items()}
+_IN_GEMMA_LAYERS |= {
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+}
+_PAIRED_FOR_ROPE = ("llama", "granite", "granitemoe", "mistral3", "smollm3")  # their queries and keys are reordered
 
 
 @dataclass(frozen=True)
@@ -73,6 +99,7 @@ def read_views(
 ) -> dict[str, View]:
     """Maps the original's names to views. It refuses a tensor that it does not know, and leaves shapes to matching."""
     views: dict[str, View] = {}
+    in_layers = _layer_names(architecture)
     for stored, tensor in tensors.items():
         whole, block = View(stored, tensor.type, tensor.shape), re.fullmatch(r"blk\.(\d{1,6})\.(.*)", stored)
         if stored in _OUTSIDE_LAYERS:
@@ -81,21 +108,26 @@ def read_views(
             continue
         elif stored != ROPE_FACTORS:
             for inner, part in _taken_apart(source, block[2] if block else "", whole, config):
-                if not block or inner not in _IN_LAYERS:
+                if not block or inner not in in_layers:
                     raise CheckpointError(f"{source}: the tensor {stored!r:.80} is not supported in {architecture}")
-                name = f"model.layers.{block[1]}.{_IN_LAYERS[inner]}"
+                name = f"model.layers.{block[1]}.{in_layers[inner]}"
                 for each, view in _unstacked(source, name, _restored(inner, part, architecture, config), config):
                     if (other := views.setdefault(each, view)) is not view:
                         raise CheckpointError(f"{source} is damaged: it has both {other.stored} and {stored}")
     return views
 
 
-def usual_name(name: str) -> str:
+def usual_name(name: str, architecture: str) -> str:
     """Returns what a GGUF calls one of the original's tensors, for the error if it has none."""
     if not (layer := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)):
         return next((ours for ours, theirs in _OUTSIDE_LAYERS.items() if theirs == name), name)
     inner = re.sub(r"\.\d+\.", ".*.", layer[2])
-    return next((f"blk.{layer[1]}.{ours}" for ours, theirs in _IN_LAYERS.items() if theirs == inner), name)
+    names = _layer_names(architecture)
+    return next((f"blk.{layer[1]}.{ours}" for ours, theirs in names.items() if theirs == inner), name)
+
+
+def _layer_names(architecture: str) -> Mapping[str, str]:
+    return _IN_GEMMA_LAYERS if architecture.startswith("gemma") else _IN_LAYERS
 
 
 def _taken_apart(source: str, inner: str, view: View, config: Mapping[str, Any]) -> Iterator[tuple[str, View]]:
@@ -132,7 +164,7 @@ def _taken_apart(source: str, inner: str, view: View, config: Mapping[str, Any])
 def _restored(inner: str, view: View, architecture: str, config: Mapping[str, Any]) -> View:
     """Returns the view with the original's shape, order and values."""
     module, shape = inner.partition(".")[0], view.shape
-    if module in ("attn_q", "attn_k") and architecture in ("llama", "granitemoe"):
+    if module in ("attn_q", "attn_k") and architecture in _PAIRED_FOR_ROPE:
         return _reordered(view, _rope_pairs(config["head_dim"]))
     if module in ("attn_k_b", "attn_v_b"):
         return replace(view, shape=(math.prod(shape[:-1]), shape[-1]))
@@ -167,9 +199,10 @@ def _unstacked(source: str, name: str, view: View, config: Mapping[str, Any]) ->
         yield name, view
         return
     count = config.get("num_experts") or config.get("n_routed_experts", 0)
-    if len(view.shape) != 3 or view.shape[0] != count:
+    is_bias = name.endswith(".bias")
+    if len(view.shape) != 3 - is_bias or view.shape[0] != count:
         raise CheckpointError(f"{source}: {view.stored} has shape {view.shape}, but its metadata has {count} experts")
-    step = view.rows(view.shape[1]) if view.rows else view.shape[1]
+    step = 1 if is_bias else view.rows(view.shape[1]) if view.rows else view.shape[1]
     for expert in range(count):
         yield (
             name.replace("*", str(expert)),

@@ -19,6 +19,14 @@ _END_TOKENS = (
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>", "<|eom|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
     "</s>", "[EOS]", "[EOT]", "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )  # fmt: skip
+# These have some of the above with another meaning: </s> is an HTML tag to Gemma, and <|end|> only ends a channel.
+_GEMMA_END_TOKENS = ("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+_OWN_END_TOKENS = {
+    "gemma3": _GEMMA_END_TOKENS,
+    "gemma4": _GEMMA_END_TOKENS,
+    "gpt-oss": ("<|return|>", "<|call|>", "<|endoftext|>"),
+}
+_GEMMA4_MARKER = re.compile(r'<\|(\w+|")\|?>|<\w+\|>')  # all are special in the original
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 
 
@@ -28,15 +36,20 @@ class GgufVocabulary:
     def __init__(self, metadata: Metadata, vocab_size: int) -> None:
         self._metadata, self._keys = metadata, metadata.under("tokenizer.ggml.")
         keys = self._keys
-        if (model := keys.text("model")) not in ("gpt2", "llama"):
-            raise keys.error("model", f"{model!r:.80} is not supported, only gpt2 (byte-level BPE) and llama")
+        if (model := keys.text("model")) not in ("gpt2", "llama", "gemma4"):
+            raise keys.error("model", f"{model!r:.80} is not supported, only gpt2 (byte-level BPE), llama and gemma4")
+        self._architecture = metadata.text("general.architecture")
+        # Without its tokenizer.model, Gemma 3 is converted as if it were byte-level.
+        self._model = "gemma4" if model == "gpt2" and keys.text("pre") == "gemma4" else model
         for key in ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "dna_auto_tags"):
             keys.require(key, False)
         keys.require("precompiled_charsmap", [])
-        self._byte_level, self._tokens = model == "gpt2", keys.items("tokens", str)
+        self._tokens = keys.items("tokens", str)
         if not 0 < len(self._tokens) <= vocab_size:
             raise keys.error("tokens", f"has {len(self._tokens)} items, but the embedding has {vocab_size} rows")
         self._types = keys.items("token_type", int, len(self._tokens))
+        if self._model != "gpt2" and self._architecture.startswith("gemma"):
+            self._restore_gemma_tokens()
         # The converter pads the vocabulary to the embedding's size.
         self._ids = {
             token: at
@@ -51,7 +64,9 @@ class GgufVocabulary:
             {"id": at, "content": self._tokens[at], **flags, "special": self._types[at] != _USER_DEFINED}
             for at in sorted(self._added)
         ]
-        return {"version": "1.0", "added_tokens": added} | (self._bpe() if self._byte_level else self._sentencepiece())
+        return {"version": "1.0", "added_tokens": added} | (
+            self._bpe() if self._model == "gpt2" else self._sentencepiece()
+        )
 
     def tokenizer_config(self) -> Json:
         config: Json = {}
@@ -64,7 +79,8 @@ class GgufVocabulary:
         return config | {"chat_template": [{"name": name, "template": text} for name, text in templates.items()]}
 
     def generation_config(self) -> Json:
-        spelt = {self._ids.get(token) for token in _END_TOKENS}.intersection(self._added)
+        spellings = _OWN_END_TOKENS.get(self._architecture, _END_TOKENS)
+        spelt = {self._ids.get(token) for token in spellings}.intersection(self._added)
         ends = spelt | {self._id(key) for key in ("eos", "eot", "eom")}
         config: Json = {"eos_token_id": sorted(at for at in ends if at is not None)}
         sampling = self._metadata.under("general.sampling.")
@@ -75,34 +91,62 @@ class GgufVocabulary:
             config["suppress_tokens"] = self._keys.items("suppress_tokens", int)
         return config
 
+    def _restore_gemma_tokens(self) -> None:
+        """Undoes what the converter does for llama.cpp's sake: it respells runs of spaces, and unmarks markers."""
+        self._tokens, self._types = list(self._tokens), list(self._types)
+        for at, token in enumerate(self._tokens):
+            if self._types[at] == _USER_DEFINED and not token.strip(" "):
+                self._tokens[at] = _SPACE * len(token)
+            elif self._architecture == "gemma4" and _GEMMA4_MARKER.fullmatch(token):
+                self._types[at] = _CONTROL
+
     def _bpe(self) -> Json:
         keys, name = self._keys, self._keys.text("pre")
-        if name == "refact" and self._metadata.text("general.architecture") == "granitemoe":
+        if name == "refact" and self._architecture in ("granite", "granitemoe"):
             name = "gpt-2"  # Granite does not split digits off, but the converter's sample text does not show that
         if not (pre := PRE_TOKENIZERS.get(name)):
             raise keys.error("pre", f"{name!r:.80} is not supported, only {', '.join(sorted(PRE_TOKENIZERS))}")
         keys.require("add_space_prefix", False)
-        merges, ids = keys.items("merges", str), self._ids
-        for merge in merges:
-            left, _, right = merge.partition(" ")
-            if " " in right or left not in ids or right not in ids or left + right not in ids:
-                raise keys.error("merges", f"has {merge!r:.80}, which does not join two tokens into a third")
         return {
             "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", pre.nfc) else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps()},
             "post_processor": self._post_processor(pre.adds_bos),
             "decoder": pre.steps()[-1],
-            "model": {"type": "BPE", "ignore_merges": pre.ignore_merges, "vocab": ids, "merges": merges},
+            "model": {
+                "type": "BPE",
+                "ignore_merges": pre.ignore_merges,
+                "vocab": self._ids,
+                "merges": self._listed_merges(),
+            },
         }
+
+    def _listed_merges(self) -> list[str]:
+        merges, ids = self._keys.items("merges", str), self._ids
+        for merge in merges:
+            left, _, right = merge.partition(" ")
+            if " " in right or left not in ids or right not in ids or left + right not in ids:
+                raise self._keys.error("merges", f"has {merge!r:.80}, which does not join two tokens into a third")
+        return merges
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        pieces = {token: at for token, at in self._ids.items() if self._types[at] == _NORMAL}
+        scores = list(self._keys.items("scores", float, len(self._tokens)))
+        if (
+            self._architecture == "gemma3"
+        ):  # its runs of white space are made first, and the converter loses their score
+            for at in self._added:
+                if not self._tokens[at].strip(_SPACE + "\n\t"):
+                    pieces[self._tokens[at]], scores[at] = at, 0.0
+        if max(map(len, pieces), default=0) > _MAX_PIECE_CHARS:
+            raise self._keys.error("tokens", f"has a token of more than {_MAX_PIECE_CHARS} characters")
+        return list(_merges(pieces, scores))
 
     def _sentencepiece(self) -> Json:
         keys, unknown = self._keys, self._id("unknown")
         keys.require("normalizer.nfc", False)
         keys.require("metaspace.prepend_scheme", "first", "always", "never")
-        scheme = keys.text("metaspace.prepend_scheme", "first") if keys.flag("add_space_prefix", True) else "never"
-        pieces = {token: at for token, at in self._ids.items() if self._types[at] == _NORMAL}
-        if max(map(len, pieces), default=0) > _MAX_PIECE_CHARS:
-            raise keys.error("tokens", f"has a token of more than {_MAX_PIECE_CHARS} characters")
+        prefixed = keys.flag("add_space_prefix", self._model == "llama")
+        scheme = keys.text("metaspace.prepend_scheme", "first") if prefixed else "never"
         decoders = [
             {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
             {"type": "ByteFallback"},
@@ -119,7 +163,7 @@ class GgufVocabulary:
                 "fuse_unk": True,
                 "byte_fallback": True,
                 "vocab": self._ids,
-                "merges": list(_merges(pieces, keys.items("scores", float, len(self._tokens)))),
+                "merges": self._scored_merges() if self._model == "llama" else self._listed_merges(),
             },
         }
 
@@ -133,7 +177,7 @@ class GgufVocabulary:
         return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": tokens}
 
     def _id(self, role: str) -> int | None:
-        key, default = f"{role}_token_id", None if self._byte_level else _SENTENCEPIECE_IDS.get(role)
+        key, default = f"{role}_token_id", _SENTENCEPIECE_IDS.get(role) if self._model == "llama" else None
         if default is None and not self._keys.has(key):
             return None
         return self._keys.count(key, default, least=0, most=len(self._tokens) - 1)
