@@ -35,6 +35,8 @@ FAMILIES = {
     "qwen3.5": HYBRID | {"linear_num_value_heads": 6},
     "qwen3.5-moe": HYBRID,
     "qwen3-next": HYBRID,
+    **{name: {} for name in ("glm4-moe", "glm4-moe-air", "glm4-flash", "mistral3", "mixtral", "granite", "smollm3")},
+    **{name: {} for name in ("qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe")},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}

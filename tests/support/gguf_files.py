@@ -14,7 +14,10 @@ from safetensors.numpy import load_file
 ARCHITECTURES = {
     "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe",
     "granitemoe": "granitemoe", "llama4_text": "llama4", "deepseek_v3": "deepseek2", "qwen3_5_text": "qwen35",
-    "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next",
+    "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next", "mixtral": "llama", "ministral3": "mistral3",
+    "granite": "granite", "smollm3": "smollm3", "glm4_moe": "glm4moe", "glm4_moe_lite": "deepseek2",
+    "qwen2_5_vl": "qwen2vl", "qwen3_vl_text": "qwen3vl", "qwen3_vl_moe_text": "qwen3vlmoe", "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4", "gpt_oss": "gpt-oss",
 }  # fmt: skip
 _KEYS = {
     "num_hidden_layers": "block_count", "max_position_embeddings": "context_length", "hidden_size": "embedding_length",
@@ -30,8 +33,17 @@ _KEYS = {
     "embedding_multiplier": "embedding_scale", "residual_multiplier": "residual_scale", "logits_scaling": "logit_scale",
     "interleave_moe_layer_step": "interleave_moe_layer_step", "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size", "linear_num_key_heads": "ssm.group_count",
-    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_num_value_heads": "ssm.time_step_rank", "top_k_experts": "expert_used_count",
+    "final_logit_softcapping": "final_logit_softcapping", "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
 }  # fmt: skip
+_OWN_NAMES = {
+    "experts.down_proj": "ffn_down_exps.weight", "e_score_correction_bias": "exp_probs_b.bias",
+    "w1.weight": "ffn_gate_exps.weight", "w3.weight": "ffn_up_exps.weight", "w2.weight": "ffn_down_exps.weight",
+    "down_proj_bias": "ffn_down_exps.bias", "sinks": "attn_sinks.weight", "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale",
+}  # fmt: skip
+_PAIRED = ("llama", "granite", "granitemoe", "mistral3", "smollm3")
 _VALUES = {bool: Value.BOOL, int: Value.UINT32, float: Value.FLOAT32, str: Value.STRING, list: Value.ARRAY}
 
 
@@ -94,21 +106,37 @@ def byte_vocabulary(size):
 def converted(folder):
     """The metadata and the tensors of an fp32 checkpoint."""
     config = json.loads((folder / "config.json").read_text())
+    config |= config.get("text_config", {})
+    config.setdefault("rope_parameters", {"rope_type": "default", "rope_theta": config.get("rope_theta")})
     architecture = ARCHITECTURES[config["model_type"]]
     number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(number, config["num_hidden_layers"]), {}
-    for original, values in _stacked(load_file(folder / "model.safetensors")).items():
+    for original, values in _stacked(_text_tensors(folder)).items():
         for name, part in _arranged(original, values, architecture, config):
             tensors[name if name.startswith("blk.") else names.get_name(name, (".weight", ".bias"))] = part
     keys, rope = _settings(architecture, config), config["rope_parameters"]
-    if rope["rope_type"] == "llama3":
+    if architecture == "gemma4":
+        pairs = keys["attention.key_length"] // 2
+        turns = np.arange(pairs) < pairs * rope["full_attention"]["partial_rotary_factor"]
+        tensors["rope_freqs.weight"] = np.where(turns, 1, 1e30).astype(np.float32)
+    if rope.get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _rope_factors(rope, config["head_dim"])
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
     return metadata | byte_vocabulary(config["vocab_size"]), tensors
 
 
+def _text_tensors(folder):
+    tensors = load_file(folder / "model.safetensors")
+    others = "visual|vision|audio|multi_modal"
+    return {name.replace("language_model.", ""): each for name, each in tensors.items() if not re.search(others, name)}
+
+
 def _settings(architecture, config):
     rope, keys = config["rope_parameters"], {key: config[name] for name, key in _KEYS.items() if name in config}
+    if architecture in ("gemma3", "gemma4", "gpt-oss"):
+        keys["attention.sliding_window"] = config["sliding_window"]
+    if "full_attention" in rope:
+        keys["rope.freq_base_swa"], rope = float(rope["sliding_attention"]["rope_theta"]), rope["full_attention"]
     keys["rope.freq_base"] = float(rope["rope_theta"])
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
@@ -124,14 +152,36 @@ def _settings(architecture, config):
             "attention.key_length_mla": config["qk_nope_head_dim"] + config["qk_rope_head_dim"],
             "attention.value_length_mla": config["v_head_dim"],
             "rope.dimension_count": config["qk_rope_head_dim"],
-            "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"],
-            "expert_gating_func": 2,
+            "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale_all_dim"] if "mscale" in rope else None,
+            "expert_gating_func": 2 if config["model_type"] == "deepseek_v3" else None,
             "expert_weights_norm": config["norm_topk_prob"],
         }
+    if architecture == "glm4moe":
+        keys |= {"rope.dimension_count": config["head_dim"] // 2, "expert_weights_norm": config["norm_topk_prob"]}
+    if architecture == "mistral3":
+        keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+    if architecture == "gpt-oss":
+        keys["expert_feed_forward_length"] = config["intermediate_size"]
+    if architecture == "gemma4":
+        keys |= _gemma4_settings(config)
     if "linear_value_head_dim" in config:
         keys["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
         keys["rope.dimension_count"] = config["head_dim"] // 4
     return keys
+
+
+def _gemma4_settings(config):
+    depth, own = config["num_hidden_layers"], {int(at): each for at, each in config["per_layer_config"].items()}
+    layers = [config | own.get(at, {}) for at in range(depth)]
+    doubled = config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    return {
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+        "attention.key_length": layers[-1]["head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "attention.head_count_kv": [layer["num_key_value_heads"] for layer in layers],
+        "feed_forward_length": [config["intermediate_size"] * (1 + (at >= depth - doubled)) for at in range(depth)],
+    }
 
 
 def _rope_factors(rope, head_dim):
@@ -155,21 +205,26 @@ def _stacked(tensors):
 def _arranged(name, values, architecture, config):
     """Yields what the converter makes of one tensor."""
     block = re.sub(r"model\.layers\.(\d+)\..*", r"blk.\1.", name)
-    if architecture == "llama4" and ".experts." in name:
+    if architecture in ("llama4", "qwen3vlmoe", "gpt-oss") and name.endswith(("gate_up_proj", "experts.down_proj")):
         values = values.swapaxes(1, 2)
-    if name.endswith(("gate_up_proj", "input_linear.weight")):
+    if own := next((own for ending, own in _OWN_NAMES.items() if name.endswith(ending)), None):
+        yield block + own, values
+    elif architecture == "gpt-oss" and "gate_up_proj" in name:
+        kind = "bias" if name.endswith("bias") else "weight"
+        yield from ((f"{block}ffn_{part}_exps.{kind}", values[:, at::2]) for at, part in enumerate(("gate", "up")))
+    elif architecture == "gemma4" and name.endswith("gate_up_proj"):
+        yield block + "ffn_gate_up_exps.weight", values
+    elif architecture == "gemma3" and name.endswith("norm.weight"):
+        yield name, values + 1
+    elif name.endswith(("gate_up_proj", "input_linear.weight")):
         yield from zip(
             (block + "ffn_gate_exps.weight", block + "ffn_up_exps.weight"), np.split(values, 2, 1), strict=True
         )
-    elif name.endswith("experts.down_proj"):
-        yield block + "ffn_down_exps.weight", values
-    elif name.endswith("e_score_correction_bias"):
-        yield block + "exp_probs_b.bias", values
     elif name.endswith("kv_b_proj.weight"):
         by_head = values.reshape(config["num_attention_heads"], -1, values.shape[1])
         yield block + "attn_k_b.weight", by_head[:, : config["qk_nope_head_dim"]].swapaxes(1, 2)
         yield block + "attn_v_b.weight", by_head[:, config["qk_nope_head_dim"] :]
-    elif architecture in ("llama", "granitemoe") and (match := re.search(r"([qk])_proj", name)):
+    elif architecture in _PAIRED and (match := re.search(r"([qk])_proj", name)):
         heads = config["num_attention_heads" if match[1] == "q" else "num_key_value_heads"]
         yield name, values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
     elif ".linear_attn." in name:

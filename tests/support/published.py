@@ -102,6 +102,50 @@ QWEN3_5 = {  # the 27B
         "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
     },
 }
+GLM_4_7 = {
+    "model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "vocab_size": 151_552, "hidden_size": 5120,
+    "num_hidden_layers": 92, "first_k_dense_replace": 3, "intermediate_size": 12_288, "num_attention_heads": 96,
+    "num_key_value_heads": 8, "head_dim": 128, "attention_bias": True, "use_qk_norm": True,
+    "partial_rotary_factor": 0.5, "moe_intermediate_size": 1536, "n_routed_experts": 160, "n_shared_experts": 1,
+    "num_experts_per_tok": 8, "routed_scaling_factor": 2.5, "max_position_embeddings": 202_752, "rope_theta": 1_000_000,
+}  # fmt: skip
+GLM_4_7_FLASH = {
+    "model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "vocab_size": 154_880,
+    "hidden_size": 2048, "num_hidden_layers": 47, "first_k_dense_replace": 1, "intermediate_size": 10_240,
+    "num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768, "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "moe_intermediate_size": 1536,
+    "n_routed_experts": 64, "n_shared_experts": 1, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1,
+    "topk_method": "noaux_tc", "routed_scaling_factor": 1.8, "num_nextn_predict_layers": 1,
+    "partial_rotary_factor": 1.0, "max_position_embeddings": 202_752, "rope_theta": 1_000_000, "rope_scaling": None,
+}  # fmt: skip
+MINISTRAL_3_3B = {
+    "model_type": "mistral3",
+    "architectures": ["Mistral3ForConditionalGeneration"],
+    "projector_hidden_act": "gelu",
+    "vision_config": {"model_type": "pixtral"},
+    "text_config": {
+        "model_type": "ministral3", "vocab_size": 131_072, "hidden_size": 3072, "num_hidden_layers": 26,
+        "intermediate_size": 9216, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+        "sliding_window": None, "tie_word_embeddings": True, "max_position_embeddings": 262_144,
+        "rope_parameters": {
+            "rope_type": "yarn", "type": "yarn", "rope_theta": 1e6, "factor": 16.0, "beta_fast": 32.0, "beta_slow": 1.0,
+            "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 16_384,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+}  # fmt: skip
+GRANITE_3_8B = {
+    "model_type": "granite", "architectures": ["GraniteForCausalLM"], "vocab_size": 49_159, "hidden_size": 4096,
+    "num_hidden_layers": 40, "intermediate_size": 12_800, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "attention_multiplier": 0.0078125, "embedding_multiplier": 12.0, "residual_multiplier": 0.22,
+    "logits_scaling": 16.0, "tie_word_embeddings": True, "max_position_embeddings": 131_072, "rope_theta": 1e7,
+}  # fmt: skip
+SMOLLM3_3B = {
+    "model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "vocab_size": 128_256, "hidden_size": 2048,
+    "num_hidden_layers": 36, "intermediate_size": 11_008, "num_attention_heads": 16, "num_key_value_heads": 4,
+    "no_rope_layers": [1, 1, 1, 0] * 9, "use_sliding_window": False, "sliding_window": None,
+    "max_position_embeddings": 65_536, "rope_theta": 5e6,
+}  # fmt: skip
 
 
 def write_config(folder, config, **changes):

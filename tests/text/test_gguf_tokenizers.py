@@ -26,6 +26,7 @@ TEXTS = [
     "\u0939\u093f\u0928\u094d\u0926\u0940 \u4f60\u597dabc \U0001f999",
     " " * 37 + "x", "<s>a</s> b<|im_start|>user\n<|endoftext|>",
 ]  # fmt: skip
+SPACE = "\u2581"
 CORPUS = [*TEXTS[:-1] * 20, *Path(__file__).read_text().splitlines()]
 
 
@@ -132,6 +133,59 @@ def test_splitting_by_case_is_that_of_tiktoken(unsplit, pre, tmp_path, monkeypat
     ranks = {ours.pieces[at]: at for at in range(1, len(unsplit[0]))}
     original = tiktoken.Encoding(pre, pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     assert [ours.encode(text) for text in TEXTS[:-1]] == [original.encode(text) for text in TEXTS[:-1]]
+
+
+def of_architecture(name):
+    """The least metadata of another architecture."""
+    keys = {key.replace("llama", name): value for key, value in tiny_llama(width=4)[0].items() if "llama." in key}
+    return keys | {"general.architecture": name}
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma4", "gpt2"])
+def test_gemma_is_that_of_transformers_in_each_form_that_the_converter_writes(model, tmp_path):
+    from transformers.tokenization_utils_base import generate_merges
+
+    special, runs = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<end_of_turn>"], [SPACE * n for n in range(2, 32)]
+    plain = [*runs, "\n", "\n\n", "</s>"]
+    first = [*special, *plain, *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab, _ = trained(tokenizers.pre_tokenizers.Metaspace(), special=first)
+    scores = {token: 0.0 if token in first else -float(at) for token, at in vocab.items()}
+    original = transformers.GemmaTokenizer(vocab=vocab, merges=generate_merges(vocab, scores))
+    original.add_tokens(
+        [tokenizers.AddedToken(each, normalized=False, special=each in special) for each in special + plain]
+    )
+    keys = {
+        "model": model,
+        "pre": "gemma4" if model == "gpt2" else "default",
+        "tokens": [
+            *(token.replace(SPACE, " ") if token in runs else token for token in sorted(vocab, key=vocab.get)),
+            "[PAD]",
+        ],
+        "scores": [
+            *(-1000.0 if token in special + plain else scores[token] for token in sorted(vocab, key=vocab.get)),
+            0.0,
+        ],
+        "add_space_prefix": False if model == "llama" else None,
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "unknown_token_id": 3,
+    }
+    folder = as_gguf(tmp_path, original.backend_tokenizer, **keys, **of_architecture("gemma3"))
+    ours = Tokenizer(folder)
+    for text in [*TEXTS, "\n".join(CORPUS), "a\n\n\n  b<end_of_turn> \u00fe"]:
+        token_ids = original.encode(text, add_special_tokens=False)
+        assert ours.encode(text) == [2, *token_ids]
+        assert ours.decode(token_ids) == text
+    assert read_generation_config(folder, ours.eos_id).end_token_ids == {1, 5}  # and not the HTML tag </s>
+
+
+def test_gpt_oss_goes_on_after_the_end_of_a_channel(unsplit, tmp_path):
+    original = tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit))
+    original.add_special_tokens(["<|endoftext|>", "<|return|>", "<|end|>", "<|call|>"])
+    sizes = ("expert_count", "expert_used_count", "expert_feed_forward_length", "attention.sliding_window")
+    keys = of_architecture("gpt-oss") | {f"gpt-oss.{key}": 1 for key in sizes}
+    ends = read_generation_config(as_gguf(tmp_path, original, pre="gpt-4o", **keys), None).end_token_ids
+    assert set(map(original.id_to_token, ends)) == {"<|endoftext|>", "<|return|>", "<|call|>"}
 
 
 @pytest.mark.parametrize("scored", [True, False])

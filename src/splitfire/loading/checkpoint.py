@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,19 +99,28 @@ class Checkpoint:
 
         Any strip takes a pass over the whole rows, so its neighbours are kept, until `forget_strips`.
         """
+        return self._strip(name, rows, columns, self.read_block)
+
+    def _strip(
+        self, name: str, rows: range, columns: range, read: Callable[[str, range, range], NDArray[Any]]
+    ) -> NDArray[Any]:
+        """Cuts a strip out of what `read` gives for it and its neighbours: their values, or their blocks' bytes."""
         width, step = self.tensors[name].shape[-1], _STRIPS_A_PASS * len(columns)
         start = columns.start - columns.start % step
+        wide = range(start, min(start + step, width))
         with self._strips_lock:
-            if (key := (name, rows, range(start, min(start + step, width)))) not in self._strips:
+            if (key := (name, rows, wide)) not in self._strips:
                 self._strips.clear()
-                self._strips[key] = self.read_block(*key)
-            return self._strips[key][:, columns.start - start : columns.stop - start].copy()
+                self._strips[key] = read(*key)
+            kept = self._strips[key]
+            first, end = ((edge - start) * kept.shape[1] // len(wide) for edge in (columns.start, columns.stop))
+            return kept[:, first:end].copy()
 
     def forget_strips(self) -> None:
         self._strips.clear()
 
-    def read_integers(self, name: str, rows: range) -> IntegerMatrix:
-        """Returns whole rows of a GGUF's quantised tensor, with their own codes and scales."""
+    def read_integers(self, name: str, rows: range, columns: range) -> IntegerMatrix:
+        """Returns whole blocks of a GGUF's quantised tensor, with their own codes and scales."""
         raise CheckpointError(f"{self.folder} is not a GGUF file")
 
     def stored_name(self, name: str) -> str:

@@ -33,7 +33,7 @@ def read_matrices(checkpoint: Checkpoint, weight: Weight) -> Iterator[Unencoded]
     for member in weight.members:
         slices = list(weight.slices_of(member))
         if weight.gguf_format:
-            parts = [checkpoint.read_integers(each.tensor, each.rows) for each in slices]
+            parts = [checkpoint.read_integers(each.tensor, each.rows, each.columns) for each in slices]
             yield IntegerMatrix.join(parts) if len(parts) > 1 else parts[0]
         elif groups and (scheme := slices[0].scheme):
             steps = (groups.group_inputs, 1) if weight.transposed else (1, groups.group_inputs)

@@ -70,6 +70,9 @@ class GgufCheckpoint(Checkpoint):
     def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
         """Returns floats. A quantised tensor is multiplied out."""
         view = self._views[name]
+        if len(rows) > (step := self._rows_at_a_time(view)) and len(columns) < view.shape[-1]:
+            pieces = (self.read_block(name, rows[at : at + step], columns).copy() for at in range(0, len(rows), step))
+            return np.concatenate(list(pieces))
         kind, data = self._stored[view.stored].type, self._read_rows(view, rows)
         values = unpack(kind, data).dequantised() if kind in GGUF_FORMATS else data.view(numpy_dtype(kind))
         if view.columns:
@@ -82,13 +85,27 @@ class GgufCheckpoint(Checkpoint):
             return np.asarray(np.log(-values.astype(np.float64)), np.float32)
         return values
 
-    def read_integers(self, name: str, rows: range) -> IntegerMatrix:
+    def read_integers(self, name: str, rows: range, columns: range) -> IntegerMatrix:
         view = self._views[name]
+        if len(columns) < view.shape[-1]:  # one layer's part of Gemma 4's per-layer embeddings
+            return unpack(view.type, self._strip(name, rows, columns, self._read_blocks))
         matrix, format = unpack(self._stored[view.stored].type, self._read_rows(view, rows)), SERVED_FORMATS[view.type]
         if not view.columns:
             return matrix
         order = view.columns(np.arange(0, matrix.inputs, format.scale_inputs)) // format.scale_inputs
         return reordered(matrix, format, order)
+
+    def _read_blocks(self, name: str, rows: range, columns: range) -> Bytes:
+        """Returns the bytes of some whole blocks of each row, in bounded extra memory."""
+        view = self._views[name]
+        first, end = map(TYPES[view.type].size_bytes, (columns.start, columns.stop))
+        data, step = np.empty((len(rows), end - first), np.uint8), self._rows_at_a_time(view)
+        for at in range(0, len(rows), step):
+            data[at : at + step] = self._read_rows(view, rows[at : at + step])[:, first:end]
+        return data
+
+    def _rows_at_a_time(self, view: View) -> int:
+        return max(CHUNK_BYTES // (4 * view.shape[-1]), 1)
 
     def _read_rows(self, view: View, rows: range) -> Bytes:
         stored, wanted = self._stored[view.stored], np.arange(rows.start, rows.stop)

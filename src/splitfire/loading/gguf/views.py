@@ -16,6 +16,7 @@ from splitfire.loading.gguf.types import HALVED, TYPES
 
 ROPE_FACTORS = "rope_freqs.weight"
 EMBEDDING = "token_embd.weight"
+_PER_LAYER_EMBEDDING = "per_layer_token_embd.weight"
 
 # From the original's indices to the stored ones. It is plain arithmetic, for arrays, so this module needs no numpy.
 Order = Callable[[Any], Any]
@@ -24,7 +25,7 @@ _OUTSIDE_LAYERS = {
     EMBEDDING: "model.embed_tokens.weight",
     "output_norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
-    "per_layer_token_embd.weight": "model.embed_tokens_per_layer.weight",
+    _PER_LAYER_EMBEDDING: "model.embed_tokens_per_layer.weight",
     "per_layer_model_proj.weight": "model.per_layer_model_projection.weight",
     "per_layer_proj_norm.weight": "model.per_layer_projection_norm.weight",
 }
@@ -102,6 +103,11 @@ def read_views(
     in_layers = _layer_names(architecture)
     for stored, tensor in tensors.items():
         whole, block = View(stored, tensor.type, tensor.shape), re.fullmatch(r"blk\.(\d{1,6})\.(.*)", stored)
+        if (
+            stored == _PER_LAYER_EMBEDDING
+            and config.get("hidden_size_per_layer_input", 0) % TYPES[whole.type].block_inputs
+        ):
+            whole = replace(whole, type="F32")  # the layers' parts are not whole blocks
         if stored in _OUTSIDE_LAYERS:
             views[_OUTSIDE_LAYERS[stored]] = whole
         elif block and 0 <= int(block[1]) - config["num_hidden_layers"] < config["num_nextn_predict_layers"]:
