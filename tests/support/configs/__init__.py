@@ -5,6 +5,7 @@ A module may define:
 - `TEXT_CONFIGS`, like `CONFIGS`, for text models that `transformers` builds only inside a wrapper;
 - `QUICK`, those of its names that the default tier runs. The full tier runs all;
 - `distribution(tensor_name)`, the mean and the standard deviation of a random tensor, or None for the usual ones;
+- `quantise(folder, config, modules)`, in place of the one in `support.quantised`;
 - `publish(name, folder)`, which rewrites what `transformers` saved into the form that is really published.
 """
 
