@@ -36,7 +36,9 @@ FAMILIES = {
     "qwen3.5-moe": HYBRID,
     "qwen3-next": HYBRID,
     **{name: {} for name in ("glm4-moe", "glm4-moe-air", "glm4-flash", "mistral3", "mixtral", "granite", "smollm3")},
-    **{name: {} for name in ("qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe")},
+    **{name: {} for name in ("qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "gemma3", "gemma4", "gemma4-moe", "gemma4-e")},
+    "gemma3-vision": {"query_pre_attn_scalar": 128},
+    "gpt-oss": {"swiglu_limit": 7.0},
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
@@ -53,6 +55,12 @@ MIXTURES = {
         "deepseek",
         WIDE_EXPERTS | {"num_key_value_heads": 4, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
         {"gate_inp": None, "kv_a": Type.Q8_0, "": Type.Q4_0},
+    ),
+    "MXFP4": ("gpt-oss", {}, {"gate_inp|bias": None, "exps|0.attn_q": Type.MXFP4, "": Type.Q8_0}),
+    "per-layer": (
+        "gemma4-e",
+        {"intermediate_size": 128},
+        {"per_layer_token": Type.Q6_K, "model_proj": Type.BF16, "": Type.Q8_0},
     ),
     "recurrent": (
         "qwen3.5-moe",
@@ -76,7 +84,10 @@ def logits(model, back_end=BEST, chunks=(40,), **layout):
     return logits_in_chunks(open_sharded(model, lambda: open_back_end(back_end, 1), **layout), TOKENS, chunks)
 
 
-@pytest.mark.parametrize("name", each_of(FAMILIES, "llama3", "llama-biased", "granite-moe", "deepseek", "qwen3.5-moe"))
+@pytest.mark.parametrize(
+    "name",
+    each_of(FAMILIES, "llama3", "llama-biased", "granite-moe", "deepseek", "qwen3.5-moe", "mistral3", "gemma4-moe"),
+)
 def test_each_family_computes_what_its_original_does(name, tmp_path):
     original = save_random_model(name, tmp_path / "original", changes=FAMILIES[name])
     path = write_gguf(tmp_path / "model.gguf", *converted(original))
@@ -117,7 +128,7 @@ def test_layers_for_multi_token_prediction_are_skipped(tmp_path):
     np.testing.assert_array_equal(logits(write_gguf(tmp_path / "more.gguf", metadata, tensors)), logits(plain))
 
 
-@pytest.fixture(scope="module", params=each_of(MIXTURES, "Q4_K_M", "recurrent"))
+@pytest.fixture(scope="module", params=each_of(MIXTURES, "Q4_K_M", "MXFP4", "recurrent"))
 def mixture(request, tmp_path_factory):
     """A GGUF of several types, and one of the fp32 values that they stand for."""
     folder, (name, changes, types) = tmp_path_factory.mktemp("mixture"), MIXTURES[request.param]

@@ -81,7 +81,7 @@ def quantised(tensors, choose):
     stored, meant = dict(tensors), dict(tensors)
     for seed, (name, values) in enumerate(tensors.items()):
         if values.ndim > 1 and (kind := choose(name)) and values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
-            is_float = kind in (Type.F16, Type.BF16)
+            is_float = kind in (Type.F16, Type.BF16, Type.MXFP4)
             data = gguf.quantize(values, kind) if is_float else random_blocks(kind, values.shape, seed, values.std())
             stored[name], meant[name] = (kind, data), gguf.dequantize(data, kind)
     return stored, meant

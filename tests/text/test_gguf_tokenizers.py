@@ -123,6 +123,21 @@ def test_llama_3_splits_as_transformers_converts_it_and_adds_its_first_token(uns
         assert [ours.encode(text) for text in TEXTS] == [first + original.encode(text).ids for text in TEXTS]
 
 
+@pytest.mark.parametrize("pre", ["tekken", "pixtral"])
+def test_tekken_splits_as_transformers_corrects_it(unsplit, pre, tmp_path):
+    from transformers.integrations.gguf import gguf_tokenizer_mapping
+
+    steps, original = (
+        tokenizers.pre_tokenizers,
+        tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit, ignore_merges=True)),
+    )
+    split = steps.Split(tokenizers.Regex(gguf_tokenizer_mapping.TEKKEN), "isolated")
+    original.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    original.add_special_tokens(["<|endoftext|>"])
+    ours = Tokenizer(as_gguf(tmp_path, original, pre=pre, bos_token_id=0))
+    assert [ours.encode(text) for text in TEXTS] == [[0, *original.encode(text).ids] for text in TEXTS]
+
+
 @pytest.mark.parametrize("pre", ["kimi-k2", "gpt-4o"])
 def test_splitting_by_case_is_that_of_tiktoken(unsplit, pre, tmp_path, monkeypatch):
     from tiktoken_ext import openai_public
@@ -184,7 +199,9 @@ def test_gpt_oss_goes_on_after_the_end_of_a_channel(unsplit, tmp_path):
     original.add_special_tokens(["<|endoftext|>", "<|return|>", "<|end|>", "<|call|>"])
     sizes = ("expert_count", "expert_used_count", "expert_feed_forward_length", "attention.sliding_window")
     keys = of_architecture("gpt-oss") | {f"gpt-oss.{key}": 1 for key in sizes}
-    ends = read_generation_config(as_gguf(tmp_path, original, pre="gpt-4o", **keys), None).end_token_ids
+    ends = read_generation_config(
+        as_gguf(tmp_path, original, pre="gpt-4o", eot_token_id=original.token_to_id("<|end|>"), **keys), None
+    ).end_token_ids
     assert set(map(original.id_to_token, ends)) == {"<|endoftext|>", "<|return|>", "<|call|>"}
 
 

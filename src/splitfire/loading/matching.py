@@ -58,7 +58,7 @@ def _checked_tensors(checkpoint: Checkpoint, piece: Slice) -> Iterator[str]:
     if piece.is_mxfp4:
         yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, ["U8", "F8_E8M0"], scales)
         return
-    squeezed = [scales[:1], ()][: 1 + (math.prod(scales) == 1)] if scales[1] == 1 else []
+    squeezed = [scales[:1], ()][: 1 + (math.prod(scales) == 1)] if math.prod(scales[1:]) == 1 else []
     yield _checked(checkpoint, piece.tensor + scheme.scale_suffix, FLOAT_BITS, scales, *squeezed)
 
 

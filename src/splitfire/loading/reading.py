@@ -75,8 +75,13 @@ def _codes(checkpoint: Checkpoint, piece: Slice, scheme: Scheme) -> NDArray[Any]
 def _scales(checkpoint: Checkpoint, piece: Slice, scheme: Scheme, down: int, across: int) -> NDArray[np.float32]:
     """Returns the scale of every `down`th row and `across`th column of the slice."""
     name = piece.tensor + scheme.scale_suffix
-    rows = np.arange(piece.rows.start, piece.rows.stop, down) // scheme.block_rows
+    height = piece.shape[-2]
+    rows = np.arange(piece.rows.start, piece.rows.stop, down) % height // scheme.block_rows
     columns = np.arange(piece.columns.start, piece.columns.stop, across) // scheme.block_inputs
+    if len(piece.shape) == 3:  # the slice is within one expert of a stack
+        expert = piece.rows.start // height
+        stored = checkpoint.read(name, slice(expert, expert + 1)).reshape(scheme.scale_shape(*piece.shape[1:]))
+        return stored.astype(np.float32)[np.ix_(rows, columns)]
     first, last = int(rows[0]), int(rows[-1])
     stored = checkpoint.read(name, slice(first, last + 1)).reshape(last + 1 - first, -1)
     return stored.astype(np.float32)[np.ix_(rows - first, columns)]

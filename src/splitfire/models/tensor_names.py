@@ -12,6 +12,7 @@ FUSED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 BODIES = ("model.", WRAPPED + "model.", "model." + WRAPPED)
 # What torch.compile, DistributedDataParallel and PEFT put before every name, if a model is saved inside them.
 _TRAINING_PREFIX = re.compile(r"(_orig_mod\.|module\.|base_model\.model\.)*")
+_SCALE = re.compile(r"\.weight_scale|_proj_scale_inv")
 HEADS = ("lm_head", WRAPPED + "lm_head")
 
 
@@ -30,6 +31,7 @@ class TensorNames:
     stacks: tuple[str, str] | None = None  # the tensors of all experts' gate and up, and down; or each has its own
     stacks_transposed: bool = False  # [expert, inputs, rows]
     stacks_interleaved: bool = False  # each row of the gate is followed by its partner
+    stacks_in_fp8: bool = False  # with their scales in stacks too
     dtype: str = "BF16"  # of what is not quantised, as safetensors spells it
     scale_dtype: str = "BF16"
     rules: Rules | None = None
@@ -68,7 +70,7 @@ class TensorNames:
         stacks = FUSED_EXPERTS if FUSED_EXPERTS[0] in inner else self.stacks
         gate_up, down = (inner.get(name, ()) for name in FUSED_EXPERTS)
         renamed = any(name.startswith("experts.0.up_proj.") for name in inner)
-        scales = {dtype for name, dtype in dtypes.items() if name.startswith(body) and ".weight_scale" in name}
+        scales = {dtype for name, dtype in dtypes.items() if name.startswith(body) and _SCALE.search(name)}
         return replace(
             self,
             body=body,
@@ -79,6 +81,7 @@ class TensorNames:
             expert_modules=TensorNames.expert_modules if renamed else self.expert_modules,
             # The two shapes together tell the order of the axes, even where one of them is square.
             stacks_transposed=gate_up[2] == 2 * down[1] if len(gate_up) == len(down) == 3 else self.stacks_transposed,
+            stacks_in_fp8=FUSED_EXPERTS[0] + "_scale_inv" in inner,
             router="router" if "router.weight" in inner else self.router,
             stacks=None if any(name.startswith("experts.0.") for name in inner) else stacks,
             scale_dtype=scales.pop() if len(scales) == 1 else "F32",

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.integers import GGUF_FORMATS, IntegerFormat
+from splitfire.kernels.matrices import MOST_MXFP4_EXPONENT, Quantised
+from splitfire.kernels.shapes import MXFP4
 from splitfire.loading.tensor_file import Bytes
 
 Blocks = NDArray[np.void]  # one axis, of a type's record
@@ -23,6 +25,21 @@ def unpack(type_name: str, rows: Bytes) -> IntegerMatrix:
     return IntegerMatrix(GGUF_FORMATS[type_name], **fields)
 
 
+def unpack_mxfp4(rows: Bytes) -> Quantised:
+    """Returns the matrix that [rows, bytes of whole MXFP4 blocks] holds."""
+    blocks = np.ascontiguousarray(rows).reshape(-1).view(_MXFP4)
+    codes, exponents = _fields(blocks["codes"], 4, 16), blocks["exponent"]
+    return Quantised.from_mxfp4(codes.reshape(len(rows), -1), exponents.reshape(len(rows), -1))
+
+
+def dequantised(type_name: str, rows: Bytes) -> NDArray[np.float32]:
+    """Returns the values that [rows, bytes of whole blocks] stands for."""
+    if type_name != "MXFP4":
+        return unpack(type_name, rows).dequantised()
+    matrix = unpack_mxfp4(rows)
+    return np.asarray(matrix.values.astype(np.float32) * matrix.scales.repeat(MXFP4.group_inputs, 1), np.float32)
+
+
 def reordered(matrix: IntegerMatrix, format: IntegerFormat, order: NDArray[np.intp]) -> IntegerMatrix:
     """Returns the matrix with the blocks of each row in this order. `format` is its own, or has shorter blocks."""
     rows, fields = len(matrix.codes), {}
@@ -34,7 +51,9 @@ def reordered(matrix: IntegerMatrix, format: IntegerFormat, order: NDArray[np.in
 
 
 def scales_are_finite(type_name: str, data: Bytes) -> bool:
-    """Returns whether no fp16 field of these whole blocks is a NaN or an infinity."""
+    """Returns whether no scale or offset of these whole blocks is a NaN, or makes a weight infinite."""
+    if type_name == "MXFP4":
+        return bool(data.view(_MXFP4)["exponent"].max(initial=0) <= MOST_MXFP4_EXPONENT)
     blocks = data.view(_LAYOUTS[type_name][0])
     halves = (blocks[name].view(np.uint16) for name in ("scale", "offset") if name in (blocks.dtype.names or ()))
     return all((each & 0x7FFF).max(initial=0) < 0x7C00 for each in halves)
@@ -95,6 +114,7 @@ def _record(**sizes: int) -> np.dtype[np.void]:
     return np.dtype([(name, "<f2" if name in ("scale", "offset") else f"({size},)u1") for name, size in sizes.items()])
 
 
+_MXFP4 = _record(exponent=1, codes=16)
 _LAYOUTS: dict[str, tuple[np.dtype[np.void], Callable[[Blocks], Arrays]]] = {
     "Q8_0": (_record(scale=2, codes=32), _q8),
     "Q4_0": (_record(scale=2, codes=16), _q4_or_q5),

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from splitfire.files import CONFIG, GGUF_TENSORS, damaged, read_json, reading
 from splitfire.kernels.integer_matrix import IntegerMatrix
-from splitfire.kernels.integers import GGUF_FORMATS
+from splitfire.kernels.matrices import Quantised
 from splitfire.loading.checkpoint import Checkpoint
-from splitfire.loading.gguf.blocks import reordered, scales_are_finite, unpack
+from splitfire.loading.gguf.blocks import dequantised, reordered, scales_are_finite, unpack, unpack_mxfp4
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.gguf.header import StoredTensor
 from splitfire.loading.gguf.names import part_paths
@@ -74,7 +74,7 @@ class GgufCheckpoint(Checkpoint):
             pieces = (self.read_block(name, rows[at : at + step], columns).copy() for at in range(0, len(rows), step))
             return np.concatenate(list(pieces))
         kind, data = self._stored[view.stored].type, self._read_rows(view, rows)
-        values = unpack(kind, data).dequantised() if kind in GGUF_FORMATS else data.view(numpy_dtype(kind))
+        values = dequantised(kind, data) if TYPES[kind].is_quantised else data.view(numpy_dtype(kind))
         if view.columns:
             values = values[:, view.columns(np.arange(columns.start, columns.stop))]
         else:
@@ -94,6 +94,9 @@ class GgufCheckpoint(Checkpoint):
             return matrix
         order = view.columns(np.arange(0, matrix.inputs, format.scale_inputs)) // format.scale_inputs
         return reordered(matrix, format, order)
+
+    def read_mxfp4(self, name: str, rows: range) -> Quantised:
+        return unpack_mxfp4(self._read_rows(self._views[name], rows))
 
     def _read_blocks(self, name: str, rows: range, columns: range) -> Bytes:
         """Returns the bytes of some whole blocks of each row, in bounded extra memory."""
@@ -119,4 +122,4 @@ class GgufCheckpoint(Checkpoint):
         return span[wanted - first] if view.rows else span
 
     def _all_finite(self, data: Bytes, dtype: str) -> bool:
-        return scales_are_finite(dtype, data) if dtype in GGUF_FORMATS else all_finite(data, dtype)
+        return scales_are_finite(dtype, data) if TYPES[dtype].is_quantised else all_finite(data, dtype)

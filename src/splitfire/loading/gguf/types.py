@@ -7,12 +7,16 @@ from splitfire.kernels.integers import GGUF_FORMATS
 
 @dataclass(frozen=True)
 class GgufType:
-    """A row of a tensor is a run of blocks. A quantised type has the name of its entry in `GGUF_FORMATS`."""
+    """A row of a tensor is a run of blocks. An integer type has the name of its entry in `GGUF_FORMATS`."""
 
     name: str
     number: int  # in a file's header
     block_inputs: int
     block_bytes: int
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.block_inputs > 1
 
     def size_bytes(self, values: int) -> int:
         return values // self.block_inputs * self.block_bytes
@@ -34,6 +38,7 @@ TYPES = {
         GgufType("Q6_K", 14, 256, 210),
         GgufType("IQ4_NL", 20, 32, 18),
         GgufType("IQ4_XS", 23, 256, 136),
+        GgufType("MXFP4", 39, 32, 17),
     )
 }
 # A type with blocks of 256, with each block's scale repeated for both of its halves. A tensor is served so if its

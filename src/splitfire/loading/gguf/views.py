@@ -102,12 +102,7 @@ def read_views(
     views: dict[str, View] = {}
     in_layers = _layer_names(architecture)
     for stored, tensor in tensors.items():
-        whole, block = View(stored, tensor.type, tensor.shape), re.fullmatch(r"blk\.(\d{1,6})\.(.*)", stored)
-        if (
-            stored == _PER_LAYER_EMBEDDING
-            and config.get("hidden_size_per_layer_input", 0) % TYPES[whole.type].block_inputs
-        ):
-            whole = replace(whole, type="F32")  # the layers' parts are not whole blocks
+        whole, block = _whole(stored, tensor, config), re.fullmatch(r"blk\.(\d{1,6})\.(.*)", stored)
         if stored in _OUTSIDE_LAYERS:
             views[_OUTSIDE_LAYERS[stored]] = whole
         elif block and 0 <= int(block[1]) - config["num_hidden_layers"] < config["num_nextn_predict_layers"]:
@@ -134,6 +129,16 @@ def usual_name(name: str, architecture: str) -> str:
 
 def _layer_names(architecture: str) -> Mapping[str, str]:
     return _IN_GEMMA_LAYERS if architecture.startswith("gemma") else _IN_LAYERS
+
+
+def _whole(stored: str, tensor: StoredTensor, config: Mapping[str, Any]) -> View:
+    """Returns the view of a whole tensor. It is multiplied out to F32 where no kernel could keep its blocks."""
+    cuts_blocks = (
+        stored == _PER_LAYER_EMBEDDING
+        and config.get("hidden_size_per_layer_input", 0) % TYPES[tensor.type].block_inputs
+    )
+    is_widened = cuts_blocks or (tensor.type == "MXFP4" and "_exps." not in stored)
+    return View(stored, "F32" if is_widened else tensor.type, tensor.shape)
 
 
 def _taken_apart(source: str, inner: str, view: View, config: Mapping[str, Any]) -> Iterator[tuple[str, View]]:

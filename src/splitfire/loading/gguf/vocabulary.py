@@ -82,6 +82,8 @@ class GgufVocabulary:
         spellings = _OWN_END_TOKENS.get(self._architecture, _END_TOKENS)
         spelt = {self._ids.get(token) for token in spellings}.intersection(self._added)
         ends = spelt | {self._id(key) for key in ("eos", "eot", "eom")}
+        if self._architecture == "gpt-oss":  # some of its files give this as the end of a turn
+            ends.discard(self._ids.get("<|end|>"))
         config: Json = {"eos_token_id": sorted(at for at in ends if at is not None)}
         sampling = self._metadata.under("general.sampling.")
         config |= {name: sampling.number(key) for key, name in _SAMPLING.items() if sampling.has(key)}

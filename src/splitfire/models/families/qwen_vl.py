@@ -24,8 +24,9 @@ def qwen3_vl_moe(config: Settings) -> ModelSpec:
     config.require("norm_topk_prob", True)
     spec = qwen3_moe(replace(config, values=config.values | {"norm_topk_prob": True}), default_theta=500_000)
     # compressed-tensors takes the experts apart into linear modules. Qwen's own FP8 checkpoints keep them stacked.
-    is_apart = config.section("quantization_config").values.get("quant_method") == "compressed-tensors"
-    names = TensorNames(stacks=None if is_apart else FUSED_EXPERTS, stacks_transposed=True, may_tie=spec.tied_head)
+    method = config.section("quantization_config").values.get("quant_method")
+    stacks = None if method == "compressed-tensors" else FUSED_EXPERTS
+    names = TensorNames(stacks=stacks, stacks_transposed=True, stacks_in_fp8=method == "fp8", may_tie=spec.tied_head)
     # `transformers` saves this text_config with tie_word_embeddings set, although the model has a head of its own.
     return replace(spec, tied_head=False, names=names)
 

@@ -160,11 +160,11 @@ class ExpertMlp(FeedForward):
         self, cut: WeightSlicer, name: str, tensor: str, shape: tuple[int, int, int], parts: list[range], role: Role
     ) -> Iterator[Weight]:
         """Cuts the first expert's rows out of a tensor of [expert, rows, inputs], or of its transpose."""
-        count, height, width = shape
-        scheme = cut.names.scheme(cut.prefix + "experts") if cut.names.method == "mxfp4" else None
-        transposed = cut.names.stacks_transposed and not scheme  # MXFP4's blocks always run along the inputs
+        (count, height, width), is_mxfp4 = shape, cut.names.method == "mxfp4"
+        scheme = cut.names.scheme(cut.prefix + "experts") if is_mxfp4 or cut.names.stacks_in_fp8 else None
+        transposed = cut.names.stacks_transposed and not (scheme and is_mxfp4)  # its blocks always run along the inputs
         slices = [
-            Slice(tensor, (count, width, height), range(width), part)
+            Slice(tensor, (count, width, height), range(width), part, scheme)
             if transposed
             else Slice(tensor, shape, part, range(width), scheme)
             for part in parts
