@@ -131,7 +131,7 @@ def test_tekken_splits_as_transformers_corrects_it(unsplit, pre, tmp_path):
         tokenizers.pre_tokenizers,
         tokenizers.Tokenizer(tokenizers.models.BPE(*unsplit, ignore_merges=True)),
     )
-    split = steps.Split(tokenizers.Regex(gguf_tokenizer_mapping.TEKKEN), "isolated")
+    split = steps.Split(tokenizers.Regex(gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS["tekken"]), "isolated")
     original.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     original.add_special_tokens(["<|endoftext|>"])
     ours = Tokenizer(as_gguf(tmp_path, original, pre=pre, bos_token_id=0))

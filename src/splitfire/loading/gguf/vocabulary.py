@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from splitfire.loading.gguf.metadata import Metadata
@@ -108,6 +109,8 @@ class GgufVocabulary:
             name = "gpt-2"  # Granite does not split digits off, but the converter's sample text does not show that
         if not (pre := PRE_TOKENIZERS.get(name)):
             raise keys.error("pre", f"{name!r:.80} is not supported, only {', '.join(sorted(PRE_TOKENIZERS))}")
+        if self._architecture == "smollm3":  # it has Llama 3's tokeniser, which that sample takes for Smaug's
+            pre = replace(pre, ignore_merges=True)
         keys.require("add_space_prefix", False)
         return {
             "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", pre.nfc) else None,
