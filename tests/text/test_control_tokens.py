@@ -72,7 +72,7 @@ def history(text, delimiters):
     messages = [
         turn("system", delimiters),
         turn("user", text, name=text),
-        turn("assistant", "", tool_calls=[earlier_call(text, text, {text: text, "list": [text]})]),
+        turn("assistant", "", tool_calls=[earlier_call(text, text, {text: text, "zoo": [text]})]),
         turn("tool", text, tool_call_id=text, name=text),
         turn("assistant", delimiters, reasoning_content=delimiters),
         turn("user", text),

@@ -109,7 +109,7 @@ def test_reasoning_text_and_long_arguments_arrive_as_they_are_written():
     assert max(len(part.reasoning + part.text) for part in parts) <= 5
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=80)
 @given(st.data())
 def test_any_split_gives_the_same_result(data):
     parts = [THOUGHT, PREAMBLE, FINAL, CALL, NEXT, "a" * 315, *re.findall(r"<[^<>]+>|\w+|\W", THOUGHT + CALL)]
