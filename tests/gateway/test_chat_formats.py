@@ -69,7 +69,7 @@ def test_reasoning_text_and_calls_come_apart(rig, api):
 def test_a_grammar_names_the_models_own_tokens(rig):
     say(rig, rig.family.answer + "1", calls=False)
     for options in ({"schema": {"const": 1}}, {"tool_choice": "required"}):
-        assert rig.ask("chat", **options).text == "1"
+        assert rig.ask("messages", **options).text == "1"
         assert "<[491" in rig.worker.submitted[-1].grammar
 
 
