@@ -16,8 +16,8 @@ from splitfire.kernels.cuda.encoding import Format
 from support.gpu import SHARED_BYTES, VARIANTS
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16", "scout-rounded-4"]
-QUANTISED_KV = ["llama@int8", "llama@fp8", "kimi@int8"]
+MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16", "scout-rounded-4", "gpt-oss", "gemma4"]
+QUANTISED_KV = ["llama@int8", "llama@fp8", "kimi@int8", "gemma4@int8"]
 USERS_TRITONS = ["3.6.0", "3.7.1"]  # those that come with PyTorch 2.11 and 2.13
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)
@@ -71,7 +71,7 @@ def test_every_kernel_compiles_before_serving_and_fits_shared_memory(compiled, a
 def test_all_matmuls_use_one_instruction_with_its_inputs_in_one_order(compiled, arch):
     """Or a row's bits would depend on the batch and on the weights' format."""
     matmuls = [each for each in compiled[arch] if each["kernel"] == "matmul"]
-    assert {each["constants"]["FORMAT"] for each in matmuls} == {0, 1, 2, 3, 5, 6}
+    assert {each["constants"]["FORMAT"] for each in matmuls} == {0, 1, 2, 3, 5, 6, 8}
     assert {tuple(each["instructions"]) for each in matmuls} == {(INSTRUCTIONS[arch],)}
     assert {width for each in matmuls for width in each["k_widths"]} <= {"2"}
 
@@ -82,7 +82,7 @@ def test_prefill_and_decode_attend_with_the_same_instruction(compiled, arch):
     for each in compiled[arch]:
         if each["kernel"].startswith("attend"):
             kinds.setdefault(tuple(each["constants"]["W"]), set()).add((*each["instructions"], *each["k_widths"]))
-    assert [len(each) for each in kinds.values()] == [1] * (3 + len(QUANTISED_KV)), kinds
+    assert [len(each) for each in kinds.values()] == [1] * (6 + len(QUANTISED_KV)), kinds
 
 
 @each_arch
@@ -107,7 +107,7 @@ def test_nothing_races_with_a_wgmma(compiled):
 @pytest.mark.parametrize("version", USERS_TRITONS)
 def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
     plain = [f"scout:{dtype}" for dtype in ("bfloat16", "float16", "float32")]
-    models = ("llama", "scout", "kimi", "llama-fp8", *plain, *VARIANTS, *QUANTISED_KV)
+    models = ("llama", "scout", "kimi", "llama-fp8", "gpt-oss", *plain, *VARIANTS, *QUANTISED_KV)
     kernels = compile_for(90, "--multiplying", *models, triton=version)
     assert {each["triton"] for each in kernels} == {version}
     assert_no_race(kernels)
@@ -118,6 +118,7 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
     formats = [(Format.PLAIN.value, f"torch.{dtype}") for dtype in ("bfloat16", "float16", "float32")]
     formats += [(each.value, "torch.int32") for each in Format if each != Format.PLAIN]
     kinds = {(*each, for_experts, tokens) for each in formats for for_experts in (False, True) for tokens in (16, 64)}
+    kinds -= {(Format.MXFP4.value, "torch.int32", False, tokens) for tokens in (16, 64)}  # only experts have it
     widest = (*formats[0], False, 128)
     assert {kind(each) for each in kernels if each["kernel"] == "matmul"} == {*kinds, widest}
     narrow = [each for each in kernels if "W" in each["constants"] and each["constants"]["W"][0] <= 128]
@@ -129,6 +130,6 @@ def test_nothing_races_with_a_wgmma_under_the_tritons_that_users_get(version):
 
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
-    largest = compile_for(arch, "--largest", "llama", "kimi", *QUANTISED_KV)
+    largest = compile_for(arch, "--largest", "llama", "kimi", "gemma4", *QUANTISED_KV)
     assert {each["kernel"] for each in largest} == {"attend_prefill", "attend_spans", "matmul"}
     assert [each for each in largest if each["shared_bytes"] > SHARED_BYTES[arch]] == []

@@ -54,6 +54,7 @@ PUBLISHED = {
     "kimi": (KIMI, 3, ParallelLayout(8, 1, True)),
     "qwen3.5": (QWEN3_5, 5, ParallelLayout()),
     "gpt-oss": (GPT_OSS, 3, ParallelLayout()),
+    "gemma4": (GEMMA4, 7, ParallelLayout()),
 }
 # With these, every kind of matmul and attention is launched.
 VARIANTS = {

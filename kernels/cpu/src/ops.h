@@ -146,7 +146,8 @@ void take_rows(Context&, const Rows& x, const int32_t* indices, const Rows& out)
 void linear(Context&, const Rows& x, const Stack& stack, const Rows& out, const float* bias, Activation);
 void attend(Context&, const Cache&, int layer, const Rows& queries, float scale, const Rows& out, Window window,
             const float* position_scales, const float* sinks);
-void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices, const float* expert_scales);
+void route(Context&, const Rows& scores, const Routing&, const float* bias, const Rows& choices,
+           const float* expert_scales);
 void experts(Context&, const Rows& x, const Rows& choices, const Experts&, bool adds, const Rows& out);
 void all_gather(Context&, const Rows& x, const Split& columns);
 void all_reduce(Context&, const Rows& x);

@@ -69,7 +69,8 @@ void route(Context& context, const Rows& scores, const Routing& routing, const f
             total += weights[slot] = score(logits[expert]);
         }
         for (int slot = 0; slot < routing.top_k; ++slot) weights[slot] *= routing.scale / (routing.normalise ? total : 1);
-        for (int slot = 0; expert_scales && slot < routing.top_k; ++slot) weights[slot] *= expert_scales[int(chosen[slot])];
+        if (!expert_scales) return;
+        for (int slot = 0; slot < routing.top_k; ++slot) weights[slot] *= expert_scales[int(chosen[slot])];
     });
 }
 

@@ -12,13 +12,11 @@ from splitfire.models.settings import Settings
 from splitfire.models.spec import LayerSpec, ModelSpec
 from splitfire.models.tensor_names import FUSED_EXPERTS, TensorNames
 
-# What `transformers` takes for a setting that is missing, where a null means something else.
-_DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "attention_bias": True, "sliding_window": 128}
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 
 
 def gpt_oss(config: Settings) -> ModelSpec:
-    config = replace(config, values=_DEFAULTS | config.values)
+    config = config.with_defaults(head_dim=64, num_key_value_heads=8, attention_bias=True, sliding_window=128)
     if not config.has("rope_parameters") and not config.section("rope_scaling").values:
         config = replace(config, values=config.values | {"rope_parameters": _DEFAULT_ROPE})
     attention, experts = replace(grouped_attention(config), sinks=True), _experts(config)
