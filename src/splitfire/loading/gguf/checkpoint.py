@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from splitfire.files import CONFIG, GGUF_TENSORS, damaged, read_json, reading
 from splitfire.kernels.integer_matrix import IntegerMatrix
-from splitfire.kernels.integers import GGUF_FORMATS
+from splitfire.kernels.matrices import Quantised
 from splitfire.loading.checkpoint import Checkpoint
-from splitfire.loading.gguf.blocks import reordered, scales_are_finite, unpack
+from splitfire.loading.gguf.blocks import dequantised, reordered, scales_are_finite, unpack, unpack_mxfp4
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.gguf.header import StoredTensor
 from splitfire.loading.gguf.names import part_paths
@@ -57,21 +57,24 @@ class GgufCheckpoint(Checkpoint):
             part.set_tensors(own)
             stored |= own
         super().__init__(path, parts)
-        self._stored = stored
-        self._views = read_views(str(path), table["architecture"], read_json(folder / CONFIG), stored)
+        self._stored, self._architecture = stored, table["architecture"]
+        self._views = read_views(str(path), self._architecture, read_json(folder / CONFIG), stored)
         self.tensors = {
             name: TensorInfo(view.type, view.shape, 0, SERVED_TYPES[view.type].size_bytes(math.prod(view.shape)))
             for name, view in self._views.items()
         }
 
     def stored_name(self, name: str) -> str:
-        return self._views[name].stored if name in self._views else usual_name(name)
+        return self._views[name].stored if name in self._views else usual_name(name, self._architecture)
 
     def read_block(self, name: str, rows: range, columns: range) -> NDArray[Any]:
         """Returns floats. A quantised tensor is multiplied out."""
         view = self._views[name]
+        if len(rows) > (step := self._rows_at_a_time(view)) and len(columns) < view.shape[-1]:
+            pieces = (self.read_block(name, rows[at : at + step], columns).copy() for at in range(0, len(rows), step))
+            return np.concatenate(list(pieces))
         kind, data = self._stored[view.stored].type, self._read_rows(view, rows)
-        values = unpack(kind, data).dequantised() if kind in GGUF_FORMATS else data.view(numpy_dtype(kind))
+        values = dequantised(kind, data) if TYPES[kind].is_quantised else data.view(numpy_dtype(kind))
         if view.columns:
             values = values[:, view.columns(np.arange(columns.start, columns.stop))]
         else:
@@ -82,13 +85,30 @@ class GgufCheckpoint(Checkpoint):
             return np.asarray(np.log(-values.astype(np.float64)), np.float32)
         return values
 
-    def read_integers(self, name: str, rows: range) -> IntegerMatrix:
+    def read_integers(self, name: str, rows: range, columns: range) -> IntegerMatrix:
         view = self._views[name]
+        if len(columns) < view.shape[-1]:  # one layer's part of Gemma 4's per-layer embeddings
+            return unpack(view.type, self._strip(name, rows, columns, self._read_blocks))
         matrix, format = unpack(self._stored[view.stored].type, self._read_rows(view, rows)), SERVED_FORMATS[view.type]
         if not view.columns:
             return matrix
         order = view.columns(np.arange(0, matrix.inputs, format.scale_inputs)) // format.scale_inputs
         return reordered(matrix, format, order)
+
+    def read_mxfp4(self, name: str, rows: range) -> Quantised:
+        return unpack_mxfp4(self._read_rows(self._views[name], rows))
+
+    def _read_blocks(self, name: str, rows: range, columns: range) -> Bytes:
+        """Returns the bytes of some whole blocks of each row, in bounded extra memory."""
+        view = self._views[name]
+        first, end = map(TYPES[view.type].size_bytes, (columns.start, columns.stop))
+        data, step = np.empty((len(rows), end - first), np.uint8), self._rows_at_a_time(view)
+        for at in range(0, len(rows), step):
+            data[at : at + step] = self._read_rows(view, rows[at : at + step])[:, first:end]
+        return data
+
+    def _rows_at_a_time(self, view: View) -> int:
+        return max(CHUNK_BYTES // (4 * view.shape[-1]), 1)
 
     def _read_rows(self, view: View, rows: range) -> Bytes:
         stored, wanted = self._stored[view.stored], np.arange(rows.start, rows.stop)
@@ -102,4 +122,4 @@ class GgufCheckpoint(Checkpoint):
         return span[wanted - first] if view.rows else span
 
     def _all_finite(self, data: Bytes, dtype: str) -> bool:
-        return scales_are_finite(dtype, data) if dtype in GGUF_FORMATS else all_finite(data, dtype)
+        return scales_are_finite(dtype, data) if TYPES[dtype].is_quantised else all_finite(data, dtype)
