@@ -15,7 +15,7 @@ from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
 from splitfire.kernels.deltanet import DeltaNetHead
 from splitfire.kernels.integers import GGUF_FORMATS, INT8, INTEGER_FORMATS
 from splitfire.kernels.sampler import LOGIT_EDIT, PLACEHOLDER, SAMPLING_ROW, SamplingMetadata, sampling_row
-from splitfire.kernels.shapes import MatrixShape, Quantisation, Routing
+from splitfire.kernels.shapes import GELU_TANH, MXFP4, SILU, Activation, MatrixShape, Quantisation, Routing
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, StateShape, Window
 
@@ -61,11 +61,23 @@ def _add(rig: Rig) -> Floats:
     return read(x)
 
 
-def _linear(shape: MatrixShape, count: int, rig: Rig, dtype: Any = bfloat16) -> Floats:
+def _scale(rig: Rig) -> Floats:
+    x = rig.noisy(1, _rows(3), 72)
+    rig.kernels.scale(x, rig.constant(np.array([0.3])))
+    return read(x)
+
+
+def _soft_cap(rig: Rig) -> Floats:
+    x = rig.noisy(1, _rows(3), 72)
+    rig.kernels.soft_cap(x, 1.5)
+    return read(x)
+
+
+def _linear(shape: MatrixShape, count: int, rig: Rig, dtype: Any = bfloat16, activation: Activation = SILU) -> Floats:
     rows = _rows(count)
     out, bias = rig.empty(rows, shape.outputs, shape.count), rig.constant(noise(3, shape.rows))
     x, matrix = rig.noisy(1, rows, shape.inputs, shape.count), rig.matrix(2, shape, dtype)
-    rig.kernels.linear(x, matrix, out, bias if shape.count == 1 else None)
+    rig.kernels.linear(x, matrix, out, bias if shape.count == 1 else None, activation)
     return read(out)
 
 
@@ -114,11 +126,18 @@ def _quantised_bytes(shape: KvShape, rig: Rig) -> Floats:
     return np.stack(blocks)[:, -shape.heads :].astype(np.float32)
 
 
-def _attend(shape: KvShape, rig: Rig, runs: tuple[range, ...] = _SHORT_RUNS, window: Window | None = None) -> Floats:
+def _attend(
+    shape: KvShape,
+    rig: Rig,
+    runs: tuple[range, ...] = _SHORT_RUNS,
+    window: Window | None = None,
+    has_sinks: bool = False,
+) -> Floats:
     cache, rows = _written(rig, shape, [run.stop for run in runs]), batch_of(runs).tokens
     queries, out = rig.noisy(3, rows, shape.key_dim, 4), rig.empty(rows, shape.value_dim, 4)
     scales = rig.constant(1 + noise(4, runs[0].stop) / 8) if window else None
-    rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_dim**-0.5, out, window, scales)
+    sinks = rig.constant(4 + noise(5, 4)) if has_sinks else None
+    rig.kernels.attend(cache, shape.layers - 1, queries, shape.key_dim**-0.5, out, window, scales, sinks)
     return read(out)
 
 
@@ -140,24 +159,33 @@ def _gate(rig: Rig) -> Floats:
     x = rig.noisy(1, _rows(3), 40, 2)
     rig.kernels.gate(x, rig.noisy(2, x.row_set, 40, 2))
     rig.kernels.gate(x, rig.noisy(3, x.row_set, 1, 2))
+    rig.kernels.gate(x, rig.noisy(4, x.row_set, 40, 2), GELU_TANH)
     return read(x)
 
 
-def _route(routing: Routing, rig: Rig) -> Floats:
+def _route(routing: Routing, rig: Rig, has_scales: bool = False) -> Floats:
     rows, experts = _rows(3), routing.experts
     scores = noise(1, 3, 1, experts) + np.arange(experts, dtype=np.float32) / 1024  # so that none are equal
     choices, bias = rig.empty(rows, 2 * routing.top_k), rig.constant(noise(2, experts) / 8)
-    rig.kernels.route(rig.holding(rows, scores), routing, bias if routing.biased else None, choices)
+    scales = rig.constant(3 + noise(3, experts)) if has_scales else None
+    rig.kernels.route(rig.holding(rows, scores), routing, bias if routing.biased else None, choices, scales)
     chosen, weights = np.split(read(choices)[:, 0], 2, axis=1)
     return np.asarray(((chosen[..., None] == np.arange(experts)) * weights[..., None]).sum(1))  # in any order
 
 
-def _experts(rule: Quantisation | None, count: int, rig: Rig, weighs_input: bool = False) -> Floats:
+def _experts(
+    rule: Quantisation | None, count: int, rig: Rig, weighs_input: bool = False, clamped: bool = False
+) -> Floats:
     rows, numbers = _rows(count), np.arange(count)[:, None]
     choices = np.hstack((numbers % 4, (numbers + 2) % 4, 1 + noise(1, count, 2) / 4)).astype(np.float32)
     up, down = rig.matrix(2, MatrixShape(64, 128, 3, True, rule)), rig.matrix(3, MatrixShape(128, 64, 3, False, rule))
     x, out = rig.noisy(4, rows, 128), rig.noisy(5, rows, 128)
-    rig.kernels.experts(x, rig.holding(rows, choices[:, None]), up, down, weighs_input, out, 1, not weighs_input)
+    activation = Activation("clamped_swiglu", 1.702, 1.5) if clamped else SILU
+    biases = (rig.constant(noise(6, 3 * 128)), rig.constant(noise(7, 3 * 128))) if clamped else None
+    chosen = rig.holding(rows, choices[:, None])
+    rig.kernels.experts(
+        x, chosen, up, down, weighs_input, out, 1, not weighs_input, activation=activation, biases=biases
+    )
     return read(out)
 
 
@@ -260,8 +288,11 @@ CHECKS = (
     Check("norm", _norm),
     Check("norm, wide", partial(_norm, width=7168), quick=False),
     Check("add", _add),
+    Check("scale", _scale),
+    Check("soft_cap", _soft_cap),
     _matmul("linear", partial(_linear, replace(_SMALL, inputs=576), 3)),  # so long that a GPU splits its sums
     _matmul("linear, gated", partial(_linear, replace(_SMALL, gated=True), 3)),
+    _matmul("linear, GELU", partial(_linear, replace(_SMALL, gated=True), 3, activation=GELU_TANH)),
     _matmul("linear, int4", partial(_linear, replace(_SMALL, quantisation=INT4), 3)),
     _matmul("linear, FP8", partial(_linear, replace(_SMALL, quantisation=FP8), 3)),
     *(
@@ -281,6 +312,8 @@ CHECKS = (
     _matmul("attend", partial(_attend, GROUPED)),
     _matmul("attend, sliding", partial(_attend, GROUPED, window=Window(40, False)), quick=False),
     _matmul("attend, chunked", partial(_attend, GROUPED, window=Window(68, True)), quick=False),
+    _matmul("attend, sinks", partial(_attend, GROUPED, has_sinks=True)),
+    _matmul("attend, heads of 512", partial(_attend, KvShape(1, 1, 512, 512, False)), quick=False),
     _matmul("attend, latent", partial(_attend, LATENT)),
     _matmul("attend, long decode", partial(_attend, WIDE, runs=(range(1099, 1100), range(40, 41))), quick=False),
     _matmul("attend, prefill", partial(_attend, WIDE, runs=(range(470, 600), range(33))), quick=False),
@@ -291,10 +324,12 @@ CHECKS = (
     Check("gated_deltanet, wide", partial(_gated_deltanet, DeltaNetHead(128, 128, 3, 4), 40), 1e-3, quick=False),
     Check("gate", _gate),
     Check("route", partial(_route, Routing(8, 2, softmax=True, normalise=True)), 1e-3),
+    Check("route, scaled", partial(_route, Routing(8, 2, softmax=True, normalise=True), has_scales=True), 1e-3),
     Check("route, grouped", partial(_route, Routing(16, 3, 4, 2, True, True, 2.5)), 1e-3),
     _matmul("experts", partial(_experts, None, 3)),
     _matmul("experts, weighing inputs", partial(_experts, None, 3, weighs_input=True), quick=False),
     _matmul("experts, int4", partial(_experts, INT4, 3)),
+    _matmul("experts, MXFP4 with biases", partial(_experts, MXFP4, 3, clamped=True)),
     _matmul("experts, FP8", partial(_experts, FP8, 3), quick=False),
     _matmul("experts, many rows", partial(_experts, None, 150), quick=False),
     Check("take_rows", _take_rows),

@@ -116,6 +116,9 @@ def _weights(seed: int, shape: MatrixShape, dtype: Any) -> Unencoded:
         rare = values.reshape(-1)[::509]
         rare *= np.resize(np.array([8, 2**-20, 4, 2**-11]), len(rare))  # exponents that packing has to escape
         return np.asarray(values * unit, dtype)
+    if rule.kind == "mxfp4":
+        exponents = 125 + math.log2(unit) + noise(seed + 1, shape.rows, shape.inputs // rule.group_inputs) / 2
+        return Quantised.from_mxfp4((4 * values + 8).astype(np.uint8), exponents.astype(np.uint8))
     scales = (3 + noise(seed + 1, -(-shape.rows // rule.group_rows), -(-shape.inputs // rule.group_inputs))) * unit / 16
     scales = scales.astype(bfloat16 if rule.scale_bits == 16 else np.float32).repeat(rule.group_rows, 0)[: shape.rows]
     stored = np.floor(4 * values).astype(np.int8) if rule.kind == "int4" else (4 * values).astype(float8_e4m3fn)
