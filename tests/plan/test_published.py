@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from splitfire.models.families import read_spec
 from support import published
 from support.cli import invoke
 from support.pinned import PUBLISHED
@@ -29,6 +30,13 @@ def plan(folder, *flags):
 
 
 @each_of(SUPPORTED)
+def test_a_supported_family_is_read(folder):
+    config = json.loads((folder / "config.json").read_text())
+    assert len(read_spec(folder).layers) == config.get("text_config", config)["num_hidden_layers"]
+
+
+@pytest.mark.full
+@each_of(SUPPORTED)
 def test_a_supported_family_plans(folder):
     figures = plan(folder)
     assert figures["fits"]
@@ -50,6 +58,7 @@ def test_another_family_is_refused_by_name(folder):
 
 
 @pytest.mark.parametrize("name", ["GLM_4_7", "GLM_4_7_FLASH", "MINISTRAL_3_3B", "GRANITE_3_8B", "SMOLLM3_3B"])
+@pytest.mark.full
 def test_the_planned_weights_are_the_parameters_of_transformers(name, tmp_path):
     folder = published.write_config(tmp_path, getattr(published, name))
     with torch.device("meta"):

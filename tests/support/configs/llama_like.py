@@ -2,6 +2,8 @@
 
 import json
 
+from safetensors.torch import load_file, save_file
+
 from support.configs import BLOCK_FP8, LLAMA, QWEN_TOWER, TOWER
 
 
@@ -86,6 +88,11 @@ def distribution(tensor_name):
 def publish(name, folder):
     path = folder / "config.json"
     config = json.loads(path.read_text())
+    if name == "qwen3-vl-moe":  # with experts of [expert, inputs, rows]
+        tensors = load_file(folder / "model.safetensors")
+        tensors |= {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key}
+        save_file(tensors, folder / "new", {"format": "pt"})  # the old file is still mapped
+        (folder / "new").replace(folder / "model.safetensors")
     if name == "qwen2.5-vl":  # with no text_config
         text = config.pop("text_config")
         section = text.pop("rope_parameters")
