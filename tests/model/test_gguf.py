@@ -169,7 +169,9 @@ def test_the_header_alone_tells_the_size_in_memory(mixture):
     widened = [
         each.name
         for each in matched
-        if each.slices[0].gguf_type != "F32" and each.dtype == "F32" and not each.gguf_format
+        if each.slices[0].gguf_type != "F32"
+        and each.dtype == "F32"
+        and not (each.gguf_format or each.matrix.quantisation)
     ]
     assert widened in ([], ["1.up"])  # a gated pair of two types
     assert all(each.gguf_format for each in matched if each.name.endswith(".out"))

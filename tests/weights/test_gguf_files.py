@@ -55,7 +55,7 @@ def test_each_type_equals_the_gguf_packages_dequantiser_bit_for_bit(name):
 
 
 def test_the_types_numbers_and_sizes_are_the_gguf_packages():
-    assert TYPES.keys() == {"F32", "F16", "BF16", *GGUF_FORMATS}
+    assert TYPES.keys() == {"F32", "F16", "BF16", "MXFP4", *GGUF_FORMATS}
     for name, each in TYPES.items():
         assert (each.number, each.block_inputs, each.block_bytes) == (Type[name], *gguf.GGML_QUANT_SIZES[Type[name]])
 

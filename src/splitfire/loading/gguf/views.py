@@ -59,8 +59,8 @@ _IN_LAYERS |= {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
-    "attn_sinks.weight": "self_attn.sinks",
 }
+_IN_GPT_OSS_LAYERS = _IN_LAYERS | {"attn_sinks.weight": "self_attn.sinks"}
 _GEMMA_MODULES = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -128,6 +128,8 @@ def usual_name(name: str, architecture: str) -> str:
 
 
 def _layer_names(architecture: str) -> Mapping[str, str]:
+    if architecture == "gpt-oss":
+        return _IN_GPT_OSS_LAYERS
     return _IN_GEMMA_LAYERS if architecture.startswith("gemma") else _IN_LAYERS
 
 
