@@ -90,8 +90,8 @@ class Completion:
         self._echo = echo
         self._workers = workers
         self._trace = trace
-        self._write_text: TextWriter | None = None  # once its tokens can go straight to the client
-        self._detokenize = output.detokenizer.push
+        self._writer: TextWriter | None = None  # once its tokens can go straight to the client
+        self._detokenizer = output.detokenizer
         self._stored_tokens = spec.prefix.stored_tokens
         self._link: WorkerLink | None = None
         self._job_id = 0
@@ -133,7 +133,7 @@ class Completion:
         if self.status is CompletionStatus.FINISHED:
             return
         has_blocks = self.status is CompletionStatus.RUNNING and self._reservation
-        self.status, self._write_text = CompletionStatus.FINISHED, None
+        self.status, self._writer = CompletionStatus.FINISHED, None
         self.output.close()
         self._trace.end()
         if self._link:
@@ -163,11 +163,18 @@ class Completion:
         job.traceparent = tracing.traceparent(self._trace.span)
         job.alone = self._crashes is not None and self._crashes.needs_quarantine
 
+    def on_token(self, token_id: int, now_s: float) -> float | None:
+        if not (writer := self._writer):
+            return self.on_tokens((token_id,), now_s)
+        self.token_ids.append(token_id)  # nearly every token of a plain stream takes this path
+        writer.write_text(self._detokenizer.push(token_id))
+        return self._trace.next_token(now_s)
+
     def on_tokens(self, token_ids: Sequence[int], now_s: float) -> float | None:
         itl_s = self._trace.next_token(now_s)
-        if write_text := self._write_text:  # nearly every token of a plain stream takes this path
+        if writer := self._writer:
             self.token_ids.extend(token_ids)
-            write_text(map(self._detokenize, token_ids))
+            writer.write_texts(map(self._detokenizer.push, token_ids))
         else:
             self._emit(token_ids)
         return itl_s
@@ -399,7 +406,7 @@ class Completion:
             self.end()
         self._request.put(outputs)
         if self.output.is_plain and not scores and self.status is CompletionStatus.RUNNING:
-            self._write_text = self._request.text_writer(self.output.choice)
+            self._writer = self._request.text_writer(self.output.choice)
 
     @property
     def _score_from(self) -> int:

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,8 +65,11 @@ class JobOwner(Protocol):
     def write_job(self, job: Job) -> None:
         """Fills in the job, all but its id."""
 
+    def on_token(self, token_id: int, now_s: float) -> float | None:
+        """Takes a token that comes with nothing else, after the job's first. Returns its ITL, if it has one."""
+
     def on_tokens(self, token_ids: Sequence[int], now_s: float) -> float | None:
-        """Takes tokens that come with nothing else, after the job's first. Returns the ITL before them, if any."""
+        """Takes such tokens of several steps. Returns the ITL of the first."""
 
     def on_update(self, update: JobUpdate, now_s: float) -> None:
         """Takes any other output of the job."""
@@ -207,15 +210,16 @@ class WorkerLink(Peer):
 
         If the gateway has fallen behind, a message has several steps, and a job's tokens then share one write.
         """
-        by_job: Mapping[int, Sequence[int]] = dict(zip(job_ids, zip(token_ids), strict=True))
-        if len(by_job) < len(job_ids):
+        tokens: Iterable[Any] = token_ids
+        if is_behind := len(set(job_ids)) < len(job_ids):
             by_job = _group(job_ids, token_ids)
-            self._itl.observe(0, sum(len(tokens) - 1 for job_id, tokens in by_job.items() if job_id in self.jobs))
+            job_ids, tokens = list(by_job), by_job.values()
+            self._itl.observe(0, sum(len(own) - 1 for job_id, own in by_job.items() if job_id in self.jobs))
         itls_s = []
-        for owner, tokens in zip(map(self.jobs.get, by_job), by_job.values(), strict=True):
+        for owner, own in zip(map(self.jobs.get, job_ids), tokens, strict=True):
             if owner:  # outputs still arrive for a job that was cancelled a moment ago
                 try:
-                    itls_s.append(owner.on_tokens(tokens, now_s))
+                    itls_s.append(owner.on_tokens(own, now_s) if is_behind else owner.on_token(own, now_s))
                 except Exception as error:
                     _fail(owner, error)
         for itl_s, count in Counter(itls_s).items():

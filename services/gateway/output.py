@@ -1,8 +1,8 @@
 """Turns a completion's tokens into its outputs: it detokenises them, looks for stop strings, and parses a chat."""
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from splitfire.chat.output_parser import OutputParser
 from splitfire.chat.tools.calls import ToolCall, ToolCallDelta
@@ -12,8 +12,13 @@ from splitfire.tokenizer.tokenizer import Tokenizer
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason
 from splitfire.v1.worker_pb2 import TokenScores
 
-# Writes to the client the events of tokens that have only these texts.
-TextWriter = Callable[[Iterable[str]], None]
+
+class TextWriter(Protocol):
+    """Writes to the client the events of tokens that have only text, one event for each."""
+
+    def write_text(self, text: str) -> None: ...
+
+    def write_texts(self, texts: Iterable[str]) -> None: ...
 
 
 class Echoed(NamedTuple):

@@ -25,8 +25,8 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-# Up to this size, the work takes about as long as handing it to a thread would.
-_INLINE_CHARS = 1024
+# Up to these sizes, the work takes about as long as handing it to a thread would.
+_INLINE_CHARS, _INLINE_CHAT_BYTES = 1024, 256
 # Up to this size, a prompt has a thread that no larger one uses.
 _SMALL_BYTES = 1 << 14
 # Up to this size, the work takes about a tenth of a second at most, so it need not be stopped, and stays in a thread.
@@ -55,7 +55,7 @@ class PromptEncoder:
         for prompt in prompts:
             check_length(prompt, chars := _content_chars(prompt), limits, spare_tokens)
             size += max(chars, work_size(prompt, _MEDIUM_BYTES - size))
-        if len(prompts) == 1 and isinstance(prompts[0], Text) and len(prompts[0].text) <= _INLINE_CHARS:
+        if len(prompts) == 1 and _is_tiny(prompts[0], size):
             return self._tokenizer.encode(prompts, limits, spare_tokens)
         # Token ids are only checked, which is less work than sending them to the child.
         if size <= _MEDIUM_BYTES or all(isinstance(prompt, Tokens) for prompt in prompts):
@@ -159,6 +159,12 @@ class _Queue:
 def _lower_thread_priority() -> None:
     if sys.platform == "linux":
         lower_priority(threading.get_native_id())
+
+
+def _is_tiny(prompt: Prompt, size: int) -> bool:
+    if isinstance(prompt, Chat):  # a caller's variables could make a template loop
+        return size <= _INLINE_CHAT_BYTES and not (prompt.template_variables or prompt.tool_use.tools)
+    return isinstance(prompt, Text) and len(prompt.text) <= _INLINE_CHARS
 
 
 def _content_chars(prompt: Prompt) -> int:

@@ -24,11 +24,11 @@ class Sink:
         self.texts += [output.text for output in outputs]
 
     def text_writer(self, choice):
-        def write(texts):
-            self.texts += (texts := list(texts))
-            self.quick_tokens += len(texts)
+        return self
 
-        return write
+    def write_text(self, text):
+        self.texts.append(text)
+        self.quick_tokens += 1
 
 
 def params(max_tokens, **sampling):

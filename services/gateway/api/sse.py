@@ -27,7 +27,7 @@ class EventStream:
         self._context = context
         self._renderer = renderer
         self._cycle = context.connection.cycle
-        self._silent = False
+        self.silent = False
         self._periods = 0
         self._early_start: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
@@ -51,23 +51,12 @@ class EventStream:
         self.send(self._renderer.events(outputs))
 
     def text_writer(self, choice: int) -> TextWriter | None:
-        """Returns a `write` for tokens that are only text, with all that is the same for each done beforehand."""
-        if not (self._context.takes_chunks and (event := self._renderer.text_event(choice))):
-            return None
-        before, after = event
-        write, is_closing = self._cycle.transport.write, self._cycle.transport.is_closing
-        join, size_bytes = (after + before).join, len(before) + len(after)
-
-        def write_text(texts: Iterable[str]) -> None:
-            if not is_closing():
-                self._silent, middle = False, join(map(dumps, texts))
-                write(b"%x\r\n%b%b%b\r\n" % (size_bytes + len(middle), before, middle, after))
-
-        return write_text
+        event = self._renderer.text_event(choice) if self._context.takes_chunks else None
+        return event and _TextEvents(self, self._cycle.transport, *event)
 
     def send(self, events: bytes) -> None:
         if events and not self._cycle.transport.is_closing():
-            self._silent = False
+            self.silent = False
             chunked = self._context.takes_chunks
             self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(events), events) if chunked else events)
 
@@ -92,13 +81,35 @@ class EventStream:
         if self._cycle.flow.write_paused:
             return
         if self._context.end_stream:
-            if self._silent:
+            if self.silent:
                 self.send(self._renderer.keep_alive())
         elif self._periods >= _PERIODS_BEFORE_HEADERS and not self._context.status:
             self._early_start = self._loop.create_task(self._start_early())
-        self._silent = True
+        self.silent = True
 
     async def _start_early(self) -> None:
         await self._send_headers({})
         self.send(self._renderer.keep_alive())
-        self._silent = True
+        self.silent = True
+
+
+class _TextEvents:
+    """Writes one choice's text-only events as HTTP chunks, with all that is the same for each done beforehand."""
+
+    __slots__ = ("_between", "_chunk", "_fixed_bytes", "_is_closing", "_stream", "_write")
+
+    def __init__(self, stream: EventStream, transport: asyncio.Transport, before: bytes, after: bytes) -> None:
+        self._stream, self._write, self._is_closing = stream, transport.write, transport.is_closing
+        self._chunk = b"%%x\r\n%b%%b%b\r\n" % (before.replace(b"%", b"%%"), after.replace(b"%", b"%%"))
+        self._between = after + before
+        self._fixed_bytes = len(self._between)
+
+    def write_text(self, text: str) -> None:
+        if not self._is_closing():
+            self._stream.silent, quoted = False, dumps(text)
+            self._write(self._chunk % (self._fixed_bytes + len(quoted), quoted))
+
+    def write_texts(self, texts: Iterable[str]) -> None:
+        if not self._is_closing():
+            self._stream.silent, quoted = False, self._between.join(map(dumps, texts))
+            self._write(self._chunk % (self._fixed_bytes + len(quoted), quoted))
