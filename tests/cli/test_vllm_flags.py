@@ -34,6 +34,7 @@ def faults(line, env=None):
             "a/b --reasoning-parser qwen3 --max-model-len 8000",
         ),
         ("--trust-remote-code a/b", "a/b"),
+        ("a/b --hf-token --port 80", "a/b --port 80"),
         (
             "--model a/b -tp=2 -pp 3 -ep",
             "a/b --tensor-parallel-size 2 --pipeline-parallel-size 3 --enable-expert-parallel",
@@ -144,6 +145,11 @@ def test_the_examples_of_the_docs_are_true(config_of):
 def test_flags_with_no_effect_are_named_once():
     outcome = invoke("serve", "--enforce-eager", "--trust-remote-code", "--swap-space", "4")
     assert outcome.stderr == "No effect here, since they only tune vLLM: --enforce-eager, --swap-space\n"
+
+
+def test_a_flag_that_was_pasted_with_a_long_dash_is_no_model():
+    first, second = faults("serve a/b \N{EM DASH}port 80 \N{EN DASH}api-key=secret")
+    assert "port: it begins with a long dash" in first and "api-key: it begins" in second and "secret" not in second
 
 
 def test_flags_that_are_variables_here(monkeypatch):

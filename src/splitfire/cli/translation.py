@@ -30,6 +30,7 @@ from splitfire.telemetry.escapes import escape_controls
 MODEL, CONFIG, NAMES = "--model", "--config", "--served-model-name"
 _NO_EFFECT = "No effect here, since they only tune vLLM"
 _BETWEEN_COMMAS = ("--allowed-hosts", "--prefill", "--decode", "--kvstore")
+_LONG_DASHES = ("\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}")  # as web pages and word processors write hyphens
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), "true") | dict.fromkeys(("false", "no", "off", "0"), "false")
 
 
@@ -144,7 +145,9 @@ class _Translation:
             *kept, last = _values(names)
             if not os.getenv(variable_of(MODEL)) or "/" in last or Path(last[:200]).exists():
                 models, self._given[NAMES] = [last], replace(names, value=kept)
-        if len(set(models)) > 1:
+        if pasted := [word for word in models if word.startswith(_LONG_DASHES)]:
+            self._faults += [f"{word.partition('=')[0]}: it begins with a long dash: type hyphens" for word in pasted]
+        elif len(set(models)) > 1:
             self._faults.append(f"there are several MODELs ({', '.join(models)}), but {vllm.refusal('--models')}")
         elif models:
             self._given[MODEL] = Setting(MODEL, models[0], "MODEL")
@@ -166,6 +169,8 @@ class _Translation:
                     return self._note(_NO_EFFECT, setting)
             self._keep(setting)
         elif flag in vllm.CONVERTED:
+            if flag == "--hf-token" and setting.value is None:  # on its own, it asks for the token of `hf auth login`
+                setting = replace(setting, value="true")
             for name, value in vllm.CONVERTED[flag](_one_value(setting), self._value_of).items():
                 self._keep(replace(setting, flag=name, value=value))
         elif flag in vllm.ONLY:
