@@ -100,6 +100,16 @@ def test_malformed_json(gateway, body):
     assert refusal(gateway, COMPLETIONS, body)[0] == 400
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_body_in_another_encoding_is_told_so(gateway, encoding):
+    status, message, _ = refusal(gateway, COMPLETIONS, '{"prompt": "café"}'.encode(encoding))
+    assert status == 400 and "is not UTF-8" in message
+
+
+def test_a_body_that_is_no_object_names_no_field(gateway):
+    assert refusal(gateway, COMPLETIONS, b"[]") == (400, "the body must be an object, not an array", None)
+
+
 def test_unknown_model_route_and_method(gateway):
     assert refusal(gateway, CHAT, GOOD | {"model": "other"})[::2] == (404, "model")
     assert refusal(gateway, "/v1/embeddings", GOOD)[0] == 404

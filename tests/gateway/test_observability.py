@@ -147,3 +147,11 @@ def test_only_the_servers_own_failure_makes_a_span_an_error(cluster):
         server, request = spans["splitfire.v1.GatewayService/Generate"], spans[f"text_completion {MODEL}"]
         assert server.attributes["rpc.response.status_code"] == request.attributes["error.type"] == code
         assert server.failed == request.failed == (code == "INTERNAL")
+
+
+@pytest.mark.parametrize(("route", "field"), [("completions", "prompt"), ("responses", "input")])
+def test_the_request_id_in_a_large_body_is_on_its_log_lines(gateway, route, field):
+    """Such a body is parsed in a thread."""
+    body = {field: "word " * 100_000, "request_id": f"large-{route}"}
+    assert fetch(f"{gateway.url}/v1/{route}", body)[0] == 400
+    wait_for(lambda: any("request failed" in each and f"large-{route}" in each for each in gateway.log().splitlines()))

@@ -62,6 +62,15 @@ def test_what_is_not_kept_is_a_404(rig):
         responses.retrieve(first.id)
 
 
+def test_a_response_can_be_retrieved_whatever_the_requests_id_but_not_as_a_stream(rig):
+    rig.say("</think>Hello.")
+    response = rig.openai.responses.create(model="m", input="Hi", extra_headers={"x-request-id": "a/b+c="})
+    assert rig.openai.responses.retrieve(response.id, stream=False) == response
+    with pytest.raises(openai.BadRequestError) as failure:
+        rig.openai.responses.retrieve(response.id, stream=True)
+    assert failure.value.param == "stream"
+
+
 def test_references_cannot_make_a_request_larger_than_a_body_may_be(rig):
     rig.say("</think>" + "-" * 4000)
     item_id = rig.openai.responses.create(model="m", input="Hi").output[0].id

@@ -34,8 +34,8 @@ def each_template(templates=TEMPLATES):
 def random_history(rng, *, orphans=True):
     """Returns messages in the JSON of Chat Completions, in which every text is a unique word, or empty.
 
-    Half are orderly conversations. The rest have their roles in any order, and with `orphans`, calls that have no result
-    and results that have no call, as a client leaves them when it trims a history.
+    Half are orderly conversations. The rest have their roles in any order, and with `orphans`, calls that have no
+    result and results that have no call, as a client leaves them when it trims a history.
     """
     numbers = count()
     orderly = rng.random() < 0.5

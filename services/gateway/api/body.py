@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import TypeVar
 
 import orjson
+import structlog
 
 from splitfire.config import MIB
 from splitfire.errors import RequestError, TooLarge
@@ -31,7 +32,10 @@ async def read_json(context: RequestContext, parse: Callable[[Json], T]) -> T:
     """Returns what `parse` makes of the body's JSON object."""
     body = await _read(context)
     context.body_bytes = len(body)
-    return await run_sized(len(body), lambda: parse(_document(body)))
+    try:
+        return await run_sized(len(body), lambda: parse(_document(body)))
+    finally:  # the body may have named the request, and a thread could not bind that for this task
+        structlog.contextvars.bind_contextvars(request_id=context.request_id)
 
 
 async def run_sized(size_bytes: int, work: Callable[[], T]) -> T:
@@ -52,7 +56,9 @@ def _document(body: bytearray) -> Json:
     try:
         value = orjson.loads(memoryview(body)[3:] if body.startswith(codecs.BOM_UTF8) else body)
     except orjson.JSONDecodeError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        # Whatever is wrong with the bytes, the parser's own message blames surrogates.
+        cause = "it is not UTF-8: send it in that encoding" if "not valid UTF-8" in error.msg else error
+        raise RequestError(f"the body is not valid JSON: {cause}") from None
     document: Json = value if isinstance(value, dict) else convert(value, dict)
     if float in map(type, document.values()):
         document.update(zip(document, map(whole_number, document.values()), strict=True))

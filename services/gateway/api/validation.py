@@ -91,10 +91,10 @@ def _explain(cause: str, value: Any, kind: inspect.Type, path: str) -> RequestEr
         options = [each for option in options for child in _children(option, name) for each in _options(child)]
     if missing := _MISSING.match(cause):
         path, value = f"{path}.{missing[1]}", None
-    field = path.removeprefix(".") or "the body"
+    field = path.removeprefix(".") or None
     if value is None and path and not path.endswith("]"):
         return RequestError(f"{field} is required", field=field)
-    return RequestError(f"{field} {_complaint(value, options)}", field=field)
+    return RequestError(f"{field or 'the body'} {_complaint(value, options)}", field=field)
 
 
 def _options(kind: inspect.Type) -> list[inspect.Type]:

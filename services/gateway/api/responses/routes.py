@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import orjson
+from starlette.datastructures import QueryParams
 from starlette.routing import Route
 
 from splitfire.config import MIB
@@ -22,7 +23,7 @@ from splitfire.services.gateway.api.responses.history import CLIENT_TOOLS, ChatR
 from splitfire.services.gateway.api.responses.models import ItemReference, ResponsesRequest
 from splitfire.services.gateway.api.responses.render import ResponsesRenderer
 from splitfire.services.gateway.api.responses.store import ResponseStore, StoredResponse
-from splitfire.services.gateway.api.unsupported import Refusal, refuse, refuse_unsupported
+from splitfire.services.gateway.api.unsupported import Refusal, refuse, refuse_unsupported, unsupported
 from splitfire.services.gateway.api.validation import Json, convert, required
 from splitfire.services.gateway.gateway import Gateway
 from splitfire.services.gateway.params import MAX_MESSAGES, REQUEST_ID_HEADER, RequestParams
@@ -101,6 +102,8 @@ class ResponsesApi:
 
     async def _get(self, context: RequestContext) -> None:
         """Gives a stored response."""
+        if QueryParams(context.scope["query_string"]).get("stream", "").lower() in ("true", "1"):
+            raise unsupported("stream", "for a stored response, whose events are not kept")
         stored = self._store.get(context.tenant, context.scope["path_params"]["response_id"])
         await context.respond_json(orjson.Fragment(stored.body))
 
@@ -111,7 +114,7 @@ class ResponsesApi:
 
     async def _parse(self, context: RequestContext) -> _Parsed:
         """The store is read on the event loop, between two steps that may run in a thread."""
-        sent = await read_json(context, _check)
+        sent = await read_json(context, lambda document: _check(document, context))
         tenant, previous_id = context.tenant, sent.body.previous_response_id
         earlier = self._store.conversation(tenant, previous_id) if previous_id else []
         referred = {at: self._store.item(tenant, item_id, f"input[{at}].id") for at, item_id in sent.references.items()}
@@ -145,10 +148,11 @@ def _without_logprobs(item: Json) -> Json:
     return item | {"content": [item["content"][0] | {"logprobs": []}]} if item["type"] == "message" else item
 
 
-def _check(document: Json) -> _Sent:
+def _check(document: Json, context: RequestContext) -> _Sent:
     refuse(document, REFUSED)
     refuse_unsupported(document)
     body = convert(document, ResponsesRequest)
+    body.adopt_request_id(context)
     given = body.input or [] if body.previous_response_id else required(body.input, "input")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     references = {
@@ -178,16 +182,17 @@ def _translate(
     chat = reader.read(list(items))
     applied = _as_applied(sent.document, ignored)
     body.check_for_agents(sent.document, "max_output_tokens", ignored)
-    body.adopt_request_id(context)
-    # An id that a client chose may repeat or be guessed, so it cannot be all of a stored response's name.
-    named = to_store is not None and (body.request_id or context.header(REQUEST_ID_HEADER))
+    response_id = f"resp_{context.request_id}"
+    if to_store is not None and (body.request_id or context.header(REQUEST_ID_HEADER)):
+        # An id that a client chose may repeat or be guessed, and a stored response's is one segment of a path.
+        response_id = f"{response_id.replace('/', '_')}_{secrets.token_hex(12)}"
     params = body.params(
         context,
         [chat],
         body.text.format.constraint("text.format") if body.text and body.text.format else None,
         soft_max_tokens=body.max_output_tokens,
         gathered=True,
-        response_id=f"resp_{context.request_id}" + (f"_{secrets.token_hex(12)}" if named else ""),
+        response_id=response_id,
     )
     if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
         params.sampling.logprobs = body.top_logprobs or 0
