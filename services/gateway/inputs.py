@@ -161,9 +161,14 @@ async def _output_format(
     """Returns what a chat's completions may hold besides text, and a constraint that allows for that too."""
     chat = params.prompts[0]  # a request has at most one
     form = model.chat_format.output_format(chat, prompt_ids) if isinstance(chat, Chat) else None
-    if form and (params.constraint or form.tool_use.needs_grammar()):
-        return form, await asyncio.to_thread(form.constrain, params.constraint)
-    return form, params.constraint
+    if not (params.constraint or (form and form.tool_use.needs_grammar())):
+        return form, None
+
+    def build() -> Constraint | None:
+        constraint = params.constraint.build() if params.constraint else None
+        return form.constrain(constraint) if form else constraint
+
+    return form, await asyncio.to_thread(build)
 
 
 async def _look_up(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitfire.chat.chat_format import Chat
-from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.constraints import ConstraintSpec
 from splitfire.v1.sampling_pb2 import Sampling
 
 REQUEST_ID_HEADER = "x-request-id"
@@ -55,7 +55,7 @@ class RequestParams:
     tenant: bytes = b""  # from the API key: only a tenant's own requests share KV
     session: str | None = None  # a hint for session affinity: requests with the same one prefer the same workers
     deadline_s: float | None = None  # on time.monotonic's clock
-    constraint: Constraint | None = None
+    constraint: ConstraintSpec | None = None
     echo: bool = False  # each completion begins with its prompt, which is scored too if the sampling has logprobs
     # Those of "stop" and "bad_words" that the client has set to nothing, which wins over a default.
     cleared: frozenset[str] = frozenset()

@@ -2,17 +2,21 @@
 
 import asyncio
 import json
+import threading
 from collections import defaultdict
 
 import grpc
 import pytest
 
 from splitfire.errors import ClientDisconnected, RequestError
+from splitfire.grammar import constraints
 from splitfire.grammar.constraints import Constraint
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.request import Request
 from splitfire.v1.gateway_pb2 import GenerateRequest
 from support.fake_worker import FakeWorker, gateway_for
+from support.http_api import http_server
+from support.scripted import gateway_in_process
 from support.stack import fetch
 
 
@@ -72,6 +76,22 @@ def test_a_bad_constraint_over_grpc(stub):
         list(stub.Generate(GenerateRequest(prompt="a", constraint={"json_schema": '{"type": 3}'})))
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "constraint.json_schema" in raised.value.details()
+
+
+def test_a_schema_is_not_normalised_on_the_event_loop(monkeypatch):
+    """One of under a kilobyte can take a sixth of a second, for which every stream would stand still."""
+    threads = []
+    monkeypatch.setattr(constraints, "normalise", lambda _: threads.append(threading.current_thread()) or set())
+
+    async def ask(worker):
+        async with gateway_in_process(worker) as gateway, http_server(gateway) as port:
+            body = {"prompt": "a", "max_tokens": 1, **with_schema({})}
+            return await asyncio.to_thread(fetch, f"http://127.0.0.1:{port}/v1/completions", body)
+
+    with FakeWorker() as worker:
+        worker.script = [5]
+        assert asyncio.run(ask(worker))[0] == 200
+    assert len(threads) == 1 and threads != [threading.current_thread()]
 
 
 def test_tenants_share_no_compiled_grammar():

@@ -91,7 +91,7 @@ GBNF = 'root ::= "a"'
 def test_each_spelling_of_a_setting_means_the_same(theirs, ours):
     def meaning(fields):
         params, _ = parse_chat({"messages": HI} | fields, NO_HEADERS)
-        grammar = params.constraint and params.constraint.grammar
+        grammar = params.constraint and params.constraint.build().grammar
         return params.sampling, params.prompts, grammar, params.include_stop_str_in_output
 
     assert meaning(theirs) == meaning(ours) and (meaning(ours) != meaning({})) == bool(ours)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-import structlog
 from msgspec import Meta
 
 from splitfire.errors import RequestError
-from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.constraints import ConstraintSpec
 from splitfire.services.gateway.api.context import RequestContext
 from splitfire.services.gateway.api.ignored import Ignored
 from splitfire.services.gateway.api.structured import ConstraintFields
@@ -98,10 +97,9 @@ class SamplingFields(ConstraintFields, kw_only=True):
         """Makes the body's `request_id` the request's, unless a header has named it."""
         if self.request_id and not context.header(REQUEST_ID_HEADER):
             context.request_id = choose_request_id(self.request_id)
-            structlog.contextvars.bind_contextvars(request_id=context.request_id)
 
     def params(
-        self, context: RequestContext, prompts: Sequence[Prompt], constraint: Constraint | None = None, **own: Any
+        self, context: RequestContext, prompts: Sequence[Prompt], constraint: ConstraintSpec | None = None, **own: Any
     ) -> RequestParams:
         """`constraint` is one that was asked for in the route's own way, and `own` has the route's other params."""
         sessions = (context.header(SESSION_HEADER), context.header("x-claude-code-session-id"))

@@ -1,12 +1,12 @@
 """The fields that constrain a completion's text, under the names of OpenAI, vLLM, SGLang and llama.cpp."""
 
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
 
 from splitfire.errors import RequestError
-from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, Constraint
+from splitfire.grammar.constraints import MAX_GRAMMAR_BYTES, ConstraintKind, ConstraintSpec
 from splitfire.services.gateway.api.unsupported import unsupported
 from splitfire.services.gateway.api.validation import Json, Model, required
 
@@ -26,16 +26,16 @@ class OutputFormat(Model):
     schema: Json | None = None
     strict: bool | None = None
 
-    def constraint(self, path: str) -> Constraint | None:
+    def constraint(self, path: str) -> ConstraintSpec | None:
         if (self.json_schema or self.schema is not None) and required(self.type, f"{path}.type") != "text":
             if self.json_schema:
                 schema, strict, path = self.json_schema.schema, self.json_schema.strict, f"{path}.json_schema"
             else:
                 schema, strict = self.schema or {}, self.strict
-            return Constraint.json_schema(schema, f"{path}.schema", strict=bool(strict))
+            return ConstraintSpec("json", schema, f"{path}.schema", strict=bool(strict))
         if self.type == "json_schema":
             required(None, f"{path}.json_schema" if path == "response_format" else f"{path}.schema")
-        return Constraint.json_object(path) if self.type == "json_object" else None
+        return ConstraintSpec("json_object", True, path) if self.type == "json_object" else None
 
 
 class StructuredOutputs(Model):
@@ -63,14 +63,14 @@ class ConstraintFields(Model, kw_only=True):
     ebnf: str | None = None
     grammar: str | None = None
 
-    def constraint(self, own: Constraint | None = None) -> Constraint | None:
+    def constraint(self, own: ConstraintSpec | None = None) -> ConstraintSpec | None:
         """Returns the request's one constraint. `own` is what it asks for in a field that only its route has."""
         found = list(filter(None, (own, *self._constraints())))
         if len(found) > 1:
             raise RequestError(f"set only one of {found[0].field} and {found[1].field}", field=found[1].field)
         return found[0] if found else None
 
-    def _constraints(self) -> Iterator[Constraint | None]:
+    def _constraints(self) -> Iterator[ConstraintSpec | None]:
         if self.response_format:
             yield self.response_format.constraint("response_format")
         if outputs := self.structured_outputs:
@@ -79,23 +79,18 @@ class ConstraintFields(Model, kw_only=True):
                     raise unsupported(
                         f"structured_outputs.{name}", "by this server: use a schema, a regex or a grammar"
                     )
-            for kind, make in _KINDS.items():
-                if (value := getattr(outputs, kind)) is not None:
-                    yield make(value, f"structured_outputs.{kind}")
+            for kind in _KINDS:
+                if (value := getattr(outputs, kind)) not in (None, False):
+                    yield ConstraintSpec(kind, value, f"structured_outputs.{kind}")
         for name, kind in _FIELD_KINDS.items():
             # llama.cpp's front ends send an empty string for none.
-            if (value := getattr(self, name)) is not None and (value != "" or name.startswith("guided_")):
-                yield _KINDS[kind](value, name)
+            if (value := getattr(self, name)) not in (None, False) and (value != "" or name.startswith("guided_")):
+                yield ConstraintSpec(kind, value, name)
 
 
-_KINDS: dict[str, Callable[[Any, str], Constraint | None]] = {
-    "json": Constraint.json_schema,
-    "json_object": lambda wanted, field: Constraint.json_object(field) if wanted else None,
-    "regex": Constraint.regex,
-    "choice": Constraint.choice,
-    "grammar": Constraint.gbnf,
-}
-_FIELD_KINDS = {f"guided_{kind}": kind for kind in _KINDS} | {
+_KINDS: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
+_FIELD_KINDS: dict[str, ConstraintKind] = {
+    **{f"guided_{kind}": kind for kind in _KINDS},
     "json_schema": "json",
     "regex": "regex",
     "ebnf": "grammar",

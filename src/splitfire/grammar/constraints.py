@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from splitfire.errors import RequestError
 from splitfire.grammar.gbnf import GbnfError, gbnf_to_lark
@@ -111,6 +111,32 @@ class Constraint:
         Its rules' names have their own scope.
         """
         return cls(f"%lark {{\n{grammar}\n}}", field)
+
+
+ConstraintKind = Literal["json", "json_object", "regex", "choice", "grammar"]
+
+
+@dataclass(frozen=True)
+class ConstraintSpec:
+    """A constraint as a client wrote it. Building it can take tenths of a second, so that is not done in parsing."""
+
+    kind: ConstraintKind
+    value: Any
+    field: str
+    strict: bool = False  # of a JSON schema
+
+    def build(self) -> Constraint:
+        match self.kind:
+            case "json":
+                return Constraint.json_schema(self.value, self.field, strict=self.strict)
+            case "json_object":
+                return Constraint.json_object(self.field)
+            case "regex":
+                return Constraint.regex(self.value, self.field)
+            case "choice":
+                return Constraint.choice(self.value, self.field)
+            case "grammar":
+                return Constraint.gbnf(self.value, self.field)
 
 
 def literal(text: str) -> str:

@@ -26,7 +26,7 @@ _RESPELLED = {"[^]": _ANY_CHAR, "{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # JavaScript matches the halves of a character one by one
 _ZERO_WIDTH = ("flags", "lookaround", "start", "end", "boundary")
 _MAX_NEGATED_CHARS = 32
-_MAX_CHARS = 16 << 10  # this work is done on the gateway's event loop
+_MAX_CHARS = 16 << 10  # this work shares the GIL with the gateway's event loop
 
 
 class Translation(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from starlette.routing import Route
 
 from splitfire.errors import RequestError
-from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.constraints import ConstraintSpec
 from splitfire.services.gateway.api.anthropic.history import ChatReader
 from splitfire.services.gateway.api.anthropic.models import MessagesRequest, OutputConfig
 from splitfire.services.gateway.api.anthropic.render import MessagesRenderer, MessagesShape
@@ -90,11 +90,11 @@ def parse_messages(
     return params, MessagesShape(_has_cache_control(body), body.include_reasoning is not False, ignored.as_field())
 
 
-def _constraint(body: MessagesRequest, config: OutputConfig) -> Constraint | None:
+def _constraint(body: MessagesRequest, config: OutputConfig) -> ConstraintSpec | None:
     if config.format:
-        return Constraint.json_schema(config.format.schema, "output_config.format.schema")
+        return ConstraintSpec("json", config.format.schema, "output_config.format.schema")
     if body.output_format:
-        return Constraint.json_schema(body.output_format.schema, "output_format.schema")
+        return ConstraintSpec("json", body.output_format.schema, "output_format.schema")
     return None
 
 

@@ -4,7 +4,7 @@ import time
 
 from splitfire.chat.chat_format import Chat
 from splitfire.errors import RequestError
-from splitfire.grammar.constraints import Constraint
+from splitfire.grammar.constraints import ConstraintSpec
 from splitfire.services.gateway.api.grpc.chat import read_chat
 from splitfire.services.gateway.api.grpc.interceptor import CallContext
 from splitfire.services.gateway.inputs import MAX_COMPLETIONS
@@ -64,17 +64,15 @@ def _prompts(request: api.GenerateRequest, text: str) -> list[Prompt]:
     ]
 
 
-def _constraint(asked: api.Constraint) -> Constraint | None:
+def _constraint(asked: api.Constraint) -> ConstraintSpec | None:
     field = f"constraint.{(kind := asked.WhichOneof('kind'))}"
     if kind == "json_schema":
-        return Constraint.json_schema(asked.json_schema, field, strict=asked.strict)
-    if kind == "regex":
-        return Constraint.regex(asked.regex, field)
+        return ConstraintSpec("json", asked.json_schema, field, asked.strict)
+    if kind == "regex" or kind == "grammar":
+        return ConstraintSpec(kind, getattr(asked, kind), field)
     if kind == "choice":
-        return Constraint.choice(asked.choice.options, field)
-    if kind == "grammar":
-        return Constraint.gbnf(asked.grammar, field)
-    return Constraint.json_object(field) if asked.json_object else None
+        return ConstraintSpec("choice", asked.choice.options, field)
+    return ConstraintSpec("json_object", True, field) if asked.json_object else None
 
 
 def _text_or_chat(request: api.GenerateRequest | api.TokenizeRequest, text: str) -> Text | Chat:
