@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import socket
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -143,6 +144,19 @@ def test_a_signal_during_the_start_leaves_nothing(number, phase):
         (os.killpg if number == signal.SIGINT else os.kill)(command.process.pid, number)
         wait_for(lambda: not any(map(is_alive, children)))
         assert "Traceback" not in command.log()
+
+
+@linux_only
+def test_the_imports_before_the_fork_leave_no_thread_no_open_file_and_no_gpu_library():
+    script = """
+import os, sys, psutil
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line sets it
+own = psutil.Process()
+fds = own.num_fds()
+from splitfire.launcher.child import import_roles
+import_roles(["prefill", "decode", "kvstore"])
+print(own.num_threads(), own.num_fds() - fds, *{"torch", "triton"} & sys.modules.keys())"""
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split() == ["1", "0"]
 
 
 def test_services_that_could_not_be_forked_are_started_one_by_one(stack):

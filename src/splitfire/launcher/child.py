@@ -40,6 +40,14 @@ def run_role(role: str, config: ServiceConfig) -> None:
     _import(f"splitfire.services.{role}.main").run(config)
 
 
+def import_roles(roles: Sequence[str]) -> None:
+    """Imports their code. A fork may follow, so no module may start a thread, open a file or a GPU, or draw an id."""
+    for role in roles:
+        _import(f"splitfire.services.{role}.main")
+        if _CONFIGS[role] is WorkerConfig:
+            _import("splitfire.engine.runner")
+
+
 def _import(module: str) -> ModuleType:
     gc.disable()  # imports make no garbage, and looking for it would take a quarter of their time
     try:
@@ -100,8 +108,5 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:]:
-        _import(f"splitfire.services.{each}.main")
-        if _CONFIGS[each] is WorkerConfig:
-            _import("splitfire.engine.runner")
+    import_roles(sys.argv[1:])
     _main()
