@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from splitfire.errors import ConfigError
 from splitfire.kernels.formats import Storage
 from splitfire.loading.checkpoint import open_checkpoint
 from splitfire.loading.matching import match_weights
@@ -105,6 +106,32 @@ def test_projections_that_some_converters_join(name, joined, parts, axis, tmp_pa
         whole = np.concatenate([first, second], axis)
     together = write_gguf(tmp_path / "together.gguf", metadata, tensors | {f"blk.1.{joined}.weight": whole})
     np.testing.assert_array_equal(logits(together, tp=2), logits(apart))
+
+
+@pytest.mark.parametrize("name", each_of(["qwen2", "granite-moe", "deepseek"], "qwen2", "deepseek"))
+def test_a_file_of_floats_is_rounded_as_its_original_is(name, tmp_path):
+    original = save_random_model(name, tmp_path / "original", changes=FAMILIES[name])
+    path = write_gguf(tmp_path / "model.gguf", *converted(original))
+    np.testing.assert_array_equal(logits(path, quantisation="int4", tp=2), logits(original, quantisation="int4"))
+
+
+def test_a_file_of_several_float_types_is_rounded_too(tmp_path):
+    metadata, tensors = tiny_llama(width=64, vocab_size=211)
+    stored, meant = quantised(tensors, lambda name: Type.F16 if "attn_k" in name else Type.BF16)
+    mixed, wide = write_gguf(tmp_path / "a.gguf", metadata, stored), write_gguf(tmp_path / "b.gguf", metadata, meant)
+    rounded, exact = logits(mixed, quantisation="int8"), logits(wide)
+    assert 0 < np.abs(rounded - exact).mean() < 0.05 * exact.std()
+    np.testing.assert_array_equal(logits(mixed, quantisation="int8", tp=2), rounded)
+
+
+def test_a_quantised_file_is_not_rounded_again_and_is_known_by_its_types(tmp_path):
+    metadata, tensors = tiny_llama()
+    stored, _ = quantised(tensors, lambda name: Type.Q8_0 if "attn_v" in name else Type.Q4_0)
+    path = write_gguf(tmp_path / "model.gguf", metadata, stored)
+    assert read_spec(path, "gguf") == read_spec(path)
+    with pytest.raises(ConfigError, match="already in Q4_0 and Q8_0"):
+        read_spec(path, "int4")
+    assert open_whole(path, open_back_end(BEST, 1)).weights.digest.startswith("Q4_0:")
 
 
 def test_layers_for_multi_token_prediction_are_skipped(tmp_path):

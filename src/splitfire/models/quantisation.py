@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from splitfire.files import CONFIG, QUANT_CONFIG, read_json
-from splitfire.loading.gguf.types import SERVED_TYPES
+from splitfire.loading.gguf.types import SERVED_FORMATS, SERVED_TYPES
 from splitfire.models.settings import Settings
 
 WHOLE = 1 << 31  # as a block's side: all of that axis
@@ -90,6 +90,11 @@ class GgufTypes:
 
     def of(self, tensor: str) -> str | None:
         return self._by_name.get(tensor)
+
+    @property
+    def quantised(self) -> list[str]:
+        """The file's quantised types. A file of floats has none."""
+        return sorted({kind.partition("/")[0] for _, kind in self.pairs if kind in SERVED_FORMATS})
 
     @cached_property
     def _by_name(self) -> dict[str, str]:

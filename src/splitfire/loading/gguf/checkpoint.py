@@ -1,6 +1,7 @@
 """Reads a GGUF's tensors under the original's names, and in its order."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,13 @@ class GgufCheckpoint(Checkpoint):
             name: TensorInfo(view.type, view.shape, 0, SERVED_TYPES[view.type].size_bytes(math.prod(view.shape)))
             for name, view in self._views.items()
         }
+
+    def digest(self) -> str:
+        """Starts with the commonest type, since a gateway that refuses a worker shows how its digest starts."""
+        values = Counter[str]()
+        for tensor in self._stored.values():
+            values[tensor.type] += math.prod(tensor.shape)
+        return f"{max(sorted(values), key=values.__getitem__)}:{super().digest()}"
 
     def stored_name(self, name: str) -> str:
         return self._views[name].stored if name in self._views else usual_name(name)

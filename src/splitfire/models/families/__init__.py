@@ -44,7 +44,7 @@ def read_spec(path: Path, quantisation: str | None = None) -> ModelSpec:
 
 
 def _quantised(spec: ModelSpec, method: str) -> ModelSpec:
-    if own := spec.names.method:
+    if own := " and ".join(spec.names.gguf.quantised) if spec.names.gguf else spec.names.method:
         raise ConfigError(
             f"--quantization {method} needs 16-bit weights, but this checkpoint is already in {own}: leave the flag out"
         )

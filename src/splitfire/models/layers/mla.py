@@ -113,7 +113,9 @@ class LatentAttention(Mixer):
                 ("head_keys", "k_b_proj", self.kv_rank, self.nope_dim),
                 ("head_values", "v_b_proj", self.value_dim, self.kv_rank),
             ):
-                weight = cut.matrix(name, cut.linear(module, self.heads * rows, inputs, range(rows)))
+                weight = cut.matrix(
+                    name, cut.linear(module, self.heads * rows, inputs, range(rows)), role=Role.LOSSLESS
+                )
                 yield replace(weight, members=heads, member_rows=rows)
             return
         head_rows = self.nope_dim + self.value_dim
