@@ -95,10 +95,10 @@ def test_recurrent_state_is_counted_and_bounded_in_every_layout(qwen, scout):
 
 
 def test_an_8_bit_cache_is_counted_with_its_scales_and_leaves_the_state_alone(kimi, qwen):
-    latent = plan(kimi, "8xH100", "--kv-cache-dtype", "fp8_e4m3")
+    latent = plan(kimi, "8xH100", "--kv-cache-dtype", "FP8_E4M3")
     assert latent["kv_bytes_total"] == latent["kv_tokens"] * 61 * (576 + 8) * latent["tp"]
     assert "--kv-cache-dtype fp8" in shlex.join(latent["flags"])
-    usual, small = (plan(qwen, "1xH100", "--max-num-seqs", 4, "--kv-cache-dtype", each) for each in ("auto", "int8"))
+    usual, small = (plan(qwen, "1xH100", "--max-num-seqs", 4, "--kv-cache-dtype", each) for each in ("auto", "INT8"))
     assert small["kv_bytes_total"] == small["kv_tokens"] * 16 * 4 * (2 * 256 + 8)
     assert small["kv_tokens"] > 1.95 * usual["kv_tokens"]
     assert small["state_bytes_total"] == usual["state_bytes_total"]

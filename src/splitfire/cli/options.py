@@ -85,7 +85,7 @@ def _size_option(help_text: str, default_text: str) -> Any:
 
 def _kv_cache_dtype(text: str) -> KvCacheDtype:
     try:
-        return KvCacheDtype.FP8 if text == "fp8_e4m3" else KvCacheDtype(text)
+        return KvCacheDtype.FP8 if text.lower() == "fp8_e4m3" else KvCacheDtype(text.lower())
     except ValueError:
         raise typer.BadParameter(f"{text!r} is not supported: use auto, int8 or fp8 (also spelt fp8_e4m3)") from None
 
