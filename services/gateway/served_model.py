@@ -44,12 +44,16 @@ class ServedModel:
         )
         self.sampling_rules = SamplingRules(defaults, self.tokenizer, config.seed)
         sources = (template.source, template.for_tools.source) if isinstance(template, ChatTemplate) else ()
-        self._text_digest = digest(ascii((identity.vocabulary_digest, sources, defaults)).encode())
+        chat = (sources, config.template_defaults, config.tool_call_parser, config.reasoning_parser)
+        files = self.tokenizer.files  # whole, since its merges and its settings decide a prompt's tokens too
+        self._text_digest = digest(
+            files.data, ascii((files.config, files.added, files.special, chat, defaults)).encode()
+        )
 
     def fingerprint(self) -> str:
         """Returns a `system_fingerprint`: equal requests with equal seeds and fingerprints get the same bits.
 
-        It covers the tokeniser, the template and the defaults, and the workers' weights, KV type, numerics and back
+        It covers the tokeniser, the chat format and defaults, and the workers' weights, KV type, numerics and back
         end. While the workers differ in those, the bits depend on the routing, so every request gets a new one.
         """
         (cache_root, kernels), *others = self.workers.numerics()

@@ -116,6 +116,8 @@ def test_the_fingerprint_follows_the_workers_and_a_failover_prefers_the_same_kin
 
         assert await after_restart() == fingerprint
         assert await after_restart(chat_template="{{ messages[0].content }}") != fingerprint
+        assert await after_restart(template_defaults={"enable_thinking": False}) != fingerprint
+        assert await after_restart(tool_call_parser="mistral") != fingerprint
         other.description.kernels = "native-neon"
         assert await after_restart() != fingerprint
 
