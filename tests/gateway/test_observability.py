@@ -155,3 +155,10 @@ def test_the_request_id_in_a_large_body_is_on_its_log_lines(gateway, route, fiel
     body = {field: "word " * 100_000, "request_id": f"large-{route}"}
     assert fetch(f"{gateway.url}/v1/{route}", body)[0] == 400
     wait_for(lambda: any("request failed" in each and f"large-{route}" in each for each in gateway.log().splitlines()))
+
+
+def test_http_callers_with_a_wrong_key_are_logged_in_sum(cluster):
+    for _ in range(3):
+        assert fetch(f"{cluster.gateway.url}/v1/models", None, {"x-api-key": "a-guess"})[0] == 401
+    log = wait_for(lambda: "refused a call" in (text := cluster.gateway.log()) and text)
+    assert log.count("refused a call") == 1 and "the API key is wrong" in log and "a-guess" not in log

@@ -9,6 +9,7 @@ from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from splitfire.errors import RequestError
+from splitfire.rpc.auth import RefusalLog
 from splitfire.services.gateway.access import Access, refused_origin
 from splitfire.services.gateway.admission import BodyBudget, BodyShare
 from splitfire.services.gateway.api.anthropic.routes import MessagesApi
@@ -39,6 +40,7 @@ class ApiApp:
         responses: ResponseStore,
     ) -> None:
         self._access = access
+        self._refusals = RefusalLog()
         self._bodies = bodies
         self.routes: list[Route] = [
             *OpenAiApi(gateway).routes(),
@@ -93,13 +95,17 @@ class ApiApp:
     def _admit(self, context: RequestContext) -> None:
         """Checks the caller before routing, so that a stranger learns nothing and no route is open by an oversight."""
         path = context.scope["path"]
-        self._access.check_browser(context.header)
-        if context.scope["method"] == "OPTIONS" and context.header("access-control-request-method") is not None:
-            raise refused_origin(context.header("origin") or "")
-        if path == RESET_PATH:
-            self._access.check_operator(context.header)
-        elif path not in OPEN_PATHS:
-            context.tenant = self._access.keys.admit(context.header)
+        try:
+            self._access.check_browser(context.header)
+            if context.scope["method"] == "OPTIONS" and context.header("access-control-request-method") is not None:
+                raise refused_origin(context.header("origin") or "")
+            if path == RESET_PATH:
+                self._access.check_operator(context.header)
+            elif path not in OPEN_PATHS:
+                context.tenant = self._access.keys.admit(context.header)
+        except RequestError as error:
+            self._refusals.note((context.scope["client"] or ("",))[0], error)
+            raise
         if "\n" in path:  # a route's pattern would also match its path with a line break after it
             raise HTTPException(HTTPStatus.NOT_FOUND)
 
