@@ -1,8 +1,8 @@
-"""Streams an answer over gRPC, streams a tool call, and classifies a text. Usage: python grpc_client.py [HOST:PORT]"""
+"""Streams an answer over gRPC, streams a tool call, and classifies a text."""
 
+import argparse
 import json
 import os
-import sys
 
 import grpc
 
@@ -10,7 +10,9 @@ from splitfire.v1.gateway_pb2 import TOOL_CHOICE_REQUIRED, Choice, Constraint, G
 from splitfire.v1.gateway_pb2_grpc import GatewayServiceStub
 from splitfire.v1.sampling_pb2 import Sampling
 
-stub = GatewayServiceStub(grpc.insecure_channel(sys.argv[1] if len(sys.argv) > 1 else "127.0.0.1:50051"))
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("address", nargs="?", default="127.0.0.1:50051", help="the gateway's gRPC port, as HOST:PORT")
+stub = GatewayServiceStub(grpc.insecure_channel(parser.parse_args().address))
 metadata = [("authorization", f"Bearer {key}")] if (key := os.environ.get("SPLITFIRE_API_KEY")) else []
 
 # Generate sends a message for each token. The last one has the usage.

@@ -44,7 +44,7 @@ class StoredResponse:
 
 
 @dataclass(slots=True)
-class _Shelf:
+class _Partition:
     """One tenant's responses."""
 
     responses: OrderedDict[str, StoredResponse] = field(default_factory=OrderedDict)  # least recently used first
@@ -58,81 +58,81 @@ class ResponseStore:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.size_bytes = 0
-        self._shelves: dict[bytes, _Shelf] = {}
+        self._partitions: dict[bytes, _Partition] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def put(self, tenant: bytes, response: StoredResponse) -> bool:
         """Returns whether the response is kept, which one that is too large for the store is not."""
         if (size_bytes := response.size_bytes) > self.limit_bytes:
             return False
-        shelf = self._shelves.setdefault(tenant, _Shelf())
-        shelf.responses[response.id] = response
-        shelf.by_item.update(dict.fromkeys(response.output, response))
-        shelf.size_bytes += size_bytes
+        partition = self._partitions.setdefault(tenant, _Partition())
+        partition.responses[response.id] = response
+        partition.by_item.update(dict.fromkeys(response.output, response))
+        partition.size_bytes += size_bytes
         self.size_bytes += size_bytes
         # Its earlier turns count as used after it, so that a conversation loses its end first, and not its start.
-        self._use_chain(shelf, response.id)
+        self._use_chain(partition, response.id)
         while self.size_bytes > self.limit_bytes:
-            largest = max(self._shelves.values(), key=lambda each: each.size_bytes)
+            largest = max(self._partitions.values(), key=lambda each: each.size_bytes)
             self._remove(largest, next(iter(largest.responses)))
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(EXPIRY_S, self._expire)
-        return response.id in shelf.responses
+        return response.id in partition.responses
 
     def get(self, tenant: bytes, response_id: str) -> StoredResponse:
-        chain = self._use_chain(self._shelf(tenant), response_id)
+        chain = self._use_chain(self._partition(tenant), response_id)
         if not chain:
             raise self._missing(f"Response with id {response_id[:200]!r}", "response_id", "response_not_found")
         return chain[0]
 
     def delete(self, tenant: bytes, response_id: str) -> None:
         self.get(tenant, response_id)
-        self._remove(self._shelves[tenant], response_id)
+        self._remove(self._partitions[tenant], response_id)
 
     def conversation(self, tenant: bytes, response_id: str) -> list[StoredResponse]:
         """Returns a response with all that came before it, oldest first."""
-        chain = self._use_chain(self._shelf(tenant), response_id)
+        chain = self._use_chain(self._partition(tenant), response_id)
         if missing := chain[-1].previous_id if chain else response_id:
             what = f"Previous response with id {missing[:200]!r}"
             raise self._missing(what, "previous_response_id", "previous_response_not_found")
         return chain[::-1]
 
     def item(self, tenant: bytes, item_id: str, field: str) -> bytes:
-        shelf = self._shelf(tenant)
-        if (response := shelf.by_item.get(item_id)) is None:
+        partition = self._partition(tenant)
+        if (response := partition.by_item.get(item_id)) is None:
             raise self._missing(f"Item with id {item_id[:200]!r}", field, "item_not_found")
-        self._use(shelf, response)
+        self._use(partition, response)
         return response.output[item_id]
 
-    def _shelf(self, tenant: bytes) -> _Shelf:
-        return self._shelves.get(tenant) or _Shelf()
+    def _partition(self, tenant: bytes) -> _Partition:
+        return self._partitions.get(tenant) or _Partition()
 
-    def _use_chain(self, shelf: _Shelf, response_id: str | None) -> list[StoredResponse]:
+    def _use_chain(self, partition: _Partition, response_id: str | None) -> list[StoredResponse]:
         """Returns a response and its earlier turns, newest first, as far as they are kept."""
         chain = []
-        while response_id and (response := shelf.responses.get(response_id)):
-            self._use(shelf, response)
+        while response_id and (response := partition.responses.get(response_id)):
+            self._use(partition, response)
             chain.append(response)
             response_id = response.previous_id
         return chain
 
-    def _use(self, shelf: _Shelf, response: StoredResponse) -> None:
+    def _use(self, partition: _Partition, response: StoredResponse) -> None:
         response.used_s = time.monotonic()
-        shelf.responses.move_to_end(response.id)
+        partition.responses.move_to_end(response.id)
 
-    def _remove(self, shelf: _Shelf, response_id: str) -> None:
-        response = shelf.responses.pop(response_id)
+    def _remove(self, partition: _Partition, response_id: str) -> None:
+        response = partition.responses.pop(response_id)
         for item_id in response.output:
-            del shelf.by_item[item_id]
-        shelf.size_bytes -= response.size_bytes
+            del partition.by_item[item_id]
+        partition.size_bytes -= response.size_bytes
         self.size_bytes -= response.size_bytes
 
     def _expire(self) -> None:
         """Runs by a timer, so that an idle gateway forgets too."""
         now_s, due_s = time.monotonic(), []
-        for shelf in self._shelves.values():
-            while (oldest := next(iter(shelf.responses.values()), None)) and oldest.used_s + EXPIRY_S <= now_s:
-                self._remove(shelf, oldest.id)
+        for partition in self._partitions.values():
+            while (oldest := next(iter(partition.responses.values()), None)) and oldest.used_s + EXPIRY_S <= now_s:
+                self._remove(partition, oldest.id)
             if oldest:
                 due_s.append(oldest.used_s + EXPIRY_S)
         self._timer = asyncio.get_running_loop().call_later(min(due_s) - now_s, self._expire) if due_s else None
