@@ -156,7 +156,8 @@ def test_only_what_serving_needs_is_downloaded_and_only_once(hub, revision):
     folder = hub.resolve("org/sharded", revision=revision)["folder"]
     assert contents(Path(folder)) == hub.needed
     hub.requests = 0
-    assert hub.resolve("org/sharded", revision=revision) == {"folder": folder, "heavy": []}
+    heavy = ["huggingface_hub"] * (revision != COMMIT)
+    assert hub.resolve("org/sharded", revision=revision) == {"folder": folder, "heavy": heavy}
     assert hub.requests == (revision != COMMIT)  # to see whether it has moved
 
 
@@ -174,7 +175,7 @@ def test_a_partial_cache_is_noticed_and_completed(hub, no_network):
 def test_a_plan_downloads_only_the_config(hub, no_network):
     path = Path(hub.resolve("org/sharded", only_config=True)["folder"])
     assert contents(path.parent) == {"config.json": hub.needed["config.json"]}
-    assert hub.resolve("org/sharded", no_network, only_config=True) == {"folder": str(path), "heavy": []}
+    assert hub.resolve("org/sharded", no_network, only_config=True)["folder"] == str(path)
     assert contents(Path(hub.resolve("org/sharded")["folder"])) == hub.needed
 
 
@@ -201,7 +202,7 @@ def test_a_mirror_may_describe_a_commit_that_it_does_not_serve(hub, no_network, 
     hub.described, hub.has_listing = NEWER, has_listing
     folder = Path(hub.resolve("org/sharded")["folder"])
     assert (folder.name, contents(folder)) == (COMMIT, hub.needed)
-    assert hub.resolve("org/sharded", no_network) == {"folder": str(folder), "heavy": []}
+    assert hub.resolve("org/sharded", {"HF_HUB_OFFLINE": "1"}) == {"folder": str(folder), "heavy": []}
 
 
 def test_all_files_come_from_one_commit_while_the_branch_moves(hub):
@@ -295,7 +296,7 @@ def test_a_gguf_is_downloaded_by_its_type_in_any_case_and_only_once(hub, gguf_pa
     first = Path(hub.resolve("org/gguf:f32")["folder"])
     assert (first.name, contents(first.parents[1])) == ("m-F32-00001-of-00002.gguf", gguf_parts)
     hub.requests = 0
-    assert hub.resolve("org/gguf:f32") == {"folder": str(first), "heavy": []}
+    assert hub.resolve("org/gguf:f32")["folder"] == str(first)
     assert hub.resolve("org/gguf:F32", no_network)["folder"] == str(first)  # which has no memo
     assert hub.requests == 1
     first.with_name("m-F32-00002-of-00002.gguf").resolve().unlink()

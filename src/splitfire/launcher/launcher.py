@@ -90,9 +90,8 @@ def _with_model(stack: StackConfig) -> tuple[StackConfig, ModelFiles]:
     name, revision = stack.gateway.model, stack.gateway.revision
     described = resolve_model(name, revision, weights=False)  # a short download
     workers = _fitted_workers(stack, described)
-    if (
-        small_files(folder := fetch_servable(name, revision, workers[0][1].quantisation)) != described
-    ):  # the branch has just moved
+    folder = fetch_servable(name, revision, workers[0][1].quantisation)
+    if small_files(folder) != described:  # the branch has just moved
         workers = _fitted_workers(stack, small_files(folder))
     check_memory(folder, [worker for _, worker in workers], stack.store)
     draft = workers[-1][1].draft_model

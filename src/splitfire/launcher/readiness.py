@@ -74,7 +74,7 @@ def announce(gateway: GatewayConfig, services: Sequence[Service]) -> None:
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = json.dumps({"model": gateway.served_model_name, "messages": messages, "max_tokens": 64})
     curl = ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-    key_header = ' -H "Authorization: Bearer $KEY"' if gateway.api_keys else ""
+    key_header = ' -H "Authorization: Bearer YOUR_API_KEY"' if gateway.api_keys else ""
     print(
         f"\nSplitfire is serving {gateway.served_model_name}\n"
         f"  HTTP  {url}\n"

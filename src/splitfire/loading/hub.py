@@ -1,6 +1,6 @@
 """Downloads models from the Hugging Face Hub, with its own client and into that client's cache.
 
-Importing this module takes about a third of a second, so only a hub id that `memos` does not know leads here.
+Importing this module takes about a third of a second, so a cached revision that cannot move does not lead here.
 """
 
 import glob
@@ -26,9 +26,8 @@ from splitfire.files import (
     TOKENIZERS,
     WEIGHTS,
 )
-from splitfire.loading.hub_probe import may_move
 from splitfire.loading.layouts import listed_shards, unindexed_weights, why_no_weights
-from splitfire.loading.memos import Need, recall_hub_folder, remember_hub_folder
+from splitfire.loading.memos import Need, may_move, recall_hub_folder, remember_hub_folder
 from splitfire.loading.packed.manifest import read_manifest
 
 PROBE_TIMEOUT_S = 10

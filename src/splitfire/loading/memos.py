@@ -5,6 +5,7 @@ A memo that is missing, damaged or stale is computed again.
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -74,6 +75,12 @@ class Need(IntEnum):
     CONFIG = 0
     SMALL_FILES = 1
     WEIGHTS = 2
+
+
+def may_move(revision: str | None) -> bool:
+    """Returns whether the Hub is to be asked about a revision: it is a branch or a tag, and the network is allowed."""
+    offline = os.getenv("HF_HUB_OFFLINE") or os.getenv("TRANSFORMERS_OFFLINE") or ""
+    return offline.upper() not in ("1", "ON", "YES", "TRUE") and not re.fullmatch(r"[0-9a-f]{40}", revision or "")
 
 
 def recall_hub_folder(model: str, revision: str | None, need: Need) -> Path | None:

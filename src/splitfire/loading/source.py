@@ -7,9 +7,8 @@ from splitfire.errors import CheckpointError
 from splitfire.files import CONFIG, reading
 from splitfire.loading.gguf.folder import small_files
 from splitfire.loading.gguf.names import SUFFIX, cached_file, is_gguf, part_paths
-from splitfire.loading.hub_probe import is_current
 from splitfire.loading.layouts import check_is_model, weight_names
-from splitfire.loading.memos import Need, recall_hub_folder
+from splitfire.loading.memos import Need, may_move, recall_hub_folder
 from splitfire.loading.packed.manifest import is_packed, verified_manifest
 
 _RESOLVED: dict[tuple[str, str | None], tuple[Need, Path]] = {}
@@ -91,8 +90,7 @@ def _recall(model: str, revision: str | None, need: Need) -> Path | None:
         return None
     if (model, revision) in _RESOLVED:  # the Hub has just been asked
         return path if _RESOLVED[model, revision][1] == path else None
-    file = path.relative_to(folder).as_posix() if tag else CONFIG
-    return path if is_current(repository, revision, file, folder.name) else None
+    return None if may_move(revision) else path
 
 
 def _fetch(model: str, revision: str | None, need: Need) -> Path:

@@ -14,8 +14,7 @@ from splitfire.loading.gguf.folder import derived_folder, is_intact
 from splitfire.loading.gguf.header import Source
 from splitfire.loading.gguf.names import cached_file, model_names, part_names, tagged_file
 from splitfire.loading.hub import PROBE_TIMEOUT_S, explain, served_commit
-from splitfire.loading.hub_probe import may_move
-from splitfire.loading.memos import Need, hub_memo_path, remember_hub_folder, remembered
+from splitfire.loading.memos import Need, hub_memo_path, may_move, remember_hub_folder, remembered
 
 
 def fetch(model: str, revision: str | None, need: Need) -> Path:
