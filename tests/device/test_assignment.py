@@ -17,7 +17,8 @@ from support.stack import FREE_PORTS
 def serve_on(show_gpus, monkeypatch, model_folder):
     """Runs `serve` until it would start the services. Gives the outcome, and each worker's role, GPU and share."""
     started = []
-    monkeypatch.setattr(launcher, "resolve_model", lambda model, *_, **__: launcher.Path(model))
+    for name in ("resolve_model", "fetch_servable"):  # these folders have no weights
+        monkeypatch.setattr(launcher, name, lambda model, *_, **__: launcher.Path(model))
     monkeypatch.setattr(launcher, "Spawner", lambda *_: SimpleNamespace(start=lambda _: [], close=lambda: None))
     monkeypatch.setattr(launcher.host, "adopt_orphans", lambda: True)
     monkeypatch.setattr(launcher.Supervisor, "start", lambda _, each, config, __: started.append((each.role, config)))

@@ -1,6 +1,7 @@
 """What a gRPC client is told when it is refused, and what its retry policy makes of that."""
 
 import json
+import re
 
 import grpc
 import pytest
@@ -43,7 +44,9 @@ def test_a_refusal_is_trailers_only_and_says_what_https_does(stub, gateway, fiel
     error = json.loads(fetch(f"{gateway.url}/v1/completions", body)[1])["error"]
     assert not call.initial_metadata()
     assert (trailers["x-request-id"], trailers["grpc-retry-pushback-ms"]) == ("mine", "-1")
-    assert call.details() == error.pop("message")
+    assert call.details() == re.sub(
+        r"^This model's maximum context [^:]*: ", "", error.pop("message")
+    )  # OpenAI's words
     assert dict(details["ErrorInfo"].metadata) == {name: value for name, value in error.items() if value}
     assert details["BadRequest"].field_violations[0].field == error["param"]
 
