@@ -147,3 +147,18 @@ def test_only_the_servers_own_failure_makes_a_span_an_error(cluster):
         server, request = spans["splitfire.v1.GatewayService/Generate"], spans[f"text_completion {MODEL}"]
         assert server.attributes["rpc.response.status_code"] == request.attributes["error.type"] == code
         assert server.failed == request.failed == (code == "INTERNAL")
+
+
+@pytest.mark.parametrize(("route", "field"), [("completions", "prompt"), ("responses", "input")])
+def test_the_request_id_in_a_large_body_is_on_its_log_lines(gateway, route, field):
+    """Such a body is parsed in a thread."""
+    body = {field: "word " * 100_000, "request_id": f"large-{route}"}
+    assert fetch(f"{gateway.url}/v1/{route}", body)[0] == 400
+    wait_for(lambda: any("request failed" in each and f"large-{route}" in each for each in gateway.log().splitlines()))
+
+
+def test_http_callers_with_a_wrong_key_are_logged_in_sum(cluster):
+    for _ in range(3):
+        assert fetch(f"{cluster.gateway.url}/v1/models", None, {"x-api-key": "a-guess"})[0] == 401
+    log = wait_for(lambda: "refused a call" in (text := cluster.gateway.log()) and text)
+    assert log.count("refused a call") == 1 and "the API key is wrong" in log and "a-guess" not in log
