@@ -24,11 +24,11 @@ class Sink:
         self.texts += [output.text for output in outputs]
 
     def text_writer(self, choice):
-        def write(texts):
-            self.texts += (texts := list(texts))
-            self.quick_tokens += len(texts)
+        return self
 
-        return write
+    def write_text(self, text):
+        self.texts.append(text)
+        self.quick_tokens += 1
 
 
 def params(max_tokens, **sampling):
@@ -116,6 +116,8 @@ def test_the_fingerprint_follows_the_workers_and_a_failover_prefers_the_same_kin
 
         assert await after_restart() == fingerprint
         assert await after_restart(chat_template="{{ messages[0].content }}") != fingerprint
+        assert await after_restart(template_defaults={"enable_thinking": False}) != fingerprint
+        assert await after_restart(tool_call_parser="mistral") != fingerprint
         other.description.kernels = "native-neon"
         assert await after_restart() != fingerprint
 
