@@ -237,7 +237,13 @@ def _stage_rotated(
 
 
 def _multiply(
-    step: Step, x: Tensor, stack: Stack, out: Tensor, work: _Work, bias: Tensor | None, activation: Activation = SILU
+    step: Step,
+    x: Tensor,
+    stack: Stack,
+    out: Tensor,
+    work: _Work,
+    bias: Tensor | None = None,
+    activation: Activation = SILU,
 ) -> None:
     tiling, heads = work.tiling, stack.shape.count if work.tiles is None else 1
     sweep = min(work.row_tiles, _SWEEP_TILES)
