@@ -8,7 +8,7 @@ import pytest
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.models.families import read_spec
 from splitfire.models.shard import cache_groups
-from support.cluster import FULL, layout_flags
+from support.cluster import layout_flags
 from support.completions import generate, request_of, wait_until_idle
 from support.models import NAMES, random_tokens, servable_model
 from support.oracle import Oracle
@@ -27,7 +27,8 @@ def requests_for(spec):
     ]
 
 
-@pytest.mark.parametrize("name", NAMES if FULL else ["gemma4-e-vision"])
+@pytest.mark.full
+@pytest.mark.parametrize("name", NAMES)
 def test_a_family_matches_transformers_and_has_the_same_bits_cached_batched_and_sharded(name, tmp_path):
     spec = read_spec(folder := servable_model(name, tmp_path))
     requests = requests_for(spec)
