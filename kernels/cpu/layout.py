@@ -103,7 +103,8 @@ def scratch_bytes(work: Workload, tokens: int, sequences: int, context_tokens: i
     for op in work.operations:
         if isinstance(op, MatmulOp):
             inputs = padded(op.shape.count * op.shape.inputs, _SPAN_INPUTS)
-            staged = max(staged, tokens * inputs * FORMATS[format_name(op.shape)].staged_bytes)
+            rows = sequences if op.outputs_only else tokens
+            staged = max(staged, rows * inputs * FORMATS[format_name(op.shape)].staged_bytes)
         elif isinstance(op, ExpertsOp):
             rows = min(tokens * op.top_k, WAVE_ROWS)
             staged = max(staged, rows * padded(max(op.hidden, op.width), _SPAN_INPUTS) * FLOAT_BYTES)

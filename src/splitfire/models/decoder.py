@@ -65,7 +65,6 @@ class Decoder:
             )
             for cache_layer, index in enumerate(layers)
         }
-        self._last_writer = max(places)
 
         def context(index: int) -> LayerContext:
             source, rope = spec.layers[index].mixer.cache_source, spec.rope_of(index)
@@ -87,7 +86,7 @@ class Decoder:
             layer, context = shard.spec.layers[index], self._contexts[index]
             self._norm(f"{index}.attention_norm", space, add_delta=index > shard.layers.start)
             carried = layer.mixer.update_cache(context, space)
-            if shard.is_last and index == self._last_writer:
+            if shard.is_last and index == shard.last_writer:
                 # The caches are all written, so from here on only the rows that need logits matter.
                 streams = ("residual", "embedded") if shard.keeps_embeddings else ("residual",)
                 space = self._take_outputs({**dict.fromkeys(streams, shard.spec.hidden), **carried})

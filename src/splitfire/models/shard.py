@@ -102,7 +102,11 @@ class Shard:
     def operations(self) -> tuple[Operation, ...]:
         """The shard's operations that need scratch memory, without repeats."""
         weights = (weight for weight in list_weights(self) if not (weight.top_k or weight.is_table))
-        matmuls = [MatmulOp(weight.matrix, weight.layer is None) for weight in weights if weight.matrix]
+        matmuls = [
+            MatmulOp(weight.matrix, weight.layer is None or (self.is_last and weight.layer > self.last_writer))
+            for weight in weights
+            if weight.matrix
+        ]
         others = [operation for layer in self.distinct_layers for operation in layer.operations(self.tp)]
         if self.spec.names.rounding:
             others = [replace(op, rotated=True) if isinstance(op, ExpertsOp) else op for op in others]
@@ -122,6 +126,11 @@ class Shard:
         return tuple(
             tuple(layer for layer in group.layers if layer in self.layers) for group in cache_groups(self.spec)
         )
+
+    @cached_property
+    def last_writer(self) -> int:
+        """Its last layer that has a cache. In the last stage, only the rows that need logits go further."""
+        return max(layer for layers in self.group_layers for layer in layers)
 
     @cached_property
     def page_shapes(self) -> tuple[PageShape, ...]:
