@@ -12,7 +12,7 @@ from splitfire.models.layers.base import FeedForward, Mixer
 from splitfire.models.layers.mla import LatentAttention
 from splitfire.models.layers.mlp import DenseMlp
 from splitfire.models.layers.moe import ExpertMlp
-from splitfire.models.rope import PairScaling
+from splitfire.models.rope import PairScaling, ProportionalScaling
 from support import pinned
 
 UNCOVERED = {(model.ModelSpec, "names")}  # how tensors are named and stored
@@ -47,8 +47,9 @@ def variants(part):
 def specs(tmp_path_factory):
     names = ("llama-biased", "llama4", "deepseek")
     specs = [read_spec(pinned.pinned_model(name, tmp_path_factory.mktemp(name))) for name in names]
-    rope = dataclasses.replace(specs[0].rope, scaling=PairScaling((1.0, 2.0)))  # which only a GGUF has
-    return [*specs, dataclasses.replace(specs[0], rope=rope)]
+    newer = (PairScaling((1.0, 2.0)), ProportionalScaling(2, 1.0))  # which no pinned model has
+    ropes = (dataclasses.replace(specs[0].rope, scaling=scaling) for scaling in newer)
+    return [*specs, *(dataclasses.replace(specs[0], rope=rope) for rope in ropes)]
 
 
 def test_every_field_reaches_the_digest(specs):
