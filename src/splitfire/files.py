@@ -17,6 +17,7 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT's
 QUANT_CONFIG = "hf_quant_config.json"  # where NVIDIA's ModelOpt describes its quantisation
 GGUF_TENSORS = "gguf_tensors.json"  # in the folder that is derived from a GGUF
+MXFP4_BLOCKS, MXFP4_SCALES = "_blocks", "_scales"  # end the names of an MXFP4 weight's two tensors
 MANIFEST = "splitfire.json"  # marks a packed folder
 PACKED_SUFFIX = ".packed.safetensors"
 TEMPLATES = "additional_chat_templates"

@@ -12,7 +12,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from splitfire.errors import CheckpointError
-from splitfire.files import CONFIG, INDEX
+from splitfire.files import CONFIG, INDEX, MXFP4_BLOCKS, MXFP4_SCALES
 from splitfire.kernels.integer_matrix import IntegerMatrix
 from splitfire.kernels.matrices import MOST_MXFP4_EXPONENT, Quantised
 from splitfire.kv.keys import digest
@@ -32,7 +32,6 @@ from splitfire.loading.tensor_file import (
     numpy_dtype,
 )
 from splitfire.loading.threads import ordered_map
-from splitfire.models.quantisation import MXFP4_BLOCK_BYTES, MXFP4_SCHEME
 from splitfire.process.progress import tracked
 
 _STRIPS_A_PASS = 8  # 1 GiB of Gemma 4's per-layer embeddings
@@ -127,12 +126,13 @@ class Checkpoint:
 
     def read_mxfp4(self, name: str, rows: range) -> Quantised:
         """Returns whole rows of an MXFP4 tensor, by the name that it would have if it were not quantised."""
-        scales, values = name + MXFP4_SCHEME.scale_suffix, name + MXFP4_SCHEME.value_suffix
+        scales, values = name + MXFP4_SCALES, name + MXFP4_BLOCKS
         groups, span = self.tensors[scales].shape[-1], range(rows.start, rows[-1] + 1)
         exponents = self.read_block(scales, span, range(groups)).view(np.uint8)[:: rows.step]
         if exponents.max() > MOST_MXFP4_EXPONENT:
             raise CheckpointError(f"{self.folder} is damaged: the tensor {scales} holds a NaN, or a scale too large")
-        blocks = self.read_block(values, range(span.start * groups, span.stop * groups), range(MXFP4_BLOCK_BYTES))
+        block_bytes = range(self.tensors[values].shape[-1])
+        blocks = self.read_block(values, range(span.start * groups, span.stop * groups), block_bytes)
         pairs = blocks.reshape(len(span), -1)[:: rows.step].astype("<u2")
         return Quantised.from_mxfp4(((pairs | pairs << 4) & 0x0F0F).view(np.uint8), exponents)
 

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
 
-from splitfire.files import CONFIG, QUANT_CONFIG, read_json
+from splitfire.files import CONFIG, MXFP4_BLOCKS, MXFP4_SCALES, QUANT_CONFIG, read_json
 from splitfire.loading.gguf.types import SERVED_FORMATS, SERVED_TYPES
 from splitfire.models.settings import Settings
 
@@ -49,7 +49,7 @@ class Scheme:
 
     @property
     def value_suffix(self) -> str:
-        return {"int4": "_packed", "fp8": "", "mxfp4": "_blocks"}[self.kind]
+        return {"int4": "_packed", "fp8": "", "mxfp4": MXFP4_BLOCKS}[self.kind]
 
     @property
     def value_dtype(self) -> str:
@@ -65,7 +65,8 @@ class Scheme:
         return *shape[:-2], -(-shape[-2] // self.block_rows), -(-shape[-1] // self.block_inputs)
 
 
-MXFP4_SCHEME = Scheme("mxfp4", 1, 32, "_scales")  # two E2M1 codes to a byte, the first in the low nibble; E8M0 scales
+# Two E2M1 codes to a byte, the first in the low nibble, and E8M0 scales.
+MXFP4_SCHEME = Scheme("mxfp4", 1, 32, MXFP4_SCALES)
 
 
 @dataclass(frozen=True)
