@@ -271,5 +271,5 @@ def test_a_stack_with_a_key_prints_a_curl_line_without_it(capsys):
     announce(gateway, [SimpleNamespace(role="decode", progress=report)])
     printed = capsys.readouterr().out
     assert "curl https://127.0.0.1:8000/" in printed
-    assert '-H "Authorization: Bearer $KEY"' in printed
+    assert '-H "Authorization: Bearer YOUR_API_KEY"' in printed
     assert "sesame" not in printed
