@@ -35,7 +35,7 @@ CONFIGS = {
         ),
     ),
     "mistral-small": ("mistral", HEADS_OF_128 | rope(1e9) | {"sliding_window": None}),
-    "mixtral": ("mixtral", HEADS_OF_128 | rope(1e6) | {"num_local_experts": 4}),
+    "mixtral": ("mixtral", HEADS_OF_128 | rope(1e6) | {"num_local_experts": 4, "intermediate_size": 96}),
     "granite": (
         "granite",
         NO_HEAD_DIM | rope(1e7) | {
