@@ -5,7 +5,7 @@ and its result cannot depend on where the pieces were cut.
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cache
 from io import StringIO
 from typing import TypeVar
@@ -95,6 +95,26 @@ class Cursor:
             return True
         yield from self.skip_space()
         return (yield from self.accept(literal, or_cut_short=or_cut_short))
+
+    def is_next(self, words: tuple[str, ...]) -> Step[bool]:
+        """Passes white space, and returns whether one of the words is next."""
+        for word in words:
+            if (yield from self.accept_word(word)):
+                self.at -= len(word)
+                return True
+        return False
+
+    def copy_until(self, tags: tuple[str, ...], write: Callable[[str], None]) -> Step[str]:
+        """Writes the text up to the first of the tags as it arrives, and returns that tag, which it does not pass."""
+        while True:
+            start = self.position
+            tag = self.seek(tags)
+            write(self.since(start))
+            if tag:
+                return tag
+            if self.ended:
+                raise Malformed
+            yield
 
     def expect(self, literal: str) -> Step[None]:
         """Passes any white space and then `literal`, or raises Malformed."""

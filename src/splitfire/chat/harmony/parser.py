@@ -80,7 +80,7 @@ class HarmonyParser(OutputParser):
         cursor = self._cursor
         if (yield from cursor.accept_word(START + ROLE)):
             cursor.take()
-        elif not (yield from self._is_next(_HEADER_STARTS)):
+        elif not (yield from cursor.is_next(_HEADER_STARTS)):
             cursor.move_to(0)
             return _Header(FINAL)
         while not (marker := cursor.seek((MESSAGE, END))) and not cursor.ended and cursor.position <= _MAX_HEADER_CHARS:
@@ -132,7 +132,7 @@ class HarmonyParser(OutputParser):
                 yield from self._wait_for_text((END,))
                 continue
             cursor.at += len(END)
-            if (yield from self._is_next((START, CHANNEL))) or not (yield from cursor.peek()):
+            if (yield from cursor.is_next((START, CHANNEL))) or not (yield from cursor.peek()):
                 cursor.take()
                 break
         self._in_text = False
@@ -153,14 +153,6 @@ class HarmonyParser(OutputParser):
             yield from cursor.accept_word(ending, or_cut_short=True)
         cursor.take()
         return True
-
-    def _is_next(self, words: tuple[str, ...]) -> Step[bool]:
-        """Passes white space, and returns whether one of the words is next."""
-        for word in words:
-            if (yield from self._cursor.accept_word(word)):
-                self._cursor.at -= len(word)
-                return True
-        return False
 
 
 def _header_part(text: str) -> str:

@@ -75,15 +75,7 @@ def _copy_string(cursor: Cursor, write: Write) -> Step[bool]:
     if not (yield from cursor.accept(GEMMA_QUOTE)):
         return False
     write('"')
-    while True:
-        start = cursor.position
-        closed = cursor.seek((GEMMA_QUOTE,))
-        write(escaped(cursor.since(start)))
-        if closed:
-            break
-        if cursor.ended:
-            raise Malformed
-        yield
+    yield from cursor.copy_until((GEMMA_QUOTE,), lambda text: write(escaped(text)))
     cursor.at += len(GEMMA_QUOTE)
     write('"')
     return True

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from splitfire.chat.cursor import Malformed, Step
+from splitfire.chat.cursor import Step
 from splitfire.chat.tools.formats import ARG_KEY, ARG_KEY_END, ARG_VALUE, ARG_VALUE_END, KEY_CHARS, PAIRS_END, Slot
 from splitfire.chat.tools.literals import to_json
 from splitfire.chat.tools.values import ParameterType, properties
@@ -40,17 +40,10 @@ class PairArguments(XmlArguments):
     def _read_value(self, value: TextValue) -> Step[None]:
         cursor = self._cursor
         while True:
-            start = cursor.position
-            tag = cursor.seek((ARG_VALUE_END,))
-            value.add(cursor.since(start))
-            if not tag:
-                if cursor.ended:
-                    raise Malformed
-                yield
-                continue
+            tag = yield from cursor.copy_until((ARG_VALUE_END,), value.add)
             start = cursor.position
             cursor.at += len(tag)
-            if (yield from self._tag_follows()):
+            if (yield from cursor.is_next(self._followers)):
                 break
             value.add(cursor.since(start))
         value.flush()

@@ -35,7 +35,9 @@ class XmlArguments:
 
     def read(self) -> Step[None]:
         cursor = self._cursor
-        while not (yield from cursor.accept_word(_END_OF_FUNCTION)) and not (yield from self._is_next(_END_OF_CALL)):
+        while not (yield from cursor.accept_word(_END_OF_FUNCTION)) and not (
+            yield from cursor.is_next((_END_OF_CALL,))
+        ):
             yield from cursor.expect(_OPENING)
             key = yield from cursor.span(_KEY)
             yield from cursor.expect(">")
@@ -51,7 +53,7 @@ class XmlArguments:
         cursor, start, value = self._cursor, self._cursor.position, _JsonValue(self._write)
         try:
             yield from copy_value(cursor, value.add)
-            if not (yield from cursor.accept_word(self._closing)) and not (yield from self._tag_follows()):
+            if not (yield from cursor.accept_word(self._closing)) and not (yield from cursor.is_next(self._followers)):
                 raise Malformed
         except ValueError:
             if value.streaming:
@@ -66,21 +68,14 @@ class XmlArguments:
         # A grammar puts the closing tag on its own line, and may put the tag's text in a JSON string.
         tags: tuple[str, ...] = ("\n" + _CLOSING,) if self._constrained else (_CLOSING, _OPENING, _END_OF_FUNCTION)
         while True:
-            start = cursor.position
-            tag = cursor.seek(tags)
-            value.add(cursor.since(start))
-            if not tag:
-                if cursor.ended:
-                    raise Malformed
-                yield
-                continue
+            tag = yield from cursor.copy_until(tags, value.add)
             start = cursor.position
             cursor.at += len(tag)
             if self._constrained:
                 value.add("\n")
                 break
             if tag == _CLOSING:
-                if (yield from self._tag_follows()):
+                if (yield from cursor.is_next(self._followers)):
                     break
                 tags = (_CLOSING,)  # the value quotes this format, so its other tags prove nothing
             elif (value.at_line_start or not on_own_line) and (yield from self._ends_unclosed_value(tag)):
@@ -97,18 +92,6 @@ class XmlArguments:
             return (yield from cursor.accept_word(_END_OF_CALL, or_cut_short=True))
         key, declared = (yield from cursor.span(_PLAIN_KEY)), properties(self._schema)
         return key not in self._seen and (key in declared or not declared) and (yield from cursor.accept(">"))
-
-    def _tag_follows(self) -> Step[bool]:
-        """Passes white space, and returns whether one of the tags that may follow a parameter is next."""
-        for tag in self._followers:
-            if (yield from self._is_next(tag)):
-                return True
-        return False
-
-    def _is_next(self, tag: str) -> Step[bool]:
-        if found := (yield from self._cursor.accept_word(tag)):
-            self._cursor.at -= len(tag)
-        return found
 
 
 class _JsonValue:
