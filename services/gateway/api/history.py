@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from splitfire.chat.tools.calls import Tool
+from splitfire.chat.tools.history import SYSTEM_ROLES
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.validation import Json, Model, any_of, convert, required, wrong_type
 from splitfire.services.gateway.params import MAX_PARTS
@@ -67,7 +68,7 @@ def type_of(part: Json, path: str) -> str:
 
 def newest_index(roles: Sequence[object]) -> int:
     """Returns the index of the message that is being answered. Agents may add instructions after it."""
-    return next((at for at in reversed(range(len(roles))) if roles[at] not in ("system", "developer")), -1)
+    return next((at for at in reversed(range(len(roles))) if roles[at] not in SYSTEM_ROLES), -1)
 
 
 def content_text(content: str | Sequence[str | Json], path: str, *, from_user: bool = False) -> str:
@@ -143,7 +144,7 @@ def join_turns(turns: Iterable[Turn], field: str) -> list[Turn]:
     """Joins the items of each turn, which agents send apart. Instructions after the opening ones become a user's."""
     runs: list[list[Turn]] = []
     for turn in turns:
-        if turn["role"] in ("system", "developer"):
+        if turn["role"] in SYSTEM_ROLES:
             turn = turn | {"role": "user" if runs and runs[-1][0]["role"] != "system" else "system"}
         if runs and runs[-1][0]["role"] == turn["role"] != "tool":
             runs[-1].append(turn)

@@ -5,7 +5,7 @@ from typing import Any
 from splitfire.chat.chat_format import Chat
 from splitfire.chat.reasoning import effort_variables, thinking_variables
 from splitfire.chat.tools.calls import Tool, ToolUse
-from splitfire.chat.tools.history import earlier_call
+from splitfire.chat.tools.history import RESULT_ROLES, earlier_call
 from splitfire.errors import RequestError
 from splitfire.services.gateway.api.history import Turn, content_text, merge_tools, newest_index, note, part_text
 from splitfire.services.gateway.api.openai.models import (
@@ -20,8 +20,6 @@ from splitfire.services.gateway.api.openai.models import (
 from splitfire.services.gateway.api.sampling_fields import first_set
 from splitfire.services.gateway.api.validation import Json, convert, required, wrong_type
 
-_RESULT_ROLES = ("tool", "function")
-
 
 def read_chat(body: ChatRequest) -> Chat:
     if body.continue_final_message and body.add_generation_prompt:
@@ -32,7 +30,7 @@ def read_chat(body: ChatRequest) -> Chat:
     newest = newest_index([sent.role for sent in body.messages])
     for at, sent in enumerate(body.messages):
         # A tool message takes only text, so agents send the images that a tool returned in a user message after it.
-        from_user = at == newest and sent.role == "user" and not (turns and turns[-1]["role"] in _RESULT_ROLES)
+        from_user = at == newest and sent.role == "user" and not (turns and turns[-1]["role"] in RESULT_ROLES)
         turns.append(_turn(sent, f"messages[{at}]", from_user))
         if sent.tools:
             added_tools += _tools(sent.tools, f"messages[{at}].tools")

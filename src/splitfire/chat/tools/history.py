@@ -15,7 +15,7 @@ from splitfire.chat.tools.literals import to_json
 from splitfire.chat.tools.writing import write_calls, write_result, write_tools
 
 SYSTEM_ROLES = ("system", "developer")
-_RESULT_ROLES = ("tool", "function")
+RESULT_ROLES = ("tool", "function")
 
 
 def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def earlier_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> di
 
 
 def has_tool_turns(messages: Sequence[Message]) -> bool:
-    return any("tool_calls" in message or message["role"] in _RESULT_ROLES for message in messages)
+    return any("tool_calls" in message or message["role"] in RESULT_ROLES for message in messages)
 
 
 def adapt(
@@ -103,7 +103,7 @@ def _with_results(messages: Sequence[Message]) -> Iterator[tuple[Message | None,
     last: Message | None = None
     results: list[Message] = []
     for message in messages:
-        if message["role"] in _RESULT_ROLES:
+        if message["role"] in RESULT_ROLES:
             results.append(message)
         else:
             yield last, results
