@@ -101,7 +101,7 @@ def decode_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling,
     With three, more programs share a multiprocessor instead.
     """
     if Widths.of(shape, launcher).halved:
-        return (AttentionTiling(64, 8, 3),)
+        return (AttentionTiling(64, 8, 5 if shape.is_quantised else 3),)
     if _has_tall_tiles(launcher, shape):
         return AttentionTiling(64, 4, 5), AttentionTiling(64, 4, 3)
     return AttentionTiling(16, 4, 2), *[AttentionTiling(16, 4, 5)] * (launcher.shared_bytes >= ROOMY_BYTES)

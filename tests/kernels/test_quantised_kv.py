@@ -136,13 +136,13 @@ def test_attention_is_right_and_any_chunk_gives_the_same_bits(back_end, dtype, s
 def test_what_an_earlier_request_left_in_a_page_changes_no_bit(back_end, dtype, shape):
     shape, rig = replace(shape, dtype=dtype), Rig(open_back_end(back_end))
     tokens = random_tokens(shape, 41)
-    # The second fills codes with 448 or 126, and scales with 8e37.
-    clean, stale = (
+    # 126 fills codes with 448 or 126, and scales with 8e37. -1 makes scales NaN, as a GPU's new pool may have them.
+    clean, *stale = (
         attended(rig, written(rig, shape, tokens, byte), tokens[..., : shape.key_dim], range(38, 41))
-        for byte in (0, 126)
+        for byte in ((0, 126, -1) if back_end == "triton" else (0, 126))
     )
     assert np.isfinite(clean).all()
-    np.testing.assert_array_equal(stale, clean)
+    np.testing.assert_array_equal(stale, [clean] * len(stale))
 
 
 @each_dtype

@@ -4,13 +4,15 @@
 Each span of positions is summed by itself, a tile of keys at a time, and the spans are merged in order. A prefill's
 lines go through their spans one after another. For a lone row, the spans run side by side and a second kernel merges
 them. Both use `_fold` and `_merge`, in which keys that a line cannot see change nothing, so the bits are the same.
+
+The loops of wide heads hoist nothing: the addresses of their dozens of `wgmma`s would spill registers.
 """
 
 import triton
 import triton.language as tl
 
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED, LOG2_E, dot, narrow
-from splitfire.kernels.cuda.jit.quantised_kv import code_unit, load_kv_scales, scales_at, widen_codes
+from splitfire.kernels.cuda.jit.quantised_kv import code_unit, scales_at, widen_codes
 from splitfire.kernels.cuda.jit.rowwise import PAGE_TOKENS
 from splitfire.kernels.cuda.layout import SPAN_TOKENS
 
@@ -36,9 +38,30 @@ def _columns(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _cached(at, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr, W: tl.constexpr):
-    """Returns part of each position's KV in bf16. An 8-bit cache's is not yet scaled."""
-    stored = _columns(at, live, WIDTH, BLOCK)
-    return widen_codes(stored, W.fp8) if W.quantised else stored
+    """Returns part of each position's KV in bf16, finite even where not live. An 8-bit cache's is not yet scaled."""
+    if W.quantised:  # any code will do, and a mask costs instructions
+        return widen_codes(_columns(at, tl.full(live.shape, True, tl.int1), WIDTH, BLOCK), W.fp8)
+    else:
+        return _columns(at, live, WIDTH, BLOCK)
+
+
+@triton.jit
+def _tile_pages(table, start, seen, KEYS: tl.constexpr):
+    """Returns the pages of the tile at `start`, as a column, and its first slot. Page 0 stands in for one not `seen`.
+
+    A thread takes many keys of a page, and so works out its address only once.
+    """
+    index = tl.arange(0, (KEYS + PAGE_TOKENS - 1) // PAGE_TOKENS)[:, None]
+    at, first = table + (tl.cast(start, tl.uint32) // PAGE_TOKENS).to(tl.int32) + index, start + index * PAGE_TOKENS
+    if KEYS > PAGE_TOKENS:
+        return tl.load(at, (first + PAGE_TOKENS > seen[0]) & (first <= seen[1]), 0), 0
+    else:
+        return tl.load(at), (PAGE_TOKENS - KEYS) & start
+
+
+@triton.jit
+def _unit_at(pool, page, page_stride):
+    return pool + page.to(tl.uint32).to(tl.int64) * page_stride.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -94,14 +117,16 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     if table is None:  # the positions lie one after another
         at = pool + position * W.stored
     else:
-        unit = pool + tl.load(table + position // PAGE_TOKENS, live, 0).to(tl.int64) * page_stride
-        at = unit + position % PAGE_TOKENS * W.stored
+        page, first_slot = _tile_pages(table, start, seen, KEYS)
+        RUN: tl.constexpr = KEYS // page.shape[0]
+        own_page = tl.reshape(tl.broadcast_to(page, (page.shape[0], RUN)), (KEYS,))
+        at = _unit_at(pool, own_page, page_stride) + (first_slot + tl.arange(0, KEYS) % RUN) * W.stored
     keys, zeros = _cached(at, live, W.front, W.front_block, W), tl.full((front.shape[0], KEYS), 0, tl.float32)
     scores = _joined(dot(front, tl.trans(keys), zeros), W)
     if W.quantised:
-        scales = scales_at(unit, position % PAGE_TOKENS, W.stored)
-        first_scales, second_scales = load_kv_scales(scales, live), load_kv_scales(scales + 1, live)
-        scores *= first_scales
+        scales = scales_at(_unit_at(pool, page, page_stride), first_slot, W.stored) + tl.arange(0, 2 * RUN)[None, :]
+        first_scales, second_scales = tl.split(tl.reshape(tl.load(scales), (1, KEYS, 2)))
+        scores, value_scales = scores * first_scales, first_scales if W.values_in_keys else second_scales
     if W.back:
         rest = tl.trans(_cached(at + W.front, live, W.back, W.back_block, W))
         if W.quantised:
@@ -114,13 +139,15 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
     if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
         visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
         scores = tl.where(visible, scores, float("-inf"))
+        if W.quantised:
+            value_scales = tl.where(live[None, :], value_scales, 0.0)
     new_peak = tl.maximum(peak, tl.max(scores, 1) * factors)
     weights, decay = tl.exp2(tl.fma(scores, factors[:, None], -new_peak[:, None])), tl.exp2(peak - new_peak)
     # The order of a sum of floats would follow the tile's shape. These bits count a weight in units of 2^-22.
     units = tl.sum((weights + 2).to(tl.int32, bitcast=True), 1)  # KEYS times the bits of 2.0 wrap around to 0
     mass = tl.fma(mass, decay, units.to(tl.float32) * 2.0**-22)
     if W.quantised:
-        weights *= first_scales if W.values_in_keys else second_scales
+        weights *= value_scales
     return new_peak, mass, dot(narrow(weights), values, total * decay[:, None])
 
 
@@ -179,7 +206,7 @@ def attend_prefill(
             span_peak, span_mass, span_total = _empty(LINES, W.value_block)
             first = tl.maximum(span * SPAN, seen[0]) // W.keys
             end = tl.minimum(span * SPAN + SPAN - 1, highest) // W.keys + 1
-            for index in range(first, end):
+            for index in tl.range(first, end, disable_licm=W.halved):
                 span_peak, span_mass, span_total = _fold(
                     span_peak, span_mass, span_total, lines, pages, index * W.keys, seen, shared, W
                 )
@@ -215,7 +242,7 @@ def attend_spans(
             peak, mass, total = _empty(LINES, W.value_block)
             first = tl.maximum(span * SPAN, seen[0]) // W.keys
             end = tl.minimum(span * SPAN + SPAN - 1, position) // W.keys + 1
-            for index in range(first, end):
+            for index in tl.range(first, end, disable_licm=W.halved):
                 peak, mass, total = _fold(peak, mass, total, lines, pages, index * W.keys, seen, seen, W)
             slot = item * heads + head
             _store(totals + slot * W.value_dim, live, total, W)

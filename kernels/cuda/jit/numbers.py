@@ -21,7 +21,11 @@ def narrow(values):
 
 @triton.jit
 def widen(values):
-    return (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    """Returns floats of any width as fp32."""
+    if values.dtype == tl.bfloat16:
+        return (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return values.to(tl.float32)
 
 
 @triton.jit
@@ -49,7 +53,7 @@ def awaited(total):
 
 @triton.jit
 def dot(a, b, total):
-    """Returns `total + a @ b`, for bf16 factors."""
+    """Returns `total + a @ b`, for factors that are both bf16 or both fp16."""
     if INTERPRETED:  # in fp64, where the order in which numpy adds does not show
         exact = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
         return (exact + total.to(tl.float64)).to(tl.float32)
