@@ -25,6 +25,7 @@ from splitfire.kernels.cuda.lora import DeviceLoraStack, Lora
 from splitfire.kernels.cuda.pages import DeviceKvCache, DeviceStateCache, copier_of
 from splitfire.kernels.cuda.program import TUNED_ROWS, CudaGraphs, Graphs, Program
 from splitfire.kernels.cuda.sampler import TritonSampler
+from splitfire.kernels.cuda.stack import Stack
 from splitfire.kernels.cuda.step import Picker, Step
 from splitfire.kernels.cuda.tuning import problems
 from splitfire.kernels.cuda.tuning.problems import Problem, Winners
@@ -113,7 +114,7 @@ class TritonKernels:
         # Through DLPack, since from_numpy warns of a read-only mapping.
         data = encoded if isinstance(encoded, Tensor) else from_dlpack(encoded).to(self.device, copy=True)
         encoding = encoding_of(np.array([int(encoded[-1])], np.uint8))
-        return Matrix(matmul.Stack.within(data, shape, encoding, whole_rows), shape)
+        return Matrix(Stack.within(data, shape, encoding, whole_rows), shape)
 
     def lora_stacks(self, shapes: Sequence[LoraShape]) -> Sequence[LoraStack]:
         return [DeviceLoraStack(self.launcher, shape) for shape in shapes]

@@ -14,6 +14,7 @@ from splitfire.kernels.cuda.encoding import Format
 from splitfire.kernels.cuda.jit import latent as kernels
 from splitfire.kernels.cuda.layout import PARTIAL_VALUES, padded, span_capacity
 from splitfire.kernels.cuda.rowwise import block_for, paging
+from splitfire.kernels.cuda.stack import Stack
 from splitfire.kernels.cuda.step import Step, identity, strided
 from splitfire.kernels.cuda.tilings import ROOMY_BYTES, AttentionTiling
 from splitfire.kernels.latent import LatentCall
@@ -66,7 +67,7 @@ def round_slots(call: LatentCall, most_heads: int = 0) -> int:
     It fits in the scratch memory that the absorbed form's spans, or any matmul, take anyway.
     """
     row_set, widths, rank = call.queries.row_set, _widths(call), call.cache.shape.value_dim
-    stacks: tuple[matmul.Stack, ...] = (call.head_keys.data, call.head_values.data)
+    stacks: tuple[Stack, ...] = (call.head_keys.data, call.head_values.data)
     widens = all(each.is_plain_bf16 or (each.format is not Format.PLAIN and each.factors is None) for each in stacks)
     if not widens or row_set.capacity < LONG_ROWS or max(widths.front, widths.back, widths.value_dim) > _MOST_DIM:
         return 0
@@ -91,7 +92,7 @@ def _attend_long_runs(step: Step, call: LatentCall, long_runs: LongRuns) -> None
     rows = step.bound(row_set)
     if not step.has_prefill or rows < LONG_ROWS:
         return
-    stacks: tuple[matmul.Stack, ...] = (call.head_keys.data, call.head_values.data)
+    stacks: tuple[Stack, ...] = (call.head_keys.data, call.head_values.data)
     weights = [(each if each.is_plain_bf16 else matmul.unpacked(step, each)).parts[0] for each in stacks]
     expanded = step.scratch(torch.bfloat16, heads, slots, widths.stored)
     masses = step.scratch(torch.float32, rows, heads, 2)

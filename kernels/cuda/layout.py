@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, format_name, round_values
+from splitfire.kernels.formats import ESCAPED_SHARE, FLOAT_BYTES, MatrixFormat, round_values
 from splitfire.kernels.shapes import (
     AttentionOp,
     DeltaNetOp,
@@ -32,6 +32,7 @@ _STRIP_BYTES = 32 << 20
 _UNPACKED_BYTES_A_ROW = 32 << 10
 _LEAST_RESULT_COLUMNS = 1024  # each strip reads the experts' inputs again
 
+_UNIT_BYTES = 4  # beside each line that is staged as fp16
 _MAX_SPANS = 8192
 _SPANS_BYTES = 96 << 20
 STAGING_BYTES = 4 << 20  # at most, for each direction in which a pool's pages are copied, and again in pinned memory
@@ -93,7 +94,7 @@ def _packed_bytes(descriptor: MatrixFormat, shape: MatrixShape) -> int:
     return _stack_bytes(descriptor, shape) + 4 * shape.count * escapes
 
 
-# Inputs are staged as bf16.
+# Inputs are staged in 16 bits.
 FORMATS = {
     "bfloat16": MatrixFormat(0, 16, (TILE, TILE), 2, _stack_bytes),
     "float16": MatrixFormat(1, 16, (TILE, TILE), 2, _stack_bytes),
@@ -174,10 +175,10 @@ def _operation_bytes(op: Operation, tokens: int, sequences: int, blocks: int) ->
             return 4 * tokens * op.key_heads * 2 * op.key_dim  # the normalised queries and keys
         case MatmulOp(shape):
             rows = sequences if op.outputs_only else tokens
-            staged = FORMATS[format_name(shape)].staged_bytes * rows * shape.count * padded(shape.inputs)
+            staged = rows * shape.count * (2 * padded(shape.inputs) + _UNIT_BYTES)
             return 4 * PARTIAL_VALUES + staged + 2 * unpacked_rows(shape, rows) * padded(shape.inputs)
         case ExpertsOp():
             choices = tokens * op.top_k
             staged = 2 * (choices if op.weighs_input or op.rotated else tokens) * padded(op.hidden)
             results = FLOAT_BYTES * result_values(choices, op.outputs, op.held > 0)
-            return 4 * PARTIAL_VALUES + staged + results + choices * (2 * padded(op.width) + 8)
+            return 4 * PARTIAL_VALUES + staged + results + choices * (2 * padded(op.width) + 8 + 2 * _UNIT_BYTES)

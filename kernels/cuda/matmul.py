@@ -1,7 +1,6 @@
 """Launches matmuls, for one matrix, for each head's, or for experts."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +8,15 @@ from torch import Tensor
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.collectives import ExpertSplit
 from splitfire.kernels.cuda import layout as gpu_layout
+from splitfire.kernels.cuda import staging
 from splitfire.kernels.cuda.collectives import Collectives
-from splitfire.kernels.cuda.encoding import Format, integer_format, sections
+from splitfire.kernels.cuda.encoding import Format
 from splitfire.kernels.cuda.jit import experts as expert_kernels
 from splitfire.kernels.cuda.jit import matmul as matmul_kernels
 from splitfire.kernels.cuda.jit import weights as weight_kernels
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.layout import (
     BUSY_PROGRAMS,
-    MAX_SPLITS,
-    STRETCH_TILES,
     STRIP_UNIT,
     TILE,
     UNPACK_ROWS,
@@ -27,105 +25,15 @@ from splitfire.kernels.cuda.layout import (
     stretches,
 )
 from splitfire.kernels.cuda.rowwise import cut_lines, gating
+from splitfire.kernels.cuda.stack import Stack
+from splitfire.kernels.cuda.staging import Staged
 from splitfire.kernels.cuda.step import Step, strided
 from splitfire.kernels.cuda.tilings import ROOMY_BYTES, MatmulTiling
-from splitfire.kernels.shapes import SILU, Activation, MatrixShape
+from splitfire.kernels.shapes import SILU, Activation
 
-_FORMATS = {"packed": Format.PACKED, "int4": Format.INT4, "fp8": Format.FP8, "mxfp4": Format.MXFP4}
 _SWEEP_TILES = 16
 _LEAST_TOKENS = 16
-_PER_CHANNEL = 1 << 28  # inputs in a group
-_WEIGHT_BITS = {Format.PACKED: 12, Format.FP8: 8, Format.BYTES: 8}
 _UNPACKING_PAYS = 2048  # rows, from which a pass over the matrix is reckoned to cost less than unpacking in each tile
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Encoded matrices on the device."""
-
-    shape: MatrixShape
-    format: Format
-    parts: tuple[Tensor | None, ...]  # values, scales, bases, starts, escapes
-    whole_rows: int  # of the matrix that this is a shard of
-
-    @classmethod
-    def within(cls, encoded: Tensor, shape: MatrixShape, encoding: str, whole_rows: int | None = None) -> "Stack":
-        format = integer_format(shape.integers) if shape.integers else _FORMATS.get(encoding, Format.PLAIN)
-        values = getattr(torch, encoding) if format is Format.PLAIN else torch.int32
-        dtypes = (values, torch.int32, torch.float32 if shape.integers else torch.uint8)
-        parts = zip(sections(shape, encoding), (*dtypes, torch.int32, torch.int32), strict=True)
-        views = tuple(encoded[place].view(dtype) if len(encoded[place]) else None for place, dtype in parts)
-        return cls(shape, format, views, whole_rows or shape.rows)
-
-    @property
-    def panels(self) -> int:
-        return ceil_div(self.shape.rows, TILE)
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.shape.inputs, TILE)
-
-    @property
-    def factors(self) -> Tensor | None:
-        """The column factors, if it is rotated."""
-        return self.parts[2] if self.shape.integers else None
-
-    @property
-    def stored_inputs(self) -> int:
-        return self.shape.inputs if self.factors is None else padded(self.shape.inputs)
-
-    @property
-    def group_rows(self) -> int:
-        return self.shape.quantisation.group_rows if self.shape.quantisation else 1
-
-    @property
-    def split_tiles(self) -> int:
-        """Returns the inputs of one split-K part, in tiles: few enough for a single row to keep a GPU busy.
-
-        The parts fix the order of the sums, so they follow only from the shape of the unsharded matrix.
-        """
-        splits = min(ceil_div(BUSY_PROGRAMS, ceil_div(self.whole_rows, TILE)), MAX_SPLITS)
-        return ceil_div(stretches(self.shape), splits) * STRETCH_TILES
-
-    @property
-    def splits(self) -> int:
-        return ceil_div(self.tiles, self.split_tiles)
-
-    @property
-    def bits(self) -> int:
-        """The size of a weight, without its scale."""
-        values = self.parts[0]
-        return (
-            8 * values.itemsize
-            if values is not None and self.format is Format.PLAIN
-            else _WEIGHT_BITS.get(self.format, 4)
-        )
-
-    @property
-    def is_plain_bf16(self) -> bool:
-        """Whether the tensor cores take its weights as they are stored. All others are unpacked in registers."""
-        return self.parts[0] is not None and self.parts[0].dtype == torch.bfloat16
-
-    def from_row(self, row: int) -> "Stack":
-        """Returns the stack as a matmul takes it that starts at this row. Only plain values start there too."""
-        values, *rest = self.parts
-        if values is None or self.format is not Format.PLAIN:
-            return self
-        return replace(self, parts=(values[row * padded(self.shape.inputs) :], *rest))
-
-    def arguments(self) -> tuple[Any, ...]:
-        sizes = (self.shape.outputs, int(self.shape.gated), self.panels, self.tiles, self.group_rows)
-        return *self.parts, *sizes, *gpu_layout.scale_grid(self.shape)
-
-    def constants(self) -> dict[str, int]:
-        rule = self.shape.quantisation or self.shape.integers
-        bits, inputs = gpu_layout.scale_bits(self.shape), rule.group_inputs if rule else 1
-        per_channel = rule is not None and inputs >= self.stored_inputs
-        return {
-            "FORMAT": self.format.value,
-            "SCALE_BITS": bits,
-            "GROUP_INPUTS": _PER_CHANNEL if per_channel else inputs,
-        }
 
 
 @dataclass(frozen=True)
@@ -152,7 +60,6 @@ class _Work:
     count: Tensor | None = None
     tiles: Tensor | None = None
     order: Tensor | None = None
-    sharers: int = 1
 
 
 def embed(step: Step, table: Stack, token_ids: Integers, out: Rows, first_token: int, scale: float) -> None:
@@ -167,8 +74,8 @@ def linear_tilings(launcher: Launcher, stack: Stack, rows: int) -> list[MatmulTi
     few, few_tall, some_tall, some, many = _tilings(launcher, stack)
     if rows <= few.tokens:
         # Looking levels up leaves no instructions to spare for rounding.
-        rounds = stack.factors is None and stack.format not in (Format.INT4_LEVELS, Format.IQ4_LEVELS)
-        return [replace(few, rounds_inputs=rounds), few_tall]
+        looks_up = stack.format in (Format.INT4_LEVELS, Format.IQ4_LEVELS)
+        return [replace(few, rounds_inputs=stack.factors is None and not (looks_up or stack.is_plain_fp16)), few_tall]
     if rows <= some.tokens:
         return [some_tall, some] if rows <= some_tall.tokens else [some, some_tall]
 
@@ -219,7 +126,7 @@ def linear(step: Step, x: Rows, stack: Stack, out: Rows, bias: Tensor | None, ac
     tiling = step.choose("matmul", linear_tilings(step.launcher, stack, rows))
     work = _Work(tiling, ceil_div(rows, tiling.tokens), _partials(step), step.count(x.row_set))
     # Scratch is taken whatever the tiling, since the survey sees only one.
-    inputs = x.data if tiling.rounds_inputs and not step.surveying else staged(step, x, stack)
+    inputs = Staged(x.data) if tiling.rounds_inputs and not step.surveying else staging.for_matrix(step, x, stack)
     most = 0 if stack.format is Format.PLAIN else gpu_layout.unpacked_rows(shape, rows)
     plain = step.scratch(torch.bfloat16, most, padded(shape.inputs))
     if not (tiling.unpacks_first and most):
@@ -234,15 +141,6 @@ def _strips(rows: int, most: int) -> list[range]:
     """Cuts a matrix's rows into strips of nearly one size, each of whole tiles and at most `most`."""
     size = rows if rows <= most else padded(ceil_div(rows, ceil_div(rows, most - most % STRIP_UNIT)), STRIP_UNIT)
     return [range(first, min(first + size, rows)) for first in range(0, rows, max(size, 1))]
-
-
-def staged(step: Step, x: Rows, stack: Stack) -> Tensor:
-    """Returns bf16 [rows, heads, padded inputs], rotated if the stack is. Neither dead rows nor padding are written."""
-    if stack.factors is None:
-        return _staged(step, x, stack.shape.inputs)
-    staged = step.scratch(torch.bfloat16, step.bound(x.row_set), stack.shape.count, stack.stored_inputs)
-    _stage_rotated(step, x.data, stack, staged, step.count(x.row_set))
-    return staged
 
 
 def unpacked(step: Step, stack: Stack) -> Stack:
@@ -282,26 +180,19 @@ def experts(step: Step, x: Rows, choices: Rows, stacks: Experts, out: Rows, adds
     lists = (order, tiles, tiling.tokens, work.row_tiles)
     step.launch(expert_kernels.sort_choices, (ours,), *chosen, count, first, *lists, TOP_K=top_k, BLOCK=1024)
 
-    is_rotated = up.factors is not None
-    if is_rotated:
-        staged = step.scratch(torch.bfloat16, total, 1, up.stored_inputs)
-        _stage_rotated(step, x.data, up, staged, count, choices.data, first, top_k, weighs_input)
-    else:
-        staged = _staged(step, x, up.shape.inputs, choices.data[:, 0, top_k:] if weighs_input else None)
+    staged = staging.for_up_experts(step, x, up, choices.data, first, weighs_input)
     gated = step.scratch(torch.bfloat16, total, 1, padded(down.shape.inputs))
     exchanges, outputs = bool(peers and split and split.expert_parallel), down.shape.outputs
     held = step.scratch(torch.float32, gpu_layout.result_values(total, outputs, exchanges))
     first_column = split.parts[peers.rank].start if peers and split and not split.expert_parallel else 0
     up_bias, down_bias = stacks.biases or (None, None)
-    up_work = replace(work, sharers=1 if weighs_input or is_rotated else top_k)
-    _multiply(step, staged, up, gated[:, :, first_column:], up_work, up_bias, stacks.activation)
+    _multiply(step, staged, up, gated[:, :, first_column:], work, up_bias, stacks.activation)
     if peers and split and not split.expert_parallel:
         peers.gather_columns(step, gated[:, 0], split.parts, count, top_k)
-    if down.factors is not None:
-        _stage_rotated(step, gated, down, gated, count, choices.data, first)
+    staged = staging.for_down_experts(step, gated, down, count, choices.data, first)
     for strip in _strips(outputs, len(held) // total):
         results, sums = held[: total * len(strip)].view(total, 1, -1), out.data[:, :, strip.start : strip.stop]
-        _multiply(step, gated, down.from_row(strip.start), results, work, down_bias, strip=strip)
+        _multiply(step, staged, down.from_row(strip.start), results, work, down_bias, strip=strip)
         if peers and split and exchanges:  # then there is one strip
             peers.exchange_results(step, results[:, 0], choices, split)
             results, sums, first, ours = results[:, :, own.start :], out.data, 0, sum(map(len, split.parts))
@@ -316,40 +207,9 @@ def _partials(step: Step) -> Tensor:
     return step.scratch(torch.float32, gpu_layout.PARTIAL_VALUES)
 
 
-def _staged(step: Step, x: Rows, width: int, weights: Tensor | None = None) -> Tensor:
-    sharers, weight_row = (1, 0) if weights is None else (weights.shape[1], weights.stride(0))
-    rows, heads = step.bound(x.row_set) * sharers, x.data.shape[1]
-    staged = step.scratch(torch.bfloat16, rows, heads, padded(width))
-    grid, cut = cut_lines(rows * heads, width, splits_lines=True)
-    sizes = (padded(width), width, heads, step.count(x.row_set))
-    step.launch(matmul_kernels.stage, grid, *strided(x), staged, *sizes, weights, weight_row, sharers, **cut)
-    return staged
-
-
-def _stage_rotated(
-    step: Step,
-    x: Tensor,
-    stack: Stack,
-    staged: Tensor,
-    count: Tensor,
-    choices: Tensor | None = None,
-    first_expert: int = 0,
-    sharers: int = 1,
-    weighs: bool = False,
-) -> None:
-    """Fills `staged`, which is bf16 [rows or choices, heads, stored inputs], and may be `x` itself."""
-    lines, heads, width = staged.shape
-    top_k, choice_row = (1, 0) if choices is None else (choices.shape[2] // 2, choices.stride(0))
-    step.launch(
-        matmul_kernels.stage_rotated, (lines * heads, stretches(stack.shape)), *strided(x), staged, width,
-        stack.shape.inputs, heads, count, stack.factors, choices, choice_row, top_k, sharers, first_expert,
-        stack.shape.count, WEIGHS=weighs,
-    )  # fmt: skip
-
-
 def _multiply(
     step: Step,
-    x: Tensor,
+    x: Staged,
     stack: Stack,
     out: Tensor,
     work: _Work,
@@ -369,12 +229,12 @@ def _multiply(
     # Only the older instruction needs it, and Triton 3.6 cannot pipeline it for sm_100.
     opaque = step.launcher.generation not in (9, 10, 11)
     target = (out.view(torch.bfloat16), *strided(out)[1:], int(out.dtype == torch.bfloat16))
-    rows = (work.count, work.count, 0) if work.tiles is None else (work.tiles, work.order, work.sharers)
+    rows = (work.count, work.count, 0) if work.tiles is None else (work.tiles, work.order, x.sharers)
     step.launch(
-        matmul_kernels.matmul, grid, *stack.arguments(), strip.start // TILE, blocks, *strided(x), *target,
-        stack.stored_inputs, *biasing, *rows, stack.split_tiles, sweep,
+        matmul_kernels.matmul, grid, *stack.arguments(), strip.start // TILE, blocks, *strided(x.data), x.units,
+        *target, stack.stored_inputs, *biasing, *rows, stack.split_tiles, sweep,
         work.partials, step.arrivals, **stack.constants(), HEIGHT=tiling.height, TOKENS=tiling.tokens,
         DEPTH=tiling.depth, STAGES=tiling.stages, SPLITS=tiling.can_split, num_warps=tiling.warps, OPAQUE=opaque,
-        AWAITS=step.launcher.generation == 9 and not stack.is_plain_bf16, **gating(activation),
+        AWAITS=step.launcher.generation == 9 and not stack.is_direct, **gating(activation),
         ROW_BIASES=bias is not None and bias.ndim == 2,
     )  # fmt: skip

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 
 from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.batch import Rows
@@ -62,21 +63,22 @@ def on_two_ranks(open_kernels, work):
 
 
 @pytest.mark.parametrize(
-    ("shape", "activation", "has_bias"),
+    ("shape", "activation", "has_bias", "dtype"),
     [
-        (MatrixShape(20, 40, 1, True), Activation("clamped_swiglu", 1.7, 2.0), True),
-        full(MatrixShape(70, 72), SILU, True),
-        full(MatrixShape(20, 64, 1, True, Quantisation("int4", 32, 1, 16)), SILU, False),
-        full(MatrixShape(24, 40, integers=INT4), SILU, False),
+        (MatrixShape(20, 40, 1, True), Activation("clamped_swiglu", 1.7, 2.0), True, bfloat16),
+        (MatrixShape(20, 40, 1, True), SILU, True, np.float16),
+        full(MatrixShape(70, 72), SILU, True, bfloat16),
+        full(MatrixShape(20, 64, 1, True, Quantisation("int4", 32, 1, 16)), SILU, False, bfloat16),
+        full(MatrixShape(24, 40, integers=INT4), SILU, False, bfloat16),
     ],
-    ids=["gated", "packed", "int4", "rotated"],
+    ids=["gated", "fp16", "packed", "int4", "rotated"],
 )
 def test_cublas_and_every_tiling_pass_their_trials_and_cublas_then_serves(
-    tmp_path, monkeypatch, shape, activation, has_bias
+    tmp_path, monkeypatch, shape, activation, has_bias, dtype
 ):
     def multiply(kernels):
         rig, rows = Rig(kernels), batch_of([range(20)]).tokens
-        x, out, matrix = rig.noisy(1, rows, shape.inputs), rig.empty(rows, shape.outputs), rig.matrix(2, shape)
+        x, out, matrix = rig.noisy(1, rows, shape.inputs), rig.empty(rows, shape.outputs), rig.matrix(2, shape, dtype)
         bias = rig.constant(noise(3, shape.rows)) if has_bias else None
         kernels.capture(partial(kernels.linear, x, matrix, out, bias, activation))()
         return read(out)

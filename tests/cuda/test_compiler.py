@@ -15,10 +15,11 @@ from support.gpu_encoders import ENCODERS
 from support.tritons import USERS_TRITONS, compile_for
 
 INSTRUCTIONS = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "llama:bfloat16", "scout-rounded-4", "gpt-oss", "gemma4"]
+MODELS = ["llama", "scout", "kimi", "qwen3.5", "llama-fp8", "scout-rounded-4", "gpt-oss", "gemma4"]
+MODELS += ["llama:bfloat16", "llama:float16"]
 QUANTISED_KV = ["llama@int8", "llama@fp8", "kimi@int8", "gemma4@int8"]
 GROUPS = [names[first : first + 3] for names in (list(FORMATS), list(CACHES)) for first in range(0, len(names), 3)]
-SHORT_OF_PREFILL_TARGET = {"float16", "float32"}  # as the docs say: each weight takes two products
+SHORT_OF_PREFILL_TARGET = {"float32"}  # as the docs say: each weight takes two products
 DOCS = Path(__file__).parents[2] / "docs" / "gpu.md"
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 each_arch = pytest.mark.parametrize("arch", INSTRUCTIONS)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from splitfire.kernels.shapes import MXFP4, Activation, MatrixShape, Quantisation, Routing
 from support.native import (
@@ -78,18 +79,20 @@ def test_experts_with_biases_and_a_clamped_gate(back_end, rule):
 
 @each_back_end
 @pytest.mark.parametrize(
-    ("ours", "adds", "weighs_input", "rule"),
+    ("ours", "adds", "weighs_input", "rule", "dtype"),
     [
-        (range(EXPERTS), True, False, None),
-        (range(2, 5), False, True, None),
-        (range(5, 6), False, False, Quantisation("int4", 32, 1, 16)),
+        (range(EXPERTS), True, False, None, bfloat16),
+        (range(2, 5), False, True, None, bfloat16),
+        (range(5, 6), False, False, Quantisation("int4", 32, 1, 16), bfloat16),
+        (range(1, 3), True, False, None, np.float16),
+        (range(4, 5), False, True, None, np.float16),
     ],
 )
-def test_our_experts_are_added_up_and_each_row_is_as_it_would_be_alone(back_end, ours, adds, weighs_input, rule):
+def test_our_experts_are_added_up_and_each_row_is_as_if_alone(back_end, ours, adds, weighs_input, rule, dtype):
     kernels, random = open_back_end(back_end), np.random.default_rng(0)
     rows, lone_rows = (150, 2) if interpreted(back_end) else (600, 8)  # an expert gets over a block
     shapes = MatrixShape(WIDTH, HIDDEN, len(ours), True, rule), MatrixShape(HIDDEN, WIDTH, len(ours), False, rule)
-    ups, downs = ([random_matrix(random, shape) for _ in ours] for shape in shapes)
+    ups, downs = ([random_matrix(random, shape, dtype) for _ in ours] for shape in shapes)
     up, down = (
         kernels.matrix(kernels.encode((stored for stored, _ in stack), shape), shape)
         for stack, shape in zip((ups, downs), shapes, strict=True)

@@ -59,6 +59,23 @@ def test_shapes_at_the_edges_of_tiles_and_splits(back_end, rows, outputs, inputs
     check_matmul(back_end, rows, outputs, inputs, gated, dtype)
 
 
+@each_own_back_end
+@pytest.mark.parametrize("heads", [1, 3])
+def test_fp16_weights_take_inputs_of_any_size_that_bf16_holds(back_end, heads):
+    """A GPU multiplies them in fp16, whose own range ends at 65,504."""
+    random, kernels, shape = np.random.default_rng(0), open_back_end(back_end), MatrixShape(20, 2100, heads)
+    weights = random.normal(0, 0.02, (heads, shape.outputs, shape.inputs)).astype(np.float16)
+    sizes = random.permutation(np.repeat([0, 1e-30, 1e-7, 1, 7e4, 1e30], heads)).reshape(-1, heads, 1)
+    x = random.normal(size=(len(sizes), heads, shape.inputs)) * sizes
+    x[:, :, -1] *= 1e4  # an outlier, in the last block
+    x = x.astype(bfloat16).astype(np.float64)
+    out = rows_of(kernels, np.zeros((len(x), heads * shape.outputs))).heads(heads)
+    matrix = kernels.matrix(kernels.encode(list(weights), shape), shape)
+    kernels.linear(rows_of(kernels, x.reshape(len(x), -1)).heads(heads), matrix, out)
+    errors = on_host(out.data) - np.einsum("rhi,hoi->rho", x, weights.astype(np.float64))
+    assert (np.abs(errors) <= 1e-3 * sizes).all()
+
+
 def check_matmul(back_end, rows, outputs, inputs, gated, dtype):
     random = np.random.default_rng(rows)
     height = outputs * (2 if gated else 1)

@@ -16,7 +16,7 @@ from splitfire.kernels.cuda.backend import TritonKernels
 from splitfire.kernels.cuda.encoding import sections
 from splitfire.kernels.cuda.jit.numbers import INTERPRETED
 from splitfire.kernels.cuda.launcher import Launcher
-from splitfire.kernels.cuda.matmul import Stack
+from splitfire.kernels.cuda.stack import Stack
 from splitfire.kernels.cuda.tuning.problems import UNABSORBED, LatentPrefill, Winner
 from splitfire.kernels.formats import format_name
 from splitfire.kernels.integers import GGUF_FORMATS

@@ -10,10 +10,12 @@ from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.cuda import latent
 from splitfire.kernels.cuda.backend import TritonKernels
+from splitfire.kernels.cuda.lora import DeviceLoraStack, Lora, row_biases
 from splitfire.kernels.encoder import SegmentAttention
 from splitfire.kernels.formats import format_name
 from splitfire.kernels.integers import FINE_INT4, GGUF_FORMATS, INT4, INT8
 from splitfire.kernels.latent import LatentCall
+from splitfire.kernels.lora import LoraShape
 from splitfire.kernels.shapes import MXFP4, MatrixShape, Quantisation
 from splitfire.kv.spec import KvShape
 from support.gpu import SHARED_BYTES, meta_matrix
@@ -149,9 +151,16 @@ def _add_row_biases(kernels):
         kernels.linear(x, meta_stack("packed", 14336, 4096, 1, True), out, kernels.zeros(rows, 2 * 14336)[:, 0])
 
 
+def _shrink_and_expand(kernels):
+    (x,), shape = _rows(kernels, 128, 4096), LoraShape(4096, (14336, 14336), True, 8, 64)
+    lora = Lora(DeviceLoraStack(kernels.launcher, shape), np.zeros(1, np.int32))
+    kernels._run(row_biases, x, lora, None)
+
+
 UNTUNED = {  # the other kernels that multiply
     "encoder": (_attend_segments, ("segment_attention",)),
     "row-biases": (_add_row_biases, ("matmul",)),
+    "lora": (_shrink_and_expand, ("shrink", "expand")),
 }
 
 

@@ -61,14 +61,14 @@ def rows_of(kernels, values):
     return rows
 
 
-def random_matrix(random, shape):
+def random_matrix(random, shape, dtype=bfloat16):
     """What `encode` takes for one matrix of this shape, and its weights in fp64."""
     size, rule = (shape.rows, shape.inputs), shape.quantisation
     if shape.integers:
         matrix = random_integers(random, shape)
         return matrix, matrix.dequantised().astype(np.float64)
     if rule is None:
-        weights = random.normal(0, shape.inputs**-0.5, size).astype(bfloat16)
+        weights = random.normal(0, shape.inputs**-0.5, size).astype(dtype)
         return weights, weights.astype(np.float64)
     if rule.kind == "mxfp4":
         codes, middle = random.integers(0, 16, size, np.uint8), 125 - shape.inputs.bit_length() // 2

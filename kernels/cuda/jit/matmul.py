@@ -11,7 +11,7 @@ import triton.language as tl
 
 from splitfire.kernels.cuda.jit.activations import activate
 from splitfire.kernels.cuda.jit.numbers import awaited, dot, dot_in_parts, narrow, opaque, widen
-from splitfire.kernels.cuda.jit.weights import PLAIN, STRETCH_TILES, TILE, load_tiles, open_panels, rotate
+from splitfire.kernels.cuda.jit.weights import PLAIN, TILE, load_tiles, open_panels
 
 
 @triton.jit
@@ -52,8 +52,8 @@ def _finish(
 )  # fmt: skip
 def matmul(
     values, scales, bases, starts, escapes, outputs, gated, panels, tiles, group_rows, scale_words, scale_rows,
-    first_panel, blocks, x, x_row, x_head, out, out_row, out_head, narrows, inputs, bias, biased, work, order, sharers,
-    split_tiles, sweep, partials, arrivals,
+    first_panel, blocks, x, x_row, x_head, units, out, out_row, out_head, narrows, inputs, bias, biased, work, order,
+    sharers, split_tiles, sweep, partials, arrivals,
     FORMAT: tl.constexpr, SCALE_BITS: tl.constexpr, GROUP_INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, SPLITS: tl.constexpr,
     OPAQUE: tl.constexpr, AWAITS: tl.constexpr, ROW_BIASES: tl.constexpr,
@@ -67,6 +67,7 @@ def matmul(
     With `sharers`, `work` makes each tile a run of `order`, which lists choices of experts, and that many choices have
     one input. Without, `work` is the count of rows. `out` comes as bf16, but is fp32 unless it `narrows`.
     Neither is a constant, so that one compiled kernel serves a dense matrix and both matrices of an expert.
+    An fp16 matrix takes `x` in fp16, and the `units` of its lines.
     With ROW_BIASES each row has a bias of its own. That is a constant, since even a branch for it slows the stores.
     """
     program, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -110,12 +111,12 @@ def matmul(
                 stack, sizes, words_at, rows, cursors, tile, FORMAT, SCALE_BITS, GROUP_INPUTS, DEPTH
             )
             part = dot_in_parts(opaque(weights) if OPAQUE else weights, factor, part, DEPTH)
-        elif values.dtype.element_ty == tl.bfloat16:
+        elif values.dtype.element_ty != tl.float32:
             tl.static_assert(DEPTH == 1)
             part = dot(tl.load(plain_at + tile * TILE), factor, part)
-        else:  # two bf16 terms hold all of an fp16 weight, and 16 bits of an fp32 one
+        else:  # two bf16 terms hold 16 bits of a weight
             tl.static_assert(DEPTH == 1)
-            wide = tl.load(plain_at + tile * TILE).to(tl.float32)
+            wide = tl.load(plain_at + tile * TILE)
             high = narrow(wide)
             part = dot(narrow(wide - widen(high)), factor, dot(high, factor, part))
         if AWAITS:
@@ -140,53 +141,11 @@ def matmul(
                 total = tl.full((HEIGHT, TOKENS), 0, tl.float32)
                 for split in range(splits):
                     total += tl.load(at + split * (HEIGHT * TOKENS), cache_modifier=".cg")
+    if units is not None:
+        total *= tl.load(units + target // tl.maximum(sharers, 1) * tl.num_programs(1) + head, live, 0.0)[None, :]
     out_rows = target.to(tl.int64) * out_row + head * out_head - (first_panel * (2 - gated)) * (TILE // 2)
     own_bias = bias + matrix * (outputs << gated)
     _finish(
         total, out, narrows, out_rows, live, panel * TILE, outputs, gated, own_bias, biased, target,
         ROW_BIASES, KIND, ALPHA, LIMIT,
     )  # fmt: skip
-
-
-@triton.jit(do_not_specialize=["heads", "sharers", "weight_row"])
-def stage(
-    x, x_row, x_head, out, out_width, width, heads, count, weights, weight_row, sharers,
-    LINES: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Rounds rows to bf16 once. With `weights`, each row is written `sharers` times, times each of its weights."""
-    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    row = line // (heads * sharers)
-    live = row < tl.load(count)
-    values = tl.load(x + row * x_row + line % heads * x_head + column, live & (column < width))
-    if weights is not None:
-        values *= tl.load(weights + row * weight_row + line % sharers, live)
-    tl.store(out + line * out_width + column, narrow(values), live & (column < width))
-
-
-@triton.jit(do_not_specialize=["heads", "sharers", "choice_row", "top_k", "first_expert", "experts"])
-def stage_rotated(
-    x, x_row, x_head, out, out_width, width, heads, count, factors,
-    choices, choice_row, top_k, sharers, first_expert, experts, WEIGHS: tl.constexpr,
-):  # fmt: skip
-    """Stages one stretch of one line for a rotated matrix: times its column factors, rotated, and rounded to bf16.
-
-    A line is one head of a row. With `choices` it is one choice of an expert, and `sharers` lines have one input.
-    """
-    line = tl.program_id(0).to(tl.int64)
-    if line >= tl.load(count) * heads * top_k:
-        return
-    tile = tl.program_id(1) * STRETCH_TILES + tl.arange(0, STRETCH_TILES)[:, None]
-    column = tile * TILE + tl.arange(0, TILE)[None, :]
-    values = tl.load(x + line // (heads * sharers) * x_row + line % heads * x_head + column, column < width, 0.0)
-    if x.dtype.element_ty == tl.bfloat16:
-        values = widen(values)
-    if choices is None:
-        matrix = line % heads
-    else:
-        choice = choices + line // top_k * choice_row + line % top_k
-        matrix = tl.minimum(tl.maximum(tl.load(choice).to(tl.int64) - first_expert, 0), experts - 1)
-        if WEIGHS:
-            values *= tl.load(choice + top_k)
-    values *= tl.load(factors + matrix * out_width + column, column < width, 0.0)
-    tl.store(out + line * out_width + column, narrow(rotate(values, STRETCH_TILES)), column < out_width)

@@ -291,8 +291,7 @@ def embed(
     ROTATED: tl.constexpr = (FORMAT >= NIBBLES) and (bases is not None)
     column = tl.minimum(columns, (tiles * TILE if ROTATED else inputs) - 1)
     if FORMAT == PLAIN:
-        weights = tl.load(values + row.to(tl.int64) * tiles * TILE + column)
-        weights = widen(weights) if weights.dtype == tl.bfloat16 else weights.to(tl.float32)
+        weights = widen(tl.load(values + row.to(tl.int64) * tiles * TILE + column))
     else:
         panel, tile, plane, half = (row // TILE).to(tl.int64), column // TILE, (column >> 4) & 3, column & 1
         word = ((row & 48) << 3) + ((row & 7) << 4) + ((column & 6) << 1) + ((column & 8) >> 2) + ((row >> 3) & 1)

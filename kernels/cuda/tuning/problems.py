@@ -19,6 +19,7 @@ from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.lora import Lora, row_biases
 from splitfire.kernels.cuda.program import TUNED_ROWS, Program
+from splitfire.kernels.cuda.stack import Stack
 from splitfire.kernels.cuda.step import Step
 from splitfire.kernels.latent import LatentCall
 from splitfire.kernels.shapes import SILU, Activation
@@ -111,7 +112,7 @@ class Problem(ABC):
 class Matmul(Problem):
     choice = "matmul"
     x: Rows
-    stack: matmul.Stack
+    stack: Stack
     out: Rows
     bias: Tensor | None
     activation: Activation
@@ -399,7 +400,7 @@ def launch(step: Step, problems: Sequence[Problem], winners: Winners) -> None:
         step.pick = outer
 
 
-def _describe(stack: matmul.Stack, activation: Activation | None = None) -> str:
+def _describe(stack: Stack, activation: Activation | None = None) -> str:
     shape, values = stack.shape, stack.parts[0]
     format = stack.format.name.lower()
     if shape.integers:
