@@ -137,10 +137,10 @@ def _fold(peak, mass, total, lines, pages, start, seen, shared, W: tl.constexpr)
             scores = dot(back, rest, scores)
     values = keys if W.values_in_keys else _cached(at + W.front + W.back, live, W.value_dim, W.value_block, W)
     if (start < shared[0]) | (start + KEYS - 1 > shared[1]):
-        visible = (position[None, :] >= firsts[:, None]) & (position[None, :] <= positions[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
-        if W.quantised:
-            value_scales = tl.where(live[None, :], value_scales, 0.0)
+        behind = (positions - start)[:, None] - tl.arange(0, KEYS)[None, :]  # a later key wraps around
+        scores = tl.where(behind.to(tl.uint32) <= (positions - firsts).to(tl.uint32)[:, None], scores, float("-inf"))
+        if W.quantised:  # a weight of 0 must stay 0
+            value_scales = tl.where(tl.abs(value_scales) < float("inf"), value_scales, 0.0)
     new_peak = tl.maximum(peak, tl.max(scores, 1) * factors)
     weights, decay = tl.exp2(tl.fma(scores, factors[:, None], -new_peak[:, None])), tl.exp2(peak - new_peak)
     # The order of a sum of floats would follow the tile's shape. These bits count a weight in units of 2^-22.
