@@ -35,10 +35,12 @@ JUDGED_PARTS = ("targets", "stack")  # which have the targets
 TAIL_LINES = 25
 CHECK_SHARES = 4  # doctor's checks compile about 150 kernels, and a worker's first start needs half of them
 STACK_TESTS = ("grouped", "latent", "sharded", "partial_sums")
+MOST_JOBS, JOB_BYTES = 16, 4 << 30  # side by side, and of the GPU's memory for each
 PYTEST = ("-P", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
 FIND_GPU = """import torch, triton
 assert torch.cuda.is_available(), f'PyTorch {torch.__version__} sees 0 GPUs'
-print(f'{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}')"""
+print(f'{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}')
+print(torch.cuda.mem_get_info()[0])"""
 PASSED, FAILED, UNFINISHED = "passed", "FAILED", "out of time"
 
 
@@ -149,7 +151,8 @@ def test_jobs():
             yield Job("tests", f"kernels {path.stem[5:]}", (*PYTEST, path, "-k", "triton"))
     for path in sorted(ROOT.glob("tests/cuda/test_*.py")):
         if "DEVICE" in path.read_text():  # the others only compile, or use meta tensors
-            yield Job("tests", f"cuda {path.stem[5:]}", (*PYTEST, path))
+            # That one compiles for minutes, and `races` holds every tiling to the same bits.
+            yield Job("tests", f"cuda {path.stem[5:]}", (*PYTEST, path, "-k", "not every_tiling_gives"))
     yield Job("tests", "flash-attn", (*PYTEST, "tests/device/test_flash.py"))
 
 
@@ -208,11 +211,13 @@ def run_jobs(untimed, timed, env, report, ends_s, at_once):
 
 
 def find_gpu():
+    """Returns its description, and how many jobs it and the CPU have room for."""
     found = subprocess.run([sys.executable, "-c", FIND_GPU], capture_output=True, text=True)
     if found.returncode:
         cause = (found.stderr.strip().splitlines() or ["Python crashed"])[-1]
         sys.exit(f"error: gpu-check needs a GPU ({cause}). `make gpu-check ARGS=--tiny` rehearses it without one")
-    return found.stdout.strip()
+    *_, name, free_bytes = found.stdout.splitlines()
+    return name, max(1, min(len(os.sched_getaffinity(0)), MOST_JOBS, int(free_bytes) // JOB_BYTES))
 
 
 def main():
@@ -224,10 +229,13 @@ def main():
         "--time-limit", type=int, metavar="SECONDS", help=f"default: {LIMIT_S}, or ten times that if tiny"
     )
     options, started_s = parser.parse_args(), time.monotonic()
+    if options.time_limit is not None and options.time_limit <= 0:
+        parser.error(f"--time-limit must be at least 1 second, not {options.time_limit}")
     tiny, out = options.tiny, options.out.absolute()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our jobs
+    machine, at_once = ("Triton's interpreter", 1) if tiny else find_gpu()
     try:
-        report = Report(out, "Triton's interpreter" if tiny else find_gpu())
+        report = Report(out, machine)
     except OSError as error:
         sys.exit(f"error: cannot write to {out}: {error.strerror}")
     with tempfile.TemporaryDirectory(prefix="splitfire-gpu-check-") as folder:
@@ -237,7 +245,7 @@ def main():
             set(options.only or (PARTS if tiny else USUAL_PARTS)), env, Path(folder, "model"), out, tiny
         )
         ends_s = started_s + (options.time_limit or LIMIT_S * (10 if tiny else 1))
-        run_jobs(untimed, timed, env, report, ends_s, 1 if tiny else min(len(os.sched_getaffinity(0)), 16))
+        run_jobs(untimed, timed, env, report, ends_s, at_once)
     print(f"\n{report.summary()}The logs and all figures are in {os.path.relpath(out)}.")
     sys.exit(report.status)
 

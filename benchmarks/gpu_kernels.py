@@ -22,9 +22,8 @@ from splitfire.kernels.checks.verdict import judge
 from splitfire.kernels.cuda import latent
 from splitfire.kernels.cuda.attention import AttentionCall, PagedAttention
 from splitfire.kernels.cuda.matmul import Experts
-from splitfire.kernels.cuda.program import BUCKETS
 from splitfire.kernels.cuda.tuning import problems
-from splitfire.kernels.cuda.tuning.trial import Trial
+from splitfire.kernels.cuda.tuning.trial import Trial, needs_host
 from splitfire.kernels.latent import LatentCall
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.kernels.shapes import SILU, MatrixShape
@@ -221,7 +220,7 @@ def measure(bench, faults, work):
     trial, times, own = Trial(bench.kernels.launcher, work.problem, work.rows), {}, []
     for candidate in work.candidates(bench)[: 1 if bench.tiny else None]:
         is_library = isinstance(candidate, problems.Library)
-        graphed = not is_library or work.rows <= BUCKETS[-1]
+        graphed = not needs_host(candidate)
         if time_us := faults.run(
             work, trial, candidate, lambda run, _, graphed=graphed: bench.microseconds(run, graphed)
         ):

@@ -1,9 +1,9 @@
 """The checks. Each runs one operation and gives its results; those that others rely on come first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
@@ -14,6 +14,7 @@ from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks import encoder
 from splitfire.kernels.checks.rig import Floats, Rig, batch_of, noise, read
 from splitfire.kernels.deltanet import DeltaNetHead
+from splitfire.kernels.formats import format_name
 from splitfire.kernels.integers import GGUF_FORMATS, INT8, INTEGER_FORMATS
 from splitfire.kernels.sampler import LOGIT_EDIT, PLACEHOLDER, SAMPLING_ROW, SamplingMetadata, sampling_row
 from splitfire.kernels.shapes import GELU_TANH, MXFP4, SILU, Activation, MatrixShape, Quantisation, Routing
@@ -35,6 +36,12 @@ class Check:
     quick: bool = True
     kv_dtype: KvCacheDtype | None = None  # if set, only a worker with this KV cache runs it at its start
     needs_encoder: bool = False  # if set, only a worker with a vision tower or a text encoder does
+
+
+class ModelMatrix(NamedTuple):
+    shape: MatrixShape
+    dtype: Any  # of its weights, unless they are quantised
+    is_routed: bool  # it is a stack of experts
 
 
 def _rows(count: int) -> RowSet:
@@ -176,12 +183,14 @@ def _route(routing: Routing, rig: Rig, has_scales: bool = False) -> Floats:
 
 
 def _experts(
-    rule: Quantisation | None, count: int, rig: Rig, weighs_input: bool = False, clamped: bool = False
+    like: MatrixShape, count: int, rig: Rig, weighs_input: bool = False, clamped: bool = False, dtype: Any = bfloat16
 ) -> Floats:
+    """Runs three experts whose first matrices have the sizes of `like`, and both its format."""
     rows, numbers = _rows(count), np.arange(count)[:, None]
     choices = np.hstack((numbers % 4, (numbers + 2) % 4, 1 + noise(1, count, 2) / 4)).astype(np.float32)
-    up, down = rig.matrix(2, MatrixShape(64, 128, 3, True, rule)), rig.matrix(3, MatrixShape(128, 64, 3, False, rule))
-    x, out = rig.noisy(4, rows, 128), rig.noisy(5, rows, 128)
+    up = rig.matrix(2, replace(like, count=3, gated=True), dtype)
+    down = rig.matrix(3, replace(like, outputs=128, inputs=like.outputs, count=3, gated=False), dtype)
+    x, out = rig.noisy(4, rows, like.inputs), rig.noisy(5, rows, 128)
     activation = Activation("clamped_swiglu", 1.702, 1.5) if clamped else SILU
     biases = (rig.constant(noise(6, 3 * 128)), rig.constant(noise(7, 3 * 128))) if clamped else None
     chosen = rig.holding(rows, choices[:, None])
@@ -292,13 +301,33 @@ def _encoder_checks() -> Iterator[Check]:
     yield check("layer_norm", encoder.layer_norm)
     yield check("dense", partial(dense, bfloat16, "gelu_tanh"), ROUNDED)
     yield check("dense, fp32", partial(dense, np.float32, "gelu"))
-    yield check("dense, fp16", partial(dense, np.float16, "tanh"), quick=False)
+    yield check("dense, fp16", partial(dense, np.float16, "tanh"))
     yield check("dense, many rows", partial(dense, bfloat16, "gelu", rows=520, inner=1088), ROUNDED, quick=False)
     yield check("attend_segments", partial(attend, (1, 9, 3), 32, False), ROUNDED)
     yield check("attend_segments, exact", partial(attend, (1, 9, 3), 32, True), 1e-3)
     yield check("attend_segments, long", partial(attend, (300, 7), 72, False), ROUNDED, quick=False)
     yield check("attend_segments, long and exact", partial(attend, (7, 300), 64, True), 1e-3, quick=False)
     yield check("pool", encoder.pool)
+
+
+def model_checks(matrices: Iterable[ModelMatrix], caches: Iterable[KvShape]) -> list[Check]:
+    """Lists a check for each of a model's weight formats and shapes of KV, for which a GPU compiles its own kernels.
+
+    They have few rows, so they take the tilings that the tuner holds all others to.
+    """
+    checks: dict[Hashable, Check] = {}
+    for shape, dtype, is_routed in matrices:
+        rule = shape.quantisation or shape.integers
+        name = shape.integers.name if shape.integers else format_name(shape) if rule else np.dtype(dtype).name
+        run = partial(_linear, replace(shape, outputs=64, count=1), 3, dtype=dtype)
+        if is_routed:
+            side = min(shape.inputs, 256)
+            run = partial(_experts, replace(shape, outputs=side, inputs=side), 3, dtype=dtype)
+        checks.setdefault((rule or dtype, is_routed), _matmul(f"{'experts' if is_routed else 'linear'}, {name}", run))
+    for cache in caches:
+        run = partial(_attend, own := replace(cache, layers=1, heads=1), runs=(range(135, 140), range(139, 140)))
+        checks[own] = _matmul(f"attend, heads of {cache.key_dim}", run)
+    return list(checks.values())
 
 
 _USUAL_FORMATS = (INT8, GGUF_FORMATS["Q4_K"])
@@ -319,6 +348,10 @@ CHECKS = (
         _matmul(
             f"linear, {name}", partial(_linear, MatrixShape(32, 256, integers=format), 17), format in _USUAL_FORMATS
         )
+        for name, format in INTEGER_FORMATS.items()
+    ),
+    *(
+        _matmul(f"linear, {name}, few rows", partial(_linear, MatrixShape(32, 256, integers=format), 3), quick=False)
         for name, format in INTEGER_FORMATS.items()
     ),
     _matmul("linear, by head", partial(_linear, MatrixShape(40, 64, 2), 3), quick=False),
@@ -346,12 +379,12 @@ CHECKS = (
     Check("route", partial(_route, Routing(8, 2, softmax=True, normalise=True)), 1e-3),
     Check("route, scaled", partial(_route, Routing(8, 2, softmax=True, normalise=True), has_scales=True), 1e-3),
     Check("route, grouped", partial(_route, Routing(16, 3, 4, 2, True, True, 2.5)), 1e-3),
-    _matmul("experts", partial(_experts, None, 3)),
-    _matmul("experts, weighing inputs", partial(_experts, None, 3, weighs_input=True), quick=False),
-    _matmul("experts, int4", partial(_experts, INT4, 3)),
-    _matmul("experts, MXFP4 with biases", partial(_experts, MXFP4, 3, clamped=True)),
-    _matmul("experts, FP8", partial(_experts, FP8, 3), quick=False),
-    _matmul("experts, many rows", partial(_experts, None, 150), quick=False),
+    _matmul("experts", partial(_experts, _SMALL, 3)),
+    _matmul("experts, weighing inputs", partial(_experts, _SMALL, 3, weighs_input=True), quick=False),
+    _matmul("experts, int4", partial(_experts, replace(_SMALL, quantisation=INT4), 3)),
+    _matmul("experts, MXFP4 with biases", partial(_experts, replace(_SMALL, quantisation=MXFP4), 3, clamped=True)),
+    _matmul("experts, FP8", partial(_experts, replace(_SMALL, quantisation=FP8), 3), quick=False),
+    _matmul("experts, many rows", partial(_experts, _SMALL, 150), quick=False),
     Check("take_rows", _take_rows),
     *_encoder_checks(),
     Check("sample", partial(_sample, 300), 1e-3),

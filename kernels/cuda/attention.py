@@ -184,8 +184,7 @@ def _plan(
     """
     starts, lengths = runs_of(row_set)
     positions = row_set.positions[: row_set.count[0]]
-    firsts = positions - positions % window.tokens if window.chunked else np.maximum(positions - window.tokens + 1, 0)
-    first_spans = firsts // SPAN_TOKENS
+    first_spans = first_visible(positions, window) // SPAN_TOKENS
     span_counts = positions // SPAN_TOKENS + 1 - first_spans
     short = lengths <= LONE_ROWS
     # The runs whose spans find no room are treated as prefill.
@@ -203,6 +202,10 @@ def _plan(
     # A prefill's last tiles take longest, so they go first.
     write_list(tiles, (first_lines[owners] + places * tile_lines)[::-1], (first_lines + line_counts)[owners][::-1])
     return bool(len(owners) or spans[0] > common_spans)
+
+
+def first_visible(positions: Integers, window: Window) -> Integers:
+    return positions - positions % window.tokens if window.chunked else np.maximum(positions - window.tokens + 1, 0)
 
 
 def runs_of(row_set: RowSet) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

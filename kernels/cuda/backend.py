@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Concatenate, ParamSpec, cast
 
@@ -16,9 +16,10 @@ from torch.utils.dlpack import from_dlpack
 from splitfire.kernels.batch import Integers, Rows
 from splitfire.kernels.cache import Bytes, Cache, KvCache, PageCopier, StateCache
 from splitfire.kernels.collectives import ExpertSplit, Peers, Split, check_gathered
-from splitfire.kernels.cuda import deltanet, encoder, matmul, rowwise
+from splitfire.kernels.cuda import deltanet, encoder, latent, matmul, rowwise
 from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
 from splitfire.kernels.cuda.collectives import Collectives, DevicePeers
+from splitfire.kernels.cuda.eager import AttentionLoad
 from splitfire.kernels.cuda.encoding import LAYOUT_VERSION, Format, encode_stack, encoding_of
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.lora import DeviceLoraStack, Lora
@@ -51,6 +52,7 @@ class _Pass:
     winners: Winners = lambda *_: None
     problems: list[Problem] | None = None
     has_collectives: bool = False
+    attention: AttentionLoad = field(default_factory=AttentionLoad)
     experts: int = 0  # that the last router chose among
 
 
@@ -183,11 +185,11 @@ class TritonKernels:
         sinks: Tensor | None = None,
     ) -> None:
         call = AttentionCall(cache, layer, queries, scale, out, window, position_scales, sinks)
-        self._run(self._attend, problems.Prefill(call, self._attention), problems.Decode(call, self._attention))
+        self._run(self._attend, call, problems.Prefill(call, self._attention), problems.Decode(call, self._attention))
 
     def attend_latent(self, call: LatentCall) -> None:
         problem = problems.LatentPrefill(call)
-        self._run(self._attend, problem, *problem.parts)
+        self._run(self._attend, latent.absorbed(call), problem, *problem.parts)
 
     def gated_deltanet(self, call: DeltaNetCall) -> None:
         self._run(deltanet.gated_deltanet, call)
@@ -278,6 +280,8 @@ class TritonKernels:
             current.winners = self.tuner.tune(survey.problems, self.open_graphs, peers, alone=not self._collectives)
         surveyed_rows = () if self.batch_invariant else TUNED_ROWS  # a library may win at only some of them
         program = Program(current.step, partial(self._launch, current, forward), surveyed_rows)
+        if not self.batch_invariant:
+            program.skips_graphs = current.attention.outlasts_launches
         if self.open_graphs or self.device.type != "cpu":  # the interpreter has nothing to compile
             program.prepare(self.open_graphs() if self.open_graphs else None, self._attention.replayable)
         return program
@@ -334,7 +338,9 @@ class TritonKernels:
             current.has_collectives = True
         return self._collectives
 
-    def _attend(self, step: Step, *choices: Problem) -> None:
+    def _attend(self, step: Step, call: AttentionCall, *choices: Problem) -> None:
+        if step.surveying and (current := self._pass):
+            current.attention.add(call, step.most_heads)
         self._solve(step, *choices)
         if self.launcher.on_gpu and not step.surveying and not torch.cuda.is_current_stream_capturing():
             self.launcher.mark()  # a long step shows progress layer by layer

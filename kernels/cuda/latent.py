@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from splitfire.kernels.batch import Integers, RowSet
-from splitfire.kernels.cuda import matmul, program
+from splitfire.kernels.cuda import matmul
 from splitfire.kernels.cuda.attention import AttentionCall, PagedAttention, Widths, runs_of, spread, write_list
 from splitfire.kernels.cuda.encoding import Format
 from splitfire.kernels.cuda.jit import latent as kernels
@@ -21,6 +21,7 @@ from splitfire.kernels.latent import LatentCall
 from splitfire.kernels.shapes import SILU
 
 LONG_ROWS = 256  # in a run. At DeepSeek's sizes, 171 repay the arithmetic of expanding their context
+GRAPH_ROUNDS = 2  # for Kimi, as far as the context at which a step leaves its graph
 _BLOCK_SLOTS = 128
 _MOST_DIM = 128
 _ALIGNMENT_BYTES = 1024  # of all its pieces of scratch memory together
@@ -28,15 +29,17 @@ _ALIGNMENT_BYTES = 1024  # of all its pieces of scratch memory together
 
 @dataclass(frozen=True)
 class LongRuns:
-    """Picks the runs to take unabsorbed. A graph holds one round, so a step that it may replay takes only what fits."""
+    """Picks the runs to take unabsorbed. A graph holds few rounds, so a step that it replays takes only what fits."""
 
+    step: Step
     slots: int  # in a round
 
     def __call__(self, row_set: RowSet) -> NDArray[np.bool_]:
         starts, lengths = runs_of(row_set)
         picked: NDArray[np.bool_] = lengths >= LONG_ROWS
-        if row_set.count[0] <= program.BUCKETS[-1]:
-            picked &= np.cumsum(picked * _whole_blocks(row_set.positions[starts + lengths - 1] + 1)) <= self.slots
+        if self.step.in_graph:
+            taken = picked * _whole_blocks(row_set.positions[starts + lengths - 1] + 1)
+            picked &= np.cumsum(taken) <= GRAPH_ROUNDS * self.slots
         return picked
 
     def listed(self, row_set: RowSet) -> tuple[NDArray[np.integer], ...]:
@@ -53,12 +56,12 @@ def absorbed(call: LatentCall) -> AttentionCall:
 def attend(step: Step, call: LatentCall, unabsorbed: bool) -> None:
     """Computes the call. Long runs come last, since their `out` overlaps what the others read."""
     slots = round_slots(call, step.most_heads) if unabsorbed else 0
-    PagedAttention()(step, replace(absorbed(call), skipped=LongRuns(slots) if slots else None))
+    PagedAttention()(step, replace(absorbed(call), skipped=LongRuns(step, slots) if slots else None))
     step.begin_operation()
     matmul.linear(step, call.attended, call.head_values.data, call.out, None, SILU)
     if slots:
         step.begin_operation()
-        _attend_long_runs(step, call, LongRuns(slots))
+        _attend_long_runs(step, call, LongRuns(step, slots))
 
 
 def round_slots(call: LatentCall, most_heads: int = 0) -> int:
@@ -100,8 +103,8 @@ def _attend_long_runs(step: Step, call: LatentCall, long_runs: LongRuns) -> None
     latent = Widths.of(call.cache.shape, step.launcher)
     # With 8 warps, the code for an 8-bit cache would load over what half of them still read.
     block = _BLOCK_SLOTS // 2 if latent.quantised else _BLOCK_SLOTS
-    needed = int(_whole_blocks(long_runs.listed(row_set)[2]).sum()) if rows > program.BUCKETS[-1] else 0
-    for first_slot in range(0, max(needed, 1), slots):
+    needed = GRAPH_ROUNDS * slots if step.in_graph else int(_whole_blocks(long_runs.listed(row_set)[2]).sum())
+    for first_slot in range(0, needed, slots):
         step.launch(
             kernels.expand_latents, (heads, slots // block), *pages, runs, first_slot, *weights,
             expanded, expanded.stride(0), LATENT=latent, W=widths, SLOTS=block,

@@ -10,9 +10,9 @@ import torch
 
 from splitfire.kernels.cuda.step import Step
 
-# Padding costs little, since a tile without live rows ends at once. Larger steps outlast their launches.
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-TUNED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)  # each has its own winners, and the last those above it
+# The sizes of step that graphs hold. Padding costs little, since a tile without live rows ends at once.
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, *range(512, 2560, 256), *range(2560, 8193, 512))
+TUNED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)  # a step has the winners of the next up
 
 
 class Graphs(Protocol):
@@ -41,6 +41,7 @@ class Program:
         """
         self.step, self.replays, self.eager_steps = step, 0, 0
         self.launch = launch
+        self.skips_graphs: Callable[[], bool] = lambda: False  # for the batch as it is now
         self._graphs: dict[tuple[int, bool, bool], Callable[[], None]] = {}
         step.launcher.enter()
         for rows in (step.rows, *surveyed_rows):
@@ -54,6 +55,7 @@ class Program:
         capacity = max((each.capacity for each in row_sets), default=1)
         sequences = max((len(each.page_tables) for each in row_sets), default=1)
         step.empty()
+        step.in_graph = True
         for rows in sorted({_bucket(min(each, capacity)) for each in (*BUCKETS, *TUNED_ROWS, capacity)}, reverse=True):
             for has_adapters in (True, False) if step.adapter_checks else (False,):
                 step.rows, step.has_prefill, step.has_adapters = rows, True, has_adapters
@@ -65,11 +67,13 @@ class Program:
     def __call__(self) -> None:
         step = self.step
         step.launcher.enter()
-        step.upload()
         # Peers must send each other as many rows, so the bucket depends on nothing but the count.
         step.rows = _bucket(max((int(each.count[0]) for each in step.row_sets.values()), default=0))
+        step.in_graph = bool(self._graphs) and step.rows <= BUCKETS[-1] and not self.skips_graphs()
+        step.upload()
         kind = (step.rows, step.has_adapters)
-        if replay := self._graphs.get((*kind, step.has_prefill)) or self._graphs.get((*kind, True)):
+        replay = self._graphs.get((*kind, step.has_prefill)) or self._graphs.get((*kind, True))
+        if replay and step.in_graph:
             replay()
             self.replays += 1
         else:

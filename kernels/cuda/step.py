@@ -42,6 +42,7 @@ class Step:
         self.launcher, self.surveying = launcher, True
         self.most_heads = most_heads  # on any peer
         self.rows = 1 << 30  # that launches cover
+        self.in_graph = False  # if so, its launches must suit any batch of that many rows
         self.has_prefill = True  # whether the prefill kernels are launched
         self.has_adapters = True  # whether the LoRA kernels are
         self.adapter_checks: dict[Hashable, Callable[[], bool]] = {}  # each says whether some rows have an adapter

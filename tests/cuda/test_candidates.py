@@ -17,12 +17,12 @@ from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.batch import Rows
 from splitfire.kernels.checks.rig import Rig, batch_of, noise, read
 from splitfire.kernels.collectives import ExpertSplit
-from splitfire.kernels.cuda import cublas, flash, program
+from splitfire.kernels.cuda import cublas, eager, flash
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.tuning import problems, trial
 from splitfire.kernels.cuda.tuning.outcomes import Outcome
 from splitfire.kernels.cuda.tuning.tuner import Tuner, Tuning
-from splitfire.kernels.integers import INT4
+from splitfire.kernels.integers import INT4, INT8
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.kernels.shapes import SILU, Activation, MatrixShape, Quantisation, Routing
 from splitfire.kv.spec import KvShape, Window
@@ -96,8 +96,8 @@ def test_cublas_and_every_tiling_pass_their_trials_and_cublas_then_serves(
 
 @pytest.fixture
 def libraries(monkeypatch):
-    """Lets them take steps of over 16 rows. Without a GPU, a stand-in computes for both."""
-    monkeypatch.setattr(program, "BUCKETS", (1, 2, 4, 8, 16))
+    """Lets them take any step with prefill. Without a GPU, a stand-in computes for both."""
+    monkeypatch.setattr(eager, "LAYER_FLOPS", 0)
     if DEVICE != "cpu":
         yield ["pytorch", *["flash-attn"] * bool(problems.find_spec("flash_attn"))]
         return
@@ -172,6 +172,15 @@ def test_a_ranks_experts_pass_their_trials_without_its_peers_and_keep_their_bits
 
     untuned = on_two_ranks(partial(TritonKernels, DEVICE, graphs=False), run)
     np.testing.assert_array_equal(on_two_ranks(partial(tuned, tmp_path, graphs=False), run), untuned)
+
+
+def test_rotated_experts_whose_columns_end_inside_a_tile_pass_their_trials(tmp_path):
+    """Rotating in place spreads a rank's values over its peer's columns, where a trial wants zeros."""
+    rig, rows = Rig(kernels := tuned(tmp_path, graphs=False)), batch_of([range(2)]).tokens
+    up, down = (rig.matrix(1, MatrixShape(32, 64, 2, gated, integers=INT8)) for gated in (True, False))
+    choices = rig.holding(rows, np.float32([[[0, 1]], [[1, 1]]]))
+    kernels.capture(partial(kernels.experts, rig.noisy(2, rows, 64), choices, up, down, False, rig.empty(rows, 32)))
+    check_trials(kernels)
 
 
 @pytest.mark.parametrize("favourite", ["nccl", "gather-and-add"])
@@ -284,10 +293,11 @@ def test_any_winners_run_every_step_of_a_published_model_within_the_surveyed_mem
     assert invariant != ("finish_matmul" in {launch.kernel.__name__ for launch in kernels.launcher.recorded})
 
 
-def test_the_gpus_timer_gives_the_median_of_a_fixed_number_of_runs():
-    times, runs = iter([5, 0.003, 0.002, 0.004, 0.001, 0.003, 9, 0.003, 0.002]), []
+def test_the_gpus_timer_gives_the_median_of_a_fixed_number_of_runs_and_hides_the_hosts_time(monkeypatch):
+    times, host_us, runs = iter([5, 0.003, 0.002, 0.004, 0.001, 0.003, 9, 0.003, 0.002]), [1e6, 120, *[10] * 7], []
+    monkeypatch.setattr(trial, "time_on_host", lambda run, _: run() or host_us.pop(0))
     event = mock.create_autospec(torch.cuda.Event)
     event.return_value.elapsed_time.side_effect = lambda _: next(times)
     with mock.patch("torch.cuda.Event", event), mock.patch("torch.empty") as flushed:
         assert trial.time_on_gpu(lambda: runs.append(flushed.return_value.zero_.call_count), None) == 3
-    assert runs == list(range(1, 10))
+    assert np.diff(runs, prepend=0).tolist() == [1, 100, 3, *[1] * 6]

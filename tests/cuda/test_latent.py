@@ -2,14 +2,15 @@
 
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from splitfire.config import KvCacheDtype
+from splitfire.config import KvCacheDtype, ParallelLayout
 from splitfire.kernels.checks.rig import Rig, batch_of, read
-from splitfire.kernels.cuda import latent, program
+from splitfire.kernels.cuda import eager, latent, program
 from splitfire.kernels.cuda import layout as gpu_layout
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.tuning import problems
@@ -18,7 +19,7 @@ from splitfire.kernels.latent import LatentCall
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.kernels.shapes import MatrixShape
 from splitfire.kv.spec import KvShape
-from support.gpu import CONTEXT, DEVICE, SEQUENCES, TOKENS, TritonKernels, Unabsorbing, meta_rank
+from support.gpu import CONTEXT, DEVICE, SEQUENCES, TOKENS, FrozenLaunches, TritonKernels, Unabsorbing, meta_rank
 from support.models import log_softmax, oracle_logprobs, random_tokens, save_random_model
 from support.shards import logits_in_chunks, open_whole
 
@@ -66,23 +67,25 @@ def expected(runs, dtype=KvCacheDtype.AUTO):
 
 
 @pytest.mark.parametrize(
-    ("graph_rows", "rounds", "dtype"),
-    [(16, 3, "auto"), (64, 1, "auto"), full(16, 3, "int8"), full(16, 3, "fp8")],
+    ("layer_flops", "rounds", "dtype"),
+    [(0, 3, "auto"), (1e9, 2, "auto"), full(0, 3, "int8"), full(0, 3, "fp8")],
 )
 def test_long_runs_among_others_get_the_references_results_in_one_round_or_several(
-    monkeypatch, launched, graph_rows, rounds, dtype
+    monkeypatch, launched, layer_flops, rounds, dtype
 ):
     """The second long run has two rounds, and starts in the first of them. A graph leaves it absorbed."""
     runs, dtype = [range(9), range(40, 41), range(124, 134), range(3, 9)], KvCacheDtype(dtype)
     monkeypatch.setattr(latent, "round_slots", lambda *_: 128)
-    monkeypatch.setattr(program, "BUCKETS", (graph_rows,))
-    kernels = TritonKernels(DEVICE, graphs=False, batch_invariant=False)
-    kernels.tuner = Unabsorbing()
+    monkeypatch.setattr(eager, "LAYER_FLOPS", layer_flops)
+    monkeypatch.setattr(program, "BUCKETS", (64,))
+    kernels = TritonKernels(DEVICE, batch_invariant=False)
+    kernels.tuner, kernels.open_graphs = Unabsorbing(), lambda: SimpleNamespace(capture=lambda launch: launch)
     call = latent_call(kernels, runs, dtype)
     step = kernels.capture(partial(kernels.attend_latent, call))
     launched.clear()
     step()
     assert launched["expand_latents"] == launched["attend_expanded"] == rounds
+    assert step.replays == bool(layer_flops)
     np.testing.assert_allclose(read(call.out), expected(runs, dtype), atol=0.02)
 
 
@@ -100,6 +103,38 @@ def test_the_tuner_checks_it_and_keeps_the_absorbed_form_if_it_is_wrong(tmp_path
     assert faults == [("unabsorbed", "wrong results")] * is_wrong
     assert launched["attend_expanded"] == (not is_wrong)
     np.testing.assert_allclose(read(call.out), expected(runs), atol=0.03)
+
+
+def test_a_default_tiling_that_fails_is_not_held_against_the_form_that_uses_it(tmp_path, monkeypatch):
+    launch, broken = Launcher.__call__, []
+
+    def failing(self, kernel, grid, *arguments, **options):
+        if kernel.__name__ == "attend_prefill" and options["LINES"] == 128:
+            broken.append(kernel)
+            raise RuntimeError("out of resource: shared memory")
+        launch(self, kernel, grid, *arguments, **options)
+
+    monkeypatch.setattr(Launcher, "__call__", failing)
+    kernels, runs = TritonKernels(DEVICE, graphs=False, tuning=Tuning(1e-9, tmp_path, lambda *_: 1.0)), [range(2, 9)]
+    call = latent_call(kernels, runs)
+    kernels.capture(partial(kernels.attend_latent, call))()
+    assert [each.problem.split()[0] for each in kernels.tuner.outcomes.values() if each.fault] == ["prefill"]
+    assert len(broken) == 1
+    np.testing.assert_allclose(read(call.out), expected(runs), atol=0.03)
+
+
+@pytest.mark.parametrize("batch_invariant", [True, False])
+def test_graphs_hold_all_of_kimis_steps_but_those_whose_attention_hides_their_launches(monkeypatch, batch_invariant):
+    monkeypatch.setattr("support.gpu.CONTEXT", 32768)
+    rank = meta_rank("kimi", layout=ParallelLayout(2))
+    rank.kernels.batch_invariant, rank.kernels.open_graphs = batch_invariant, FrozenLaunches
+    step, is_eager = rank.kernels.capture(rank.decoder.forward), []
+    for runs in ([(0, 1025)], [(0, TOKENS)], [(32000, 1)] * SEQUENCES, [(6000, 1024)], [(16000, 1024)]):
+        rank.fill(runs)
+        before = step.eager_steps
+        step()
+        is_eager.append(step.eager_steps > before)
+    assert is_eager == [False] * 4 + [not batch_invariant]
 
 
 @pytest.mark.full

@@ -51,6 +51,7 @@ RIGHT, ROUNDED = writing(lambda x, _: 2 * x), writing(lambda x, _: (2 * x).bfloa
 FAULTS = {
     "wrong": (wrong_last_row, "wrong results"),
     "rounded": (ROUNDED, "last bits differ"),
+    "biased": (writing(lambda x, _: 2.1 * x), "wrong results"),
     "idle": (lambda *_: None, "error nan"),
     "overrunning": (lambda x, out, *_: out.copy_(2 * x), "error nan"),
     "racy": (writing(lambda x, runs: (2 if runs == 1 else 3) * x), "wrong results"),
@@ -174,9 +175,18 @@ def test_with_no_same_bits_it_warns_and_with_no_right_result_it_refuses(tmp_path
     assert worker.winner() == "default" and "WILL DEPEND ON THE BATCH" in warnings(logs)[-1]
     with pytest.raises(SplitfireError, match=r"every kernel for matmul 8x8, bfloat16 fails .* at 32 rows \(wrong"):
         Worker(tmp_path / "b", "default", default=wrong_last_row, small=only_for_few).start()
+    assert Worker(tmp_path / "b", "default").start().winner() == "default"  # once the cause has passed
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no memory"), OSError("no space left")], ids=repr)
+SHORTAGES = [
+    torch.OutOfMemoryError("no memory"),
+    OSError("no space left"),
+    RuntimeError("Triton Error [CUDA]: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+]
+
+
+@pytest.mark.parametrize("error", SHORTAGES, ids=repr)
 def test_a_lack_of_memory_or_disk_is_not_held_against_a_candidate(tmp_path, error):
     assert Worker(tmp_path, "default", "fast", fast=raising(error)).start().winner() == "default"
     assert Worker(tmp_path, "default", "fast").start().winner() == "fast"

@@ -10,14 +10,16 @@ import pytest
 from splitfire.config import Device, KernelChoice, KvCacheDtype, WorkerConfig
 from splitfire.errors import ConfigError, SplitfireError
 from splitfire.kernels.checks import quick
-from splitfire.kernels.checks.cases import CHECKS
+from splitfire.kernels.checks.cases import CHECKS, ModelMatrix, model_checks
 from splitfire.kernels.choice import ISA_VARIABLE, open_kernels
 from splitfire.kernels.cpu.abi import supported_instruction_sets
 from splitfire.kernels.cpu.backend import NativeKernels
 from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.shapes import MatrixShape
 from support.cli import invoke
 from support.completions import generate, request_of
 from support.gpu import DEVICE, TritonKernels
+from support.gpu_candidates import CACHES, FORMATS
 from support.models import servable_model
 from support.stack import FREE_PORTS, run, serve
 
@@ -121,10 +123,49 @@ def test_the_triton_kernels_pass_the_quick_form_which_has_prompts_streams_and_sp
         launch(self, kernel, grid, *arguments, **options)
 
     monkeypatch.setattr(Launcher, "__call__", noting)
-    config = WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
-    quick.check_at_start(config, open_kernels(config), has_encoder=True)
+    quick.check_at_start(config := triton_config(), open_kernels(config), has_encoder=True)
     assert {"attend_prefill", "attend_spans", "segment_attention"} <= dict(grids).keys()
     assert any(name == "matmul" and grid[2] > 1 for name, grid in grids)
+
+
+def triton_config():
+    return WorkerConfig(device=Device(DEVICE.partition(":")[0]), kernels=KernelChoice.TRITON, threads=1)
+
+
+def checks_of(name):
+    if name in CACHES:
+        return model_checks([], [CACHES[name][0]] * 2)
+    dtype = np.dtype(name if name.startswith("float") else "bfloat16")
+    shape = MatrixShape(4096, 768, 8, True, **FORMATS[name])
+    return model_checks([ModelMatrix(shape, dtype, is_routed) for is_routed in (False, True, True)], [])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [*FORMATS, *CACHES])
+def test_the_triton_kernels_pass_the_checks_of_any_models_formats(monkeypatch, name):
+    monkeypatch.setattr(quick, "QUICK", [])
+    quick.check_at_start(config := triton_config(), kernels := open_kernels(config), own_checks=checks_of(name))
+    assert not kernels.launcher.dropped and len(checks_of(name)) == (1 if name in CACHES else 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "constant", "dropped"),
+    [
+        ("rotated_int4", "matmul", ("HEIGHT", 64), {("matmul", "64x16x256-s3"), ("experts", "64x16x256-s3")}),
+        ("kv-128", "attend_spans", ("num_stages", 5), {("decode", "64-w4-s5")}),
+    ],
+)
+def test_a_tiling_that_would_give_the_tuner_a_wrong_truth_is_dropped(monkeypatch, name, kernel, constant, dropped):
+    launch = Launcher.__call__
+
+    def idle(self, function, grid, *arguments, **options):
+        if function.__name__ != kernel or constant not in options.items():
+            launch(self, function, grid, *arguments, **options)
+
+    monkeypatch.setattr(Launcher, "__call__", idle)
+    monkeypatch.setattr(quick, "QUICK", [])
+    quick.check_at_start(config := triton_config(), kernels := open_kernels(config), own_checks=checks_of(name))
+    assert kernels.launcher.dropped == dropped
 
 
 @pytest.mark.parametrize("flag", ["--batch-invariant", "--no-batch-invariant"])

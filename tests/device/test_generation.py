@@ -20,6 +20,7 @@ from support.stack import run, serve, wait_for
 ON_GPU = DEVICE != "cpu"
 PROMPT_TOKENS, COMPLETION_TOKENS = 50, 40 if ON_GPU else 2  # beyond Mistral's window, and Llama 4's first chunk
 FLAGS = ("--kernels=triton", f"--device={'cuda' if ON_GPU else 'cpu'}", "--max-num-seqs=4", "--max-model-len=128")
+FLAGS += (f"--kernel-tuning-time={5 * ON_GPU}",)
 KERNELS = "triton-{}-sm{}{}".format(triton.__version__, *torch.cuda.get_device_capability()) if ON_GPU else "triton"
 SMALL_POOL = "--kv-cache-memory=4MiB"
 # The interpreter's time goes by the tile, so there most matrices have only one.

@@ -1,6 +1,6 @@
 """The disposable file of outcomes for one kind of GPU, one set of libraries and one version of our kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -13,7 +13,7 @@ import triton
 from filelock import FileLock, Timeout
 
 from splitfire.files import cache_folder
-from splitfire.kernels.cuda.tuning.outcomes import Outcome, Outcomes
+from splitfire.kernels.cuda.tuning.outcomes import Key, Outcome, Outcomes
 from splitfire.kv.keys import digest
 
 _PACKAGES = ("flash-attn", "nvidia-cublas", "nvidia-cublas-cu12", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
@@ -58,9 +58,16 @@ class TuningCache:
 
     def add(self, outcomes: Outcomes) -> None:
         """Adds outcomes to the file, which readers see either before or after. Hold the `lock`."""
-        joined, unfinished = list((self.read() | outcomes).values()), self.path.with_suffix(".partial")
+        self._write(list((self.read() | outcomes).values()))
+
+    def forget(self, keys: Collection[Key]) -> None:
+        """Takes outcomes out of the file. Hold the `lock`."""
+        self._write([each for each in self.read().values() if each.key not in keys])
+
+    def _write(self, outcomes: list[Outcome]) -> None:
+        unfinished = self.path.with_suffix(".partial")
         try:
-            unfinished.write_bytes(msgspec.json.encode(_Entry(self.platform, joined, self._checksum(joined))))
+            unfinished.write_bytes(msgspec.json.encode(_Entry(self.platform, outcomes, self._checksum(outcomes))))
             unfinished.replace(self.path)
         except OSError as error:
             self._warn("cannot write the tuning cache, so the next start will tune again", error)

@@ -13,8 +13,8 @@ from torch import Tensor
 from splitfire.kernels.batch import Rows, RowSet
 from splitfire.kernels.cache import KvCache
 from splitfire.kernels.checks.rig import batch_of
-from splitfire.kernels.cuda import cublas, flash, latent, matmul, program, rowwise
-from splitfire.kernels.cuda.attention import Attention, AttentionCall, PagedAttention
+from splitfire.kernels.cuda import cublas, flash, latent, matmul, rowwise
+from splitfire.kernels.cuda.attention import LONE_ROWS, Attention, AttentionCall, PagedAttention
 from splitfire.kernels.cuda.collectives import Collectives
 from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.lora import Lora, row_biases
@@ -34,12 +34,13 @@ class Library:
     """A candidate that replaces our kernel, rather than tiling it. Its bits depend on the batch."""
 
     name: str
+    needs_host: bool = False  # its launches follow the batch, so no graph can hold them
 
     def __str__(self) -> str:
         return self.name
 
 
-CUBLAS, PYTORCH, FLASH_ATTN = Library("cublas"), Library("pytorch"), Library("flash-attn")
+CUBLAS, PYTORCH, FLASH_ATTN = Library("cublas"), Library("pytorch", True), Library("flash-attn", True)
 UNABSORBED = Library("unabsorbed")  # ours, but it replaces a kernel as they do
 
 
@@ -207,8 +208,7 @@ class _AttentionProblem(Problem):
         return min(_CONTEXT_TOKENS, blocks * BLOCK_TOKENS, _CONTEXT_TOKENS if scales is None else len(scales))
 
     def run(self, step: Step, library: Library | None) -> None:
-        # A library needs the host's view of each step, so it takes only those that no graph would hold anyway.
-        if library and step.bound(self.out.row_set) > program.BUCKETS[-1]:
+        if library and not step.in_graph:
             (flash.TorchAttention if library == PYTORCH else flash.FlashAttention)()(step, self.call)
         else:
             self.attention(step, self.call)
@@ -256,8 +256,8 @@ class Prefill(_AttentionProblem):
         return self._on_random_kv([range(self.context_tokens - rows, self.context_tokens)], noise)
 
     def libraries(self, rows: int) -> Sequence[Library]:
-        is_in_a_graph = rows - 1 <= program.BUCKETS[-1]  # a trial leaves one row dead
-        if is_in_a_graph or not isinstance(self.attention, PagedAttention) or not flash.suits(self.call):
+        is_prefill = rows - 1 > LONE_ROWS  # a trial leaves one row dead
+        if not is_prefill or not isinstance(self.attention, PagedAttention) or not flash.suits(self.call):
             return ()
         return (PYTORCH, FLASH_ATTN) if find_spec("flash_attn") else (PYTORCH,)
 
@@ -299,9 +299,7 @@ class LatentPrefill(Problem):
 
     def libraries(self, rows: int) -> Sequence[Library]:
         """Offers the unabsorbed form only if the trial, which leaves one row dead, would take it."""
-        slots, context = latent.round_slots(self.call), self.parts[0].context_tokens
-        fits = slots >= (1 if rows - 1 > program.BUCKETS[-1] else context)
-        return (UNABSORBED,) if fits and rows > latent.LONG_ROWS else ()
+        return (UNABSORBED,) if latent.round_slots(self.call) and rows > latent.LONG_ROWS else ()
 
     def trial_rows(self, rows: int) -> int:
         return self.parts[0].trial_rows(rows)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch
-from splitfire.kernels.cuda import program
-from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.cuda.launcher import Dropped, Launcher
 from splitfire.kernels.cuda.program import TUNED_ROWS, Graphs, Program
 from splitfire.kernels.cuda.step import Step
 from splitfire.kernels.cuda.tuning.outcomes import Key, Outcome
@@ -19,9 +18,11 @@ from splitfire.kernels.cuda.tuning.problems import AllReduce, Library, Noise, Pr
 Timer = Callable[[Callable[[], None], Key], float]  # calls a function a fixed number of times, and gives microseconds
 
 FEW_ROWS = TUNED_ROWS[0]
-_TOLERANCE = 0.05  # of a value's size plus the results' RMS. Sums that are rounded to bf16 come to a third of it
+# Among millions of results, MLA's two forms differ by up to 4.5% in one value, and by 0.6% in all.
+_TOLERANCE, _RMS_TOLERANCE = 0.1, 0.02
 _REPEATS = 9
 _FLUSHED_BYTES = 256 << 20  # several times any L2 cache
+_FLUSH_S, _MOST_FLUSHES = 50e-6, 100  # no GPU takes less for one
 
 
 class Trial:
@@ -29,10 +30,11 @@ class Trial:
 
     A row's truth is what it gets in a batch of a few rows, from the kernel that a worker checks against the reference
     as it starts. So a candidate that matches it bit for bit gives a request the same answer in any batch.
+    The operation's other choices avoid the `faulty` candidates, so that no candidate is blamed for another.
     """
 
-    def __init__(self, launcher: Launcher, problem: Problem, rows: int) -> None:
-        self._launcher, self._rows, self._name = launcher, rows, problem.name
+    def __init__(self, launcher: Launcher, problem: Problem, rows: int, faulty: Dropped = frozenset()) -> None:
+        self._launcher, self._rows, self._name, self._faulty = launcher, rows, problem.name, faulty
         self._sample = problem.sample(rows, Noise(launcher))
         self._live = max(rows - 1, 1)  # a kernel must also leave a dead row alone
         self._sample.out.row_set.count[0] = self._live
@@ -46,9 +48,10 @@ class Trial:
         sample.reset()
         step()
         errors = [self._error()]
-        again = graphs.capture(step.launch) if graphs and self._rows <= program.BUCKETS[-1] else step.launch
+        again = graphs.capture(step.launch) if graphs and not needs_host(candidate) else step.launch
         microseconds = timer(again, key)
         sample.reset()
+        step.step.clear_scratch()  # whose zeros stand for what peers would send
         again()
         errors.append(self._error())
         allowed = 0.0 if isinstance(sample, AllReduce) and sample.is_exact else _TOLERANCE
@@ -57,14 +60,19 @@ class Trial:
         return Outcome(*key, microseconds, errors == [None, None] and not isinstance(candidate, Library))
 
     def _error(self) -> float | None:
-        """Returns None for the same bits, and otherwise the worst relative error. That is NaN for a misplaced write."""
+        """Returns None for the same bits, and otherwise the worst relative error. That is NaN for a misplaced write.
+
+        A value's error is relative to its size plus the RMS of its line, or of all results if that is larger.
+        """
         found, truth, live = self._sample.out.data, self._truth, self._live
         if not found[live:].isnan().all():
             return torch.nan
         if torch.equal(found[:live].view(torch.int32), truth[:live].view(torch.int32)):
             return None
-        scale = truth[:live].abs().add_(truth[:live].square().mean().sqrt())
-        return float((found[:live] - truth[:live]).abs_().div_(scale).max())
+        errors, squares = (found[:live] - truth[:live]).abs_(), truth[:live].square().mean(2, keepdim=True)
+        overall = errors.square().mean().div_(squares.mean()).sqrt_() * (_TOLERANCE / _RMS_TOLERANCE)
+        scale = truth[:live].abs().add_(squares.clamp(min=squares.mean()).sqrt_())
+        return float(torch.maximum(errors.div_(scale).max(), overall))
 
     def _expected(self) -> Tensor:
         if isinstance(self._sample, AllReduce):
@@ -99,6 +107,7 @@ class Trial:
 
     def _program(self, problem: Problem, candidate: Any) -> Program:
         step, winner = Step(self._launcher, 0), Winner(candidate)
+        step.pick = lambda name, offered: min(offered, key=lambda each: (name, str(each)) in self._faulty)
         if isinstance(candidate, Library):
             winner = Winner(problem.own_candidates(self._launcher, self._rows)[0], candidate)
 
@@ -111,17 +120,24 @@ class Trial:
         return result
 
 
-def time_on_gpu(run: Callable[[], None], _: Key) -> float:
+def needs_host(candidate: Any) -> bool:
+    return isinstance(candidate, Library) and candidate.needs_host
+
+
+def time_on_gpu(run: Callable[[], None], key: Key) -> float:
     """Returns the median time from a cold L2 cache, as a step finds its weights.
 
+    The GPU is kept busy for as long as the host takes to launch, which a long step hides too.
     Triton's own timer repeats as often as fits in a given time, so the ranks of a collective would fall out of step.
     """
     flushed, spans = torch.empty(_FLUSHED_BYTES, dtype=torch.uint8, device="cuda"), []
+    host_s = 0.0
     for _repeat in range(_REPEATS):
         start, end = (torch.cuda.Event(enable_timing=True) for _end in range(2))  # type: ignore[no-untyped-call]
-        flushed.zero_()
+        for _flush in range(min(1 + int(host_s / _FLUSH_S), _MOST_FLUSHES)):
+            flushed.zero_()
         start.record()
-        run()
+        host_s = time_on_host(run, key) / 1e6
         end.record()
         spans.append((start, end))
     end.synchronize()
@@ -129,7 +145,7 @@ def time_on_gpu(run: Callable[[], None], _: Key) -> float:
 
 
 def time_on_host(run: Callable[[], None], _: Key) -> float:
-    """Times one run in Triton's interpreter, which serves only to rehearse the tuner."""
+    """Times one run by the host's clock. In Triton's interpreter, that serves to rehearse the tuner."""
     started_s = time.perf_counter()
     run()
     return 1e6 * (time.perf_counter() - started_s)

@@ -12,11 +12,11 @@ import torch
 
 from splitfire.errors import START_AGAIN, SplitfireError, summary_of
 from splitfire.kernels.collectives import Peers
-from splitfire.kernels.cuda.launcher import Launcher
+from splitfire.kernels.cuda.launcher import Dropped, Launcher
 from splitfire.kernels.cuda.program import TUNED_ROWS, Graphs
 from splitfire.kernels.cuda.tuning.cache import TuningCache, describe_platform
 from splitfire.kernels.cuda.tuning.outcomes import Key, Outcome, Outcomes, merged, ranked
-from splitfire.kernels.cuda.tuning.problems import AllReduce, Library, Problem, Winner, Winners
+from splitfire.kernels.cuda.tuning.problems import AllReduce, LatentPrefill, Library, Problem, Winner, Winners
 from splitfire.kernels.cuda.tuning.trial import FEW_ROWS, Timer, Trial, time_on_gpu, time_on_host
 
 OpenGraphs = Callable[[], Graphs] | None
@@ -88,11 +88,14 @@ class Tuner:
         return lambda problem, rows: winners.get((problem.name, problem.trial_rows(rows)))
 
     def _cases(self, problems: Sequence[Problem]) -> list[_Case]:
-        """Lists the distinct cases. Those of few rows come first, since decode's steps are the most frequent."""
+        """Lists the distinct cases. Those of few rows come first, since decode's steps are the most frequent.
+
+        An operation's parts come before it, so that its trials know which of their candidates are faulty.
+        """
         distinct = {(each.name, each.out.row_set.capacity): each for each in problems}.values()
         sized = {(each.trial_rows(rows), each.name): each for each in distinct for rows in TUNED_ROWS}
         cases = []
-        for (rows, _), problem in sorted(sized.items(), key=lambda item: item[0]):
+        for (rows, _), problem in sorted(sized.items(), key=lambda item: (isinstance(item[1], LatentPrefill), item[0])):
             if own := problem.own_candidates(self._launcher, rows):
                 libraries = () if self._batch_invariant else problem.libraries(rows)
                 smallest = problem.own_candidates(self._launcher, FEW_ROWS)[:1]
@@ -109,7 +112,7 @@ class Tuner:
         with self.cache.lock(self._deadline_s - started_s) as has_turn:
             self.outcomes |= self.cache.read()  # with what was found meanwhile
             for case in filter(self._is_due, cases):
-                self._measure(case, has_turn)
+                self._measure(case, has_turn, self._faulty(cases))
         if left := sum(map(self._is_unfinished, cases)):
             log.warning("some GPU kernels are not tuned yet, and the next start will go on", left=left, of=len(cases))
         log.info("tuned the GPU kernels", seconds=round(time.monotonic() - started_s, 1))
@@ -135,11 +138,15 @@ class Tuner:
         if not self._has_passed(case):
             yield from (each for each in case.reserve if case.key(each) not in self.outcomes)
 
-    def _measure(self, case: _Case, has_turn: bool) -> None:
+    def _faulty(self, cases: list[_Case]) -> Dropped:
+        tried = ((case.problem.choice, each) for case in cases for each in case.tried(self.outcomes))
+        return frozenset((choice, each.candidate) for choice, each in tried if each.fault)
+
+    def _measure(self, case: _Case, has_turn: bool, faulty: Dropped) -> None:
         """Makes a case's trials. Without the turn, the GPU may be busy with another worker's, so no time is saved."""
         stream = self._stream()
         try:
-            trial = Trial(self._launcher, case.problem, case.rows)
+            trial = Trial(self._launcher, case.problem, case.rows, faulty)
         except Exception as error:  # as when another process holds the memory
             self._warn_once(case, "", "cannot tune a GPU kernel", summary_of(error))
             return
@@ -147,10 +154,10 @@ class Tuner:
             key = case.key(candidate)
             try:
                 self.outcomes[key] = self._run(trial, candidate)
-            except (OSError, torch.OutOfMemoryError) as error:  # no fault of the candidate's, so it is not recorded
-                self._warn_once(case, str(candidate), "cannot tune a GPU kernel", summary_of(error))
-                return
             except Exception as error:
+                if _is_shortage(error):  # no fault of the candidate's, so it is not recorded
+                    self._warn_once(case, str(candidate), "cannot tune a GPU kernel", summary_of(error))
+                    return
                 self.outcomes[key] = Outcome(*key, fault=summary_of(error))
             if has_turn:
                 self.cache.add({key: self.outcomes[key]})
@@ -236,9 +243,11 @@ class Tuner:
             # The first in the list and not the fastest, so that all GPUs of this kind still agree with each other.
             order = [each for each in own if not outcomes[case.key(each)].fault]
             if not order:
+                with self.cache.lock(_SAVE_WAIT_S) as has_turn:
+                    if has_turn:  # the cause may pass, and nothing is lost if the next start tries them again
+                        self.cache.forget({each.key for each in tried})
                 raise SplitfireError(
-                    f"every kernel for {case.problem.name} fails on this GPU at {case.rows} rows ({tried[0].fault})."
-                    f" To try them again, remove {self.cache.path}"
+                    f"every kernel for {case.problem.name} fails on this GPU at {case.rows} rows ({tried[0].fault})"
                 )
             self._warn_once(case, "", "A RESULT'S LAST BITS WILL DEPEND ON THE BATCH", "no candidate keeps them")
         best = next(each for each in order if each in own)
@@ -248,3 +257,9 @@ class Tuner:
         if (subject := (message + case.problem.name, candidate)) not in self._warned:
             self._warned.add(subject)
             log.warning(message, problem=case.problem.name, rows=case.rows, candidate=candidate, reason=reason)
+
+
+def _is_shortage(error: Exception) -> bool:
+    """Says whether memory or disk ran out. Triton and cuBLAS raise a plain RuntimeError for that."""
+    is_named = any(words in str(error) for words in ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED"))
+    return is_named or isinstance(error, OSError | MemoryError | torch.OutOfMemoryError)

@@ -8,14 +8,17 @@ import structlog
 
 from splitfire.config import WorkerConfig
 from splitfire.devices import find_gpus
+from splitfire.kernels.checks.cases import Check, ModelMatrix, model_checks
 from splitfire.kernels.checks.quick import check_at_start
 from splitfire.kernels.choice import device_of, open_kernels
 from splitfire.kernels.interface import Kernels
+from splitfire.kv.spec import KvShape
 from splitfire.loading.checkpoint import Checkpoint, open_checkpoint
 from splitfire.loading.encoder import with_stored_tower
 from splitfire.loading.loader import Weights, load_weights
 from splitfire.loading.matching import match_weights
 from splitfire.loading.source import resolve_model
+from splitfire.loading.tensor_file import numpy_dtype
 from splitfire.loading.weight_cache import default_limit_bytes
 from splitfire.models.lora_targets import adapter_bytes
 from splitfire.models.served import read_served_spec
@@ -99,6 +102,12 @@ def gpu_cache_bytes(config: WorkerConfig, host_weight_bytes: int) -> int:
     return limit_bytes
 
 
+def _own_checks(weights: Sequence[Weight], shard: Shard) -> list[Check]:
+    multiplied = (each for each in weights if not each.is_table)
+    matrices = (ModelMatrix(each.matrix, numpy_dtype(each.dtype), each.top_k > 0) for each in multiplied if each.matrix)
+    return model_checks(matrices, (each for each in shard.page_shapes if isinstance(each, KvShape) and each.layers))
+
+
 def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_ranks: Sequence[int] = (0,)) -> Fit:
     folder = resolve_model(config.model, config.revision)
     spec = read_served_spec(folder, config.quantisation, config.language_model_only)
@@ -127,7 +136,7 @@ def fit_shard(config: WorkerConfig, max_batch_tokens: int, rank: int = 0, host_r
         others_bytes = sum(memory[other].fixed_bytes for other in host_ranks if other != rank)
         pages = host_pages(config, worker, here, own_bytes + others_bytes)
     if gpu_memory or not device:  # Triton's interpreter is the same on every machine, and slow
-        check_at_start(config, kernels, has_encoder=spec.vision is not None)
+        check_at_start(config, kernels, spec.vision is not None, _own_checks(wanted, shards[rank]) if device else ())
     return Fit(
         config,
         shards[rank],
