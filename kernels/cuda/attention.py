@@ -101,7 +101,7 @@ def decode_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling,
     With three, more programs share a multiprocessor instead.
     """
     if Widths.of(shape, launcher).halved:
-        return (AttentionTiling(64, 8, 5 if shape.is_quantised else 3),)
+        return tuple(AttentionTiling(64, 8, stages) for stages in ((5, 3) if shape.is_quantised else (3, 2)))
     if _has_tall_tiles(launcher, shape):
         return AttentionTiling(64, 4, 5), AttentionTiling(64, 4, 3)
     return AttentionTiling(16, 4, 2), *[AttentionTiling(16, 4, 5)] * (launcher.shared_bytes >= ROOMY_BYTES)
@@ -110,7 +110,9 @@ def decode_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling,
 def prefill_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling, ...]:
     small, widths = decode_tilings(launcher, shape)[0], Widths.of(shape, launcher)
     spills = shape.is_quantised and shape.values_in_keys  # registers, in a prefill tile of the usual size
-    if spills or widths.halved or launcher.shared_bytes < _PREFILL_SHARED_BYTES:
+    if widths.halved:
+        return decode_tilings(launcher, shape)
+    if spills or launcher.shared_bytes < _PREFILL_SHARED_BYTES:
         return (small,)
     # A turn that widens 128 keys is short of instructions, and long enough to load the next tile.
     stages = 3 if widths.quantised and widths.keys > 64 else small.stages
