@@ -126,7 +126,7 @@ def test_the_gateway_and_the_store_load_no_back_end():
     """Not through other modules either. The gateway reads config.json, and so imports every family and layer."""
     code = (
         "import sys, splitfire.services.gateway.main, splitfire.services.kvstore.main;"
-        "from splitfire.models.families import _families; _families(); print(*sys.modules)"
+        "from splitfire.models.families import decoder_families; decoder_families(); print(*sys.modules)"
     )
     loaded = subprocess.run(
         [sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True

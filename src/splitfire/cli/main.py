@@ -1,5 +1,6 @@
 """The `splitfire` command."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ def main() -> None:
     name = arguments[0]
     if name in SERVICES:
         guard_streams()
+    if name == "serve":  # every service waits for the launcher's imports, which make objects but no garbage
+        gc.set_threshold(50_000)
     # Importing the other commands would only slow the start.
     cli = build_cli([name] if name in COMMANDS else COMMANDS)
     several: Sequence[object] = ()  # each model's arguments, if there is more than one

@@ -46,6 +46,8 @@ def import_roles(roles: Sequence[str]) -> None:
         _import(f"splitfire.services.{role}.main")
         if _CONFIGS[role] is WorkerConfig:
             _import("splitfire.engine.runner")
+        if _CONFIGS[role] is not StoreConfig:
+            _import("splitfire.models.families").decoder_families()
 
 
 def _import(module: str) -> ModuleType:

@@ -69,7 +69,7 @@ def generates(path: Path, runner: RunnerKind = RunnerKind.AUTO) -> bool:
 
 
 def is_decoder(model_type: object) -> bool:
-    return any(model_type in (*each.model_types, *each.wrappers) for each in _families())
+    return any(model_type in (*each.model_types, *each.wrappers) for each in decoder_families())
 
 
 def declared_dtype(config: Settings, default: str = "BF16") -> str:
@@ -91,7 +91,7 @@ def _quantised(spec: ModelSpec, method: str) -> ModelSpec:
 
 
 @cache
-def _families() -> list[Family]:
+def decoder_families() -> list[Family]:
     """Collects the `FAMILIES` of this package's modules."""
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return [family for module in modules for family in getattr(module, "FAMILIES", ())]
@@ -100,9 +100,9 @@ def _families() -> list[Family]:
 def _find_family(outer: Settings) -> Family:
     """Returns the family of the model, or of a wrapper's text model. One that is not named is the wrapper's first."""
     kind = outer.values.get("model_type")
-    found = [each for each in _families() if kind in (*each.model_types, *each.wrappers)]
+    found = [each for each in decoder_families() if kind in (*each.model_types, *each.wrappers)]
     if not found:
-        known = sorted({name for each in _families() for name in (*each.model_types, *each.wrappers)})
+        known = sorted({name for each in decoder_families() for name in (*each.model_types, *each.wrappers)})
         raise outer.error(f"the architecture {kind!r} is not supported, only {', '.join(known)}")
     inner = outer.section("text_config").values.get("model_type") if len(found) > 1 else None
     return next((each for each in found if inner in each.model_types), found[0])
