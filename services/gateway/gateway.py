@@ -37,6 +37,7 @@ log = structlog.get_logger()
 # Once a model can be served, health waits this long for the other services before going without them.
 START_GRACE_S = 15.0
 _SHUTTING_DOWN = "the gateway is shutting down"
+_WAITING = "waiting for workers: /status has their states"
 
 
 class Gateway:
@@ -44,7 +45,7 @@ class Gateway:
 
     def __init__(self, config: GatewayConfig) -> None:
         self._registry = ModelRegistry(config)
-        self.adapters = AdapterCatalog(self._registry)
+        self.adapters = AdapterCatalog(self._registry, config.is_restart)
         self._cluster = self._registry.cluster
         self._requests: set[RequestState] = set()
         self.tenants = Tenants(config)
@@ -56,6 +57,7 @@ class Gateway:
         """Keeps the workers and stores connected until it is cancelled, and reports each change of health."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._registry.run())
+            tasks.create_task(self.adapters.load_missing())
             tasks.create_task(self.tenants.watch())
             await self._wait_for_start()
             while True:
@@ -69,7 +71,9 @@ class Gateway:
 
     def names(self) -> list[str]:
         """Lists the names and aliases of the models, and then their adapters."""
-        return self._registry.names()
+        if not (names := self._registry.names()):
+            raise RequestError(_WAITING, Code.UNAVAILABLE)
+        return names
 
     @asynccontextmanager
     async def generate(self, params: RequestParams) -> AsyncIterator[Request]:
@@ -120,7 +124,7 @@ class Gateway:
         tenant = self.tenants.of(key_id)
         tenant.quota.check()
         admissions = [model.versions[0].admission for model in self._registry.listed()]
-        if all(admission.overload(tenant.flow()) for admission in admissions):
+        if admissions and all(admission.overload(tenant.flow()) for admission in admissions):
             admissions[0].check(tenant.flow())
 
     def check_health(self, model: str | None = None) -> None:
@@ -128,7 +132,7 @@ class Gateway:
         if self._draining:
             raise RequestError(_SHUTTING_DOWN, Code.UNAVAILABLE)
         if not self._is_healthy() or (model and not self.find_model(model).workers.is_open):
-            raise RequestError("waiting for workers: /status has their states", Code.UNAVAILABLE)
+            raise RequestError(_WAITING, Code.UNAVAILABLE)
 
     @property
     def requests(self) -> int:

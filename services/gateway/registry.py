@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 import structlog
 
-from splitfire.config import GatewayConfig
+from splitfire.config import GatewayConfig, ModelConfig
 from splitfire.errors import CheckpointError, Code, RequestError, SplitfireError
 from splitfire.loading.model_files import Files, files_digest, write_files
 from splitfire.loading.source import resolve_model
@@ -37,15 +37,20 @@ class ModelRegistry:
     """Starts with the configured models, and adds each model and version that a worker announces."""
 
     def __init__(self, config: GatewayConfig) -> None:
-        folders = [resolve_model(model.model, model.revision, weights=False) for model in config.models]
-        if not any(generates(folder, model.runner) for model, folder in zip(config.models, folders, strict=True)):
-            config = _for_pooling(config, folders[0])
+        if not (config.is_restart or any(generates(_folder(model), model.runner) for model in config.models)):
+            config = _for_pooling(config, _folder(config.models[0]))
         self._config = config
         self.cluster = Cluster(config, self._find_pool)
         self._models = [ModelVersions(model, is_configured=True) for model in config.models]
         self._failures: dict[tuple[str, str], tuple[str, float]] = {}  # by name and files: the cause, and until when
-        for model, folder in zip(self._models, folders, strict=True):
-            self._add(model, self._open(model, folder))
+        for model in self._models:
+            try:
+                self._add(model, self._open(model, _folder(model.config)))
+            except (SplitfireError, OSError) as error:
+                if not config.is_restart:
+                    raise
+                # The workers of `serve` keep the files that they loaded, and announce them.
+                log.warning("a model will be opened from its workers", model=model.config.name, cause=str(error))
 
     async def run(self) -> None:
         """Keeps every service connected, and drops the versions that have gone, until cancelled."""
@@ -57,6 +62,10 @@ class ModelRegistry:
 
     # What requests ask.
 
+    def configured(self) -> list[ModelVersions]:
+        """Returns the models of the gateway's own flags. After a restart, one may have no version yet."""
+        return [model for model in self._models if model.is_configured]
+
     def models(self) -> list[ModelVersions]:
         return [model for model in self._models if model.versions]
 
@@ -66,25 +75,26 @@ class ModelRegistry:
         A gateway always has a MODEL, if only the default. Unless that was given a name, it is left out while only other
         models have had workers.
         """
-        first, *others = self.models()
-        is_placeholder = len(self._config.models) == 1 and not (
-            first.config.served_model_names or first.has_had_workers
-        )
-        return others if others and is_placeholder else [first, *others]
+        (first, *others), models = self.configured(), self.models()
+        is_placeholder = not (others or first.config.served_model_names or first.has_had_workers)
+        return models[1:] if models[1:] and is_placeholder else models
 
     def find(self, name: str | None) -> ServedModel:
         """Returns the first version, as `ModelVersions.ranked` has them, that answers to a name or an alias."""
         if not name:
-            first, *others = self.listed()
-            if others:
+            if (listed := self.listed())[1:] or self._config.models[1:]:
                 raise RequestError(f"model is required, since this server has {self._names()}", field="model")
-            return first.ranked()[0]
+            if not listed:
+                raise _not_loaded(self._config.models[0].name)
+            return listed[0].ranked()[0]
         # No worker's alias can take a model's own name, or an adapter's.
         owner = self._named(name) or self._with_adapter(name)
         for model in [owner] if owner else self._models:
             for version in model.ranked():
                 if version.answers_to(name):
                     return version
+        if any(name in model.config.names or name in model.missing_adapters for model in self.configured()):
+            raise _not_loaded(name)
         message = f"the model {name[:200]!r} does not exist: this server has {self._names()}"
         raise RequestError(message, Code.NOT_FOUND, "model")
 
@@ -95,7 +105,8 @@ class ModelRegistry:
         return list(dict.fromkeys([*(name for version in versions for name in version.names), *adapters]))
 
     def _names(self) -> str:
-        return ", ".join(map(repr, self.names()))
+        unopened = (model.config.name for model in self.configured() if not model.versions)
+        return ", ".join(map(repr, [*self.names(), *unopened]))
 
     def _named(self, name: str) -> ModelVersions | None:
         return next((model for model in self._models if name in model.config.names), None)
@@ -135,7 +146,7 @@ class ModelRegistry:
 
     def _configured_model(self, worker: DescribeResponse) -> ModelVersions:
         """Tells a worker's model by its name, by its config and vocabulary, or by the MODEL that it was given."""
-        models = [model for model in self._models if model.is_configured]
+        models = self.configured()
         if len(models) == 1:
             return models[0]
         if worker.served_model_names:
@@ -213,13 +224,21 @@ class ModelRegistry:
             gone = [version for version in model.versions if version.workers.has_gone(model.config.queue_timeout_s)]
             stays = model.is_configured or len(gone) < len(model.versions)
             # While no version is open, requests wait in the queue of the one that ranks first.
-            kept = [model.ranked()[0], *model.versions[: model.is_configured]] if stays else []
+            kept = [*model.ranked()[:1], *model.versions[: model.is_configured]] if stays else []
             for version in gone:
                 if version not in kept:
                     log.info("version dropped", model=version.name, version=version.workers.version)
                     model.drop(version)
             if not stays:
                 self._models.remove(model)
+
+
+def _folder(model: ModelConfig) -> Path:
+    return resolve_model(model.model, model.revision, weights=False)
+
+
+def _not_loaded(name: str) -> RequestError:
+    return RequestError(f"{name!r} is not loaded since the gateway restarted: its log has the cause", Code.UNAVAILABLE)
 
 
 def _check_lora(worker: DescribeResponse, version: ServedModel) -> None:

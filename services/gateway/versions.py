@@ -28,6 +28,7 @@ class ModelVersions:
         self.is_configured = is_configured
         self.versions: list[ServedModel] = []  # oldest first
         self.adapters: dict[str, ServedAdapter] = {}  # by name
+        self.missing_adapters = dict(config.lora_modules)  # the folders of those that have yet to be loaded
         self.opening = asyncio.Lock()  # held while a new version's files are fetched and read
         self._credits: dict[ServedModel, int] = {}
         self._unused: set[ServedModel] = set()  # the versions that have been warned of

@@ -178,6 +178,7 @@ class GatewayConfig:
     # address. With none, that check applies only on loopback.
     allowed_hosts: tuple[str, ...] = ()
     security: Security = Security()
+    is_restart: bool = False  # `serve` replaces a gateway that has died, so a model or an adapter may be left out
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from splitfire.config import WorkerConfig
+from splitfire.config import GatewayConfig, WorkerConfig
 from splitfire.launcher.child import ServiceConfig
 from splitfire.launcher.model_files import Stamp
 from splitfire.launcher.spawn import Child, spawn
@@ -115,6 +115,10 @@ class Service:
         self._started_s = time.monotonic()
         self._watchdog = Watchdog(self.process.pid)
         self._error = b""
+
+    def restart(self, stamp: Stamp) -> None:
+        config = self.config
+        self.start(replace(config, is_restart=True) if isinstance(config, GatewayConfig) else config, stamp)
 
     def signal(self, number: int) -> None:
         if self.process:

@@ -172,7 +172,7 @@ class Supervisor:
                 _warn_of_restart(service, f"the model's files have changed, and cannot be loaded: {model.error}")
                 continue
             try:
-                service.start(service.config, self._stamp(service))
+                service.restart(self._stamp(service))
             except OSError as error:  # such as a lack of memory, which may pass
                 _warn_of_restart(service, f"could not be started: {error.strerror}")
 
