@@ -1,29 +1,25 @@
 """One completion's state machine, from worker to worker. Failover is resubmission."""
 
 import asyncio
-import time
 from array import array
 from collections.abc import Coroutine, Sequence
 from dataclasses import asdict, dataclass, replace
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 import structlog
 from structlog.typing import FilteringBoundLogger
 
-from splitfire.errors import RequestError
-from splitfire.fair_queuing import Flow
 from splitfire.kv.keys import BLOCK_TOKENS, adapted_namespace
 from splitfire.services.gateway.echo import Echo
 from splitfire.services.gateway.images.inputs import PromptImages
-from splitfire.services.gateway.link import WorkerLink, WorkerLoss, job_error
+from splitfire.services.gateway.link import WorkerLoss, job_error
 from splitfire.services.gateway.observability import CompletionTrace
 from splitfire.services.gateway.output import CompletionOutput, OutputProcessor, TextWriter
 from splitfire.services.gateway.prefixes import Prefix
-from splitfire.services.gateway.quarantine import CrashRecord, poison_error
+from splitfire.services.gateway.quarantine import CrashRecord
 from splitfire.services.gateway.routing.costs import Demand
 from splitfire.services.gateway.routing.estimate import Mark, marks_of
-from splitfire.services.gateway.routing.router import Reservation
+from splitfire.services.gateway.worker_job import CompletionStatus, ParentRequest, WorkerJob
 from splitfire.services.gateway.workers import USUAL_COMPLETION_TOKENS, WorkerPool
 from splitfire.telemetry import tracing
 from splitfire.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
@@ -35,27 +31,12 @@ if TYPE_CHECKING:
 log: FilteringBoundLogger = structlog.get_logger()
 
 
-class CompletionStatus(Enum):
-    """A hand-over or a lost worker takes a completion back to the top of this list. Any status may lead to the last."""
-
-    LOOKING_UP = auto()  # the stores are asked where it can resume
-    QUEUED = auto()  # in the gateway, for a worker with room or for the KV transfer budget
-    SUBMITTED = auto()  # a worker has it, and has yet to send a token
-    RUNNING = auto()  # that worker has sent a token
-    FINISHED = auto()
-
-
-class Parent(Protocol):
+class Parent(ParentRequest, Protocol):
     """The request that a completion belongs to."""
-
-    id: str
-    flow: Flow
 
     def put(self, outputs: Sequence[CompletionOutput]) -> None: ...
 
     def text_writer(self, choice: int) -> TextWriter | None: ...
-
-    def fail(self, error: Exception) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -78,7 +59,7 @@ class CompletionSpec:
         return self.adapter.digest if self.adapter else b""
 
 
-class Completion:
+class Completion(WorkerJob[Parent]):
     """One of a request's choices. It holds its whole state, so that any worker can take it up at any token."""
 
     def __init__(
@@ -90,27 +71,16 @@ class Completion:
         workers: WorkerPool,
         trace: CompletionTrace,
     ) -> None:
-        self.request_id = request.id
-        self.flow = request.flow
-        self.status = CompletionStatus.QUEUED
+        super().__init__(request, workers, trace)
         self.token_ids = array("i")
         self.cached_tokens = 0
         self.output = output
-        self._request = request
         self._spec = spec
         self._echo = echo
-        self._workers = workers
-        self._trace = trace
         self._writer: TextWriter | None = None  # once its tokens can go straight to the client
         self._detokenizer = output.detokenizer
         self._stored_tokens = spec.prefix.stored_tokens
-        self._link: WorkerLink | None = None
-        self._job_id = 0
         self._paused = False
-        self._reservation: Reservation[WorkerLink] | None = None
-        self._lost_kernels: str | None = None  # the back end of the last worker that was lost under it
-        self._runs_alone = False  # its worker has said that its turn in quarantine has come
-        self._crashes: CrashRecord | None = None
         self._look_up: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
         self._uploads: dict[bytes, asyncio.Task[None]] = {}  # by digest: those that its worker has asked for
         self._handover_keys: list[bytes] = []  # the prompt's, while it awaits a snapshot within its last block
@@ -162,9 +132,6 @@ class Completion:
         self._leave_transfer_budget()
         self._end_handover()
 
-    def fail(self, error: RequestError) -> None:
-        self._request.fail(error)
-
     # What its worker's link calls: see `JobOwner`.
 
     def write_job(self, job: Job) -> None:
@@ -177,14 +144,10 @@ class Completion:
         job.snapshot_positions.extend(spec.prefix.snapshot_positions)
         for image in spec.prefix.images:
             job.images.add(**asdict(image))
-        if spec.deadline_s is not None:
-            job.timeout_seconds = spec.deadline_s - time.monotonic()
-        job.tenant, job.weight, job.priority = self.flow.tenant, self.flow.weight, self.flow.priority
-        job.request_id, job.score_from = self.request_id, self._score_from
+        job.score_from = self._score_from
         job.stored_tokens = self._likely_stored_tokens()
         job.windows_from = self._workers.windows_from(len(spec.prompt_ids), spec.prefix)
-        job.traceparent = tracing.traceparent(self._trace.span)
-        job.alone = self._crashes is not None and self._crashes.needs_quarantine
+        self._write_header(job, spec.deadline_s)
 
     def on_token(self, token_id: int, now_s: float) -> float | None:
         if not (writer := self._writer):
@@ -228,29 +191,16 @@ class Completion:
     def on_running_alone(self) -> None:
         self._runs_alone = not self._paused
 
-    def on_declined(self) -> None:
-        if reservation := self._reservation:
-            reservation.router.retract(reservation)
-        self._submit()
-
     def on_lost(self, loss: WorkerLoss | None) -> None:
         if self.status is CompletionStatus.FINISHED:  # another of the request's completions has just failed it
             return
-        ran_alone, self._lost_kernels = self._runs_alone, self._link.description.kernels if self._link else ""
-        self._leave_worker()
+        crashes = self._lose_worker(loss, len(self.token_ids))
         self._leave_transfer_budget()
         self._end_handover()
-        self._workers.counters.failovers += 1
-        self._trace.lose(len(self.token_ids))
         self._log().warning("worker lost under a request", tokens=len(self.token_ids))
-        if loss:
-            crashes = self._crashes = self._crashes or CrashRecord()
-            crashes.forget(self._workers.living_workers())
-            crashes.record(loss, ran_alone)
-            if crashes.needs_quarantine:
-                self._start_look_up(self._resume_unless_poison(crashes))
-                return
-        if self._workers.snapshots:
+        if crashes and crashes.needs_quarantine:
+            self._start_look_up(self._resume_unless_poison(crashes))
+        elif self._workers.snapshots:
             self._start_look_up(self._resume())
         else:
             self._submit()
@@ -284,12 +234,7 @@ class Completion:
             if not workers.transfer_budget.enter(self, workers.transfer_bytes(prompt_tokens, self._spec.prefix)):
                 self._trace.queue()
                 return
-        if self._crashes:
-            self._crashes.forget(workers.living_workers())
-        self.status = CompletionStatus.SUBMITTED
-        self._trace.submit(link.role, link.address)
-        self._reservation = link.router.reserve(link, demand)
-        self._link, self._job_id = link, link.submit(self)
+        self._send(link, demand)
         if self._paused:
             self.set_paused(True)
         elif link.role == "decode" and not self.token_ids:
@@ -368,8 +313,7 @@ class Completion:
         if not crashes.is_poison:
             self._submit()
         elif self.status is not CompletionStatus.FINISHED:
-            tokens = len(self._spec.prompt_ids) + len(self.token_ids)
-            self.fail(poison_error(self.request_id, self._trace.request_span, tokens))
+            self._fail_as_poison(len(self._spec.prompt_ids) + len(self.token_ids))
 
     async def _look_up_again(self) -> int:
         """Returns how many of its tokens so far the stores have. With recurrent state, its next job starts there."""
@@ -404,13 +348,7 @@ class Completion:
 
     def _leave_worker(self) -> None:
         self._cancel_uploads()
-        self._release_reservation()
-        self.status, self._link, self._runs_alone = CompletionStatus.QUEUED, None, False
-
-    def _release_reservation(self, marks: Sequence[Mark] = ()) -> None:
-        if reservation := self._reservation:
-            self._reservation = None
-            reservation.router.release(reservation, marks)
+        super()._leave_worker()
 
     def _leave_blocks(self) -> list[Mark]:
         """Returns the marks of the blocks that stay on its worker, and has look-ups expect those in the stores."""

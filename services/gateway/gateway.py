@@ -15,7 +15,6 @@ from splitfire.config import GatewayConfig
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.adapter_catalog import AdapterCatalog
 from splitfire.services.gateway.admission import BodyShare, ResponseBudget
-from splitfire.services.gateway.completion import CompletionStatus
 from splitfire.services.gateway.grammar_checker import GrammarChecker
 from splitfire.services.gateway.inputs import prepare
 from splitfire.services.gateway.observability import EMBEDDINGS, RERANK, RequestTrace
@@ -26,6 +25,7 @@ from splitfire.services.gateway.request import Request
 from splitfire.services.gateway.request_state import RequestState
 from splitfire.services.gateway.served_model import GenerativeModel, ServedModel
 from splitfire.services.gateway.tenants import Tenants
+from splitfire.services.gateway.worker_job import CompletionStatus
 from splitfire.v1.sampling_pb2 import Sampling
 from splitfire.v1.status_pb2 import ServiceStatus
 

@@ -7,11 +7,12 @@ from typing import Protocol, Self
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway.adapters import ServedAdapter
 from splitfire.services.gateway.admission import BodyShare, ResponseSize
-from splitfire.services.gateway.completion import Completion, CompletionStatus
+from splitfire.services.gateway.completion import Completion
 from splitfire.services.gateway.output import CompletionOutput, TextWriter, Usage
 from splitfire.services.gateway.request_state import RequestState, RequestStatus
 from splitfire.services.gateway.served_model import GenerativeModel, unique_fingerprint
 from splitfire.services.gateway.tenants import Account
+from splitfire.services.gateway.worker_job import CompletionStatus
 
 # With this many outputs unread, the client has stopped reading, and its jobs are paused until it goes on.
 PAUSE_TOKENS = 256

@@ -6,10 +6,10 @@ from collections.abc import Callable, Coroutine
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from splitfire.services.gateway.completion import CompletionStatus
 from splitfire.services.gateway.observability import RequestTrace
 from splitfire.services.gateway.output import Usage
 from splitfire.services.gateway.tenants import Account
+from splitfire.services.gateway.worker_job import CompletionStatus
 
 if TYPE_CHECKING:
     from splitfire.services.gateway.served_model import ServedModel

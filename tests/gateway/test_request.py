@@ -7,9 +7,9 @@ import pytest
 
 from splitfire.errors import Code, RequestError
 from splitfire.services.gateway import request as request_module
-from splitfire.services.gateway.completion import CompletionStatus
 from splitfire.services.gateway.params import RequestParams, Text
 from splitfire.services.gateway.request_state import RequestStatus
+from splitfire.services.gateway.worker_job import CompletionStatus
 from splitfire.v1.sampling_pb2 import Sampling
 from support.fake_worker import FakeWorker
 from support.scripted import HI, gateway_in_process

@@ -1,37 +1,27 @@
 """Some of a request's inputs on their way to a worker and back. As for a completion, failover is resubmission."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from splitfire.errors import RequestError
-from splitfire.fair_queuing import Flow
-from splitfire.services.gateway.completion import CompletionStatus
-from splitfire.services.gateway.link import WorkerLink, WorkerLoss, job_error
+from splitfire.services.gateway.link import WorkerLoss, job_error
 from splitfire.services.gateway.observability import CompletionTrace
 from splitfire.services.gateway.pooling.inputs import Encoded
-from splitfire.services.gateway.quarantine import CrashRecord, poison_error
 from splitfire.services.gateway.routing.costs import Demand
-from splitfire.services.gateway.routing.router import Reservation
+from splitfire.services.gateway.worker_job import CompletionStatus, ParentRequest, WorkerJob
 from splitfire.services.gateway.workers import WorkerPool
-from splitfire.telemetry import tracing
 from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP
 from splitfire.v1.worker_pb2 import Job, JobUpdate
 
 
-class Parent(Protocol):
+class Parent(ParentRequest, Protocol):
     """The request that a job belongs to."""
 
-    id: str
-    flow: Flow
     group: int
     deadline_s: float | None
     encoded: Encoded
 
     def put(self, inputs: slice, values: bytes) -> None: ...
-
-    def fail(self, error: Exception) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -42,21 +32,13 @@ class Part:
     tokens: slice
 
 
-class PoolingJob:
+class PoolingJob(WorkerJob[Parent]):
     """One job, which a worker answers with a single update."""
 
     def __init__(self, request: Parent, part: Part, workers: WorkerPool, trace: CompletionTrace) -> None:
-        self.request_id = request.id
-        self.flow = request.flow
-        self.status = CompletionStatus.QUEUED
-        self._request, self._part, self._workers, self._trace = request, part, workers, trace
+        super().__init__(request, workers, trace)
+        self._part = part
         self._demand = Demand((), part.tokens.stop - part.tokens.start)
-        self._link: WorkerLink | None = None
-        self._job_id = 0
-        self._reservation: Reservation[WorkerLink] | None = None
-        self._lost_kernels: str | None = None
-        self._runs_alone = False
-        self._crashes = CrashRecord()
 
     # What its request and the queue call.
 
@@ -72,11 +54,7 @@ class PoolingJob:
             workers.queue.enter(self, workers.can_serve(longest), self._demand.tokens)
             return
         workers.queue.leave(self)
-        self._crashes.forget(workers.living_workers())
-        self.status = CompletionStatus.SUBMITTED
-        self._trace.submit(link.role, link.address)
-        self._reservation = link.router.reserve(link, self._demand)
-        self._link, self._job_id = link, link.submit(self)
+        self._send(link, self._demand)
 
     def end(self) -> None:
         """Gives up all that it holds, and cancels it on its worker."""
@@ -88,9 +66,6 @@ class PoolingJob:
             self._workers.queue.leave(self)
             self._trace.end()
 
-    def fail(self, error: RequestError) -> None:
-        self._request.fail(error)
-
     # What its worker's link calls: see `JobOwner`.
 
     def write_job(self, job: Job) -> None:
@@ -98,12 +73,8 @@ class PoolingJob:
         job.token_ids.extend(encoded.token_ids[self._part.tokens])
         job.pooling.lengths.extend(encoded.lengths[inputs])
         job.pooling.first_lengths.extend(encoded.first_lengths[inputs])
-        job.pooling.group, job.request_id = request.group, request.id
-        job.tenant, job.weight, job.priority = self.flow.tenant, self.flow.weight, self.flow.priority
-        if request.deadline_s is not None:
-            job.timeout_seconds = request.deadline_s - time.monotonic()
-        job.traceparent = tracing.traceparent(self._trace.span)
-        job.alone = self._crashes.needs_quarantine
+        job.pooling.group = request.group
+        self._write_header(job, request.deadline_s)
 
     def on_token(self, token_id: int, now_s: float) -> float | None:
         raise ValueError("a worker sent a token for a job that generates none")
@@ -121,29 +92,10 @@ class PoolingJob:
         self.end()
         self._request.put(self._part.inputs, update.pooled)
 
-    def on_running_alone(self) -> None:
-        self._runs_alone = True
-
-    def on_declined(self) -> None:
-        if reservation := self._reservation:
-            reservation.router.retract(reservation)
-        self.retry()
-
     def on_lost(self, loss: WorkerLoss | None) -> None:
         if self.status is CompletionStatus.FINISHED:  # another of the request's jobs has just failed it
             return
-        self._lost_kernels = self._link.description.kernels if self._link else None
-        self._workers.counters.failovers += 1
-        self._trace.lose(0)
-        if loss:
-            self._crashes.forget(self._workers.living_workers())
-            self._crashes.record(loss, self._runs_alone)
-        if self._crashes.is_poison:
-            self.fail(poison_error(self.request_id, self._trace.request_span, self._demand.tokens))
+        if (crashes := self._lose_worker(loss, 0)) and crashes.is_poison:
+            self._fail_as_poison(self._demand.tokens)
         else:
             self.retry()
-
-    def _leave_worker(self) -> None:
-        if reservation := self._reservation:
-            reservation.router.release(reservation)
-        self.status, self._link, self._reservation, self._runs_alone = CompletionStatus.QUEUED, None, None, False

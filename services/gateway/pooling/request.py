@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitfire.errors import RequestError
-from splitfire.services.gateway.completion import CompletionStatus
 from splitfire.services.gateway.observability import RequestTrace
 from splitfire.services.gateway.output import Usage
 from splitfire.services.gateway.params import Limits
@@ -22,6 +21,7 @@ from splitfire.services.gateway.pooling.params import MAX_INPUTS, PoolingParams
 from splitfire.services.gateway.request_state import RequestState, RequestStatus
 from splitfire.services.gateway.sampling import check_count
 from splitfire.services.gateway.tenants import Account
+from splitfire.services.gateway.worker_job import CompletionStatus
 
 if TYPE_CHECKING:
     from splitfire.services.gateway.pooling.model import PoolingModel

@@ -15,6 +15,7 @@ from splitfire.tokenizer.tokenizer_files import read_tokenizer_files
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import RankStatus, ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse
+from splitfire.worker.status import ready_status
 
 
 class PoolingWorker:
@@ -74,18 +75,11 @@ class PoolingWorker:
             weight_bytes=runner.weights.size_bytes,
             kv_bytes=runner.kv_bytes,
         )
-        return ServiceStatus(
-            role=PREFILL.role,
-            state="ready",
-            requests=engine.requests,
-            queued_requests=engine.queued,
-            load_seconds=engine.load.seconds,
+        own = ServiceStatus(
             blocks_in_use=runner.kv_blocks - engine.scheduler.free_blocks,
             blocks_total=runner.kv_blocks,
-            weight_bytes=rank.weight_bytes,
-            kv_bytes=rank.kv_bytes,
             prompt_tokens_computed=engine.tokens_computed,
             kernels=runner.kernels.name,
             batch_invariant=self._batch_invariant,
-            ranks=[rank],
         )
+        return ready_status(PREFILL.role, engine, [rank], own)

@@ -26,6 +26,7 @@ from splitfire.models.lora_targets import Modules
 from splitfire.tokenizer.vocabulary_digest import vocabulary_digest
 from splitfire.v1.status_pb2 import RankStatus, ServiceStatus
 from splitfire.v1.worker_pb2 import DescribeResponse, WorkerSpeed
+from splitfire.worker.status import ready_status
 
 if TYPE_CHECKING:
     from splitfire.worker.pooling_worker import PoolingWorker
@@ -159,18 +160,10 @@ class Worker:
 
     def status(self) -> ServiceStatus:
         runner, engine, transfers = self._runner, self.engine, self._transfers
-        ranks = runner.rank_statuses()
-        return ServiceStatus(
-            role=self._role,
-            state="ready",
-            requests=engine.requests,
-            queued_requests=engine.queued,
-            load_seconds=engine.load.seconds,
+        own = ServiceStatus(
             blocks_in_use=engine.manager.pages_in_use,
             blocks_cached=engine.manager.pages_cached,
             blocks_total=sum(runner.pool_pages),
-            weight_bytes=sum(rank.weight_bytes for rank in ranks),
-            kv_bytes=sum(rank.kv_bytes for rank in ranks),
             prompt_tokens_computed=engine.counters.prompt_tokens_computed,
             tokens_generated=engine.counters.tokens_generated,
             kv_tokens_received=transfers.tokens_received if transfers else 0,
@@ -185,9 +178,9 @@ class Worker:
             kernels=runner.kernels_name,
             batch_invariant=self._batch_invariant,
             transport=self._store.transport if self._store else "",
-            ranks=ranks,
             reductions=runner.reductions,
         )
+        return ready_status(self._role, engine, runner.rank_statuses(), own)
 
 
 def _load_speculator(config: WorkerConfig, policy: Policy, runner: LoadedModel) -> Speculator | None:
