@@ -1,27 +1,45 @@
 """The flags that several commands share. Their defaults are in `splitfire.config`."""
 
 import json
-import math
 import os
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from splitfire.chat.reasoning import PARSERS
 from splitfire.chat.tools.formats import check_parser
 from splitfire.cli.groups import OneModel
 from splitfire.cli.lora_modules import parse_lora_modules
 from splitfire.cli.origins import parse_hosts, parse_media_domains, parse_origins
+from splitfire.cli.values import (
+    NAME_SEPARATOR,
+    check_generation_source,
+    check_json,
+    check_lifetime,
+    check_lora_modules,
+    check_overrides,
+    check_quantisation,
+    check_reasoning_parser,
+    check_share,
+    check_tuning_time,
+    context_option,
+    count_option,
+    file_option,
+    list_option,
+    parse_dtype,
+    parse_image_limit,
+    parse_kv_cache_dtype,
+    parse_tokens,
+    port_option,
+    seconds_option,
+    size_option,
+)
 from splitfire.config import (
     DEFAULT_MODEL,
     DRAIN_TIMEOUT_S,
     MAX_LORA_RANK,
-    MAX_TUNING_TIME_S,
     MAX_WORKERS,
     TUNING_TIME_S,
     USUAL_LORA_RANK,
@@ -43,164 +61,10 @@ from splitfire.config import (
     WorkerConfig,
 )
 from splitfire.errors import ConfigError
-from splitfire.models.rounding import METHODS
 from splitfire.process.credentials import chosen_token, read_api_keys, refuse_llama_cpp_variable
 from splitfire.process.key_file import open_key_file
 from splitfire.rpc.tls import check_tls
-from splitfire.sizes import format_size, parse_count, parse_size
-
-MAX_PORT = 65535
-NAME_SEPARATOR = "\0"  # between the names of --served-model-name. A variable cannot hold it, and so is always one name
-
-
-def _size(value: str | int) -> int:
-    try:
-        return parse_size(str(value))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def _size_option(help_text: str, default_text: str) -> Any:
-    return typer.Option(parser=_size, metavar="SIZE", help=help_text, show_default=default_text)
-
-
-def _dtype(text: str) -> Dtype:
-    try:
-        return Dtype(text.lower())
-    except ValueError:
-        raise typer.BadParameter(f"it can only be auto or bfloat16, not {text!r}") from None
-
-
-def _kv_cache_dtype(text: str) -> KvCacheDtype:
-    try:
-        return KvCacheDtype.FP8 if text.lower() == "fp8_e4m3" else KvCacheDtype(text.lower())
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not supported: use auto, int8 or fp8 (also spelt fp8_e4m3)") from None
-
-
-def _list_option(parse: Callable[[str], Sequence[str]], metavar: str, help_text: str) -> Any:
-    def parser(text: str) -> Sequence[str]:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    return typer.Option(parser=parser, metavar=metavar, help=help_text)
-
-
-def _count_option(help_text: str, default_text: str | bool = True) -> Any:
-    return typer.Option(min=1, metavar="N", help=help_text, show_default=default_text)
-
-
-def _tokens(text: str) -> int:
-    try:
-        return parse_count(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def context_option(help_text: str, default_text: str) -> Any:
-    def parser(text: str) -> int | None:
-        return None if text.lower() in ("auto", "-1") else _tokens(text)  # vLLM's words for the longest that fits
-
-    return typer.Option(parser=parser, metavar="N", help=help_text, show_default=default_text)
-
-
-def _check_json(text: str | None) -> str | None:
-    with suppress(ValueError, RecursionError):
-        if text is None or isinstance(json.loads(text), dict):
-            return text
-    raise typer.BadParameter("""it takes a JSON object, such as '{"name": 1}'""")
-
-
-def _check_overrides(text: str | None) -> str | None:
-    if _check_json(text) and text:
-        from splitfire.tokenizer.generation_config import OVERRIDABLE
-
-        for name, value in json.loads(text).items():
-            if name not in OVERRIDABLE or type(value) not in (int, float):
-                raise typer.BadParameter(f"{name!r} cannot be set so: give numbers for {', '.join(OVERRIDABLE)}")
-    return text
-
-
-def _image_limit(text: str) -> int:
-    """Reads vLLM's limits, as JSON or as `image=4,video=0`. Only that of images matters, since no other is taken."""
-    limits: Any = None
-    with suppress(ValueError, RecursionError):
-        pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text) and (pair.split("=") for pair in text.split(","))
-        limits = dict(pairs) if pairs else json.loads(text)
-    if isinstance(limits, dict) and limits.keys() <= {"image", "video", "audio", "vision_chunk"}:
-        limit = limits.get("image", limits.get("vision_chunk", {}))  # the second is vLLM's name for Kimi's
-        count = str(limit.get("count", ModelConfig.max_images) if isinstance(limit, dict) else limit)
-        if re.fullmatch("[0-9]{1,9}", count):
-            return int(count)
-    raise typer.BadParameter("""it takes a count of images, as in '{"image": 4}'""")
-
-
-def _check_generation_source(source: str) -> str:
-    if source not in ("auto", "vllm") and not os.path.isfile(f"{source}/generation_config.json"):  # noqa: PTH113
-        raise typer.BadParameter(f"{source!r} is not auto, vllm or a folder with a generation_config.json")
-    return source
-
-
-def _check_reasoning_parser(name: str | None) -> str | None:
-    if name and name not in PARSERS:
-        raise typer.BadParameter(f"{name!r} is not supported: use one of {', '.join(sorted(PARSERS))}")
-    return name or None
-
-
-def _port_option(help_text: str) -> Any:
-    return typer.Option(min=0, max=MAX_PORT, metavar="N", help=f"{help_text} 0 takes a free one.")
-
-
-def _check_seconds(value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise typer.BadParameter(f"{value:g} is not a finite number of seconds, from 0 up")
-    return value
-
-
-def _check_tuning_time(value: float | None) -> float | None:
-    if value is not None and not 0 <= value <= MAX_TUNING_TIME_S:
-        raise typer.BadParameter(f"{value:g} is not a number of seconds from 0 to {MAX_TUNING_TIME_S:g}")
-    return value
-
-
-def _check_lifetime(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise typer.BadParameter(f"{value:g} is not a finite number of seconds above 0")
-    return value
-
-
-def _check_share(value: float) -> float:
-    if not 0 < value <= 1:
-        raise typer.BadParameter(f"{value:g} is not above 0 and at most 1")
-    return value
-
-
-def _seconds_option(help_text: str) -> Any:
-    return typer.Option(callback=_check_seconds, metavar="SECONDS", help=help_text)
-
-
-def _check_quantisation(value: str | None) -> str | None:
-    method, own = (value or "none").strip().lower(), ("fp8", "compressed-tensors", "mxfp4", "gguf")
-    if method not in ("none", *METHODS, *own):
-        raise typer.BadParameter(
-            f"{value!r} is not supported: choose {' or '.join(METHODS)}, or a checkpoint's own {', '.join(own)}"
-        )
-    return None if method == "none" else method
-
-
-def _check_lora_modules(text: str | None) -> str | None:
-    try:
-        parse_lora_modules((text or "").split(NAME_SEPARATOR))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-    return text
-
-
-def _file_option(help_text: str, default_text: str | bool = True) -> Any:
-    return typer.Option(metavar="FILE", help=help_text, show_default=default_text)
-
+from splitfire.sizes import format_size
 
 Model = Annotated[
     str,
@@ -208,28 +72,28 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="The hub's branch, tag or commit.")]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
-GrpcPort = Annotated[int, _port_option("The gRPC port.")]
+GrpcPort = Annotated[int, port_option("The gRPC port.")]
 
 MaxModelLen = Annotated[
     int | None, context_option("The most tokens in a prompt and its completion.", "the model's own")
 ]
-MaxNumSeqs = Annotated[int, _count_option("The most sequences that a worker runs at once.")]
+MaxNumSeqs = Annotated[int, count_option("The most sequences that a worker runs at once.")]
 MaxNumBatchedTokens = Annotated[
     int | None,
-    typer.Option(parser=_tokens, metavar="N", help="The most tokens in one step.", show_default="the role's own"),
+    typer.Option(parser=parse_tokens, metavar="N", help="The most tokens in one step.", show_default="the role's own"),
 ]
-Threads = Annotated[int | None, _count_option("The most threads that a worker computes on.", "the usable cores")]
-KvCacheMemory = Annotated[int | None, _size_option("Each worker's KV pool.", "from the free memory")]
+Threads = Annotated[int | None, count_option("The most threads that a worker computes on.", "the usable cores")]
+KvCacheMemory = Annotated[int | None, size_option("Each worker's KV pool.", "from the free memory")]
 KvDtype = Annotated[
     KvCacheDtype,
-    typer.Option(parser=_kv_cache_dtype, metavar="auto|fp8|int8", help="The KV cache's type. 8 bits are lossy."),
+    typer.Option(parser=parse_kv_cache_dtype, metavar="auto|fp8|int8", help="The KV cache's type. 8 bits are lossy."),
 ]
 KvTransport = Annotated[Transport, typer.Option(help="How KV moves between workers and the store.")]
 Weights = Annotated[WeightFormat, typer.Option(help="The weights' form in memory. Both give the same bits.")]
 WeightDtype = Annotated[
     Dtype,
     typer.Option(
-        parser=_dtype, metavar="auto|bfloat16", help="bfloat16 rounds a BERT's or a RoBERTa's weights, for speed."
+        parser=parse_dtype, metavar="auto|bfloat16", help="bfloat16 rounds a BERT's or a RoBERTa's weights, for speed."
     ),
 ]
 Quantization = Annotated[
@@ -237,7 +101,7 @@ Quantization = Annotated[
     typer.Option(
         "--quantization",
         "-q",
-        callback=_check_quantisation,
+        callback=check_quantisation,
         metavar="[int8|int4]",
         help="Round 16-bit weights to this format. It loses some accuracy.",
         show_default="none",
@@ -245,7 +109,7 @@ Quantization = Annotated[
 ]
 WeightCacheSize = Annotated[
     int | None,
-    _size_option("The disk cache of prepared weights. 0 turns it off.", "64GiB, or more for GPUs"),
+    size_option("The disk cache of prepared weights. 0 turns it off.", "64GiB, or more for GPUs"),
 ]
 Kernels = Annotated[KernelChoice, typer.Option(help="The kernel back end. auto: triton on GPUs, else native.")]
 DeviceChoice = Annotated[Device, typer.Option(help="The device type. auto takes GPUs if there are any that work.")]
@@ -257,7 +121,7 @@ LanguageModelOnly = Annotated[
     ),
 ]
 EnableLora = Annotated[bool, typer.Option("--enable-lora/--no-enable-lora", help="Keep room for LoRA adapters.")]
-MaxLoras = Annotated[int, _count_option("The most adapters that a worker runs at once.")]
+MaxLoras = Annotated[int, count_option("The most adapters that a worker runs at once.")]
 MaxLoraRank = Annotated[int, typer.Option(min=1, max=MAX_LORA_RANK, metavar="N", help="An adapter's highest rank.")]
 BatchInvariant = Annotated[
     bool,
@@ -269,22 +133,22 @@ BatchInvariant = Annotated[
 KernelTuningTime = Annotated[
     float | None,
     typer.Option(
-        callback=_check_tuning_time,
+        callback=check_tuning_time,
         metavar="SECONDS",
         help="The most time that a start spends tuning GPU kernels. 0 uses only what is cached.",
         show_default=f"{TUNING_TIME_S:g}",
     ),
 ]
 GpuMemoryUtilization = Annotated[
-    float, typer.Option(callback=_check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
+    float, typer.Option(callback=check_share, metavar="SHARE", help="How much of each GPU's memory to use.")
 ]
 Speculate = Annotated[
     str, typer.Option(metavar="off|ngram|MODEL", help="Speculative decoding's drafter. Outputs stay the same.")
 ]
-TensorParallelSize = Annotated[int, _count_option("The ranks that split each layer of a worker.")]
-PipelineParallelSize = Annotated[int, _count_option("The stages that split a worker's layers.")]
-RoleTp = Annotated[int | None, _count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
-RolePp = Annotated[int | None, _count_option("The pipeline-parallel size of this role.", "--pipeline-parallel-size")]
+TensorParallelSize = Annotated[int, count_option("The ranks that split each layer of a worker.")]
+PipelineParallelSize = Annotated[int, count_option("The stages that split a worker's layers.")]
+RoleTp = Annotated[int | None, count_option("The tensor-parallel size of this role.", "--tensor-parallel-size")]
+RolePp = Annotated[int | None, count_option("The pipeline-parallel size of this role.", "--pipeline-parallel-size")]
 AsyncScheduling = Annotated[
     bool | None,
     typer.Option(
@@ -315,7 +179,7 @@ class ModelFlags:
     runner: Annotated[
         RunnerKind, typer.Option(help="Refuse a model of another kind. pooling: it embeds or reranks.")
     ] = RunnerKind.AUTO
-    drain_timeout: Annotated[float, _seconds_option("How long requests may go on after SIGTERM.")] = DRAIN_TIMEOUT_S
+    drain_timeout: Annotated[float, seconds_option("How long requests may go on after SIGTERM.")] = DRAIN_TIMEOUT_S
     enable_lora: EnableLora = False
     max_lora_rank: MaxLoraRank = USUAL_LORA_RANK
 
@@ -337,26 +201,26 @@ class GatewayModelFlags:
     reasoning_parser: Annotated[
         str | None,
         typer.Option(
-            callback=_check_reasoning_parser,
+            callback=check_reasoning_parser,
             metavar="NAME",
             help="The markers of reasoning.",
             show_default="from the template",
         ),
     ] = None
     default_chat_template_kwargs: Annotated[
-        str | None, typer.Option(callback=_check_json, metavar="JSON", help="Variables for the chat template.")
+        str | None, typer.Option(callback=check_json, metavar="JSON", help="Variables for the chat template.")
     ] = None
     generation_config: Annotated[
         str,
         typer.Option(
-            callback=_check_generation_source,
+            callback=check_generation_source,
             metavar="auto|vllm|FOLDER",
             help="The source of sampling defaults: the model, none or a folder.",
         ),
     ] = ModelConfig.generation_config
     override_generation_config: Annotated[
         str | None,
-        typer.Option(callback=_check_overrides, metavar="JSON", help="Sampling defaults that beat that source's."),
+        typer.Option(callback=check_overrides, metavar="JSON", help="Sampling defaults that beat that source's."),
     ] = None
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Seeds the requests that have no seed.", show_default="random")
@@ -375,13 +239,13 @@ class GatewayModelFlags:
         int | None,
         typer.Option(min=0, metavar="N", help="Sequences that may wait in the queue.", show_default="from the workers"),
     ] = None
-    queue_timeout: Annotated[float, _seconds_option("How long a request waits while there is no decode worker.")] = (
+    queue_timeout: Annotated[float, seconds_option("How long a request waits while there is no decode worker.")] = (
         ModelConfig.queue_timeout_s
     )
     limit_mm_per_prompt: Annotated[
         int | None,
         typer.Option(
-            parser=_image_limit,
+            parser=parse_image_limit,
             metavar="JSON",
             help='The most images in a request, as in {"image": 4}.',
             show_default=str(ModelConfig.max_images),
@@ -389,7 +253,7 @@ class GatewayModelFlags:
     ] = None
     lora_modules: Annotated[
         str | None,
-        typer.Option(callback=_check_lora_modules, metavar="NAME=FOLDER...", help="PEFT adapters, served as models."),
+        typer.Option(callback=check_lora_modules, metavar="NAME=FOLDER...", help="PEFT adapters, served as models."),
     ] = None
     allow_runtime_lora_updating: Annotated[
         bool, typer.Option(help="Let an operator load and unload adapters while serving.")
@@ -430,24 +294,22 @@ class GatewayModelFlags:
 @dataclass(frozen=True)
 class GatewayFlags:
     host: Host = GatewayConfig.host
-    port: Annotated[int, _port_option("The HTTP port.")] = GatewayConfig.port
+    port: Annotated[int, port_option("The HTTP port.")] = GatewayConfig.port
     grpc_port: GrpcPort = GatewayConfig.grpc_port
     responses_store_memory: Annotated[
         int,
-        _size_option(
-            "The memory for stored responses. 0 keeps none.", format_size(GatewayConfig.responses_store_bytes)
-        ),
+        size_option("The memory for stored responses. 0 keeps none.", format_size(GatewayConfig.responses_store_bytes)),
     ] = GatewayConfig.responses_store_bytes
     allowed_media_domains: Annotated[
-        Sequence[str] | None, _list_option(parse_media_domains, "HOST...", "The hosts that image URLs may name.")
+        Sequence[str] | None, list_option(parse_media_domains, "HOST...", "The hosts that image URLs may name.")
     ] = None
     api_key: Annotated[list[str] | None, typer.Option(metavar="KEY...", help="Callers must send one of these.")] = None
-    api_key_file: Annotated[Path | None, _file_option("More keys, one to a line, with weights and quotas.")] = None
+    api_key_file: Annotated[Path | None, file_option("More keys, one to a line, with weights and quotas.")] = None
     allowed_origins: Annotated[
-        Sequence[str] | None, _list_option(parse_origins, "JSON", "The origins of the web pages that may call, or *.")
+        Sequence[str] | None, list_option(parse_origins, "JSON", "The origins of the web pages that may call, or *.")
     ] = None
     allowed_hosts: Annotated[
-        Sequence[str] | None, _list_option(parse_hosts, "NAME,...", "With no keys, the names that callers may use.")
+        Sequence[str] | None, list_option(parse_hosts, "NAME,...", "With no keys, the names that callers may use.")
     ] = None
 
     def config(
@@ -588,15 +450,15 @@ PER_MODEL_FLAGS = {
 
 @dataclass(frozen=True)
 class StoreFlags:
-    kv_store_memory: Annotated[int | None, _size_option("Each KV store's memory.", "from the free memory")] = None
+    kv_store_memory: Annotated[int | None, size_option("Each KV store's memory.", "from the free memory")] = None
     kv_dir: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Also keep KV blocks on disk, where they outlast a restart.")
     ] = None
-    kv_dir_size: Annotated[int | None, _size_option("The most that each store keeps there.", "from the free space")] = (
+    kv_dir_size: Annotated[int | None, size_option("The most that each store keeps there.", "from the free space")] = (
         None
     )
     kv_dir_expiry: Annotated[
-        float, typer.Option(callback=_check_lifetime, metavar="SECONDS", help="How long an unused block stays there.")
+        float, typer.Option(callback=check_lifetime, metavar="SECONDS", help="How long an unused block stays there.")
     ] = StoreConfig.disk_expiry_s
 
     def config(self, transport: Transport, security: Security) -> StoreConfig:
@@ -617,11 +479,11 @@ class StoreFlags:
 @dataclass(frozen=True)
 class SecurityFlags:
     cluster_token_file: Annotated[
-        Path | None, _file_option("The secret that the services share. A missing file is made.")
+        Path | None, file_option("The secret that the services share. A missing file is made.")
     ] = None
-    tls_cert: Annotated[str | None, _file_option("This service's certificate chain, in PEM. It turns TLS on.")] = None
-    tls_key: Annotated[str | None, _file_option("The certificate's private key, in PEM.")] = None
-    tls_ca: Annotated[str | None, _file_option("The authority that services check each other against, in PEM.")] = None
+    tls_cert: Annotated[str | None, file_option("This service's certificate chain, in PEM. It turns TLS on.")] = None
+    tls_key: Annotated[str | None, file_option("The certificate's private key, in PEM.")] = None
+    tls_ca: Annotated[str | None, file_option("The authority that services check each other against, in PEM.")] = None
 
     def config(self, default_token: Callable[[], str]) -> Security:
         token = chosen_token(self.cluster_token_file) or default_token()

@@ -9,6 +9,7 @@ import typer
 
 from splitfire.cli import options
 from splitfire.cli.serve_flags import changed_flags
+from splitfire.cli.values import context_option
 from splitfire.config import DEFAULT_MODEL, USUAL_LORA_RANK, USUAL_LORA_SLOTS, LoraSlots, WeightFormat, WorkerConfig
 from splitfire.kernels.formats import Backend, Storage
 from splitfire.loading.source import resolve_config
@@ -42,9 +43,7 @@ def plan(
     ] = DEFAULT_MODEL,
     revision: options.Revision = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = WorkerConfig.gpu_memory_utilization,
-    max_model_len: Annotated[
-        int | None, options.context_option("The context that must fit.", "the most that does")
-    ] = None,
+    max_model_len: Annotated[int | None, context_option("The context that must fit.", "the most that does")] = None,
     max_num_seqs: options.MaxNumSeqs = WorkerConfig.max_num_seqs,
     max_num_batched_tokens: options.MaxNumBatchedTokens = None,
     kv_cache_dtype: options.KvDtype = WorkerConfig.kv_cache_dtype,

@@ -8,6 +8,7 @@ import typer
 
 from splitfire.cli import options
 from splitfire.cli.groups import OneModel, with_groups
+from splitfire.cli.values import MAX_PORT
 from splitfire.config import MAX_STORES, STANDALONE_ADDRESSES, STANDALONE_PORTS, StoreConfig, Transport, WorkerConfig
 from splitfire.errors import ConfigError
 from splitfire.launcher.child import run_role
@@ -98,6 +99,6 @@ def _addresses(flag: str, text: str) -> tuple[str, ...]:
         if address.startswith("@"):  # the service reads it, again and again
             continue
         host, _, port = address.rpartition(":")
-        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) <= options.MAX_PORT):
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) <= MAX_PORT):
             raise ConfigError(f"{flag} takes HOST:PORT, not {address!r}")
     return tuple(dict.fromkeys(addresses))

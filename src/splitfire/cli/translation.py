@@ -22,8 +22,9 @@ from splitfire.chat.tools.formats import check_parser
 from splitfire.cli import vllm_flags as vllm
 from splitfire.cli.commands import SERVICES, build_cli, variable_of
 from splitfire.cli.environment import NEVER_EMPTY
-from splitfire.cli.options import NAME_SEPARATOR, PER_MODEL_FLAGS
+from splitfire.cli.options import PER_MODEL_FLAGS
 from splitfire.cli.settings import ModelArguments, ModelEntry, Setting, Takes, split_command_line, with_key_set
+from splitfire.cli.values import NAME_SEPARATOR
 from splitfire.errors import ConfigError, FlagErrors
 from splitfire.process.credentials import KEY_FLAG, spread_keys
 from splitfire.telemetry.escapes import escape_controls
