@@ -1,6 +1,6 @@
 """Turns a completion's tokens into its outputs: it detokenises them, looks for stop strings, and parses a chat."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Container, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -44,6 +44,11 @@ class CompletionOutput(NamedTuple):
     echoed: Sequence[Echoed] = ()  # in the outputs before the first token
     context_full: bool = False  # with FINISH_REASON_LENGTH: the context ended it, and not a limit on its tokens
     tool_call_deltas: Sequence[ToolCallDelta] = ()  # the same calls in pieces, for streaming
+
+    def stop_token_among(self, stop_token_ids: Container[int]) -> int | None:
+        """Returns its token if that is one of these, and ended the completion where no stop string did."""
+        by_token = self.finish_reason == FINISH_REASON_STOP and not self.stop_string
+        return self.token_id if by_token and self.token_id in stop_token_ids else None
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,9 @@ class PromptTokenizer:
             places.append((at, start, len(token_ids)))
         return self._checked(chat, token_ids + short_ids[copied:], limits, spare_tokens), places
 
-    def decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int], skips_special: bool) -> str:
+        if skips_special:
+            token_ids = [token_id for token_id in token_ids if token_id not in self._tokenizer.special_ids]
         return self._tokenizer.decode(token_ids)
 
     def call(self, work: Callable[..., T], *arguments: object) -> T:

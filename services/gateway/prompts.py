@@ -77,10 +77,10 @@ class PromptEncoder:
         result: T = await self._in_child(size, "call", work, *arguments)
         return result
 
-    async def decode(self, token_ids: list[int]) -> str:
+    async def decode(self, token_ids: list[int], skips_special: bool = False) -> str:
         if (size := len(token_ids)) > _MEDIUM_BYTES:
-            return str(await self._in_child(size, "decode", token_ids))
-        return await self._in_thread(size, self._tokenizer.decode, token_ids)
+            return str(await self._in_child(size, "decode", token_ids, skips_special))
+        return await self._in_thread(size, self._tokenizer.decode, token_ids, skips_special)
 
     def close(self) -> None:
         self._child.close()

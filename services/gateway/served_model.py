@@ -114,8 +114,8 @@ class ServedModel(ABC):
                     return (await images.encode(self.encoder, prompt, limits, 0, namespace, fetched))[0]
             return (await self.encoder.encode([prompt], limits))[0]
 
-    async def detokenize(self, tokens: Tokens) -> str:
-        return await self.encoder.decode(await self.tokenize(tokens))
+    async def detokenize(self, tokens: Tokens, *, skips_special: bool = False) -> str:
+        return await self.encoder.decode(await self.tokenize(tokens), skips_special)
 
     @abstractmethod
     def as_generative(self) -> "GenerativeModel":

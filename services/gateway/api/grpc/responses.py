@@ -6,7 +6,6 @@ from splitfire.chat.tools.calls import ToolCallDelta
 from splitfire.services.gateway.output import CompletionOutput
 from splitfire.services.gateway.request import Request
 from splitfire.v1 import gateway_pb2 as api
-from splitfire.v1.sampling_pb2 import FINISH_REASON_STOP
 from splitfire.v1.worker_pb2 import TokenScores
 
 _CALL_STATUSES = {
@@ -91,8 +90,8 @@ class _Renderer:
         if reason := output.finish_reason:
             message.finish_reason, message.stop_string = reason, output.stop_string
             message.context_full = output.context_full
-            if reason == FINISH_REASON_STOP and not output.stop_string and token_id in self._stop_token_ids:
-                message.stop_token_id = token_id
+            if (stop_token_id := output.stop_token_among(self._stop_token_ids)) is not None:
+                message.stop_token_id = stop_token_id
 
     def _write_logprobs(self, entry: api.Logprobs, token_id: int, scores: TokenScores, top: int | None = None) -> None:
         pieces, chosen = self._pieces, entry.chosen

@@ -61,11 +61,7 @@ class GatewayServicer(GatewayServiceServicer):
 
     async def Detokenize(self, request: api.DetokenizeRequest, context: Any) -> api.DetokenizeResponse:
         model, tokens = self._gateway.find_model(request.model), Tokens(request.token_ids, "token_ids")
-        if request.skip_special_tokens:
-            special_ids = model.tokenizer.special_ids
-            checked = await model.tokenize(tokens)  # which also bounds their number
-            tokens = Tokens([token_id for token_id in checked if token_id not in special_ids], tokens.field)
-        return api.DetokenizeResponse(text=await model.detokenize(tokens))
+        return api.DetokenizeResponse(text=await model.detokenize(tokens, skips_special=request.skip_special_tokens))
 
     async def ListModels(self, request: api.ListModelsRequest, context: Any) -> api.ListModelsResponse:
         models = {name: self._gateway.find_model(name) for name in self._gateway.names()}

@@ -183,8 +183,7 @@ class ChoiceRenderer(ABC):
 
     def _ending(self, output: CompletionOutput) -> Json:
         """vLLM's `stop_reason` is the request's own stop string or token that ended the choice."""
-        by_token = output.finish_reason == FINISH_REASON_STOP and output.token_id in self._stop_token_ids
-        stop_reason = output.stop_string or (output.token_id if by_token else None)
+        stop_reason = output.stop_string or output.stop_token_among(self._stop_token_ids)
         return {"finish_reason": _REASONS[output.finish_reason], "stop_reason": stop_reason}
 
     def _about_prompt(self, choice: _Choice) -> Json:

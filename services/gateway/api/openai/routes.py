@@ -116,17 +116,13 @@ class OpenAiApi:
     async def _detokenize(self, context: RequestContext) -> None:
         """Gives the text of token ids."""
 
-        def parse(document: Json) -> tuple[str | None, list[int]]:
+        def parse(document: Json) -> tuple[str | None, Tokens, bool]:
             body = convert(document, DetokenizeRequest)
-            ids = token_ids(body.tokens, "tokens")
-            if body.skip_special_tokens:
-                special_ids = self._gateway.find_model(body.model).tokenizer.special_ids
-                ids = [token_id for token_id in ids if token_id not in special_ids]
-            return body.model, ids
+            return body.model, Tokens(token_ids(body.tokens, "tokens"), "tokens"), bool(body.skip_special_tokens)
 
-        model, ids = await read_json(context, parse)
+        model, tokens, skips_special = await read_json(context, parse)
         with context.until_hang_up():
-            text = await self._gateway.find_model(model).detokenize(Tokens(ids, "tokens"))
+            text = await self._gateway.find_model(model).detokenize(tokens, skips_special=skips_special)
         # llama.cpp's form of the request has no model, and its clients read `content`.
         await context.respond_json({"prompt": text} if model else {"prompt": text, "content": text})
 
