@@ -89,7 +89,8 @@ class Widths(NamedTuple):
         elif widest > _NARROW_DIM and (shape.is_quantised or not shape.values_in_keys):
             keys = 16 if widest > _WIDE_DIM and shape.is_quantised and not (shape.values_in_keys or halved) else 32
         blocks = (front, front_block, sizes[1], back_block, shape.value_dim, value_block)
-        return cls(*blocks, *stored, *kind, keys, is_slim or halved, halved)
+        parks_queries = is_slim or (launcher.generation == 9 and widest > _NARROW_DIM)
+        return cls(*blocks, *stored, *kind, keys, parks_queries, halved)
 
 
 _PREFILL_SHARED_BYTES = 113 << 10  # that the larger prefill tiles take. sm_86, sm_89 and sm_120 have 99 KiB

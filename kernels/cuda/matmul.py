@@ -109,8 +109,9 @@ def _tilings(launcher: Launcher, stack: Stack) -> tuple[MatmulTiling, ...]:
     stages = 5 if stack.bits <= 16 else 3
     some = MatmulTiling(TILE, 64, 1, stages - 1)
     few = MatmulTiling(TILE, 16, 4, 3) if stack.bits == 4 else MatmulTiling(TILE, 16, depth, stages)
-    # Two tiles of scales and offsets would spill registers beside two sums of 128 tokens.
-    many_depth = depth if is_roomy and gpu_layout.scale_bits(stack.shape) < 64 else 1
+    # Two tiles' scales would spill registers beside two sums of 128 tokens, if each row has four words for a tile.
+    constants = stack.constants()
+    many_depth = depth if is_roomy and constants["SCALE_BITS"] * TILE < 128 * constants["GROUP_INPUTS"] else 1
     return (
         few,
         replace(few, height=2 * TILE, stages=min(few.stages, 4)),
