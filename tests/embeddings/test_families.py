@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,7 +100,9 @@ def test_an_xlm_roberta_reranker_has_a_sigmoid(tmp_path):
 @pytest.mark.parametrize(
     "changes", [{}, {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}], ids=["full", "windows"]
 )
-def test_a_decoder_embedder(changes, tmp_path):
+def test_qwen3_embedding(changes, tmp_path, monkeypatch):
+    """With fp32 inputs, which a CPU without bf16 has. In so narrow a model, bf16's rounding could hide a fault."""
+    monkeypatch.setenv("SPLITFIRE_CPU_ISA", "portable")
     folder, texts = random_qwen3_embedding(tmp_path, **changes), [*TEXTS, LONG[:1500], LONG[:1400]]
     oracle = oracle_of(folder)
     with serve(model=folder) as stack:
@@ -111,6 +114,15 @@ def test_a_decoder_embedder(changes, tmp_path):
     flags = ("--max-num-batched-tokens=50", "--max-num-seqs=3", "--threads=1")
     with serve(*flags, model=folder) as stack, ThreadPoolExecutor(6) as pool:
         assert np.array_equal(np.concatenate(list(pool.map(lambda text: embed(stack, text), texts))), ours)
+
+
+def test_a_real_decoder_as_an_embedder(model_folder, tmp_path):
+    write_modules(folder := shutil.copytree(model_folder, tmp_path / "embedder"), "lasttoken")
+    texts = [text for text in TEXTS if text.strip()]
+    with serve(model=folder) as stack, ThreadPoolExecutor(6) as pool:
+        ours = embed(stack, texts)
+        assert np.array_equal(np.concatenate(list(pool.map(lambda text: embed(stack, text), texts))), ours)
+    assert cosines(ours, oracle_of(folder).encode(texts)).min() > 0.9999
 
 
 def test_services_that_are_started_alone_share_a_batch_and_survive_a_death(tmp_path):
