@@ -110,7 +110,7 @@ def decode_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling,
 
 def prefill_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling, ...]:
     small, widths = decode_tilings(launcher, shape)[0], Widths.of(shape, launcher)
-    spills = shape.is_quantised and shape.values_in_keys  # registers, in a prefill tile of the usual size
+    spills = shape.is_quantised and widths.value_dim > _WIDE_DIM  # registers, in a prefill tile of the usual size
     if widths.halved:
         return decode_tilings(launcher, shape)
     if spills or launcher.shared_bytes < _PREFILL_SHARED_BYTES:

@@ -101,8 +101,8 @@ def _attend_long_runs(step: Step, call: LatentCall, long_runs: LongRuns) -> None
     masses = step.scratch(torch.float32, rows, heads, 2)
     *pages, positions, _ = paging(step, call.cache, call.layer, call.latent_queries)
     latent = Widths.of(call.cache.shape, step.launcher)
-    # With 8 warps, the code for an 8-bit cache would load over what half of them still read.
-    block = _BLOCK_SLOTS // 2 if latent.quantised else _BLOCK_SLOTS
+    # With 8 warps, the code for an 8-bit cache would load over what half of them still read, and Ampere's would spill.
+    block = _BLOCK_SLOTS // 2 if latent.quantised or step.launcher.generation < 9 else _BLOCK_SLOTS
     needed = GRAPH_ROUNDS * slots if step.in_graph else int(_whole_blocks(long_runs.listed(row_set)[2]).sum())
     for first_slot in range(0, needed, slots):
         step.launch(

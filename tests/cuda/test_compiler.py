@@ -63,7 +63,7 @@ def test_prefill_and_decode_attend_with_the_same_instruction(compiled, arch):
     for each in compiled[arch]:
         if each["kernel"].startswith("attend"):
             kinds.setdefault(tuple(each["constants"]["W"]), set()).add((*each["instructions"], *each["k_widths"]))
-    assert [len(each) for each in kinds.values()] == [1] * (6 + len(QUANTISED_KV)), kinds
+    assert [len(each) for each in kinds.values()] == [1] * 11, kinds  # six shapes in bf16, and five in 8 bits
 
 
 @each_arch

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from splitfire.kernels.cuda import matmul
+from splitfire.kernels.cuda.staging import Staged
 from splitfire.kernels.cuda.tilings import MatmulTiling
 from splitfire.kernels.interface import Matrix
 from splitfire.kernels.shapes import MatrixShape, Quantisation
@@ -66,7 +67,7 @@ def test_the_end_of_a_huge_stack_serves_as_a_small_one_does(packed, rule):
 
     def multiply(step):
         work = matmul._Work(MatmulTiling(64, 16, 1, 3), 1, matmul._partials(step), tiles=tiles, order=order)
-        matmul._multiply(step, x.data, huge, found.data, work)
+        matmul._multiply(step, Staged(x.data), huge, found.data, work)
 
     kernels._run(multiply)
     assert torch.equal(found.data, expected.data)

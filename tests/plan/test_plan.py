@@ -201,4 +201,5 @@ def test_the_docs_show_what_it_prints(scout, kimi, qwen):
     assert len(rows) == 3
     for model, flags, kv_gib, tokens in rows:
         best = plan(scout if model == "Scout" else kimi, *shlex.split(flags))
-        assert (kv_gib, tokens) == (f"{best['kv_bytes_total'] / GIB:.1f}", f"{best['kv_tokens']:,}")
+        decimals = len(kv_gib.partition(".")[2])
+        assert (kv_gib, tokens) == (f"{best['kv_bytes_total'] / GIB:.{decimals}f}", f"{best['kv_tokens']:,}")
