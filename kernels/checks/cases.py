@@ -319,7 +319,7 @@ def model_checks(matrices: Iterable[ModelMatrix], caches: Iterable[KvShape]) -> 
     for shape, dtype, is_routed in matrices:
         rule = shape.quantisation or shape.integers
         name = shape.integers.name if shape.integers else format_name(shape) if rule else np.dtype(dtype).name
-        run = partial(_linear, replace(shape, outputs=64, count=1), 3, dtype=dtype)
+        run = partial(_linear, replace(shape, outputs=_LARGE.outputs, count=1), 3, dtype=dtype)
         if is_routed:
             side = min(shape.inputs, 256)
             run = partial(_experts, replace(shape, outputs=side, inputs=side), 3, dtype=dtype)

@@ -192,6 +192,8 @@ class TritonKernels:
         self._run(self._attend, latent.absorbed(call), problem, *problem.parts)
 
     def gated_deltanet(self, call: DeltaNetCall) -> None:
+        if (current := self._pass) and current.step.surveying:
+            current.attention.layers += 1
         self._run(deltanet.gated_deltanet, call)
 
     def gate(self, x: Rows, gates: Rows, activation: Activation = SIGMOID) -> None:

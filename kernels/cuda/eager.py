@@ -19,7 +19,7 @@ class AttentionLoad:
     """The attention of a forward pass."""
 
     def __init__(self) -> None:
-        self._layers = 0
+        self.layers = 0  # recurrent ones too, which take as long to launch
         self._key_flops: Counter[tuple[Hashable, Window | None]] = Counter()  # of one row and one key, in all layers
         self._row_sets: dict[Hashable, RowSet] = {}
 
@@ -27,12 +27,12 @@ class AttentionLoad:
         shape, row_set, heads = call.cache.shape, call.queries.row_set, max(call.queries.data.shape[1], most_heads)
         self._row_sets[identity(row_set.count)] = row_set
         self._key_flops[identity(row_set.count), call.window] += 2 * heads * (shape.key_dim + shape.value_dim)
-        self._layers += 1
+        self.layers += 1
 
     def outlasts_launches(self) -> bool:
         """Says whether it does so for the rows that the batch holds now."""
         flops = sum(each * _keys(self._row_sets[rows], window) for (rows, window), each in self._key_flops.items())
-        return flops > self._layers * LAYER_FLOPS
+        return flops > self.layers * LAYER_FLOPS
 
 
 def _keys(row_set: RowSet, window: Window | None) -> int:

@@ -1,6 +1,8 @@
 """Starts kernels on a GPU, runs them in Triton's interpreter, or only notes them down."""
 
+import copy
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,8 +39,8 @@ class Launcher:
             self.generation, self.shared_bytes = found.major, found.shared_memory_per_block_optin
         self.dropped: Dropped = frozenset()  # which failed a check against the reference
         self.recorded: list[Launch] = []  # on the meta device
-        self._finished = 0
-        self._pending: deque[torch.cuda.Event] = deque()
+        self._progress, self._waiting_since_s = 0, 0.0
+        self._pending: deque[tuple[torch.cuda.Event, float]] = deque()  # each with its patience
         self._lock = threading.Lock()
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
@@ -51,7 +53,13 @@ class Launcher:
         else:
             with _interpreter_lock, np.errstate(all="ignore"):
                 kernel[grid](*arguments, **options)
-                self._finished += 1
+                self._progress += 1
+
+    def without(self, dropped: Dropped) -> "Launcher":
+        """Returns a twin whose operations avoid these candidates too."""
+        twin = copy.copy(self)
+        twin.dropped |= dropped
+        return twin
 
     def enter(self) -> None:
         """Makes this the calling thread's current device, on which Triton launches."""
@@ -62,22 +70,35 @@ class Launcher:
         """Returns pinned memory for a copy that does not block. PyTorch reuses it only once that copy is over."""
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=self.on_gpu)
 
-    def mark(self) -> torch.cuda.Event | None:
-        """Records an event after all that was launched so far. Do not call it while a graph is being captured."""
+    def wait(self) -> None:
+        """Returns once all that was launched has run, or raises its error."""
+        if self.on_gpu:
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def mark(self, patience_s: float = 0.0) -> torch.cuda.Event | None:
+        """Records an event after all that was launched so far. Do not call it while a graph is being captured.
+
+        For `patience_s` after the event before it, waiting for this one counts as progress.
+        """
         if not self.on_gpu:
             return None
         # A thread that waits for a blocking event sleeps, and does not spin.
         event = torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))  # type: ignore[no-untyped-call]
         self.progress()
-        self._pending.append(event)
+        self._pending.append((event, patience_s))
         return event  # type: ignore[no-any-return]
 
     def progress(self) -> int:
         with self._lock:
-            while self._pending and self._pending[0].query():  # type: ignore[no-untyped-call]
+            now_s, before = time.monotonic(), self._progress
+            while self._pending and self._pending[0][0].query():  # type: ignore[no-untyped-call]
                 self._pending.popleft()
-                self._finished += 1
-            return self._finished
+                self._progress += 1
+            if self._progress > before or not self._pending:
+                self._waiting_since_s = now_s
+            elif now_s - self._waiting_since_s < self._pending[0][1]:
+                self._progress += 1
+            return self._progress
 
 
 def _open_interpreter() -> None:

@@ -13,6 +13,8 @@ from splitfire.kernels.cuda.step import Step
 # The sizes of step that graphs hold. Padding costs little, since a tile without live rows ends at once.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, *range(512, 2560, 256), *range(2560, 8193, 512))
 TUNED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)  # a step has the winners of the next up
+# A replay shows no progress until its end. This is nine times a row of Llama-3-70B on one A100, at a context of 128K.
+REPLAY_ROW_S = 0.025
 
 
 class Graphs(Protocol):
@@ -76,10 +78,11 @@ class Program:
         if replay and step.in_graph:
             replay()
             self.replays += 1
+            step.launcher.mark(step.rows * REPLAY_ROW_S)
         else:
             self.launch()
             self.eager_steps += 1
-        step.launcher.mark()  # for `progress`
+            step.launcher.mark()  # for `progress`
 
 
 @cache

@@ -102,25 +102,36 @@ def test_the_tuner_checks_it_and_keeps_the_absorbed_form_if_it_is_wrong(tmp_path
     faults = [(each.candidate, each.fault[:13]) for each in kernels.tuner.outcomes.values() if each.fault]
     assert faults == [("unabsorbed", "wrong results")] * is_wrong
     assert launched["attend_expanded"] == (not is_wrong)
-    np.testing.assert_allclose(read(call.out), expected(runs), atol=0.03)
+    np.testing.assert_allclose(read(call.out), expected(runs), atol=0.03)  # 1% of the largest result
 
 
-def test_a_default_tiling_that_fails_is_not_held_against_the_form_that_uses_it(tmp_path, monkeypatch):
-    launch, broken = Launcher.__call__, []
+@pytest.mark.parametrize("part", ["prefill", "prefill's last bits", full("matmul")])
+def test_a_default_tiling_that_is_dropped_is_not_held_against_the_form_that_uses_it(tmp_path, monkeypatch, part):
+    kernels = TritonKernels(DEVICE, graphs=False, tuning=Tuning(1e-9, tmp_path, lambda *_: 1.0))
+    runs = [range(2, 22 if part == "matmul" else 9)]
+    call, launch, broken = latent_call(kernels, runs), Launcher.__call__, []
 
     def failing(self, kernel, grid, *arguments, **options):
-        if kernel.__name__ == "attend_prefill" and options["LINES"] == 128:
-            broken.append(kernel)
-            raise RuntimeError("out of resource: shared memory")
         launch(self, kernel, grid, *arguments, **options)
+        if part == "matmul":
+            is_broken = arguments[0] is call.head_keys.data.parts[0] and options.get("TOKENS") == 32
+        else:
+            is_broken = kernel.__name__ == "attend_prefill" and options["LINES"] == 128
+        if is_broken:
+            broken.append(kernel)
+            if "bits" not in part:
+                raise RuntimeError("out of resource: shared memory")
+            arguments[-3].mul_(1 + 2**-10)
+
+    def forward():
+        kernels.linear(call.queries.columns(0, PLAIN), call.head_keys, call.latent_queries.columns(0, RANK))
+        kernels.attend_latent(call)
 
     monkeypatch.setattr(Launcher, "__call__", failing)
-    kernels, runs = TritonKernels(DEVICE, graphs=False, tuning=Tuning(1e-9, tmp_path, lambda *_: 1.0)), [range(2, 9)]
-    call = latent_call(kernels, runs)
-    kernels.capture(partial(kernels.attend_latent, call))()
-    assert [each.problem.split()[0] for each in kernels.tuner.outcomes.values() if each.fault] == ["prefill"]
-    assert len(broken) == 1
-    np.testing.assert_allclose(read(call.out), expected(runs), atol=0.03)
+    kernels.capture(forward)()
+    [dropped] = [each.problem for each in kernels.tuner.outcomes.values() if each.objection(needs_same_bits=True)]
+    assert part.startswith(dropped.split()[0]) and len(broken) == (2 if "bits" in part else 1)
+    np.testing.assert_allclose(read(call.out), expected(runs), atol=0.02)
 
 
 @pytest.mark.parametrize("batch_invariant", [True, False])

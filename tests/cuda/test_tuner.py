@@ -206,6 +206,31 @@ def test_a_candidate_that_takes_cuda_down_stops_only_the_first_start(tmp_path, m
         Worker(tmp_path / "file/tuning", "default", "fast", **behaviours).start()
 
 
+def test_so_does_the_tiling_that_gives_the_truth(tmp_path, monkeypatch):
+    broken = []
+
+    def use_cuda(*_):
+        if broken:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def start():
+        broken.clear()
+        behaviours = {"bad": lambda *_: (broken.append(True), use_cuda()), "small": lambda *a: (use_cuda(), RIGHT(*a))}
+        return Worker(tmp_path, "default", few=("bad", "small"), **behaviours).start()
+
+    monkeypatch.setattr(Tuner, "_stream", lambda _, stream=SimpleNamespace(synchronize=use_cuda): stream)  # noqa: B008
+    with pytest.raises(SplitfireError, match=rf"bad for matmul .* illegal memory access .*: {START_AGAIN}$"):
+        start()
+    worker = start()
+    assert (worker.winner(1), worker.winner()) == ("small", "default") and "bad" not in worker.ran
+
+
+def test_a_truth_that_every_other_tiling_contradicts_does_not_serve(tmp_path):
+    with pytest.raises(SplitfireError, match="bfloat16 on this GPU, small disagrees with default and fast"):
+        Worker(tmp_path, "default", "fast", small=FAULTS["biased"][0]).start()
+    assert Worker(tmp_path, "default", "fast").start().winner() == "fast"
+
+
 @pytest.mark.parametrize("name", ["wrong", "idle", "uncompilable"])
 def test_defaults_that_fail_the_check_against_the_reference_neither_serve_nor_give_the_truth(
     tmp_path, monkeypatch, name
@@ -352,7 +377,7 @@ def test_the_report_has_the_winner_the_others_and_the_dropped(tmp_path):
         "matmul 8x8, bfloat16",
         "     16 rows  small 90.0 us",
         "     32 rows  fast 30.0 us (then default 50.0 us)",
-        "              dropped rounded: its last bits differ",
+        "              rounded has other last bits, and needs --no-batch-invariant",
     ]
 
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,8 +13,12 @@ from splitfire.config import LOOPBACK
 from splitfire.distributed.device_group import connect_devices, open_nccl
 from splitfire.distributed.gloo import Rendezvous
 from splitfire.engine.warm_up import warm_up_steps
+from splitfire.kernels.checks.rig import batch_of
 from splitfire.kernels.cuda import device as device_module
+from splitfire.kernels.cuda import launcher as launcher_module
 from splitfire.kernels.cuda.device import TorchDevice
+from splitfire.kernels.cuda.program import Program
+from splitfire.kernels.cuda.step import Step
 from splitfire.planning.memory import StepLimits
 
 
@@ -71,6 +76,27 @@ def test_compiling_counts_as_progress_but_not_for_ever(monkeypatch):
         looks.append(device.progress_with_compilation(5))
         done.set()
     assert looks == [6, 7, 7]
+
+
+@pytest.mark.parametrize(("rows", "patience_s"), [(1, 0), (4096, 102)])
+def test_a_graph_counts_as_progress_for_as_long_as_its_rows_may_take(monkeypatch, rows, patience_s):
+    clock, event = SimpleNamespace(now_s=1000), SimpleNamespace(query=lambda: False)
+    launcher, row_set = launcher_module.Launcher(torch.device("meta")), batch_of([range(rows)]).tokens
+    step = Step(launcher, 0)
+    program = Program(step, lambda: step.bound(row_set))
+    program.prepare(SimpleNamespace(capture=lambda launch: launch), lambda _: True)
+    row_set.count[0] = rows
+    monkeypatch.setattr(launcher_module, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    monkeypatch.setattr(step, "upload", lambda: setattr(launcher, "on_gpu", True))
+    monkeypatch.setattr(torch.cuda, "Event", lambda **_: event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda each: each))
+    program()
+    looks = []
+    for clock.now_s in range(1001, 1200):
+        looks.append(launcher.progress())
+    assert (program.replays, looks[-1]) == (1, patience_s)
+    event.query = lambda: True
+    assert launcher.progress() == patience_s + 1
 
 
 @pytest.mark.parametrize("limits", [StepLimits(2048, 128, 8192), StepLimits(100, 3, 40), StepLimits(1, 1, 1)], ids=str)

@@ -6,6 +6,7 @@ from itertools import groupby
 import msgspec
 
 Key = tuple[str, int, str]  # a problem, a number of rows and a candidate
+WRONG = "wrong results"  # starts the fault of a candidate that contradicts the truth
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -56,5 +57,7 @@ def report(outcomes: Outcomes, needs_same_bits: bool) -> Iterator[str]:
             first, *others = times or ["no winner"]
             yield f"  {rows:>5} rows  {first}" + (f" (then {', '.join(others)})" if others else "")
             for each in tried:
-                if why := each.objection(needs_same_bits):
-                    yield f"{'':14}dropped {each.candidate}: {why}"
+                if each.fault:
+                    yield f"{'':14}dropped {each.candidate}: {each.fault}"
+                elif each.objection(needs_same_bits):
+                    yield f"{'':14}{each.candidate} has other last bits, and needs --no-batch-invariant"

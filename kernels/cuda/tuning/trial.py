@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from splitfire.kernels.batch import Batch
-from splitfire.kernels.cuda.launcher import Dropped, Launcher
+from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.program import TUNED_ROWS, Graphs, Program
 from splitfire.kernels.cuda.step import Step
-from splitfire.kernels.cuda.tuning.outcomes import Key, Outcome
+from splitfire.kernels.cuda.tuning.outcomes import WRONG, Key, Outcome
 from splitfire.kernels.cuda.tuning.problems import AllReduce, Library, Noise, Problem, Winner, launch
 
 Timer = Callable[[Callable[[], None], Key], float]  # calls a function a fixed number of times, and gives microseconds
@@ -30,16 +29,37 @@ class Trial:
 
     A row's truth is what it gets in a batch of a few rows, from the kernel that a worker checks against the reference
     as it starts. So a candidate that matches it bit for bit gives a request the same answer in any batch.
-    The operation's other choices avoid the `faulty` candidates, so that no candidate is blamed for another.
     """
 
-    def __init__(self, launcher: Launcher, problem: Problem, rows: int, faulty: Dropped = frozenset()) -> None:
-        self._launcher, self._rows, self._name, self._faulty = launcher, rows, problem.name, faulty
+    def __init__(self, launcher: Launcher, problem: Problem, rows: int) -> None:
+        self._launcher, self._rows, self._name = launcher, rows, problem.name
         self._sample = problem.sample(rows, Noise(launcher))
         self._live = max(rows - 1, 1)  # a kernel must also leave a dead row alone
         self._sample.out.row_set.count[0] = self._live
         self._truth = torch.full_like(self._sample.out.data, torch.nan)
-        self._truth[: self._live] = self._expected()
+        if isinstance(self._sample, AllReduce):
+            assert self._sample.total is not None
+            self._truth[: self._live] = self._sample.total[: self._live]
+        launcher.wait()  # or a fault here would be blamed on a candidate
+
+    def take_truth(self, candidate: Any) -> None:
+        """Computes the live rows a few at a time, each as a sequence of its own, as decode would."""
+        whole = self._sample.out.row_set
+        row_set = Batch(FEW_ROWS, 1, FEW_ROWS, whole.page_tables.shape[1]).tokens
+        row_set.sequences[:] = range(FEW_ROWS)
+        small = self._sample.over(row_set, Noise(self._launcher))
+        step = self._program(small, candidate)
+        for start in range(0, self._live, FEW_ROWS):
+            row_set.count[0] = count = min(FEW_ROWS, self._live - start)
+            rows = slice(start, start + count)
+            row_set.positions[:count] = whole.positions[rows]
+            row_set.page_tables[:count] = whole.page_tables[whole.sequences[rows]]
+            for target, source in zip(small.inputs, self._sample.inputs, strict=True):
+                target.data[:count] = source.data[rows]
+            step.step.clear_scratch()
+            step()
+            self._truth[rows] = small.out.data[:count]
+        self._launcher.wait()
 
     def run(self, candidate: Any, timer: Timer, graphs: Graphs | None) -> Outcome:
         """Checks a candidate's first run, and its last timed one, which is replayed from a graph if a step would be."""
@@ -56,7 +76,7 @@ class Trial:
         errors.append(self._error())
         allowed = 0.0 if isinstance(sample, AllReduce) and sample.is_exact else _TOLERANCE
         if wrong := [each for each in errors if each is not None and not each <= allowed]:
-            return Outcome(*key, fault=f"wrong results (error {wrong[0]:.1e}, of {allowed:.0e} allowed)")
+            return Outcome(*key, fault=f"{WRONG} (error {wrong[0]:.1e}, of {allowed:.0e} allowed)")
         return Outcome(*key, microseconds, errors == [None, None] and not isinstance(candidate, Library))
 
     def _error(self) -> float | None:
@@ -74,40 +94,8 @@ class Trial:
         scale = truth[:live].abs().add_(squares.clamp(min=squares.mean()).sqrt_())
         return float(torch.maximum(errors.div_(scale).max(), overall))
 
-    def _expected(self) -> Tensor:
-        if isinstance(self._sample, AllReduce):
-            assert self._sample.total is not None
-            return self._sample.total[: self._live]
-        *others, last = self._sample.own_candidates(self._launcher, FEW_ROWS)
-        for candidate in others:
-            try:
-                return self._in_small_batches(candidate)
-            except Exception:  # its own trial will report it
-                continue
-        return self._in_small_batches(last)
-
-    def _in_small_batches(self, candidate: Any) -> Tensor:
-        """Computes the live rows a few at a time, each as a sequence of its own, as decode would."""
-        whole, results = self._sample.out.row_set, []
-        row_set = Batch(FEW_ROWS, 1, FEW_ROWS, whole.page_tables.shape[1]).tokens
-        row_set.sequences[:] = range(FEW_ROWS)
-        small = self._sample.over(row_set, Noise(self._launcher))
-        step = self._program(small, candidate)
-        for start in range(0, self._live, FEW_ROWS):
-            row_set.count[0] = count = min(FEW_ROWS, self._live - start)
-            rows = slice(start, start + count)
-            row_set.positions[:count] = whole.positions[rows]
-            row_set.page_tables[:count] = whole.page_tables[whole.sequences[rows]]
-            for target, source in zip(small.inputs, self._sample.inputs, strict=True):
-                target.data[:count] = source.data[rows]
-            step.step.clear_scratch()
-            step()
-            results.append(small.out.data[:count].clone())
-        return torch.cat(results)
-
     def _program(self, problem: Problem, candidate: Any) -> Program:
         step, winner = Step(self._launcher, 0), Winner(candidate)
-        step.pick = lambda name, offered: min(offered, key=lambda each: (name, str(each)) in self._faulty)
         if isinstance(candidate, Library):
             winner = Winner(problem.own_candidates(self._launcher, self._rows)[0], candidate)
 

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import structlog
@@ -15,7 +16,7 @@ from splitfire.kernels.collectives import Peers
 from splitfire.kernels.cuda.launcher import Dropped, Launcher
 from splitfire.kernels.cuda.program import TUNED_ROWS, Graphs
 from splitfire.kernels.cuda.tuning.cache import TuningCache, describe_platform
-from splitfire.kernels.cuda.tuning.outcomes import Key, Outcome, Outcomes, merged, ranked
+from splitfire.kernels.cuda.tuning.outcomes import WRONG, Key, Outcome, Outcomes, merged, ranked
 from splitfire.kernels.cuda.tuning.problems import AllReduce, LatentPrefill, Library, Problem, Winner, Winners
 from splitfire.kernels.cuda.tuning.trial import FEW_ROWS, Timer, Trial, time_on_gpu, time_on_host
 
@@ -83,6 +84,8 @@ class Tuner:
         if peers:
             outcomes, is_agreed = self._agree(peers, cases)
         self._left_s = self._deadline_s - time.monotonic()
+        for name in dict.fromkeys(each.problem.name for each in cases):
+            self._doubt_truth([each for each in cases if each.problem.name == name], outcomes)
         needs_same_bits = self._batch_invariant or not is_agreed
         winners = {(each.problem.name, each.rows): self._winner(each, outcomes, needs_same_bits) for each in cases}
         return lambda problem, rows: winners.get((problem.name, problem.trial_rows(rows)))
@@ -112,7 +115,7 @@ class Tuner:
         with self.cache.lock(self._deadline_s - started_s) as has_turn:
             self.outcomes |= self.cache.read()  # with what was found meanwhile
             for case in filter(self._is_due, cases):
-                self._measure(case, has_turn, self._faulty(cases))
+                self._measure(case, has_turn, self._dropped(cases))
         if left := sum(map(self._is_unfinished, cases)):
             log.warning("some GPU kernels are not tuned yet, and the next start will go on", left=left, of=len(cases))
         log.info("tuned the GPU kernels", seconds=round(time.monotonic() - started_s, 1))
@@ -138,38 +141,60 @@ class Tuner:
         if not self._has_passed(case):
             yield from (each for each in case.reserve if case.key(each) not in self.outcomes)
 
-    def _faulty(self, cases: list[_Case]) -> Dropped:
+    def _dropped(self, cases: list[_Case]) -> Dropped:
+        """Returns what a trial's other choices must avoid, so that no candidate is blamed for another."""
         tried = ((case.problem.choice, each) for case in cases for each in case.tried(self.outcomes))
-        return frozenset((choice, each.candidate) for choice, each in tried if each.fault)
+        return frozenset((choice, each.candidate) for choice, each in tried if each.objection(self._batch_invariant))
 
-    def _measure(self, case: _Case, has_turn: bool, faulty: Dropped) -> None:
+    def _measure(self, case: _Case, has_turn: bool, dropped: Dropped) -> None:
         """Makes a case's trials. Without the turn, the GPU may be busy with another worker's, so no time is saved."""
+        try:
+            trial = Trial(self._launcher.without(dropped), case.problem, case.rows)
+            if not self._find_truth(trial, case.problem, has_turn):
+                return
+            for candidate in self._untried(case):
+                self._attempt(case.key(candidate), partial(self._run, trial, candidate), has_turn)
+                if not self._is_due(case):
+                    return
+        except SplitfireError:
+            raise
+        except Exception as error:  # as when another process holds the memory. It is not recorded
+            self._warn_once(case, "", "cannot tune a GPU kernel", summary_of(error))
+
+    def _find_truth(self, trial: Trial, problem: Problem, has_turn: bool) -> bool:
+        """Takes it from the first candidate for the smallest batches that has no fault, if there is one."""
+        for candidate in problem.own_candidates(self._launcher, FEW_ROWS):
+            key = (problem.name, problem.trial_rows(FEW_ROWS), str(candidate))
+            if not self._is_faulty(key):
+                self._attempt(key, partial(trial.take_truth, candidate), has_turn)
+            if not self._is_faulty(key):
+                return True
+        return False
+
+    def _is_faulty(self, key: Key) -> bool:
+        return key in self.outcomes and bool(self.outcomes[key].fault)
+
+    def _attempt(self, key: Key, run: Callable[[], Outcome | None], has_turn: bool) -> None:
+        """Runs a candidate, and records any outcome. An error is its fault, unless memory or disk ran out."""
         stream = self._stream()
         try:
-            trial = Trial(self._launcher, case.problem, case.rows, faulty)
-        except Exception as error:  # as when another process holds the memory
-            self._warn_once(case, "", "cannot tune a GPU kernel", summary_of(error))
+            outcome = run()
+        except Exception as error:
+            if _is_shortage(error):
+                raise
+            outcome = Outcome(*key, fault=summary_of(error))
+        if outcome is None:
             return
-        for candidate in self._untried(case):
-            key = case.key(candidate)
-            try:
-                self.outcomes[key] = self._run(trial, candidate)
-            except Exception as error:
-                if _is_shortage(error):  # no fault of the candidate's, so it is not recorded
-                    self._warn_once(case, str(candidate), "cannot tune a GPU kernel", summary_of(error))
-                    return
-                self.outcomes[key] = Outcome(*key, fault=summary_of(error))
-            if has_turn:
-                self.cache.add({key: self.outcomes[key]})
-            if self.outcomes[key].fault and not self._device_works(stream):
-                is_saved, path = key in self.cache.read(), self.cache.path
-                raise SplitfireError(
-                    f"the candidate {candidate} for {case.problem.name} left CUDA unusable in this process"
-                    f" ({self.outcomes[key].fault}). "
-                    + (f"It is now dropped in {path}: {START_AGAIN}" if is_saved else f"{path} could not record that")
-                )
-            if not self._is_due(case):
-                return
+        self.outcomes[key] = outcome
+        if has_turn:
+            self.cache.add({key: outcome})
+        if outcome.fault and not self._device_works(stream):
+            is_saved, path = self.cache.read().get(key) == outcome, self.cache.path
+            raise SplitfireError(
+                f"the candidate {outcome.candidate} for {outcome.problem} left CUDA unusable in this process"
+                f" ({outcome.fault}). "
+                + (f"It is now dropped in {path}: {START_AGAIN}" if is_saved else f"{path} could not record that")
+            )
 
     def _run(self, trial: Trial, candidate: Any) -> Outcome:
         return trial.run(candidate, self._timer, self._open_graphs() if self._open_graphs else None)
@@ -230,6 +255,26 @@ class Tuner:
 
     # Winners.
 
+    def _doubt_truth(self, cases: list[_Case], outcomes: Outcomes) -> None:
+        """Refuses a problem if several tilings contradict its truth, and none bears it out.
+
+        The truth's own tiling has met the reference only at a smaller shape, so it may be the wrong one.
+        """
+        own = {str(each) for case in cases for each in case.candidates if not isinstance(each, Library)}
+        tried = [each for case in cases for each in case.tried(outcomes) if each.candidate in own]
+        right = {each.candidate for each in tried if not each.fault}
+        wrong = {each.candidate for each in tried if each.fault.startswith(WRONG)} - right
+        if len(right) == 1 and len(wrong) > 1:
+            others = " and ".join(sorted(wrong))
+            self._refuse(f"for {tried[0].problem} on this GPU, {right.pop()} disagrees with {others}")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        """Forgets all faults too, since their cause may pass, and one that no tiling avoids is blamed on many."""
+        with self.cache.lock(_SAVE_WAIT_S) as has_turn:
+            if has_turn:
+                self.cache.forget({key for key, each in self.outcomes.items() if each.fault})
+        raise SplitfireError(reason)
+
     def _winner(self, case: _Case, outcomes: Outcomes, needs_same_bits: bool) -> Winner:
         needs_same_bits &= not isinstance(case.problem, AllReduce)  # whose trial demands them, if it is exact
         by_name, tried = {str(each): each for each in (*case.candidates, *case.reserve)}, case.tried(outcomes)
@@ -243,10 +288,7 @@ class Tuner:
             # The first in the list and not the fastest, so that all GPUs of this kind still agree with each other.
             order = [each for each in own if not outcomes[case.key(each)].fault]
             if not order:
-                with self.cache.lock(_SAVE_WAIT_S) as has_turn:
-                    if has_turn:  # the cause may pass, and nothing is lost if the next start tries them again
-                        self.cache.forget({each.key for each in tried})
-                raise SplitfireError(
+                self._refuse(
                     f"every kernel for {case.problem.name} fails on this GPU at {case.rows} rows ({tried[0].fault})"
                 )
             self._warn_once(case, "", "A RESULT'S LAST BITS WILL DEPEND ON THE BATCH", "no candidate keeps them")

@@ -90,7 +90,7 @@ def _failed_checks(config: WorkerConfig) -> Iterator[str]:
     print(f"\n{rig.kernels.name} on {device.describe() if (device := device_of(config)) else 'the CPU'}")
     for check in CHECKS:
         verdict = judge(check, rig, check.run(reference))
-        print(f"  {'ok' if verdict.passed else 'FAILED':<8}{check.name:<30}{verdict.detail}", flush=True)
+        print(f"  {'ok' if verdict.passed else 'FAILED':<8}{check.name:<32} {verdict.detail}", flush=True)
         if not verdict.passed:
             yield check.name
 

@@ -181,7 +181,7 @@ class Runner:
         self._warm_up()
         pool_pages = agree(self._fit.measure_pages(self.pool_pages))
         del self._forward, self._decoder, self._image_batch, self._loras, self.group_pages
-        device.release()
+        device.release()  # before the new graphs exist, since destroying one frees the cuBLAS workspace that they share
         self._build(pool_pages)
         self._warm_up()
 
