@@ -18,7 +18,7 @@ from splitfire.kernels.cuda.launcher import Launcher
 from splitfire.kernels.cuda.layout import SPAN_TOKENS, ceil_div, span_capacity
 from splitfire.kernels.cuda.rowwise import block_for, paging
 from splitfire.kernels.cuda.step import Step, identity, strided
-from splitfire.kernels.cuda.tilings import ROOMY_BYTES, AttentionTiling
+from splitfire.kernels.cuda.tilings import ROOMY_BYTES, SCANT_BYTES, AttentionTiling
 from splitfire.kv.keys import BLOCK_TOKENS
 from splitfire.kv.spec import KvShape, Window
 
@@ -93,9 +93,6 @@ class Widths(NamedTuple):
         return cls(*blocks, *stored, *kind, keys, parks_queries, halved)
 
 
-_PREFILL_SHARED_BYTES = 113 << 10  # that the larger prefill tiles take. sm_86, sm_89 and sm_120 have 99 KiB
-
-
 def decode_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling, ...]:
     """Page numbers take half of the stages, so five keep two tiles of keys on their way.
 
@@ -113,7 +110,7 @@ def prefill_tilings(launcher: Launcher, shape: KvShape) -> tuple[AttentionTiling
     spills = shape.is_quantised and widths.value_dim > _WIDE_DIM  # registers, in a prefill tile of the usual size
     if widths.halved:
         return decode_tilings(launcher, shape)
-    if spills or launcher.shared_bytes < _PREFILL_SHARED_BYTES:
+    if spills or launcher.shared_bytes <= SCANT_BYTES:
         return (small,)
     # A turn that widens 128 keys is short of instructions, and long enough to load the next tile.
     stages = 3 if widths.quantised and widths.keys > 64 else small.stages

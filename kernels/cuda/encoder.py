@@ -65,6 +65,7 @@ class DenseChains:
 def gather(step: Step, table: Tensor, indices: Integers, out: Rows, adds: bool, weights: Rows | None) -> None:
     _, heads, width = out.data.shape
     grid, cut = cut_lines(step.bound(out.row_set) * heads, width, splits_lines=True)
+    cut["num_warps"] = 8  # with fewer, the loads of 16 taps spill registers
     rows = (*strided(table)[:2], step.ints(indices.reshape(-1)), *strided(weights), *strided(out))
     sizes = (width, heads, step.count(out.row_set))
     step.launch(kernels.gather_rows, grid, *rows, *sizes, TAPS=indices.shape[2], ADDS=adds, **cut)

@@ -28,7 +28,7 @@ from splitfire.kernels.cuda.rowwise import cut_lines, gating
 from splitfire.kernels.cuda.stack import Stack
 from splitfire.kernels.cuda.staging import Staged
 from splitfire.kernels.cuda.step import Step, strided
-from splitfire.kernels.cuda.tilings import ROOMY_BYTES, MatmulTiling
+from splitfire.kernels.cuda.tilings import ROOMY_BYTES, SCANT_BYTES, MatmulTiling
 from splitfire.kernels.shapes import SILU, Activation
 
 _SWEEP_TILES = 16
@@ -112,12 +112,13 @@ def _tilings(launcher: Launcher, stack: Stack) -> tuple[MatmulTiling, ...]:
     # Two tiles' scales would spill registers beside two sums of 128 tokens, if each row has four words for a tile.
     constants = stack.constants()
     many_depth = depth if is_roomy and constants["SCALE_BITS"] * TILE < 128 * constants["GROUP_INPUTS"] else 1
+    tall_stages = 4 if launcher.shared_bytes > SCANT_BYTES else 3
     return (
         few,
-        replace(few, height=2 * TILE, stages=min(few.stages, 4)),
-        MatmulTiling(2 * TILE, 32, depth, stages - 1),
+        replace(few, height=2 * TILE, stages=min(few.stages, tall_stages)),
+        MatmulTiling(2 * TILE, 32, depth, min(stages - 1, tall_stages)),
         some,
-        MatmulTiling(2 * TILE, 128, many_depth, min(stages, 4)) if is_roomy or stack.bits <= 16 else some,
+        MatmulTiling(2 * TILE, 128, many_depth, min(stages, tall_stages)) if is_roomy or stack.bits <= 16 else some,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from splitfire.kernels.cuda.layout import TILE
 
 ROOMY_BYTES = 200 << 10  # of shared memory, which sm_90 and sm_100 have
+SCANT_BYTES = 99 << 10  # which sm_86, sm_89 and sm_120 have
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,12 @@ def test_the_other_kernels_that_multiply_are_free_of_races_and_spills(version, n
     assert {each["kernel"] for each in sound_candidates(version, [name])} == set(UNTUNED[name][1])
 
 
+def test_every_candidate_fits_a_gpu_with_little_shared_memory():
+    kernels = compile_for(89, "--candidates", *FORMATS, *CACHES, *UNTUNED, triton=USERS_TRITONS[-1])
+    assert {each["name"] for each in kernels} == {*FORMATS, *CACHES, *UNTUNED}
+    assert [(each["name"], each["tiling"]) for each in kernels if each["shared_bytes"] > SHARED_BYTES[89]] == []
+
+
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_largest_tiles_fit_gpus_with_little_shared_memory(arch):
     largest = compile_for(arch, "--largest", "llama", "kimi", "gemma4", *QUANTISED_KV)
