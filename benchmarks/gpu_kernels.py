@@ -23,7 +23,7 @@ from splitfire.kernels.cuda import latent
 from splitfire.kernels.cuda.attention import AttentionCall, PagedAttention
 from splitfire.kernels.cuda.matmul import Experts
 from splitfire.kernels.cuda.tuning import problems
-from splitfire.kernels.cuda.tuning.trial import Trial, needs_host
+from splitfire.kernels.cuda.tuning.trial import FEW_ROWS, Trial, needs_host
 from splitfire.kernels.latent import LatentCall
 from splitfire.kernels.reference.backend import ReferenceKernels
 from splitfire.kernels.shapes import SILU, MatrixShape
@@ -164,6 +164,12 @@ class Race(Trial):
         return int(count)
 
 
+def open_trial(kind, bench, work):
+    trial = kind(bench.kernels.launcher, work.problem, work.rows)
+    trial.take_truth(work.problem.own_candidates(bench.kernels.launcher, FEW_ROWS)[0])
+    return trial
+
+
 class Faults:
     """Reports each fault at once, and goes on: the other candidates are still worth trying."""
 
@@ -202,7 +208,7 @@ def races(bench, faults, name):
     for work in works(bench, name, (targets | others)[name], (2,) if bench.tiny else RACED_ROWS):
         if work.rows > RACED_ROWS[-1]:
             continue  # other jobs need the GPU's memory too
-        race = Race(bench.kernels.launcher, work.problem, work.rows)
+        race = open_trial(Race, bench, work)
         for candidate in work.candidates(bench)[: 2 if bench.tiny else None]:
             is_new = (key := (work.problem.choice, str(candidate))) not in seen
             seen.add(key)
@@ -217,7 +223,7 @@ def races(bench, faults, name):
 
 def measure(bench, faults, work):
     """Records every candidate's time. Returns that of our fastest, which the tuner would pick, and PyTorch's."""
-    trial, times, own = Trial(bench.kernels.launcher, work.problem, work.rows), {}, []
+    trial, times, own = open_trial(Trial, bench, work), {}, []
     for candidate in work.candidates(bench)[: 1 if bench.tiny else None]:
         is_library = isinstance(candidate, problems.Library)
         graphed = not needs_host(candidate)

@@ -29,6 +29,7 @@ class Trial:
 
     A row's truth is what it gets in a batch of a few rows, from the kernel that a worker checks against the reference
     as it starts. So a candidate that matches it bit for bit gives a request the same answer in any batch.
+    Call `take_truth` before `run`, unless the problem is an all-reduce, whose truth is known.
     """
 
     def __init__(self, launcher: Launcher, problem: Problem, rows: int) -> None:
