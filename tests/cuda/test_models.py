@@ -12,7 +12,7 @@ from support.shards import logits_in_chunks, open_whole
 TOKENS = random_tokens(52 if DEVICE == "cpu" else 600)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "llama4", "deepseek", "gemma4-moe", "gemma4-e"])
+@pytest.mark.parametrize("name", ["llama-biased", "llama4", "deepseek", "gemma4-moe", "gemma4-e", "gpt-oss"])
 @pytest.mark.full
 def test_it_is_as_close_to_fp32_as_transformers_in_bf16_and_chunks_and_packing_change_no_bit(tmp_path, name):
     folder = save_random_model(name, tmp_path, torch.bfloat16)

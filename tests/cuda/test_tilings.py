@@ -47,7 +47,8 @@ def test_every_tiling_gives_the_same_bits(monkeypatch, name):
         kernels.linear(x, matrix_of(rig, name, 40, inputs, 1, True), out, bias)
         return read(out)
 
-    for inputs, splits in ((544, True), (96, False)):
+    whole_groups = getattr(FORMATS[name].get("integers"), "super_group_inputs", 0)  # which a GGUF's rows must be
+    for inputs, splits in ((768, True), (256, False)) if whole_groups else ((544, True), (96, False)):
         first, *others = (multiply(picking(each, name), inputs) for each in tilings if each.can_split or not splits)
         np.testing.assert_allclose(first, multiply(ReferenceKernels(1), inputs), atol=0.06, rtol=0.03)
         assert all(np.array_equal(each, first) for each in others)

@@ -1,6 +1,7 @@
 """Each kind of layer and weight through the whole stack on the Triton kernels: on a GPU, or else interpreted."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -111,9 +112,10 @@ def test_ranks_that_tune_together_and_add_up_partial_sums(tmp_path):
         pytest.skip("NCCL needs two GPUs")
     folder = small_model("llama4-fp8", tmp_path)
     flags = ("--no-batch-invariant", "--kernel-tuning-time=60", "--max-num-batched-tokens=8", *layout_flags(2, 1))
-    with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", *flags, model=folder) as stack:
+    with serve(*FLAGS, SMALL_POOL, "--prefill-workers=0", "--weights=dense", *flags, model=folder) as stack:
         check_completions(stack, folder, prompt_tokens=PROMPT_TOKENS if ON_GPU else 7)
         assert not stack.service("decode")["batch_invariant"]
     report = run("doctor", *FLAGS[:2], "--no-batch-invariant").stdout
     assert all(text in report for text in ("experts ", "decode attention", "cublas", "gather-and-add")), report
-    assert "dropped" not in report
+    lacking = set() if ON_GPU else {"pytorch"}  # its FlashAttention has no code for a CPU
+    assert set(re.findall(r"dropped (\S+):", report)) <= lacking, report
