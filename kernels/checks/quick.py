@@ -66,11 +66,9 @@ def reference_answers() -> dict[str, Floats]:
 
 def _with_answers(checks: Sequence[Check]) -> Iterator[tuple[Check, Floats]]:
     for check in checks:
-        import torch
-
         from splitfire.kernels.reference.backend import ReferenceKernels
 
-        yield check, check.run(Rig(ReferenceKernels(torch.get_num_threads())))
+        yield check, check.run(Rig(ReferenceKernels()))
 
 
 if __name__ == "__main__":

@@ -53,8 +53,9 @@ class ReferenceKernels:
     kv_dtype = "float32"
     kv_value_bytes = 4
 
-    def __init__(self, threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, threads: int | None = None) -> None:
+        if threads:
+            torch.set_num_threads(threads)
         self.reductions, self.reduction_bytes = "", 0
         self._collectives: Collectives | None = None
         self._progress = 0

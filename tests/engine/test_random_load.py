@@ -173,7 +173,7 @@ def play(seed, drafts):
 
 @pytest.mark.parametrize(("seed", "drafts"), [*((seed, None) for seed in range(SEEDS)), *DRAFTED, *SHARED])
 def test_every_job_gets_its_own_tokens(seed, drafts):
-    world = play(seed, drafts)
+    world = (play if seed < 64 else play.__wrapped__)(seed, drafts)  # only those are looked at again
     for job in world.jobs.values():
         updates = [update for rig in world.rigs for update in rig.updates[job.id] if isinstance(update, Token)]
         tokens = [update.token_id for update in updates]

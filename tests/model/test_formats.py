@@ -84,8 +84,8 @@ def test_the_config_alone_tells_the_weights_and_their_stored_size(name, tmp_path
         assert {each.scale_dtype for each in found} == {"BF16"}
         found = [replace(each, scale_dtype="F32") for each in found]
     assert [each.matrix for each in foreseen] == [each.matrix for each in found]
-    text = [info for key, info in checkpoint.tensors.items() if key.startswith(("model.", "lm_head", "language_model"))]
-    stored_bytes = sum(info.size_bytes for info in text)
+    text = [key for key in checkpoint.tensors if key.startswith(("model.", "lm_head", "language_model"))]
+    stored_bytes = sum(checkpoint.tensors[key].size_bytes for key in text if not key.startswith("model.visual."))
     assert sum(each.stored_bytes for each in foreseen) == pytest.approx(stored_bytes, rel=0.002)
 
 

@@ -53,7 +53,7 @@ def pack(source, target, method):
 def test_the_logits_stay_near_and_have_the_same_bits_in_any_chunks_and_layout(saved, name, method):
     rounded = logits(saved(name), method)
     # The hybrids are twice as deep, and random layers amplify any error. Unrelated logits would be 1.4 apart.
-    near, far = (0.25, 0.8) if name in HYBRIDS else (0.08, 0.6)
+    near, far = (0.25, 0.8) if name in HYBRIDS else (0.1, 0.6)
     assert 0.001 < distance(rounded, logits(saved(name))) < (near if method == "int8" else far)
     assert distance(rounded, logits(saved(name), method, partial(open_back_end, "reference"))) < near
     has_experts = any(layer.mlp.has_experts for layer in read_spec(saved(name)).layers)

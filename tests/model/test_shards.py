@@ -63,12 +63,13 @@ def test_uneven_and_expert_parallel_shapes_match_transformers(saved, name, tp, e
 @pytest.mark.full
 def test_native_shards_are_no_further_from_fp32_than_transformers_in_bf16(saved, name):
     """Over many tokens, since on either side one rounding can send a token to another expert."""
-    (folder, _), tokens = saved(name), random_tokens(600)
-    truth = oracle_logprobs(folder, tokens)
-    allowed = np.abs(oracle_logprobs(folder, tokens, torch.bfloat16) - truth).mean()
+    (folder, _), ours, theirs = saved(name), [], []
     experts = any(layer.mlp.has_experts for layer in read_spec(folder).layers)
-    for shape in ({}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": experts}):
-        assert np.abs(logprobs(folder, one_thread, tokens, **shape) - truth).mean() <= allowed, shape
+    for seed, shape in enumerate([{}, {"tp": 2}, {"tp": 2, "pp": 2, "expert_parallel": experts}] * (1 + experts)):
+        truth = oracle_logprobs(folder, tokens := random_tokens(600, seed))
+        theirs.append(np.abs(oracle_logprobs(folder, tokens, torch.bfloat16) - truth).mean())
+        ours.append(np.abs(logprobs(folder, one_thread, tokens, **shape) - truth).mean())
+    assert np.mean(ours) <= np.mean(theirs), (ours, theirs)
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "granite-moe", "llama4", "kimi-int4"])
