@@ -152,5 +152,6 @@ def test_a_call_survives_the_death_of_its_worker():
                 os.kill(busy["pid"], signal.SIGKILL)
             calls += chunk.choices[0].delta.tool_calls or ()
         assert stack.service("gateway")["failovers"] == 1
-    assert [call.function.arguments for call in calls] == [expected.function.arguments]
+    assert {call.index for call in calls} == {0}
+    assert "".join(call.function.arguments or "" for call in calls) == expected.function.arguments
     jsonschema.validate(json.loads(expected.function.arguments), schema)

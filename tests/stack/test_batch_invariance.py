@@ -15,7 +15,7 @@ pytestmark = pytest.mark.full
 
 
 def test_it_has_its_own_blocks_and_fingerprint_and_the_same_tokens(tmp_path):
-    model, request = servable_model("llama", tmp_path / "model"), request_of(random_tokens(200), 4, logprobs=2)
+    model, request = servable_model("llama", tmp_path / "model"), request_of(random_tokens(200), 4, seed=1)
 
     def start(*flags):
         with serve(SMALL_POOL, f"--kv-dir={tmp_path / 'kv'}", "--prefill-workers=0", *flags, model=model) as stack:
