@@ -1,6 +1,7 @@
 """The tuner's decisions, on a stand-in matmul whose candidates are right, slow, wrong or broken, with made-up times."""
 
 import itertools
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from structlog.testing import capture_logs
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler
 
 from splitfire.config import WorkerConfig
 from splitfire.errors import START_AGAIN, SplitfireError
@@ -190,6 +193,25 @@ SHORTAGES = [
 def test_a_lack_of_memory_or_disk_is_not_held_against_a_candidate(tmp_path, error):
     assert Worker(tmp_path, "default", "fast", fast=raising(error)).start().winner() == "default"
     assert Worker(tmp_path, "default", "fast").start().winner() == "fast"
+
+
+@pytest.mark.parametrize(
+    ("ending", "next_winner"),
+    [("kill -KILL $$", "fast"), ("kill -TERM $$", "fast"), ("kill -SEGV $$", "default"), ("exit 255", "default")],
+)
+def test_a_compiler_that_is_stopped_from_outside_is_not_held_against_a_candidate(
+    tmp_path, monkeypatch, ending, next_winner
+):
+    def assemble(*_):
+        backend = compiler.CUDABackend(GPUTarget("cuda", 90, 32))
+        backend.make_cubin("", {}, backend.parse_options({}), 90)
+
+    (ptxas := tmp_path / "ptxas").write_text(f"#!/bin/sh\nulimit -c 0\n{ending}\n")
+    ptxas.chmod(0o700)
+    monkeypatch.setattr(compiler, "get_ptxas", lambda _: SimpleNamespace(path=str(ptxas)))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert Worker(tmp_path, "default", "fast", fast=assemble).start().winner() == "default"
+    assert Worker(tmp_path, "default", "fast").start().winner() == next_winner
 
 
 def test_a_candidate_that_takes_cuda_down_stops_only_the_first_start(tmp_path, monkeypatch):

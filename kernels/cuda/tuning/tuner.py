@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
+from subprocess import CalledProcessError
 from typing import Any, NoReturn
 
 import msgspec
@@ -175,12 +177,12 @@ class Tuner:
         return key in self.outcomes and bool(self.outcomes[key].fault)
 
     def _attempt(self, key: Key, run: Callable[[], Outcome | None], has_turn: bool) -> None:
-        """Runs a candidate, and records any outcome. An error is its fault, unless memory or disk ran out."""
+        """Runs a candidate, and records any outcome. An error is its fault, unless the machine caused it."""
         stream = self._stream()
         try:
             outcome = run()
         except Exception as error:
-            if _is_shortage(error):
+            if _is_shortage(error) or _was_killed(error):
                 raise
             outcome = Outcome(*key, fault=summary_of(error))
         if outcome is None:
@@ -305,3 +307,10 @@ def _is_shortage(error: Exception) -> bool:
     """Says whether memory or disk ran out. Triton and cuBLAS raise a plain RuntimeError for that."""
     is_named = any(words in str(error) for words in ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED"))
     return is_named or isinstance(error, OSError | MemoryError | torch.OutOfMemoryError)
+
+
+def _was_killed(error: BaseException) -> bool:
+    """Says whether a compiler was stopped from outside, as by Ctrl-C or the OOM killer. Triton wraps that error."""
+    if isinstance(error, CalledProcessError):
+        return -error.returncode in (SIGHUP, SIGINT, SIGKILL, SIGTERM)
+    return error.__context__ is not None and _was_killed(error.__context__)
