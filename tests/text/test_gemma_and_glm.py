@@ -1,6 +1,7 @@
 """What is particular to the calls and the reasoning of Gemma 4, GLM and Granite."""
 
 import random
+from itertools import product
 
 import jsonschema
 import pytest
@@ -151,7 +152,9 @@ def test_glms_line_break_before_an_answer_is_dropped():
 
 def test_granites_two_ways_to_think():
     older, newer = find_reasoning("", "granite"), find_reasoning("<think></think> <response></response>", "granite")
-    assert read("granite", "Here is my thought process:\nHm.\nHere is my response:\nSo.", older) == ("Hm.", "So.", [])
+    for first, second in product(("Here is", "Here's"), repeat=2):
+        completion = f"{first} my thought process:\nHm.\n{second} my response:\nSo."
+        assert read("granite", completion, older) == ("Hm.", "So.", [])
     assert read("granite", "Here is my plan.", older) == ("", "Here is my plan.", [])
     answer = "<response>a</response>b</response>"
     assert read("granite", f"<think>Hm.</think>{answer}", newer) == ("Hm.", "a</response>b", [])

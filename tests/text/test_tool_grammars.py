@@ -5,6 +5,7 @@ import random
 import jsonschema
 import pytest
 
+from splitfire.chat.reasoning import find_reasoning
 from splitfire.chat.tools.calls import Tool
 from splitfire.chat.tools.writing import write_calls
 from splitfire.errors import RequestError
@@ -106,6 +107,16 @@ def test_a_constraint_applies_after_the_reasoning_and_beside_tools(model):
     for completion in (answer, sample, f"<think>a</think>{answer}", f"<think>a</think>{sample}"):
         assert model.accepts(either, completion), completion
     assert not model.accepts(either, "Hi")
+
+
+@pytest.mark.parametrize("first", ["Here is", "Here's"])
+@pytest.mark.parametrize("second", ["Here is", "Here's"])
+def test_a_constraint_applies_after_either_spelling_of_granites_reasoning(model, first, second):
+    schema = Constraint.json_schema({"type": "integer"}, "")
+    constraint = model.form([], find_reasoning("", "granite")).constrain(schema)
+    thought = f"{first} my thought process:\nHm.\n{second} my response:\n"
+    assert model.accepts(constraint, f"{thought}7")
+    assert not model.accepts(constraint, f"{thought}So. Here is my response:\n7")
 
 
 @pytest.mark.parametrize(

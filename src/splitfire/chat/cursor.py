@@ -89,6 +89,13 @@ class Cursor:
         self.at += len(ahead)
         return True
 
+    def accept_any(self, literals: tuple[str, ...]) -> Step[str | None]:
+        """Passes the first of the literals that is next, and returns it."""
+        for literal in literals:
+            if (yield from self.accept(literal)):
+                return literal
+        return None
+
     def accept_word(self, literal: str, *, or_cut_short: bool = False) -> Step[bool]:
         """Passes any white space, and then `literal` if it is next. A literal of white space always matches."""
         if literal.isspace():

@@ -147,7 +147,7 @@ class OutputParser:
     def _read_reasoning(self, reasoning: Reasoning) -> Step[None]:
         cursor = self._cursor
         yield from cursor.skip_space()
-        if (yield from cursor.accept(reasoning.opening)):
+        if (yield from cursor.accept_any(reasoning.openings)):
             yield from cursor.accept(reasoning.label.rstrip())
         elif not reasoning.opened:
             return
@@ -155,12 +155,12 @@ class OutputParser:
         yield from cursor.skip_space()
         cursor.take()
         space, unclosed = self._reasoning_space, self._unclosed
-        markers = (reasoning.closing, *(unclosed.markers if unclosed else ()))
+        markers = (*reasoning.closings, *(unclosed.markers if unclosed else ()))
         while True:
             marker = cursor.seek(markers)
             text = cursor.take()
             self._reasoning += space.hold_from(unclosed.push(text) if unclosed else text)
-            if unclosed and marker and marker != reasoning.closing:
+            if unclosed and marker and marker not in reasoning.closings:
                 cursor.at += len(marker)
                 self._reasoning += space.hold_from(unclosed.push_marker(cursor.take()))
             elif marker or cursor.ended:
@@ -169,8 +169,8 @@ class OutputParser:
                 if cursor.drained and not (space or (unclosed and unclosed.holding)):
                     self._passes_through = plain_test(markers)
                 yield
-        if (yield from cursor.accept(reasoning.closing)):
-            self._stop_at(reasoning.closing)
+        if closing := (yield from cursor.accept_any(reasoning.closings)):
+            self._stop_at(closing)
         self.in_reasoning = False
         if unclosed:
             draft = yield from self._settle(unclosed)

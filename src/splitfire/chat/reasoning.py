@@ -17,6 +17,15 @@ class Reasoning:
     label: str = ""  # the line that follows the opening, and is no part of the reasoning
     recurs: bool = False  # the model may open another block in its answer, even with thinking off
     answer_tags: tuple[str, str] | None = None  # that the model puts around the answer after a block
+    other_spellings: tuple[tuple[str, str], ...] = ()  # of the opening and the closing
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return self.opening, *(opening for opening, _ in self.other_spellings)
+
+    @property
+    def closings(self) -> tuple[str, ...]:
+        return self.closing, *(closing for _, closing in self.other_spellings)
 
     def after(self, prompt_ending: str) -> "Reasoning | None":
         """Returns the block as a prompt leaves it. Templates turn thinking off by closing it.
@@ -24,9 +33,9 @@ class Reasoning:
         The result is None if the block is closed, and the completion will have nothing of it to parse.
         """
         ending = prompt_ending.rstrip()
-        if ending.endswith(self.closing):
+        if ending.endswith(self.closings):
             return replace(self, closed=True) if self.recurs or self.lead else None
-        return replace(self, opened=ending.endswith(self.opening + self.label.rstrip()))
+        return replace(self, opened=ending.endswith(tuple(each + self.label.rstrip() for each in self.openings)))
 
 
 class _Known(NamedTuple):
@@ -36,7 +45,11 @@ class _Known(NamedTuple):
 
 
 _THINK = Reasoning("<think>", "</think>")
-_GRANITE = Reasoning("Here is my thought process:", "Here is my response:")
+_GRANITE = Reasoning(
+    "Here is my thought process:",
+    "Here is my response:",
+    other_spellings=(("Here's my thought process:", "Here's my response:"),),
+)
 HARMONY_ANALYSIS = Reasoning("<|channel|>analysis<|message|>", "<|end|>")
 
 # A template's reasoning is the first whose sign it has. A name that several share means the last.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from splitfire.chat.reasoning import Reasoning
@@ -95,10 +95,10 @@ class Rules:
         return Symbol(name)
 
     def reasoning_block(self, reasoning: Reasoning) -> str:
-        text = self.add(without([reasoning.closing]), terminal=True)
-        block = self._text_then(text, reasoning.closing) + r" /\n{1,2}/?"
-        leads = dict.fromkeys(("", reasoning.lead))
-        openings = " | ".join(self._sequence([lead, reasoning.opening, reasoning.label]) for lead in leads)
+        text = self.add(without(reasoning.closings), terminal=True)
+        block = f"({' | '.join(self._text_then(text, each) for each in reasoning.closings)})" + r" /\n{1,2}/?"
+        starts = product(dict.fromkeys(("", reasoning.lead)), reasoning.openings)
+        openings = " | ".join(self._sequence([*start, reasoning.label]) for start in starts)
         return block if reasoning.opened else f"(({openings}) {block})?"
 
     def answer(self, content: Constraint) -> str:
@@ -107,7 +107,7 @@ class Rules:
 
     def free_text(self, reasoning: Reasoning | None) -> Symbol:
         """Returns the terminal for text in which the completion's parser would find no call, and no reasoning."""
-        starts = (*self._format.bare_starts, reasoning.opening if reasoning and not reasoning.opened else "")
+        starts = (*self._format.bare_starts, *(reasoning.openings if reasoning and not reasoning.opened else ()))
         others = "".join(rf" & ~(/\s*/ {literal(start)} {_ANY})" for start in starts if start)
         return self.add(without(self._format.all_markers) + others, terminal=True)
 
