@@ -22,8 +22,10 @@ from splitfire.config import (
     WorkerConfig,
 )
 from splitfire.launcher.child import decode_config, encode_start_message
+from splitfire.loading.source import resolve_model
 from splitfire.sizes import format_size, parse_size
 from support.cli import invoke
+from support.embedders import MINILM
 from support.stack import run
 
 WORKER_FLAGS = {
@@ -127,7 +129,6 @@ def test_the_bare_commands_name_each_other(config_of):
         ("gateway --decode localhost", 1, "HOST:PORT"),
         ("gateway --decode http://localhost:1", 1, "HOST:PORT"),
         ("gateway --prefill localhost:0", 1, "--prefill"),
-        ("gateway --decode none", 1, "at least one"),
         ("decode --kvstore localhost:1,localhost", 1, "HOST:PORT"),
         ("kvstore --kv-dir-size 1GiB", 1, "needs --kv-dir"),
         ("kvstore --kv-dir x --kv-dir-size 0", 1, "above 0"),
@@ -142,6 +143,12 @@ def test_the_bare_commands_name_each_other(config_of):
 )
 def test_a_bad_flag_gets_one_line(arguments, status, named):
     assert named in invoke(*arguments.split()).error(status)
+
+
+def test_a_gateway_needs_the_workers_that_its_model_runs_on(model_folder):
+    assert "--decode needs at least one" in invoke("gateway", model_folder, "--decode", "none").error()
+    embedder = resolve_model(MINILM, weights=False)
+    assert "--prefill needs at least one" in invoke("gateway", embedder, "--prefill", "none").error()
 
 
 def test_a_bad_variable_is_named():
