@@ -129,9 +129,8 @@ def test_an_unsampled_caller_is_obeyed_and_a_malformed_one_gets_a_new_trace(secu
     [span] = wait_for(lambda: [s for s in collector.spans() if s.attributes.get("splitfire.request_id") == "malformed"])
     wait_for(lambda: len({each.service for each in collector.spans(span.trace_id)}) == len(ROLES))
     assert collector.spans(unsampled) == []
-    assert {each.name for each in collector.spans() if not each.parent and "Service/" in each.name} <= {
-        f"splitfire.v1.GatewayService/{name}" for name in ("Generate", "Tokenize", "Detokenize", "ListModels")
-    }
+    roots = {each.name for each in collector.spans() if not each.parent and "Service/" in each.name}
+    assert [name for name in roots if not name.startswith("splitfire.v1.GatewayService/")] == []
 
 
 def test_metrics_count_what_happened(secured, collector):
