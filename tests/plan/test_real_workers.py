@@ -57,7 +57,8 @@ def planned(folder, tp, pp, spare_bytes=0, limits=LIMITS):
 def resident_bytes(pid):
     """Without the KV store's memory, which a worker maps, and without libraries, which the system pages as it likes."""
     areas = psutil.Process(pid).memory_maps()
-    return sum(area.rss for area in areas if re.search(r"^\[|\.blobs$|splitfire-sums", area.path))
+    shared = sum(area.pss for area in areas if "splitfire-collectives" in area.path)  # in equal parts
+    return shared + sum(area.rss for area in areas if re.search(r"^\[|\.blobs$", area.path))
 
 
 def held(folder, plan):
@@ -79,6 +80,7 @@ def total_bytes(rank):
 @pytest.mark.full
 def test_the_plan_is_within_3_percent_of_real_workers(model_folder, tmp_path, tp, pp):
     plan = planned(model_folder, tp, pp)
+    held(model_folder, plan)  # fills the weight cache, which leaves small freed blocks that no setting returns
     ranks, resident = held(model_folder, plan)
     for wanted, rank in zip(plan["ranks"], ranks, strict=True):
         assert wanted["weight_bytes"] == pytest.approx(rank["weight_bytes"], rel=0.001)
